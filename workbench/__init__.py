@@ -1,0 +1,34 @@
+"""Measure, search, write and prove mixed-precision quantizations of language models.
+
+The names below are the public interface. Each is imported on first use, so that `import workbench` is instant.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "inspect": "inspection",
+    "analyze": "sensitivity.analysis",
+    "search": "searching.search",
+    "frontier": "searching.frontier",
+    "quantize": "core.quantization",
+    "evaluate": "evaluation.evaluate",
+    "check": "recipe.checking",
+    "run": "pipeline",
+    "Sensitivity": "sensitivity.table",
+    "Recipe": "recipe.recipe",
+    "Report": "evaluation.report",
+    "WorkbenchError": "errors",
+    "WorkbenchWarning": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    return getattr(import_module(f"workbench.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Reading checkpoints: headers, layers and tensors."""

@@ -1,0 +1,76 @@
+"""What model families call things. A new family should need rows here, and no code."""
+
+from typing import NamedTuple
+
+# Last part of a module name: its role.
+ROLES = {
+    **dict.fromkeys(("q_proj", "wq"), "q"),
+    **dict.fromkeys(("k_proj", "wk"), "k"),
+    **dict.fromkeys(("v_proj", "wv"), "v"),
+    **dict.fromkeys(("qkv_proj", "c_attn", "query_key_value", "Wqkv", "W_pack"), "qkv"),
+    **dict.fromkeys(("q_a_proj", "wq_a"), "q_a"),
+    **dict.fromkeys(("q_b_proj", "wq_b"), "q_b"),
+    **dict.fromkeys(("kv_a_proj_with_mqa", "wkv_a"), "kv_a"),
+    **dict.fromkeys(("kv_b_proj", "wkv_b"), "kv_b"),
+    **dict.fromkeys(("o_proj", "out_proj", "wo", "dense", "attn.c_proj"), "o"),
+    **dict.fromkeys(("gate_proj", "w1"), "gate"),
+    **dict.fromkeys(("up_proj", "w3", "c_fc", "fc1", "dense_h_to_4h"), "up"),
+    **dict.fromkeys(("gate_up_proj", "input_linear"), "gate_up"),
+    **dict.fromkeys(("down_proj", "w2", "mlp.c_proj", "fc2", "dense_4h_to_h", "output_linear"), "down"),
+}
+ROLE_ORDER = list(dict.fromkeys(ROLES.values()))
+
+# vLLM's fused modules and their members. Add a row for a model that fuses more.
+FUSED: list[tuple[str, tuple[str, ...]]] = [
+    ("qkv_proj", ("q_proj", "k_proj", "v_proj")),
+    ("gate_up_proj", ("gate_proj", "up_proj")),
+    ("w13", ("w1", "w3")),
+    ("fused_qkv_a_proj", ("q_a_proj", "kv_a_proj_with_mqa")),
+    ("in_proj_qkvz", ("in_proj_qkv", "in_proj_z")),
+    ("in_proj_ba", ("in_proj_b", "in_proj_a")),
+    ("fused_wqa_wkv", ("wq_a", "wkv")),
+    ("fused_wkv_wgate", ("wkv", "wgate")),
+    ("wk_weights_proj", ("wk", "weights_proj")),
+]
+
+BLOCK_LISTS = ("layers", "h", "blocks", "block", "layer")
+EMBEDDINGS = {"embed_tokens", "wte", "embed", "tok_embeddings", "word_embeddings", "embed_in", "embeddings"}
+HEADS = {"lm_head", "unembed", "embed_out", "output", "output_layer", "head"}
+ROUTERS = {"gate", "router", "shared_expert_gate", "router.layer", "router.proj", "gate.wg"}
+SHARED_EXPERTS = {"shared_expert", "shared_experts", "shared_mlp"}
+# Found inside any part of a name.
+TOWER_WORDS = ("vision", "visual", "audio", "speech", "image", "connector", "projector", "multi_modal")
+# Found inside the last part of a name: two-dimensional weights that belong to no Linear.
+NOT_LINEAR_WORDS = ("embed", "norm", "conv", "rotary", "wpe", "relative_attention_bias")
+# Buffers that old files hold and every loader rebuilds.
+REBUILT_BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+# Tensors that mark a checkpoint as packed to integers.
+PACKED_SUFFIXES = (".qweight", ".weight_packed", ".biases", ".weight.absmax", ".weight_scale_2")
+
+# Three-dimensional tensors [experts, rows, columns]: name ending, and the projections stacked in the rows.
+STACKS = {
+    "input_linear.weight": ("gate_proj", "up_proj"),
+    "output_linear.weight": ("down_proj",),
+    "experts.gate_up_proj": ("gate_proj", "up_proj"),
+    "experts.down_proj": ("down_proj",),
+}
+
+
+class Family(NamedTuple):
+    prefix: str = ""  # Part of every module's name, though files may leave it out.
+    conv1d: bool = False  # Block weights are stored [in, out].
+    tied: bool = False  # When the config is silent.
+    half: str = "F16"  # What float32 sources become.
+    plain_stacks: bool = True  # False: stacked experts are transposed, interleaved or biased.
+
+
+FAMILIES = {
+    "gpt2": Family(prefix="transformer.", conv1d=True, tied=True),
+    # Gemma's activations overflow float16.
+    **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), Family(tied=True, half="BF16")),
+    **dict.fromkeys(("gpt_oss", "llama4", "llama4_text", "qwen3_vl_moe"), Family(plain_stacks=False)),
+}
+
+
+def family_of(model_type: object) -> Family:
+    return FAMILIES.get(str(model_type), Family())

@@ -1,0 +1,114 @@
+"""A model as the later stages see it: layers with shapes and roles, and no weights."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from workbench.checkpoint.families import family_of
+from workbench.checkpoint.header import TensorInfo
+from workbench.files import digest
+
+# "extra" is a Linear outside the decoder blocks that is none of the others, such as those of `mtp.*`.
+Kind = Literal["linear", "expert", "embedding", "head", "router", "tower", "extra"]
+
+
+class Layer(NamedTuple):
+    """One weight matrix, always thought of as [rows, columns] = [out, in]."""
+
+    name: str
+    kind: Kind
+    role: str
+    rows: int
+    columns: int
+    tensor: str  # Where the source keeps it.
+    block: int | None = None
+    fused: str | None = None  # vLLM's module, if it has other members. For an expert, the container.
+    expert: int | None = None
+    stack_row: int | None = None  # In a stacked source tensor, this layer is [expert, stack_row:][:rows].
+    transposed: bool = False
+
+    @property
+    def weights(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def container(self) -> str | None:
+        """The module that holds all of a block's routed experts."""
+        return None if self.expert is None else self.fused
+
+    @property
+    def in_stack(self) -> bool:
+        """Whether this is one of the decoder's own Linears, which a recipe's default scheme covers."""
+        return self.kind in ("linear", "expert")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Layout:
+    name: str
+    config: Mapping[str, Any]
+    dtype: str  # The 16-bit type of written checkpoints: "BF16" or "F16".
+    tower_dtype: str  # Towers keep the type that they have.
+    prefix: str  # Of the decoder blocks: "model.layers".
+    tied: bool
+    layers: tuple[Layer, ...]
+    others: tuple[TensorInfo, ...]  # Tensors of no layer, with the dtype in which they are written.
+    dropped: Mapping[str, str]  # Source tensors that are not written, each with the reason.
+
+    def __repr__(self) -> str:
+        return f"Layout({self.name!r}, {len(self.layers)} layers in {self.blocks} blocks)"
+
+    @cached_property
+    def by_name(self) -> dict[str, Layer]:
+        return {layer.name: layer for layer in self.layers}
+
+    @cached_property
+    def fused(self) -> dict[str, list[Layer]]:
+        members = defaultdict(list)
+        for layer in self.layers:
+            if layer.fused:
+                members[layer.fused].append(layer)
+        return dict(members)
+
+    @cached_property
+    def blocks(self) -> int:
+        return 1 + max((layer.block or 0 for layer in self.layers if layer.in_stack), default=-1)
+
+    @cached_property
+    def architecture(self) -> str:
+        """The same for all fine-tunes of one model, even with a resized vocabulary."""
+        return digest([(layer.name, layer.rows, layer.columns) for layer in self.layers if layer.in_stack])
+
+    @property
+    def model_type(self) -> str:
+        return str(self.config.get("model_type", "unknown"))
+
+    def setting(self, key: str) -> Any:
+        """A value of the text stack's config."""
+        return text_setting(self.config, key)
+
+    def full_name(self, tensor: str) -> str:
+        return full_name(self.config, tensor)
+
+    def to_json(self) -> dict[str, Any]:
+        fields = ("name", "config", "dtype", "tower_dtype", "prefix", "tied", "layers", "dropped")
+        others = [(tensor.name, tensor.dtype, tensor.shape) for tensor in self.others]
+        return {field: getattr(self, field) for field in fields} | {"others": others}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Layout":
+        layers = tuple(Layer(*row) for row in data["layers"])
+        others = tuple(TensorInfo(name, dtype, tuple(shape)) for name, dtype, shape in data["others"])
+        return cls(**{**data, "layers": layers, "others": others})
+
+
+def text_setting(config: Mapping[str, Any], key: str) -> Any:
+    nested = config.get("text_config") or config.get("llm_config")
+    return nested[key] if isinstance(nested, dict) and key in nested else config.get(key)
+
+
+def full_name(config: Mapping[str, Any], tensor: str) -> str:
+    """A tensor's name with the prefix that its family's files may leave out."""
+    prefix = family_of(config.get("model_type")).prefix
+    return tensor if tensor.startswith((prefix, "lm_head.")) else prefix + tensor

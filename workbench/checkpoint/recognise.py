@@ -1,0 +1,165 @@
+"""From tensor names and shapes to layers, roles and fused groups."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from workbench.checkpoint import families
+from workbench.checkpoint.header import TensorInfo
+from workbench.checkpoint.layout import Kind, Layer, Layout, full_name, text_setting
+from workbench.errors import WorkbenchError
+
+_BLOCK = re.compile(rf"((?:.*?\.)?(?:{'|'.join(families.BLOCK_LISTS)}))\.(\d{{1,6}})\.")
+_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.")
+_TOWER = re.compile("|".join(families.TOWER_WORDS))
+_NOT_LINEAR = re.compile("|".join(families.NOT_LINEAR_WORDS))
+_FLOATS = ("BF16", "F16", "F32")
+
+
+def is_tower(name: str) -> bool:
+    return _TOWER.search(name) is not None
+
+
+def fused_modules(names: Collection[str]) -> dict[str, str]:
+    """For each name that vLLM fuses with others of `names`, the fused module."""
+    found = {}
+    for name in names:
+        parent, _, leaf = name.rpartition(".")
+        if expert := _EXPERT.match(name):
+            found[name] = expert[1]
+            continue
+        for module, members in families.FUSED:
+            if leaf in members and sum(f"{parent}.{member}" in names for member in members) > 1:
+                found[name] = f"{parent}.{module}"
+                break
+    return found
+
+
+def role_of(name: str) -> str:
+    parts = name.split(".")
+    role = families.ROLES.get(".".join(parts[-2:])) or families.ROLES.get(parts[-1], parts[-1])
+    if _EXPERT.match(name):
+        return f"expert_{role}"
+    return f"shared_{role}" if families.SHARED_EXPERTS.intersection(parts) else role
+
+
+def kind_of(name: str, in_block: bool) -> Kind | None:
+    """What a module with a two-dimensional weight is; None for one that is never quantized."""
+    parts = name.split(".")
+    leaf, tower = parts[-1], is_tower(name)
+    if not (in_block or tower or "mtp" in parts or _BLOCK.match(name)):
+        if leaf in families.HEADS:
+            return "head"
+        if leaf in families.EMBEDDINGS:
+            return "embedding"
+    if _NOT_LINEAR.search(leaf):
+        return None
+    if tower:
+        return "tower"
+    if leaf in families.ROUTERS or ".".join(parts[-2:]) in families.ROUTERS:
+        return "router"
+    if not in_block:
+        return "extra"
+    return "expert" if _EXPERT.match(name) else "linear"
+
+
+def build_layout(name: str, config: Mapping[str, Any], source: Iterable[TensorInfo]) -> Layout:
+    tensors = list(source)
+    _require_floats(name, tensors)
+    family = families.family_of(config.get("model_type"))
+    prefix, stored_dtype = _decoder(name, config, tensors)
+    dtype = family.half if stored_dtype == "F32" else stored_dtype
+    depth = text_setting(config, "num_hidden_layers")
+
+    layers: list[Layer] = []
+    others: list[TensorInfo] = []
+    dropped: dict[str, str] = {}
+    for tensor in tensors:
+        found = list(_layers_in(tensor, config, prefix, depth if isinstance(depth, int) else None))
+        layers += found
+        if _rebuilt(tensor):
+            dropped[tensor.name] = "a buffer that loaders rebuild"
+        elif not found:
+            halved = tensor.dtype == stored_dtype and not is_tower(tensor.name)
+            others.append(TensorInfo(tensor.name, dtype if halved else tensor.dtype, tensor.shape))
+
+    heads = [layer for layer in layers if layer.kind == "head"]
+    stated = config.get("tie_word_embeddings", text_setting(config, "tie_word_embeddings"))
+    tied = (family.tied or not heads) if stated is None else bool(stated)
+    tied = tied and any(layer.kind == "embedding" for layer in layers)
+    if tied:
+        dropped |= {head.tensor: "tied to the embedding" for head in heads}
+        layers = [layer for layer in layers if layer.kind != "head"]
+
+    fused = fused_modules({layer.name for layer in layers})
+    layers = sorted((layer._replace(fused=fused.get(layer.name)) for layer in layers), key=_reading_order)
+    others.sort(key=lambda tensor: tensor.name)
+    in_towers = {layer.tensor for layer in layers if layer.kind == "tower"}
+    tower_dtype = next((tensor.dtype for tensor in tensors if tensor.name in in_towers), dtype)
+    return Layout(name, config, dtype, tower_dtype, prefix, tied, tuple(layers), tuple(others), dropped)
+
+
+def _rebuilt(tensor: TensorInfo) -> bool:
+    """A one-dimensional `attn.bias` is a real bias; the causal mask of that name has four dimensions."""
+    real_bias = tensor.name.endswith(".bias") and len(tensor.shape) == 1
+    return tensor.name.endswith(families.REBUILT_BUFFERS) and not real_bias
+
+
+def _reading_order(layer: Layer) -> tuple[Any, ...]:
+    stage = {"embedding": 0, "head": 2, "extra": 3, "tower": 4}.get(layer.kind, 1)
+    role = layer.role.removeprefix("expert_").removeprefix("shared_")
+    rank = families.ROLE_ORDER.index(role) if role in families.ROLE_ORDER else len(families.ROLE_ORDER)
+    return stage, layer.block or 0, layer.kind == "expert", layer.expert or 0, rank, layer.name
+
+
+def _require_floats(name: str, tensors: list[TensorInfo]) -> None:
+    for tensor in tensors:
+        narrow = tensor.name.endswith(".weight") and len(tensor.shape) > 1 and tensor.dtype not in _FLOATS
+        if narrow or tensor.name.endswith(families.PACKED_SUFFIXES):
+            raise WorkbenchError(
+                f"{name} is already quantized ({tensor.name} is {tensor.dtype}). "
+                "Start from the 16-bit model that it was made from."
+            )
+
+
+def _decoder(name: str, config: Mapping[str, Any], tensors: list[TensorInfo]) -> tuple[str, str]:
+    """The name prefix and dtype of the text decoder's blocks: the largest list that is no tower."""
+    sizes: Counter[tuple[str, str]] = Counter()
+    for tensor in tensors:
+        block = _BLOCK.match(full_name(config, tensor.name))
+        if block and len(tensor.shape) > 1 and tensor.dtype in _FLOATS and not is_tower(block[1]):
+            sizes[block[1], tensor.dtype] += 0 if "mtp" in block[1].split(".") else tensor.nbytes
+    if not sizes:
+        raise WorkbenchError(f"{name} has no decoder blocks (names like layers.0.*). Give a language model.")
+    return sizes.most_common(1)[0][0]
+
+
+def _layers_in(tensor: TensorInfo, config: Mapping[str, Any], prefix: str, depth: int | None) -> Iterator[Layer]:
+    name, shape = full_name(config, tensor.name), tensor.shape
+    family = families.family_of(config.get("model_type"))
+    listed = _BLOCK.match(name)
+    # DeepSeek keeps its multi-token predictor as one block past the last.
+    in_block = bool(listed and listed[1] == prefix and (depth is None or int(listed[2]) < depth))
+    block = int(listed[2]) if listed and in_block else None
+
+    if len(shape) == 2 and name.endswith(".weight") and all(shape):
+        module = name.removesuffix(".weight")
+        if kind := kind_of(module, in_block):
+            transposed = family.conv1d and in_block
+            rows, columns = shape[::-1] if transposed else shape
+            role = role_of(module) if kind in ("linear", "expert") else kind
+            expert = int(found[2]) if (found := _EXPERT.match(module)) else None
+            yield Layer(module, kind, role, rows, columns, tensor.name, block, None, expert, None, transposed)
+    elif len(shape) == 3 and (projections := families.STACKS.get(".".join(name.split(".")[-2:]))):
+        if not family.plain_stacks:
+            raise WorkbenchError(
+                f"The stacked experts of {config.get('model_type')} ({name}) have a layout that is not "
+                "supported. Use a copy of the model with one tensor an expert."
+            )
+        rows, parent = shape[1] // len(projections), name.rsplit(".", 2)[0]
+        for number in range(shape[0]):
+            for position, projection in enumerate(projections):
+                module = f"{parent}.experts.{number}.{projection}"
+                kind, role = ("expert", role_of(module)) if in_block else ("extra", "extra")
+                yield Layer(module, kind, role, rows, shape[2], tensor.name, block, None, number, position * rows)

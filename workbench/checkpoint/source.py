@@ -1,0 +1,137 @@
+"""A checkpoint in a folder or on the Hub, read as far as its config and headers."""
+
+import fnmatch
+import hashlib
+import os
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from workbench.checkpoint.header import TensorInfo, read_header
+from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.recognise import build_layout
+from workbench.errors import WorkbenchError
+from workbench.files import PathLike, as_path, cache_folder, digest, list_folder, read_json_object, write_text
+
+INDEX = "model.safetensors.index.json"
+PICKLES = ("pytorch_model*.bin", "*.pth", "*.pt", "*.ckpt")
+# The same weights in other formats: copying them would undo the saving.
+OTHER_WEIGHTS = (
+    *("*.safetensors", "*.index.json", "pytorch_model*.bin", "consolidated*", "model*.pt", "*.ckpt"),
+    *("*.h5", "*.msgpack", "*.ot", "*.tflite", "*.gguf", "*.onnx", "*.onnx_data"),
+    *("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*"),
+)
+
+
+class Source:
+    def __init__(self, model: PathLike) -> None:
+        path = as_path(model)
+        self._repo = None
+        if path.is_file():
+            raise WorkbenchError(f"{path} is a file. Give the folder that holds config.json and the weights.")
+        if path.is_dir():
+            self.folder = path.absolute()
+            self.location = str(self.folder)
+            self.name = path.resolve().name
+        elif isinstance(model, os.PathLike) or str(model).startswith((".", "/", "~")):
+            raise WorkbenchError(f"The folder {path} does not exist. Check the path.")
+        else:
+            from workbench.checkpoint.hub import HubRepo
+
+            self._repo = HubRepo(model)
+            self.folder = self._repo.folder
+            self.location = self.name = model
+        if not (self.folder / "config.json").is_file():
+            raise WorkbenchError(f"{self.folder} has no config.json. Give a transformers model folder.")
+        self.config = read_json_object(self.folder / "config.json")
+
+    @property
+    def on_hub(self) -> bool:
+        return self._repo is not None
+
+    @cached_property
+    def files(self) -> list[str]:
+        return self._repo.files if self._repo else list_folder(self.folder)
+
+    def fetch(self, file: str) -> Path:
+        return self._repo.fetch(file) if self._repo else self.folder / file
+
+    @cached_property
+    def side_files(self) -> list[str]:
+        """Everything that is neither weights nor config.json."""
+        return [file for file in self.files if file != "config.json" and not _matches(file, OTHER_WEIGHTS)]
+
+    def with_side_files(self) -> Path:
+        for file in self.side_files:
+            self.fetch(file)
+        return self.folder
+
+    @cached_property
+    def _index(self) -> dict[str, str]:
+        if INDEX not in self.files:
+            return {}
+        index = read_json_object(self.fetch(INDEX)).get("weight_map")
+        if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
+            raise WorkbenchError(f"{self.name}: {INDEX} has no valid weight_map. Download it again.")
+        for file in set(index.values()):
+            if PurePosixPath(file).is_absolute() or ".." in file.replace("\\", "/").split("/") or ":" in file:
+                raise WorkbenchError(f"{self.name}: {INDEX} points outside its folder, to {file!r}. Get a clean copy.")
+        return index
+
+    @cached_property
+    def shards(self) -> list[str]:
+        if self._index:
+            return sorted(set(self._index.values()))
+        if "model.safetensors" in self.files:
+            return ["model.safetensors"]
+        if found := [file for file in self.files if file.endswith(".safetensors") and "/" not in file]:
+            return found
+        if any(_matches(file, PICKLES) for file in self.files):
+            raise WorkbenchError(
+                f"{self.name} has only pickled weights, which can run code when opened. "
+                "Convert them to safetensors first."
+            )
+        raise WorkbenchError(f"{self.name} has no .safetensors file. Download the weights into the folder.")
+
+    @cached_property
+    def tensors(self) -> dict[str, TensorInfo]:
+        found: dict[str, TensorInfo] = {}
+        for shard in self.shards:
+            for tensor in self._repo.header(shard) if self._repo else read_header(self.folder, shard):
+                if tensor.name in found:
+                    raise WorkbenchError(
+                        f"{self.name} holds {tensor.name} twice, in {found[tensor.name].file} and {shard}. "
+                        "Remove the file that does not belong."
+                    )
+                found[tensor.name] = tensor
+        if missing := self._index.keys() - found.keys():
+            raise WorkbenchError(
+                f"{self.name}: {INDEX} lists {min(missing)}, which no shard holds. Download the model again."
+            )
+        return found
+
+    @cached_property
+    def layout(self) -> Layout:
+        return build_layout(self.name, self.config, self.tensors.values())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Names the weights by content, wherever they lie."""
+        return digest(self.config, [file_hash(self.fetch(shard)) for shard in self.shards])
+
+
+def _matches(file: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(file, pattern) for pattern in patterns)
+
+
+def file_hash(path: Path) -> str:
+    """SHA-256 of a file. Large ones are hashed once, until they change."""
+    status = path.stat()
+    identity = digest(path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    memo = cache_folder("hashes") / identity
+    if memo.exists():
+        return memo.read_text()
+    with path.open("rb") as stream:
+        value = hashlib.file_digest(stream, "sha256").hexdigest()
+    if status.st_size > 50_000_000:
+        write_text(memo, value)
+    return value

@@ -1,0 +1,197 @@
+"""The command line: arguments to calls, nothing more."""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import workbench as wb
+from workbench import cli_options as o
+from workbench.errors import WorkbenchError, WorkbenchWarning
+from workbench.files import as_path, require_writable, write_json
+
+app = typer.Typer(
+    help="Measure, search, write and prove mixed-precision quantizations of language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    """Options that were left out take the Python function's default."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _menu(bits: str | None, group_sizes: str | None) -> dict[str, Any]:
+    return _given(bits=o.numbers(bits, "--bits"), group_sizes=o.numbers(group_sizes, "--group-sizes"))
+
+
+def _show(result: Any, as_json: bool) -> None:
+    print(json.dumps(result.to_json(), indent=2) if as_json else repr(result))
+
+
+def _require_replaceable(out: Path, *inputs: str | Path) -> None:
+    require_writable(as_path(out))
+    if any(as_path(out).resolve() == as_path(path).resolve() for path in inputs):
+        raise WorkbenchError(f"--out {out} is the input file. Give another name.")
+
+
+# fmt: off
+@app.command()
+def run(
+    model: o.Model, out: o.OutFolder, budget: o.Budget = None, max_kl: o.MaxKl = None,
+    text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
+    target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
+    trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
+    tensor_parallel: o.TensorParallel = None, head: o.Head = False,
+    eval_text: o.EvalText = None, tasks: o.Tasks = None, task_limit: o.TaskLimit = None,
+    device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
+) -> None:
+    """Analyze, search, quantize and evaluate."""
+    options = _menu(bits, group_sizes) | _given(
+        max_kl=max_kl, text=text, samples=samples, seq_len=seq_len, target=target, rounding=rounding,
+        trials=trials, pins=o.pins(pin), fuse=not no_fuse, tensor_parallel=tensor_parallel, head=head,
+        eval_text=eval_text, tasks=o.words(tasks), task_limit=task_limit,
+        device=device, seed=seed, trust_remote_code=trust_remote_code,
+    )
+    _show(wb.run(model, budget, out=out, **options), as_json)
+    print(f"\nThe checkpoint, recipe, sensitivities and report are in {out}", file=sys.stderr)
+
+
+@app.command()
+def inspect(
+    model: o.Model, target: o.Target = None, tensor_parallel: o.TensorParallel = None,
+    device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
+) -> None:
+    """List layers, fused groups and reachable sizes, from headers alone."""
+    _show(wb.inspect(model, **_given(target=target, tensor_parallel=tensor_parallel)), as_json)
+
+
+@app.command()
+def analyze(
+    model: o.Model, out: o.OutFile, text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
+    bits: o.Bits = None, group_sizes: o.GroupSizes = None,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Measure again.")] = False,
+    device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
+) -> None:
+    """Measure each layer's sensitivity."""
+    _require_replaceable(out, *text or ())
+    options = _menu(bits, group_sizes) | _given(samples=samples, seq_len=seq_len, seed=seed)
+    result = wb.analyze(model, text, device=device, cache=not no_cache, trust_remote_code=trust_remote_code, **options)
+    result.save(out)
+    print(result.to_frame().to_json(orient="records", indent=2) if as_json else repr(result))
+
+
+@app.command()
+def search(
+    file: o.SensitivityFile, out: o.OutFile, budget: o.Budget = None, max_kl: o.MaxKl = None,
+    target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
+    trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
+    tensor_parallel: o.TensorParallel = None, head: o.Head = False,
+    start: Annotated[str | None, typer.Option(help="A recipe or config to try as a trial.")] = None,
+    frontier: Annotated[bool, typer.Option("--frontier", help="Study all sizes, then take --budget's.")] = False,
+    storage: o.Storage = None, model: o.ModelOption = None,
+    device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
+) -> None:
+    """Spend a size budget, and save the recipe."""
+    _require_replaceable(out, file)
+    options = _menu(bits, group_sizes) | _given(
+        target=target, rounding=rounding, trials=trials, pins=o.pins(pin), fuse=not no_fuse,
+        tensor_parallel=tensor_parallel, head=head, storage=storage, model=model,
+        device=device, seed=seed, trust_remote_code=trust_remote_code,
+    )
+    if frontier and (budget is None or max_kl is not None or start is not None):
+        raise WorkbenchError("--frontier takes --budget, and neither --max-kl nor --start.")
+    if frontier:
+        wb.search(file, budget, **options | {"trials": 0})  # Refuses a bad budget before the long work.
+        result = wb.frontier(file, **options)
+        result.recipe(budget).save(out)
+    else:
+        result = wb.search(file, budget, max_kl=max_kl, start=start, **options)
+        result.recipe.save(out)
+    _show(result, as_json)
+
+
+@app.command()
+def export(
+    recipe: Annotated[str, typer.Argument(help="A recipe, another tool's config, or a preset.")],
+    out: o.OutFile, target: o.Target = None, model: o.ModelOption = None,
+    no_fuse: o.NoFuse = False, repair: o.Repair = False,
+    device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
+) -> None:
+    """Write a recipe as a target's own config."""
+    _require_replaceable(out, recipe)
+    loaded = wb.Recipe.load(recipe).changed(fuse=False if no_fuse else None)
+    write_json(as_path(out), loaded.export(target, model=model, repair=repair))
+    print(json.dumps({"path": str(out)}) if as_json else f"Wrote {out}")
+
+
+@app.command()
+def quantize(
+    model: o.Model, out: o.OutFolder,
+    recipe: Annotated[str, typer.Option(help="A recipe, another tool's config, or w4a16, w8a16, w4a16_mixed.")],
+    target: o.Target = None, rounding: o.Rounding = None, no_fuse: o.NoFuse = False,
+    tensor_parallel: o.TensorParallel = None, repair: o.Repair = False, sensitivity: o.Sensitivities = None,
+    text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
+    device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
+) -> None:
+    """Write a checkpoint."""
+    result = wb.quantize(
+        model, recipe, out, target=target, rounding=rounding, fuse=False if no_fuse else None,
+        tensor_parallel=tensor_parallel, repair=repair, sensitivity=sensitivity, text=text, samples=samples,
+        seq_len=seq_len, device=device, seed=seed, trust_remote_code=trust_remote_code,
+    )
+    _show(result, as_json)
+
+
+@app.command()
+def check(
+    path: Annotated[str, typer.Argument(help="A recipe, a config or a checkpoint folder.")],
+    model: o.ModelOption = None, tensor_parallel: o.TensorParallel = None,
+    device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
+) -> None:
+    """List what will fail in the target's runtime. Exits with 1 if anything will."""
+    result = wb.check(path, model=model, tensor_parallel=tensor_parallel)
+    _show(result, as_json)
+    raise typer.Exit(0 if result.ok else 1)
+
+
+@app.command()
+def evaluate(
+    model: o.Model, checkpoint: Annotated[Path, typer.Argument(help="The quantized folder.")],
+    text: o.EvalText = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
+    no_baselines: Annotated[bool, typer.Option("--no-baselines", help="Measure the checkpoint alone.")] = False,
+    tasks: o.Tasks = None, task_limit: o.TaskLimit = None, sensitivity: o.Sensitivities = None,
+    out: Annotated[Path | None, typer.Option(help="Save the report here.")] = None,
+    device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
+) -> None:
+    """Measure a checkpoint on held-out text, beside baselines."""
+    if out:
+        _require_replaceable(out, *text or ())
+    options = _given(
+        samples=samples, seq_len=seq_len, baselines=not no_baselines, tasks=o.words(tasks), task_limit=task_limit,
+        sensitivity=sensitivity, device=device, seed=seed, trust_remote_code=trust_remote_code,
+    )
+    report = wb.evaluate(model, checkpoint, text, **options)
+    if out:
+        report.save(out)
+    _show(report, as_json)
+# fmt: on
+
+
+def main() -> None:
+    usual = warnings.formatwarning
+
+    def as_note(message: Warning | str, category: type[Warning], *place: Any) -> str:
+        return f"note: {message}\n" if category is WorkbenchWarning else usual(message, category, *place)
+
+    warnings.formatwarning = as_note  # type: ignore[assignment]
+    try:
+        app(prog_name="workbench")
+    except (WorkbenchError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,63 @@
+"""The command line's options, each declared once, and their conversion to Python values."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from workbench.errors import WorkbenchError
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A folder or a Hub id.")]
+ModelOption = Annotated[str | None, Option("--model", help="The model: a folder or a Hub id.")]
+SensitivityFile = Annotated[Path, Argument(metavar="FILE", help="Sensitivities from `analyze`.")]
+OutFile = Annotated[Path, Option("--out", help="The file to write.")]
+OutFolder = Annotated[Path, Option("--out", help="The folder to write.")]
+
+Device = Annotated[str, Option(help="auto, cuda, cuda:N, mps or cpu.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Seed = Annotated[int | None, Option(help="Seeds the choice of text and the search. Default: 0.", min=0)]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Allow running code that the model ships.")]
+
+Text = Annotated[list[Path] | None, Option(help="A text file or folder; repeats. Default: the model's own text.")]
+EvalText = Annotated[list[Path] | None, Option(help="Text to evaluate on; repeats. Default: text set aside.")]
+Samples = Annotated[int | None, Option(help="Windows of text. Default: 32 to calibrate, 16 to evaluate.")]
+SeqLen = Annotated[int | None, Option(help="Tokens a window. Default: 256.")]
+Sensitivities = Annotated[Path | None, Option("--sensitivity", help="The analysis, if it is not in the cache.")]
+
+Budget = Annotated[str | None, Option(help="127300000, 128MB, 14.5GiB, 30% or 5.3bpw.")]
+MaxKl = Annotated[float | None, Option(help="In place of a budget: the smallest recipe under this KL.")]
+Target = Annotated[str | None, Option(help="The format. Default: the recipe's own, or autoround.")]
+Bits = Annotated[str | None, Option(help="Widths to choose from. Default: 4,8,16.")]
+GroupSizes = Annotated[str | None, Option(help="Group sizes to choose from; -1 is a row. Default: 32,64,128.")]
+Rounding = Annotated[str | None, Option(help="rtn, weighted or gptq. Default: the recipe's own, or gptq.")]
+Trials = Annotated[int | None, Option(help="Measured trials; 0 allocates from predictions alone.")]
+Pins = Annotated[list[str] | None, Option("--pin", metavar="PATTERN=BITS", help="Fix a width; repeats.")]
+NoFuse = Annotated[bool, Option("--no-fuse", help="Let q/k/v and gate/up differ. vLLM cannot load that.")]
+TensorParallel = Annotated[int | None, Option(help="GPUs that the model will be split across. Default: 1.")]
+Head = Annotated[bool, Option("--head", help="Also search an untied lm_head.")]
+Storage = Annotated[str | None, Option(help="A file or URL that keeps the Optuna study, and resumes it.")]
+Repair = Annotated[bool, Option("--repair", help="Widen fused modules whose members disagree.")]
+Tasks = Annotated[str | None, Option(help="lm-eval task names or YAML files, separated by commas.")]
+TaskLimit = Annotated[int | None, Option(help="Examples a task.", min=1)]
+
+
+def words(text: str | None) -> list[str] | None:
+    return None if text is None else [word.strip() for word in text.split(",") if word.strip()]
+
+
+def numbers(text: str | None, option: str) -> list[int] | None:
+    try:
+        return None if text is None else [int(word) for word in text.replace(",", " ").split()]
+    except ValueError:
+        raise WorkbenchError(f"Cannot read {option} {text!r}. Give whole numbers with commas between.") from None
+
+
+def pins(items: list[str] | None) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for item in items or ():
+        pattern, _, bits = (part.strip() for part in item.rpartition("="))
+        if not pattern or not bits.isdecimal() or len(bits) > 2:
+            raise WorkbenchError(f"Cannot read the pin {item!r}. Write PATTERN=BITS, such as layers.0=8.")
+        found.pop(pattern, None)
+        found[pattern] = int(bits)
+    return found

@@ -1,0 +1,1 @@
+"""The quantization core: safetensors in, safetensors out."""

@@ -1,0 +1,38 @@
+"""Where tensors live, and in which precision."""
+
+import os
+
+import torch
+
+from workbench.errors import WorkbenchError
+
+
+def choose_device(name: str | torch.device = "auto") -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    usable = [kind for kind, present in available.items() if present]
+    wanted = str(name).lower()
+    kind, _, index = wanted.partition(":")
+    if wanted == "auto":
+        return torch.device(usable[0])
+    count = torch.cuda.device_count() if kind == "cuda" else 1
+    if kind not in usable or (index and not (index.isdecimal() and int(index) < count)):
+        raise WorkbenchError(f"The device {wanted!r} is not available. Use auto or {', '.join(usable)}.")
+    return torch.device(wanted)
+
+
+def compute_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where it is fast, else float32. WORKBENCH_DTYPE overrides. Sums are always float32."""
+    if forced := os.environ.get("WORKBENCH_DTYPE"):
+        if forced not in ("float32", "bfloat16"):
+            raise WorkbenchError(f"WORKBENCH_DTYPE is {forced!r}. Set it to float32 or bfloat16.")
+        return getattr(torch, forced)
+    if device.type == "cuda":
+        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        fast = device.type == "cpu" and getattr(torch.cpu, "_is_amx_tile_supported", bool)()
+    return torch.bfloat16 if fast else torch.float32
+
+
+def batch_tokens(device: torch.device) -> int:
+    """Tokens a pass: enough to fill the device's matrix units, few enough that logits stay small."""
+    return 4096 if device.type == "cuda" else 512

@@ -1,0 +1,1 @@
+"""Plots, rich display, the explorer and the model card."""

@@ -1,0 +1,48 @@
+"""Benchmark tasks through lm-eval, an optional extra."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from workbench.errors import WorkbenchError
+from workbench.files import as_path
+from workbench.running.runner import Runner
+from workbench.running.weights import Weights
+
+
+class Tasks:
+    def __init__(self, names: Sequence[str], limit: int | None, seed: int) -> None:
+        """Each name is one of lm-eval's tasks, or a task's YAML file. Mistakes are found here, before any work."""
+        try:
+            from lm_eval.tasks import TaskManager
+        except ImportError:
+            raise WorkbenchError('--tasks needs lm-eval. Install the extra: pip install ".[tasks]".') from None
+        files = {name: as_path(name) for name in names if name.endswith((".yaml", ".yml"))}
+        if missing := [name for name, path in files.items() if not path.is_file()]:
+            raise WorkbenchError(f"There is no task file {missing[0]}. Check the path.")
+        self._manager = TaskManager(include_defaults=len(files) < len(names))
+        if unknown := [name for name in names if name not in files and name not in self._manager.all_tasks]:
+            raise WorkbenchError(f"lm-eval has no task {unknown[0]!r}. `lm-eval ls tasks` lists them.")
+        self._names, self._limit, self._seed = [str(files.get(name, name)) for name in names], limit, seed
+
+    def compare(self, runner: Runner, tokenizer: Any, written: Weights) -> dict[str, dict[str, dict[str, float]]]:
+        """By task and metric, the scores of source and checkpoint."""
+        import lm_eval
+        from lm_eval.models.huggingface import HFLM
+
+        scores: dict[str, dict[str, dict[str, float]]] = {}
+        for side, weights in (("source", runner.original), ("checkpoint", written)):
+            runner.use(weights)
+            output = lm_eval.simple_evaluate(
+                model=HFLM(pretrained=runner.whole(), tokenizer=tokenizer, backend="causal", batch_size=4),
+                tasks=list(self._names),
+                task_manager=self._manager,
+                limit=self._limit,
+                log_samples=False,
+                fewshot_random_seed=self._seed,
+            )
+            for task, metrics in output["results"].items():
+                for metric, value in metrics.items():
+                    if "," in metric and isinstance(value, int | float):
+                        scores.setdefault(task, {}).setdefault(metric.removesuffix(",none"), {})[side] = float(value)
+        runner.use(runner.original)
+        return scores

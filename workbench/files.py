@@ -1,0 +1,145 @@
+"""Reading files as people save them, and writing them whole or not at all."""
+
+import codecs
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import WorkbenchError
+
+PathLike = str | os.PathLike[str]
+
+MAX_JSON_BYTES = 100_000_000
+MAX_JSON_DEPTH = 64
+LFS_POINTER = b"version https://git-lfs"
+
+
+def as_path(path: PathLike) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown ~user)
+
+
+def cache_folder(*parts: str) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mixed-precision-workbench"
+    folder = as_path(os.environ.get("WORKBENCH_CACHE") or default).joinpath(*parts)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def digest(*values: object) -> str:
+    """A short content key for JSON-like values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+def decode_text(data: bytes, origin: object) -> str:
+    """UTF-8 or UTF-16, with or without a byte-order mark; line ends become LF."""
+    if data.startswith(LFS_POINTER):
+        raise WorkbenchError(f"{origin} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    encoding = "utf-8-sig"
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif 0 in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise WorkbenchError(f"{origin} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8.") from None
+
+
+def read_text(path: Path, limit: int | None = None) -> str:
+    try:
+        if limit is not None and path.stat().st_size > limit:
+            raise WorkbenchError(f"{path} is larger than {limit:,} bytes. Check that it is the right file.")
+        return decode_text(path.read_bytes(), path)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def parse_json(text: str, origin: object) -> Any:
+    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in result:
+                raise WorkbenchError(f"{origin} has the key {key!r} twice. Keep one of them.")
+            result[key] = value
+        return result
+
+    too_deep = WorkbenchError(f"{origin} nests deeper than {MAX_JSON_DEPTH} levels. Check the file.")
+    try:
+        value = json.loads(text, object_pairs_hook=without_duplicates)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise WorkbenchError(f"{origin} is not valid JSON: {error}. Fix or replace it.") from None
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        groups = (item.values() if isinstance(item, dict) else item for item in level if _nests(item))
+        level = [child for group in groups for child in group if _nests(child)]
+        if not level:
+            return value
+    raise too_deep
+
+
+def _nests(value: object) -> bool:
+    return isinstance(value, dict | list)
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    value = parse_json(read_text(path, MAX_JSON_BYTES), path)
+    if not isinstance(value, dict):
+        raise WorkbenchError(f"{path} must hold a JSON object ({{...}}). Check that it is the right file.")
+    return value
+
+
+def require_format(data: Mapping[str, Any], name: str, newest: int, origin: object) -> None:
+    if data.get("format") != name:
+        raise WorkbenchError(f"{origin} is not a {name} file. Check that it is the right file.")
+    version = str(data.get("format_version"))
+    if not version.isdecimal() or len(version) > 9 or int(version) < 1:
+        raise WorkbenchError(f"{origin} has no valid format_version. Restore it, or write the file again.")
+    if int(version) > newest:
+        raise WorkbenchError(
+            f"{origin} has format version {version}, and this release reads up to {newest}. "
+            "Upgrade mixed-precision-workbench."
+        )
+
+
+def require_writable(path: Path) -> None:
+    """Refuse, before long work, a path at which no file could be saved."""
+    if path.is_dir():
+        raise WorkbenchError(f"{path} is a folder. Give a file name.")
+    parent = next(folder for folder in path.absolute().parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise WorkbenchError(f"Cannot write {path}: {parent} is not a writable folder. Choose another path.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a path beside `path` that takes its place only if the block ends well."""
+    require_writable(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def list_folder(folder: Path) -> list[str]:
+    """Every file below `folder`, except those in hidden folders such as .git."""
+    found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return sorted(path.as_posix() for path in found if not any(p.startswith(".") for p in path.parts[:-1]))

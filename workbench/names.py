@@ -1,0 +1,106 @@
+"""Module names: our pattern language, other tools' regexes, and short forms of long lists."""
+
+import difflib
+import fnmatch
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+import regex
+
+from workbench.errors import WorkbenchError
+
+REGEX_SECONDS = 1.0
+_RANGE = re.compile(r"\[(\d{1,9}(-\d{1,9})?,)*\d{1,9}(-\d{1,9})?\]")
+
+Matcher = Callable[[str], bool]
+
+
+def is_plain(pattern: str) -> bool:
+    return not any(character in pattern for character in "*?[")
+
+
+def path_matcher(pattern: str) -> Matcher:
+    """Match a run of whole path parts: `layers.1` is not `layers.10`, and `gate` is not `gate_proj`.
+
+    A part may be a glob (`*_proj`) or a range (`[0-3,7]`), so printed ranges can be pasted back.
+    """
+    if is_plain(pattern):
+        return lambda name: f".{pattern}." in f".{name}."
+    tests = [_part_matcher(part) for part in pattern.split(".")]
+
+    def matches(name: str) -> bool:
+        parts = name.split(".")
+        starts = range(len(parts) - len(tests) + 1)
+        return any(all(test(parts[start + i]) for i, test in enumerate(tests)) for start in starts)
+
+    return matches
+
+
+def _part_matcher(pattern: str) -> Matcher:
+    if not _RANGE.fullmatch(pattern):
+        return lambda part: fnmatch.fnmatchcase(part, pattern)
+    spans = [[int(end) for end in span.split("-")] for span in pattern[1:-1].split(",")]
+    return lambda part: part.isdecimal() and any(span[0] <= int(part) <= span[-1] for span in spans)
+
+
+def regex_matcher(pattern: str, anchored: bool = False) -> Matcher:
+    """A regex from another tool's file, under a time limit."""
+    try:
+        re.compile(pattern)  # The other tools use `re`; `regex` is here for its timeout.
+        compiled = regex.compile(pattern)
+    except (re.error, regex.error, RecursionError, OverflowError) as error:
+        raise WorkbenchError(f"The pattern {pattern!r} is not a valid regex ({error}). Fix it.") from None
+    find = compiled.match if anchored else compiled.search
+
+    def matches(name: str) -> bool:
+        try:
+            return find(name, timeout=REGEX_SECONDS) is not None
+        except TimeoutError:
+            raise WorkbenchError(f"The pattern {pattern!r} takes too long to match. Simplify it.") from None
+
+    return matches
+
+
+def no_match_error(pattern: str, names: Iterable[str]) -> WorkbenchError:
+    length = pattern.count(".") + 1
+    split = (name.split(".") for name in names)
+    runs = {".".join(parts[i : i + length]) for parts in split for i in range(len(parts))}
+    nearest = difflib.get_close_matches(pattern[:200], sorted(runs)[:20_000], n=1, cutoff=0.0)
+    hint = f" The nearest name is {nearest[0]!r}." if nearest else ""
+    return WorkbenchError(f"{pattern!r} matches no layer.{hint} `workbench inspect` lists the layers.")
+
+
+def natural_key(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
+
+
+def ranges(names: Iterable[str]) -> list[str]:
+    """Fold names that differ in a number: `model.layers.[0-29].mlp.down_proj`."""
+    rows = [tuple(name.split(".")) for name in dict.fromkeys(names)]
+    for position in reversed(range(max(map(len, rows), default=0))):
+        numbers: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        for row in rows:
+            if position < len(row) and row[position].isdecimal():
+                numbers[(*row[:position], "", *row[position + 1 :])].append(int(row[position]))
+            else:
+                numbers[row] = []
+        rows = [
+            (*row[:position], _spans(found), *row[position + 1 :]) if found else row for row, found in numbers.items()
+        ]
+    return [".".join(row) for row in rows]
+
+
+def _spans(numbers: list[int]) -> str:
+    if len(numbers) == 1:
+        return str(numbers[0])
+    groups = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in run] for _, run in groups]
+    return "[" + ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs) + "]"
+
+
+def brief(names: Iterable[str], most: int = 4) -> str:
+    """Ranges for a message, cut short when there are many."""
+    folded = ranges(names)
+    return ", ".join(folded[:most]) + (f" and {len(folded) - most} more" if folded[most:] else "")

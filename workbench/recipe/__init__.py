@@ -1,0 +1,1 @@
+"""The versioned recipe file, presets, and fitting a recipe to a model."""

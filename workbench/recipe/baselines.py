@@ -1,0 +1,84 @@
+"""What people would do without measuring: the recipes that ours are compared with."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from workbench.checkpoint.layout import Layer, Layout
+from workbench.recipe.fitting import fit
+from workbench.schemes.scheme import FULL, Scheme
+from workbench.targets.base import Target
+from workbench.targets.sizes import Size, Sizer
+
+RULE_OF_THUMB = "rule-of-thumb mix"
+
+
+class Baseline(NamedTuple):
+    name: str
+    assignment: dict[str, Scheme]
+    size: Size
+    predicted_kl: float | None = None
+
+    def __repr__(self) -> str:
+        predicted = "" if self.predicted_kl is None else f", predicted KL {self.predicted_kl:.4f}"
+        return f"Baseline({self.name}: {self.size}{predicted})"
+
+
+class Baselines:
+    """In groups of 64, or of the nearest size that the search was allowed."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        target: Target,
+        bits: Sequence[int],
+        group_sizes: Sequence[int],
+        fuse: bool = True,
+        tensor_parallel: int = 1,
+    ) -> None:
+        self._layout, self._target, self._fuse, self._tensor_parallel = layout, target, fuse, tensor_parallel
+        self._widths = sorted({width for width in bits if width in target.widths} | {16})
+        self._group_sizes = group_sizes
+        self._uniform: dict[int, Baseline] = {}
+
+    def at(self, size: int) -> list[Baseline]:
+        """Uniform 4 and 8 bits, and a rule-of-thumb mix of at least `size` bytes."""
+        return [*(self.uniform(bits) for bits in (4, 8) if bits in self._target.widths), self.rule_of_thumb(size)]
+
+    def uniform(self, bits: int) -> Baseline:
+        if bits not in self._uniform:
+            target = self._target
+            menu = target.menu([bits], self._group_sizes) or target.menu([bits], target.group_sizes)
+            scheme = min(menu, key=lambda scheme: abs(scheme.group(2**20) - 64), default=FULL)
+            wishes = {layer.name: scheme for layer in self._layout.layers if target.searches(layer)}
+            fitted = fit(wishes, self._layout, target, fuse=self._fuse, tensor_parallel=self._tensor_parallel)
+            self._uniform[bits] = Baseline(f"uniform {bits}-bit", fitted.assignment, fitted.size)
+        return self._uniform[bits]
+
+    def around(self, size: int) -> tuple[Baseline, Baseline]:
+        """The uniform widths just below and above `size`."""
+        above = next((i for i, bits in enumerate(self._widths) if self.uniform(bits).size.bytes >= size), -1)
+        return self.uniform(self._widths[above - 1 if above else 0]), self.uniform(self._widths[above])
+
+    def rule_of_thumb(self, size: int) -> Baseline:
+        """Widen modules in the order that llama.cpp's and mlx-lm's mixes favour, until `size` is reached."""
+        low, high = self.around(size)
+        sizer = Sizer(self._layout, self._target)
+        schemes, total = dict(low.assignment), low.size.bytes
+        for layers in sorted(self._target.decisions(self._layout, self._fuse).values(), key=self._priority):
+            if total >= size:
+                break
+            before, after = (baseline.assignment.get(layers[0].name, FULL) for baseline in (low, high))
+            total += sizer.bytes(layers, after) - sizer.bytes(layers, before)
+            schemes |= dict.fromkeys((layer.name for layer in layers), after)
+        assignment = {name: scheme for name, scheme in schemes.items() if scheme.quantized}
+        return Baseline(RULE_OF_THUMB, assignment, sizer.size(assignment))
+
+    def _priority(self, layers: list[Layer]) -> tuple[bool, bool, bool, int]:
+        """Routed experts last; before that the head, then `v` and `down` in outer and every third block."""
+        block, blocks = layers[0].block, self._layout.blocks
+        if block is None:
+            return False, False, False, -1
+        from_edge = min(block, blocks - 1 - block)
+        favoured_block = from_edge < blocks / 8 or (block - blocks // 8) % 3 == 2
+        favoured_role = any(layer.role.rpartition("_")[2] in ("v", "qkv", "down") for layer in layers)
+        return layers[0].kind == "expert", not favoured_role, not favoured_block, from_edge

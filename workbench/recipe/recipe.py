@@ -1,0 +1,200 @@
+"""The recipe: which scheme each layer gets, and how that was decided."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+
+from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.recognise import kind_of
+from workbench.checkpoint.source import Source
+from workbench.errors import WorkbenchError, warn
+from workbench.files import PathLike, as_path, read_json_object, require_format, write_text
+from workbench.names import is_plain, ranges
+from workbench.recipe.fitting import Fitted, fit
+from workbench.recipe.presets import PRESETS
+from workbench.schemes.scheme import Scheme, rounding_named
+from workbench.targets import target_named, target_of
+from workbench.targets.base import require_tensor_parallel
+from workbench.targets.layer_map import (
+    OWN_MATCHING,
+    LayerMap,
+    Lowered,
+    SchemeFields,
+    prefix_list,
+    resolve_own,
+    validated,
+)
+
+FORMAT, FORMAT_VERSION = "workbench-recipe", 1
+RECIPE_FILE = "workbench_recipe.json"  # In every checkpoint that we write.
+
+
+class _Entry(SchemeFields, extra="forbid"):
+    pass
+
+
+class _File(_Entry):
+    format: str
+    format_version: int
+    bits: Annotated[int, pydantic.Field(ge=1, le=16)]
+    target: Lowered = "autoround"
+    rounding: Lowered = "rtn"
+    fuse: bool = True
+    tensor_parallel: pydantic.PositiveInt = 1
+    matching: Lowered = OWN_MATCHING
+    block_name_to_quantize: str | list[str] = ""
+    extra_config: dict[str, _Entry] = {}  # noqa: RUF012 (pydantic copies defaults)
+    provenance: dict[str, Any] = {}  # noqa: RUF012
+
+
+def without_figures(provenance: Mapping[str, Any]) -> dict[str, Any]:
+    """For a recipe that is used in another way than the one in which its KL was found."""
+    return {key: value for key, value in provenance.items() if not key.endswith("_kl") or key == "max_kl"}
+
+
+@dataclass(frozen=True, repr=False)
+class Recipe:
+    """Made by `search`, or by `Recipe.load` from a file or a preset's name."""
+
+    layer_map: LayerMap
+    target: str = "autoround"
+    rounding: str = "rtn"
+    fuse: bool = True
+    tensor_parallel: int = 1
+    provenance: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, source: "Recipe | PathLike | Mapping[str, Any]") -> "Recipe":
+        """Read our recipe, another tool's config, a checkpoint folder's, or a preset such as "w4a16"."""
+        if isinstance(source, Recipe):
+            return source
+        if isinstance(source, Mapping):
+            return cls.from_json(source, "The config")
+        path, preset = as_path(source), str(source).strip().lower().replace("-", "_")
+        if preset in PRESETS and not path.is_file():
+            return cls(PRESETS[preset], provenance={"preset": preset})
+        if path.is_dir():
+            path /= RECIPE_FILE if (path / RECIPE_FILE).exists() else "config.json"
+        if not path.exists():
+            raise WorkbenchError(f"{path} is neither a file nor a preset. The presets are {', '.join(PRESETS)}.")
+        return cls.from_json(read_json_object(path), path)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any], origin: object) -> "Recipe":
+        if not str(data.get("format")).startswith("workbench-"):
+            target = target_of(data, origin)
+            return cls(target.read(data, origin), target.name, provenance={"imported_from": target.name})
+        require_format(data, FORMAT, FORMAT_VERSION, origin)
+        file = validated(_File, data, origin)
+        default = file.scheme(Scheme(4, 128))
+        entries = {key: entry.scheme(default) for key, entry in file.extra_config.items()}
+        matching = file.matching if file.matching == OWN_MATCHING else target_named(file.matching).name
+        layer_map = LayerMap(default, entries, prefix_list(file.block_name_to_quantize), matching)
+        target_name, rounding = target_named(file.target).name, rounding_named(file.rounding)
+        return cls(layer_map, target_name, rounding, file.fuse, file.tensor_parallel, file.provenance)
+
+    def to_json(self) -> dict[str, Any]:
+        default = self.layer_map.default
+        return {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "target": self.target,
+            "rounding": self.rounding,
+            "fuse": self.fuse,
+            "tensor_parallel": self.tensor_parallel,
+            "provenance": dict(self.provenance),
+            **default._asdict(),
+            "matching": self.layer_map.matching,
+            "block_name_to_quantize": list(self.layer_map.prefixes),
+            "extra_config": {key: scheme.to_json(default) for key, scheme in self.layer_map.entries.items()},
+        }
+
+    def save(self, path: PathLike) -> Path:
+        """Write JSON with one line a layer, so that two recipes diff well."""
+        data = self.to_json()
+        lines = [f"\n    {json.dumps(key)}: {json.dumps(value)}" for key, value in data.pop("extra_config").items()]
+        opening = json.dumps(data, indent=2).removesuffix("\n}")
+        write_text(as_path(path), f'{opening},\n  "extra_config": {{{",".join(lines)}\n  }}\n}}\n')
+        return as_path(path)
+
+    def export(
+        self, target: str | None = None, *, model: PathLike | None = None, repair: bool = False
+    ) -> dict[str, Any]:
+        """The target's own config. `model` is needed only where names or shapes must be resolved."""
+        recipe = self.changed(target=target)
+        chosen, layer_map = target_named(recipe.target), self.layer_map
+        if model is not None:
+            fitted = recipe.fitted(Source(model).layout, repair=repair)
+            return chosen.export(LayerMap.explicit(fitted.layout, fitted.assignment))
+        if repair or recipe.target != self.target or not (self.names_every_layer or layer_map.matching == chosen.name):
+            raise WorkbenchError("This export depends on the model's names and shapes. Pass --model (model=).")
+        return chosen.export(layer_map)
+
+    @property
+    def names_every_layer(self) -> bool:
+        """Whether the keys are full names, which mean the same under any tool's matching rules."""
+        layer_map = self.layer_map
+
+        def is_full_name(key: str) -> bool:
+            inside = key.startswith(layer_map.prefixes) and not key.rpartition(".")[2].isdecimal()
+            return is_plain(key) and (inside or kind_of(key, in_block=False) in ("head", "embedding", "tower"))
+
+        searched = layer_map.matching == OWN_MATCHING and "architecture" in self.provenance
+        return searched and all(map(is_full_name, layer_map.entries))
+
+    def changed(
+        self,
+        *,
+        target: str | None = None,
+        rounding: str | None = None,
+        fuse: bool | None = None,
+        tensor_parallel: int | None = None,
+    ) -> "Recipe":
+        """A copy with the given settings in place of the recorded ones."""
+        if tensor_parallel is not None:
+            require_tensor_parallel(tensor_parallel)
+        target, rounding = target_named(target or self.target).name, rounding_named(rounding or self.rounding)
+        same = (target, rounding) == (self.target, self.rounding)
+        return replace(
+            self,
+            target=target,
+            rounding=rounding,
+            provenance=self.provenance if same else without_figures(self.provenance),
+            fuse=self.fuse if fuse is None else fuse,
+            tensor_parallel=tensor_parallel or self.tensor_parallel,
+        )
+
+    def wishes(self, layout: Layout) -> dict[str, Scheme]:
+        """Every layer's scheme as the keys give it, before any rule of the target is applied."""
+        if self.layer_map.matching == OWN_MATCHING:
+            return resolve_own(self.layer_map, layout)
+        return target_named(self.layer_map.matching).resolve(self.layer_map, layout)
+
+    def fitted(self, layout: Layout, *, repair: bool = False) -> Fitted:
+        """What will be written for this model. Each change is given as a warning."""
+        wishes, prefixes = self.wishes(layout), self.layer_map.prefixes
+        if prefixes and not any(name.startswith(prefixes) for name in wishes):
+            raise WorkbenchError(
+                f"The recipe is for layers under {', '.join(prefixes)}, and {layout.name} has its blocks under "
+                f"{layout.prefix}. Use a recipe made for this architecture."
+            )
+        if self.provenance.get("architecture", layout.architecture) != layout.architecture:
+            warn(f"The recipe was made for other layer shapes than those of {layout.name}. Search again.")
+        rules = {"fuse": self.fuse, "repair": repair}
+        fitted = fit(wishes, layout, target_named(self.target), tensor_parallel=self.tensor_parallel, **rules)
+        for change in fitted.changes:
+            warn(str(change))
+        return fitted
+
+    def __repr__(self) -> str:
+        by_scheme: dict[Scheme, list[str]] = {}
+        for key, scheme in self.layer_map.entries.items():
+            by_scheme.setdefault(scheme, []).append(key)
+        lines = [f"Recipe for {self.target}, {self.rounding} rounding, default {self.layer_map.default.label}"]
+        for scheme in sorted(by_scheme.keys() - {self.layer_map.default}):
+            lines += [f"  {scheme.label:<12} {names}" for names in ranges(by_scheme[scheme])]
+        return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Rounding a model's layers under measured statistics, and keeping the results."""

@@ -1,0 +1,73 @@
+"""Rounded layers on disk, so that search, checkpoint and baselines share the very same weights."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load, save_file
+
+from workbench.checkpoint.layout import Layer
+from workbench.errors import WorkbenchError
+from workbench.files import cache_folder, digest, replacing
+from workbench.schemes.grids import Grid, Quantized, Scales
+from workbench.schemes.packing import pack, unpack
+from workbench.schemes.scheme import Scheme
+
+DEFAULT_LIMIT_GB = 20
+
+
+class Record(NamedTuple):
+    gain: float | None  # This rounding's KL over rtn's, if it was measured.
+    fallback: str | None  # Why gptq could not be used.
+
+
+class Bank:
+    def __init__(self, key: str) -> None:
+        self.folder = cache_folder("rounded", key)
+        self.folder.touch()
+
+    def record(self, layer: Layer, scheme: Scheme) -> Record | None:
+        try:
+            with safe_open(self._path(layer, scheme), "np") as file:
+                return Record(*json.loads(file.metadata()["record"]))
+        except (OSError, SafetensorError):
+            return None
+
+    def put(self, layer: Layer, quantized: Quantized, record: Record) -> None:
+        scheme = quantized.grid.scheme
+        tensors = {"codes": pack(quantized.codes, scheme.bits), **quantized.scales._asdict()}
+        kept = {name: tensor.cpu().contiguous() for name, tensor in tensors.items() if tensor is not None}
+        with replacing(self._path(layer, scheme)) as draft:
+            save_file(kept, draft, {"record": json.dumps(record)})
+
+    def get(self, layer: Layer, grid: Grid, device: torch.device) -> Quantized | None:
+        path = self._path(layer, grid.scheme)
+        if not path.exists():
+            return None
+        tensors = {name: tensor.to(device) for name, tensor in load(path.read_bytes()).items()}
+        return Quantized(grid, unpack(tensors.pop("codes"), grid.scheme.bits), Scales(**tensors))
+
+    def make_room(self, needed: int) -> None:
+        """Drop other banks, longest unused first, down to WORKBENCH_CACHE_GB."""
+        try:
+            limit = 1e9 * float(os.environ.get("WORKBENCH_CACHE_GB") or DEFAULT_LIMIT_GB)
+        except ValueError:
+            raise WorkbenchError("WORKBENCH_CACHE_GB is not a number. Set it to a size in GB.") from None
+        banks = sorted(self.folder.parent.iterdir(), key=lambda folder: folder.stat().st_mtime)
+        sizes = {folder: sum(file.stat().st_size for file in folder.glob("*.bank")) for folder in banks}
+        for folder in banks:
+            if folder != self.folder and sum(sizes.values()) + needed > limit:
+                shutil.rmtree(folder, ignore_errors=True)
+                del sizes[folder]
+        if (free := shutil.disk_usage(self.folder).free) < needed:
+            raise WorkbenchError(
+                f"Rounding needs {needed:,} bytes in {self.folder.parent}, and {free:,} are free. "
+                "Free some, or set WORKBENCH_CACHE to a larger disk."
+            )
+
+    def _path(self, layer: Layer, scheme: Scheme) -> Path:
+        return self.folder / f"{digest(layer.name, scheme)}.bank"

@@ -1,0 +1,51 @@
+"""Finding, or measuring again, the statistics that a recipe's rounding needs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from workbench.checkpoint.source import Source
+from workbench.errors import WorkbenchError
+from workbench.files import PathLike
+from workbench.recipe.recipe import Recipe
+from workbench.sensitivity import cache
+from workbench.sensitivity.analysis import analyze
+from workbench.sensitivity.table import Sensitivity
+from workbench.text.documents import Text
+
+
+def known_analysis(source: Source, recipe: Recipe, given: Sensitivity | PathLike | None) -> Sensitivity | None:
+    """The given analysis, or else the one that the recipe came from, if it is at hand and of these weights."""
+    if given is not None:
+        sensitivity = Sensitivity.load(given)
+        sensitivity.source(source)
+        return sensitivity
+    key = recipe.provenance.get("analysis")
+    if key and recipe.provenance.get("fingerprint") == source.fingerprint:
+        return cache.recall(str(key))
+    return None
+
+
+def calibrate(
+    source: Source,
+    recipe: Recipe,
+    given: Sensitivity | PathLike | None,
+    text: Text | None,
+    counts: Mapping[str, int | None],
+    **options: Any,
+) -> Sensitivity:
+    """`counts` holds samples, seq_len and seed; where one is None, the recipe's own is used."""
+    asked = {name: value for name, value in counts.items() if value is not None}
+    if given is not None and (text is not None or asked):
+        raise WorkbenchError("Both sensitivities and calibration settings were given. Pass only one of them.")
+    recorded = recipe.provenance.get("calibration")
+    recorded = recorded if isinstance(recorded, dict) else {}
+    unchanged = text is None and all(recorded.get(name) == value for name, value in asked.items())
+    if unchanged and (found := known_analysis(source, recipe, given)):
+        return found
+    if text is None and recorded.get("text", "own") != "own":
+        raise WorkbenchError(
+            f"The recipe's {recipe.rounding} rounding was calibrated on {recorded['text']}, which is not at hand "
+            "for this model. Pass that text with --text, its analysis with --sensitivity, or --rounding rtn."
+        )
+    settings: dict[str, Any] = {name: recorded[name] for name in counts if isinstance(recorded.get(name), int)}
+    return analyze(source.location, text, bits=(4,), group_sizes=(64,), **(settings | asked), **options)

@@ -1,0 +1,106 @@
+"""Each Linear's matrix H = sum_t w_t x_t x_t^T, for one block at a time."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.layout import Layer
+from workbench.running.experts import Experts
+from workbench.running.runner import Runner
+from workbench.sensitivity.statistics import head_key
+
+# Token weights |g|^2 are heavy-tailed. A power below 1 lets more tokens count.
+TEMPER = 0.5
+_PANEL = 256
+
+
+class Hessians:
+    """Some text on its way through the source model. Call `advance` for each block in turn."""
+
+    def __init__(
+        self, runner: Runner, tokens: np.ndarray, token_weights: Mapping[str, np.ndarray], temper: float = TEMPER
+    ) -> None:
+        self._runner, self._token_weights, self._temper = runner, token_weights, temper
+        self._batches = [runner.start(rows) for rows in runner.batches(tokens)]
+        self._span = slice(0, 0)
+        self._lower: dict[str, Tensor] = {}
+        self._routed: dict[str, list[tuple[Tensor, ...]]] = {}
+        self._routes: dict[Any, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def advance(self, block: int | None, layers: Collection[Layer]) -> None:
+        """Run a block, or with None the head, collecting for `layers`. The last block's matrices are freed."""
+        runner = self._runner
+        self._lower, self._routed, self._routes = {}, {}, {}
+        self._span = slice(0, 0)
+        with self._watching(layers), ExitStack() as stack:
+            run = runner.logits if block is None else stack.enter_context(runner.block(block))
+            for batch in self._batches:
+                self._span = slice(self._span.stop, self._span.stop + len(batch.tokens))
+                output = run(batch)
+                if block is not None:
+                    batch.hidden = output
+        for container, parts in self._routed.items():
+            experts = runner.modules[container]
+            assert isinstance(experts, Experts)
+            inputs, chosen, shares, weights = map(torch.cat, zip(*parts, strict=True))
+            parts.clear()
+            for expert, tokens, share in experts.routes(chosen, shares):
+                self._routes[expert] = (inputs, tokens, weights[tokens] * share.float().square() ** self._temper)
+
+    def of(self, layer: Layer) -> Tensor | None:
+        """None if no token reached the layer."""
+        lower = self._of_expert(layer) if layer.container in self._routed else self._lower.get(layer.name)
+        return None if lower is None else lower.tril() + lower.tril(-1).T
+
+    def _of_expert(self, layer: Layer) -> Tensor | None:
+        """Made on demand: the matrices of hundreds of experts would not fit in memory together."""
+        expert = self._runner.modules[layer.container or ""].get_submodule(str(layer.expert))
+        if expert not in self._routes:
+            return None
+        inputs, tokens, weights = self._routes[expert]
+        x = expert.inner(inputs[tokens]) if layer.role == "expert_down" else inputs[tokens]
+        return _add_products(None, x, weights)
+
+    @contextmanager
+    def _watching(self, layers: Collection[Layer]) -> Iterator[None]:
+        runner, hooks = self._runner, {}
+        for layer in layers:
+            if layer.container and isinstance(experts := runner.modules.get(layer.container), Experts):
+                hooks[experts] = partial(self._keep_routing, layer.container)
+            elif layer.kind == "embedding":
+                hooks[runner.model.get_output_embeddings()] = partial(self._add, layer.name, head_key(layer.name))
+            else:
+                hooks[runner.modules[layer.name]] = partial(self._add, layer.name, layer.name)
+        with ExitStack() as stack:
+            for module, hook in hooks.items():
+                stack.callback(module.register_forward_pre_hook(hook).remove)
+            yield
+
+    def _weights(self, key: str, x: Tensor) -> Tensor:
+        if key not in self._token_weights:
+            return torch.ones(len(x), device=x.device)
+        return torch.tensor(self._token_weights[key][self._span], device=x.device).float().flatten() ** self._temper
+
+    def _add(self, name: str, key: str, _: Any, inputs: tuple[Tensor, ...]) -> None:
+        x = inputs[0].flatten(0, -2)
+        self._lower[name] = _add_products(self._lower.get(name), x, self._weights(key, x))
+
+    def _keep_routing(self, container: str, _: Any, inputs: tuple[Tensor, ...]) -> None:
+        self._routed.setdefault(container, []).append((*inputs[:3], self._weights(container, inputs[0])))
+
+
+def _add_products(total: Tensor | None, x: Tensor, weights: Tensor) -> Tensor:
+    """Only the lower triangle is right, which saves nearly half of the work."""
+    x = x.float() * weights.sqrt()[:, None]
+    width = x.shape[1]
+    total = x.new_zeros(width, width) if total is None else total
+    panel = max(_PANEL, width // 8)
+    for start in range(0, width, panel):
+        end = start + panel
+        total[start:end, :end].addmm_(x[:, start:end].T, x[:, :end])
+    return total

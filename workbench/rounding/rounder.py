@@ -1,0 +1,201 @@
+"""Gives any layer under any scheme, exactly as the chosen rounding writes it."""
+
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.reader import Reader
+from workbench.checkpoint.source import Source
+from workbench.console import progress
+from workbench.devices import choose_device
+from workbench.errors import WorkbenchError, warn
+from workbench.files import digest
+from workbench.names import brief
+from workbench.rounding.bank import Bank, Record
+from workbench.rounding.hessians import Hessians
+from workbench.running.runner import Runner
+from workbench.running.weights import RoundedWeights
+from workbench.schemes.gptq import Factor, factorise, gptq
+from workbench.schemes.grids import Quantized
+from workbench.schemes.nearest import rtn, rtn_error, weighted
+from workbench.schemes.scheme import Assignment, Scheme
+from workbench.sensitivity.probe import probe
+from workbench.sensitivity.table import Sensitivity
+from workbench.targets.base import Target
+
+ROUNDING_VERSION = 1  # Raise it when a change makes banked layers stale.
+_BATCH_ELEMENTS = 2**25
+
+Wanted = Mapping[Layer, Collection[Scheme]]
+
+
+class Rounder:
+    """A layer's rounding never depends on the schemes of other layers, so each is done once and reused."""
+
+    def __init__(
+        self,
+        source: Source,
+        target: Target,
+        rounding: str,
+        sensitivity: Sensitivity | None,
+        device: str = "auto",
+        trust_remote_code: bool = False,
+    ) -> None:
+        self.source, self.target, self.rounding = source, target, rounding
+        self.reader, self.device = Reader(source), choose_device(device)
+        self._sensitivity, self._trust_remote_code = sensitivity, trust_remote_code
+
+    @cached_property
+    def runner(self) -> Runner:
+        return Runner(self.source, self.device, self._trust_remote_code)
+
+    def release_model(self) -> None:
+        vars(self).pop("runner", None)
+
+    @property
+    def sensitivity(self) -> Sensitivity:
+        assert self._sensitivity is not None, "only rtn works without statistics"
+        return self._sensitivity
+
+    @cached_property
+    def _bank(self) -> Bank:
+        return Bank(digest(ROUNDING_VERSION, self.sensitivity.provenance["analysis"], self.target.name, self.rounding))
+
+    def quantized(self, layer: Layer, scheme: Scheme) -> Quantized:
+        """For gptq, `prepare` comes first."""
+        grid = self.target.grid(layer, scheme, self.reader)
+        if self.rounding != "rtn" and (banked := self._bank.get(layer, grid, self.device)):
+            return banked
+        if self._takes_gptq(layer):
+            raise WorkbenchError(f"The rounded {layer.name} vanished from the cache. Run the command again.")
+        return self._alone(layer, self.reader.weight(layer, self.device), scheme)
+
+    def values(self, layer: Layer, scheme: Scheme) -> Tensor:
+        return self.quantized(layer, scheme).values()
+
+    def weights(self, assignment: Assignment) -> RoundedWeights:
+        return RoundedWeights(self.reader, assignment, self.values)
+
+    def prepare_for(self, *assignments: Assignment) -> None:
+        wanted: dict[Layer, set[Scheme]] = {}
+        for assignment in assignments:
+            for name, scheme in assignment.items():
+                wanted.setdefault(self.source.layout.by_name[name], set()).add(scheme)
+        if self.rounding == "gptq":
+            self.prepare(wanted)
+
+    @torch.no_grad()
+    def prepare(self, wanted: Wanted, measure: bool = False) -> dict[tuple[str, Scheme], float]:
+        """Round into the bank what it lacks, in one pass. With `measure`, return each result's KL over rtn's."""
+        if self.rounding == "rtn":
+            return {}
+        pairs = [(layer, s) for layer in wanted if layer.name in self.sensitivity.index for s in sorted(wanted[layer])]
+        records = {pair: self._bank.record(*pair) for pair in pairs if pair[1].quantized}
+        missing: dict[Layer, list[Scheme]] = {}
+        for (layer, scheme), record in records.items():
+            if record is None or (measure and record.gain is None):
+                missing.setdefault(layer, []).append(scheme)
+        self._bank.make_room(sum(x.weights * (s.bits + 2) // 8 for x, schemes in missing.items() for s in schemes))
+        with progress(f"Rounding ({self.rounding})", sum(map(len, missing.values())), "layer") as bar:
+            for layer, quantized, record in self._round(missing, measure):
+                self._bank.put(layer, quantized, record)
+                records[layer, quantized.grid.scheme] = record
+                bar.update()
+        done = {pair: record for pair, record in records.items() if record}
+        for reason in sorted({record.fallback for record in done.values() if record.fallback}):
+            names = (layer.name for (layer, _), record in done.items() if record.fallback == reason)
+            warn(f"{brief(names)}: {reason}, so the weighted rounding was used instead of gptq.")
+        return {(layer.name, s): record.gain for (layer, s), record in done.items() if record.gain is not None}
+
+    def _takes_gptq(self, layer: Layer) -> bool:
+        if self.rounding != "gptq" or layer.name not in self.sensitivity.index:
+            return False
+        return layer.kind != "embedding" or self.source.layout.tied
+
+    def _alone(self, layer: Layer, weight: Tensor, scheme: Scheme) -> Quantized:
+        """Without error feedback. A layer that no text reached has no importance to go by."""
+        grid = self.target.grid(layer, scheme, self.reader)
+        if self.rounding == "rtn" or not self.sensitivity.statistics.coverage.get(layer.name):
+            return rtn(weight, grid)
+        return weighted(weight, grid, self._importance(layer))
+
+    def _importance(self, layer: Layer) -> Tensor:
+        return torch.tensor(self.sensitivity.statistics.importance(layer), device=self.device)
+
+    def _round(self, missing: Wanted, measure: bool) -> Iterator[tuple[Layer, Quantized, Record]]:
+        by_block: dict[int | None, list[Layer]] = {}
+        for layer, schemes in missing.items():
+            if self._takes_gptq(layer):
+                by_block.setdefault(layer.block, []).append(layer)
+            else:
+                yield from self._round_alone(layer, schemes, None)
+        if not by_block:
+            return
+        sensitivity, runner = self.sensitivity, self.runner
+        runner.use(runner.original)
+        runner.require_blockwise(sensitivity.text["calibration"].tokens)
+        texts = [Hessians(runner, sensitivity.text["calibration"].tokens, sensitivity.statistics.token_weights)]
+        if measure:  # On the text that it was fitted to, gptq looks two to three times better than it is.
+            held_out = sensitivity.text["validation"]
+            weights = probe(runner, held_out, seed=1, label="Weighing validation text").token_weights
+            texts.append(Hessians(runner, held_out.tokens, weights))
+        for block in (*range(len(runner.blocks)), None):
+            if not by_block:
+                break
+            layers = by_block.pop(block, [])
+            for text in texts:
+                text.advance(block, layers)
+            for alike in _same_shapes(layers):
+                yield from self._round_together({layer: missing[layer] for layer in alike}, *texts)
+
+    def _round_alone(
+        self, layer: Layer, schemes: Collection[Scheme], fallback: str | None
+    ) -> Iterator[tuple[Layer, Quantized, Record]]:
+        weight = self.reader.weight(layer, self.device)
+        for scheme in schemes:
+            quantized = self._alone(layer, weight, scheme)
+            yield (layer, quantized, Record(self._gain(layer, weight, quantized, self._importance(layer)), fallback))
+
+    def _round_together(
+        self, wanted: Wanted, fitted: Hessians, held_out: Hessians | None = None
+    ) -> Iterator[tuple[Layer, Quantized, Record]]:
+        factors: dict[Layer, Factor] = {}
+        for layer, schemes in wanted.items():
+            hessian = fitted.of(layer)
+            if hessian is not None and (factor := factorise(hessian)):
+                factors[layer] = factor
+            else:  # The analysis has already warned of layers that no token reached.
+                yield from self._round_alone(layer, schemes, None if hessian is None else "its matrix is singular")
+        weights = {layer: self.reader.weight(layer, self.device) for layer in factors}
+        judges = {layer: held_out.of(layer) for layer in factors} if held_out else {}
+        for scheme in sorted({scheme for layer in factors for scheme in wanted[layer]}):
+            layers = [layer for layer in factors if scheme in wanted[layer]]
+            grids = [self.target.grid(layer, scheme, self.reader) for layer in layers]
+            results = gptq([weights[layer] for layer in layers], grids, [factors[layer] for layer in layers])
+            for layer, quantized in zip(layers, results, strict=True):
+                gain = None
+                if held_out:
+                    judge = judges[layer]
+                    gain = 1.0 if judge is None else self._gain(layer, weights[layer], quantized, judge)
+                yield layer, quantized, Record(gain, None)
+
+    def _gain(self, layer: Layer, weight: Tensor, quantized: Quantized, hessian: Tensor) -> float:
+        """This rounding's loss under H (or its diagonal), over the loss that the probe predicts for rtn."""
+        statistics = self.sensitivity.statistics
+        rows = torch.tensor(statistics.rows[statistics.keys_of(layer)[-1]], device=self.device)
+        error = quantized.values() - weight
+        diagonal, pushed = (hessian, error * hessian) if hessian.ndim == 1 else (hessian.diagonal(), error @ hessian)
+        plain = float(rows @ rtn_error(weight, quantized.grid).square_() @ diagonal)
+        return max(0.0, float(rows @ pushed.mul_(error).sum(1))) / plain if plain > 0 else 1.0
+
+
+def _same_shapes(layers: Collection[Layer]) -> Iterator[list[Layer]]:
+    by_shape: dict[tuple[int, int], list[Layer]] = {}
+    for layer in layers:
+        by_shape.setdefault((layer.rows, layer.columns), []).append(layer)
+    for (rows, columns), alike in by_shape.items():
+        size = max(1, _BATCH_ELEMENTS // (columns * (rows + columns)))
+        yield from (alike[start : start + size] for start in range(0, len(alike), size))

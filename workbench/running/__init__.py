@@ -1,0 +1,1 @@
+"""Running a checkpoint in transformers, a block at a time."""

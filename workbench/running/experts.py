@@ -1,0 +1,50 @@
+"""Routed experts as separate Linears, in place of transformers' three-dimensional tensors."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from workbench.checkpoint.layout import Layer
+
+
+class Expert(nn.Module):
+    def __init__(self, layers: Sequence[Layer], gate: Callable[[Tensor], Tensor]) -> None:
+        """`layers` are the projections in, then the projection out."""
+        super().__init__()
+        self.names = [layer.name.rpartition(".")[2] for layer in layers]
+        self.gate = gate
+        for name, layer in zip(self.names, layers, strict=True):
+            self.add_module(name, nn.Linear(layer.columns, layer.rows, bias=False, device="meta"))
+
+    def inner(self, hidden: Tensor) -> Tensor:
+        return self.gate(torch.cat([getattr(self, name)(hidden) for name in self.names[:-1]], -1))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return getattr(self, self.names[-1])(self.inner(hidden))
+
+
+class Experts(nn.ModuleList):
+    @classmethod
+    def replacing(cls, stacked: nn.Module, layers: Sequence[Layer]) -> "Experts":
+        by_expert: dict[int | None, list[Layer]] = {}
+        for layer in layers:
+            by_expert.setdefault(layer.expert, []).append(layer)
+        gated = len(by_expert[0]) > 2
+        gate = getattr(stacked, "_apply_gate" if gated else "act_fn")
+        return cls(Expert(members, gate) for members in by_expert.values())
+
+    def routes(self, chosen: Tensor, shares: Tensor) -> Iterator[tuple[Expert, Tensor, Tensor]]:
+        """Each expert that has tokens, with their positions and their routing weights."""
+        order = chosen.flatten().argsort(stable=True)
+        counts = torch.bincount(chosen.flatten(), minlength=len(self)).tolist()
+        for expert, slots in zip(self, order.split(counts), strict=False):
+            if len(slots):
+                assert isinstance(expert, Expert)
+                yield expert, slots // chosen.shape[-1], shares.flatten()[slots]
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        total = torch.zeros_like(hidden_states)
+        for expert, tokens, shares in self.routes(top_k_index, top_k_weights):
+            total.index_add_(0, tokens, (expert(hidden_states[tokens]) * shares[:, None]).to(total.dtype))
+        return total

@@ -1,0 +1,45 @@
+"""The sets of weights that a model can be run with."""
+
+from collections.abc import Callable, Hashable
+
+from torch import Tensor
+
+from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.reader import Reader, require_finite
+from workbench.schemes.scheme import Assignment, Scheme
+
+
+class Weights:
+    """The source's own."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+
+    def tag(self, content: Layer | str) -> Hashable:
+        """Equal tags mean equal values, which need not be loaded again."""
+        return None
+
+    def layer(self, layer: Layer) -> Tensor:
+        """[rows, columns]"""
+        return self.reader.weight(layer)
+
+    def tensor(self, name: str) -> Tensor:
+        tensor = self.reader.tensor(name)
+        require_finite(tensor, name)
+        return tensor
+
+
+class RoundedWeights(Weights):
+    """The source's, with the assigned layers as they would be written."""
+
+    def __init__(self, reader: Reader, assignment: Assignment, values: Callable[[Layer, Scheme], Tensor]) -> None:
+        super().__init__(reader)
+        self.assignment, self.values = assignment, values
+
+    def tag(self, content: Layer | str) -> Hashable:
+        scheme = self.assignment.get(content.name) if isinstance(content, Layer) else None
+        return scheme and (self.values, scheme)
+
+    def layer(self, layer: Layer) -> Tensor:
+        scheme = self.assignment.get(layer.name)
+        return self.values(layer, scheme) if scheme else super().layer(layer)

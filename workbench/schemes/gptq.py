@@ -1,0 +1,92 @@
+"""Rounding with error feedback, after GPTQ (Frantar et al. 2022).
+
+Departures from the paper: H weighs tokens by their gradients; scales are searched beforehand, so columns can
+go in order of importance without a `g_idx`; and scales are refitted to the chosen codes afterwards.
+The solver uses the LDL form (Chee et al. 2023), which needs one Cholesky factorisation and no inverse.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.schemes.grids import Grid, Quantized, Scales
+from workbench.schemes.nearest import search_scales
+
+DAMPING = 0.1
+_PANEL = 64
+
+
+class Factor(NamedTuple):
+    """A layer's damped H, factorised once for all the schemes tried on it."""
+
+    hessian: Tensor  # [K, K]
+    order: Tensor  # Columns, most important first.
+    feedback: Tensor  # [K, K] in that order: row j weighs the errors of the columns before j.
+    pivots: Tensor  # [K] in the original order: what a unit of rounding error in each column costs.
+
+
+def factorise(hessian: Tensor, damping: float = DAMPING) -> Factor | None:
+    """None if H is singular even when damped."""
+    damped = hessian / hessian.diagonal().mean()
+    damped.diagonal().add_(damping)
+    ascending = damped.diagonal().argsort(stable=True)
+    lower, failed = torch.linalg.cholesky_ex(damped[ascending][:, ascending])
+    if failed or not lower.diagonal().isfinite().all():
+        return None
+    pivots = torch.empty_like(lower[0]).index_copy_(0, ascending, lower.diagonal().square())
+    return Factor(damped, ascending.flip(0), (lower / lower.diagonal()).flip(0, 1).T.contiguous(), pivots)
+
+
+def gptq(weights: Sequence[Tensor], grids: Sequence[Grid], factors: Sequence[Factor]) -> list[Quantized]:
+    """Round layers of one shape and scheme together: the loop over columns is the slow part."""
+    scales = [search_scales(w, g, f.pivots) for w, g, f in zip(weights, grids, factors, strict=True)]
+    group = grids[0].scheme.group(weights[0].shape[1])
+
+    def by_column(per_group: Sequence[Tensor]) -> Tensor:
+        return torch.stack([t[..., 0].T[f.order // group] for t, f in zip(per_group, factors, strict=True)])
+
+    ordered = torch.stack([w.T[f.order] for w, f in zip(weights, factors, strict=True)])
+    if offsets := [s.offset for s in scales if s.offset is not None]:
+        ordered -= by_column(offsets)
+    feedback = torch.stack([factor.feedback for factor in factors])
+    solved = _solve(ordered, by_column([s.scale for s in scales]), feedback, grids[0])
+
+    results = []
+    for weight, grid, factor, found, shuffled in zip(weights, grids, factors, scales, solved, strict=True):
+        levels = shuffled[factor.order.argsort()].T.contiguous()
+        refitted = refit_scales(weight, levels, found, grid, factor.hessian)
+        results.append(Quantized(grid, grid.codes(levels), refitted))
+    return results
+
+
+def _solve(weights: Tensor, scales: Tensor, feedback: Tensor, grid: Grid) -> Tensor:
+    """Levels for [layers, K, N]. `weights` is overwritten with the errors."""
+    levels = torch.empty_like(weights)
+    errors = weights
+    for start in range(0, weights.shape[1], _PANEL):
+        panel = slice(start, start + _PANEL)
+        aims = torch.baddbmm(weights[:, panel], feedback[:, panel, :start], errors[:, :start])
+        within, panel_errors = feedback[:, panel, panel], errors[:, panel]
+        columns = (t.split(1, 1) for t in (aims, scales[:, panel], levels[:, panel], panel_errors))
+        for j, (aim, scale, level, error) in enumerate(zip(*columns, strict=True)):
+            aim = torch.baddbmm(aim, within[:, j : j + 1, :j], panel_errors[:, :j])
+            level.copy_(grid.snap(aim.div_(scale)))
+            error.addcmul_(level, scale, value=-1)
+    return levels
+
+
+def refit_scales(weight: Tensor, levels: Tensor, scales: Scales, grid: Grid, hessian: Tensor) -> Scales:
+    """One sweep of coordinate descent on the scales, with codes fixed. No step raises the loss under H."""
+    groups = levels.unflatten(1, (scales.scale.shape[1], -1))
+    error = weight - scales.apply(groups).flatten(1)
+    scale, size = scales.scale.clone(), groups.shape[2]
+    for index, level in enumerate(groups.unbind(1)):
+        span = slice(index * size, (index + 1) * size)
+        slope = ((error @ hessian[span].T) * level).sum(1, keepdim=True)
+        curvature = ((level @ hessian[span, span]) * level).sum(1, keepdim=True)
+        better = grid.storable(scale[:, index] + slope / curvature.clamp(min=1e-20))
+        error[:, span] -= (better - scale[:, index]) * level
+        scale[:, index] = better
+    return Scales(scale, scales.offset)

@@ -1,0 +1,87 @@
+"""Grids: the values that a stored weight can take, `scale * level + offset`."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.schemes.scheme import Scheme
+
+
+class Scales(NamedTuple):
+    """float32, holding exactly the values that the file will hold."""
+
+    scale: Tensor
+    offset: Tensor | None = None
+
+    def apply(self, levels: Tensor) -> Tensor:
+        return levels * self.scale if self.offset is None else torch.addcmul(self.offset, levels, self.scale)
+
+    def remove(self, values: Tensor) -> Tensor:
+        return values / self.scale if self.offset is None else (values - self.offset).div_(self.scale)
+
+
+@dataclass(frozen=True)
+class Grid(ABC):
+    """Every rounding works through these methods, so a new grid gets all of them."""
+
+    scheme: Scheme
+
+    @abstractmethod
+    def fit(self, low: Tensor, high: Tensor) -> Scales:
+        """Scales for groups with these extremes."""
+
+    @abstractmethod
+    def storable(self, scale: Tensor) -> Tensor:
+        """The nearest scales that the file can hold, never zero."""
+
+    @abstractmethod
+    def snap(self, values: Tensor) -> Tensor:
+        """The nearest levels. May overwrite `values`."""
+
+    @abstractmethod
+    def codes(self, levels: Tensor) -> Tensor:
+        """uint8 codes. May overwrite `levels`."""
+
+    @abstractmethod
+    def levels(self, codes: Tensor) -> Tensor:
+        """The inverse of `codes`, in float32."""
+
+
+class Quantized(NamedTuple):
+    grid: Grid
+    codes: Tensor  # uint8 [rows, columns]
+    scales: Scales  # [rows, groups, 1]
+
+    def values(self) -> Tensor:
+        levels = self.grid.levels(self.codes).unflatten(-1, (self.scales.scale.shape[-2], -1))
+        return self.scales.apply(levels).flatten(-2)
+
+
+@dataclass(frozen=True)
+class SymmetricGrid(Grid):
+    """Full-range integers: the element of largest magnitude lands on -2^(bits-1), so scales are signed."""
+
+    scale_dtype: torch.dtype = torch.float16
+
+    @property
+    def half(self) -> int:
+        return 1 << (self.scheme.bits - 1)
+
+    def fit(self, low: Tensor, high: Tensor) -> Scales:
+        return Scales(self.storable(torch.where(high >= -low, high, low) / -self.half))
+
+    def storable(self, scale: Tensor) -> Tensor:
+        floored = torch.where(scale < 0, scale.clamp(max=-1e-5), scale.clamp(min=1e-5))
+        return floored.to(self.scale_dtype).float()
+
+    def snap(self, values: Tensor) -> Tensor:
+        return values.round_().clamp_(-self.half, self.half - 1)
+
+    def codes(self, levels: Tensor) -> Tensor:
+        return levels.add_(self.half).to(torch.uint8)
+
+    def levels(self, codes: Tensor) -> Tensor:
+        return codes.float().sub_(self.half)

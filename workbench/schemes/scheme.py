@@ -1,0 +1,54 @@
+"""How one layer is stored, in AutoRound's vocabulary. Importing this does not import torch."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from workbench.errors import WorkbenchError
+
+ROUNDINGS = ("rtn", "weighted", "gptq")
+DEFAULT_BITS = (4, 8, 16)
+DEFAULT_GROUP_SIZES = (32, 64, 128)
+
+
+class Scheme(NamedTuple):
+    bits: int
+    group_size: int = -1  # Along the input; -1 is one group a row.
+    data_type: str = "int"
+    sym: bool = True
+    act_bits: int = 16
+
+    @property
+    def quantized(self) -> bool:
+        return self.bits < 16
+
+    @property
+    def label(self) -> str:
+        if not self.quantized:
+            return "16-bit"
+        kind = self.data_type if self.data_type != "int" else "" if self.sym else "affine"
+        groups = "per row" if self.group_size == -1 else f"g{self.group_size}"
+        activations = f"a{self.act_bits}" if self.act_bits < 16 else ""
+        return " ".join(filter(None, (f"{self.bits}-bit", kind, groups, activations)))
+
+    def group(self, columns: int) -> int:
+        return columns if self.group_size == -1 else self.group_size
+
+    def to_json(self, default: "Scheme | None" = None) -> dict[str, Any]:
+        """`bits` always, since vLLM reads an entry without it as 16-bit; the rest where it is needed."""
+        if not self.quantized:
+            return {"bits": 16}
+        inherited = default if default and default.quantized else Scheme(4)
+        differing = {k: v for k, v in self._asdict().items() if v != getattr(inherited, k)}
+        return {"bits": self.bits, "group_size": self.group_size} | differing
+
+
+FULL = Scheme(16)
+
+# A scheme for every quantized layer, by name. Layers that are absent stay at 16 bits.
+Assignment = Mapping[str, Scheme]
+
+
+def rounding_named(name: str) -> str:
+    if name.strip().lower() not in ROUNDINGS:
+        raise WorkbenchError(f"Unknown rounding {name!r}. Use one of {', '.join(ROUNDINGS)}.")
+    return name.strip().lower()

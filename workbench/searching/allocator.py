@@ -1,0 +1,98 @@
+"""From predicted costs to recipes. The allocator sees costs and sizes, never a model."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench.checkpoint.layout import Layer
+from workbench.errors import WorkbenchError
+from workbench.recipe.recipe import Recipe
+from workbench.schemes.scheme import FULL, Scheme
+from workbench.searching import knapsack
+from workbench.searching.space import Choice, Space
+from workbench.sensitivity.table import Sensitivity
+from workbench.targets.layer_map import LayerMap
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Allocator:
+    def __init__(self, space: Space, sensitivity: Sensitivity, rounding: str) -> None:
+        self.space, self.sensitivity, self.rounding = space, sensitivity, rounding
+        schemes = {scheme for decision in space.decisions for scheme in decision.schemes}
+        tables = {scheme: sensitivity.fold_kl(scheme, rounding) for scheme in schemes}
+        self.fold_costs = []  # For each decision, [options, folds].
+        for decision in space.decisions:
+            # Text says nothing about a pinned tower: it costs nothing that we can measure.
+            rows = [sensitivity.index[x.name] for x in decision.layers if x.name in sensitivity.index]
+            self.fold_costs.append(np.array([tables[scheme][rows].sum(0) for scheme in decision.schemes]))
+        self.costs = [costs @ sensitivity.statistics.fold_shares for costs in self.fold_costs]
+
+    def solve(self, budget: int, costs: knapsack.Arrays | None = None) -> list[int]:
+        """The exact best choice within `budget` bytes."""
+        return knapsack.solve(self.space.sizes, costs or self.costs, budget - self.space.fixed_bytes)
+
+    def relax(self, budget: int) -> knapsack.Relaxation:
+        return knapsack.relax(self.space.sizes, self.costs, budget - self.space.fixed_bytes)
+
+    def predict(self, choice: Choice) -> float:
+        return float(sum(costs[option] for costs, option in zip(self.costs, choice, strict=True)))
+
+    def smallest_under(self, max_kl: float) -> int:
+        """The fewest bytes at which predicted KL is at most `max_kl`."""
+        low, high = self.space.smallest.bytes, self.space.largest.bytes
+        if (least := self.predict(self.solve(high))) > max_kl:
+            raise WorkbenchError(
+                f"No recipe stays under a KL of {max_kl:.3g}: these widths and pins reach {least:.3g} at best. "
+                "Raise the cap, or allow 16 in --bits."
+            )
+        while low < high:
+            middle = (low + high) // 2
+            choice = self.solve(middle)
+            low, high = (low, self.space.size(choice).bytes) if self.predict(choice) <= max_kl else (middle + 1, high)
+        return high
+
+    def shortlist(self, budget: int) -> dict[Layer, set[Scheme]]:
+        """Options that would be chosen if a decision's costs were off by up to four times: worth rounding."""
+        price, wanted = self.relax(budget).price, {}
+        for decision, costs, chosen in zip(self.space.decisions, self.costs, self.solve(budget), strict=True):
+            totals = costs + price * np.array([0.25, 0.5, 1, 2, 4])[:, None] * decision.sizes
+            near = (totals - 0.05 * costs <= totals.min(1, keepdims=True)).any(0)
+            near[chosen] = True
+            schemes = {scheme for scheme, kept in zip(decision.schemes, near, strict=True) if kept}
+            wanted |= {layer: schemes | {FULL} for layer in decision.layers}
+        return wanted
+
+    def stability(self, budget: int, choice: Choice, resamples: int = 30, seed: int = 0) -> "pd.DataFrame":
+        """How often each decision's width differs from `choice` when the text's folds are drawn again."""
+        import pandas as pd
+
+        statistics, decisions = self.sensitivity.statistics, self.space.decisions
+        chance, domains = np.random.default_rng(seed), np.array(statistics.fold_domains)
+        widths = [decision.schemes[option].bits for decision, option in zip(decisions, choice, strict=True)]
+        flips = np.zeros(len(decisions))
+        for _ in range(resamples):
+            drawn = [chance.choice(np.flatnonzero(domains == domain)) for domain in domains]
+            other = self.solve(budget, [costs[:, drawn] @ statistics.fold_shares for costs in self.fold_costs])
+            flips += [d.schemes[option].bits != bits for d, option, bits in zip(decisions, other, widths, strict=True)]
+        frame = pd.DataFrame({"module": [d.name for d in decisions], "bits": widths, "flips": flips / resamples})
+        return frame.sort_values("flips", ascending=False, kind="stable", ignore_index=True)
+
+    def recipe(self, choice: Choice, facts: Mapping[str, Any]) -> Recipe:
+        """`facts` are added to the provenance."""
+        space, rules, size = self.space, self.space.rules, self.space.size(choice)
+        provenance = {
+            **self.sensitivity.origin,
+            "bits": space.bits,
+            "group_sizes": list(rules.group_sizes),
+            "pins": dict(rules.pins),
+            "head": rules.head,
+            "bytes": size.bytes,
+            "bpw": round(size.bpw, 4),
+            "predicted_kl": float(f"{self.predict(choice):.4g}"),
+            **facts,
+        }
+        layer_map = LayerMap.explicit(space.layout, space.assignment(choice))
+        return Recipe(layer_map, space.target.name, self.rounding, rules.fuse, rules.tensor_parallel, provenance)

@@ -1,0 +1,49 @@
+"""Budgets as people type them."""
+
+import re
+from decimal import Decimal
+from typing import Literal, NamedTuple
+
+from workbench.errors import WorkbenchError
+
+_UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
+for _power, _letter in enumerate("kmgt", 1):
+    _UNITS |= {_letter: 1000**_power, f"{_letter}b": 1000**_power, f"{_letter}ib": 1024**_power}
+_BITS = ("bpw", "bit", "bits", "bitsperweight", "bits/weight", "bitsaweight")
+_FORM = re.compile(r"([0-9.,]{1,30}(?:e\+?[0-9]{1,2})?)([a-z%/]*)")
+_EXAMPLES = "Write it like 127300000, 128MB, 14.5GiB, 30% or 5.3bpw."
+
+
+class Budget(NamedTuple):
+    amount: float
+    unit: Literal["bytes", "share", "bpw"]
+
+
+def parse_budget(budget: str | float) -> Budget:
+    found = _FORM.fullmatch(re.sub(r"[\s_']", "", str(budget).lower()))
+    if not found or found[2] not in (*_UNITS, *_BITS, "%"):
+        raise WorkbenchError(f"Cannot read the budget {budget!r}. {_EXAMPLES}")
+    number, unit = _number(found[1], budget), found[2]
+    if number <= 0:
+        raise WorkbenchError(f"The budget {budget!r} must be above zero. {_EXAMPLES}")
+    if unit == "%":
+        return Budget(float(number / 100), "share")
+    if unit in _BITS:
+        return Budget(float(number), "bpw")
+    if number <= 16 and unit in ("", "b"):
+        raise WorkbenchError(f"The budget {budget!r} has no clear unit. Write {number}bpw, {number}GB or {number}%.")
+    return Budget(int(number * _UNITS[unit]), "bytes")
+
+
+def _number(text: str, budget: object) -> Decimal:
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        readings = f"{text.replace(',', '')} or {text.replace(',', '.')}"
+        raise WorkbenchError(f"The comma in the budget {budget!r} is ambiguous. Write {readings}.")
+    if re.fullmatch(r"\d{1,3}(,\d{3})+(\.\d+)?", text) and not text.startswith("0"):
+        text = text.replace(",", "")
+    elif re.fullmatch(r"\d{1,3}(\.\d{3}){2,}", text):
+        text = text.replace(".", "")
+    try:
+        return Decimal(text.replace(",", "."))
+    except ArithmeticError:
+        raise WorkbenchError(f"Cannot read the budget {budget!r}. {_EXAMPLES}") from None

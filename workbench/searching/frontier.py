@@ -1,0 +1,117 @@
+"""`frontier`: one study of size against measured KL, which gives a recipe for any size."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import optuna
+import pandas as pd
+
+from workbench.console import progress, table
+from workbench.errors import WorkbenchError
+from workbench.files import PathLike
+from workbench.recipe.recipe import Recipe
+from workbench.rounding.rounder import Rounder
+from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES, rounding_named
+from workbench.searching.allocator import Allocator
+from workbench.searching.bench import Bench
+from workbench.searching.knobs import Knobs
+from workbench.searching.search import DEFAULT_ROUNDING, scored
+from workbench.searching.space import Rules, Space
+from workbench.searching.studies import Storage, ask, finished, open_storage, open_study, quiet_optuna
+from workbench.sensitivity import cache
+from workbench.sensitivity.table import Sensitivity
+
+_PLAIN_POINTS = 6
+
+
+@dataclass(frozen=True, repr=False)
+class Frontier:
+    study: optuna.Study
+    _allocator: Allocator
+
+    @property
+    def sensitivity(self) -> Sensitivity:
+        return self._allocator.sensitivity
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row a trial, by size. `best` marks those that no other beats in both size and KL."""
+        best = {trial.number for trial in self.study.best_trials}
+        rows = [
+            {"trial": t.number, **t.user_attrs, "measured_kl": t.values[1], "best": t.number in best}
+            for t in finished(self.study)
+        ]
+        return pd.DataFrame(rows).sort_values("bytes", ignore_index=True)
+
+    def to_json(self) -> dict[str, object]:
+        return {"points": self.to_frame().to_dict("records")}
+
+    def recipe(self, budget: str | float) -> Recipe:
+        """With the knobs of the nearest best trial, and predicted KL scaled to the measured points around it."""
+        allocator, limit = self._allocator, self._allocator.space.budget_bytes(budget)
+        nearest = min(self.study.best_trials, key=lambda trial: abs(trial.values[0] - limit))
+        choice = allocator.solve(limit, Knobs(allocator, None).costs(nearest.params))
+        points = self.to_frame().query("predicted_kl > 0")
+        ratios = points["measured_kl"] / points["predicted_kl"]
+        scale = np.interp(limit, points["bytes"], ratios) if len(points) else 1.0
+        facts = {"budget": str(budget), "budget_bytes": limit, "trials": len(finished(self.study))}
+        return allocator.recipe(choice, facts | {"predicted_kl": float(f"{scale * allocator.predict(choice):.4g}")})
+
+    def __repr__(self) -> str:
+        best = self.to_frame().query("best").itertuples()
+        rows = [(f"{point.bytes:,}", f"{point.bpw:.3f}", f"{point.measured_kl:.4f}") for point in best]
+        return table(("bytes", "bits a weight", "KL measured on validation text"), rows)
+
+
+def frontier(
+    sensitivity: Sensitivity | PathLike,
+    bits: Sequence[int] = DEFAULT_BITS,
+    target: str = "autoround",
+    *,
+    group_sizes: Sequence[int] = DEFAULT_GROUP_SIZES,
+    rounding: str | None = None,
+    trials: int = 12,
+    pins: Mapping[str, int] | None = None,
+    fuse: bool = True,
+    tensor_parallel: int = 1,
+    head: bool = False,
+    storage: Storage = None,
+    model: PathLike | None = None,
+    device: str = "auto",
+    seed: int = 0,
+    trust_remote_code: bool = False,
+) -> Frontier:
+    """Measure recipes from the smallest size up to the widest quantized one. Options are as for `search`."""
+    if trials < 2:
+        raise WorkbenchError("A frontier needs at least 2 trials. Raise --trials.")
+    rounding = rounding_named(rounding or DEFAULT_ROUNDING)
+    sensitivity = Sensitivity.load(sensitivity)
+    space = Space(sensitivity.layout, Rules(target, bits, group_sizes, pins or {}, fuse, tensor_parallel, head))
+    low = space.smallest.bytes
+    quantized = (
+        [size for size, s in zip(d.sizes, d.schemes, strict=True) if s.quantized] or d.sizes for d in space.decisions
+    )
+    high = space.fixed_bytes + sum(int(max(sizes)) for sizes in quantized)
+    with quiet_optuna():
+        opened = open_storage(storage)
+        sensitivity = scored(sensitivity, space, model, device, needs_model=True)
+        rounder = Rounder(sensitivity.source(model), space.target, rounding, sensitivity, device, trust_remote_code)
+        options = {layer: set(schemes) for layer, schemes in space.options().items()}
+        bench = Bench(Allocator(space, sensitivity, rounding), rounder, options)
+        allocator, knobs = bench.allocator, Knobs(bench.allocator, None)
+        distributions = knobs.distributions | {"budget": optuna.distributions.IntDistribution(low, high)}
+        # KL falls fastest at small sizes, so the first points are denser there.
+        plain = [int(low + (high - low) * share**1.5) for share in np.linspace(0, 1, min(trials, _PLAIN_POINTS))]
+        problem = {**sensitivity.origin, **asdict(space.rules), "rounding": rounding}
+        study = open_study(opened, problem, ["bytes", "KL on validation text"], seed)
+        with progress("Searching the frontier", trials, "trial") as bar:
+            while (done := len(finished(study))) < trials:
+                trial = ask(study, distributions, knobs.neutral | {"budget": plain[done]} if plain[done:] else None)
+                choice = allocator.solve(trial.params["budget"], knobs.costs(trial.params))
+                size = allocator.space.size(choice)
+                for name, value in {**size._asdict(), "predicted_kl": allocator.predict(choice)}.items():
+                    trial.set_user_attr(name, value)
+                study.tell(trial, [size.bytes, bench.kl(choice)])
+                bar.update()
+    cache.remember(allocator.sensitivity)
+    return Frontier(study, allocator)

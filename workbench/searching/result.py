@@ -1,0 +1,65 @@
+"""What a search found."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from workbench.console import table
+from workbench.recipe.baselines import Baseline
+from workbench.recipe.recipe import Recipe
+from workbench.searching.allocator import Allocator
+from workbench.sensitivity.table import Sensitivity
+from workbench.targets.sizes import Size
+
+if TYPE_CHECKING:
+    import optuna
+    import pandas as pd
+
+
+@dataclass(frozen=True, repr=False)
+class SearchResult:
+    recipe: Recipe
+    study: "optuna.Study | None"  # None when no trials were run.
+    baselines: list[Baseline]
+    size: Size
+    notes: list[str]
+    _allocator: Allocator
+    _choice: list[int]
+
+    @property
+    def sensitivity(self) -> Sensitivity:
+        """The analysis, with what the search measured of its rounding: it now predicts more closely."""
+        return self._allocator.sensitivity
+
+    @property
+    def predicted_kl(self) -> float:
+        return self.recipe.provenance["predicted_kl"]
+
+    @property
+    def measured_kl(self) -> float | None:
+        """On the confirmation text."""
+        return self.recipe.provenance.get("measured_kl")
+
+    def stability(self, resamples: int = 30) -> "pd.DataFrame":
+        """For each module, the share of resamplings of the calibration text in which its width flips."""
+        return self._allocator.stability(self.recipe.provenance["budget_bytes"], self._choice, resamples)
+
+    def to_json(self) -> dict[str, Any]:
+        baselines = [{"name": b.name, **b.size._asdict(), "predicted_kl": b.predicted_kl} for b in self.baselines]
+        settings = {"target": self.recipe.target, "rounding": self.recipe.rounding}
+        return {**settings, **self.recipe.provenance, "baselines": baselines, "notes": self.notes}
+
+    def __repr__(self) -> str:
+        facts = self.recipe.provenance
+        rows = [("this recipe", self.size, self._allocator.predict(self._choice))]
+        rows += [(baseline.name, baseline.size, baseline.predicted_kl or 0.0) for baseline in self.baselines]
+        cells = [(name, f"{size.bytes:,}", f"{size.bpw:.3f}", f"{kl:.4f}") for name, size, kl in rows]
+        lines = [
+            f"{self.size}: {self.size.bytes / facts['budget_bytes']:.2%} of the budget, {self.recipe.rounding}",
+            table(("recipe", "bytes", "bits a weight", "predicted KL"), cells),
+        ]
+        if self.measured_kl is not None:
+            lines.append(
+                f"Measured on confirmation text: KL {self.measured_kl:.4f} (trial {facts['winning_trial']} of "
+                f"{facts['trials']}; the plain knapsack has {facts['knapsack_kl']:.4f}). Predictions are scaled to it."
+            )
+        return "\n".join(lines + self.notes)

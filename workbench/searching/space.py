@@ -1,0 +1,188 @@
+"""What a search may choose, and the size of each choice. Shapes are all that this needs."""
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench.checkpoint.layout import Layer, Layout
+from workbench.console import size_text
+from workbench.errors import WorkbenchError, warn
+from workbench.names import brief, no_match_error
+from workbench.recipe.fitting import group_obstacle, nearest_legal, split_error
+from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES, FULL, Scheme
+from workbench.searching.budget import parse_budget
+from workbench.targets import target_named
+from workbench.targets.base import require_tensor_parallel
+from workbench.targets.layer_map import selected
+from workbench.targets.sizes import Size, Sizer
+
+Choice = Sequence[int]  # An option's index for each decision.
+
+
+@dataclass(frozen=True)
+class Rules:
+    target: str = "autoround"
+    bits: Sequence[int] = DEFAULT_BITS
+    group_sizes: Sequence[int] = DEFAULT_GROUP_SIZES
+    pins: Mapping[str, int] = field(default_factory=dict)  # Where patterns overlap, the later wins.
+    fuse: bool = True
+    tensor_parallel: int = 1
+    head: bool = False
+
+
+class Decision(NamedTuple):
+    """Layers that must share a scheme."""
+
+    name: str
+    layers: list[Layer]
+    schemes: list[Scheme]
+    sizes: np.ndarray  # Bytes, headers included.
+    data_sizes: np.ndarray
+    pinned: bool
+
+    @property
+    def role(self) -> str:
+        first = self.layers[0]
+        return "experts" if first.container else "+".join(layer.role for layer in self.layers)
+
+
+class Space:
+    def __init__(self, layout: Layout, rules: Rules) -> None:
+        require_tensor_parallel(rules.tensor_parallel)
+        self.layout, self.rules, self.target = layout, rules, target_named(rules.target)
+        self.sizer = Sizer(layout, self.target)
+        self.notes: list[str] = []
+        self.bits = self._usable_bits()
+        self._narrowed: dict[tuple[str, str], list[Decision]] = {}
+        pins = self._pinned_layers()
+        self.decisions: list[Decision] = []
+        self.fixed_bytes = self.sizer.fixed
+        for name, layers in self.target.decisions(layout, rules.fuse).items():
+            widths = {pins[layer.name] for layer in layers if layer.name in pins}
+            searched = self.target.searches(layers[0]) or (rules.head and layers[0].kind == "head")
+            if searched or widths - {16}:
+                self.decisions.append(self._decision(name, layers, widths, pins))
+            else:
+                self.fixed_bytes += self.sizer.bytes(layers, FULL)
+        for (reason, outcome), decisions in self._narrowed.items():
+            size = size_text(sum(int(decision.sizes.min()) for decision in decisions))
+            self.notes.append(f"{brief(d.name for d in decisions)}: {reason}, so {outcome} (at least {size}).")
+        self.weights = sum(layer.weights for decision in self.decisions for layer in decision.layers)
+
+    @property
+    def sizes(self) -> list[np.ndarray]:
+        return [decision.sizes for decision in self.decisions]
+
+    @property
+    def smallest(self) -> Size:
+        return self.size([int(sizes.argmin()) for sizes in self.sizes])
+
+    @property
+    def largest(self) -> Size:
+        return self.size([int(sizes.argmax()) for sizes in self.sizes])
+
+    def restricted(self, options: Mapping[Layer, Collection[Scheme]]) -> "Space":
+        """A copy that offers only those of its schemes that are in `options`."""
+        space = copy.copy(self)
+        space.decisions = []
+        for decision in self.decisions:
+            kept = [i for i, scheme in enumerate(decision.schemes) if scheme in options[decision.layers[0]]]
+            arrays = {"sizes": decision.sizes[kept], "data_sizes": decision.data_sizes[kept]}
+            space.decisions.append(decision._replace(schemes=[decision.schemes[i] for i in kept], **arrays))
+        return space
+
+    def size(self, choice: Choice) -> Size:
+        chosen = list(zip(self.decisions, choice, strict=True))
+        total = self.fixed_bytes + sum(int(decision.sizes[option]) for decision, option in chosen)
+        data = sum(int(decision.data_sizes[option]) for decision, option in chosen)
+        return Size(total, 8 * data / max(self.weights, 1))
+
+    def assignment(self, choice: Choice) -> dict[str, Scheme]:
+        chosen = ((d.layers, d.schemes[option]) for d, option in zip(self.decisions, choice, strict=True))
+        return {layer.name: scheme for layers, scheme in chosen if scheme.quantized for layer in layers}
+
+    def options(self) -> dict[Layer, list[Scheme]]:
+        return {layer: decision.schemes for decision in self.decisions for layer in decision.layers}
+
+    def budget_bytes(self, budget: str | float, *, quiet: bool = False) -> int:
+        """The limit on written bytes. One that is too small is refused; one too large becomes the largest size."""
+        amount, unit = parse_budget(budget)
+        limit = int(amount * self.sizer.size({}).bytes if unit == "share" else amount)
+        if unit == "bpw":
+            headers = sum(int((decision.sizes - decision.data_sizes).min()) for decision in self.decisions)
+            limit = self.fixed_bytes + headers + int(amount * self.weights / 8)
+            for end in (self.smallest, self.largest):
+                limit = max(limit, end.bytes) if amount >= end.bpw - 1e-9 else limit
+        ends = (f"{end.bytes:,} bytes ({end.bpw:.3f} bits a weight)" for end in (self.smallest, self.largest))
+        reach = "These widths and pins reach from {} to {}.".format(*ends)
+        if limit < self.smallest.bytes:
+            raise WorkbenchError(
+                f"The budget {budget} is below the smallest size. {reach} Raise it, or allow fewer --bits."
+            )
+        if limit > self.largest.bytes and not quiet:
+            warn(f"The budget {budget} is above the largest size, so that is what you get. {reach}")
+        return min(limit, self.largest.bytes)
+
+    def _usable_bits(self) -> list[int]:
+        target, rules = self.target, self.rules
+        offered = f"{target.name} has {', '.join(map(str, (*target.widths, 16)))}"
+        usable = sorted({bits for bits in rules.bits if bits in (*target.widths, 16)})
+        if not set(usable) - {16}:
+            raise WorkbenchError(f"None of the widths {list(rules.bits)} is usable: {offered}. Change --bits.")
+        if left_out := sorted(set(rules.bits) - set(usable)):
+            self.notes.append(f"The widths {left_out} are left out: {offered}.")
+        if not target.menu(usable, rules.group_sizes):
+            sizes = ", ".join(map(str, target.group_sizes))
+            raise WorkbenchError(f"{target.name} has the group sizes {sizes}. Change --group-sizes.")
+        if rules.head and self.layout.tied and not any(map(target.searches, self.layout.layers[:1])):
+            raise WorkbenchError(f"The head is tied to the embedding, which {target.name} keeps. Drop --head.")
+        return usable
+
+    def _pinned_layers(self) -> dict[str, int]:
+        pins: dict[str, int] = {}
+        for pattern, bits in self.rules.pins.items():
+            if bits not in (*self.target.widths, 16):
+                widths = ", ".join(map(str, self.target.widths))
+                raise WorkbenchError(f"Cannot pin {pattern} at {bits!r} bits. Use {widths} or 16.")
+            exact = self.layout.by_name.get(pattern)
+            layers = [exact] if exact else selected(pattern, self.layout)
+            if not layers and pattern == "lm_head" and self.layout.tied:
+                layers = [layer for layer in self.layout.layers if layer.kind == "embedding"]
+            if not layers:
+                raise no_match_error(pattern, self.layout.by_name)
+            pins |= dict.fromkeys((layer.name for layer in layers), bits)
+        return pins
+
+    def _decision(self, name: str, layers: list[Layer], widths: set[int], pins: Mapping[str, int]) -> Decision:
+        if len(widths) > 1:
+            widest = self._legal(layers, [max(widths)])[-1]
+            own = sum(self.sizer.bytes([x], self._legal([x], [pins.get(x.name, max(widths))])[-1]) for x in layers)
+            raise split_error([name], self.sizer.bytes(layers, widest) - own, f"pin them all at {max(widths)}")
+        bits = sorted(widths) or self.bits
+        schemes = self._legal(layers, bits)
+        asked = self.target.menu(bits, self.rules.group_sizes)
+        reason = None
+        if asked and not set(asked) & set(schemes):
+            reason = group_obstacle(self.target, layers, asked[0], self.layout, self.rules.tensor_parallel)
+        if reason and widths and schemes == [FULL]:
+            raise WorkbenchError(f"Cannot pin {name} at {bits[0]} bits: {reason}. Remove the pin.")
+        split = np.array([self.sizer.split(layers, scheme) for scheme in schemes], dtype=np.int64)
+        decision = Decision(name, layers, schemes, split.sum(1), split[:, 0], bool(widths))
+        if reason:
+            outcome = "it stays at 16 bits" if schemes == [FULL] else f"it can take {schemes[0].label} instead"
+            self._narrowed.setdefault((reason, outcome), []).append(decision)
+        return decision
+
+    def _legal(self, layers: list[Layer], bits: Sequence[int]) -> list[Scheme]:
+        """The asked-for schemes that fit; for a width at which none does, the nearest that does."""
+        target, layout, tensor_parallel = self.target, self.layout, self.rules.tensor_parallel
+        shapes = list({(layer.role, layer.rows, layer.columns): layer for layer in layers}.values())
+        schemes = [FULL] if 16 in bits else []
+        for width in bits:
+            if asked := target.menu([width], self.rules.group_sizes):
+                fitting = [s for s in asked if not group_obstacle(target, shapes, s, layout, tensor_parallel)]
+                schemes += fitting or [nearest_legal(target, shapes, asked[0], layout, tensor_parallel)]
+        return sorted(set(schemes))

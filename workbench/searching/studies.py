@@ -1,0 +1,85 @@
+"""Opening Optuna studies so that they can be stored and resumed."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import optuna
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from sqlalchemy.exc import SQLAlchemyError
+
+from workbench.errors import WorkbenchError
+from workbench.files import PathLike, as_path, digest, require_format, require_writable
+
+FORMAT, FORMAT_VERSION = "workbench-study", 1
+FINISHED = (optuna.trial.TrialState.COMPLETE, optuna.trial.TrialState.PRUNED)
+
+Storage = PathLike | optuna.storages.BaseStorage | None
+
+
+@contextmanager
+def quiet_optuna() -> Iterator[None]:
+    """Its log line for a trial lists every parameter."""
+    level = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            yield
+    finally:
+        optuna.logging.set_verbosity(level)
+
+
+def open_storage(storage: Storage) -> optuna.storages.BaseStorage:
+    """A database URL, a SQLite file, or a journal file (`.log`, `.journal`)."""
+    if storage is None or isinstance(storage, optuna.storages.BaseStorage):
+        return optuna.storages.get_storage(storage)
+    try:
+        if "://" in str(storage):
+            return optuna.storages.RDBStorage(str(storage))
+        path = as_path(storage).absolute()
+        require_writable(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.suffix in (".log", ".journal"):
+            return JournalStorage(JournalFileBackend(str(path)))
+        return optuna.storages.RDBStorage(f"sqlite:///{path}")
+    except (SQLAlchemyError, ImportError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise WorkbenchError(f"Cannot open the study storage ({reason}). Give a new or a study file.") from None
+
+
+def open_study(
+    storage: optuna.storages.BaseStorage, problem: Mapping[str, Any], objectives: Sequence[str], seed: int
+) -> optuna.Study:
+    """The study is named after the whole problem, so only the same problem resumes it."""
+    study = optuna.create_study(
+        storage=storage,
+        study_name=f"{problem['model']} {digest(problem, objectives, seed)[:12]}",
+        directions=["minimize"] * len(objectives),
+        # Compares a trial with the best one window by window, which cancels the differences between windows.
+        pruner=optuna.pruners.WilcoxonPruner(p_threshold=0.2),
+        load_if_exists=True,
+    )
+    if not study.user_attrs:
+        study.set_metric_names(list(objectives))
+        for key, value in {"format": FORMAT, "format_version": FORMAT_VERSION, "problem": problem}.items():
+            study.set_user_attr(key, value)
+    require_format(study.user_attrs, FORMAT, FORMAT_VERSION, "The stored study")
+    study.sampler = optuna.samplers.TPESampler(n_startup_trials=2, seed=seed + len(finished(study)))
+    return study
+
+
+def finished(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
+    return study.get_trials(deepcopy=False, states=FINISHED)
+
+
+def ask(
+    study: optuna.Study,
+    distributions: Mapping[str, optuna.distributions.BaseDistribution],
+    setting: Mapping[str, Any] | None = None,
+) -> optuna.Trial:
+    """The next trial: with `setting` if given, else the sampler's."""
+    if setting is not None:
+        study.enqueue_trial(dict(setting))
+    return study.ask(dict(distributions))

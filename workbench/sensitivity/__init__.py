@@ -1,0 +1,1 @@
+"""The probe pass and the table that it fills."""

@@ -1,0 +1,75 @@
+"""What the probe keeps of each layer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from workbench.checkpoint.layout import Layer, Layout
+from workbench.errors import WorkbenchError
+from workbench.text.windows import Windows
+
+
+def head_key(embedding: str) -> str:
+    """A tied embedding has two sets of statistics: as a table, and under this key as the head."""
+    return f"{embedding}@head"
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    rows: Mapping[str, np.ndarray]  # [rows], summing to 1
+    columns: Mapping[str, np.ndarray]  # [folds, columns], scaled so that each fold predicts KL by itself
+    token_weights: Mapping[str, np.ndarray]  # [windows, length]: |g|^2 over its mean, for a layer or container
+    coverage: Mapping[str, int]  # Tokens that reached each layer.
+    fold_domains: tuple[str, ...]
+    fold_tokens: tuple[int, ...]
+
+    @classmethod
+    def from_sums(
+        cls,
+        layout: Layout,
+        folds: Sequence[Windows],
+        rows: dict[str, np.ndarray],
+        columns: dict[str, np.ndarray],
+        token_weights: dict[str, np.ndarray],
+        coverage: Mapping[str, int],
+    ) -> "Statistics":
+        if broken := [key for key in rows if not np.isfinite(rows[key].sum() + columns[key].sum())]:
+            raise WorkbenchError(f"The gradients of {broken[0]} are not finite. Set WORKBENCH_DTYPE=float32.")
+        tokens = tuple(fold.tokens.size for fold in folds)
+        scale = 1 / (2 * np.array(tokens, dtype=np.float32))[:, None]
+        rows = {key: (found + 1e-30) / (found + 1e-30).sum() for key, found in rows.items()}
+        columns = {key: found * scale for key, found in columns.items()}
+        token_weights = {key: _compact(found / max(found.mean(), 1e-30)) for key, found in token_weights.items()}
+        for layer in layout.layers:
+            if layer.in_stack and layer.name not in rows:
+                rows[layer.name] = np.full(layer.rows, 1 / layer.rows, dtype=np.float32)
+                level = _rarely_used_level(layer, layout, columns, coverage)
+                columns[layer.name] = np.full((len(folds), layer.columns), level, dtype=np.float32)
+        counts = {key: coverage.get(key, 0) for key in rows}
+        return cls(rows, columns, token_weights, counts, tuple(fold.domains[0] for fold in folds), tokens)
+
+    @property
+    def fold_shares(self) -> np.ndarray:
+        return np.array(self.fold_tokens) / sum(self.fold_tokens)
+
+    def keys_of(self, layer: Layer) -> list[str]:
+        return [key for key in (layer.name, head_key(layer.name)) if key in self.rows]
+
+    def importance(self, layer: Layer) -> np.ndarray | None:
+        """What a unit of squared error costs in each column; None for a layer that text does not reach."""
+        keys = self.keys_of(layer)
+        return (self.fold_shares @ sum(self.columns[key] for key in keys)).astype(np.float32) if keys else None
+
+
+def _compact(weights: np.ndarray) -> np.ndarray:
+    return np.minimum(weights, 60_000).astype(np.float16)
+
+
+def _rarely_used_level(
+    layer: Layer, layout: Layout, columns: Mapping[str, np.ndarray], coverage: Mapping[str, int]
+) -> float:
+    """An expert that no token reached is priced as if one had, at its siblings' cost a token."""
+    siblings = [x.name for x in layout.fused.get(layer.fused or "", ()) if x.role == layer.role]
+    reached = [name for name in siblings if coverage.get(name)]
+    return sum(float(columns[name].mean()) for name in reached) / max(1, sum(coverage[name] for name in reached))

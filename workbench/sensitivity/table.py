@@ -1,0 +1,227 @@
+"""The result of an analysis: what each layer loses under each scheme."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench.checkpoint.layout import Layer, Layout
+from workbench.checkpoint.source import Source
+from workbench.console import table
+from workbench.errors import WorkbenchError
+from workbench.files import PathLike, as_path
+from workbench.schemes.scheme import Assignment, Scheme, rounding_named
+from workbench.sensitivity.statistics import Statistics
+from workbench.sensitivity.storage import read_fields, write_fields
+from workbench.targets.base import Target
+from workbench.text.windows import Windows
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+SENSITIVITY_FILE = "sensitivity.npz"  # Where `run` leaves it.
+# A rounding's KL over rtn's, used until a search has measured it on the model at hand.
+TYPICAL_GAIN = {"rtn": 1.0, "weighted": 0.8, "gptq": 0.4}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sensitivity:
+    """Made by `analyze`. Arrays have one row for each of `layers`, and NaN where nothing was scored."""
+
+    layout: Layout
+    statistics: Statistics
+    text: Mapping[str, Windows]  # By split: the tokens are kept so that later stages need no files.
+    provenance: Mapping[str, Any]
+    location: str  # Where the model was, as a hint.
+    scores: Mapping[Scheme, np.ndarray] = field(default_factory=dict)  # [layers, folds]: KL under rtn
+    weight_errors: Mapping[Scheme, np.ndarray] = field(default_factory=dict)  # [layers]
+    gains: Mapping[tuple[str, Scheme], np.ndarray] = field(default_factory=dict)  # [layers]: over rtn's KL
+    calibration: Mapping[str, float] = field(default_factory=dict)  # By rounding: measured over predicted KL
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return [layer for layer in self.layout.layers if layer.name in self.statistics.rows]
+
+    @cached_property
+    def index(self) -> dict[str, int]:
+        return {layer.name: number for number, layer in enumerate(self.layers)}
+
+    @property
+    def domains(self) -> list[str]:
+        return list(dict.fromkeys(self.statistics.fold_domains))
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """What a recipe records of the analysis behind it."""
+        model = {"model": self.layout.name, "architecture": self.layout.architecture}
+        return model | {key: self.provenance[key] for key in ("fingerprint", "analysis", "calibration")}
+
+    def save(self, path: PathLike) -> Path:
+        write_fields(as_path(path), {name: getattr(self, name) for name in self.__dataclass_fields__})
+        return as_path(path)
+
+    @classmethod
+    def load(cls, path: "Sensitivity | PathLike") -> "Sensitivity":
+        """Needs no model."""
+        return path if isinstance(path, Sensitivity) else cls(**read_fields(as_path(path)))
+
+    def source(self, model: PathLike | Source | None = None) -> Source:
+        """The analysed model, here or at another place."""
+        if model is None and Path(self.location).is_absolute() and not Path(self.location).is_dir():
+            raise WorkbenchError(f"The analysed model is no longer at {self.location}. Pass --model (model=).")
+        source = model if isinstance(model, Source) else Source(model or self.location)
+        if source.fingerprint != self.provenance["fingerprint"]:
+            raise WorkbenchError(
+                f"The sensitivities were measured on other weights than those of {source.name}. "
+                "Analyze this model, or give the one that they came from."
+            )
+        return source
+
+    def fold_kl(self, scheme: Scheme, rounding: str = "rtn") -> np.ndarray:
+        """Predicted KL [layers, folds]. Where a scheme was not scored, it is scaled from the nearest that was."""
+        shape = (len(self.layers), len(self.statistics.fold_tokens))
+        if not scheme.quantized:
+            return np.zeros(shape)
+        columns = np.array([layer.columns for layer in self.layers])
+        kl = np.full(shape, np.nan)
+        for known in _by_likeness(self.scores, scheme):
+            if not np.isnan(kl).any():
+                break
+            scale = _error_model(scheme, columns) / _error_model(known, columns)
+            kl = np.where(np.isnan(kl), self.scores[known] * scale[:, None], kl)
+        return np.nan_to_num(kl) * (self._gain(scheme, rounding) * self.calibration.get(rounding, 1.0))[:, None]
+
+    def kl(self, scheme: Scheme, rounding: str = "rtn") -> np.ndarray:
+        """Predicted KL [layers] in nats a token, of each layer alone."""
+        return self.fold_kl(scheme, rounding) @ self.statistics.fold_shares
+
+    def total_kl(self, assignment: Assignment, rounding: str = "rtn") -> float:
+        """Predicted KL of a whole recipe: the sum over its layers."""
+        tables = {scheme: self.kl(scheme, rounding) for scheme in set(assignment.values())}
+        return float(sum(tables[s][self.index[name]] for name, s in assignment.items() if name in self.index))
+
+    def standard_error(self, fold_kl: np.ndarray) -> np.ndarray:
+        """Of the mean over the last axis, from the spread between folds of the same domain."""
+        domains, shares = np.array(self.statistics.fold_domains), self.statistics.fold_shares
+        variance = np.zeros(fold_kl.shape[:-1])
+        for domain in self.domains:
+            own = domains == domain
+            spread = fold_kl[..., own] if own.sum() > 1 else fold_kl
+            if spread.shape[-1] > 1:
+                variance += spread.var(-1, ddof=1) * np.square(shares[own]).sum()
+        return np.sqrt(variance)
+
+    def _gain(self, scheme: Scheme, rounding: str) -> np.ndarray:
+        gain = np.full(len(self.layers), np.nan)
+        for known in _by_likeness((s for name, s in self.gains if name == rounding), scheme):
+            gain = np.where(np.isnan(gain), self.gains[rounding, known], gain)
+        return np.where(np.isnan(gain), TYPICAL_GAIN[rounding], gain)
+
+    def unscored(self, wanted: Mapping[Layer, Sequence[Scheme]]) -> dict[Layer, list[Scheme]]:
+        known = {scheme: np.isfinite(kl[:, 0]).tolist() for scheme, kl in self.scores.items()}
+        missing = {
+            layer: [s for s in schemes if s.quantized and not (s in known and known[s][self.index[layer.name]])]
+            for layer, schemes in wanted.items()
+            if layer.name in self.index
+        }
+        return {layer: schemes for layer, schemes in missing.items() if schemes}
+
+    def with_scores(
+        self, target: Target, wanted: Mapping[Layer, Sequence[Scheme]], source: Source, device: str = "auto"
+    ) -> "Sensitivity":
+        """A copy that also has these schemes, scored from the weights."""
+        from workbench.checkpoint.reader import Reader
+        from workbench.devices import choose_device
+        from workbench.sensitivity.scoring import score_layers
+
+        found = score_layers(Reader(source), self.statistics, target, self.unscored(wanted), choose_device(device))
+        kl = {key: score.kl for key, score in found.items()}
+        errors = {key: score.weight_error for key, score in found.items()}
+        return replace(
+            self, scores=self._filled(self.scores, kl), weight_errors=self._filled(self.weight_errors, errors)
+        )
+
+    def with_gains(self, rounding: str, gains: Mapping[tuple[str, Scheme], float]) -> "Sensitivity":
+        keyed = {(name, (rounding, scheme)): gain for (name, scheme), gain in gains.items() if name in self.index}
+        return replace(self, gains=self._filled(self.gains, keyed))
+
+    def _filled(self, arrays: Mapping[Any, np.ndarray], values: Mapping[tuple[str, Any], Any]) -> dict[Any, np.ndarray]:
+        filled = {key: array.copy() for key, array in arrays.items()}
+        for (name, key), value in values.items():
+            if key not in filled:
+                filled[key] = np.full((len(self.layers), *np.shape(value)), np.nan, dtype=np.float32)
+            filled[key][self.index[name]] = value
+        return filled
+
+    def to_frame(self, rounding: str = "rtn") -> "pd.DataFrame":
+        """A row for each scored layer and scheme: predicted `kl` in nats, its error, and its value by domain."""
+        import pandas as pd
+
+        statistics, frames = self.statistics, []
+        layers = pd.DataFrame(self.layers)[["name", "role", "block", "expert", "rows", "columns"]]
+        layers = layers.rename(columns={"name": "layer"}).astype({"block": "Int64", "expert": "Int64"})
+        layers["tokens"] = [statistics.coverage[layer.name] for layer in self.layers]
+        for scheme in sorted(self.scores):
+            folds = self.fold_kl(scheme, rounding_named(rounding))
+            frame = layers.assign(scheme=scheme.label, bits=scheme.bits, group_size=scheme.group_size)
+            frame["weight_error"] = self.weight_errors[scheme]
+            frame["kl"], frame["kl_se"] = folds @ statistics.fold_shares, self.standard_error(folds)
+            for domain in self.domains:
+                shares = statistics.fold_shares * (np.array(statistics.fold_domains) == domain)
+                frame[f"kl[{domain}]"] = folds @ (shares / shares.sum())
+            frames.append(frame[np.isfinite(self.scores[scheme][:, 0])])
+        return pd.concat(frames, ignore_index=True)
+
+    def audit(
+        self,
+        layers: int | str | Sequence[str] = 8,
+        *,
+        bits: int = 4,
+        group_size: int = 64,
+        model: PathLike | None = None,
+        device: str = "auto",
+        seed: int = 0,
+        trust_remote_code: bool = False,
+    ) -> "pd.DataFrame":
+        """Round layers one at a time and measure KL directly on validation text, beside the prediction.
+
+        `layers` is a pattern, several patterns, or how many to draw at random.
+        """
+        from workbench.sensitivity.audit import audit
+
+        return audit(self, self.source(model), layers, Scheme(bits, group_size), device, seed, trust_remote_code)
+
+    @property
+    def headline_scheme(self) -> Scheme:
+        """The scored scheme that summaries show: the nearest to 4 bits in groups of 64."""
+        return _by_likeness(self.scores, Scheme(4, 64))[0]
+
+    def __repr__(self) -> str:
+        scheme = self.headline_scheme
+        folds = self.fold_kl(scheme)
+        kl, error = folds @ self.statistics.fold_shares, self.standard_error(folds)
+        order = [i for i in np.argsort(-kl) if self.layers[i].in_stack]
+        worst = [(self.layers[i].name, f"{kl[i]:.2e} ± {error[i]:.0e}") for i in order[:5]]
+        return (
+            f"Sensitivity of {self.layout.name}: {len(self.layers)} layers, "
+            f"{sum(self.statistics.fold_tokens):,} tokens of {', '.join(self.domains)}\n"
+            + table(("most fragile", f"predicted KL at {scheme.label}, nats"), worst)
+        )
+
+
+def _by_likeness(schemes: Iterable[Scheme], wanted: Scheme) -> list[Scheme]:
+    def distance(scheme: Scheme) -> tuple[object, ...]:
+        other_grid = (scheme.data_type, scheme.sym) != (wanted.data_type, wanted.sym)
+        groups = abs(np.log(scheme.group(4096) / wanted.group(4096)))
+        return scheme != wanted, other_grid, abs(scheme.bits - wanted.bits), groups, scheme
+
+    return sorted(schemes, key=distance)
+
+
+def _error_model(scheme: Scheme, columns: np.ndarray) -> np.ndarray:
+    """Squared error up to a constant: a bit quarters it, and a group's largest weight grows as sqrt(log size)."""
+    group = columns if scheme.group_size == -1 else np.full_like(columns, scheme.group_size)
+    return 4.0**-scheme.bits * np.log(np.maximum(group, 4) / 2)

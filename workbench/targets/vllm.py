@@ -1,0 +1,71 @@
+"""vLLM's demands on a per-layer map, written from its source (0.32): no GPU kernel was run."""
+
+from collections.abc import Iterable, Mapping
+
+from workbench.checkpoint.families import FUSED
+from workbench.checkpoint.layout import Layer, Layout
+from workbench.checkpoint.recognise import fused_modules
+from workbench.names import natural_key
+from workbench.schemes.scheme import Scheme
+from workbench.targets.base import Finding, findings_by
+
+
+def splits_columns(layer: Layer) -> bool:
+    return layer.role.rpartition("_")[2] in ("o", "down")
+
+
+def parallel_obstacle(layer: Layer, scheme: Scheme, tensor_parallel: int) -> str | None:
+    """Why the layer cannot be cut across GPUs under this scheme."""
+    if tensor_parallel == 1 or not layer.in_stack or layer.role in ("q_a", "kv_a"):  # Those are replicated.
+        return None
+    gpus = f"on {tensor_parallel} GPUs"
+    if splits_columns(layer):
+        group = 32 if scheme.group_size == -1 else scheme.group_size
+        if layer.columns % (tensor_parallel * group):
+            return f"width {layer.columns} {gpus} leaves shares that are no multiple of {group}"
+    elif layer.rows * scheme.bits % (32 * tensor_parallel):
+        return f"{layer.rows} rows {gpus} leave shares that do not fill whole words"
+    return None
+
+
+def with_partners(names: Iterable[str]) -> set[str]:
+    """The names, and their partners in the two usual fused modules: one name cannot reveal the others."""
+    found = set()
+    for name in names:
+        parent, _, leaf = name.rpartition(".")
+        members = next((members for _, members in FUSED[:2] if leaf in members), (leaf,))
+        found |= {f"{parent}.{member}" for member in members}
+    return found
+
+
+def split_modules(schemes: Mapping[str, Scheme]) -> dict[str, set[Scheme]]:
+    """Fused modules whose members disagree."""
+    found: dict[str, set[Scheme]] = {}
+    for name, module in fused_modules(schemes).items():
+        found.setdefault(module, set()).add(schemes[name])
+    return {module: found[module] for module in sorted(found, key=natural_key) if len(found[module]) > 1}
+
+
+def fused_findings(schemes: Mapping[str, Scheme]) -> list[Finding]:
+    reasons = {
+        module: f"vLLM needs one scheme here, and the members have {' and '.join(s.label for s in sorted(found))}"
+        for module, found in split_modules(schemes).items()
+    }
+    return findings_by("error", reasons, "Give them one scheme: `workbench export --repair` widens them.")
+
+
+def kernel_findings(schemes: Mapping[str, Scheme], layout: Layout, tensor_parallel: int) -> list[Finding]:
+    """Experts that miss the Marlin kernel."""
+    slow, failing = {}, {}
+    for layer in layout.layers:
+        scheme = schemes[layer.name]
+        if layer.kind != "expert" or not scheme.quantized or not splits_columns(layer) or not layer.fused:
+            continue
+        if layer.rows % 128 or layer.columns % (tensor_parallel * max(64, scheme.group_size)):
+            shape = f"hidden size {layer.rows} and expert width {layer.columns // tensor_parallel} a GPU"
+            if scheme.group_size == -1:
+                failing[layer.fused] = f"{shape} miss Marlin, and vLLM's fallback has no per-row scales"
+            else:
+                slow[layer.fused] = f"{shape} miss Marlin, so vLLM uses its slower fallback"
+    remedy = "Use a smaller group size or fewer GPUs, where the shapes allow."
+    return findings_by("error", failing, remedy) + findings_by("warning", slow, remedy)

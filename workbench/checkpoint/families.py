@@ -57,17 +57,26 @@ STACKS = {
 
 
 class Family(NamedTuple):
-    prefix: str = ""  # Part of every module's name, though files may leave it out.
+    # Old beginnings of tensor names, and those that loaders now match configs against. The first that fits is used.
+    renames: tuple[tuple[str, str], ...] = ()
+    numbered_projections: bool = False  # Experts are w1, w2, w3 in files, and gate, down, up in transformers.
     conv1d: bool = False  # Block weights are stored [in, out].
     tied: bool = False  # When the config is silent.
     half: str = "F16"  # What float32 sources become.
     plain_stacks: bool = True  # False: stacked experts are transposed, interleaved or biased.
 
 
+_LLAVA = (("language_model.model.", "model.language_model."), ("language_model.lm_head", "lm_head"))
+_QWEN2_VL = tuple((f"model.{start}", f"model.language_model.{start}") for start in ("layers", "embed_tokens", "norm"))
+
 FAMILIES = {
-    "gpt2": Family(prefix="transformer.", conv1d=True, tied=True),
+    "gpt2": Family(tuple((start, f"transformer.{start}") for start in ("h.", "wte", "wpe", "ln_f")), conv1d=True, tied=True),
+    **dict.fromkeys(("mixtral", "phimoe", "minimax", "minimax_m2"), Family(numbered_projections=True)),
+    **dict.fromkeys(("llava", "llava_next", "llava_onevision", "mistral3", "internvl", "aya_vision"), Family(_LLAVA)),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), Family(_QWEN2_VL)),
     # Gemma's activations overflow float16.
-    **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), Family(tied=True, half="BF16")),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3_text"), Family(tied=True, half="BF16")),
+    **dict.fromkeys(("gemma3", "paligemma"), Family(_LLAVA, tied=True, half="BF16")),
     **dict.fromkeys(("gpt_oss", "llama4", "llama4_text", "qwen3_vl_moe"), Family(plain_stacks=False)),
 }
 

@@ -109,6 +109,8 @@ def text_setting(config: Mapping[str, Any], key: str) -> Any:
 
 
 def full_name(config: Mapping[str, Any], tensor: str) -> str:
-    """A tensor's name with the prefix that its family's files may leave out."""
-    prefix = family_of(config.get("model_type")).prefix
-    return tensor if tensor.startswith((prefix, "lm_head.")) else prefix + tensor
+    """The name under which we write a source tensor."""
+    for old, new in family_of(config.get("model_type")).renames:
+        if tensor.startswith(old):
+            return new + tensor.removeprefix(old)
+    return tensor

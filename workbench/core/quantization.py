@@ -85,7 +85,7 @@ def quantize(
     plan = make_plan(fitted)
     require_disk(folder, fitted.size.bytes)
     _require_true_tie(source)
-    for note in fitted.target.advice(set(fitted.assignment.values())):
+    for note in fitted.target.advice(set(fitted.assignment.values()), fitted.layout):
         warn(note)
     if unused := [file for file in source.files if file.endswith(".safetensors") and file not in source.shards]:
         warn(f"Not copied, as they are no part of the model's index: {brief(unused)}.")

@@ -89,7 +89,7 @@ def evaluate(
         bar.update()
         for name, assignment, size in entrants:
             scores = reference.compare(written if name == CHECKPOINT else rounder.weights(assignment))
-            predicted = analysis and analysis.total_kl(assignment, recipe.rounding)
+            predicted = analysis.total_kl(assignment, recipe.rounding) if analysis else None
             results.append(_quality(name, size, scores, windows, predicted))
             bar.update()
     same = scores._replace(kl=np.zeros_like(scores.kl), agrees=np.ones_like(scores.agrees), loss=scores.source_loss)

@@ -157,9 +157,8 @@ class Report:
         except (KeyError, TypeError, ValueError):
             raise damaged from None
         checkpoint = Path(os.path.normpath(path.resolve().parent / file.checkpoint))
-        return cls(
-            **(dict(file) | {"checkpoint": checkpoint, "recipe": Recipe.from_json(file.recipe, path), "layout": layout})
-        )
+        parsed: dict[str, Any] = {"checkpoint": checkpoint, "layout": layout}
+        return cls(**dict(file) | parsed | {"recipe": Recipe.from_json(file.recipe, path)})
 
     def __repr__(self) -> str:
         domains = list(dict.fromkeys(self.domains))

@@ -129,7 +129,7 @@ class Recipe:
         chosen, layer_map = target_named(recipe.target), self.layer_map
         if model is not None:
             fitted = recipe.fitted(Source(model).layout, repair=repair)
-            return chosen.export(LayerMap.explicit(fitted.layout, fitted.assignment))
+            return chosen.export_for(fitted.layout, fitted.assignment)
         if repair or recipe.target != self.target or not (self.names_every_layer or layer_map.matching == chosen.name):
             raise WorkbenchError("This export depends on the model's names and shapes. Pass --model (model=).")
         return chosen.export(layer_map)
@@ -177,7 +177,7 @@ class Recipe:
     def fitted(self, layout: Layout, *, repair: bool = False) -> Fitted:
         """What will be written for this model. Each change is given as a warning."""
         wishes, prefixes = self.wishes(layout), self.layer_map.prefixes
-        if prefixes and not any(name.startswith(prefixes) for name in wishes):
+        if prefixes and not any(name.startswith(tuple(map(layout.full_name, prefixes))) for name in wishes):
             raise WorkbenchError(
                 f"The recipe is for layers under {', '.join(prefixes)}, and {layout.name} has its blocks under "
                 f"{layout.prefix}. Use a recipe made for this architecture."

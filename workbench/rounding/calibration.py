@@ -34,7 +34,7 @@ def calibrate(
     **options: Any,
 ) -> Sensitivity:
     """`counts` holds samples, seq_len and seed; where one is None, the recipe's own is used."""
-    asked = {name: value for name, value in counts.items() if value is not None}
+    asked: dict[str, Any] = {name: value for name, value in counts.items() if value is not None}
     if given is not None and (text is not None or asked):
         raise WorkbenchError("Both sensitivities and calibration settings were given. Pass only one of them.")
     recorded = recipe.provenance.get("calibration")

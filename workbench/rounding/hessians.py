@@ -59,7 +59,7 @@ class Hessians:
 
     def _of_expert(self, layer: Layer) -> Tensor | None:
         """Made on demand: the matrices of hundreds of experts would not fit in memory together."""
-        expert = self._runner.modules[layer.container or ""].get_submodule(str(layer.expert))
+        expert: Any = self._runner.modules[layer.container or ""].get_submodule(str(layer.expert))
         if expert not in self._routes:
             return None
         inputs, tokens, weights = self._routes[expert]
@@ -68,7 +68,8 @@ class Hessians:
 
     @contextmanager
     def _watching(self, layers: Collection[Layer]) -> Iterator[None]:
-        runner, hooks = self._runner, {}
+        runner = self._runner
+        hooks: dict[Any, Any] = {}
         for layer in layers:
             if layer.container and isinstance(experts := runner.modules.get(layer.container), Experts):
                 hooks[experts] = partial(self._keep_routing, layer.container)

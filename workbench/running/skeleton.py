@@ -141,7 +141,7 @@ def _require_fit(layout: Layout, name: str, shape: torch.Size, content: Layer | 
 def _empty_model(source: Source, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     import transformers
 
-    def without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
     # Parameters only: buffers such as rotary frequencies are computed here and stored nowhere.

@@ -56,7 +56,8 @@ class Allocator:
 
     def shortlist(self, budget: int) -> dict[Layer, set[Scheme]]:
         """Options that would be chosen if a decision's costs were off by up to four times: worth rounding."""
-        price, wanted = self.relax(budget).price, {}
+        price = self.relax(budget).price
+        wanted: dict[Layer, set[Scheme]] = {}
         for decision, costs, chosen in zip(self.space.decisions, self.costs, self.solve(budget), strict=True):
             totals = costs + price * np.array([0.25, 0.5, 1, 2, 4])[:, None] * decision.sizes
             near = (totals - 0.05 * costs <= totals.min(1, keepdims=True)).any(0)

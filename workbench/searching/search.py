@@ -165,5 +165,5 @@ def _result(
     size = space.size(choice)
     predict = partial(allocator.sensitivity.total_kl, rounding=allocator.rounding)
     compared = [b._replace(predicted_kl=predict(b.assignment)) for b in baselines.at(size.bytes)]
-    notes = space.notes + space.target.advice(set(space.assignment(choice).values()))
+    notes = space.notes + space.target.advice(set(space.assignment(choice).values()), space.layout)
     return SearchResult(allocator.recipe(choice, facts), study, compared, size, notes, allocator, choice)

@@ -90,8 +90,8 @@ class Space:
         space.decisions = []
         for decision in self.decisions:
             kept = [i for i, scheme in enumerate(decision.schemes) if scheme in options[decision.layers[0]]]
-            arrays = {"sizes": decision.sizes[kept], "data_sizes": decision.data_sizes[kept]}
-            space.decisions.append(decision._replace(schemes=[decision.schemes[i] for i in kept], **arrays))
+            schemes, sizes, data = [decision.schemes[i] for i in kept], decision.sizes[kept], decision.data_sizes[kept]
+            space.decisions.append(decision._replace(schemes=schemes, sizes=sizes, data_sizes=data))
         return space
 
     def size(self, choice: Choice) -> Size:

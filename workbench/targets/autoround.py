@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.families import NOT_LINEAR_WORDS, family_of
@@ -11,7 +12,7 @@ from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout, full_name
 from workbench.errors import WorkbenchError, warn
 from workbench.names import brief, regex_matcher
-from workbench.schemes.scheme import FULL, Scheme
+from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets import vllm
 from workbench.targets.base import Finding, Target, findings_by, quantization_section
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Patterns, SchemeFields, prefix_list, validated
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from workbench.checkpoint.reader import Reader
     from workbench.schemes.grids import Grid, Quantized
 
+_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_MOE_IN_MEMORY = (".block_sparse_moe.", ".mlp.")
 _REGEX_SYNTAX = re.compile(r"[*+?^$()\[\]{}\\|]")
 _NOT_LINEAR = re.compile("|".join((*NOT_LINEAR_WORDS, "wte", r"^ln_\w+$")))
 
@@ -56,10 +59,23 @@ class AutoRound(Target):
             return f"width {layer.columns} is no multiple of the group size {scheme.group_size}"
         return vllm.parallel_obstacle(layer, scheme, tensor_parallel)
 
-    def advice(self, schemes: Iterable[Scheme]) -> list[str]:
+    def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
         unusual = sorted({scheme.bits for scheme in schemes} - {4, 8, 16})
         widths = ", ".join(map(str, unusual))
-        return [f"vLLM needs its separate humming kernels for {widths}-bit layers."] if unusual else []
+        notes = [f"vLLM needs its separate humming kernels for {widths}-bit layers."] if unusual else []
+        if layout and family_of(layout.model_type).numbered_projections:
+            notes.append(
+                f"The experts are named as transformers with auto-round needs. vLLM's loader for {layout.model_type} "
+                "expects w1, w2 and w3: use the compressed-tensors target for it."
+            )
+        return notes
+
+    def pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
+        if layer.kind == "expert" and family_of(layout.model_type).numbered_projections:
+            # auto-round finds experts only under the names that transformers gives them in memory.
+            parent, _, leaf = layer.name.rpartition(".")
+            layer = layer._replace(name=f"{parent}.{_PROJECTIONS.get(leaf, leaf)}")
+        return super().pieces(layer, scheme, layout)
 
     def quantized_pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
         groups = layer.columns // scheme.group(layer.columns)
@@ -128,7 +144,10 @@ class AutoRound(Target):
 
     def resolve(self, layer_map: LayerMap, layout: Layout) -> dict[str, Scheme]:
         """An exact name wins; every other key is an unanchored regex, and the first match wins."""
-        entries = layer_map.entries
+        entries = {layout.full_name(key): scheme for key, scheme in layer_map.entries.items()}
+        if any(_MOE_IN_MEMORY[0] in module for module in layout.fused):
+            entries = {re.sub(r"\.mlp\.(?=experts|gate$)", _MOE_IN_MEMORY[0], k): v for k, v in entries.items()}
+        layer_map = replace(layer_map, entries=entries, prefixes=tuple(map(layout.full_name, layer_map.prefixes)))
         # A container's key is a regex too, but looking it up spares each of many experts a scan.
         patterns = Patterns(layer_map.inexact(layout), regex_matcher)
         position = {key: index for index, key in enumerate(entries)}
@@ -168,6 +187,13 @@ class AutoRound(Target):
         }
         return {key: value for key, value in config.items() if value != ""}
 
+    def export_for(self, layout: Layout, assignment: Assignment) -> dict[str, Any]:
+        config = super().export_for(layout, assignment)
+        if family_of(layout.model_type).numbered_projections:
+            # The loader matches keys against names in memory, where this module is called `mlp`.
+            config["extra_config"] = {k.replace(*_MOE_IN_MEMORY): v for k, v in config["extra_config"].items()}
+        return config
+
     def check(self, layer_map: LayerMap, layout: Layout | None, tensor_parallel: int) -> list[Finding]:
         entries = layer_map.entries
         used = {"the default": layer_map.default, **entries}
@@ -186,7 +212,7 @@ class AutoRound(Target):
             and scheme != entries.get(key.partition(".experts.")[0] + ".experts", layer_map.default)
         }
         findings += findings_by("error", overlooked, "Name the container (`...experts`) instead.")
-        findings += [Finding("warning", "the model", note, "") for note in self.advice(used.values())]
+        findings += [Finding("warning", "the model", note, "") for note in self.advice(used.values(), layout)]
         if layout is None:
             patterns = Patterns({k: v for k, v in entries.items() if not _is_plain(k)}, regex_matcher)
             named = vllm.with_partners(key for key in entries if _is_plain(key) and "." in key)

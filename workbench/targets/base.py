@@ -67,7 +67,7 @@ class Target(ABC):
             groups.setdefault((joined and layer.fused) or layer.name, []).append(layer)
         return groups
 
-    def advice(self, schemes: Iterable[Scheme]) -> list[str]:
+    def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
         """What users should know about running these schemes."""
         return []
 
@@ -137,9 +137,13 @@ class Target(ABC):
     def export(self, layer_map: LayerMap) -> dict[str, Any]:
         """The config for a map that is explicit, or was read from this format."""
 
+    def export_for(self, layout: Layout, assignment: Assignment) -> dict[str, Any]:
+        """The config for one model."""
+        return self.export(LayerMap.explicit(layout, assignment))
+
     def config_files(self, layout: Layout, assignment: Assignment) -> dict[str, dict[str, Any]]:
         """The JSON files of a written checkpoint, config.json among them."""
-        section = self.export(LayerMap.explicit(layout, assignment))
+        section = self.export_for(layout, assignment)
         return {"config.json": plain_config(layout) | {"quantization_config": section}}
 
     @abstractmethod

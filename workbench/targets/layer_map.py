@@ -74,8 +74,8 @@ def resolve_own(layer_map: LayerMap, layout: Layout) -> dict[str, Scheme]:
         by_pattern |= dict.fromkeys((layer.name for layer in selected(key, layout)), scheme)
     found = {}
     for layer in layout.layers:
-        scheme = entries.get(layer.name) or entries.get(layer.container or "") or by_pattern.get(layer.name)
-        found[layer.name] = scheme or (layer_map.default if layer_map.covers(layer) else FULL)
+        named = entries.get(layer.name) or entries.get(layer.container or "") or by_pattern.get(layer.name)
+        found[layer.name] = named or (layer_map.default if layer_map.covers(layer) else FULL)
     patterns.report_unused(layout, is_plain)
     return found
 

@@ -14,8 +14,8 @@ Document = str | Chat
 Text = PathLike | Sequence[PathLike]
 
 _TEXT_KEYS = ("text", "content", "document", "body", "code")
-_TURN_KEYS = (("instruction", "output"), ("instruction", "response"), ("question", "answer"))
-_TURN_KEYS += (("prompt", "completion"), ("prompt", "response"))
+_TURN_KEYS = [("instruction", "output"), ("instruction", "response"), ("question", "answer")]
+_TURN_KEYS += [("prompt", "completion"), ("prompt", "response")]
 _SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _SUFFIXES = (".txt", ".raw", ".md", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 

@@ -21,7 +21,9 @@ def reports(models, tmp_path_factory):
         if family not in found:
             options = {"text": tiny.TEXT, "samples": 8, "seq_len": 32, "trials": 2, "bits": (3, 4, 5, 6, 8, 16)}
             options["pins"] = {"layers.1.self_attn.o_proj": 16, "lm_head": 8} if family == "llama" else None
-            found[family] = wb.run(models(family), {"odd": "14bpw", "llama": "7bpw"}.get(family, "5.4bpw"), out=root / family, **options)
+            found[family] = wb.run(
+                models(family), {"odd": "14bpw", "llama": "7bpw"}.get(family, "5.4bpw"), out=root / family, **options
+            )
         return found[family]
 
     return get

@@ -49,12 +49,25 @@ FAMILIES = {
     "qwen3_moe": ("qwen3_moe", _COMMON | _EXPERTS | {"num_experts": 4}),
     "many_experts": ("qwen3_moe", _COMMON | _EXPERTS | {"num_experts": 48, "num_experts_per_tok": 1}),
     "mixtral": ("mixtral", _COMMON | {"num_local_experts": 4}),
-    "granitemoe": ("granitemoe", _COMMON | {"num_local_experts": 4, "tie_word_embeddings": True, "logits_scaling": 2.0}),
+    "granitemoe": (
+        "granitemoe",
+        _COMMON | {"num_local_experts": 4, "tie_word_embeddings": True, "logits_scaling": 2.0},
+    ),
     "deepseek_v3": ("deepseek_v3", _COMMON | _EXPERTS | _LATENT | _DEEPSEEK),
     "phi3": ("phi3", _COMMON),
-    "gemma3_text": ("gemma3_text", _COMMON | {"tie_word_embeddings": True, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}),
-    "gemma3": ("gemma3", {"text_config": _COMMON | {"tie_word_embeddings": True}, "vision_config": _VISION, "mm_tokens_per_image": 4}),
-    "idefics3": ("idefics3", {"text_config": _COMMON | {"model_type": "llama"}, "vision_config": _VISION, "pad_token_id": 1}),
+    "gemma3_text": (
+        "gemma3_text",
+        _COMMON
+        | {"tie_word_embeddings": True, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "gemma3": (
+        "gemma3",
+        {"text_config": _COMMON | {"tie_word_embeddings": True}, "vision_config": _VISION, "mm_tokens_per_image": 4},
+    ),
+    "idefics3": (
+        "idefics3",
+        {"text_config": _COMMON | {"model_type": "llama"}, "vision_config": _VISION, "pad_token_id": 1},
+    ),
     "gpt2": ("gpt2", _GPT2 | {"initializer_range": 0.08}),
 }
 
@@ -66,7 +79,9 @@ def build(family, folder, seed=0, **changes):
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(settings | changes)))
     sees = "vision_config" in settings
     torch.manual_seed(seed)
-    model = (transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM).from_config(config)
+    model = (transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM).from_config(
+        config
+    )
     for name, parameter in model.named_parameters():
         if parameter.ndim == 2 and not parameter.any():  # Some routers start at zero, where every choice is a tie.
             torch.nn.init.normal_(parameter, std=0.1)
@@ -89,7 +104,9 @@ def _tokenizer():
         vocab_size=VOCABULARY - 16, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
     )
     tokenizer.train_from_iterator([TEXT], trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
 
 
 def tensors_of(folder):

@@ -9,6 +9,7 @@ from workbench.console import size_text, table
 from workbench.files import PathLike
 from workbench.names import brief, ranges
 from workbench.recipe.fitting import fit
+from workbench.rich import Rich
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named
 from workbench.targets.base import Target, require_tensor_parallel
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, repr=False)
-class Inspection:
+class Inspection(Rich):
     layout: Layout
     target: str
     rows: list[dict[str, Any]]  # One for each run of like layers.

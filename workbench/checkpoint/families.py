@@ -70,7 +70,9 @@ _LLAVA = (("language_model.model.", "model.language_model."), ("language_model.l
 _QWEN2_VL = tuple((f"model.{start}", f"model.language_model.{start}") for start in ("layers", "embed_tokens", "norm"))
 
 FAMILIES = {
-    "gpt2": Family(tuple((start, f"transformer.{start}") for start in ("h.", "wte", "wpe", "ln_f")), conv1d=True, tied=True),
+    "gpt2": Family(
+        tuple((start, f"transformer.{start}") for start in ("h.", "wte", "wpe", "ln_f")), conv1d=True, tied=True
+    ),
     **dict.fromkeys(("mixtral", "phimoe", "minimax", "minimax_m2"), Family(numbered_projections=True)),
     **dict.fromkeys(("llava", "llava_next", "llava_onevision", "mistral3", "internvl", "aya_vision"), Family(_LLAVA)),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), Family(_QWEN2_VL)),

@@ -21,6 +21,7 @@ from workbench.files import PathLike, as_path, write_json
 from workbench.names import brief
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.recipe import RECIPE_FILE, Recipe, without_figures
+from workbench.rich import Rich
 from workbench.rounding.calibration import calibrate
 from workbench.rounding.rounder import Rounder
 from workbench.sensitivity.table import Sensitivity
@@ -32,7 +33,7 @@ _DECODED_SAMPLES = 4
 
 
 @dataclass(frozen=True, repr=False)
-class Checkpoint:
+class Checkpoint(Rich):
     """A written checkpoint. It can be used wherever a path can."""
 
     path: Path

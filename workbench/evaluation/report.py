@@ -16,6 +16,7 @@ from workbench.console import table
 from workbench.errors import WorkbenchError
 from workbench.files import PathLike, as_path, read_json_object, require_format, write_text
 from workbench.recipe.recipe import Recipe
+from workbench.rich import Rich
 from workbench.targets.layer_map import validated
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ class _File(pydantic.BaseModel):
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Rich):
     model: str
     checkpoint: Path
     recipe: Recipe

@@ -10,6 +10,7 @@ from workbench.checkpoint.source import Source
 from workbench.errors import WorkbenchError
 from workbench.files import PathLike, as_path
 from workbench.recipe.recipe import Recipe
+from workbench.rich import Rich
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named, target_of
 from workbench.targets.base import Finding, findings_by
@@ -17,7 +18,7 @@ from workbench.targets.layer_map import LayerMap
 
 
 @dataclass(frozen=True, repr=False)
-class Check:
+class Check(Rich):
     target: str
     findings: list[Finding]
     with_shapes: bool  # False: no model was at hand, so only names were checked.

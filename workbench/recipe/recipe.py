@@ -16,6 +16,7 @@ from workbench.files import PathLike, as_path, read_json_object, require_format,
 from workbench.names import is_plain, ranges
 from workbench.recipe.fitting import Fitted, fit
 from workbench.recipe.presets import PRESETS
+from workbench.rich import Rich
 from workbench.schemes.scheme import Scheme, rounding_named
 from workbench.targets import target_named, target_of
 from workbench.targets.base import require_tensor_parallel
@@ -57,7 +58,7 @@ def without_figures(provenance: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, repr=False)
-class Recipe:
+class Recipe(Rich):
     """Made by `search`, or by `Recipe.load` from a file or a preset's name."""
 
     layer_map: LayerMap

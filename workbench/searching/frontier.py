@@ -11,6 +11,7 @@ from workbench.console import progress, table
 from workbench.errors import WorkbenchError
 from workbench.files import PathLike
 from workbench.recipe.recipe import Recipe
+from workbench.rich import Rich
 from workbench.rounding.rounder import Rounder
 from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES, rounding_named
 from workbench.searching.allocator import Allocator
@@ -26,7 +27,7 @@ _PLAIN_POINTS = 6
 
 
 @dataclass(frozen=True, repr=False)
-class Frontier:
+class Frontier(Rich):
     study: optuna.Study
     _allocator: Allocator
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.console import table
 from workbench.recipe.baselines import Baseline
 from workbench.recipe.recipe import Recipe
+from workbench.rich import Rich
 from workbench.searching.allocator import Allocator
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.sizes import Size
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, repr=False)
-class SearchResult:
+class SearchResult(Rich):
     recipe: Recipe
     study: "optuna.Study | None"  # None when no trials were run.
     baselines: list[Baseline]

@@ -13,6 +13,7 @@ from workbench.checkpoint.source import Source
 from workbench.console import table
 from workbench.errors import WorkbenchError
 from workbench.files import PathLike, as_path
+from workbench.rich import Rich
 from workbench.schemes.scheme import Assignment, Scheme, rounding_named
 from workbench.sensitivity.statistics import Statistics
 from workbench.sensitivity.storage import read_fields, write_fields
@@ -28,7 +29,7 @@ TYPICAL_GAIN = {"rtn": 1.0, "weighted": 0.8, "gptq": 0.4}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sensitivity:
+class Sensitivity(Rich):
     """Made by `analyze`. Arrays have one row for each of `layers`, and NaN where nothing was scored."""
 
     layout: Layout

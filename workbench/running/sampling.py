@@ -1,5 +1,6 @@
 """The model writes its own calibration text, so that nothing is downloaded or licensed."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -32,10 +33,12 @@ def own_text(runner: Runner, tokenizer: Any, count: int, length: int, seed: int)
 
 def _complete(model: Any, tokens: torch.Tensor, chances: torch.Tensor, bar: Any) -> torch.Tensor:
     """Fill the places that hold -1. All rows move in step, so none needs padding."""
+    # Newer transformers renamed this argument.
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     memory = None
     for position in range(1, tokens.shape[1]):
-        output = model(input_ids=tokens[:, position - 1 : position], past_key_values=memory, use_cache=True)
-        memory = output.past_key_values
+        output = model(input_ids=tokens[:, position - 1 : position], use_cache=True, **{keyword: memory})
+        memory = output[keyword] if keyword in output else output.past_key_values
         cumulative = output.logits[:, -1].float().softmax(-1).cumsum(-1)
         drawn = torch.searchsorted(cumulative, chances[:, position, None] * cumulative[:, -1:])[:, 0]
         drawn = drawn.clamp_(max=cumulative.shape[1] - 1)

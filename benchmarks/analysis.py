@@ -1,0 +1,52 @@
+"""The analysis: its speed beside AutoScheme's scoring, and how well it ranks layers.
+
+Both tools score 4 and 8 bits in groups of 64, in float32, on the same 16 x 256 tokens. Our time includes
+loading the weights; AutoScheme's is its scoring step alone. Neither includes imports.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from shared import last_json, measure, parser
+
+import workbench as wb
+from workbench.checkpoint.source import Source
+from workbench.running.runner import Runner
+from workbench.running.skeleton import load_tokenizer
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("part", choices=("speed", "ranking"))
+    args = options.parse_args()
+    os.environ["WORKBENCH_DTYPE"] = "float32"
+    settings = {"text": args.data / "wiki.valid.raw", "samples": 16, "group_sizes": (64,)}
+    if args.part == "ranking":
+        audit = wb.analyze(args.model, **settings).audit(40)
+        correlation = audit["predicted_kl"].corr(audit["measured_kl"], method="spearman")
+        ratio = (audit["measured_kl"] / audit["predicted_kl"]).median()
+        print(f"{audit.to_string()}\nRank correlation {correlation:.3f}; median measured over predicted {ratio:.2f}")
+        return
+
+    analyze, source = wb.analyze, Source(args.model)
+    tokenizer = load_tokenizer(source, False)
+    Runner(source, "cpu")  # Imports the model's code, and reads no weights.
+    began = time.perf_counter()
+    sensitivity = analyze(args.model, **settings, device="cpu", cache=False)
+    ours = time.perf_counter() - began
+
+    # The peer takes text and cuts it to length. A few more words guard against a shorter second tokenization.
+    texts = [tokenizer.decode(row) + " and so on" for row in sensitivity.text["calibration"].tokens]
+    args.out.mkdir(parents=True, exist_ok=True)
+    (args.out / "windows.json").write_text(json.dumps(texts))
+    script = Path(__file__).with_name("peer_autoscheme.py")
+    peer = last_json(measure(sys.executable, script, args.model, "--windows", args.out / "windows.json").output)
+    seconds = peer["scoring_seconds"]
+    print(f"ours {ours:.1f} s, AutoScheme {seconds:.1f} s on {peer['threads']} threads: {seconds / ours:.2f} times")
+
+
+if __name__ == "__main__":
+    main()

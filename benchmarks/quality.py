@@ -1,0 +1,184 @@
+"""Size against held-out KL, with time and peak memory: ours, uniform widths and AutoRound's AutoScheme.
+
+Every entrant writes a checkpoint in its own processes, and every checkpoint is scored on the same windows.
+Finished entrants are kept under --out; delete a folder to run that one again. Name entrants to run only those.
+"""
+
+import json
+import shutil
+import sys
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from shared import Measured, domain_files, last_json, measure, parser
+
+from workbench.checkpoint.source import Source
+from workbench.console import table
+from workbench.core.written import WrittenWeights
+from workbench.evaluation.report import Interval
+from workbench.running.divergence import Reference
+from workbench.running.runner import Runner
+from workbench.running.skeleton import load_tokenizer
+from workbench.targets.sizes import Sizer
+from workbench.text.documents import read_domains
+from workbench.text.windows import cut_windows
+
+BUDGET, BUDGET_BPW, UNIFORM_4_BPW = 127_300_000, 5.31, 4.3125
+WIDE, WIDEST = "3,4,5,6,8,16", "2,3,4,5,6,8,16"
+SLOW = "autoscheme-tuned"
+# (entrant, the one that it should beat)
+PAIRS = [
+    ("ours-wide-4.31", "uniform-4-gptq"),
+    ("ours", "ours-trial-0"),
+    ("ours-wide", "ours-wide-trial-0"),
+    ("ours-wide-3.5", "ours-wide-3.5-trial-0"),
+    ("ours", SLOW),
+    ("ours-defaults", "autoscheme"),
+]
+
+
+class Entrants:
+    """Each method writes `folder/checkpoint` and returns what it measured; nothing, if it reused earlier work."""
+
+    def __init__(self, model: str, data: Path, out: Path) -> None:
+        self.model, self.text, self.out = model, data / "wiki.valid.raw", out
+
+    def all(self) -> dict[str, Callable[[Path], list[Measured]]]:
+        return {
+            "ours-defaults": self.defaults,
+            "ours": partial(self.ours, BUDGET, "4,8,16"),
+            "ours-trial-0": partial(self.ours, BUDGET, "4,8,16", trials=1, reusing="ours"),
+            "ours-wide": partial(self.ours, BUDGET, WIDE),
+            "ours-wide-trial-0": partial(self.ours, BUDGET, WIDE, trials=1, reusing="ours-wide"),
+            "ours-wide-4.31": partial(self.ours, f"{UNIFORM_4_BPW}bpw", WIDE, reusing="ours-wide"),
+            "ours-wide-3.5": partial(self.ours, "3.5bpw", WIDEST, reusing="ours-wide"),
+            "ours-wide-3.5-trial-0": partial(self.ours, "3.5bpw", WIDEST, trials=1, reusing="ours-wide"),
+            "uniform-4-gptq": partial(self.uniform, 4, "gptq"),
+            **{f"uniform-{bits}-rtn": partial(self.uniform, bits, "rtn") for bits in (4, 5, 8)},
+            "autoscheme": partial(self.peer, "4,8", "optimised"),
+            "autoscheme-wide": partial(self.peer, "3,4,5,6,8", "optimised"),
+            SLOW: partial(self.peer, "4,8", "tuned"),
+        }
+
+    def _workbench(self, cache: Path, *arguments: object) -> Measured:
+        return measure(sys.executable, "-m", "workbench", *arguments, env={"WORKBENCH_CACHE": str(cache / "cache")})
+
+    def _analysis(self) -> tuple[Path, Measured]:
+        """Run once, and counted in the time of each entrant that uses it."""
+        folder = self.out / "analysis"
+        if not (folder / "cost.json").exists():
+            options = ("--text", self.text, "--samples", 64, "--group-sizes", 64, "--out", folder / "sensitivity.npz")
+            cost = self._workbench(folder, "analyze", self.model, "--no-cache", *options)
+            (folder / "cost.json").write_text(json.dumps(cost))
+        return folder / "sensitivity.npz", Measured(*json.loads((folder / "cost.json").read_text()))
+
+    def defaults(self, folder: Path) -> list[Measured]:
+        """The demo. Its time includes the evaluation."""
+        return [self._workbench(folder, "run", self.model, "--budget", BUDGET, "--out", folder)]
+
+    def ours(
+        self, budget: object, bits: str, folder: Path, trials: int | None = None, reusing: str | None = None
+    ) -> list[Measured]:
+        (file, analysis), cache = self._analysis(), self.out / reusing if reusing else folder
+        options = ["--budget", budget, "--bits", bits, "--group-sizes", 64, "--storage", folder / "study.db"]
+        options += ["--trials", trials] if trials else []
+        search = self._workbench(cache, "search", file, *options, "--out", folder / "recipe.json")
+        options = ["--recipe", folder / "recipe.json", "--sensitivity", file, "--out", folder / "checkpoint"]
+        costs = [analysis, search, self._workbench(cache, "quantize", self.model, *options)]
+        return [] if reusing else costs
+
+    def uniform(self, bits: int, rounding: str, folder: Path) -> list[Measured]:
+        config = folder / "config.json"
+        config.write_text(json.dumps({"quant_method": "auto-round", "bits": bits, "group_size": 64}))
+        options = ["--recipe", config, "--rounding", rounding, "--out", folder / "checkpoint"]
+        if rounding == "rtn":
+            return [self._workbench(folder, "quantize", self.model, *options)]
+        self._workbench(self.out / "ours", "quantize", self.model, *options, "--sensitivity", self._analysis()[0])
+        return []
+
+    def peer(self, bits: str, rounding: str, folder: Path) -> list[Measured]:
+        text = self.text.read_text(encoding="utf-8")
+        starts = [index * (len(text) // 64) for index in range(64)]
+        (folder / "windows.json").write_text(json.dumps([text[start : start + 3000] for start in starts]))
+        options = ["--windows", folder / "windows.json", "--bits", bits, "--bpw", BUDGET_BPW, "--rounding", rounding]
+        script = Path(__file__).with_name("peer_autoscheme.py")
+        done = measure(sys.executable, script, self.model, *options, "--out", folder / "written")
+        next((folder / "written").iterdir()).rename(folder / "checkpoint")
+        return [done._replace(seconds=last_json(done.output)["seconds"])]
+
+
+class Scorer:
+    """12 evenly spaced windows of wiki.test.raw, and 6 of each other domain."""
+
+    def __init__(self, model: str, files: dict[str, Path]) -> None:
+        self._source, self._files = Source(model), files
+        self.domains = np.array([domain for domain in files for _ in range(12 if domain == "wiki" else 6)])
+
+    @cached_property
+    def _reference(self) -> Reference:
+        tokenizer, wiki = load_tokenizer(self._source, False), self._files["wiki"].read_text(encoding="utf-8")
+        starts = [index * (len(wiki) // 12) for index in range(12)]
+        rows = [tokenizer(wiki[start : start + 12 * 256]).input_ids[:256] for start in starts]
+        for path in list(self._files.values())[1:]:
+            rows += cut_windows(read_domains(path), tokenizer, 6, 256, seed=0).tokens.tolist()
+        return Reference(Runner(self._source), np.array(rows))
+
+    def score(self, checkpoint: Path) -> dict:
+        written = WrittenWeights(checkpoint, self._source.layout)
+        # By arithmetic, since the peer saves its unquantized tensors in float32 here.
+        size = Sizer(self._source.layout, written.target).size(written.assignment)
+        return {**size._asdict(), "kl": self._reference.compare(written).kl.mean(1).tolist()}
+
+
+def report(results: dict[str, dict], domains: np.ndarray) -> str:
+    names, rows = list(dict.fromkeys(domains)), []
+    for name, result in results.items():
+        kl = [np.array(result["kl"])[domains == domain].mean() for domain in names]
+        cost = ["", "", ""]
+        if "seconds" in result:
+            cost = [f"{result['seconds']:.0f}", result["threads"], f"{result['peak_bytes'] / 1e9:.2f}"]
+        figures = (f"{value:.4f}" for value in (*kl, np.mean(kl)))
+        rows.append((name, f"{result['bytes'] / 1e6:.2f}", f"{result['bpw']:.3f}", *figures, *cost))
+    gains = []
+    for name, other in (pair for pair in PAIRS if set(pair) <= results.keys()):
+        gain = np.array(results[other]["kl"]) - results[name]["kl"]
+        intervals = (Interval.of(part) for part in (gain[domains == "wiki"], gain))
+        gains.append((name, other, *("{:+.4f} [{:+.4f}, {:+.4f}]".format(*interval) for interval in intervals)))
+    return "\n\n".join(
+        [
+            table(("entrant", "MB", "bits", *names, "mean", "seconds", "threads", "peak GB"), rows),
+            table(("entrant", "over", "gain in KL on wiki [95%, paired]", "on all windows"), gains),
+        ]
+    )
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("entrants", nargs="*", help=f"default: all but {SLOW}, which takes half an hour")
+    options.add_argument("--no-score", action="store_true", help="only write the checkpoints")
+    args = options.parse_args()
+    out = args.out / "quality"
+    entrants, results = Entrants(args.model, args.data, out).all(), {}
+    scorer = Scorer(args.model, domain_files(args.data, out))
+    for name, write in entrants.items():
+        saved = out / name / "result.json"
+        if not saved.exists() and (name in args.entrants or (not args.entrants and name != SLOW)):
+            shutil.rmtree(saved.parent, ignore_errors=True)
+            saved.parent.mkdir()
+            result = {"threads": torch.get_num_threads()}
+            if costs := write(saved.parent):
+                result |= {"seconds": sum(c.seconds for c in costs), "peak_bytes": max(c.peak_bytes for c in costs)}
+            saved.write_text(json.dumps(result))
+        if saved.exists() and not args.no_score:
+            results[name] = json.loads(saved.read_text())
+            if "kl" not in results[name]:
+                results[name] |= scorer.score(saved.parent / "checkpoint")
+                saved.write_text(json.dumps(results[name]))
+    print(report(results, scorer.domains))
+
+
+if __name__ == "__main__":
+    main()

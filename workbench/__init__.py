@@ -15,16 +15,21 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "check": "recipe.checking",
     "run": "pipeline",
+    "explore": "display.explorer.explorer",
+    "model_card": "display.card.writing",
     "Sensitivity": "sensitivity.table",
     "Recipe": "recipe.recipe",
     "Report": "evaluation.report",
     "WorkbenchError": "errors",
     "WorkbenchWarning": "errors",
 }
-__all__ = list(_HOMES)
+_MODULES = {"plots": "display.plots"}
+__all__ = [*_HOMES, *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"workbench.{_MODULES[name]}")
     if name not in _HOMES:
         raise AttributeError(f"module 'workbench' has no attribute {name!r}")
     return getattr(import_module(f"workbench.{_HOMES[name]}"), name)

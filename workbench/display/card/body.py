@@ -1,0 +1,140 @@
+"""The card's words and pictures."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from importlib.metadata import version
+
+from matplotlib.axes import Axes
+
+from workbench.console import size_text
+from workbench.display import plots, tables
+from workbench.display.card import markdown, usage
+from workbench.display.card.markdown import text
+from workbench.display.figures import placed
+from workbench.display.grid import Grid
+from workbench.display.plots.canvas import png
+from workbench.display.plots.charts import domains_height
+from workbench.display.plots.frontiers import HEIGHT
+from workbench.display.plots.maps import map_height
+from workbench.display.wording import counted, nats
+from workbench.evaluation.report import CHECKPOINT, Report
+from workbench.names import brief
+from workbench.recipe.baselines import RULE_OF_THUMB
+from workbench.schemes.scheme import FULL, Assignment, Scheme
+from workbench.targets import target_named
+
+PICTURE_FOLDER = "workbench_card"
+FRONTIER, DOMAINS, WIDTHS = (f"{PICTURE_FOLDER}/{name}.png" for name in ("frontier", "domains", "widths"))
+
+_ROUNDINGS = {
+    "rtn": "`rtn`: each weight goes to the nearest point of its grid, without data",
+    "weighted": "`weighted`: each group's scale is searched under the measured importance of its inputs",
+    "gptq": "`gptq`: rounding errors are fed forward to the weights not yet rounded, under measured statistics",
+}
+
+
+def pictures(report: Report) -> dict[str, bytes]:
+    """On their own white ground, so that they read on a light or a dark page."""
+
+    def picture(plot: Callable[..., Axes], height: float) -> bytes:
+        return png(lambda figure: plot(report, ax=figure.subplots(), theme="light"), height)
+
+    rows = len(Grid.of_recipes(report.layout, placed(report).assignment).roles)
+    found = {WIDTHS: picture(plots.bit_map, map_height(rows))}
+    if len(report.results) > 1:
+        found[FRONTIER] = picture(plots.frontier, HEIGHT)
+    if len(set(report.domains)) > 1:
+        found[DOMAINS] = picture(plots.kl_by_domain, domains_height(report))
+    return found
+
+
+def body(report: Report, base_model: str | None, repo_id: str | None, about_source: list[str]) -> str:
+    assignment, recipe = placed(report).assignment, report.recipe
+    source, ours = report.rows()[:2]
+    name = base_model or report.model
+    link = f"[{text(name)}](https://huggingface.co/{base_model})" if base_model else text(name)
+    made_here = "model" in recipe.provenance  # Else another tool wrote the checkpoint, and we only measured it.
+    parts = [
+        f"# {text(name.rpartition('/')[2])} at {ours['bpw']:.2f} bits a weight",
+        f"A quantization of {link} in the {recipe.target} format: **{size_text(ours['bytes'])}**, "
+        f"{ours['bytes'] / source['bytes']:.0%} of the 16-bit size. On held-out text its KL divergence from the source "
+        f"is **{nats(ours['kl'])}** nats a token, and it picks the same next token {ours['top1']:.1%} of the time.",
+        text(tables.verdict(report)),
+        "## Size and quality",
+        *_quality(report),
+        "## Use",
+        *usage.loading(report, repo_id),
+        *map(text, target_named(recipe.target).advice(set(assignment.values()), report.layout)),
+        "## Method",
+        _method(report) if made_here else "Another tool wrote this checkpoint. Its config gives these widths.",
+        f"![The width of each layer, by role and block]({WIDTHS})",
+        markdown.table(_schemes(report, assignment)),
+        *(["## Reproduce", *usage.reproducing(recipe, name)] if made_here else []),
+        "## Source and licence",
+        " ".join(about_source),
+        f"Measured with mixed-precision-workbench {version('mixed-precision-workbench')}.",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _quality(report: Report) -> list[str]:
+    parts = [
+        markdown.table(tables.quality_table(report), bold=CHECKPOINT),
+        f"Measured on {len(report.domains)} windows of {report.seq_len} held-out tokens of {text(report.text)}. "
+        "KL is in nats a token, and lower is closer to the source. Sizes are of the safetensors files. Bits a weight "
+        "are over the quantizable layers, with scales and zero points.",
+    ]
+    if len(report.results) > 1:
+        words = f"The baselines use the same `{report.recipe.rounding}` rounding, so only the choice of widths differs."
+        if any(result.name == RULE_OF_THUMB for result in report.results):
+            words += " The rule-of-thumb mix widens layers in the order that llama.cpp's and mlx-lm's mixes favour."
+        parts += [f"![Size against KL, for this checkpoint and its baselines]({FRONTIER})", words]
+        parts.append(markdown.table(tables.gain_table(report)))
+    if len(set(report.domains)) > 1:
+        parts.append(f"![KL by kind of text]({DOMAINS})")
+        parts.append(markdown.table(tables.domain_table(report)))
+    if (tasks := tables.task_table(report)).rows:
+        parts += ["Task scores, from lm-eval:", markdown.table(tasks, words=2)]
+    else:
+        parts.append("No task was scored. KL shows how closely this model follows its source, not how good either is.")
+    return parts
+
+
+def _method(report: Report) -> str:
+    recipe, facts = report.recipe, report.recipe.provenance
+    if "budget_bytes" in facts:
+        widths = (
+            "each layer's cost in KL was predicted from one forward and backward pass, and an exact knapsack spent "
+            f"{facts['budget_bytes']:,} bytes on widths of {text(', '.join(map(str, facts.get('bits', ()))))} bits."
+        )
+        if trials := facts.get("trials"):
+            widths += f" Optuna then measured {counted(trials, 'recipe')} on validation text."
+        if (winner := facts.get("winning_trial")) is not None:
+            widths += f" Trial {text(winner)} won." if winner else " None beat the knapsack's own."
+        if "searched_on" in facts:
+            widths += f" The search was made on {text(facts['searched_on'])}, and replayed on this model."
+    else:
+        widths = f"the preset {text(facts['preset'])}." if "preset" in facts else "given by a recipe, without a search."
+    lines = [f"- **Widths:** {widths}"]
+    for bits in sorted(set(facts.get("pins", {}).values())):
+        pinned = brief((name for name, own in facts["pins"].items() if own == bits), 12)
+        lines.append(f"- **Pinned at {text(bits)} bits:** {text(pinned)}.")
+    lines.append(f"- **Rounding:** {_ROUNDINGS[recipe.rounding]}.")
+    calibration = facts.get("calibration")
+    if isinstance(calibration, Mapping):
+        origin = "text that the model wrote itself" if calibration["text"] == "own" else ", ".join(calibration["text"])
+        counts = f"{calibration['samples']} windows of {calibration['seq_len']} tokens"
+        lines.append(f"- **Calibration:** {text(counts)} of {text(origin)}, seed {text(calibration['seed'])}.")
+    else:
+        lines.append("- **Calibration:** none.")
+    return "\n".join(lines)
+
+
+def _schemes(report: Report, assignment: Assignment) -> tables.Table:
+    layers, weights = Counter[Scheme](), Counter[Scheme]()
+    for layer in report.layout.layers:
+        scheme = assignment.get(layer.name, FULL)
+        layers[scheme] += 1
+        weights[scheme] += layer.weights
+    rows = [(s.label, f"{layers[s]:,}", f"{weights[s] / weights.total():.1%}") for s in sorted(layers)]
+    return tables.Table(("scheme (g: group size)", "layers", "share of weights"), rows)

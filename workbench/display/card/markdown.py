@@ -1,0 +1,29 @@
+"""Markdown in which users' text stays text."""
+
+import re
+
+from workbench.display.tables import Table
+
+
+def text(value: object) -> str:
+    """Character references, since not every renderer heeds a backslash before `$` or `<`."""
+    line = " ".join(str(value).split())
+    # An underscore inside a word, as in q_proj, is no emphasis.
+    return re.sub(r"[\\`*\[\]<>&|$~#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", lambda found: f"&#{ord(found[0])};", line)
+
+
+def code(source: str, language: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", source))])
+    return f"{fence}{language}\n{source}\n{fence}"
+
+
+def table(found: Table, bold: str | None = None, words: int = 1) -> str:
+    """The first `words` columns are set left. The row that begins with `bold` stands out."""
+
+    def cell(value: str) -> str:
+        # Our own intervals keep their brackets, so that the file reads well as plain text.
+        return value if re.fullmatch(r"[\w .%+-]+ \[[\w .,%+-]+\]", value) and "_" not in value else text(value)
+
+    lines = [[cell(name) for name in found.header], [":--" if i < words else "--:" for i in range(len(found.header))]]
+    lines += [[f"**{cell(value)}**" if row[0] == bold else cell(value) for value in row] for row in found.rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

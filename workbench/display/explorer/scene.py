@@ -1,0 +1,134 @@
+"""What board.js draws, as JSON. All figures and sentences are made here, and the script only places them."""
+
+from typing import Any
+
+import numpy as np
+
+from workbench.checkpoint.layout import Layer
+from workbench.console import size_text
+from workbench.display import palette
+from workbench.display.explorer import reasons
+from workbench.display.explorer.plan import Plan, Problem
+from workbench.display.figures import Point, chosen_point, visible
+from workbench.display.grid import Cell
+from workbench.display.wording import counted, nats, size_unit, with_error
+from workbench.schemes.scheme import Scheme
+
+_MOVES_SHOWN = 60
+
+
+def catalogue(problem: Problem) -> dict[str, Any]:
+    """The part that a move of the slider leaves alone."""
+    allocator, space, grid = problem.allocator, problem.space, problem.grid
+    sensitivity, shares = allocator.sensitivity, allocator.sensitivity.statistics.fold_shares
+    offers = [
+        {a.space.decisions[i].schemes[o]: int(a.space.decisions[i].sizes[o]) for a, i, o in problem.offers(number)}
+        for number in range(len(space.decisions))
+    ]
+    schemes = sorted({scheme for offered in offers for scheme in offered})
+    folds = {scheme: grid.fold_kl(sensitivity, scheme, allocator.rounding) for scheme in schemes}
+    kl = {scheme: (table @ shares).tolist() for scheme, table in folds.items()}
+    errors = {scheme: sensitivity.standard_error(table).tolist() for scheme, table in folds.items()}
+    heat = grid.kl(sensitivity, sensitivity.headline_scheme, allocator.rounding)
+
+    cells = []
+    for i, (cell, fill) in enumerate(zip(grid.cells, palette.heat_colours(heat), strict=True)):
+        number = problem.owners[cell.layers[0].name]
+        members, options = space.decisions[number].layers, []
+        for scheme, whole in offers[number].items():
+            size = whole if len(members) == len(cell.layers) else space.sizer.bytes(cell.layers, scheme)
+            options.append((schemes.index(scheme), size_text(size), with_error(kl[scheme][i], errors[scheme][i])))
+        place = {"row": cell.row, "block": cell.block, "decision": number, "experts": cell.experts}
+        about = {"name": cell.name, "layer": cell.layers[0].name, "shape": _shape(cell, members)}
+        cells.append(place | about | {"heat": (fill, palette.ink_on(fill)), "options": options})
+
+    low, high = palette.heat_range(heat)
+    scale_label = f"Predicted KL at {sensitivity.headline_scheme.label}, nats:"
+    unit, factor = size_unit(problem.reach[1])
+    return {
+        "roles": grid.roles,
+        "blocks": grid.blocks,
+        "cells": cells,
+        "schemes": [_scheme(scheme) for scheme in schemes],
+        "pinned": [decision.pinned for decision in space.decisions],
+        "heat": {"colours": palette.HEAT, "low": nats(low), "high": nats(high), "label": scale_label},
+        "unit": {"name": unit, "bytes": factor},
+        "uniform": [point._asdict() for point in problem.uniform],
+    }
+
+
+def scene(plan: Plan, schemes: list[dict[str, Any]], selected: str | None, measured: list[Point]) -> dict[str, Any]:
+    """`schemes` are the catalogue's, and `selected` is a layer's name."""
+    problem, price = plan.problem, reasons.price(plan)
+    numbers = {scheme["label"]: i for i, scheme in enumerate(schemes)}
+    labels = {scheme: numbers[scheme.label] for scheme in {plan.scheme(i) for i in range(len(plan.choice))}}
+    moved = {move.module: int(np.sign(move.bytes)) for move in price.moves if not move.pinned}
+    current = chosen_point(problem.allocator, plan.choice)
+    header, rows = price.table
+    shown = rows[:_MOVES_SHOWN]
+    pins = {"summary": price.summary, "header": header, "rows": shown, "more": len(rows) - len(shown)}
+    return {
+        "chosen": [labels[plan.scheme(i)] for i in range(len(plan.choice))],
+        "moved": [moved.get(decision.name, 0) for decision in problem.space.decisions],
+        "current": current._asdict(),
+        "curve": [(p.bytes, p.kl) for p in visible(problem.curve, [current, *problem.uniform])],
+        "measured": [point._asdict() for point in measured if point.kl > 0 and np.isfinite(point.high)],
+        "price": pins if problem.space.rules.pins else None,
+        "why": _why(plan, problem.space.layout.by_name[selected]) if selected and selected in problem.owners else None,
+    }
+
+
+def _scheme(scheme: Scheme) -> dict[str, Any]:
+    fill = palette.width_colour(scheme.bits)
+    return {"label": scheme.label, "bits": scheme.bits, "colours": (fill, palette.ink_on(fill))}
+
+
+def _shape(cell: Cell, members: list[Layer]) -> str:
+    first = cell.layers[0]
+    if cell.experts:
+        shapes = dict.fromkeys(f"{layer.rows} × {layer.columns}" for layer in cell.layers)  # noqa: RUF001
+        return f"{counted(cell.experts, 'expert')}, {len(cell.layers):,} layers of {' and '.join(shapes)}"
+    partners = ", ".join(layer.role for layer in members if layer not in cell.layers)
+    return f"{first.rows} × {first.columns}" + (f", fused with {partners}" if partners else "")  # noqa: RUF001
+
+
+def _why(plan: Plan, layer: Layer) -> dict[str, Any]:
+    number = plan.problem.owners[layer.name]
+    found, decision = reasons.why(plan, number), plan.problem.space.decisions[number]
+    header, rows = found.table
+    return {
+        "decision": number,
+        "layer": layer.name,
+        "title": found.title,
+        "reason": found.reason,
+        "header": header,
+        "rows": rows,
+        "chosen": [option.scheme for option in found.options].index(found.scheme),
+        "widths": sorted({option.scheme.bits for option in found.options}),
+        "pin": found.scheme.bits if decision.pinned else None,
+        "experts": _experts(plan, decision.layers) if layer.container else None,
+    }
+
+
+def _experts(plan: Plan, layers: list[Layer]) -> dict[str, Any]:
+    """A folded cell, opened: each expert's KL by projection, and the tokens that reached it."""
+    allocator = plan.problem.allocator
+    sensitivity, scheme = allocator.sensitivity, allocator.sensitivity.headline_scheme
+    layers = [layer for layer in layers if layer.name in sensitivity.index]
+    folds = sensitivity.fold_kl(scheme, allocator.rounding)[[sensitivity.index[layer.name] for layer in layers]]
+    kl, errors = folds @ sensitivity.statistics.fold_shares, sensitivity.standard_error(folds)
+    roles, coverage = list(dict.fromkeys(layer.role for layer in layers)), sensitivity.statistics.coverage
+    tokens = {layer.expert or 0: coverage[layer.name] for layer in layers}
+    columns = {expert: column for column, expert in enumerate(tokens)}
+    cells = [
+        (roles.index(layer.role), columns[layer.expert or 0], fill, layer.name, with_error(value, error))
+        for layer, fill, value, error in zip(layers, palette.heat_colours(kl), kl, errors, strict=True)
+    ]
+    counts = list(tokens.values())
+    caption = f"Predicted KL of each expert at {scheme.label}, from {nats(kl.min())} (pale) to {nats(kl.max())} nats "
+    caption += f"(dark). Bars: calibration tokens, from {min(counts):,} to {max(counts):,}."
+    if unreached := counts.count(0):
+        caption += f" No token reached {counted(unreached, 'expert')}, whose scores are estimates."
+    names = [role.removeprefix("expert_") for role in roles]
+    title = f"Inside {layers[0].container}"
+    return {"title": title, "roles": names, "cells": cells, "ids": list(tokens), "tokens": counts, "caption": caption}

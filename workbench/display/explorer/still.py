@@ -1,0 +1,57 @@
+"""The picture that stands in for the explorer in a saved notebook."""
+
+import base64
+import copy
+import threading
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from IPython.display import DisplayHandle
+
+if TYPE_CHECKING:
+    from workbench.display.explorer.explorer import Explorer
+
+_QUIET_SECONDS = 2.0  # Drawing is slower than solving, so it waits until the user pauses.
+
+
+class Still:
+    def __init__(self, explorer: "Explorer") -> None:
+        self._explorer, self._drawn = explorer, explorer._plan
+        self._handle: DisplayHandle | None = None
+        self._timer: threading.Timer | None = None
+
+    def display(self) -> None:
+        self._handle = self._handle or DisplayHandle()
+        self._handle.display(**self._output())
+
+    def refresh_soon(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._handle and self._drawn is not self._explorer._plan:
+            self._timer = threading.Timer(_QUIET_SECONDS, self._refresh)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _refresh(self) -> None:
+        with suppress(RuntimeError):  # The kernel is shutting down.
+            if self._handle:
+                self._handle.update(**self._output())
+
+    def _output(self) -> dict[str, Any]:
+        from matplotlib.figure import Figure
+
+        from workbench.display import plots
+        from workbench.display.plots.canvas import png
+        from workbench.display.plots.maps import map_height
+
+        frozen = copy.copy(self._explorer)  # The user may move on while this is drawn.
+        heights = [map_height(len(frozen._plan.problem.grid.roles)), 3.0]
+
+        def draw(figure: Figure) -> None:
+            above, below = figure.subplots(2, height_ratios=heights)
+            plots.bit_map(frozen, ax=above, theme="light")
+            plots.frontier(frozen, ax=below, theme="light")
+
+        data = {"image/png": base64.b64encode(png(draw, sum(heights), dpi=100)).decode(), "text/plain": repr(frozen)}
+        self._drawn = frozen._plan
+        return {"obj": data, "raw": True}

@@ -1,0 +1,330 @@
+"""ipywidgets controls around the board. They hold no state: each calls the explorer, and `refresh` reads it back."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import anywidget
+import ipywidgets as w
+import traitlets
+from IPython.display import display
+
+from workbench.console import size_text
+from workbench.display import markup
+from workbench.display.explorer import scene
+from workbench.display.explorer.plan import Plan, Problem
+from workbench.display.explorer.still import Still
+from workbench.display.figures import Point
+from workbench.display.wording import nats, size_unit
+from workbench.errors import WorkbenchError
+from workbench.files import as_path
+from workbench.schemes.scheme import ROUNDINGS
+from workbench.searching.search import DEFAULT_TRIALS
+from workbench.targets import TARGETS
+
+if TYPE_CHECKING:
+    from workbench.display.explorer.explorer import Explorer
+
+_DRAG_SECONDS = 0.6  # Slider moves closer together than this are one drag, and one step to undo.
+_NEXT, _EXPLAIN = "next", "explain"
+
+
+class Board(anywidget.AnyWidget):
+    """The heat map, the frontier and their panels."""
+
+    _esm = Path(__file__).with_name("board.js").read_text(encoding="utf-8")
+    _css = Path(__file__).with_name("board.css").read_text(encoding="utf-8")
+    catalogue = traitlets.Dict().tag(sync=True)
+    scene = traitlets.Dict().tag(sync=True)
+
+
+class View:
+    def __init__(self, explorer: "Explorer") -> None:
+        self._explorer, self._still = explorer, Still(explorer)
+        self._shown: Problem | None = None
+        self._measured: dict[tuple[str, str, int], Point] = {}
+        self._written: set[Path] = set()
+        self._dragged: tuple[float, Plan | None] = (0.0, None)
+        self._refreshing, self._lock = False, threading.RLock()
+        self._refining = False
+        self.job: threading.Thread | None = None
+
+        self.header, self.status = w.HTML(), w.HTML()
+        self.board = Board()
+        self.board.on_msg(lambda _, event, __: self._attempt(lambda: self._on_board(event)))
+        self.box = _classed(w.VBox([self.header, *self._controls(), self.board, *self._actions()]), "wb-explorer")
+        explorer._listeners.append(self.refresh)
+        self.refresh()
+
+    def display(self) -> None:
+        """Two outputs. The live one hides the picture, which is what remains without a kernel."""
+        bundle = self.box._repr_mimebundle_() | {"text/plain": "The explorer. Run this cell in Jupyter to use it."}
+        self.box.add_class("wb-has-still")
+        display(bundle, raw=True)
+        self._still.display()
+
+    def _controls(self) -> list[w.Widget]:
+        explorer = self._explorer
+        self.budget = _classed(w.FloatSlider(description="Budget"), "wb-budget")
+        self.bpw = w.FloatText(step=0.05, layout={"width": "76px"})
+        self.target = _picker("Target", list(TARGETS))
+        self.rounding = _picker("Rounding", ROUNDINGS)
+        self.widths, self.groups = _classed(w.HBox(), "wb-toggles"), _classed(w.HBox(), "wb-toggles")
+        self.colour = _picker("Colour by", ("bits", "sensitivity"))
+        self.brush = _picker("A click", ())
+        self.undo = self._button("Undo", explorer.undo)
+        self.reset = self._button("Reset", explorer.reset)
+        self._follow(self.budget, self._on_slider)
+        self._follow(self.bpw, lambda value: explorer.set_budget(f"{value}bpw"))
+        self._follow(self.target, lambda name: explorer.set_menu(target=name))
+        self._follow(self.rounding, lambda name: explorer.set_menu(rounding=name))
+        self._follow(self.colour, explorer.colour_by)
+        self._follow(self.brush, lambda _: self.refresh())
+        return [
+            _row(self.budget, self.bpw, _classed(w.Label("bits a weight"), "wb-unit")),
+            _row(self.target, self.rounding, w.Label("Widths"), self.widths, w.Label("Groups"), self.groups),
+            _row(self.colour, self.brush, _classed(w.Box(), "wb-spacer"), self.undo, self.reset),
+        ]
+
+    def _actions(self) -> list[w.Widget]:
+        explorer = self._explorer
+        self.trials = w.BoundedIntText(DEFAULT_TRIALS, min=1, max=10_000, layout={"width": "60px"})
+        self.refine = self._button("Refine with Optuna", self._on_refine)
+        self.stop = self._button("Stop", explorer.stop)
+        self.measure = self._button("Measure KL", lambda: self._start(explorer.measure))
+        self.folder = w.Text("out/explored", description="Folder", style={"description_width": "auto"})
+        self.folder.layout.width = "190px"
+        self.save = self._button("Save recipe", lambda: self._write(explorer.save, "recipe.json"))
+        self.export = self._button(
+            "Export config", lambda: self._write(explorer.export, f"{self.target.value}-config.json")
+        )
+        self.quantize = self._button("Write checkpoint", self._on_quantize)
+        self.progress = _classed(w.FloatProgress(max=1.0, layout={"width": "140px"}), "wb-progress")
+        running = (self.refine, self.trials, _classed(w.Label("trials"), "wb-unit"), self.stop, self.measure)
+        writing = _row(self.folder, self.save, self.export, self.quantize)
+        actions = _classed(_row(*running, _classed(w.Box(), "wb-spacer"), writing), "wb-actions")
+        return [actions, _classed(w.HBox([self.progress, self.status]), "wb-status")]
+
+    # From the controls to the explorer
+
+    def _attempt(self, action: Callable[[], object]) -> None:
+        explorer = self._explorer
+        explorer._reporting.quietly = True
+        try:
+            action()
+        except (WorkbenchError, OSError) as error:
+            if not explorer._busy.locked():
+                explorer._message = explorer._message._replace(text=str(error), kind="error")
+            self.refresh()
+        finally:
+            explorer._reporting.quietly = False
+
+    def _follow(self, control: w.Widget, action: Callable[[Any], object]) -> None:
+        def changed(change: Any) -> None:
+            with self._lock:
+                by_user = not self._refreshing
+            if by_user:
+                self._attempt(lambda: action(change.new))
+
+        control.observe(changed, "value")
+
+    def _button(self, label: str, action: Callable[[], object]) -> w.Button:
+        button = w.Button(description=label, layout={"width": "auto"})
+        button.on_click(lambda _: self._attempt(action))
+        return button
+
+    def _on_slider(self, value: float) -> None:
+        explorer, (low, high) = self._explorer, self._explorer._plan.problem.reach
+        if abs(value * size_unit(high)[1] - explorer.budget) < 1:
+            return
+        then, reached = self._dragged
+        continuing = time.monotonic() - then < _DRAG_SECONDS and reached is explorer._plan
+        explorer.set_budget(min(max(round(value * size_unit(high)[1]), low), high))
+        if continuing:
+            explorer._history.pop()
+        self._dragged = time.monotonic(), explorer._plan
+
+    def _on_board(self, event: dict[str, Any]) -> None:
+        explorer, kind = self._explorer, event["kind"]
+        if kind == "budget":
+            explorer.set_budget(int(event["bytes"]))
+        elif kind == "pin":
+            explorer.pin(event["layer"], event["bits"])
+        elif kind == "unpin":
+            explorer.unpin(event["layer"])
+        elif kind == "explain" or self.brush.value == _EXPLAIN or self._is_folded(event["layer"]):
+            explorer.why(event["layer"])
+        else:
+            self._on_cell(event["layer"])
+
+    def _is_folded(self, layer: str) -> bool:
+        """The first click on a block's experts opens them, and only the next pins."""
+        problem, selected = self._explorer._plan.problem, self._explorer._selected
+        is_open = problem.owners.get(selected or "") == problem.owners.get(layer)
+        return bool(problem.space.layout.by_name[layer].container) and not is_open
+
+    def _on_cell(self, layer: str) -> None:
+        explorer, plan = self._explorer, self._explorer._plan
+        number, bits = plan.problem.numbers_of(layer)[0], self.brush.value
+        now = plan.scheme(number).bits
+        if plan.problem.space.decisions[number].pinned and bits in (_NEXT, now):
+            explorer._selected = layer
+            explorer.unpin(layer)
+            return
+        if bits == _NEXT:
+            widths = {a.space.decisions[i].schemes[o].bits for a, i, o in plan.problem.offers(number)}
+            bits = min((width for width in widths if width > now), default=min(widths))
+        explorer.pin(layer, bits)
+
+    def _on_refine(self) -> None:
+        self._start(lambda: self._explorer.refine(self.trials.value), stoppable=True)
+
+    def _on_quantize(self) -> None:
+        out = self._path("checkpoint")
+        self._start(lambda: self._explorer.quantize(out))
+
+    def _start(self, action: Callable[[], object], stoppable: bool = False) -> None:
+        """In a thread, so that the kernel stays free to hear Stop."""
+        if self.job and self.job.is_alive():
+            return
+
+        def run() -> None:
+            with suppress(Exception):  # The widget shows it, and a thread has no cell to raise in.
+                self._attempt(action)
+
+        self._refining = stoppable
+        self.job = threading.Thread(target=run, daemon=True)
+        self.job.start()
+
+    def _path(self, name: str) -> Path:
+        self._explorer._say("")  # So that a refusal is shown beside the buttons.
+        return as_path(self.folder.value.strip() or ".") / name
+
+    def _write(self, action: Callable[[Path], Path], name: str) -> None:
+        """A button is pressed more lightly than a line is typed, so it replaces only what it wrote itself."""
+        path = self._path(name)
+        if path.exists() and path.resolve() not in self._written:
+            raise WorkbenchError(f"{path} already exists. Choose another folder, or move that file.")
+        self._written.add(action(path).resolve())
+
+    # From the explorer to the controls
+
+    def refresh(self) -> None:
+        explorer = self._explorer
+        with self._lock:
+            plan, self._refreshing = explorer._plan, True
+            try:
+                with self.board.hold_sync():
+                    if plan.problem is not self._shown:
+                        self._show_problem(plan.problem)
+                    self._show_plan(plan)
+                self._show_controls(plan)
+            finally:
+                self._refreshing = False
+        self._still.refresh_soon()
+
+    def _show_problem(self, problem: Problem) -> None:
+        self._shown, space = problem, problem.space
+        self.board.catalogue = scene.catalogue(problem)
+        unit, factor = size_unit(problem.reach[1])
+        low, high = (size / factor for size in problem.reach)
+        digits = max(0, 3 - math.floor(math.log10(max(high - low, high / 100))))
+        with self.budget.hold_trait_notifications():
+            self.budget.min = math.floor(low * 10**digits) / 10**digits
+            self.budget.max = math.ceil(high * 10**digits) / 10**digits
+        self.budget.step, self.budget.readout_format = 10**-digits, f".{digits}f"
+        self.budget.description = f"Budget, {unit}"
+        self._toggles(self.widths, (*space.target.widths, 16), "bits")
+        self._toggles(self.groups, space.target.group_sizes, "group_sizes")
+        brushes = [("pins at the next width", _NEXT), *((f"pins at {bits} bits", bits) for bits in space.bits)]
+        brush, self.brush.options = self.brush.value, [*brushes, ("only explains", _EXPLAIN)]
+        self.brush.value = brush if brush in (*space.bits, _EXPLAIN) else _NEXT
+
+    def _toggles(self, box: w.HBox, values: Sequence[int], setting: str) -> None:
+        names = ["row" if value == -1 else str(value) for value in values]
+        if names == [toggle.description for toggle in box.children]:
+            return
+
+        def changed(_: bool) -> None:
+            chosen: Any = [value for value, toggle in zip(values, box.children, strict=True) if toggle.value]
+            self._explorer.set_menu(**{setting: chosen})
+
+        for toggle in box.children:
+            toggle.close()
+        box.children = [w.ToggleButton(description=name, layout={"width": "auto"}) for name in names]
+        for toggle in box.children:
+            self._follow(toggle, changed)
+
+    def _show_plan(self, plan: Plan) -> None:
+        explorer, space, message = self._explorer, plan.problem.space, self._explorer._message
+        kind = space.target.name, plan.problem.allocator.rounding
+        numbers = [(size_text(plan.size.bytes), "size"), (f"{plan.size.bpw:.2f}", "bits a weight")]
+        numbers.append((nats(plan.predicted_kl), "predicted KL, nats a token"))
+        if (kl := plan.measured_kl) is not None:
+            numbers.append((nats(kl), "measured KL"))
+            self._measured[*kind, plan.size.bytes] = Point("measured", plan.size.bytes, *(plan.measured or [kl] * 3))
+        self.header.value = markup.page(space.layout.name, markup.figures(*numbers))
+
+        measured = [point for key, point in self._measured.items() if key[:2] == kind]
+        schemes = {plan.scheme(number) for number in range(len(plan.choice))}
+        self.board.scene = scene.scene(plan, self.board.catalogue["schemes"], explorer._selected, measured) | {
+            "colour": explorer._colour,
+            "hint": self._hint(),
+            "busy": message.kind == "busy",
+            "message": message._asdict() if message.place == "map" else None,
+            "notes": space.notes + space.target.advice(schemes, space.layout),
+        }
+
+    def _hint(self) -> str:
+        if self.brush.value == _EXPLAIN:
+            return "Click a cell to see why it has its width."
+        return "Click a cell to pin it, and again to release it. Shift-click only explains."
+
+    def _show_controls(self, plan: Plan) -> None:
+        explorer, space, message = self._explorer, plan.problem.space, self._explorer._message
+        # On a step: the browser would snap any other value to one, and send that back as if the user had moved it.
+        digits = round(-math.log10(self.budget.step))
+        budget = round(plan.budget / size_unit(plan.problem.reach[1])[1], digits)
+        if round(self.budget.value, digits) != budget:
+            self.budget.value = budget
+        self.bpw.value = round(plan.size.bpw + 8 * (plan.budget - plan.size.bytes) / max(space.weights, 1), 2)
+        self.target.value, self.rounding.value = space.target.name, plan.problem.allocator.rounding
+        self.colour.value = explorer._colour
+        _tick(self.widths.children, (*space.target.widths, 16), space.bits)
+        offered = {scheme.group_size for scheme in space.target.menu(space.bits, space.rules.group_sizes)}
+        _tick(self.groups.children, space.target.group_sizes, offered | set(space.rules.group_sizes))
+
+        busy = message.kind == "busy"
+        settings = (self.budget, self.bpw, self.target, self.rounding, *self.widths.children, *self.groups.children)
+        for control in (*settings, self.trials, self.refine, self.measure, self.save, self.export, self.quantize):
+            control.disabled = busy
+        self.undo.disabled, self.reset.disabled = busy or not explorer._history, busy or plan is explorer._first
+        self.stop.disabled = not (busy and self._refining)
+        self.progress.layout.display = None if busy else "none"
+        self.progress.value = message.progress or 0.0
+        (self.progress.add_class if message.progress is None else self.progress.remove_class)("wb-unknown")
+        shown = message.text if message.place == "actions" else ""
+        self.status.value = markup.tag("div", shown, class_=f"wb-message wb-{message.kind}") if shown else ""
+
+
+def _tick(toggles: Iterable[w.ToggleButton], values: Iterable[int], chosen: Iterable[int]) -> None:
+    for toggle, value in zip(toggles, values, strict=True):
+        toggle.value = value in chosen
+
+
+def _picker(description: str, options: Sequence[Any]) -> w.Dropdown:
+    style, layout = {"description_width": "auto"}, {"width": "auto"}
+    return w.Dropdown(description=description, options=options, style=style, layout=layout)
+
+
+def _row(*children: w.Widget) -> w.HBox:
+    return _classed(w.HBox(children), "wb-row")
+
+
+def _classed(widget: Any, name: str) -> Any:
+    widget.add_class(name)
+    return widget

@@ -1,0 +1,99 @@
+"""The explorer's slow actions: those that run the model."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from workbench.display.explorer.plan import Plan, Problem
+from workbench.errors import WorkbenchError, WorkbenchWarning
+from workbench.evaluation.report import Interval
+from workbench.files import PathLike, digest
+from workbench.searching.search import search
+from workbench.sensitivity.table import Sensitivity
+
+# Told what is happening, and how far along it is from 0 to 1 (None: unknown).
+Tell = Callable[[str, float | None], None]
+
+
+class Worker:
+    def __init__(self, model: PathLike | None, device: str, seed: int, trust_remote_code: bool) -> None:
+        self.model, self.device, self._seed, self._trust_remote_code = model, device, seed, trust_remote_code
+        self.stopping = threading.Event()
+        self._storage: Any = None
+        # For each problem, the costs that its trials were solved on, and how many trials it has.
+        self._studies: dict[str, tuple[Sensitivity, int]] = {}
+
+    def refine(self, plan: Plan, trials: int, tell: Tell) -> Plan:
+        """Add `trials` to the study of this budget, menu and pins."""
+        import optuna
+
+        if trials < 1:
+            raise WorkbenchError(f"The number of trials is {trials}. Give 1 or more.")
+        allocator, rules = plan.problem.allocator, plan.problem.space.rules
+        budget = min(plan.budget, allocator.space.largest.bytes)
+        key = digest(vars(rules), allocator.rounding, budget)
+        sensitivity, earlier = self._studies.get(key, (allocator.sensitivity, 0))
+        self._storage = self._storage or optuna.storages.InMemoryStorage()
+
+        def on_trial(study: optuna.Study, _: object) -> bool:
+            total = self._studies.get(key, (sensitivity, 0))[1] + 1
+            self._studies[key] = sensitivity, total
+            words = f"Trial {total} of {earlier + trials}: the best KL on validation text is {study.best_value:.4g}."
+            ending = self.stopping.is_set() or total == earlier + trials
+            tell(words + " Confirming it on fresh text…" * ending, (total - earlier) / trials)
+            return self.stopping.is_set()
+
+        tell("Loading the model and rounding the candidates…", None)
+        options: dict[str, Any] = {"rounding": allocator.rounding, "trials": earlier + trials, "seed": self._seed}
+        options |= {"storage": self._storage, "on_trial": on_trial, "model": self.model}
+        found = search(sensitivity, budget, **vars(rules), **options, **self._running)
+        problem = Problem.of(found.sensitivity, rules, allocator.rounding, self.model, self.device)
+        return Plan.following(problem, found.recipe, found.study)
+
+    def measure(self, plan: Plan, tell: Tell) -> Interval:
+        """On the confirmation text, as a search's own figure is. The test text is left for the report."""
+        from workbench.rounding.rounder import Rounder
+        from workbench.running.divergence import Reference
+
+        allocator = plan.problem.allocator
+        sensitivity, assignment = allocator.sensitivity, allocator.space.assignment(plan.choice)
+        tell("Loading the model and rounding the layers…", None)
+        source, tokens = sensitivity.source(self.model), sensitivity.text["confirmation"].tokens
+        rounder = Rounder(source, allocator.space.target, allocator.rounding, sensitivity, **self._running)
+        rounder.runner.require_blockwise(tokens)
+        rounder.prepare_for(assignment)
+        tell(f"Measuring on {len(tokens)} x {tokens.shape[1]} held-out tokens…", None)
+        scores = Reference(rounder.runner, tokens).compare(rounder.weights(assignment))
+        return Interval.of(scores.kl.mean(1))
+
+    def write(self, plan: Plan, out: PathLike, tell: Tell) -> Any:
+        from workbench.core.quantization import quantize
+
+        sensitivity = plan.problem.allocator.sensitivity
+        tell("Rounding and writing the checkpoint…", None)
+        location = sensitivity.source(self.model).location
+        return quantize(location, plan.recipe, out, sensitivity=sensitivity, **self._running)
+
+    @property
+    def _running(self) -> dict[str, Any]:
+        return {"device": self.device, "trust_remote_code": self._trust_remote_code}
+
+
+@contextmanager
+def collected_notes() -> Iterator[list[str]]:
+    """Our own warnings from this thread, for the widget to show. Other warnings go where they usually do."""
+    notes: list[str] = []
+    thread, usual = threading.current_thread(), warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **named: Any) -> None:
+        if category is WorkbenchWarning and threading.current_thread() is thread:
+            notes.append(str(message))
+        else:
+            usual(message, category, *place, **named)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", WorkbenchWarning)
+        warnings.showwarning = show
+        yield notes

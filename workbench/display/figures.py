@@ -1,0 +1,116 @@
+"""The numbers behind the pictures. Plots, explorer and card all take them from here, so they agree."""
+
+from collections import Counter
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.source import Source
+from workbench.errors import WorkbenchError
+from workbench.evaluation.report import Report
+from workbench.recipe.baselines import Baselines
+from workbench.recipe.recipe import Recipe
+from workbench.schemes.scheme import FULL, Assignment
+from workbench.searching import knapsack
+from workbench.searching.allocator import Allocator
+from workbench.searching.space import Choice
+from workbench.sensitivity.table import Sensitivity
+from workbench.targets import target_named
+from workbench.targets.sizes import Sizer
+
+_CURVE_POINTS = 160
+
+
+class Point(NamedTuple):
+    name: str
+    bytes: int
+    kl: float
+    low: float  # Of a 95% interval, as is the next.
+    high: float
+
+
+class Placed(NamedTuple):
+    """A recipe on one model's layers."""
+
+    layout: Layout
+    recipe: Recipe
+    assignment: Assignment
+
+
+def placed(subject: Any, model: Any = None) -> Placed:
+    """`subject` is a recipe or has one; `model` gives the layers where the subject does not know them."""
+    recipe = Recipe.load(getattr(subject, "recipe", subject))
+    layout = layout_of(subject) or layout_of(model) or (None if model is None else Source(model).layout)
+    if layout is None:
+        raise WorkbenchError("A recipe alone has no layer shapes. Pass model=, a model or its sensitivities.")
+    return Placed(layout, recipe, recipe.fitted(layout).assignment)
+
+
+def layout_of(subject: Any) -> Layout | None:
+    return subject if isinstance(subject, Layout) else getattr(getattr(subject, "sensitivity", subject), "layout", None)
+
+
+def bytes_by_role(subject: Placed) -> dict[str, Counter[int]]:
+    """For each role, bytes by width. They add up to the size of the files."""
+    sizer = Sizer(subject.layout, target_named(subject.recipe.target))
+    roles: dict[str, Counter[int]] = {}
+    for layer in subject.layout.layers:
+        scheme = subject.assignment.get(layer.name, FULL)
+        role = "experts" if layer.container else layer.role.replace("shared_", "shared ")
+        roles.setdefault(role, Counter())[scheme.bits] += sizer.bytes([layer], scheme)
+    return roles | {"norms, other": Counter({16: sizer.fixed})}
+
+
+def predicted_point(name: str, size: int, sensitivity: Sensitivity, folds: np.ndarray) -> Point:
+    """The interval covers the choice of calibration text, not the error of the prediction itself."""
+    kl, reach = float(folds @ sensitivity.statistics.fold_shares), 1.96 * float(sensitivity.standard_error(folds))
+    return Point(name, size, kl, max(kl - reach, 0.0), kl + reach)
+
+
+def chosen_point(allocator: Allocator, choice: Choice, name: str = "this recipe") -> Point:
+    folds = np.sum([costs[option] for costs, option in zip(allocator.fold_costs, choice, strict=True)], axis=0)
+    return predicted_point(name, allocator.space.size(choice).bytes, allocator.sensitivity, folds)
+
+
+def best_curve(allocator: Allocator) -> list[Point]:
+    """Least predicted KL against size: the corners of the knapsack's convex hull, each a recipe in itself."""
+    space, steps = allocator.space, []
+    size, folds = space.fixed_bytes, np.zeros(len(allocator.sensitivity.statistics.fold_tokens))
+    for sizes, costs, fold_costs in zip(space.sizes, allocator.costs, allocator.fold_costs, strict=True):
+        options = knapsack.hull(sizes, costs)
+        size, folds = size + int(sizes[options[0]]), folds + fold_costs[options[0]]
+        for a, b in pairwise(options):
+            growth = int(sizes[b] - sizes[a])
+            steps.append(((costs[b] - costs[a]) / growth, growth, fold_costs[b] - fold_costs[a]))
+    steps.sort(key=lambda step: step[0])
+    all_sizes = np.cumsum([size, *(step[1] for step in steps)])
+    all_folds = np.cumsum([folds, *(step[2] for step in steps)], axis=0).clip(0)
+    kept = np.unique(np.searchsorted(all_sizes, np.linspace(size, all_sizes[-1], _CURVE_POINTS).astype(np.int64)))
+    return [predicted_point("", int(all_sizes[i]), allocator.sensitivity, all_folds[i]) for i in kept]
+
+
+def uniform_points(allocator: Allocator) -> list[Point]:
+    """Every searched layer at one width, for each width on the menu."""
+    space, rules, sensitivity = allocator.space, allocator.space.rules, allocator.sensitivity
+    baselines = Baselines(space.layout, space.target, space.bits, rules.group_sizes, rules.fuse, rules.tensor_parallel)
+    points = []
+    for baseline in (baselines.uniform(bits) for bits in space.bits if bits < 16):
+        tables = {s: sensitivity.fold_kl(s, allocator.rounding) for s in set(baseline.assignment.values())}
+        rows = [tables[s][sensitivity.index[x]] for x, s in baseline.assignment.items() if x in sensitivity.index]
+        if rows:
+            points.append(predicted_point(baseline.name, baseline.size.bytes, sensitivity, np.sum(rows, axis=0)))
+    return points
+
+
+def visible(curve: list[Point], marks: list[Point]) -> list[Point]:
+    """The part of a curve worth a logarithmic axis: KL plunges to zero as the last layers reach 16 bits."""
+    if not (marks := [mark for mark in marks if mark.kl > 0]):
+        return [point for point in curve if point.kl > 1e-3 * curve[0].kl]
+    floor = min(mark.kl for mark in marks) / 3
+    return [point for point in curve if point.kl >= floor]
+
+
+def measured_points(report: Report, domain: str | None = None) -> list[Point]:
+    return [Point(result.name, result.bytes, *report.interval(result, domain)) for result in report.results]

@@ -1,0 +1,72 @@
+"""Small HTML parts. Every value passes through `text`, unless it is already `Html`."""
+
+import html
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+MAX_ROWS = 40
+
+# Colours come from the page's own text colour, so that any theme suits.
+STYLE = """<style>
+.wb{--wb-rule:rgba(128,128,128,.28);font-size:13px;line-height:1.45;max-width:980px}
+.wb .wb-title{font-size:15px;font-weight:600;overflow-wrap:anywhere}
+.wb .wb-note{opacity:.75;margin:2px 0}
+.wb .wb-figures{display:flex;flex-wrap:wrap;gap:4px 28px;margin:6px 0}
+.wb .wb-figures b{display:block;font-size:18px;font-weight:600;line-height:1.25;font-variant-numeric:tabular-nums}
+.wb .wb-figures small{font-size:12px;opacity:.75}
+.wb.wb table{border-collapse:collapse;margin:6px 0;font-size:12px;table-layout:auto;font-variant-numeric:tabular-nums}
+.wb.wb.wb tr{background:none}
+.wb.wb td,.wb.wb th{padding:3px 14px 3px 0;text-align:right;border-bottom:1px solid var(--wb-rule);max-width:none}
+.wb.wb .wb-left{text-align:left;overflow-wrap:anywhere}
+.wb.wb .wb-map td{width:24px;height:17px;padding:0;border:1px solid var(--jp-layout-color0,transparent)}
+.wb.wb .wb-map th{padding:0 6px 0 0;border:0;font-weight:400;white-space:nowrap}
+.wb summary{cursor:pointer;padding:2px 0}
+</style>"""
+
+
+class Html(str):
+    """Markup that is already safe."""
+
+
+def text(value: object) -> Html:
+    if isinstance(value, Html):
+        return value
+    # MathJax pairs delimiters only within one run of text, and not every front end heeds the ignore classes.
+    escaped = html.escape(str(value))
+    return Html(escaped.replace("$", "<span>$</span>").replace("\\", "<span>\\</span>"))
+
+
+def tag(name: str, *children: object, **attributes: object) -> Html:
+    shown = "".join(f' {key.rstrip("_")}="{html.escape(str(value))}"' for key, value in attributes.items() if value)
+    return Html(f"<{name}{shown}>{''.join(map(text, children))}</{name}>")
+
+
+def page(title: str, *parts: object) -> Html:
+    heading = tag("div", title, class_="wb-title")
+    return Html(STYLE + tag("div", heading, *parts, class_="wb tex2jax_ignore mathjax_ignore"))
+
+
+def note(words: object) -> Html:
+    return tag("div", words, class_="wb-note")
+
+
+def figures(*pairs: tuple[object, str]) -> Html:
+    """Headline numbers, each with its unit or meaning."""
+    items = (tag("div", tag("b", value), " ", tag("small", meaning)) for value, meaning in pairs)
+    return tag("div", *items, class_="wb-figures")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], words: Sequence[int] = (0,)) -> Html:
+    """The columns in `words` are set left, and the others, being numbers, right."""
+
+    def line(kind: str, cells: Sequence[object]) -> Html:
+        return tag("tr", *(tag(kind, cell, class_="wb-left" * (i in words)) for i, cell in enumerate(cells)))
+
+    remaining = iter(rows)
+    body = tag("tbody", *(line("td", row) for row in islice(remaining, MAX_ROWS)))
+    more = sum(1 for _ in remaining)
+    return Html(tag("table", tag("thead", line("th", header)), body) + (note(f"and {more:,} more") if more else ""))
+
+
+def folded(summary: str, *parts: object) -> Html:
+    return tag("details", tag("summary", summary), *parts)

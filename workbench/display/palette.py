@@ -1,0 +1,40 @@
+"""Colours shared by plots, tables and the explorer. All stay distinct under the common colour blindnesses."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+# Darker with every added bit, so that the order survives in grey too.
+WIDTHS = {2: "#fdf3c4", 3: "#e3efb5", 4: "#bfe3d0", 5: "#7cc7c0", 6: "#41a0c4", 8: "#2166ac", 16: "#54278f"}
+# Okabe and Ito's set.
+BLUE, ORANGE, GREEN, PINK, SKY, RED = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
+# Pale for robust, dark for fragile: ColorBrewer's YlOrBr.
+HEAT = ("#fff7bc", "#fee391", "#fec44f", "#fe9929", "#ec7014", "#cc4c02", "#993404", "#662506")
+
+
+def width_colour(bits: int) -> str:
+    return WIDTHS[min(WIDTHS, key=lambda known: abs(known - bits))]
+
+
+def heat_range(values: Sequence[float] | np.ndarray) -> tuple[float, float]:
+    """The ends of a logarithmic scale: the idlest few layers are left below it, or they would flatten the rest."""
+    positive = [float(value) for value in values if value > 0] or [1.0]
+    high = max(positive)
+    return min(max(float(np.quantile(positive, 0.03)), high / 1000), high / 2), high
+
+
+def heat_colours(values: Sequence[float] | np.ndarray) -> list[str]:
+    low, high = heat_range(values)
+    places = np.log(np.clip(values, low, high) / low) / np.log(high / low) * (len(HEAT) - 1)
+    channels = [np.interp(places, range(len(HEAT)), stops) for stops in zip(*map(_channels, HEAT), strict=True)]
+    return ["#" + bytes(colour).hex() for colour in np.column_stack(channels).round().astype(int).tolist()]
+
+
+def ink_on(colour: str) -> str:
+    """Near-black or white, whichever reads better on a background."""
+    red, green, blue = _channels(colour)
+    return "#16202a" if 0.299 * red + 0.587 * green + 0.114 * blue > 128 else "#ffffff"
+
+
+def _channels(colour: str) -> bytes:
+    return bytes.fromhex(colour[1:])

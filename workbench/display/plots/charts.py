@@ -1,0 +1,156 @@
+"""Bars and scatter plots."""
+
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from workbench.display import figures, palette
+from workbench.display.plots.canvas import (
+    BASELINE_STYLES,
+    TEXT_SIZE,
+    decimal_ticks,
+    label,
+    legend,
+    plain,
+    prepare,
+    unsupported,
+)
+from workbench.display.wording import counted, nats, size_unit
+from workbench.errors import WorkbenchError
+from workbench.evaluation.report import Report
+from workbench.files import PathLike
+
+_AUDIT_COLUMNS = ("role", "predicted_kl", "predicted_se", "measured_kl", "measured_se")
+
+
+def bytes_by_role(recipe: Any, *, model: Any = None, ax: Axes | None = None, theme: str | None = None) -> Axes:
+    """Where the bytes of the written files go. `recipe` and `model` are as for `bit_map`."""
+    roles = figures.bytes_by_role(figures.placed(recipe, model))
+    totals = np.array([widths.total() for widths in roles.values()])
+    unit, scale = size_unit(totals.sum())
+    ax, colours = prepare(ax, theme, 1.2 + 0.26 * len(roles))
+    left, entries = np.zeros(len(roles)), []
+    for bits in sorted({bits for widths in roles.values() for bits in widths}):
+        sizes = np.array([widths[bits] for widths in roles.values()]) / scale
+        entries.append((ax.barh(range(len(roles)), sizes, 0.72, left, color=palette.width_colour(bits)), f"{bits}-bit"))
+        left += sizes
+    for row, total in enumerate(totals):
+        share = total / totals.sum()
+        text = f" {share:.0%}" if share >= 0.01 else " <1%"
+        ax.text(total / scale, row, text, va="center", color=colours.muted, fontsize=TEXT_SIZE)
+    ax.set_yticks(range(len(roles)), [plain(role, 22) for role in roles])
+    ax.set(xlim=(0, 1.09 * left.max()), ylim=(len(roles) - 0.4, -0.6))
+    ax.tick_params(axis="y", length=0)
+    ax.grid(axis="x", color=colours.rule)
+    legend(ax, colours, entries)
+    subtitle = f"{totals.sum() / scale:,.2f} {unit} in all, with scales and file headers."
+    label(ax, colours, "Bytes by role", subtitle, f"size, {unit}")
+    return ax
+
+
+def domains_height(report: Report) -> float:
+    return 1.3 + max(1.0, len(set(report.domains)) * (0.18 * len(report.results) + 0.14))
+
+
+def kl_by_domain(report: Report | PathLike, *, ax: Axes | None = None, theme: str | None = None) -> Axes:
+    """Measured KL of the checkpoint and its baselines on each kind of text, with 95% intervals."""
+    report = Report.load(report)
+    domains = list(dict.fromkeys(report.domains))
+    ax, colours = prepare(ax, theme, domains_height(report))
+    thickness, entries = 0.84 / len(report.results), []
+    fills = [colours.accent, *(colour for colour, _ in BASELINE_STYLES)]
+    for number, (result, fill) in enumerate(zip(report.results, cycle(fills))):
+        kl, _, high = np.array([report.interval(result, domain) for domain in domains]).T
+        reach = np.where(np.isfinite(high), high - kl, 0.0)  # One window has no interval.
+        rows = np.arange(len(domains)) - 0.42 + (number + 0.5) * thickness
+        entries.append((ax.barh(rows, kl, 0.88 * thickness, color=fill), plain(result.name, 28)))
+        ax.errorbar(kl, rows, xerr=[np.minimum(reach, kl).clip(0), reach], fmt="none", color=colours.text, linewidth=1)
+        for row, value, end in zip(rows, kl, kl + reach, strict=True):
+            ax.text(end, row, f"  {nats(value)}", va="center", color=colours.muted, fontsize=8)
+    names = [f"{plain(domain, 22)}\n{counted(list(report.domains).count(domain), 'window')}" for domain in domains]
+    ax.set_yticks(range(len(domains)), names)
+    ax.set(xlim=(0, 1.1 * ax.get_xlim()[1]), ylim=(len(domains) - 0.5, -0.5))
+    ax.tick_params(axis="y", length=0)
+    legend(ax, colours, entries)
+    subtitle = "Measured on held-out text, with 95% intervals. Lower is closer to the source."
+    label(ax, colours, "KL by kind of text", subtitle, "KL, nats a token")
+    return ax
+
+
+def predicted_vs_measured(result: Any, *, ax: Axes | None = None, theme: str | None = None) -> Axes:
+    """Predictions against measurements: of single layers from `Sensitivity.audit`, or of a report's recipes."""
+    groups, subtitle = _paired(result)
+    values = [value for rows in groups.values() for row in rows for value in (row[0], row[2]) if value > 0]
+    if not values:
+        raise WorkbenchError("No KL was both predicted and measured. Evaluate with the analysis (sensitivity=).")
+    ax, colours = prepare(ax, theme, 4.6, 6.6)
+    ends = min(values) / 1.8, max(values) * 1.8
+    (diagonal,) = ax.plot(ends, ends, color=colours.muted, linewidth=1, linestyle=":")
+    entries = []
+    for (name, rows), (colour, marker) in zip(groups.items(), cycle([(colours.accent, "o"), *BASELINE_STYLES])):
+        x, x_error, y, y_error = np.array(rows).T
+        bars = ax.errorbar(x, y, y_error, x_error, fmt=marker, color=colour, markersize=6, linewidth=1)
+        entries.append((bars.lines[0], plain(name, 24)))
+    ax.set(xscale="log", yscale="log", xlim=ends, ylim=ends)
+    for axis in (ax.xaxis, ax.yaxis):
+        decimal_ticks(axis, *ends)
+    ax.grid(color=colours.rule)
+    legend(ax, colours, [*entries, (diagonal, "equal")])
+    label(
+        ax, colours, "Predicted against measured", subtitle, "predicted KL, nats a token", "measured KL, nats a token"
+    )
+    return ax
+
+
+def _paired(result: Any) -> tuple[dict[str, list[tuple[float, ...]]], str]:
+    """By name: predicted KL, its error bar, measured KL and its error bar."""
+    groups: dict[str, list[tuple[float, ...]]] = {}
+    if isinstance(result, Report):
+        for quality, point in zip(result.results, figures.measured_points(result), strict=True):
+            if quality.predicted_kl is not None:
+                groups[point.name] = [(quality.predicted_kl, 0.0, point.kl, point.high - point.kl)]
+        return groups, "Whole recipes. Bars are 95% intervals."
+    if not set(_AUDIT_COLUMNS) <= set(getattr(result, "columns", ())):
+        raise unsupported("predicted_vs_measured", result, "a report, or the table from `Sensitivity.audit`")
+    for role, *row in result[list(_AUDIT_COLUMNS)].itertuples(index=False):
+        groups.setdefault(role, []).append(tuple(row))
+    return groups, f"{counted(len(result), 'layer')}, each rounded alone. Bars are one standard error."
+
+
+def trial_history(result: Any, *, ax: Axes | None = None, theme: str | None = None) -> Axes:
+    """Measured KL of each trial. `result` is a search result, an explorer or an Optuna study."""
+    study = getattr(result, "study", result)
+    if study is not None and not hasattr(study, "get_trials"):
+        raise unsupported("trial_history", result, "a search result, an explorer or an Optuna study")
+    trials = [] if study is None else study.get_trials(deepcopy=False)
+    complete = [(t.number, t.values[-1]) for t in trials if t.state.name == "COMPLETE"]
+    if not complete:
+        raise WorkbenchError("No trial has been measured. Search with trials=1 or more.")
+    ax, colours = prepare(ax, theme, 3.3)
+    numbers, kl = np.array(complete).T
+    entries: list[tuple[Any, str]] = [(ax.scatter(numbers, kl, color=colours.accent, zorder=3), "finished")]
+    # A pruned trial saw only the first windows, which may be easier than the rest. Its gap to the first
+    # trial on those same windows is what can be compared.
+    first = trials[int(numbers[0])].intermediate_values
+    pruned = [
+        (t.number, kl[0] + np.mean([value - first[step] for step, value in t.intermediate_values.items()]))
+        for t in trials
+        if t.state.name == "PRUNED" and t.intermediate_values and t.intermediate_values.keys() <= first.keys()
+    ]
+    if pruned:
+        marks = ax.scatter(*np.array(pruned).T, marker="x", color=palette.ORANGE, zorder=3)
+        entries.append((marks, "pruned (estimate)"))
+    if len(study.directions) == 1:
+        best = np.minimum.accumulate(kl)
+        (steps,) = ax.step([*numbers, trials[-1].number], [*best, best[-1]], where="post", color=colours.accent)
+        knapsack = ax.axhline(kl[0], color=colours.muted, linewidth=1, linestyle=":")
+        entries += [(steps, "best so far"), (knapsack, "plain knapsack")]
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.ticklabel_format(axis="y", style="plain", useOffset=False)
+    ax.grid(axis="y", color=colours.rule)
+    legend(ax, colours, entries)
+    label(ax, colours, "Trials of the search", "Measured on validation text.", "trial", "KL, nats a token")
+    return ax

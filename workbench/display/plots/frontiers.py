@@ -1,0 +1,91 @@
+"""Size against KL."""
+
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from workbench.display.figures import Point, best_curve, chosen_point, measured_points, uniform_points, visible
+from workbench.display.plots.canvas import (
+    BASELINE_STYLES,
+    Theme,
+    decimal_ticks,
+    label,
+    legend,
+    plain,
+    prepare,
+    unsupported,
+)
+from workbench.display.wording import size_unit
+from workbench.evaluation.report import Report
+from workbench.searching.allocator import Allocator
+
+HEIGHT = 3.7
+
+
+def frontier(result: Any, *, ax: Axes | None = None, theme: str | None = None) -> Axes:
+    """Size against KL, beside the baselines, with 95% intervals.
+
+    A report gives measured points. A search result, an explorer or a frontier study gives the predicted curve,
+    and whatever has been measured along it.
+    """
+    if isinstance(result, Report):
+        return _measured(result, *prepare(ax, theme, HEIGHT))
+    if not hasattr(result, "_allocator"):
+        raise unsupported("frontier", result, "a report, a search result, an explorer or a frontier study")
+    allocator, ours, measured = result._allocator, [], []
+    if hasattr(result, "_choice"):
+        ours = [chosen_point(allocator, result._choice)]
+        if (kl := result.recipe.provenance.get("measured_kl")) is not None:
+            measured = [Point("", ours[0].bytes, kl, kl, kl)]
+    else:
+        measured = [Point("", p.bytes, *[p.measured_kl] * 3) for p in result.to_frame().itertuples()]
+    return _predicted(allocator, ours, measured, *prepare(ax, theme, HEIGHT))
+
+
+def _measured(report: Report, ax: Axes, theme: Theme) -> Axes:
+    points = measured_points(report)
+    unit, scale = size_unit(max(point.bytes for point in points))
+    legend(ax, theme, _marks(ax, theme, points[:1], points[1:], scale))
+    ax.set_ylim(0, 1.08 * max(point.high for point in points) or 1)
+    ax.margins(x=0.08)
+    ax.grid(color=theme.rule)
+    subtitle = f"Measured on {len(report.domains)} x {report.seq_len} held-out tokens, with 95% intervals."
+    label(ax, theme, "Size against distance from the source", subtitle, f"size, {unit}", "KL, nats a token")
+    return ax
+
+
+def _predicted(allocator: Allocator, ours: list[Point], measured: list[Point], ax: Axes, theme: Theme) -> Axes:
+    uniform = uniform_points(allocator)
+    curve = visible(best_curve(allocator), [*ours, *measured, *uniform])
+    unit, scale = size_unit(allocator.space.largest.bytes)
+    sizes = [point.bytes / scale for point in curve]
+    (line,) = ax.plot(sizes, [point.kl for point in curve], color=theme.accent, linewidth=1.6)
+    lows, highs = [max(point.low, point.kl / 3) for point in curve], [point.high for point in curve]
+    ax.fill_between(sizes, lows, highs, color=theme.accent, alpha=0.18, linewidth=0)
+    entries = [(line, "best mix"), *_marks(ax, theme, [point for point in ours if point.kl > 0], uniform, scale)]
+    if measured := [point for point in measured if point.kl > 0]:
+        places = [point.bytes / scale for point in measured], [point.kl for point in measured]
+        entries.append((ax.scatter(*places, s=42, marker="x", color=theme.text, zorder=5), "measured"))
+    if any(point.kl > 0 for point in (*curve, *uniform)):
+        ax.set_yscale("log")
+        decimal_ticks(ax.yaxis, *ax.get_ylim())
+    ax.grid(color=theme.rule)
+    legend(ax, theme, entries)
+    subtitle = f"Predicted for {allocator.rounding} rounding, with 95% intervals over the calibration text."
+    label(ax, theme, "Size against distance from the source", subtitle, f"size, {unit}", "KL, nats a token")
+    return ax
+
+
+def _marks(
+    ax: Axes, theme: Theme, ours: Sequence[Point], baselines: Sequence[Point], scale: float
+) -> list[tuple[Any, str]]:
+    styled = [(point, (theme.accent, "o")) for point in ours] + list(zip(baselines, cycle(BASELINE_STYLES)))
+    entries = []
+    for point, (colour, marker) in styled:
+        reach = [[point.kl - max(point.low, point.kl / 100)], [point.high - point.kl]]
+        style: dict[str, Any] = {"color": colour, "markeredgecolor": theme.background, "markersize": 8}
+        bars = ax.errorbar(point.bytes / scale, point.kl, reach, fmt=marker, zorder=4 if point in ours else 3, **style)
+        entries.append((bars.lines[0], plain(point.name, 28)))
+    return entries

@@ -1,0 +1,152 @@
+"""Heat maps of roles by blocks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.collections import PatchCollection
+from matplotlib.colors import LinearSegmentedColormap, LogNorm
+from matplotlib.patches import Patch, Rectangle
+from matplotlib.ticker import MaxNLocator
+
+from workbench.display import palette
+from workbench.display.figures import layout_of, placed
+from workbench.display.grid import Cell, Grid
+from workbench.display.plots.canvas import TEXT_SIZE, Theme, decimal_ticks, label, legend, plain, prepare
+from workbench.display.wording import counted
+from workbench.errors import WorkbenchError
+from workbench.files import PathLike
+from workbench.schemes.scheme import Scheme, rounding_named
+from workbench.sensitivity.table import Sensitivity
+
+_CHANGES = {
+    "more bits": "#2166ac",
+    "finer groups": "#a6cee3",
+    "other grid": "#b2abd2",
+    "coarser groups": "#fdd49e",
+    "fewer bits": "#c4510a",
+}
+
+
+def map_height(rows: int) -> float:
+    return 1.15 + 0.31 * max(rows, 4)
+
+
+def sensitivity_map(
+    sensitivity: Sensitivity | PathLike,
+    *,
+    domain: str | None = None,
+    rounding: str = "rtn",
+    ax: Axes | None = None,
+    theme: str | None = None,
+) -> Axes:
+    """Predicted KL, in nats a token, of rounding each layer alone to about 4 bits. A block's experts are summed."""
+    sensitivity = Sensitivity.load(getattr(sensitivity, "sensitivity", sensitivity))
+    grid, scheme, rounding = Grid.of_stack(sensitivity), sensitivity.headline_scheme, rounding_named(rounding)
+    kl = grid.kl(sensitivity, scheme, rounding, domain)
+    ax, colours = prepare(ax, theme, map_height(len(grid.roles)))
+    _paint(ax, grid, palette.heat_colours(kl), colours)
+    scale = ScalarMappable(LogNorm(*palette.heat_range(kl)), LinearSegmentedColormap.from_list("heat", palette.HEAT))
+    bar = ax.figure.colorbar(scale, ax=ax, pad=0.015, aspect=16)
+    decimal_ticks(bar.ax.yaxis, *palette.heat_range(kl))
+    bar.ax.tick_params(which="both", colors=colours.muted, labelcolor=colours.text, labelsize=TEXT_SIZE)
+    bar.ax.spines[:].set_visible(False)
+    bar.set_label("predicted KL, nats a token", color=colours.text, fontsize=TEXT_SIZE)
+    text = "" if domain is None else f", on {plain(domain, 24)}"
+    subtitle = f"Each layer alone at {scheme.label}, {rounding} rounding{text}. Darker is more fragile."
+    label(ax, colours, f"Sensitivity of {plain(sensitivity.layout.name, 48)}", subtitle, "block")
+    return ax
+
+
+def bit_map(recipe: Any, *, model: Any = None, ax: Axes | None = None, theme: str | None = None) -> Axes:
+    """The width of every layer.
+
+    `recipe` is a search result, an explorer or a report; or a recipe, file or preset together with `model`,
+    which is a model or its sensitivities.
+    """
+    layout, _, assignment = placed(recipe, model)
+    grid = Grid.of_recipes(layout, assignment)
+    schemes = [cell.scheme(assignment) for cell in grid.cells]
+    fills = [palette.width_colour(scheme.bits) for scheme in schemes]
+    ax, colours = prepare(ax, theme, map_height(len(grid.roles)))
+    _paint(ax, grid, fills, colours)
+    subtitle = "Bits a weight, by role and block."
+    if _has_room(ax, grid):
+        subtitle = "Bits a weight, with the group size beneath."
+        for cell, scheme, fill in zip(grid.cells, schemes, fills, strict=True):
+            _write(ax, grid, cell, fill, str(scheme.bits), _group_text(scheme))
+    widths = sorted({scheme.bits for scheme in schemes})
+    legend(ax, colours, [(Patch(color=palette.width_colour(bits)), f"{bits}-bit") for bits in widths])
+    label(ax, colours, f"Widths in {plain(layout.name, 48)}", subtitle, "block")
+    return ax
+
+
+def recipe_difference(
+    before: Any, after: Any, *, model: Any = None, ax: Axes | None = None, theme: str | None = None
+) -> Axes:
+    """Where `after` differs from `before`. Each is given as for `bit_map`."""
+    model = layout_of(before) or layout_of(after) or model
+    old, new = placed(before, model), placed(after, model)
+    if old.layout.architecture != new.layout.architecture:
+        raise WorkbenchError("The two recipes are for different architectures. Compare recipes of one model.")
+    grid = Grid.of_recipes(old.layout, old.assignment, new.assignment)
+    pairs = [(cell.scheme(old.assignment), cell.scheme(new.assignment)) for cell in grid.cells]
+    changes = [change_between(*pair) for pair in pairs]
+    ax, colours = prepare(ax, theme, map_height(len(grid.roles)))
+    fills = _CHANGES | {"same": colours.rule}
+    _paint(ax, grid, [fills[change] for change in changes], colours)
+    differing = sum(old.assignment.get(x.name) != new.assignment.get(x.name) for x in old.layout.layers)
+    subtitle = f"{counted(differing, 'layer')} changed."
+    if differing and _has_room(ax, grid):
+        subtitle += " Cells give the new width or group size, with the old beneath."
+        for cell, (was, now), change in zip(grid.cells, pairs, changes, strict=True):
+            if was.bits != now.bits:
+                _write(ax, grid, cell, fills[change], str(now.bits), str(was.bits))
+            elif was != now:
+                _write(ax, grid, cell, fills[change], _group_text(now), _group_text(was), size=6.5)
+    legend(ax, colours, [(Patch(color=fill), name) for name, fill in fills.items() if name in changes])
+    label(ax, colours, "What changed between the recipes", subtitle, "block")
+    return ax
+
+
+def change_between(before: Scheme, after: Scheme) -> str:
+    if before.bits != after.bits:
+        return "more bits" if after.bits > before.bits else "fewer bits"
+    if before.group_size != after.group_size:
+        return "finer groups" if after.group(2**30) < before.group(2**30) else "coarser groups"
+    return "same" if before == after else "other grid"
+
+
+def _group_text(scheme: Scheme) -> str:
+    return "" if not scheme.quantized else "row" if scheme.group_size == -1 else str(scheme.group_size)
+
+
+def _span(grid: Grid, cell: Cell) -> tuple[float, int]:
+    return (-0.5, grid.blocks) if cell.block is None else (cell.block - 0.5, 1)
+
+
+def _paint(ax: Axes, grid: Grid, fills: Sequence[str], theme: Theme) -> None:
+    spans = [_span(grid, cell) for cell in grid.cells]
+    boxes = [Rectangle((x, cell.row - 0.5), width, 1) for cell, (x, width) in zip(grid.cells, spans, strict=True)]
+    gap = 1.0 if grid.blocks <= 48 else 0.4
+    ax.add_collection(PatchCollection(boxes, facecolors=fills, edgecolors=theme.background, linewidths=gap))
+    ax.set(xlim=(-0.5, grid.blocks - 0.5), ylim=(len(grid.roles) - 0.5, -0.5))
+    ax.set_yticks(range(len(grid.roles)), [plain(role, 22) for role in grid.roles])
+    ax.xaxis.set_major_locator(MaxNLocator(nbins=12, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)
+    ax.grid(False)
+
+
+def _has_room(ax: Axes, grid: Grid) -> bool:
+    """Whether a cell can hold two lines of digits."""
+    return ax.bbox.width / ax.figure.dpi / grid.blocks >= 0.155
+
+
+def _write(ax: Axes, grid: Grid, cell: Cell, fill: str, main: str, beneath: str, size: float = 8) -> None:
+    x, width = _span(grid, cell)
+    style: dict[str, Any] = {"ha": "center", "va": "center", "color": palette.ink_on(fill), "in_layout": False}
+    ax.text(x + width / 2, cell.row - (0.14 if beneath else -0.03), main, fontsize=size, fontweight="bold", **style)
+    if beneath:
+        ax.text(x + width / 2, cell.row + 0.27, beneath, fontsize=6, **style)

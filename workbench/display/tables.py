@@ -1,0 +1,68 @@
+"""A report's tables and verdict as plain text, for the notebook and the model card alike."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from workbench.console import size_text
+from workbench.display.wording import nats, with_interval
+from workbench.evaluation.report import Quality, Report
+
+_SAME_SIZE = 0.1  # A baseline can overshoot by one module, which on a shallow model is several percent.
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def quality_table(report: Report) -> Table:
+    rows = []
+    for row, result in zip(report.rows(), (report.source, *report.results), strict=True):
+        kl = "0" if result is report.source else with_interval(report.interval(result))
+        size = size_text(row["bytes"]), f"{row['bpw']:.2f}"
+        rows.append((row["name"], *size, kl, f"{row['top1']:.1%}", f"{row['perplexity']:.2f}"))
+    return Table(("weights", "size", "bits a weight", "KL [95% interval]", "same top token", "perplexity"), rows)
+
+
+def gain_table(report: Report) -> Table:
+    ours = report.results[0]
+    rows = [
+        (b.name, f"{b.bytes / ours.bytes - 1:+.1%}", with_interval(report.gain(b), "+"), report.verdict(b))
+        for b in report.results[1:]
+    ]
+    return Table(("baseline", "its size", "its KL minus ours [95% interval]", "this checkpoint"), rows)
+
+
+def domain_table(report: Report) -> Table:
+    domains = list(dict.fromkeys(report.domains))
+    rows = [(domain, *(nats(report.interval(result, domain).mean) for result in report.results)) for domain in domains]
+    return Table(("KL on", *(result.name for result in report.results)), rows if len(domains) > 1 else [])
+
+
+def task_table(report: Report) -> Table:
+    rows = [
+        (task, metric, f"{values['source']:.4f}", f"{values['checkpoint']:.4f}")
+        for task, metrics in report.tasks.items()
+        for metric, values in metrics.items()
+    ]
+    return Table(("task", "metric", "source", "this checkpoint"), rows)
+
+
+def size_matched(report: Report) -> Quality | None:
+    size = report.results[0].bytes
+    nearest = min(report.results[1:], key=lambda baseline: abs(baseline.bytes - size), default=None)
+    return nearest if nearest and abs(nearest.bytes - size) <= _SAME_SIZE * size else None
+
+
+def verdict(report: Report) -> str:
+    """One sentence on the comparison that matters: with the baseline of the same size."""
+    if (baseline := size_matched(report)) is None:
+        return "No baseline of the same size was measured, so no gain is claimed."
+    ours, theirs = report.kl, report.interval(baseline).mean
+    against = f"the baseline nearest in size ({baseline.name}, {size_text(baseline.bytes)})"
+    both = f"{nats(ours)} against {nats(theirs)} nats a token"
+    if report.verdict(baseline) == "better":
+        return f"KL is {1 - ours / theirs:.0%} lower than that of {against}: {both}."
+    if report.verdict(baseline) == "worse":
+        return f"There is no measurable gain: KL is higher than that of {against}, {both}."
+    return f"There is no measurable gain over {against}: {both}."

@@ -2,11 +2,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+NOTEBOOKS ?= $(wildcard notebooks/*.ipynb)
+# Jupyter refuses to start as root, which is the usual user in a container.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
-.PHONY: demo test lint benchmark
+.PHONY: demo lab notebooks test lint benchmark gpu-check
 
 demo: .venv/installed
 	$(BIN)/workbench run $(MODEL) --budget 127300000 --out out/demo
+
+lab: .venv/installed
+	$(BIN)/jupyter lab $(AS_ROOT) --ServerApp.root_dir=notebooks notebooks/01-quick-start.ipynb $(LAB_OPTIONS)
+
+# Renews the committed outputs. Progress bars and widget state would be dead weight without a kernel.
+notebooks: .venv/installed
+	WORKBENCH_PROGRESS=0 HF_HUB_DISABLE_PROGRESS_BARS=1 HF_HUB_VERBOSITY=error \
+		$(BIN)/jupyter nbconvert --to notebook --execute --inplace $(NOTEBOOKS) \
+		--ExecutePreprocessor.store_widget_state=False --ExecutePreprocessor.record_timing=False
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q
@@ -19,6 +31,9 @@ lint: .venv/installed-dev
 benchmark: .venv/installed-dev
 	$(BIN)/python benchmarks/quality.py
 
+gpu-check: .venv/installed-dev
+	$(BIN)/python benchmarks/gpu_check.py
+
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt torch
@@ -28,3 +43,5 @@ benchmark: .venv/installed-dev
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
 	touch $@
+
+-include loaders.mk

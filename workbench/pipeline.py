@@ -7,6 +7,7 @@ from typing import Any
 from workbench.checkpoint.source import Source
 from workbench.core.folder import require_disk, require_free
 from workbench.core.quantization import quantize
+from workbench.display.card.writing import model_card
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.evaluate import evaluate
 from workbench.evaluation.report import Report
@@ -48,7 +49,7 @@ def run(
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> Report:
-    """Analyze, search, quantize and evaluate. Options are those of the four functions.
+    """Analyze, search, quantize, evaluate and write the model card. Options are those of the functions.
 
     Leaves `sensitivity.npz`, `study.db`, `recipe.json`, `checkpoint/` and `report.json` in `out`.
     """
@@ -79,6 +80,7 @@ def run(
     checkpoint = quantize(model, found.recipe, folder / "checkpoint", **shared)
     report = evaluate(model, checkpoint, eval_text, tasks=tasks, task_limit=task_limit, seed=seed, **shared)
     report.save(folder / "report.json")
+    model_card(report)
     return report
 
 

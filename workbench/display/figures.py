@@ -15,7 +15,7 @@ from workbench.recipe.recipe import Recipe
 from workbench.schemes.scheme import FULL, Assignment
 from workbench.searching import knapsack
 from workbench.searching.allocator import Allocator
-from workbench.searching.space import Choice
+from workbench.searching.space import Choice, Rules, Space
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
 from workbench.targets.sizes import Sizer
@@ -50,6 +50,18 @@ def placed(subject: Any, model: Any = None) -> Placed:
 
 def layout_of(subject: Any) -> Layout | None:
     return subject if isinstance(subject, Layout) else getattr(getattr(subject, "sensitivity", subject), "layout", None)
+
+
+def pinned_layers(recipe: Recipe, layout: Layout) -> set[str]:
+    """Those that the recipe's search was not free to choose, fused partners included."""
+    pins = recipe.provenance.get("pins")
+    if not (pins and isinstance(pins, dict)):
+        return set()
+    try:
+        space = Space(layout, Rules(recipe.target, pins=pins, fuse=recipe.fuse))
+    except WorkbenchError:  # The recipe is being replayed on a model or target to which its pins do not apply.
+        return set()
+    return {layer.name for decision in space.decisions if decision.pinned for layer in decision.layers}
 
 
 def bytes_by_role(subject: Placed) -> dict[str, Counter[int]]:

@@ -119,13 +119,16 @@ def _coverage(found: Sensitivity) -> Html:
 
 
 def _provenance(facts: Mapping[str, Any]) -> Html:
+    return folded("Provenance", _facts(facts)) if facts else Html()
+
+
+def _facts(facts: Mapping[str, Any]) -> Html:
     def shown(value: Any) -> str:
         if isinstance(value, Mapping):
             return ", ".join(f"{key}: {shown(item)}" for key, item in value.items()) or "none"
         return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
-    rows = [(key, shown(value)) for key, value in facts.items()]
-    return folded("Provenance", table(("fact", "value"), rows, (0, 1))) if rows else Html()
+    return table(("key", "value"), [(key, shown(value)) for key, value in facts.items()], (0, 1))
 
 
 def _schemes(recipe: Recipe) -> Html:
@@ -243,10 +246,9 @@ def _report(report: Report) -> Html:
 def _card(card: Card) -> Html:
     return page(
         f"Model card in {card.path}",
-        tag("div", card.verdict),
         *map(note, card.notes),
-        folded("Files", table(("written",), [(file,) for file in card.files])),
-        folded("Markdown", tag("pre", card.text)),
+        folded("Metadata for the Hub", _facts(card.metadata)),
+        card._preview,
     )
 
 

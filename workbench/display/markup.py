@@ -20,6 +20,9 @@ STYLE = """<style>
 .wb.wb .wb-left{text-align:left;overflow-wrap:anywhere}
 .wb.wb .wb-map td{width:24px;height:17px;padding:0;border:1px solid var(--jp-layout-color0,transparent)}
 .wb.wb .wb-map th{padding:0 6px 0 0;border:0;font-weight:400;white-space:nowrap}
+.wb .wb-card{max-width:720px;margin-top:8px;padding:4px 20px 12px;border:1px solid var(--wb-rule);border-radius:6px}
+.wb .wb-card table{margin-bottom:14px}
+.wb .wb-card pre{overflow-x:auto}
 .wb summary{cursor:pointer;padding:2px 0}
 </style>"""
 
@@ -38,7 +41,7 @@ def text(value: object) -> Html:
 
 def tag(name: str, *children: object, **attributes: object) -> Html:
     shown = "".join(f' {key.rstrip("_")}="{html.escape(str(value))}"' for key, value in attributes.items() if value)
-    return Html(f"<{name}{shown}>{''.join(map(text, children))}</{name}>")
+    return Html(f"<{name}{shown}>" + ("" if name == "img" else f"{''.join(map(text, children))}</{name}>"))
 
 
 def page(title: str, *parts: object) -> Html:

@@ -8,6 +8,7 @@ import numpy as np
 WIDTHS = {2: "#fdf3c4", 3: "#e3efb5", 4: "#bfe3d0", 5: "#7cc7c0", 6: "#41a0c4", 8: "#2166ac", 16: "#54278f"}
 # Okabe and Ito's set.
 BLUE, ORANGE, GREEN, PINK, SKY, RED = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"
+PIN = "#d81b7a"  # As in board.css.
 # Pale for robust, dark for fragile: ColorBrewer's YlOrBr.
 HEAT = ("#fff7bc", "#fee391", "#fec44f", "#fe9929", "#ec7014", "#cc4c02", "#993404", "#662506")
 

@@ -28,9 +28,6 @@ _MLX = """from mlx_lm import generate, load
 model, tokenizer = load({python})
 print(generate(model, tokenizer, prompt="Hello"))"""
 _VLLM = ("With vLLM:", "bash", "vllm serve {shell}{parallel}")
-_GGUF = """workbench export {recipe} --target gguf --out types.txt
-llama-quantize --tensor-type-file types.txt source-f16.gguf mixed.gguf Q8_0
-llama-cli -m mixed.gguf"""
 
 RUNTIMES = {
     "autoround": Runtime(
@@ -45,7 +42,6 @@ RUNTIMES = {
     ),
     "mlx": Runtime("mlx", "mlx", (("With MLX, after `pip install mlx-lm`:", "python", _MLX),)),
     "modelopt": Runtime(None, "modelopt", (_VLLM,)),
-    "gguf": Runtime(None, "gguf", (("With llama.cpp, from a 16-bit GGUF of the source model:", "bash", _GGUF),)),
 }
 
 
@@ -55,7 +51,6 @@ def loading(report: Report, repo_id: str | None) -> list[str]:
     fields = {
         "python": json.dumps(place),
         "shell": shlex.quote(place),
-        "recipe": RECIPE_FILE,
         "loader": "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM",
         "parallel": f" --tensor-parallel-size {recipe.tensor_parallel}" if recipe.tensor_parallel > 1 else "",
     }

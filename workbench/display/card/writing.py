@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
 from huggingface_hub import ModelCard, ModelCardData
 from huggingface_hub.utils import validate_repo_id
 
@@ -13,7 +14,9 @@ from workbench.core.folder import record_files
 from workbench.display import tables
 from workbench.display.card.body import body, pictures
 from workbench.display.card.markdown import text
+from workbench.display.card.preview import preview
 from workbench.display.card.usage import RUNTIMES
+from workbench.display.markup import Html
 from workbench.errors import WorkbenchError
 from workbench.evaluation.report import Report
 from workbench.files import PathLike, as_path, digest, read_text, replacing, require_writable, write_text
@@ -36,6 +39,7 @@ class Card(Rich):
     verdict: str
     files: list[str]  # Relative to the checkpoint.
     notes: list[str]
+    _preview: Html
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -88,10 +92,10 @@ def model_card(report: Report | PathLike, *, base_model: str | None = None, repo
     )
     about = _about_source(inherited, is_sources or (folder / SOURCE_CARD).exists())
     try:
-        content = f"---\n{data.to_yaml()}\n---\n\n{body(report, base_model, repo_id, about)}"
+        words = body(report, base_model, repo_id, about)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise WorkbenchError(f"The recipe's provenance is damaged ({error!r}). Write the checkpoint again.") from error
-    drawn = pictures(report)
+    content, drawn = f"---\n{data.to_yaml()}\n---\n\n{words}", pictures(report)
 
     files = [CARD, *drawn]
     for name, picture in drawn.items():
@@ -106,7 +110,7 @@ def model_card(report: Report | PathLike, *, base_model: str | None = None, repo
     sealed = f"{content}\n<!-- workbench-card {digest(content)} -->\n"
     write_text(folder / CARD, sealed)
     record_files(folder, files)
-    return Card(folder / CARD, sealed, data.to_dict(), tables.verdict(report), files, notes)
+    return Card(folder / CARD, sealed, data.to_dict(), tables.verdict(report), files, notes, preview(words, drawn))
 
 
 def _require_measured_checkpoint(report: Report) -> None:
@@ -133,8 +137,6 @@ def _contents(path: Path) -> str:
 
 
 def _metadata(card: str, notes: list[str]) -> dict[str, Any]:
-    import yaml
-
     if not card.lstrip().startswith("---"):
         return {}
     try:

@@ -7,6 +7,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from IPython.display import DisplayHandle
+from matplotlib.figure import Figure
+
+from workbench.console import size_text
+from workbench.display import plots
+from workbench.display.plots.canvas import TEXT_SIZE, THEMES, png
+from workbench.display.plots.maps import map_height
+from workbench.display.wording import nats
 
 if TYPE_CHECKING:
     from workbench.display.explorer.explorer import Explorer
@@ -38,19 +45,16 @@ class Still:
                 self._handle.update(**self._output())
 
     def _output(self) -> dict[str, Any]:
-        from matplotlib.figure import Figure
-
-        from workbench.display import plots
-        from workbench.display.plots.canvas import png
-        from workbench.display.plots.maps import map_height
-
         frozen = copy.copy(self._explorer)  # The user may move on while this is drawn.
         heights = [map_height(len(frozen._plan.problem.grid.roles)), 3.0]
+        caption = f"A still of the explorer at {size_text(frozen.size.bytes)} and {frozen.size.bpw:.2f} bits a weight, "
+        caption += f"with a predicted KL of {nats(frozen.predicted_kl)}. Run the cell to use it."
 
         def draw(figure: Figure) -> None:
             above, below = figure.subplots(2, height_ratios=heights)
             plots.bit_map(frozen, ax=above, theme="light")
             plots.frontier(frozen, ax=below, theme="light")
+            figure.supxlabel(caption, x=0.01, ha="left", fontsize=TEXT_SIZE, color=THEMES["light"].text)
 
         data = {"image/png": base64.b64encode(png(draw, sum(heights), dpi=100)).decode(), "text/plain": repr(frozen)}
         self._drawn = frozen._plan

@@ -48,7 +48,8 @@ def _measured(report: Report, ax: Axes, theme: Theme) -> Axes:
     points = measured_points(report)
     unit, scale = size_unit(max(point.bytes for point in points))
     legend(ax, theme, _marks(ax, theme, points[:1], points[1:], scale))
-    ax.set_ylim(0, 1.08 * max(point.high for point in points) or 1)
+    top = max(point.high for point in points) or 1
+    ax.set_ylim(-0.04 * top, 1.08 * top)  # Below zero, or the axis would cut the 8-bit mark in half.
     ax.margins(x=0.08)
     ax.grid(color=theme.rule)
     subtitle = f"Measured on {len(report.domains)} x {report.seq_len} held-out tokens, with 95% intervals."

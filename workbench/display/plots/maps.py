@@ -11,7 +11,7 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from workbench.display import palette
-from workbench.display.figures import layout_of, placed
+from workbench.display.figures import layout_of, pinned_layers, placed
 from workbench.display.grid import Cell, Grid
 from workbench.display.plots.canvas import TEXT_SIZE, Theme, decimal_ticks, label, legend, plain, prepare
 from workbench.display.wording import counted
@@ -65,7 +65,7 @@ def bit_map(recipe: Any, *, model: Any = None, ax: Axes | None = None, theme: st
     `recipe` is a search result, an explorer or a report; or a recipe, file or preset together with `model`,
     which is a model or its sensitivities.
     """
-    layout, _, assignment = placed(recipe, model)
+    layout, loaded, assignment = placed(recipe, model)
     grid = Grid.of_recipes(layout, assignment)
     schemes = [cell.scheme(assignment) for cell in grid.cells]
     fills = [palette.width_colour(scheme.bits) for scheme in schemes]
@@ -77,7 +77,12 @@ def bit_map(recipe: Any, *, model: Any = None, ax: Axes | None = None, theme: st
         for cell, scheme, fill in zip(grid.cells, schemes, fills, strict=True):
             _write(ax, grid, cell, fill, str(scheme.bits), _group_text(scheme))
     widths = sorted({scheme.bits for scheme in schemes})
-    legend(ax, colours, [(Patch(color=palette.width_colour(bits)), f"{bits}-bit") for bits in widths])
+    entries = [(Patch(color=palette.width_colour(bits)), f"{bits}-bit") for bits in widths]
+    pinned = pinned_layers(loaded, layout)
+    if boxes := [_box(grid, cell) for cell in grid.cells if any(layer.name in pinned for layer in cell.layers)]:
+        ax.add_collection(PatchCollection(boxes, facecolors="none", edgecolors=palette.PIN, linewidths=2, clip_on=False))
+        entries.append((Patch(facecolor="none", edgecolor=palette.PIN, linewidth=2), "pinned"))
+    legend(ax, colours, entries)
     label(ax, colours, f"Widths in {plain(layout.name, 48)}", subtitle, "block")
     return ax
 
@@ -126,9 +131,13 @@ def _span(grid: Grid, cell: Cell) -> tuple[float, int]:
     return (-0.5, grid.blocks) if cell.block is None else (cell.block - 0.5, 1)
 
 
+def _box(grid: Grid, cell: Cell) -> Rectangle:
+    x, width = _span(grid, cell)
+    return Rectangle((x, cell.row - 0.5), width, 1)
+
+
 def _paint(ax: Axes, grid: Grid, fills: Sequence[str], theme: Theme) -> None:
-    spans = [_span(grid, cell) for cell in grid.cells]
-    boxes = [Rectangle((x, cell.row - 0.5), width, 1) for cell, (x, width) in zip(grid.cells, spans, strict=True)]
+    boxes = [_box(grid, cell) for cell in grid.cells]
     gap = 1.0 if grid.blocks <= 48 else 0.4
     ax.add_collection(PatchCollection(boxes, facecolors=fills, edgecolors=theme.background, linewidths=gap))
     ax.set(xlim=(-0.5, grid.blocks - 0.5), ylim=(len(grid.roles) - 0.5, -0.5))

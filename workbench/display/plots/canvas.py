@@ -1,6 +1,7 @@
 """Axes in a light or dark theme, and the parts that all plots share."""
 
 import io
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
 from workbench.display import palette
+from workbench.display.figures import Placed, placed
 from workbench.errors import WorkbenchError
+from workbench.recipe.recipe import Recipe
 
 WIDTH = 8.0  # Inches. Shown at a model card's 700 pixels, 9-point text is 11 pixels high.
 TEXT_SIZE = 9
@@ -89,6 +92,12 @@ def png(draw: Callable[[Figure], object], height: float, dpi: int = 160) -> byte
     draw(figure)
     figure.savefig(stream, format="png", dpi=dpi, metadata={"Software": None})
     return stream.getvalue()
+
+
+def placed_for(plot: str, subject: Any, model: Any) -> Placed:
+    if not isinstance(getattr(subject, "recipe", subject), Recipe | str | os.PathLike):
+        raise unsupported(plot, subject, "a recipe, a search result, an explorer or a report")
+    return placed(subject, model)
 
 
 def unsupported(plot: str, subject: object, wanted: str) -> WorkbenchError:

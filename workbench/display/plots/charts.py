@@ -14,6 +14,7 @@ from workbench.display.plots.canvas import (
     decimal_ticks,
     label,
     legend,
+    placed_for,
     plain,
     prepare,
     unsupported,
@@ -21,14 +22,13 @@ from workbench.display.plots.canvas import (
 from workbench.display.wording import counted, nats, size_unit
 from workbench.errors import WorkbenchError
 from workbench.evaluation.report import Report
-from workbench.files import PathLike
 
 _AUDIT_COLUMNS = ("role", "predicted_kl", "predicted_se", "measured_kl", "measured_se")
 
 
 def bytes_by_role(recipe: Any, *, model: Any = None, ax: Axes | None = None, theme: str | None = None) -> Axes:
     """Where the bytes of the written files go. `recipe` and `model` are as for `bit_map`."""
-    roles = figures.bytes_by_role(figures.placed(recipe, model))
+    roles = figures.bytes_by_role(placed_for("bytes_by_role", recipe, model))
     totals = np.array([widths.total() for widths in roles.values()])
     unit, scale = size_unit(totals.sum())
     ax, colours = prepare(ax, theme, 1.2 + 0.26 * len(roles))
@@ -55,9 +55,10 @@ def domains_height(report: Report) -> float:
     return 1.3 + max(1.0, len(set(report.domains)) * (0.18 * len(report.results) + 0.14))
 
 
-def kl_by_domain(report: Report | PathLike, *, ax: Axes | None = None, theme: str | None = None) -> Axes:
+def kl_by_domain(report: Report, *, ax: Axes | None = None, theme: str | None = None) -> Axes:
     """Measured KL of the checkpoint and its baselines on each kind of text, with 95% intervals."""
-    report = Report.load(report)
+    if not isinstance(report, Report):
+        raise unsupported("kl_by_domain", report, "the report from `evaluate`")
     domains = list(dict.fromkeys(report.domains))
     ax, colours = prepare(ax, theme, domains_height(report))
     thickness, entries = 0.84 / len(report.results), []

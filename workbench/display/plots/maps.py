@@ -11,12 +11,21 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from workbench.display import palette
-from workbench.display.figures import layout_of, pinned_layers, placed
+from workbench.display.figures import layout_of, pinned_layers
 from workbench.display.grid import Cell, Grid
-from workbench.display.plots.canvas import TEXT_SIZE, Theme, decimal_ticks, label, legend, plain, prepare
+from workbench.display.plots.canvas import (
+    TEXT_SIZE,
+    Theme,
+    decimal_ticks,
+    label,
+    legend,
+    placed_for,
+    plain,
+    prepare,
+    unsupported,
+)
 from workbench.display.wording import counted
 from workbench.errors import WorkbenchError
-from workbench.files import PathLike
 from workbench.schemes.scheme import Scheme, rounding_named
 from workbench.sensitivity.table import Sensitivity
 
@@ -34,7 +43,7 @@ def map_height(rows: int) -> float:
 
 
 def sensitivity_map(
-    sensitivity: Sensitivity | PathLike,
+    sensitivity: Sensitivity,
     *,
     domain: str | None = None,
     rounding: str = "rtn",
@@ -42,7 +51,8 @@ def sensitivity_map(
     theme: str | None = None,
 ) -> Axes:
     """Predicted KL, in nats a token, of rounding each layer alone to about 4 bits. A block's experts are summed."""
-    sensitivity = Sensitivity.load(getattr(sensitivity, "sensitivity", sensitivity))
+    if not isinstance(sensitivity := getattr(sensitivity, "sensitivity", sensitivity), Sensitivity):
+        raise unsupported("sensitivity_map", sensitivity, "the result of `analyze`")
     grid, scheme, rounding = Grid.of_stack(sensitivity), sensitivity.headline_scheme, rounding_named(rounding)
     kl = grid.kl(sensitivity, scheme, rounding, domain)
     ax, colours = prepare(ax, theme, map_height(len(grid.roles)))
@@ -65,7 +75,7 @@ def bit_map(recipe: Any, *, model: Any = None, ax: Axes | None = None, theme: st
     `recipe` is a search result, an explorer or a report; or a recipe, file or preset together with `model`,
     which is a model or its sensitivities.
     """
-    layout, loaded, assignment = placed(recipe, model)
+    layout, loaded, assignment = placed_for("bit_map", recipe, model)
     grid = Grid.of_recipes(layout, assignment)
     schemes = [cell.scheme(assignment) for cell in grid.cells]
     fills = [palette.width_colour(scheme.bits) for scheme in schemes]
@@ -80,7 +90,9 @@ def bit_map(recipe: Any, *, model: Any = None, ax: Axes | None = None, theme: st
     entries = [(Patch(color=palette.width_colour(bits)), f"{bits}-bit") for bits in widths]
     pinned = pinned_layers(loaded, layout)
     if boxes := [_box(grid, cell) for cell in grid.cells if any(layer.name in pinned for layer in cell.layers)]:
-        ax.add_collection(PatchCollection(boxes, facecolors="none", edgecolors=palette.PIN, linewidths=2, clip_on=False))
+        ax.add_collection(
+            PatchCollection(boxes, facecolors="none", edgecolors=palette.PIN, linewidths=2, clip_on=False)
+        )
         entries.append((Patch(facecolor="none", edgecolor=palette.PIN, linewidth=2), "pinned"))
     legend(ax, colours, entries)
     label(ax, colours, f"Widths in {plain(layout.name, 48)}", subtitle, "block")
@@ -92,7 +104,7 @@ def recipe_difference(
 ) -> Axes:
     """Where `after` differs from `before`. Each is given as for `bit_map`."""
     model = layout_of(before) or layout_of(after) or model
-    old, new = placed(before, model), placed(after, model)
+    old, new = (placed_for("recipe_difference", recipe, model) for recipe in (before, after))
     if old.layout.architecture != new.layout.architecture:
         raise WorkbenchError("The two recipes are for different architectures. Compare recipes of one model.")
     grid = Grid.of_recipes(old.layout, old.assignment, new.assignment)

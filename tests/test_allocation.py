@@ -8,9 +8,9 @@ import pytest
 
 import workbench as wb
 from tests import tiny
+from workbench.amounts import parse_budget
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.searching import knapsack
-from workbench.searching.budget import parse_budget
 
 
 def allocate(sens, budget=None, **options):

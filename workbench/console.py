@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from workbench import ranks
+
 
 def size_text(size: float) -> str:
     for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
@@ -31,5 +33,5 @@ def progress(label: str, total: float, unit: str = "step") -> Any:
         unit_scale=unit == "B",
         leave=False,
         mininterval=0.2 if watched else 30,
-        disable=os.environ.get("WORKBENCH_PROGRESS") == "0",
+        disable=os.environ.get("WORKBENCH_PROGRESS") == "0" or not ranks.current().first,
     )

@@ -1,9 +1,13 @@
 """Where tensors live, and in which precision."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import torch
 
+from workbench import ranks
 from workbench.errors import WorkbenchError
 
 
@@ -13,7 +17,10 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     wanted = str(name).lower()
     kind, _, index = wanted.partition(":")
     if wanted == "auto":
-        return torch.device(usable[0])
+        kind = wanted = usable[0]
+    if wanted == "cuda" and ranks.current().size > 1:
+        index = str(ranks.current().local_rank)
+        wanted = f"cuda:{index}"
     count = torch.cuda.device_count() if kind == "cuda" else 1
     if kind not in usable or (index and not (index.isdecimal() and int(index) < count)):
         raise WorkbenchError(f"The device {wanted!r} is not available. Use auto or {', '.join(usable)}.")
@@ -36,3 +43,19 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 def batch_tokens(device: torch.device) -> int:
     """Tokens a pass: enough to fill the device's matrix units, few enough that logits stay small."""
     return 4096 if device.type == "cuda" else 512
+
+
+def piece_rows(columns: int, device: torch.device) -> int:
+    """Rows to work on at a time. On a CPU, a piece that stays in cache through all steps is several times faster."""
+    return max(1, (2**18 if device.type == "cpu" else 2**26) // columns)
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that this process can still take."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # A container's limit, which psutil does not see.
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free // ranks.current().local_size

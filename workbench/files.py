@@ -118,13 +118,16 @@ def require_writable(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path beside `path` that takes its place only if the block ends well."""
+def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
+    """Yield a path beside `path` that takes its place only if the block ends well; if `durable`, once on disk."""
     require_writable(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         yield draft
+        if durable:
+            with draft.open("r+b") as stream:
+                os.fsync(stream.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

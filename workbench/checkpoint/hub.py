@@ -1,5 +1,6 @@
 """The Hugging Face Hub as a place that holds a checkpoint."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -35,6 +36,19 @@ class HubRepo:
             with self._explained():
                 hub.hf_hub_download(self.name, file, revision=self._revision)
         return self.folder / file
+
+    def fetch_into(self, folder: Path, file: str) -> Path:
+        """Past the Hub's cache, for a file that will be deleted after use."""
+        if not (folder / file).exists():
+            with self._explained():
+                hub.hf_hub_download(self.name, file, revision=self._revision, local_dir=folder)
+        return folder / file
+
+    def sha256(self, file: str) -> str | None:
+        """The Hub knows it for large files, so they need no download."""
+        with self._explained():
+            etag = hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file, revision=self._revision)).etag
+        return etag if etag and re.fullmatch("[0-9a-f]{64}", etag) else None
 
     def header(self, file: str) -> list[TensorInfo]:
         if (self.folder / file).exists():

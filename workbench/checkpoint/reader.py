@@ -1,13 +1,20 @@
-"""Lazy reads of single tensors and layers."""
+"""Lazy reads of tensors and layers, whole or in runs of rows."""
 
-import threading
+import math
+from collections.abc import Iterator
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from workbench.checkpoint.header import DTYPES, TensorInfo, read_header
+from workbench.checkpoint.decoding import decode, fp8_is_finite, scale_values
+from workbench.checkpoint.encodings import Encoding
+from workbench.checkpoint.header import DTYPES
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.source import Source
 from workbench.errors import WorkbenchError
+
+_CPU = torch.device("cpu")
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -19,53 +26,98 @@ class Reader:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._located: dict[str, TensorInfo] = {}
-        self._lock = threading.Lock()
 
-    def tensor(self, name: str) -> torch.Tensor:
+    def tensor(self, name: str) -> Tensor:
         """As stored."""
         return self.part(name, 0, self.source.tensors[name].shape)
 
-    def stored(self, layer: Layer) -> torch.Tensor:
-        """A layer's matrix in the source's own dtype and orientation."""
-        if layer.stack_row is None or layer.expert is None:
-            return self.tensor(layer.tensor)
-        first_row = layer.expert * self.source.tensors[layer.tensor].shape[1] + layer.stack_row
-        return self.part(layer.tensor, first_row * layer.columns, (layer.rows, layer.columns))
-
-    def weight(self, layer: Layer, device: torch.device | None = None) -> torch.Tensor:
-        """float32 [rows, columns]."""
-        stored = self.stored(layer)
-        require_finite(stored, layer.tensor)
-        return (stored.T if layer.transposed else stored).to(device).float().contiguous()
-
-    def _locate(self, name: str) -> TensorInfo:
-        with self._lock:
-            if name not in self._located:
-                info = self.source.tensors[name]
-                if self.source.on_hub:  # Headers read over the network have no file positions.
-                    self.source.fetch(info.file)
-                    self._located |= {t.name: t for t in read_header(self.source.folder, info.file)}
-                else:
-                    self._located[name] = info
-            return self._located[name]
-
-    def part(self, name: str, first_element: int, shape: tuple[int, ...]) -> torch.Tensor:
-        """A run of a tensor's elements."""
-        info = self._locate(name)
-        result = torch.empty(shape, dtype=torch_dtype(info.dtype), device="cpu")
-        with (self.source.folder / info.file).open("rb") as stream:
+    def part(self, name: str, first_element: int, shape: tuple[int, ...], pinned: bool = False) -> Tensor:
+        """A run of a stored tensor's elements."""
+        path, info = self.source.locate(name)
+        result = torch.empty(shape, dtype=torch_dtype(info.dtype), device=_CPU, pin_memory=pinned)
+        with path.open("rb") as stream:
             stream.seek(info.start + first_element * result.element_size())
             if result.nbytes and stream.readinto(bytes_of(result)) != result.nbytes:
                 raise WorkbenchError(f"{info.file} was cut short while being read. Download it again.")
         return result
 
+    def plain(self, name: str, rows: range | None = None) -> Tensor:
+        """A tensor in its own dtype, or bfloat16 if it is FP8 or MXFP4. `rows` counts over all axes but the last."""
+        info = self.source.decoded.tensors[name]
+        wanted = range(math.prod(info.shape[:-1])) if rows is None else rows
+        (values,) = self._runs(name, wanted, max(1, len(wanted)), _CPU)
+        return (values.view(info.shape) if rows is None else values).to(torch_dtype(info.dtype))
 
-def bytes_of(tensor: torch.Tensor) -> memoryview:
+    def stored(self, layer: Layer, rows: range | None = None) -> Tensor:
+        """A layer's matrix as `plain` gives it, in the source's orientation."""
+        return self.plain(layer.tensor, None if layer.transposed else self._place(layer, rows))
+
+    def weight(self, layer: Layer, device: torch.device | None = None, rows: range | None = None) -> Tensor:
+        """float32 [rows, columns]."""
+        (whole,) = self.runs(layer, layer.rows, device, rows)
+        return whole
+
+    def runs(
+        self, layer: Layer, step: int, device: torch.device | None = None, rows: range | None = None
+    ) -> Iterator[Tensor]:
+        """`weight` in pieces of `step` rows, each made only when it is asked for."""
+        if layer.transposed:
+            rows = rows or range(layer.rows)
+            yield from self.stored(layer).to(device).T[rows.start : rows.stop].float().contiguous().split(step)
+        else:
+            yield from (run.float() for run in self._runs(layer.tensor, self._place(layer, rows), step, device or _CPU))
+
+    def _place(self, layer: Layer, rows: range | None) -> range:
+        """A layer's rows among those of its source tensor."""
+        first, rows = 0, rows or range(layer.rows)
+        if layer.stack_row is not None and layer.expert is not None:
+            first = layer.expert * self.source.decoded.tensors[layer.tensor].shape[1] + layer.stack_row
+        return range(first + rows.start, first + rows.stop)
+
+    def _runs(self, name: str, rows: range, step: int, device: torch.device) -> Iterator[Tensor]:
+        """Values are checked before they leave the host, so that a GPU never has to be waited for."""
+        shape = self.source.decoded.tensors[name].shape
+        encoding = self.source.decoded.encodings.get(name) or Encoding("slice", name)
+        dtype = self.source.tensors[encoding.data].dtype
+        width = math.prod(shape[-1:]) // (2 if encoding.kind == "mxfp4" else 1)
+        batch = step * max(1, 2**22 // max(1, step * width))  # Few large reads, however small the step.
+        for start in range(rows.start, max(rows.stop, rows.start + 1), batch):
+            read = range(start, min(start + batch, rows.stop))
+            data = self.part(encoding.data, encoding.offset + start * width, (len(read), width), device.type == "cuda")
+            if encoding.kind == "slice":
+                require_finite(data, name)
+                yield from data.to(device, non_blocking=device.type == "cuda").split(step)
+                continue
+            if encoding.kind == "fp8" and not fp8_is_finite(data, dtype):
+                raise _not_finite(name)
+            data = data.view(torch.uint8).to(device, non_blocking=device.type == "cuda")
+            scales = self._scales(encoding, shape, read).to(device, non_blocking=device.type == "cuda")
+            for piece, own_scales in zip(data.split(step), scales.split(step), strict=True):
+                yield decode(piece, dtype, own_scales, encoding.block[1])
+
+    def _scales(self, encoding: Encoding, shape: tuple[int, ...], rows: range) -> Tensor:
+        """float32 [rows, column blocks]. Row blocks begin anew with each matrix of a stack."""
+        assert encoding.scale is not None
+        tall, wide = (math.ceil(size / block) for size, block in zip(shape[-2:], encoding.block, strict=True))
+        matrix, row = np.divmod(np.arange(rows.start, rows.stop), shape[-2])
+        index = matrix * tall + row // encoding.block[0]
+        first, count = int(index[0]), int(index[-1] - index[0]) + 1
+        scales = scale_values(self.part(encoding.scale, first * wide, (count, wide)))
+        require_finite(scales, encoding.scale)
+        return scales.index_select(0, torch.from_numpy(index - first))
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor, not a copy."""
     return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
-def require_finite(tensor: torch.Tensor, name: str) -> None:
-    if tensor.is_floating_point() and tensor.numel() and not all(map(torch.isfinite, torch.aminmax(tensor))):
-        raise WorkbenchError(f"{name} holds NaN or infinite values. Get an undamaged copy of the model.")
+def require_finite(tensor: Tensor, name: str) -> None:
+    if not tensor.is_floating_point() or not tensor.numel() or tensor.element_size() == 1:
+        return
+    if not all(math.isfinite(extreme) for extreme in torch.aminmax(tensor)):
+        raise _not_finite(name)
+
+
+def _not_finite(name: str) -> WorkbenchError:
+    return WorkbenchError(f"{name} holds NaN or infinite values. Get an undamaged copy of the model.")

@@ -100,6 +100,11 @@ def build_layout(name: str, config: Mapping[str, Any], source: Iterable[TensorIn
     return Layout(name, config, dtype, tower_dtype, prefix, tied, tuple(layers), tuple(others), dropped)
 
 
+def _is_mxfp4(config: Mapping[str, Any]) -> bool:
+    section = config.get("quantization_config")
+    return isinstance(section, dict) and section.get("quant_method") == "mxfp4"
+
+
 def _rebuilt(tensor: TensorInfo) -> bool:
     """A one-dimensional `attn.bias` is a real bias; the causal mask of that name has four dimensions."""
     real_bias = tensor.name.endswith(".bias") and len(tensor.shape) == 1
@@ -118,8 +123,8 @@ def _require_floats(name: str, tensors: list[TensorInfo]) -> None:
         narrow = tensor.name.endswith(".weight") and len(tensor.shape) > 1 and tensor.dtype not in _FLOATS
         if narrow or tensor.name.endswith(families.PACKED_SUFFIXES):
             raise WorkbenchError(
-                f"{name} is already quantized ({tensor.name} is {tensor.dtype}). "
-                "Start from the 16-bit model that it was made from."
+                f"{name} is already packed to integers ({tensor.name} is {tensor.dtype}). "
+                "Start from the 16-bit, FP8 or MXFP4 model that it was made from."
             )
 
 
@@ -152,7 +157,8 @@ def _layers_in(tensor: TensorInfo, config: Mapping[str, Any], prefix: str, depth
             expert = int(found[2]) if (found := _EXPERT.match(module)) else None
             yield Layer(module, kind, role, rows, columns, tensor.name, block, None, expert, None, transposed)
     elif len(shape) == 3 and (projections := families.STACKS.get(".".join(name.split(".")[-2:]))):
-        if not family.plain_stacks:
+        # Decoded from MXFP4, stacks are [experts, rows, columns] in every family.
+        if not family.plain_stacks and not _is_mxfp4(config):
             raise WorkbenchError(
                 f"The stacked experts of {config.get('model_type')} ({name}) have a layout that is not "
                 "supported. Use a copy of the model with one tensor an expert."

@@ -3,9 +3,12 @@
 import fnmatch
 import hashlib
 import os
+import threading
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
+from workbench.checkpoint.encodings import Decoded, decoded_view
 from workbench.checkpoint.header import TensorInfo, read_header
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.recognise import build_layout
@@ -26,6 +29,9 @@ class Source:
     def __init__(self, model: PathLike) -> None:
         path = as_path(model)
         self._repo = None
+        self._passing: Path | None = None
+        self._headers: dict[str, dict[str, TensorInfo]] = {}
+        self._lock = threading.Lock()
         if path.is_file():
             raise WorkbenchError(f"{path} is a file. Give the folder that holds config.json and the weights.")
         if path.is_dir():
@@ -44,16 +50,50 @@ class Source:
             raise WorkbenchError(f"{self.folder} has no config.json. Give a transformers model folder.")
         self.config = read_json_object(self.folder / "config.json")
 
-    @property
-    def on_hub(self) -> bool:
-        return self._repo is not None
-
     @cached_property
     def files(self) -> list[str]:
         return self._repo.files if self._repo else list_folder(self.folder)
 
     def fetch(self, file: str) -> Path:
-        return self._repo.fetch(file) if self._repo else self.folder / file
+        if self._repo is None or (self.folder / file).exists():
+            return self.folder / file
+        if self._passing and file in self.shards:
+            return self._repo.fetch_into(self._passing, file)
+        return self._repo.fetch(file)
+
+    def locate(self, tensor: str) -> tuple[Path, TensorInfo]:
+        """A stored tensor's file on this machine, and its place there."""
+        info = self.tensors[tensor]
+        if self._repo is None:
+            return self.folder / info.file, info
+        with self._lock:
+            path = self.fetch(info.file)
+            if info.file not in self._headers:  # Those read over the network have no file positions.
+                self._headers[info.file] = {found.name: found for found in read_header(path.parent, path.name)}
+        return path, self._headers[info.file][tensor]
+
+    def shards_of(self, tensor: str) -> list[str]:
+        """Those that a decoded tensor is made from: a scale can lie in another shard than its weight."""
+        encoding = self.decoded.encodings.get(tensor)
+        return [self.tensors[name].file for name in ((encoding.data, encoding.scale) if encoding else [tensor]) if name]
+
+    @property
+    def unfetched(self) -> dict[str, int]:
+        """Bytes of each shard that is still only on the Hub."""
+        sizes = {shard: 0 for shard in self.shards if not (self.folder / shard).exists()}
+        for tensor in self.tensors.values() if sizes else ():
+            if tensor.file in sizes:
+                sizes[tensor.file] += tensor.nbytes
+        return sizes
+
+    def pass_through(self, folder: Path) -> None:
+        """Download shards into `folder`, from where `drop_shards` deletes them. The Hub's cache is left alone."""
+        self._passing = folder
+
+    def drop_shards(self, keep: Collection[str]) -> None:
+        for shard in self.shards:
+            if self._passing and shard not in keep:
+                (self._passing / shard).unlink(missing_ok=True)
 
     @cached_property
     def side_files(self) -> list[str]:
@@ -110,13 +150,27 @@ class Source:
         return found
 
     @cached_property
+    def decoded(self) -> Decoded:
+        """The tensors that the model computes with: FP8 and MXFP4 ones as bfloat16, and no scales."""
+        return decoded_view(self.name, self.config, self.tensors)
+
+    @cached_property
     def layout(self) -> Layout:
-        return build_layout(self.name, self.config, self.tensors.values())
+        return build_layout(self.name, self.config, self.decoded.tensors.values())
 
     @cached_property
     def fingerprint(self) -> str:
         """Names the weights by content, wherever they lie."""
-        return digest(self.config, [file_hash(self.fetch(shard)) for shard in self.shards])
+        remote = {shard: self._repo.sha256(shard) for shard in self.unfetched} if self._repo else {}
+        return digest(self.config, [remote.get(shard) or file_hash(self.fetch(shard)) for shard in self.shards])
+
+    @property
+    def stamp(self) -> str:
+        """Changes whenever the weights may have. Unlike the fingerprint, it reads none."""
+        if self._repo:
+            return self.folder.name  # The commit.
+        states = [(self.folder / shard).stat() for shard in self.shards]
+        return digest(self.config, [(state.st_size, state.st_mtime_ns) for state in states])
 
 
 def _matches(file: str, patterns: tuple[str, ...]) -> bool:

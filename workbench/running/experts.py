@@ -9,13 +9,13 @@ from workbench.checkpoint.layout import Layer
 
 
 class Expert(nn.Module):
-    def __init__(self, layers: Sequence[Layer], gate: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, layers: Sequence[Layer], gate: Callable[[Tensor], Tensor], bias: bool) -> None:
         """`layers` are the projections in, then the projection out."""
         super().__init__()
         self.names = [layer.name.rpartition(".")[2] for layer in layers]
         self.gate = gate
         for name, layer in zip(self.names, layers, strict=True):
-            self.add_module(name, nn.Linear(layer.columns, layer.rows, bias=False, device="meta"))
+            self.add_module(name, nn.Linear(layer.columns, layer.rows, bias=bias, device="meta"))
 
     def inner(self, hidden: Tensor) -> Tensor:
         return self.gate(torch.cat([getattr(self, name)(hidden) for name in self.names[:-1]], -1))
@@ -32,7 +32,7 @@ class Experts(nn.ModuleList):
             by_expert.setdefault(layer.expert, []).append(layer)
         gated = len(by_expert[0]) > 2
         gate = getattr(stacked, "_apply_gate" if gated else "act_fn")
-        return cls(Expert(members, gate) for members in by_expert.values())
+        return cls(Expert(members, gate, hasattr(stacked, "down_proj_bias")) for members in by_expert.values())
 
     def routes(self, chosen: Tensor, shares: Tensor) -> Iterator[tuple[Expert, Tensor, Tensor]]:
         """Each expert that has tokens, with their positions and their routing weights."""

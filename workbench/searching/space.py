@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workbench.amounts import parse_budget
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.console import size_text
 from workbench.errors import WorkbenchError, warn
 from workbench.names import brief, no_match_error
 from workbench.recipe.fitting import group_obstacle, nearest_legal, split_error
 from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES, FULL, Scheme
-from workbench.searching.budget import parse_budget
 from workbench.targets import target_named
 from workbench.targets.base import require_tensor_parallel
 from workbench.targets.layer_map import selected

@@ -1,4 +1,4 @@
-"""Budgets as people type them."""
+"""Budgets and sizes as people type them."""
 
 import re
 from decimal import Decimal
@@ -47,3 +47,12 @@ def _number(text: str, budget: object) -> Decimal:
         return Decimal(text.replace(",", "."))
     except ArithmeticError:
         raise WorkbenchError(f"Cannot read the budget {budget!r}. {_EXAMPLES}") from None
+
+
+def parse_bytes(amount: str | float, option: str) -> int:
+    try:
+        if (found := parse_budget(amount)).unit == "bytes":
+            return int(found.amount)
+    except WorkbenchError:
+        pass
+    raise WorkbenchError(f"Cannot read {option} {amount!r}. Write it like 24GB or 14.5GiB.")

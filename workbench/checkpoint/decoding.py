@@ -1,0 +1,34 @@
+"""FP8 and MXFP4 bytes to float32, on any device."""
+
+import torch
+from torch import Tensor
+
+_E2M1 = [sign * value for sign in (1, -1) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
+_E2M1_PAIRS = [(_E2M1[byte & 15], _E2M1[byte >> 4]) for byte in range(256)]
+# The smallest magnitude that is NaN or infinite.
+_NOT_FINITE = {"F8_E4M3": 0x7F, "F8_E5M2": 0x7C}
+
+
+def scale_values(stored: Tensor) -> Tensor:
+    """A one-byte scale is an exponent; wider ones are floats."""
+    return stored.float() if stored.element_size() > 1 else (stored.view(torch.uint8).float() - 127).exp2_()
+
+
+def fp8_is_finite(data: Tensor, dtype: str) -> bool:
+    limit = _NOT_FINITE[dtype]
+    return bool(data.view(torch.int8).max() < limit and data.view(torch.uint8).max() < limit + 0x80)
+
+
+def decode(data: Tensor, dtype: str, scales: Tensor, block_columns: int) -> Tensor:
+    """`data` is uint8 [rows, bytes] of FP8 or else of E2M1 pairs, and `scales` is float32 [rows, blocks]."""
+    # FP8 bits are shifted into float16's places, which is about three times as fast as torch's own cast.
+    if dtype == "F8_E4M3":
+        halves = data.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
+        values, scales = halves.view(torch.float16).float(), scales * 256  # The exponent biases differ by 8.
+    elif dtype == "F8_E5M2":
+        values = data.view(torch.int8).short().bitwise_left_shift_(8).view(torch.float16).float()
+    else:
+        values = torch.tensor(_E2M1_PAIRS, device=data.device).index_select(0, data.flatten().int()).view(len(data), -1)
+    if values.shape[1] % block_columns:
+        return values.mul_(scales.repeat_interleave(block_columns, 1)[:, : values.shape[1]])
+    return values.unflatten(1, (-1, block_columns)).mul_(scales[..., None]).flatten(1)

@@ -1,0 +1,120 @@
+"""FP8 and MXFP4 sources, seen as the 16-bit tensors that they stand for. Headers only; no torch."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+from workbench.checkpoint.families import STACKS
+from workbench.checkpoint.header import TensorInfo
+from workbench.errors import WorkbenchError
+
+MX_BLOCK = 32
+_FP8 = ("F8_E4M3", "F8_E5M2")
+_EXPONENTS = ("U8", "F8_E8M0")
+_SCALE_DTYPES = ("F32", "BF16", "F16", *_EXPONENTS)
+# They belong to the source's own quantization, and mean nothing beside new weights.
+_STALE_SCALES = (".input_scale", "activation_scale", ".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".prob_scale")
+
+
+class Encoding(NamedTuple):
+    """How a tensor is made from stored ones."""
+
+    kind: Literal["fp8", "mxfp4", "slice"]
+    data: str
+    scale: str | None = None
+    block: tuple[int, int] = (1, 1)  # Rows and columns that share a scale.
+    offset: int = 0  # Of a slice, in elements.
+
+
+class Decoded(NamedTuple):
+    tensors: dict[str, TensorInfo]
+    encodings: dict[str, Encoding]  # Tensors that are absent here are stored as they are.
+
+
+def decoded_view(model: str, config: Mapping[str, Any], stored: Mapping[str, TensorInfo]) -> Decoded:
+    section = config.get("quantization_config")
+    section = section if isinstance(section, dict) else {}
+    found: dict[str, tuple[TensorInfo, Encoding]] = {}
+    for tensor in stored.values():
+        if tensor.dtype in _FP8 and len(tensor.shape) > 1 and "scale" not in tensor.name.rpartition(".")[2]:
+            found[tensor.name] = _fp8(model, tensor, stored, section)
+        elif tensor.dtype in ("U8", "I8") and (unpacked := _mxfp4(model, tensor, stored)):
+            found[unpacked[0].name] = unpacked
+    for stack, _ in list(found.values()):
+        found |= {bias[0].name: bias for bias in _expert_biases(model, stack, stored)}
+    used = {name for _, encoding in found.values() for name in (encoding.data, encoding.scale)}
+    plain = {n: t for n, t in stored.items() if n not in used and not (found and n.endswith(_STALE_SCALES))}
+    return Decoded(plain | {n: pair[0] for n, pair in found.items()}, {n: pair[1] for n, pair in found.items()})
+
+
+def _fp8(
+    model: str, tensor: TensorInfo, stored: Mapping[str, TensorInfo], section: Mapping[str, Any]
+) -> tuple[TensorInfo, Encoding]:
+    names = (f"{tensor.name}_scale_inv", f"{tensor.name}_scale", tensor.name.removesuffix("weight") + "scale")
+    if (scale := next((stored[name] for name in names if name in stored), None)) is None:
+        raise WorkbenchError(f"{model}: the FP8 tensor {tensor.name} has no scale. Download all shards again.")
+    *stack, rows, columns = tensor.shape
+    # Blocks come from the config alone: 192 rows under two scales are 128 + 64, not 96 + 96.
+    if block := _block(model, section):
+        blocks = {(*stack, math.ceil(rows / block[0]), math.ceil(columns / block[1])): block}
+    else:
+        blocks = dict.fromkeys([(*stack, rows), (*stack, rows, 1)], (1, columns))
+        blocks |= dict.fromkeys([(*stack,), (*stack, 1), (*stack, 1, 1)], (rows, columns))
+    if scale.shape not in blocks or scale.dtype not in _SCALE_DTYPES or not tensor.nbytes:
+        raise _unexpected(model, scale, " or ".join(str(list(shape)) for shape in blocks))
+    return tensor._replace(dtype="BF16"), Encoding("fp8", tensor.name, scale.name, blocks[scale.shape])
+
+
+def _block(model: str, section: Mapping[str, Any]) -> tuple[int, int] | None:
+    block, groups = section.get("weight_block_size"), section.get("config_groups")
+    for group in groups.values() if isinstance(groups, dict) else ():
+        if isinstance(group, dict) and isinstance(group.get("weights"), dict):
+            block = block or group["weights"].get("block_structure")
+    if block is None:
+        return None
+    if not (isinstance(block, list) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)):
+        raise WorkbenchError(f"{model}: the FP8 block size in config.json is {block!r}. It must be [rows, columns].")
+    return block[0], block[1]
+
+
+def _mxfp4(model: str, tensor: TensorInfo, stored: Mapping[str, TensorInfo]) -> tuple[TensorInfo, Encoding] | None:
+    """Two values a byte: gpt-oss's `_blocks` and `_scales`, or DeepSeek V4's `weight` and `scale`."""
+    if tensor.name.endswith("_blocks") and len(tensor.shape) > 2 and tensor.shape[-1] == MX_BLOCK // 2:
+        name = tensor.name.removesuffix("_blocks")
+        scale, shape = stored.get(f"{name}_scales"), (*tensor.shape[:-2], tensor.shape[-2] * MX_BLOCK)
+        if scale is None:
+            raise WorkbenchError(f"{model}: the MXFP4 tensor {tensor.name} has no scales. Download all shards again.")
+    elif tensor.name.endswith(".weight") and len(tensor.shape) == 2:
+        name, shape = tensor.name, (tensor.shape[0], 2 * tensor.shape[1])
+        scale = stored.get(name.removesuffix("weight") + "scale")
+        if scale is None or scale.dtype not in _EXPONENTS:
+            return None
+    else:
+        return None
+    expected = (*shape[:-1], shape[-1] // MX_BLOCK)
+    if scale.shape != expected or shape[-1] % MX_BLOCK or scale.dtype not in _EXPONENTS or not tensor.nbytes:
+        raise _unexpected(model, scale, f"exponent bytes of shape {list(expected)}")
+    return TensorInfo(name, "BF16", shape, tensor.file), Encoding("mxfp4", tensor.name, scale.name, (1, MX_BLOCK))
+
+
+def _expert_biases(
+    model: str, stack: TensorInfo, stored: Mapping[str, TensorInfo]
+) -> Iterator[tuple[TensorInfo, Encoding]]:
+    """Stacked experts are written one by one, so their stacked biases are cut up in the same way."""
+    bias, projections = stored.get(f"{stack.name}_bias"), STACKS.get(".".join(stack.name.split(".")[-2:]))
+    if bias is None or projections is None or len(stack.shape) != 3:
+        return
+    if bias.shape != stack.shape[:2]:
+        raise _unexpected(model, bias, str(list(stack.shape[:2])))
+    rows = stack.shape[1] // len(projections)
+    for number in range(stack.shape[0] * len(projections)):
+        expert, position = divmod(number, len(projections))
+        name = f"{stack.name.rpartition('.')[0]}.{expert}.{projections[position]}.bias"
+        yield TensorInfo(name, bias.dtype, (rows,), bias.file), Encoding("slice", bias.name, offset=number * rows)
+
+
+def _unexpected(model: str, tensor: TensorInfo, expected: str) -> WorkbenchError:
+    return WorkbenchError(
+        f"{model}: {tensor.name} is {tensor.dtype} of shape {list(tensor.shape)}, where its weight and config.json "
+        f"call for {expected}. A guess could silently corrupt the model. Start from a 16-bit copy of it."
+    )

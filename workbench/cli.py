@@ -11,7 +11,7 @@ import typer
 import workbench as wb
 from workbench import cli_options as o
 from workbench.errors import WorkbenchError, WorkbenchWarning
-from workbench.files import as_path, require_writable, write_json
+from workbench.files import as_path, require_writable
 
 app = typer.Typer(
     help="Measure, search, write and prove mixed-precision quantizations of language models.",
@@ -48,7 +48,7 @@ def run(
     text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
     target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
-    tensor_parallel: o.TensorParallel = None, head: o.Head = False,
+    tensor_parallel: o.TensorParallel = None, head: o.Head = False, act_bits: o.ActBits = None,
     eval_text: o.EvalText = None, tasks: o.Tasks = None, task_limit: o.TaskLimit = None,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
@@ -56,7 +56,7 @@ def run(
     options = _menu(bits, group_sizes) | _given(
         max_kl=max_kl, text=text, samples=samples, seq_len=seq_len, target=target, rounding=rounding,
         trials=trials, pins=o.pins(pin), fuse=not no_fuse, tensor_parallel=tensor_parallel, head=head,
-        eval_text=eval_text, tasks=o.words(tasks), task_limit=task_limit,
+        act_bits=act_bits, eval_text=eval_text, tasks=o.words(tasks), task_limit=task_limit,
         device=device, seed=seed, trust_remote_code=trust_remote_code,
     )
     _show(wb.run(model, budget, out=out, **options), as_json)
@@ -92,8 +92,8 @@ def search(
     file: o.SensitivityFile, out: o.OutFile, budget: o.Budget = None, max_kl: o.MaxKl = None,
     target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
-    tensor_parallel: o.TensorParallel = None, head: o.Head = False,
-    start: Annotated[str | None, typer.Option(help="A recipe or config to try as a trial.")] = None,
+    tensor_parallel: o.TensorParallel = None, head: o.Head = False, act_bits: o.ActBits = None,
+    start: Annotated[str | None, typer.Option(help="A recipe or config to compare with and try as a trial.")] = None,
     frontier: Annotated[bool, typer.Option("--frontier", help="Study all sizes, then take --budget's.")] = False,
     storage: o.Storage = None, model: o.ModelOption = None,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
@@ -102,7 +102,7 @@ def search(
     _require_replaceable(out, file)
     options = _menu(bits, group_sizes) | _given(
         target=target, rounding=rounding, trials=trials, pins=o.pins(pin), fuse=not no_fuse,
-        tensor_parallel=tensor_parallel, head=head, storage=storage, model=model,
+        tensor_parallel=tensor_parallel, head=head, act_bits=act_bits, storage=storage, model=model,
         device=device, seed=seed, trust_remote_code=trust_remote_code,
     )
     if frontier and (budget is None or max_kl is not None or start is not None):
@@ -121,14 +121,21 @@ def search(
 def export(
     recipe: Annotated[str, typer.Argument(help="A recipe, another tool's config, or a preset.")],
     out: o.OutFile, target: o.Target = None, model: o.ModelOption = None,
-    no_fuse: o.NoFuse = False, repair: o.Repair = False,
+    no_fuse: o.NoFuse = False, tensor_parallel: o.TensorParallel = None, repair: o.Repair = False,
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
-    """Write a recipe as a target's own config."""
+    """Write a recipe as a target's own config, converting it if it was made for another."""
+    from workbench.targets import target_named
+    from workbench.targets.base import write_config
+
     _require_replaceable(out, recipe)
-    loaded = wb.Recipe.load(recipe).changed(fuse=False if no_fuse else None)
-    write_json(as_path(out), loaded.export(target, model=model, repair=repair))
-    print(json.dumps({"path": str(out)}) if as_json else f"Wrote {out}")
+    loaded = wb.Recipe.load(recipe).changed(
+        target=target, fuse=False if no_fuse else None, tensor_parallel=tensor_parallel
+    )
+    chosen = target_named(loaded.target)
+    write_config(as_path(out), loaded.export(model=model, repair=repair))
+    facts = _given(path=str(out), usage=chosen.usage(str(out)))
+    print(json.dumps(facts) if as_json else "Wrote " + "\n".join(facts.values()))
 
 
 @app.command()

@@ -26,8 +26,11 @@ Sensitivities = Annotated[Path | None, Option("--sensitivity", help="The analysi
 
 Budget = Annotated[str | None, Option(help="127300000, 128MB, 14.5GiB, 30% or 5.3bpw.")]
 MaxKl = Annotated[float | None, Option(help="In place of a budget: the smallest recipe under this KL.")]
-Target = Annotated[str | None, Option(help="The format. Default: the recipe's own, or autoround.")]
-Bits = Annotated[str | None, Option(help="Widths to choose from. Default: 4,8,16.")]
+Target = Annotated[
+    str | None,
+    Option(help="autoround, mlx, compressed-tensors, modelopt or gguf. Default: the recipe's own, or autoround."),
+]
+Bits = Annotated[str | None, Option(help="Widths to choose from. Default: 4,8,16; for mlx and gguf, from 3.")]
 GroupSizes = Annotated[str | None, Option(help="Group sizes to choose from; -1 is a row. Default: 32,64,128.")]
 Rounding = Annotated[str | None, Option(help="rtn, weighted or gptq. Default: the recipe's own, or gptq.")]
 Trials = Annotated[int | None, Option(help="Measured trials; 0 allocates from predictions alone.")]
@@ -35,6 +38,7 @@ Pins = Annotated[list[str] | None, Option("--pin", metavar="PATTERN=BITS", help=
 NoFuse = Annotated[bool, Option("--no-fuse", help="Let q/k/v and gate/up differ. vLLM cannot load that.")]
 TensorParallel = Annotated[int | None, Option(help="GPUs that the model will be split across. Default: 1.")]
 Head = Annotated[bool, Option("--head", help="Also search an untied lm_head.")]
+ActBits = Annotated[int | None, Option(help="4 also rounds the inputs of NVFP4 layers. Default: 16.")]
 Storage = Annotated[str | None, Option(help="A file or URL that keeps the Optuna study, and resumes it.")]
 Repair = Annotated[bool, Option("--repair", help="Widen fused modules whose members disagree.")]
 Tasks = Annotated[str | None, Option(help="lm-eval task names or YAML files, separated by commas.")]

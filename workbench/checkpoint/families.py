@@ -33,6 +33,9 @@ FUSED: list[tuple[str, tuple[str, ...]]] = [
     ("wk_weights_proj", ("wk", "weights_proj")),
 ]
 
+# Mixtral's names for an expert's projections, and everyone else's.
+NUMBERED_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
 BLOCK_LISTS = ("layers", "h", "blocks", "block", "layer")
 EMBEDDINGS = {"embed_tokens", "wte", "embed", "tok_embeddings", "word_embeddings", "embed_in", "embeddings"}
 HEADS = {"lm_head", "unembed", "embed_out", "output", "output_layer", "head"}

@@ -1,7 +1,7 @@
 """A model as the later stages see it: layers with shapes and roles, and no weights."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -39,9 +39,17 @@ class Layer(NamedTuple):
         return None if self.expert is None else self.fused
 
     @property
+    def projection(self) -> str | None:
+        """The pattern for this projection in all of a block's routed experts, which MLX and GGUF stack."""
+        return None if self.expert is None else f"{self.fused}.*.{self.name.rpartition('.')[2]}"
+
+    @property
     def in_stack(self) -> bool:
         """Whether this is one of the decoder's own Linears, which a recipe's default scheme covers."""
         return self.kind in ("linear", "expert")
+
+
+Peak = Callable[[Layer], float]  # The largest magnitude among a layer's weights.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,6 +80,18 @@ class Layout:
         return dict(members)
 
     @cached_property
+    def _joined(self) -> dict[tuple[str, int | None], list[Layer]]:
+        members = defaultdict(list)
+        for layer in self.layers:
+            if layer.fused and layer.role != "expert_down":
+                members[layer.fused, layer.expert].append(layer)
+        return dict(members)
+
+    def joined_with(self, layer: Layer) -> list[Layer]:
+        """The layers that vLLM multiplies as one matrix with this one: a fused module, or an expert's gate and up."""
+        return self._joined[layer.fused, layer.expert] if layer.fused and layer.role != "expert_down" else [layer]
+
+    @cached_property
     def blocks(self) -> int:
         return 1 + max((layer.block or 0 for layer in self.layers if layer.in_stack), default=-1)
 
@@ -90,6 +110,11 @@ class Layout:
 
     def full_name(self, tensor: str) -> str:
         return full_name(self.config, tensor)
+
+    def is_extra(self, name: str) -> bool:
+        """Whether a full name is of a multi-token predictor, which may be kept as a block past the last."""
+        number = name.removeprefix(f"{self.prefix}.").partition(".")[0]
+        return "mtp" in name.split(".") or (number.isdecimal() and int(number) >= self.blocks)
 
     def to_json(self) -> dict[str, Any]:
         fields = ("name", "config", "dtype", "tower_dtype", "prefix", "tied", "layers", "dropped")

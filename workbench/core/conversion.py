@@ -34,7 +34,9 @@ def write_weights(plan: Plan, fitted: Fitted, rounder: Rounder, folder: Path) ->
 def _convert(job: Job, fitted: Fitted, rounder: Rounder) -> list[Tensor]:
     content, dtype = job.content, torch_dtype(job.pieces[0].dtype)
     if not isinstance(content, Layer):
-        return [_kept(rounder.reader.tensor(content.name), dtype, content.name)]
+        return [
+            fitted.target.encode_other(_kept(rounder.reader.tensor(content.name), dtype, content.name), content.name)
+        ]
     scheme = fitted.assignment.get(content.name)
     if scheme is None:
         return [fitted.target.encode_plain(_kept(rounder.reader.stored(content), dtype, content.tensor), content)]
@@ -43,7 +45,7 @@ def _convert(job: Job, fitted: Fitted, rounder: Rounder) -> list[Tensor]:
         raise WorkbenchError(
             f"{content.tensor} has weights so large that their scales overflow 16 bits. Keep it at 16 bits."
         )
-    return fitted.target.encode(quantized, fitted.layout)
+    return fitted.target.encode(quantized, content, fitted.layout, rounder.input_scale(content, scheme))
 
 
 def _kept(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:

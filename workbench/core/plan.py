@@ -1,6 +1,6 @@
 """Where every byte of a checkpoint goes, worked out before any is written."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,10 +36,10 @@ class Plan:
             sizes[tensor.file] += tensor.nbytes
         return sizes
 
-    @property
-    def index(self) -> dict[str, object]:
-        total = sum(tensor.nbytes for tensor in self.tensors.values())
-        files = {name: self.tensors[name].file for name in sorted(self.tensors)}
+    def index(self, left_out: Collection[str]) -> dict[str, object]:
+        """Of the tensors in all files but those `left_out`."""
+        listed = sorted(tensor for tensor in self.tensors.values() if tensor.file not in left_out)
+        total, files = sum(tensor.nbytes for tensor in listed), {tensor.name: tensor.file for tensor in listed}
         return {"metadata": {"total_size": total}, "weight_map": files}
 
 

@@ -22,9 +22,10 @@ from workbench.names import brief
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.recipe import RECIPE_FILE, Recipe, without_figures
 from workbench.rich import Rich
-from workbench.rounding.calibration import calibrate
+from workbench.rounding.calibration import calibrate, needs_analysis
 from workbench.rounding.rounder import Rounder
 from workbench.sensitivity.table import Sensitivity
+from workbench.targets import TARGETS, target_named
 from workbench.targets.layer_map import LayerMap
 from workbench.targets.sizes import Size
 from workbench.text.documents import Text
@@ -80,6 +81,7 @@ def quantize(
     began, folder = time.perf_counter(), as_path(out)
     choose_device(device)
     recipe = Recipe.load(recipe).changed(target=target, rounding=rounding, fuse=fuse, tensor_parallel=tensor_parallel)
+    target_named(recipe.target).require_weights()
     source = Source(model)
     require_free(folder, source.folder)
     fitted = recipe.fitted(source.layout, repair=repair)
@@ -93,7 +95,7 @@ def quantize(
 
     with staged(folder, source.folder) as draft:
         analysis = None
-        if recipe.rounding != "rtn":
+        if needs_analysis(recipe.rounding, fitted.assignment):
             counts = {"samples": samples, "seq_len": seq_len, "seed": seed}
             options = {"device": device, "trust_remote_code": trust_remote_code}
             analysis = calibrate(source, recipe, sensitivity, text, counts, **options)
@@ -132,12 +134,12 @@ def _as_applied(recipe: Recipe, fitted: Fitted, source: Source, analysis: Sensit
 
 
 def _write_side_files(source: Source, plan: Plan, fitted: Fitted, applied: Recipe, folder: Path) -> None:
-    for file in source.side_files:
+    for file in (file for file in source.side_files if file not in {t.config_file for t in TARGETS.values()}):
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source.fetch(file), folder / file)
     applied.save(folder / RECIPE_FILE)
     if len(plan.headers) > 1:
-        write_json(folder / INDEX, plan.index)
+        write_json(folder / INDEX, plan.index(fitted.target.unindexed))
     configs = fitted.target.config_files(fitted.layout, fitted.assignment)
     for file in sorted(configs, key="config.json".__eq__):  # Last: loaders take it as the mark of a model.
         write_json(folder / file, configs[file])
@@ -148,7 +150,7 @@ def _read_back(folder: Path, plan: Plan, fitted: Fitted, rounder: Rounder) -> No
     written = WrittenWeights(folder, fitted.layout)
     by_scheme = {scheme: fitted.layout.by_name[name] for name, scheme in fitted.assignment.items()}
     checks = {
-        "tensors": written.source.tensors == plan.tensors,
+        "tensors": written.tensors == plan.tensors,
         "config": written.assignment == fitted.assignment,
         "size": written.bytes == fitted.size.bytes,
     }

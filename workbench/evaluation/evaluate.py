@@ -16,12 +16,12 @@ from workbench.evaluation.tasks import Tasks
 from workbench.files import PathLike, as_path
 from workbench.recipe.baselines import Baselines
 from workbench.recipe.recipe import Recipe
-from workbench.rounding.calibration import calibrate, known_analysis
+from workbench.rounding.calibration import calibrate, known_analysis, needs_analysis
 from workbench.rounding.rounder import Rounder
 from workbench.running.divergence import Reference, TokenScores
 from workbench.running.sampling import own_text
 from workbench.running.skeleton import load_tokenizer, require_runnable
-from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES, Assignment
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Assignment
 from workbench.sensitivity.analysis import require_counts
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 from workbench.targets.sizes import Size, Sizer
@@ -64,7 +64,7 @@ def evaluate(
     tokenizer = load_tokenizer(source, trust_remote_code)
 
     analysis = known_analysis(source, recipe, sensitivity) or _beside(folder, recipe)
-    if analysis is None and baselines and recipe.rounding != "rtn":
+    if analysis is None and baselines and needs_analysis(recipe.rounding, written.assignment):
         counts = dict.fromkeys(("samples", "seq_len", "seed"))
         analysis = _recalibrate(source, recipe, counts, device=device, trust_remote_code=trust_remote_code)
     rounder = Rounder(source, written.target, recipe.rounding, analysis, device, trust_remote_code)
@@ -77,7 +77,8 @@ def evaluate(
         (CHECKPOINT, written.assignment, sizer.size(written.assignment)._replace(bytes=written.bytes))
     ]
     if baselines:
-        menu = (recipe.provenance.get("bits", DEFAULT_BITS), recipe.provenance.get("group_sizes", DEFAULT_GROUP_SIZES))
+        facts = recipe.provenance
+        menu = facts.get("bits", written.target.default_bits), facts.get("group_sizes", DEFAULT_GROUP_SIZES)
         made = Baselines(layout, written.target, *menu, recipe.fuse, recipe.tensor_parallel).at(written.bytes)
         rounder.prepare_for(*(baseline.assignment for baseline in made))
         entrants += [baseline[:3] for baseline in made]
@@ -110,7 +111,7 @@ def _beside(folder: Path, recipe: Recipe) -> Sensitivity | None:
 def _recalibrate(source: Source, recipe: Recipe, counts: dict[str, None], **options: Any) -> Sensitivity:
     if recipe.provenance.get("calibration", {}).get("text", "own") != "own":
         raise WorkbenchError(
-            f"Baselines with {recipe.rounding} rounding need the checkpoint's analysis, which is not at hand. "
+            "Baselines that are rounded as the checkpoint is need its analysis, which is not at hand. "
             "Pass it with --sensitivity, or pass --no-baselines."
         )
     return calibrate(source, recipe, None, None, counts, **options)

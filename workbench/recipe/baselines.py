@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.recipe.fitting import fit
+from workbench.recipe.fitting import Fitted, fit
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets.base import Target
 from workbench.targets.sizes import Size, Sizer
 
 RULE_OF_THUMB = "rule-of-thumb mix"
+START = "the starting recipe"
 
 
 class Baseline(NamedTuple):
@@ -34,15 +35,18 @@ class Baselines:
         group_sizes: Sequence[int],
         fuse: bool = True,
         tensor_parallel: int = 1,
+        start: Fitted | None = None,
     ) -> None:
+        self._given = [Baseline(START, start.assignment, start.size)] if start else []
         self._layout, self._target, self._fuse, self._tensor_parallel = layout, target, fuse, tensor_parallel
         self._widths = sorted({width for width in bits if width in target.widths} | {16})
         self._group_sizes = group_sizes
         self._uniform: dict[int, Baseline] = {}
 
     def at(self, size: int) -> list[Baseline]:
-        """Uniform 4 and 8 bits, and a rule-of-thumb mix of at least `size` bytes."""
-        return [*(self.uniform(bits) for bits in (4, 8) if bits in self._target.widths), self.rule_of_thumb(size)]
+        """Uniform 4 and 8 bits, a rule-of-thumb mix of at least `size` bytes, and the search's start if it had one."""
+        uniform = [self.uniform(bits) for bits in (4, 8) if bits in self._target.widths]
+        return [*uniform, self.rule_of_thumb(size), *self._given]
 
     def uniform(self, bits: int) -> Baseline:
         if bits not in self._uniform:

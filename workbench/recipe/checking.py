@@ -1,5 +1,6 @@
 """Checking a recipe, a config or a checkpoint against its target's rules."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +11,12 @@ from workbench.checkpoint.source import Source
 from workbench.errors import WorkbenchError
 from workbench.files import PathLike, as_path
 from workbench.recipe.recipe import Recipe
+from workbench.recipe.stated import config_in
 from workbench.rich import Rich
 from workbench.schemes.scheme import FULL, Scheme
-from workbench.targets import target_named, target_of
-from workbench.targets.base import Finding, findings_by
-from workbench.targets.layer_map import LayerMap
+from workbench.targets import target_named, vllm
+from workbench.targets.base import Finding, Target, findings_by, schemes_by_key
+from workbench.targets.layer_map import LayerMap, Resolution, Unmatched
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,23 +44,70 @@ def check(path: Recipe | PathLike, *, model: PathLike | None = None, tensor_para
     if not isinstance(path, Recipe) and as_path(path).is_dir():
         return _check_checkpoint(Source(as_path(path)), tensor_parallel)
     recipe = Recipe.load(path).changed(tensor_parallel=tensor_parallel)
-    target, layer_map = target_named(recipe.target), recipe.layer_map
-    layout = None if model is None else Source(model).layout
-    if layer_map.matching != target.name:
-        if layout is not None:
-            layer_map = LayerMap.explicit(layout, recipe.wishes(layout))
-        elif not recipe.names_every_layer:
-            raise WorkbenchError("This recipe has patterns, which need the model's names. Pass --model (model=).")
-    return Check(target.name, target.check(layer_map, layout, recipe.tensor_parallel), layout is not None)
+    target, layout = target_named(recipe.target), recipe.layout_for(model)
+    if layout is None:
+        return Check(target.name, _by_names(recipe, target), False)
+    return Check(target.name, _by_shapes(recipe, target, layout, recipe.resolved(layout)), True)
+
+
+def _by_names(recipe: Recipe, target: Target) -> list[Finding]:
+    layer_map = recipe.layer_map
+    imported = layer_map.matching == target.name
+    if not (imported or recipe.names_every_layer):
+        raise WorkbenchError("This recipe has patterns, which need the model's names. Pass --model (model=).")
+    findings = _config_findings(target, layer_map, None)
+    if not target.fuses:
+        return findings
+    lookup = target.lookup(layer_map) if imported else layer_map.entries.get
+    named = vllm.with_partners(key for key in layer_map.entries if re.fullmatch(r"\w+(\.\w+)+", key))
+    return findings + vllm.fused_findings({name: lookup(name) or layer_map.default for name in named})
+
+
+def _by_shapes(recipe: Recipe, target: Target, layout: Layout, resolution: Resolution) -> list[Finding]:
+    schemes, (notes, mistake) = resolution
+    imported = recipe.layer_map.matching == target.name
+    findings = _config_findings(target, recipe.layer_map if imported else LayerMap.explicit(layout, schemes), layout)
+    findings += [Finding("warning", "the keys", note, "") for note in notes]
+    if mistake:
+        findings.append(Finding("error", "the keys", str(mistake), ""))
+    if refusal := target.refusal(layout):
+        findings.append(Finding("warning" if imported else "error", "the model", refusal, ""))
+    obstacles = {
+        layer.name: target.obstacle(layer, schemes[layer.name], layout, recipe.tensor_parallel)
+        for layer in layout.layers
+        if schemes[layer.name].quantized and not (imported and layer.kind in ("tower", "extra") and not target.fuses)
+    }
+    findings += findings_by(
+        "error", obstacles, "Choose a scheme that fits, or 16 bits: `workbench export --repair` does."
+    )
+    findings += vllm.fused_findings(schemes) if target.fuses else _stack_findings(target, schemes, layout)
+    return findings + target.kernel_findings(schemes, layout, recipe.tensor_parallel)
+
+
+def _config_findings(target: Target, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
+    advice = target.advice(set(schemes_by_key(layer_map).values()), layout)
+    return target.config_findings(layer_map, layout) + [Finding("warning", "the model", note, "") for note in advice]
+
+
+def _stack_findings(target: Target, schemes: Mapping[str, Scheme], layout: Layout) -> list[Finding]:
+    uneven = {
+        name: "these experts are one tensor, and have different schemes"
+        for name, layers in target.decisions(layout).items()
+        if len({schemes[layer.name] for layer in layers}) > 1
+    }
+    return findings_by("error", uneven, "Give them one scheme: `workbench export --repair` widens them.")
 
 
 def _check_checkpoint(source: Source, tensor_parallel: int | None) -> Check:
-    target = target_of(source.config, source.name)
-    recipe = Recipe.from_json(source.config, source.name).changed(tensor_parallel=tensor_parallel)
-    plain, stored = target.unpacked(source.config, source.tensors)
+    recipe = Recipe.stated_by(source).changed(tensor_parallel=tensor_parallel)
+    target = target_named(recipe.target)
+    plain, stored = target.unpacked(config_in(source), source.tensors)
     layout = build_layout(source.name, source.config, plain)
-    findings = target.check(recipe.layer_map, layout, recipe.tensor_parallel)
-    return Check(target.name, findings + mismatches(layout, recipe.wishes(layout), stored), True)
+    schemes, (notes, mistake) = recipe.resolved(layout)
+    # Loaders skip a key that names nothing. If a layer misses it, the tensors show that.
+    unmatched = Unmatched([*notes, *map(str, filter(None, [mistake]))])
+    findings = _by_shapes(recipe, target, layout, Resolution(schemes, unmatched)) + mismatches(layout, schemes, stored)
+    return Check(target.name, findings + target.tensor_findings(source, layout, schemes), True)
 
 
 def mismatches(layout: Layout, stated: Mapping[str, Scheme], stored: Mapping[str, Scheme]) -> list[Finding]:

@@ -37,6 +37,11 @@ class Fitted:
     size: Size
 
 
+def require_supported(target: Target, layout: Layout) -> None:
+    if refusal := target.refusal(layout):
+        raise WorkbenchError(refusal)
+
+
 def group_obstacle(
     target: Target, layers: Sequence[Layer], scheme: Scheme, layout: Layout, tensor_parallel: int
 ) -> str | None:
@@ -53,6 +58,8 @@ def nearest_legal(
     target: Target, layers: Sequence[Layer], wished: Scheme, layout: Layout, tensor_parallel: int
 ) -> Scheme:
     """Never fewer bits; then the closest group size, a finer one before a coarser; else 16 bits."""
+    if not group_obstacle(target, layers, wished, layout, tensor_parallel):
+        return wished
     columns = max(layer.columns for layer in layers)
 
     def distance(scheme: Scheme) -> tuple[int, bool, int]:
@@ -61,7 +68,7 @@ def nearest_legal(
 
     sizes = [size for size in target.group_sizes if size != -1 or wished.group_size == -1]
     menu = sorted(target.menu(range(wished.bits, 16), sizes), key=distance)
-    legal = (s for s in (wished, *menu) if not group_obstacle(target, layers, s, layout, tensor_parallel))
+    legal = (s for s in menu if not group_obstacle(target, layers, s, layout, tensor_parallel))
     return next(legal, FULL)
 
 
@@ -73,9 +80,19 @@ def fit(
     fuse: bool = True,
     tensor_parallel: int = 1,
     repair: bool = False,
+    origin: Target | None = None,
 ) -> Fitted:
-    """Members of a fused module that disagree are refused, or with `repair` all take the widest."""
-    sizer = Sizer(layout, target)
+    """Members of a fused module that disagree are refused, or with `repair` all take the widest.
+
+    `origin` is the target that the wishes were made for. Changes are priced against its bytes.
+    """
+    require_supported(target, layout)
+    target = target.suited_to(set(wishes.values()))
+    sizer, before = Sizer(layout, target), Sizer(layout, origin or target)
+
+    def extra_bytes(layers: Sequence[Layer], wished: Scheme, given: Scheme) -> int:
+        return sizer.split(layers, given)[0] - _data_bytes(before, layers, wished)
+
     assignment: dict[str, Scheme] = {}
     changed: dict[tuple[Scheme, Scheme, str], list[Layer]] = {}
     split, repair_bytes = [], 0
@@ -88,33 +105,45 @@ def fit(
         obstacle = group_obstacle(target, members, widest, layout, tensor_parallel)
         for wished, layers in by_wish.items():
             if wished != given:
-                reason = obstacle or "a fused module takes one scheme"
+                reason = (wished == widest and obstacle) or "a fused module takes one scheme"
                 changed.setdefault((wished, given, reason), []).extend(layers)
         if len(by_wish) > 1:
             split.append(module)
-            repair_bytes += sum(_extra_bytes(sizer, layers, wished, given) for wished, layers in by_wish.items())
+            alone = {wished: nearest_legal(target, members, wished, layout, tensor_parallel) for wished in by_wish}
+            repair_bytes += sum(sizer.split(x, given)[0] - sizer.split(x, alone[s])[0] for s, x in by_wish.items())
         if given.quantized:
             assignment |= dict.fromkeys((layer.name for layer in members), given)
     if split and not repair:
         raise split_error(split, repair_bytes, "pass --repair (repair=True)")
     changes = [
-        Change(tuple(layer.name for layer in layers), wished, given, reason, _extra_bytes(sizer, layers, wished, given))
+        Change(tuple(layer.name for layer in layers), wished, given, reason, extra_bytes(layers, wished, given))
         for (wished, given, reason), layers in changed.items()
     ]
     return Fitted(layout, target, assignment, changes, sizer.size(assignment))
 
 
-def _extra_bytes(sizer: Sizer, layers: Sequence[Layer], wished: Scheme, given: Scheme) -> int:
-    if not wished.quantized or sizer.target.holds(wished):
-        before = sizer.split(layers, wished)[0]
-    else:  # The target has no size for it: count the codes and a 16-bit scale a group.
-        before = sum(x.weights * wished.bits // 8 + 2 * x.weights // wished.group(x.columns) for x in layers)
-    return sizer.split(layers, given)[0] - before
+def _data_bytes(sizer: Sizer, layers: Sequence[Layer], scheme: Scheme) -> int:
+    if not scheme.quantized or sizer.target.holds(scheme):
+        return sizer.split(layers, scheme)[0]
+    # The target has no size for it: count the codes and a 16-bit scale a group.
+    return sum(x.weights * scheme.bits // 8 + 2 * x.weights // scheme.group(x.columns) for x in layers)
+
+
+def conversion_cost(wishes: Mapping[str, Scheme], origin: Target, fitted: Fitted) -> str:
+    """The sum of all changes, with what the two formats spend differently on the same scheme."""
+    before, after = Sizer(fitted.layout, origin), Sizer(fitted.layout, fitted.target)
+    layers = [x for x in fitted.layout.layers if wishes[x.name].quantized or x.name in fitted.assignment]
+    old = sum(_data_bytes(before, [layer], wishes[layer.name]) for layer in layers)
+    new = sum(after.split([layer], fitted.assignment.get(layer.name, FULL))[0] for layer in layers)
+    return (
+        f"Converted from {origin.name} to {fitted.target.name}: "
+        f"its {len(layers):,} layers go from {old:,} to {new:,} bytes ({new - old:+,})."
+    )
 
 
 def split_error(modules: Sequence[str], repair_bytes: int, how: str) -> WorkbenchError:
     escape = ""
-    if not all(module.endswith(".experts") for module in modules):
+    if not all(".experts" in module for module in modules):
         escape = " If the checkpoint is not for vLLM, pass --no-fuse (fuse=False)."
     return WorkbenchError(
         f"The members of the fused module {brief(modules)} have different schemes, and the runtime needs one. "

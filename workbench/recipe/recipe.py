@@ -10,25 +10,30 @@ import pydantic
 
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.recognise import kind_of
+from workbench.checkpoint.shapes import layout_from, shapes_in
 from workbench.checkpoint.source import Source
 from workbench.errors import WorkbenchError, warn
-from workbench.files import PathLike, as_path, read_json_object, require_format, write_text
+from workbench.files import PathLike, as_path, require_format, write_text
 from workbench.names import is_plain, ranges
-from workbench.recipe.fitting import Fitted, fit
+from workbench.recipe.fitting import Fitted, conversion_cost, fit
 from workbench.recipe.presets import PRESETS
+from workbench.recipe.stated import config_in, read_config
 from workbench.rich import Rich
 from workbench.schemes.scheme import Scheme, rounding_named
 from workbench.targets import target_named, target_of
-from workbench.targets.base import require_tensor_parallel
+from workbench.targets.base import Config, require_tensor_parallel
 from workbench.targets.layer_map import (
     OWN_MATCHING,
+    Context,
     LayerMap,
     Lowered,
+    Resolution,
     SchemeFields,
     prefix_list,
     resolve_own,
     validated,
 )
+from workbench.targets.sizes import Size
 
 FORMAT, FORMAT_VERSION = "workbench-recipe", 1
 RECIPE_FILE = "workbench_recipe.json"  # In every checkpoint that we write.
@@ -48,6 +53,7 @@ class _File(_Entry):
     tensor_parallel: pydantic.PositiveInt = 1
     matching: Lowered = OWN_MATCHING
     block_name_to_quantize: str | list[str] = ""
+    context: Context = Context()
     extra_config: dict[str, _Entry] = {}  # noqa: RUF012 (pydantic copies defaults)
     provenance: dict[str, Any] = {}  # noqa: RUF012
 
@@ -78,23 +84,33 @@ class Recipe(Rich):
         path, preset = as_path(source), str(source).strip().lower().replace("-", "_")
         if preset in PRESETS and not path.is_file():
             return cls(PRESETS[preset], provenance={"preset": preset})
-        if path.is_dir():
-            path /= RECIPE_FILE if (path / RECIPE_FILE).exists() else "config.json"
+        if path.is_dir() and not (path / RECIPE_FILE).exists():
+            return cls.stated_by(Source(path))
+        path = path / RECIPE_FILE if path.is_dir() else path
         if not path.exists():
             raise WorkbenchError(f"{path} is neither a file nor a preset. The presets are {', '.join(PRESETS)}.")
-        return cls.from_json(read_json_object(path), path)
+        return cls.from_json(read_config(path), path)
+
+    @classmethod
+    def stated_by(cls, checkpoint: Source) -> "Recipe":
+        """The map that a checkpoint's loader would go by."""
+        recipe = cls.from_json(config_in(checkpoint), checkpoint.name)
+        if not any(file.endswith(".safetensors") for file in checkpoint.files):
+            return recipe
+        return replace(recipe, layer_map=target_named(recipe.target).completed(recipe.layer_map, checkpoint.tensors))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any], origin: object) -> "Recipe":
         if not str(data.get("format")).startswith("workbench-"):
             target = target_of(data, origin)
-            return cls(target.read(data, origin), target.name, provenance={"imported_from": target.name})
+            layer_map = target.read(data, origin).with_context(shapes=shapes_in(data) or {})
+            return cls(layer_map, target.name, provenance={"imported_from": target.name})
         require_format(data, FORMAT, FORMAT_VERSION, origin)
         file = validated(_File, data, origin)
         default = file.scheme(Scheme(4, 128))
         entries = {key: entry.scheme(default) for key, entry in file.extra_config.items()}
         matching = file.matching if file.matching == OWN_MATCHING else target_named(file.matching).name
-        layer_map = LayerMap(default, entries, prefix_list(file.block_name_to_quantize), matching)
+        layer_map = LayerMap(default, entries, prefix_list(file.block_name_to_quantize), matching, file.context)
         target_name, rounding = target_named(file.target).name, rounding_named(file.rounding)
         return cls(layer_map, target_name, rounding, file.fuse, file.tensor_parallel, file.provenance)
 
@@ -111,6 +127,7 @@ class Recipe(Rich):
             **default._asdict(),
             "matching": self.layer_map.matching,
             "block_name_to_quantize": list(self.layer_map.prefixes),
+            "context": self.layer_map.context.model_dump(exclude_defaults=True),
             "extra_config": {key: scheme.to_json(default) for key, scheme in self.layer_map.entries.items()},
         }
 
@@ -122,18 +139,28 @@ class Recipe(Rich):
         write_text(as_path(path), f'{opening},\n  "extra_config": {{{",".join(lines)}\n  }}\n}}\n')
         return as_path(path)
 
-    def export(
-        self, target: str | None = None, *, model: PathLike | None = None, repair: bool = False
-    ) -> dict[str, Any]:
-        """The target's own config. `model` is needed only where names or shapes must be resolved."""
+    def export(self, target: str | None = None, *, model: PathLike | None = None, repair: bool = False) -> Config:
+        """The target's own config: a dict, or for gguf the text of the type file.
+
+        For another target than the recipe's, each change is given as a warning, with its cost. `model` is needed
+        only where names or shapes must be resolved and the recipe does not hold them.
+        """
         recipe = self.changed(target=target)
-        chosen, layer_map = target_named(recipe.target), self.layer_map
-        if model is not None:
-            fitted = recipe.fitted(Source(model).layout, repair=repair)
-            return chosen.export_for(fitted.layout, fitted.assignment)
-        if repair or recipe.target != self.target or not (self.names_every_layer or layer_map.matching == chosen.name):
-            raise WorkbenchError("This export depends on the model's names and shapes. Pass --model (model=).")
-        return chosen.export(layer_map)
+        chosen, layer_map = target_named(recipe.target), recipe.layer_map
+        verbatim = layer_map.matching == chosen.name or (recipe.names_every_layer and not layer_map.context.made_for)
+        if verbatim and model is None and not repair:
+            return chosen.export(layer_map)
+        fitted = recipe.fitted(recipe._required_layout(model), repair=repair)
+        return chosen.export_for(fitted.layout, fitted.assignment)
+
+    def size(self, model: PathLike | None = None, *, repair: bool = False) -> Size:
+        """Bytes and bits a weight under the recipe's target. Without `model`, of the text decoder alone."""
+        return self.fitted(self._required_layout(model), repair=repair).size
+
+    def _required_layout(self, model: PathLike | None) -> Layout:
+        if (layout := self.layout_for(model)) is None:
+            raise WorkbenchError("This depends on the model's names and shapes. Pass --model (model=).")
+        return layout
 
     @property
     def names_every_layer(self) -> bool:
@@ -142,7 +169,8 @@ class Recipe(Rich):
 
         def is_full_name(key: str) -> bool:
             inside = key.startswith(layer_map.prefixes) and not key.rpartition(".")[2].isdecimal()
-            return is_plain(key) and (inside or kind_of(key, in_block=False) in ("head", "embedding", "tower"))
+            plain = is_plain(key.replace(".experts.*.", ".", not target_named(self.target).fuses))
+            return plain and (inside or kind_of(key, in_block=False) in ("head", "embedding", "tower"))
 
         searched = layer_map.matching == OWN_MATCHING and "architecture" in self.provenance
         return searched and all(map(is_full_name, layer_map.entries))
@@ -160,8 +188,10 @@ class Recipe(Rich):
             require_tensor_parallel(tensor_parallel)
         target, rounding = target_named(target or self.target).name, rounding_named(rounding or self.rounding)
         same = (target, rounding) == (self.target, self.rounding)
+        made_for = self.layer_map.context.made_for or self.target
         return replace(
             self,
+            layer_map=self.layer_map.with_context(made_for="" if made_for == target else made_for),
             target=target,
             rounding=rounding,
             provenance=self.provenance if same else without_figures(self.provenance),
@@ -169,11 +199,23 @@ class Recipe(Rich):
             tensor_parallel=tensor_parallel or self.tensor_parallel,
         )
 
-    def wishes(self, layout: Layout) -> dict[str, Scheme]:
-        """Every layer's scheme as the keys give it, before any rule of the target is applied."""
+    def resolved(self, layout: Layout) -> Resolution:
         if self.layer_map.matching == OWN_MATCHING:
             return resolve_own(self.layer_map, layout)
         return target_named(self.layer_map.matching).resolve(self.layer_map, layout)
+
+    def wishes(self, layout: Layout) -> dict[str, Scheme]:
+        """Every layer's scheme as the keys give it, before any rule of the target is applied."""
+        schemes, (notes, mistake) = self.resolved(layout)
+        if mistake:
+            raise mistake
+        for note in notes:
+            warn(note)
+        return schemes
+
+    def layout_for(self, model: PathLike | None) -> Layout | None:
+        """The model's layers; without a model, those that the recipe's own copy of config.json gives, if any."""
+        return layout_from(self.layer_map.context.shapes) if model is None else Source(model).layout
 
     def fitted(self, layout: Layout, *, repair: bool = False) -> Fitted:
         """What will be written for this model. Each change is given as a warning."""
@@ -185,10 +227,16 @@ class Recipe(Rich):
             )
         if self.provenance.get("architecture", layout.architecture) != layout.architecture:
             warn(f"The recipe was made for other layer shapes than those of {layout.name}. Search again.")
-        rules = {"fuse": self.fuse, "repair": repair}
-        fitted = fit(wishes, layout, target_named(self.target), tensor_parallel=self.tensor_parallel, **rules)
+        context = self.layer_map.context
+        origin = target_named(context.made_for or self.target)
+        rules: dict[str, Any] = {"fuse": self.fuse, "tensor_parallel": self.tensor_parallel, "repair": repair}
+        fitted = fit(wishes, layout, target_named(self.target), origin=origin, **rules)
         for change in fitted.changes:
             warn(str(change))
+        if context.made_for and "preset" not in self.provenance:
+            warn(conversion_cost(wishes, origin, fitted))
+        if context.kv_cache:
+            warn("The config also quantizes the KV cache, which we do not calibrate. That setting is left out.")
         return fitted
 
     def __repr__(self) -> str:

@@ -7,10 +7,15 @@ from workbench.checkpoint.source import Source
 from workbench.errors import WorkbenchError
 from workbench.files import PathLike
 from workbench.recipe.recipe import Recipe
+from workbench.schemes.scheme import Assignment
 from workbench.sensitivity import cache
 from workbench.sensitivity.analysis import analyze
 from workbench.sensitivity.table import Sensitivity
 from workbench.text.documents import Text
+
+
+def needs_analysis(rounding: str, assignment: Assignment) -> bool:
+    return rounding != "rtn" or any(scheme.calibrated for scheme in set(assignment.values()))
 
 
 def known_analysis(source: Source, recipe: Recipe, given: Sensitivity | PathLike | None) -> Sensitivity | None:
@@ -44,8 +49,8 @@ def calibrate(
         return found
     if text is None and recorded.get("text", "own") != "own":
         raise WorkbenchError(
-            f"The recipe's {recipe.rounding} rounding was calibrated on {recorded['text']}, which is not at hand "
-            "for this model. Pass that text with --text, its analysis with --sensitivity, or --rounding rtn."
+            f"The recipe was calibrated on {recorded['text']}, which is not at hand for this model. Pass that text "
+            "with --text or its analysis with --sensitivity. Without input scales, --rounding rtn needs neither."
         )
     settings: dict[str, Any] = {name: recorded[name] for name in counts if isinstance(recorded.get(name), int)}
     return analyze(source.location, text, bits=(4,), group_sizes=(64,), **(settings | asked), **options)

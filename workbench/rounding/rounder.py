@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.peaks import peaks_of
 from workbench.checkpoint.reader import Reader
 from workbench.checkpoint.source import Source
 from workbench.console import progress
@@ -18,10 +19,12 @@ from workbench.rounding.bank import Bank, Record
 from workbench.rounding.hessians import Hessians
 from workbench.running.runner import Runner
 from workbench.running.weights import RoundedWeights
+from workbench.schemes.floats import global_scale
 from workbench.schemes.gptq import Factor, factorise, gptq
-from workbench.schemes.grids import Quantized
+from workbench.schemes.grids import Grid, Quantized
 from workbench.schemes.nearest import rtn, rtn_error, weighted
 from workbench.schemes.scheme import Assignment, Scheme
+from workbench.sensitivity.activations import measure_inputs
 from workbench.sensitivity.probe import probe
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.base import Target
@@ -47,6 +50,7 @@ class Rounder:
         self.source, self.target, self.rounding = source, target, rounding
         self.reader, self.device = Reader(source), choose_device(device)
         self._sensitivity, self._trust_remote_code = sensitivity, trust_remote_code
+        self._peak = peaks_of(self.reader)
 
     @cached_property
     def runner(self) -> Runner:
@@ -64,9 +68,21 @@ class Rounder:
     def _bank(self) -> Bank:
         return Bank(digest(ROUNDING_VERSION, self.sensitivity.provenance["analysis"], self.target.name, self.rounding))
 
+    @cached_property
+    def _input_peaks(self) -> Mapping[str, float]:
+        sensitivity = self.sensitivity
+        return sensitivity.input_peaks or measure_inputs(self.runner, sensitivity.text["calibration"].tokens).peaks
+
+    def grid(self, layer: Layer, scheme: Scheme) -> Grid:
+        return self.target.grid(layer, scheme, self.source.layout, self._peak)
+
+    def input_scale(self, layer: Layer, scheme: Scheme) -> float | None:
+        """For a calibrated scheme, `prepare_for` comes first, unless the analysis has measured the inputs."""
+        return global_scale(scheme, self._input_peaks[layer.name]) if scheme.calibrated else None
+
     def quantized(self, layer: Layer, scheme: Scheme) -> Quantized:
         """For gptq, `prepare` comes first."""
-        grid = self.target.grid(layer, scheme, self.reader)
+        grid = self.grid(layer, scheme)
         if self.rounding != "rtn" and (banked := self._bank.get(layer, grid, self.device)):
             return banked
         if self._takes_gptq(layer):
@@ -77,13 +93,16 @@ class Rounder:
         return self.quantized(layer, scheme).values()
 
     def weights(self, assignment: Assignment) -> RoundedWeights:
-        return RoundedWeights(self.reader, assignment, self.values)
+        return RoundedWeights(self.reader, assignment, self.values, self.input_scale)
 
     def prepare_for(self, *assignments: Assignment) -> None:
         wanted: dict[Layer, set[Scheme]] = {}
         for assignment in assignments:
             for name, scheme in assignment.items():
                 wanted.setdefault(self.source.layout.by_name[name], set()).add(scheme)
+        for layer, schemes in wanted.items():
+            for scheme in schemes:  # Now, since finding the first scale may take a pass of the model.
+                self.input_scale(layer, scheme)
         if self.rounding == "gptq":
             self.prepare(wanted)
 
@@ -117,7 +136,7 @@ class Rounder:
 
     def _alone(self, layer: Layer, weight: Tensor, scheme: Scheme) -> Quantized:
         """Without error feedback. A layer that no text reached has no importance to go by."""
-        grid = self.target.grid(layer, scheme, self.reader)
+        grid = self.grid(layer, scheme)
         if self.rounding == "rtn" or not self.sensitivity.statistics.coverage.get(layer.name):
             return rtn(weight, grid)
         return weighted(weight, grid, self._importance(layer))
@@ -173,7 +192,7 @@ class Rounder:
         judges = {layer: held_out.of(layer) for layer in factors} if held_out else {}
         for scheme in sorted({scheme for layer in factors for scheme in wanted[layer]}):
             layers = [layer for layer in factors if scheme in wanted[layer]]
-            grids = [self.target.grid(layer, scheme, self.reader) for layer in layers]
+            grids = [self.grid(layer, scheme) for layer in layers]
             results = gptq([weights[layer] for layer in layers], grids, [factors[layer] for layer in layers])
             for layer, quantized in zip(layers, results, strict=True):
                 gain = None

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
@@ -16,6 +18,8 @@ from workbench.devices import batch_tokens, choose_device, compute_dtype
 from workbench.errors import WorkbenchError
 from workbench.running.skeleton import build_skeleton
 from workbench.running.weights import Weights
+from workbench.schemes.grids import Grid
+from workbench.schemes.nearest import rtn_error
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -45,6 +49,7 @@ class Runner:
         self._weights = self.original
         self._slots = {b: [slot for slot in slots if slot.block == b] for b in (None, *range(len(self.blocks)))}
         self._tags: dict[Layer | str, Hashable] = {}
+        self._input_hooks: dict[Layer, RemovableHandle] = {}
         self._returns_tuple: bool | None = None
 
     def use(self, weights: Weights) -> None:
@@ -148,9 +153,21 @@ class Runner:
             if isinstance(content, Layer):
                 value = self._weights.layer(content)
                 value = value.T if content.transposed else value
+                self._round_inputs(content, self._weights.input_grid(content))
             else:
                 value = self._weights.tensor(content)
             if value.numel() != shape.numel():
                 raise WorkbenchError(f"{content} does not have the shape {list(shape)} that config.json gives it.")
             place.data = value.to(self.device, place.dtype).reshape(shape).contiguous()
             self._tags[content] = tag
+
+    def _round_inputs(self, layer: Layer, grid: Grid | None) -> None:
+        if earlier := self._input_hooks.pop(layer, None):
+            earlier.remove()
+        if grid:
+            self._input_hooks[layer] = self.modules[layer.name].register_forward_pre_hook(partial(_on_grid, grid))
+
+
+def _on_grid(grid: Grid, _: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+    x = inputs[0].float()
+    return rtn_error(x, grid).add_(x).to(inputs[0].dtype)

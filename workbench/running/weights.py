@@ -6,6 +6,8 @@ from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader, require_finite
+from workbench.schemes.floats import float_grid
+from workbench.schemes.grids import Grid
 from workbench.schemes.scheme import Assignment, Scheme
 
 
@@ -28,13 +30,23 @@ class Weights:
         require_finite(tensor, name)
         return tensor
 
+    def input_grid(self, layer: Layer) -> Grid | None:
+        """What the runtime rounds the layer's inputs to, if anything."""
+        return None
+
 
 class RoundedWeights(Weights):
     """The source's, with the assigned layers as they would be written."""
 
-    def __init__(self, reader: Reader, assignment: Assignment, values: Callable[[Layer, Scheme], Tensor]) -> None:
+    def __init__(
+        self,
+        reader: Reader,
+        assignment: Assignment,
+        values: Callable[[Layer, Scheme], Tensor],
+        input_scale: Callable[[Layer, Scheme], float | None] = lambda *_: None,
+    ) -> None:
         super().__init__(reader)
-        self.assignment, self.values = assignment, values
+        self.assignment, self.values, self._input_scale = assignment, values, input_scale
 
     def tag(self, content: Layer | str) -> Hashable:
         scheme = self.assignment.get(content.name) if isinstance(content, Layer) else None
@@ -43,3 +55,7 @@ class RoundedWeights(Weights):
     def layer(self, layer: Layer) -> Tensor:
         scheme = self.assignment.get(layer.name)
         return self.values(layer, scheme) if scheme else super().layer(layer)
+
+    def input_grid(self, layer: Layer) -> Grid | None:
+        scheme = self.assignment.get(layer.name)
+        return float_grid(scheme, self._input_scale(layer, scheme)) if scheme and scheme.act_bits < 16 else None

@@ -29,6 +29,10 @@ class Grid(ABC):
 
     scheme: Scheme
 
+    def stretches(self) -> tuple[float, float]:
+        """The least and most by which a search scales a group's range. The coarser the grid, the more to clip."""
+        return 1 - min(0.6, 1.1 * 2 ** (-self.scheme.bits / 2)), 1.1
+
     @abstractmethod
     def fit(self, low: Tensor, high: Tensor) -> Scales:
         """Scales for groups with these extremes."""
@@ -74,8 +78,7 @@ class SymmetricGrid(Grid):
         return Scales(self.storable(torch.where(high >= -low, high, low) / -self.half))
 
     def storable(self, scale: Tensor) -> Tensor:
-        floored = torch.where(scale < 0, scale.clamp(max=-1e-5), scale.clamp(min=1e-5))
-        return floored.to(self.scale_dtype).float()
+        return _away_from_zero(scale, 1e-5).to(self.scale_dtype).float()
 
     def snap(self, values: Tensor) -> Tensor:
         return values.round_().clamp_(-self.half, self.half - 1)
@@ -85,3 +88,38 @@ class SymmetricGrid(Grid):
 
     def levels(self, codes: Tensor) -> Tensor:
         return codes.float().sub_(self.half)
+
+
+@dataclass(frozen=True)
+class AffineGrid(Grid):
+    """Unsigned integers with an offset, fitted as MLX does: the larger extreme and zero both land on levels."""
+
+    scale_dtype: torch.dtype = torch.float16
+
+    @property
+    def top(self) -> int:
+        return (1 << self.scheme.bits) - 1
+
+    def fit(self, low: Tensor, high: Tensor) -> Scales:
+        step = ((high - low) / self.top).clamp_(min=1e-7)
+        from_low = low.abs() > high.abs()
+        edge, step = torch.where(from_low, low, high), torch.where(from_low, step, -step)
+        steps_to_zero = (edge / step).round_()
+        scale = torch.where(steps_to_zero == 0, step, edge / steps_to_zero)
+        return Scales(self.storable(scale), edge.masked_fill_(steps_to_zero == 0, 0).to(self.scale_dtype).float())
+
+    def storable(self, scale: Tensor) -> Tensor:
+        return _away_from_zero(scale, 1e-7).to(self.scale_dtype).float()
+
+    def snap(self, values: Tensor) -> Tensor:
+        return values.round_().clamp_(0, self.top)
+
+    def codes(self, levels: Tensor) -> Tensor:
+        return levels.to(torch.uint8)
+
+    def levels(self, codes: Tensor) -> Tensor:
+        return codes.float()
+
+
+def _away_from_zero(scale: Tensor, least: float) -> Tensor:
+    return torch.where(scale < 0, scale.clamp(max=-least), scale.clamp(min=least))

@@ -50,17 +50,17 @@ def search_scales(weight: Tensor, grid: Grid, importance: Tensor) -> Scales:
     return Scales(torch.cat([scales.scale for scales in found]), torch.cat(offsets) if offsets else None)
 
 
-def _stretches(bits: int) -> list[float]:
+def _stretches(grid: Grid) -> list[float]:
     """Factors on a group's range. Coarse grids gain from clipping; fine ones only from a lucky fit."""
-    if bits >= 8:
+    if grid.scheme.bits >= 8:
         return [1.0]
-    smallest, largest = 1 - min(0.6, 1.1 * 2 ** (-bits / 2)), 1.1
+    smallest, largest = grid.stretches()
     return [1.0] + [smallest + (largest - smallest) * i / (SCALE_TRIES - 2) for i in range(SCALE_TRIES - 1)]
 
 
 def _search_piece(groups: Tensor, grid: Grid, importance: Tensor) -> Scales:
     low, high = extremes(groups)
-    stretches = torch.tensor(_stretches(grid.scheme.bits), device=groups.device).view(-1, 1, 1, 1)
+    stretches = torch.tensor(_stretches(grid), device=groups.device).view(-1, 1, 1, 1)
     tries = grid.fit(low * stretches, high * stretches)
     errors = []
     for i, scale in enumerate(tries.scale):

@@ -22,7 +22,14 @@ class Scheme(NamedTuple):
         return self.bits < 16
 
     @property
+    def calibrated(self) -> bool:
+        """Whether the layer's inputs are rounded under a stored scale, which takes text to find."""
+        return self in (NVFP4_A4, FP8_STATIC)
+
+    @property
     def label(self) -> str:
+        if self in _LABELS:
+            return _LABELS[self]
         if not self.quantized:
             return "16-bit"
         kind = self.data_type if self.data_type != "int" else "" if self.sym else "affine"
@@ -43,6 +50,14 @@ class Scheme(NamedTuple):
 
 
 FULL = Scheme(16)
+NVFP4 = Scheme(4, 16, "nv_fp")
+NVFP4_A4 = NVFP4._replace(act_bits=4)
+FP8 = Scheme(8, -1, "fp", act_bits=8)  # A scale for each row of weights, and for each token as it comes.
+FP8_STATIC = Scheme(8, -1, "fp_static", act_bits=8)  # One scale for the weights, and one for the inputs.
+_LABELS = {NVFP4: "NVFP4", NVFP4_A4: "NVFP4 a4", FP8: "FP8", FP8_STATIC: "FP8 static"}
+
+# Squared error over squared value when normally distributed numbers go onto a float grid of this width.
+FLOAT_NOISE = {8: 7e-4, 4: 9e-3}
 
 # A scheme for every quantized layer, by name. Layers that are absent stay at 16 bits.
 Assignment = Mapping[str, Scheme]

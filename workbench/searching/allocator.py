@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class Allocator:
     def __init__(self, space: Space, sensitivity: Sensitivity, rounding: str) -> None:
+        rounding = rounding if space.target.writes_weights else "rtn"  # Then the rounding is not ours to choose.
         self.space, self.sensitivity, self.rounding = space, sensitivity, rounding
         schemes = {scheme for decision in space.decisions for scheme in decision.schemes}
         tables = {scheme: sensitivity.fold_kl(scheme, rounding) for scheme in schemes}
@@ -90,6 +91,7 @@ class Allocator:
             "group_sizes": list(rules.group_sizes),
             "pins": dict(rules.pins),
             "head": rules.head,
+            **({"act_bits": rules.act_bits} if rules.act_bits < 16 else {}),
             "bytes": size.bytes,
             "bpw": round(size.bpw, 4),
             "predicted_kl": float(f"{self.predict(choice):.4g}"),

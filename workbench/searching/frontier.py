@@ -13,11 +13,11 @@ from workbench.files import PathLike
 from workbench.recipe.recipe import Recipe
 from workbench.rich import Rich
 from workbench.rounding.rounder import Rounder
-from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES, rounding_named
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES
 from workbench.searching.allocator import Allocator
 from workbench.searching.bench import Bench
 from workbench.searching.knobs import Knobs
-from workbench.searching.search import DEFAULT_ROUNDING, scored
+from workbench.searching.search import rounding_for, scored
 from workbench.searching.space import Rules, Space
 from workbench.searching.studies import Storage, ask, finished, open_storage, open_study, quiet_optuna
 from workbench.sensitivity import cache
@@ -66,7 +66,7 @@ class Frontier(Rich):
 
 def frontier(
     sensitivity: Sensitivity | PathLike,
-    bits: Sequence[int] = DEFAULT_BITS,
+    bits: Sequence[int] | None = None,
     target: str = "autoround",
     *,
     group_sizes: Sequence[int] = DEFAULT_GROUP_SIZES,
@@ -76,6 +76,7 @@ def frontier(
     fuse: bool = True,
     tensor_parallel: int = 1,
     head: bool = False,
+    act_bits: int = 16,
     storage: Storage = None,
     model: PathLike | None = None,
     device: str = "auto",
@@ -85,9 +86,10 @@ def frontier(
     """Measure recipes from the smallest size up to the widest quantized one. Options are as for `search`."""
     if trials < 2:
         raise WorkbenchError("A frontier needs at least 2 trials. Raise --trials.")
-    rounding = rounding_named(rounding or DEFAULT_ROUNDING)
     sensitivity = Sensitivity.load(sensitivity)
-    space = Space(sensitivity.layout, Rules(target, bits, group_sizes, pins or {}, fuse, tensor_parallel, head))
+    rules = Rules(target, bits, group_sizes, pins or {}, fuse, tensor_parallel, head, act_bits)
+    space = Space(sensitivity.layout, rules)
+    rounding = rounding_for(space, rounding)
     low = space.smallest.bytes
     quantized = (
         [size for size, s in zip(d.sizes, d.schemes, strict=True) if s.quantized] or d.sizes for d in space.decisions
@@ -95,7 +97,7 @@ def frontier(
     high = space.fixed_bytes + sum(int(max(sizes)) for sizes in quantized)
     with quiet_optuna():
         opened = open_storage(storage)
-        sensitivity = scored(sensitivity, space, model, device, needs_model=True)
+        sensitivity = scored(sensitivity, space, model, device, needs_model=True, trust_remote_code=trust_remote_code)
         rounder = Rounder(sensitivity.source(model), space.target, rounding, sensitivity, device, trust_remote_code)
         options = {layer: set(schemes) for layer, schemes in space.options().items()}
         bench = Bench(Allocator(space, sensitivity, rounding), rounder, options)

@@ -10,7 +10,7 @@ from workbench.errors import WorkbenchError, warn
 from workbench.files import PathLike, digest
 from workbench.recipe.baselines import Baselines
 from workbench.recipe.recipe import Recipe
-from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES, FULL, Assignment, Scheme, rounding_named
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FULL, Assignment, Scheme, rounding_named
 from workbench.searching.allocator import Allocator
 from workbench.searching.result import SearchResult
 from workbench.searching.space import Rules, Space
@@ -29,8 +29,8 @@ DEFAULT_ROUNDING = "gptq"
 def search(
     sensitivity: Sensitivity | PathLike,
     budget: str | float | None = None,
-    bits: Sequence[int] = DEFAULT_BITS,
-    target: str = "autoround",
+    bits: Sequence[int] | None = None,
+    target: str | None = None,
     *,
     max_kl: float | None = None,
     group_sizes: Sequence[int] = DEFAULT_GROUP_SIZES,
@@ -40,6 +40,7 @@ def search(
     fuse: bool = True,
     tensor_parallel: int = 1,
     head: bool = False,
+    act_bits: int = 16,
     start: Recipe | PathLike | None = None,
     storage: "Storage" = None,
     on_trial: "OnTrial | None" = None,
@@ -52,19 +53,27 @@ def search(
 
     Trial 0 is the exact knapsack on predicted KL; with `trials=0` that is the answer, and no model is run.
     Trials are measured on validation text, and the best replaces trial 0 only if it also wins on fresh text.
-    `pins` maps patterns to bits, `head` also searches an untied head, and `start` is a recipe to try as a trial.
+    `pins` maps patterns to bits, `head` also searches an untied head, and `act_bits=4` rounds NVFP4's inputs too.
+    `start` is a recipe or another tool's config to compare with and to try as a trial; its target and size are
+    the defaults. Otherwise the target is autoround, and `bits` are the target's usual widths.
     `storage` is a file or URL for the study: the same search resumes it, up to `trials` in all.
     """
+    sensitivity, given = Sensitivity.load(sensitivity), None
+    if start is not None:
+        recipe = Recipe.load(start).changed(target=target, fuse=fuse, tensor_parallel=tensor_parallel)
+        target, given = recipe.target, recipe.fitted(sensitivity.layout, repair=True)
+        budget = given.size.bytes if budget is None and max_kl is None else budget
+        if trials == 1:
+            raise WorkbenchError("A starting recipe is tried as trial 1. Use at least 2 trials, or 0 to compare only.")
     require_goal(budget, max_kl, trials)
-    rounding = rounding_named(rounding or DEFAULT_ROUNDING)
-    sensitivity = Sensitivity.load(sensitivity)
-    space = Space(sensitivity.layout, Rules(target, bits, group_sizes, pins or {}, fuse, tensor_parallel, head))
+    rules = Rules(target or "autoround", bits, group_sizes, pins or {}, fuse, tensor_parallel, head, act_bits)
+    space = Space(sensitivity.layout, rules)
+    rounding = rounding_for(space, rounding)
     limit = None if budget is None else space.budget_bytes(budget)
-    seeded = None if start is None else Recipe.load(start).wishes(space.layout)
-    if seeded is not None and trials < 2:
-        raise WorkbenchError("A starting recipe is tried as trial 1. Use at least 2 trials.")
-    allocator = Allocator(space, scored(sensitivity, space, model, device, needs_model=trials > 0), rounding)
-    baselines = Baselines(space.layout, space.target, space.bits, group_sizes, fuse, tensor_parallel)
+    seeded = given.assignment if given else None
+    sensitivity = scored(sensitivity, space, model, device, trials > 0, trust_remote_code, seeded)
+    allocator = Allocator(space, sensitivity, rounding)
+    baselines = Baselines(space.layout, space.target, space.bits, group_sizes, fuse, tensor_parallel, given)
     facts: dict[str, Any] = {"budget": str(budget)} if max_kl is None else {"max_kl": max_kl}
     facts |= {"seed": seed, "trials": 0}
     estimate = limit or allocator.smallest_under(max_kl or 0.0)
@@ -78,7 +87,6 @@ def search(
 
     with quiet_optuna():
         opened = open_storage(storage)
-        sensitivity = allocator.sensitivity
         rounder = Rounder(sensitivity.source(model), space.target, rounding, sensitivity, device, trust_remote_code)
         # The baselines are rounded in the same pass, since the evaluation will want them.
         others = [baseline.assignment for baseline in (*baselines.at(estimate), *baselines.around(estimate))]
@@ -105,21 +113,43 @@ def require_goal(budget: object, max_kl: float | None, trials: int) -> None:
         raise WorkbenchError(f"The number of trials is {trials}. Give 0 or more.")
 
 
+def rounding_for(space: Space, asked: str | None) -> str:
+    rounding = rounding_named(asked or DEFAULT_ROUNDING)
+    if space.target.writes_weights:
+        return rounding
+    if asked and rounding != "rtn":
+        warn(f"The {space.target.name} weights are rounded by its own tool, so rtn is priced in place of {rounding}.")
+    return "rtn"
+
+
 def scored(
-    sensitivity: Sensitivity, space: Space, model: PathLike | None, device: str, needs_model: bool = False
+    sensitivity: Sensitivity,
+    space: Space,
+    model: PathLike | None,
+    device: str,
+    needs_model: bool = False,
+    trust_remote_code: bool = False,
+    also: Assignment | None = None,
 ) -> Sensitivity:
-    """With every option of `space` scored from the weights, or estimated if those are not at hand."""
-    missing = sensitivity.unscored(space.options())
-    if not missing:
+    """With every option of `space`, and `also`, scored from the weights, or estimated if those are not at hand."""
+    wanted = space.options()
+    for name, scheme in (also or {}).items():
+        layer = space.layout.by_name[name]
+        wanted[layer] = sorted({*wanted.get(layer, ()), scheme})
+    missing = sensitivity.unscored(wanted)
+    schemes = {*(s for decision in space.decisions for s in decision.schemes), *(also or {}).values()}
+    unpriced = {s for found in missing.values() for s in found} | {s for s in schemes if sensitivity.lacks_inputs([s])}
+    if not unpriced:
         return sensitivity
     try:
         source = sensitivity.source(model)
     except WorkbenchError as error:
         if needs_model or model is not None:
             raise
-        labels = ", ".join(scheme.label for scheme in sorted({s for found in missing.values() for s in found}))
+        labels = ", ".join(scheme.label for scheme in sorted(unpriced))
         warn(f"The costs of {labels} are estimated from other schemes, as the weights are not at hand. {error}")
         return sensitivity
+    sensitivity = sensitivity.with_inputs(schemes, source, device, trust_remote_code)
     return sensitivity.with_scores(space.target, missing, source, device)
 
 

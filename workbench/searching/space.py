@@ -12,8 +12,8 @@ from workbench.checkpoint.layout import Layer, Layout
 from workbench.console import size_text
 from workbench.errors import WorkbenchError, warn
 from workbench.names import brief, no_match_error
-from workbench.recipe.fitting import group_obstacle, nearest_legal, split_error
-from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES, FULL, Scheme
+from workbench.recipe.fitting import group_obstacle, nearest_legal, require_supported, split_error
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FULL, Scheme
 from workbench.targets import target_named
 from workbench.targets.base import require_tensor_parallel
 from workbench.targets.layer_map import selected
@@ -25,12 +25,13 @@ Choice = Sequence[int]  # An option's index for each decision.
 @dataclass(frozen=True)
 class Rules:
     target: str = "autoround"
-    bits: Sequence[int] = DEFAULT_BITS
+    bits: Sequence[int] | None = None  # None: the target's usual widths.
     group_sizes: Sequence[int] = DEFAULT_GROUP_SIZES
     pins: Mapping[str, int] = field(default_factory=dict)  # Where patterns overlap, the later wins.
     fuse: bool = True
     tensor_parallel: int = 1
     head: bool = False
+    act_bits: int = 16
 
 
 class Decision(NamedTuple):
@@ -46,13 +47,17 @@ class Decision(NamedTuple):
     @property
     def role(self) -> str:
         first = self.layers[0]
-        return "experts" if first.container else "+".join(layer.role for layer in self.layers)
+        if first.container:
+            return "experts" if self.name == first.container else first.role
+        return "+".join(layer.role for layer in self.layers)
 
 
 class Space:
     def __init__(self, layout: Layout, rules: Rules) -> None:
         require_tensor_parallel(rules.tensor_parallel)
-        self.layout, self.rules, self.target = layout, rules, target_named(rules.target)
+        self.layout, self.rules = layout, rules
+        self.target = target_named(rules.target).with_act_bits(rules.act_bits)
+        require_supported(self.target, layout)
         self.sizer = Sizer(layout, self.target)
         self.notes: list[str] = []
         self.bits = self._usable_bits()
@@ -129,10 +134,11 @@ class Space:
     def _usable_bits(self) -> list[int]:
         target, rules = self.target, self.rules
         offered = f"{target.name} has {', '.join(map(str, (*target.widths, 16)))}"
-        usable = sorted({bits for bits in rules.bits if bits in (*target.widths, 16)})
+        asked = target.default_bits if rules.bits is None else rules.bits
+        usable = sorted({bits for bits in asked if bits in (*target.widths, 16)})
         if not set(usable) - {16}:
-            raise WorkbenchError(f"None of the widths {list(rules.bits)} is usable: {offered}. Change --bits.")
-        if left_out := sorted(set(rules.bits) - set(usable)):
+            raise WorkbenchError(f"None of the widths {list(asked)} is usable: {offered}. Change --bits.")
+        if left_out := sorted(set(asked) - set(usable)):
             self.notes.append(f"The widths {left_out} are left out: {offered}.")
         if not target.menu(usable, rules.group_sizes):
             sizes = ", ".join(map(str, target.group_sizes))

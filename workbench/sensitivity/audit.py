@@ -15,6 +15,7 @@ from workbench.names import no_match_error, path_matcher
 from workbench.running.divergence import Reference
 from workbench.running.runner import Runner
 from workbench.running.weights import RoundedWeights
+from workbench.schemes.grids import SymmetricGrid
 from workbench.schemes.nearest import rtn
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.table import Sensitivity
@@ -61,7 +62,7 @@ def audit(
 
 
 def _rounded(runner: Runner, layer: Layer, scheme: Scheme) -> Tensor:
-    return rtn(runner.reader.weight(layer, runner.device), _TARGET.grid(layer, scheme, runner.reader)).values()
+    return rtn(runner.reader.weight(layer, runner.device), SymmetricGrid(scheme)).values()
 
 
 def _choose(sensitivity: Sensitivity, wanted: int | str | Sequence[str], seed: int) -> list[Layer]:

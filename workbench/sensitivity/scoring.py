@@ -1,14 +1,18 @@
 """Pricing schemes from weights and the probe's statistics. The model is not run."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.peaks import peaks_of
 from workbench.checkpoint.reader import Reader
 from workbench.console import progress
+from workbench.devices import piece_rows
+from workbench.schemes.grids import Grid
 from workbench.schemes.nearest import rtn_error
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.statistics import Statistics
@@ -27,21 +31,36 @@ def score_layers(
     wanted: Mapping[Layer, Sequence[Scheme]],
     device: torch.device,
 ) -> dict[tuple[str, Scheme], Score]:
-    scores = {}
+    scores: dict[tuple[str, Scheme], Score] = {}
+    peak = peaks_of(reader)
     with progress("Scoring schemes", len(wanted), "layer") as bar:
         for layer, schemes in wanted.items():
-            weight, keys = reader.weight(layer, device), statistics.keys_of(layer)
-            # One more row, of ones, gives the plain squared error from the same product.
-            rows = np.stack([*(statistics.rows[key] for key in keys), np.ones(layer.rows, np.float32)])
-            step = max(1, (2**18 if weight.is_cpu else 2**26) // layer.columns)
-            pieces = list(zip(weight.split(step), torch.tensor(rows, device=device).split(step, 1), strict=True))
-            sums = []
-            for scheme in schemes:
-                grid = target.grid(layer, scheme, reader)
-                sums.append(torch.stack([r @ rtn_error(w, grid).square_() for w, r in pieces]).sum(0))
-            norm = max(float(weight.norm()), 1e-30)
-            for scheme, (*by_key, plain) in zip(schemes, torch.stack(sums).cpu().numpy(), strict=True):
-                kl = np.sum([statistics.columns[k] @ e for k, e in zip(keys, by_key, strict=True)], axis=0)
-                scores[layer.name, scheme] = Score(kl, float(np.sqrt(plain.sum())) / norm)
+            grids = [target.grid(layer, scheme, reader.source.layout, peak) for scheme in schemes]
+            found = _score(reader, statistics, layer, grids, device)
+            scores |= {(layer.name, scheme): score for scheme, score in zip(schemes, found, strict=True)}
             bar.update()
     return scores
+
+
+def _score(
+    reader: Reader, statistics: Statistics, layer: Layer, grids: Sequence[Grid], device: torch.device
+) -> Iterator[Score]:
+    keys, step = [] if statistics.data_free else statistics.keys_of(layer), piece_rows(layer.columns, device)
+    # One more row, of ones, gives the plain squared error from the same product.
+    rows = np.stack([*(statistics.rows[key] for key in keys), np.ones(layer.rows, np.float32)])
+    sums = torch.zeros(len(grids), len(rows), layer.columns, device=device)
+    energy = torch.zeros((), device=device)
+    for run, weights in zip(
+        reader.runs(layer, step, device), torch.tensor(rows, device=device).split(step, 1), strict=True
+    ):
+        energy += run.square().sum()
+        for total, grid in zip(sums, grids, strict=True):
+            total.addmm_(weights, rtn_error(run, grid).square_())
+    signal = max(float(energy), 1e-60)
+    for *by_key, plain in sums.cpu().numpy():
+        error = float(plain.sum()) / signal
+        if statistics.data_free:
+            kl = statistics.columns[layer.name][:, 0] * error
+        else:
+            kl = np.sum([statistics.columns[key] @ e for key, e in zip(keys, by_key, strict=True)], axis=0)
+        yield Score(kl, math.sqrt(error))

@@ -23,13 +23,13 @@ FORMAT, FORMAT_VERSION = "workbench-sensitivity", 1
 def write_fields(path: Path, fields: Mapping[str, Any]) -> None:
     statistics: Statistics = fields["statistics"]
     groups = {name: getattr(statistics, name) for name in ("rows", "columns", "token_weights")}
-    groups |= {name: fields[name] for name in ("scores", "weight_errors", "gains")}
+    groups |= {name: fields[name] for name in ("scores", "weight_errors", "gains", "input_kl")}
     groups["text"] = {split: windows.tokens for split, windows in fields["text"].items()}
     description = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "layout": fields["layout"].to_json(),
-        **{name: fields[name] for name in ("provenance", "location", "calibration")},
+        **{name: fields[name] for name in ("provenance", "location", "calibration", "input_peaks")},
         **{name: getattr(statistics, name) for name in ("coverage", "fold_domains", "fold_tokens")},
         "text_domains": {split: windows.domains for split, windows in fields["text"].items()},
         "arrays": {name: [(key, array.shape) for key, array in group.items()] for name, group in groups.items()},
@@ -82,4 +82,6 @@ def _fields(description: Mapping[str, Any], groups: Mapping[str, list[tuple[Any,
         **{name: description[name] for name in ("provenance", "location", "calibration")},
         **{name: {Scheme(*key): array for key, array in groups[name]} for name in ("scores", "weight_errors")},
         "gains": {(rounding, Scheme(*key)): array for (rounding, key), array in groups["gains"]},
+        "input_kl": dict(groups.get("input_kl", ())),
+        "input_peaks": description.get("input_peaks", {}),
     }

@@ -1,6 +1,6 @@
 """The result of an analysis: what each layer loses under each scheme."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from workbench.console import table
 from workbench.errors import WorkbenchError
 from workbench.files import PathLike, as_path
 from workbench.rich import Rich
-from workbench.schemes.scheme import Assignment, Scheme, rounding_named
+from workbench.schemes.scheme import FLOAT_NOISE, Assignment, Scheme, rounding_named
 from workbench.sensitivity.statistics import Statistics
 from workbench.sensitivity.storage import read_fields, write_fields
 from workbench.targets.base import Target
@@ -41,6 +41,8 @@ class Sensitivity(Rich):
     weight_errors: Mapping[Scheme, np.ndarray] = field(default_factory=dict)  # [layers]
     gains: Mapping[tuple[str, Scheme], np.ndarray] = field(default_factory=dict)  # [layers]: over rtn's KL
     calibration: Mapping[str, float] = field(default_factory=dict)  # By rounding: measured over predicted KL
+    input_kl: Mapping[int, np.ndarray] = field(default_factory=dict)  # [layers, folds], by the width of the inputs
+    input_peaks: Mapping[str, float] = field(default_factory=dict)
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -93,7 +95,10 @@ class Sensitivity(Rich):
                 break
             scale = _error_model(scheme, columns) / _error_model(known, columns)
             kl = np.where(np.isnan(kl), self.scores[known] * scale[:, None], kl)
-        return np.nan_to_num(kl) * (self._gain(scheme, rounding) * self.calibration.get(rounding, 1.0))[:, None]
+        kl = np.nan_to_num(kl)
+        # Until it is measured, rounding inputs is taken to cost what rounding weights to the same grid does.
+        inputs = self.input_kl.get(scheme.act_bits, kl) if scheme.act_bits < 16 else 0.0
+        return (kl * self._gain(scheme, rounding)[:, None] + inputs) * self.calibration.get(rounding, 1.0)
 
     def kl(self, scheme: Scheme, rounding: str = "rtn") -> np.ndarray:
         """Predicted KL [layers] in nats a token, of each layer alone."""
@@ -144,6 +149,31 @@ class Sensitivity(Rich):
         return replace(
             self, scores=self._filled(self.scores, kl), weight_errors=self._filled(self.weight_errors, errors)
         )
+
+    def lacks_inputs(self, schemes: Iterable[Scheme]) -> bool:
+        return any(
+            (s.act_bits < 16 and s.act_bits not in self.input_kl) or (s.calibrated and not self.input_peaks)
+            for s in schemes
+        )
+
+    def with_inputs(
+        self, schemes: Collection[Scheme], source: Source, device: str = "auto", trust_remote_code: bool = False
+    ) -> "Sensitivity":
+        """A copy that also prices the rounded inputs of these schemes. Calibrated ones take a forward pass."""
+        if not self.lacks_inputs(schemes):
+            return self
+        from workbench.checkpoint.reader import Reader
+        from workbench.running.runner import Runner
+        from workbench.sensitivity.activations import Inputs, input_kl, measure_inputs
+
+        inputs = Inputs(dict(self.input_peaks), {})
+        if any(scheme.calibrated for scheme in schemes):
+            if self.statistics.data_free:
+                raise WorkbenchError("4-bit activations need calibration text. Analyze with text, or drop --act-bits.")
+            runner = Runner(source, device, trust_remote_code)
+            inputs = measure_inputs(runner, self.text["calibration"].tokens, self.statistics)
+        priced = input_kl(Reader(source), self.statistics, self.layers, inputs.noise)
+        return replace(self, input_kl={**self.input_kl, **priced}, input_peaks=inputs.peaks)
 
     def with_gains(self, rounding: str, gains: Mapping[tuple[str, Scheme], float]) -> "Sensitivity":
         keyed = {(name, (rounding, scheme)): gain for (name, scheme), gain in gains.items() if name in self.index}
@@ -206,11 +236,12 @@ class Sensitivity(Rich):
         kl, error = folds @ self.statistics.fold_shares, self.standard_error(folds)
         order = [i for i in np.argsort(-kl) if self.layers[i].in_stack]
         worst = [(self.layers[i].name, f"{kl[i]:.2e} ± {error[i]:.0e}") for i in order[:5]]
-        return (
-            f"Sensitivity of {self.layout.name}: {len(self.layers)} layers, "
-            f"{sum(self.statistics.fold_tokens):,} tokens of {', '.join(self.domains)}\n"
-            + table(("most fragile", f"predicted KL at {scheme.label}, nats"), worst)
-        )
+        basis, figure = f"{sum(self.statistics.fold_tokens):,} tokens of {', '.join(self.domains)}", "predicted KL"
+        if self.statistics.data_free:
+            basis, figure = "data-free estimate (weight error with role priors), not measured", "estimated KL"
+            worst = [(name, cell.partition(" ")[0]) for name, cell in worst]
+        heading = f"Sensitivity of {self.layout.name}: {len(self.layers)} layers, {basis}\n"
+        return heading + table(("most fragile", f"{figure} at {scheme.label}, nats"), worst)
 
 
 def _by_likeness(schemes: Iterable[Scheme], wanted: Scheme) -> list[Scheme]:
@@ -223,6 +254,8 @@ def _by_likeness(schemes: Iterable[Scheme], wanted: Scheme) -> list[Scheme]:
 
 
 def _error_model(scheme: Scheme, columns: np.ndarray) -> np.ndarray:
-    """Squared error up to a constant: a bit quarters it, and a group's largest weight grows as sqrt(log size)."""
+    """Relative squared error: a bit quarters it, and a group's largest weight grows as sqrt(log size)."""
+    if "fp" in scheme.data_type and scheme.bits in FLOAT_NOISE:
+        return np.full(len(columns), FLOAT_NOISE[scheme.bits])
     group = columns if scheme.group_size == -1 else np.full_like(columns, scheme.group_size)
-    return 4.0**-scheme.bits * np.log(np.maximum(group, 4) / 2)
+    return 0.7 * 4.0**-scheme.bits * np.log(np.maximum(group, 4) / 2)

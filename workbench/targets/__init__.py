@@ -6,8 +6,12 @@ from typing import Any
 from workbench.errors import WorkbenchError
 from workbench.targets.autoround import AutoRound
 from workbench.targets.base import Target, quantization_section
+from workbench.targets.compressed_tensors.target import CompressedTensors
+from workbench.targets.gguf import Gguf
+from workbench.targets.mlx.target import Mlx
+from workbench.targets.modelopt.target import ModelOpt
 
-TARGETS: dict[str, Target] = {target.name: target for target in (AutoRound(),)}
+TARGETS: dict[str, Target] = {t.name: t for t in (AutoRound(), Mlx(), CompressedTensors(), ModelOpt(), Gguf())}
 
 
 def target_named(name: str) -> Target:

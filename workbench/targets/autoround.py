@@ -3,34 +3,44 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from workbench.checkpoint.families import NOT_LINEAR_WORDS, family_of
+from workbench.checkpoint.families import NOT_LINEAR_WORDS, NUMBERED_PROJECTIONS, family_of
 from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.layout import Layer, Layout, full_name
+from workbench.checkpoint.layout import Layer, Layout, Peak, full_name
 from workbench.errors import WorkbenchError, warn
 from workbench.names import brief, regex_matcher
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets import vllm
-from workbench.targets.base import Finding, Target, findings_by, quantization_section
-from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Patterns, SchemeFields, prefix_list, validated
+from workbench.targets.base import Finding, Target, findings_by, quantization_section, schemes_by_key
+from workbench.targets.layer_map import (
+    OWN_MATCHING,
+    Context,
+    LayerMap,
+    Lowered,
+    Patterns,
+    Resolution,
+    SchemeFields,
+    prefix_list,
+    validated,
+)
 from workbench.targets.shards import Piece
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from workbench.checkpoint.reader import Reader
     from workbench.schemes.grids import Grid, Quantized
 
-_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+PACKING = "auto_round:auto_gptq"
 _MOE_IN_MEMORY = (".block_sparse_moe.", ".mlp.")
 _REGEX_SYNTAX = re.compile(r"[*+?^$()\[\]{}\\|]")
 _NOT_LINEAR = re.compile("|".join((*NOT_LINEAR_WORDS, "wte", r"^ln_\w+$")))
 
 
 class _Config(SchemeFields):
+    packing_format: Lowered = PACKING
     block_name_to_quantize: str | list[str | list[str]] = ""
     extra_config: dict[str, SchemeFields] = {}  # noqa: RUF012 (pydantic copies defaults)
 
@@ -50,14 +60,11 @@ class AutoRound(Target):
     widths = (2, 3, 4, 5, 6, 8)
     group_sizes = (32, 64, 128, -1)
 
+    def refusal(self, layout: Layout) -> str | None:
+        return None
+
     def obstacle(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
-        if layer.kind in ("embedding", "router"):
-            return f"the loaders keep every {layer.kind} at 16 bits"
-        if layer.rows % 32 or layer.columns % 32:
-            return f"the shape {layer.rows} x {layer.columns} is not in multiples of 32"
-        if layer.columns % scheme.group(layer.columns):
-            return f"width {layer.columns} is no multiple of the group size {scheme.group_size}"
-        return vllm.parallel_obstacle(layer, scheme, tensor_parallel)
+        return vllm.obstacle(layer, scheme, tensor_parallel)
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
         unusual = sorted({scheme.bits for scheme in schemes} - {4, 8, 16})
@@ -68,29 +75,31 @@ class AutoRound(Target):
                 f"The experts are named as transformers with auto-round needs. vLLM's loader for {layout.model_type} "
                 "expects w1, w2 and w3: use the compressed-tensors target for it."
             )
+        if layout and not family_of(layout.model_type).plain_stacks:
+            notes.append(f"The experts of {layout.model_type} are laid out for transformers, and not checked for vLLM.")
         return notes
 
     def pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
         if layer.kind == "expert" and family_of(layout.model_type).numbered_projections:
             # auto-round finds experts only under the names that transformers gives them in memory.
             parent, _, leaf = layer.name.rpartition(".")
-            layer = layer._replace(name=f"{parent}.{_PROJECTIONS.get(leaf, leaf)}")
+            layer = layer._replace(name=f"{parent}.{NUMBERED_PROJECTIONS.get(leaf, leaf)}")
         return super().pieces(layer, scheme, layout)
 
     def quantized_pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
         groups = layer.columns // scheme.group(layer.columns)
         return [
-            Piece(f"{layer.name}.qweight", "I32", (layer.columns * scheme.bits // 32, layer.rows)),
-            Piece(f"{layer.name}.scales", "F16", (groups, layer.rows)),
-            Piece(f"{layer.name}.qzeros", "I32", (groups, layer.rows * scheme.bits // 32)),
+            Piece(f"{layer.name}.qweight", "I32", (layer.columns * scheme.bits // 32, layer.rows), row_axis=1),
+            Piece(f"{layer.name}.scales", "F16", (groups, layer.rows), row_axis=1),
+            Piece(f"{layer.name}.qzeros", "I32", (groups, layer.rows * scheme.bits // 32), row_axis=1),
         ]
 
-    def grid(self, layer: Layer, scheme: Scheme, reader: Reader) -> Grid:
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, peak: Peak) -> Grid:
         from workbench.schemes.grids import SymmetricGrid
 
         return SymmetricGrid(scheme)
 
-    def encode(self, quantized: Quantized, layout: Layout) -> list[Tensor]:
+    def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
         import torch
 
         from workbench.schemes.packing import pack
@@ -120,7 +129,8 @@ class AutoRound(Target):
                     raise WorkbenchError(f"{module} lacks valid scales or zero points. Write it again.")
                 groups, rows = scales.shape
                 bits = max(1, 32 * zeros.shape[1] // rows)
-                columns = 32 * tensor.shape[0] // bits
+                packed_along_rows = tensor.shape[1] != rows  # As AWQ's packing is.
+                columns = tensor.shape[0] if packed_along_rows else 32 * tensor.shape[0] // bits
                 shape = (columns, rows) if family_of(config.get("model_type")).conv1d else (rows, columns)
                 plain.append(TensorInfo(f"{module}.weight", "BF16", shape))
                 schemes[full_name(config, module)] = Scheme(bits, -(-columns // groups))
@@ -140,9 +150,10 @@ class AutoRound(Target):
             raise WorkbenchError(f"{origin} has no top-level `bits`. Add the default width.")
         default = config.scheme(Scheme(4, 128))
         entries = {key: fields.scheme(default) for key, fields in config.extra_config.items()}
-        return LayerMap(default, entries, prefix_list(config.block_name_to_quantize), self.name)
+        context = Context(packing="" if config.packing_format == PACKING else config.packing_format)
+        return LayerMap(default, entries, prefix_list(config.block_name_to_quantize), self.name, context)
 
-    def resolve(self, layer_map: LayerMap, layout: Layout) -> dict[str, Scheme]:
+    def resolve(self, layer_map: LayerMap, layout: Layout) -> Resolution:
         """An exact name wins; every other key is an unanchored regex, and the first match wins."""
         entries = {layout.full_name(key): scheme for key, scheme in layer_map.entries.items()}
         if any(_MOE_IN_MEMORY[0] in module for module in layout.fused):
@@ -164,8 +175,7 @@ class AutoRound(Target):
                 found[layer.name] = entries[key]
             else:
                 found[layer.name] = layer_map.default if layer_map.covers(layer) else FULL
-        patterns.report_unused(layout, _is_plain)
-        return found
+        return Resolution(found, patterns.unmatched(layout, _is_plain))
 
     def export(self, layer_map: LayerMap) -> dict[str, Any]:
         default, entries = layer_map.default, dict(layer_map.entries)
@@ -175,9 +185,12 @@ class AutoRound(Target):
         if layer_map.matching == OWN_MATCHING:
             covered = layer_map.prefixes
             entries = {k: v for k, v in entries.items() if v != default or not k.startswith(covered)}
+            if family_of(layer_map.context.model_type).numbered_projections:
+                # The loader matches keys against names in memory, where this module is called `mlp`.
+                entries = {key.replace(*_MOE_IN_MEMORY): scheme for key, scheme in entries.items()}
         config = {
             "quant_method": "auto-round",
-            "packing_format": "auto_round:auto_gptq",
+            "packing_format": layer_map.context.packing or PACKING,
             "data_type": default.data_type,
             "bits": default.bits,
             "group_size": default.group_size,
@@ -187,42 +200,38 @@ class AutoRound(Target):
         }
         return {key: value for key, value in config.items() if value != ""}
 
-    def export_for(self, layout: Layout, assignment: Assignment) -> dict[str, Any]:
-        config = super().export_for(layout, assignment)
-        if family_of(layout.model_type).numbered_projections:
-            # The loader matches keys against names in memory, where this module is called `mlp`.
-            config["extra_config"] = {k.replace(*_MOE_IN_MEMORY): v for k, v in config["extra_config"].items()}
-        return config
+    def lookup(self, layer_map: LayerMap) -> Callable[[str], Scheme | None]:
+        patterns = Patterns({key: s for key, s in layer_map.entries.items() if not _is_plain(key)}, regex_matcher)
+        return lambda name: layer_map.entries.get(name) or patterns.first(name)
 
-    def check(self, layer_map: LayerMap, layout: Layout | None, tensor_parallel: int) -> list[Finding]:
-        entries = layer_map.entries
-        used = {"the default": layer_map.default, **entries}
-        unheld = {
-            key: f"{scheme.label} does not load under this packing"
-            for key, scheme in used.items()
-            if scheme.quantized and not self.holds(scheme)
-        }
+    def config_findings(self, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
+        entries, packing = layer_map.entries, layer_map.context.packing
+        reason = f"has rules under {packing} that we do not know" if packing else "does not load under this packing"
+        unheld = {key: f"{s.label} {reason}" for key, s in schemes_by_key(layer_map).items() if not self.holds(s)}
+        remedy = "Use symmetric integers in groups of 32, 64 or 128."
+        findings = findings_by("warning" if packing else "error", unheld, remedy)
         harmful = dict.fromkeys(filter(_names_no_linear, entries), "this is no Linear, and older vLLM fails on it")
-        findings = findings_by("error", unheld, "Use symmetric integers in groups of 32, 64 or 128.")
         findings += findings_by("error", harmful, "Remove the key: `workbench export` does.")
         overlooked = {
             key: "vLLM reads only the key of the expert container, and would apply the default"
             for key, scheme in entries.items()
-            if re.search(r"\.experts\.\d", key)
+            if re.search(r"\.experts\.(\d|\*\.)", key)
             and scheme != entries.get(key.partition(".experts.")[0] + ".experts", layer_map.default)
         }
         findings += findings_by("error", overlooked, "Name the container (`...experts`) instead.")
-        findings += [Finding("warning", "the model", note, "") for note in self.advice(used.values(), layout)]
-        if layout is None:
-            patterns = Patterns({k: v for k, v in entries.items() if not _is_plain(k)}, regex_matcher)
-            named = vllm.with_partners(key for key in entries if _is_plain(key) and "." in key)
-            schemes = {name: entries.get(name) or patterns.first(name) or layer_map.default for name in named}
-            return findings + vllm.fused_findings(schemes)
-        schemes = self.resolve(layer_map, layout)
-        obstacles = {
-            layer.name: self.obstacle(layer, schemes[layer.name], layout, tensor_parallel)
-            for layer in layout.layers
-            if schemes[layer.name].quantized
+        if layout is None or layer_map.matching == OWN_MATCHING:
+            return findings
+        ambiguous = {
+            key: "transformers matches this key inside names, and vLLM only at their end"
+            for key, scheme in layer_map.inexact(layout).items()
+            if _is_plain(key) and scheme != layer_map.default and _matches_inside(key, layout)
         }
-        findings += findings_by("error", obstacles, "Choose a group size that fits, or 16 bits.")
-        return findings + vllm.fused_findings(schemes) + vllm.kernel_findings(schemes, layout, tensor_parallel)
+        return findings + findings_by("error", ambiguous, "Write full names: `workbench export --model` does.")
+
+    def kernel_findings(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> list[Finding]:
+        return vllm.kernel_findings(schemes, layout, tensor_parallel)
+
+
+def _matches_inside(key: str, layout: Layout) -> bool:
+    modules = (layer.container or layer.name for layer in layout.layers if layer.in_stack)
+    return any(key in module and not f".{module}".endswith(f".{key}") for module in modules)

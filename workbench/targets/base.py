@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from workbench.checkpoint.families import family_of
 from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.layout import Layer, Layout
+from workbench.checkpoint.layout import Layer, Layout, Peak
+from workbench.checkpoint.source import Source
 from workbench.errors import WorkbenchError
+from workbench.files import write_json, write_text
 from workbench.names import brief
-from workbench.schemes.scheme import Assignment, Scheme
-from workbench.targets.layer_map import LayerMap
+from workbench.schemes.scheme import DEFAULT_BITS, Assignment, Scheme
+from workbench.targets.layer_map import LayerMap, Resolution
 from workbench.targets.shards import Piece, overhead_bytes
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from workbench.checkpoint.reader import Reader
     from workbench.schemes.grids import Grid, Quantized
+
+Config = dict[str, Any] | str  # JSON, or the text of a file in another form.
 
 
 class Finding(NamedTuple):
@@ -30,7 +36,7 @@ class Finding(NamedTuple):
     remedy: str
 
     def __str__(self) -> str:
-        return f"{self.severity}: {self.modules}: {self.problem} {self.remedy}"
+        return f"{self.severity}: {self.modules}: {self.problem} {self.remedy}".rstrip()
 
 
 class Target(ABC):
@@ -38,8 +44,28 @@ class Target(ABC):
     widths: tuple[int, ...]  # Below 16 bits.
     group_sizes: tuple[int, ...]
     fuses = True  # Whether the runtime needs one scheme for each of vLLM's fused modules.
+    default_bits: tuple[int, ...] = DEFAULT_BITS
+    rounds_inputs = False  # Whether it has schemes with 4-bit activations.
+    act_bits = 16  # Which of them `schemes` offers.
+    writes_weights = True  # False: the runtime's own tool rounds and writes them, from our config.
+    config_file = "config.json"  # Where a checkpoint states its map if config.json has no section for it.
+    unindexed: tuple[str, ...] = ()  # Files of tensors that loaders must not be told of.
 
     # Schemes
+
+    def with_act_bits(self, act_bits: int) -> Target:
+        if act_bits != 16 and not (act_bits == 4 and self.rounds_inputs):
+            raise WorkbenchError(
+                f"{self.name} has no {act_bits}-bit activations. "
+                "--act-bits is 16, or 4 for the modelopt and compressed-tensors targets."
+            )
+        target = copy.copy(self)
+        target.act_bits = act_bits
+        return target
+
+    def suited_to(self, schemes: Iterable[Scheme]) -> Target:
+        """Offering 4-bit activations if any of `schemes` has them."""
+        return self.with_act_bits(4 if self.rounds_inputs and any(s.act_bits == 4 for s in schemes) else 16)
 
     def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
         """The target's schemes of one of its widths."""
@@ -55,16 +81,29 @@ class Target(ABC):
         """Whether a search decides this layer without being asked to."""
         return layer.in_stack
 
+    def refusal(self, layout: Layout) -> str | None:
+        """Why this model cannot go to this target at all, with the remedy."""
+        if family_of(layout.model_type).plain_stacks or all(layer.stack_row is None for layer in layout.layers):
+            return None
+        return f"How {self.name} lays out the experts of {layout.model_type} is not known. Use the autoround target."
+
+    def require_weights(self) -> None:
+        if not self.writes_weights:
+            raise WorkbenchError(
+                f"We do not write {self.name} weights. Run `workbench search`, then `workbench export`, "
+                "which prints the command that does."
+            )
+
     @abstractmethod
     def obstacle(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
         """Why this layer cannot take a scheme that the target holds; None if it can."""
 
     def decisions(self, layout: Layout, fuse: bool = True) -> dict[str, list[Layer]]:
-        """All layers, in groups that must share a scheme. A block's routed experts always do."""
+        """All layers, in groups that must share a scheme. A block's routed experts do, at least by projection."""
         groups: dict[str, list[Layer]] = {}
         for layer in layout.layers:
-            joined = (fuse and self.fuses) or layer.expert is not None
-            groups.setdefault((joined and layer.fused) or layer.name, []).append(layer)
+            joined = (layer.fused if fuse else layer.container) if self.fuses else layer.projection
+            groups.setdefault(joined or layer.name, []).append(layer)
         return groups
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
@@ -81,7 +120,8 @@ class Target(ABC):
         if scheme.quantized:
             return self.quantized_pieces(layer, scheme, layout)
         shape = (layer.columns, layer.rows) if layer.transposed else (layer.rows, layer.columns)
-        return [Piece(f"{layer.name}.weight", layout.tower_dtype if layer.kind == "tower" else layout.dtype, shape)]
+        dtype = layout.tower_dtype if layer.kind == "tower" else layout.dtype
+        return [Piece(f"{layer.name}.weight", dtype, shape, row_axis=int(layer.transposed))]
 
     def other_piece(self, tensor: TensorInfo, layout: Layout) -> Piece:
         """Where a tensor of no layer goes."""
@@ -98,12 +138,15 @@ class Target(ABC):
         return overhead_bytes(layout, pieces) + sum(piece.nbytes + piece.header_bytes for piece in pieces)
 
     @abstractmethod
-    def grid(self, layer: Layer, scheme: Scheme, reader: Reader) -> Grid:
-        """The grid to round onto. `reader` serves grids whose scale depends on a whole fused module."""
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, peak: Peak) -> Grid:
+        """The grid for all of a layer's rows. `peak` is asked only by grids that have a global scale."""
 
     @abstractmethod
-    def encode(self, quantized: Quantized, layout: Layout) -> list[Tensor]:
-        """Tensors for `quantized_pieces`, in their order."""
+    def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
+        """Tensors for `quantized_pieces`, in their order. Calibrated schemes have an `input_scale`.
+
+        `quantized` may be a run of the layer's rows, a multiple of 32: runs join along each piece's `row_axis`.
+        """
 
     @abstractmethod
     def decode(self, tensors: Sequence[Tensor], scheme: Scheme) -> Tensor:
@@ -113,6 +156,14 @@ class Target(ABC):
         """A 16-bit layer, from the source's orientation to the file's. Its own inverse."""
         return stored
 
+    def encode_other(self, stored: Tensor, name: str) -> Tensor:
+        """A tensor of no layer, in the shape of its `other_piece`."""
+        return stored
+
+    def decode_input_scale(self, stored: Tensor) -> float:
+        """From the last piece of a calibrated scheme."""
+        return float(stored)
+
     @abstractmethod
     def unpacked(
         self, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
@@ -120,6 +171,10 @@ class Target(ABC):
         """From a written checkpoint's headers: the tensors of its 16-bit source, and the stored schemes."""
 
     # Configs
+
+    def parse(self, text: str) -> dict[str, Any] | None:
+        """For a format whose files are not JSON: what `recognises` and `read` take, if this is such a file."""
+        return None
 
     @abstractmethod
     def recognises(self, data: Mapping[str, Any]) -> bool:
@@ -129,26 +184,54 @@ class Target(ABC):
     def read(self, data: Mapping[str, Any], origin: object) -> LayerMap:
         """Import a file that `recognises` accepts, keeping its keys as they are."""
 
+    def completed(self, layer_map: LayerMap, tensors: Mapping[str, TensorInfo]) -> LayerMap:
+        """A checkpoint's map, with what its loader infers from the tensors."""
+        return layer_map
+
     @abstractmethod
-    def resolve(self, layer_map: LayerMap, layout: Layout) -> dict[str, Scheme]:
+    def resolve(self, layer_map: LayerMap, layout: Layout) -> Resolution:
         """Every layer's scheme, by the matching rules of this format's own tool."""
 
     @abstractmethod
-    def export(self, layer_map: LayerMap) -> dict[str, Any]:
+    def export(self, layer_map: LayerMap) -> Config:
         """The config for a map that is explicit, or was read from this format."""
 
-    def export_for(self, layout: Layout, assignment: Assignment) -> dict[str, Any]:
+    def export_for(self, layout: Layout, assignment: Assignment) -> Config:
         """The config for one model."""
         return self.export(LayerMap.explicit(layout, assignment))
+
+    def usage(self, file: str) -> str | None:
+        """What to run on an exported file, where that is not plain."""
+        return None
 
     def config_files(self, layout: Layout, assignment: Assignment) -> dict[str, dict[str, Any]]:
         """The JSON files of a written checkpoint, config.json among them."""
         section = self.export_for(layout, assignment)
         return {"config.json": plain_config(layout) | {"quantization_config": section}}
 
+    # Rules beyond obstacles and fused modules, which `check` applies to every target
+
+    def lookup(self, layer_map: LayerMap) -> Callable[[str], Scheme | None]:
+        """The entry that an imported map has for a name, so that fused modules can be checked without a model."""
+        return layer_map.entries.get
+
     @abstractmethod
-    def check(self, layer_map: LayerMap, layout: Layout | None, tensor_parallel: int) -> list[Finding]:
-        """What will fail in the runtime. Without a layout, only what names reveal."""
+    def config_findings(self, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
+        """Schemes that do not run, and keys that the runtime reads otherwise than they were meant."""
+
+    def kernel_findings(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> list[Finding]:
+        return []
+
+    def tensor_findings(self, source: Source, layout: Layout, schemes: Assignment) -> list[Finding]:
+        """Faults in a written checkpoint."""
+        return []
+
+
+def write_config(path: Path, config: Config) -> None:
+    if isinstance(config, str):
+        write_text(path, config)
+    else:
+        write_json(path, config)
 
 
 def plain_config(layout: Layout) -> dict[str, Any]:
@@ -167,8 +250,15 @@ def plain_config(layout: Layout) -> dict[str, Any]:
 
 def quantization_section(data: Mapping[str, Any]) -> Mapping[str, Any]:
     """People pass a whole config.json as often as its quantization section."""
-    section = data.get("quantization_config")
-    return section if isinstance(section, dict) else data
+    for config in (data, data.get("text_config")):
+        if isinstance(config, Mapping) and isinstance(section := config.get("quantization_config"), Mapping):
+            return section
+    return data
+
+
+def schemes_by_key(layer_map: LayerMap) -> dict[str, Scheme]:
+    """The quantized entries, with the default among them."""
+    return {key: s for key, s in {"the default": layer_map.default, **layer_map.entries}.items() if s.quantized}
 
 
 def findings_by(severity: str, reasons: Mapping[str, str | None], remedy: str) -> list[Finding]:

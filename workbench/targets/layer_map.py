@@ -1,14 +1,17 @@
 """A per-layer map of schemes, before it meets a model."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import pydantic
 
+from workbench.checkpoint.families import TOWER_WORDS
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.errors import WorkbenchError, warn
+from workbench.checkpoint.recognise import is_tower
+from workbench.checkpoint.shapes import shapes_of
+from workbench.errors import WorkbenchError
 from workbench.names import Matcher, brief, is_plain, no_match_error, path_matcher
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 
@@ -18,40 +21,100 @@ MAX_PATTERNS = 10_000
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 
+class Context(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """What a map must know besides its keys to be exported without its model."""
+
+    model_type: str = ""
+    shapes: dict[str, Any] = {}  # The part of config.json that gives every layer's shape.
+    kept: list[str] = []  # Modules outside the blocks that stay at 16 bits. Towers are globs.
+    made_for: str = ""  # The target whose schemes these are, if the recipe now names another.
+    kv_cache: str | dict[str, Any] = ""  # As an imported config states them, as are the next two.
+    packing: str = ""
+    written_as_16_bits: list[str] = []
+
+
 @dataclass(frozen=True)
 class LayerMap:
     default: Scheme
     entries: Mapping[str, Scheme] = field(default_factory=dict)
     prefixes: tuple[str, ...] = ()  # Where the default applies. Empty: the decoder blocks.
     matching: str = OWN_MATCHING  # Whose rules read the keys: ours, or a target's name.
+    context: Context = field(default_factory=Context)
 
     @classmethod
     def explicit(cls, layout: Layout, assignment: Assignment) -> "LayerMap":
         """Name every Linear of the decoder and every quantized layer; equal experts share one key."""
         entries: dict[str, Scheme] = {}
         weights: Counter[Scheme] = Counter()
-        uniform = {
-            module
-            for module, members in layout.fused.items()
-            if members[0].expert is not None and len({assignment.get(m.name) for m in members}) == 1
-        }
+        kept: dict[str, None] = {}
+        shared = _shared_keys(layout, assignment)
         for layer in layout.layers:
-            scheme = assignment.get(layer.name, FULL)
+            scheme, key = assignment.get(layer.name, FULL), shared.get(layer.name, layer.name)
             if scheme.quantized:
                 weights[scheme] += layer.weights
             if scheme.quantized or layer.name.startswith(layout.prefix):
-                entries[layer.fused if layer.fused and layer.fused in uniform else layer.name] = scheme
+                entries[key] = scheme
+            else:
+                kept[_tower_glob(key) if layer.kind == "tower" else key] = None
+        if "vision_config" in layout.config and not any(map(is_tower, kept)):  # A layout from a config has no towers.
+            kept |= dict.fromkeys(f"*{word}*" for word in TOWER_WORDS)
         default = weights.most_common(1)[0][0] if weights else Scheme(8, 64)
-        return cls(default, entries, (layout.prefix,))
+        context = Context(model_type=layout.model_type, shapes=shapes_of(layout) or {}, kept=list(kept))
+        return cls(default, entries, (layout.prefix,), context=context)
+
+    def with_context(self, **facts: Any) -> "LayerMap":
+        return replace(self, context=self.context.model_copy(update=facts))
 
     def inexact(self, layout: Layout) -> dict[str, Scheme]:
         """The entries that name neither a layer nor an expert container."""
         exact = layout.by_name.keys() | {layer.container for layer in layout.layers}
         return {key: scheme for key, scheme in self.entries.items() if key not in exact}
 
+    def by_module(self) -> dict[str, Scheme]:
+        """An explicit map under plain module names, without towers. Expert 0 stands for all of its block."""
+        modules = dict.fromkeys((name for name in self.context.kept if not is_tower(name)), FULL)
+        for key, scheme in self.entries.items():
+            names = [f"{key}.*.{p}_proj" for p in ("gate", "up", "down")] if key.endswith(".experts") else [key]
+            modules |= {name.replace(".*.", ".0."): scheme for name in names}
+        return modules
+
     def covers(self, layer: Layer) -> bool:
         """Whether a layer that no key matches takes the default."""
         return layer.in_stack and (not self.prefixes or layer.name.startswith(self.prefixes))
+
+
+def _shared_keys(layout: Layout, assignment: Assignment) -> dict[str, str]:
+    """For experts that agree, their container; else for those that agree in a projection, its pattern."""
+    keys: dict[str, str] = {}
+    for container, members in layout.fused.items():
+        if members[0].expert is None:
+            continue
+        groups: dict[str, list[Layer]] = {container: members}
+        if len({assignment.get(layer.name) for layer in members}) > 1:
+            groups = {}
+            for layer in members:
+                groups.setdefault(layer.projection or "", []).append(layer)
+        for key, layers in groups.items():
+            if len({assignment.get(layer.name) for layer in layers}) == 1:
+                keys |= dict.fromkeys((layer.name for layer in layers), key)
+    return keys
+
+
+def _tower_glob(name: str) -> str:
+    parts = name.split(".")
+    return ".".join(parts[: 1 + next(i for i, part in enumerate(parts) if is_tower(part))]) + "*"
+
+
+class Unmatched(NamedTuple):
+    """What is to be said of keys that decide no layer."""
+
+    notes: Sequence[str] = ()
+    mistake: WorkbenchError | None = None
+
+
+class Resolution(NamedTuple):
+    schemes: dict[str, Scheme]  # Of every layer.
+    unmatched: Unmatched
 
 
 def selected(pattern: str, layout: Layout) -> list[Layer]:
@@ -65,19 +128,21 @@ def selected(pattern: str, layout: Layout) -> list[Layer]:
     return [layer for layer in found if layer.in_stack] or found
 
 
-def resolve_own(layer_map: LayerMap, layout: Layout) -> dict[str, Scheme]:
-    """Our rules: a layer's full name, then its expert container, then the first matching pattern."""
-    entries = layer_map.entries
-    patterns = Patterns(layer_map.inexact(layout), path_matcher)
+def resolve_own(layer_map: LayerMap, layout: Layout) -> Resolution:
+    """Our rules: a layer's full name, its projection in all experts, its container, the first matching pattern."""
+    entries, projections = layer_map.entries, {layer.projection for layer in layout.layers}
+    inexact = {key: scheme for key, scheme in layer_map.inexact(layout).items() if key not in projections}
+    patterns = Patterns(inexact, path_matcher)
     by_pattern: dict[str, Scheme] = {}
-    for key, scheme in reversed(layer_map.inexact(layout).items()):
+    for key, scheme in reversed(inexact.items()):
         by_pattern |= dict.fromkeys((layer.name for layer in selected(key, layout)), scheme)
     found = {}
     for layer in layout.layers:
-        named = entries.get(layer.name) or entries.get(layer.container or "") or by_pattern.get(layer.name)
-        found[layer.name] = named or (layer_map.default if layer_map.covers(layer) else FULL)
-    patterns.report_unused(layout, is_plain)
-    return found
+        named = entries.get(layer.name) or entries.get(layer.projection or "") or entries.get(layer.container or "")
+        found[layer.name] = (
+            named or by_pattern.get(layer.name) or (layer_map.default if layer_map.covers(layer) else FULL)
+        )
+    return Resolution(found, patterns.unmatched(layout, is_plain))
 
 
 class Patterns:
@@ -104,7 +169,7 @@ class Patterns:
         key = self.first_key(name)
         return None if key is None else self._entries[key]
 
-    def report_unused(self, layout: Layout, plain: Callable[[str], bool]) -> None:
+    def unmatched(self, layout: Layout, plain: Callable[[str], bool]) -> Unmatched:
         """A plain name that matches nothing is a mistake; a pattern may be meant for another model."""
         modules = [layout.full_name(name).rpartition(".")[0] for name in layout.dropped]
         modules += [layout.full_name(tensor.name).rpartition(".")[0] for tensor in layout.others]
@@ -116,13 +181,11 @@ class Patterns:
             if any(map(matches, modules)) or key.endswith("rotary_emb"):
                 left_alone.append(key)
             elif plain(key):
-                raise no_match_error(key, layout.by_name)
+                return Unmatched(mistake=no_match_error(key, layout.by_name))
             else:
                 idle.append(key)
-        if left_alone:
-            warn(f"Keys that name no Linear of their own are ignored: {brief(left_alone)}.")
-        if idle:
-            warn(f"Patterns that match no layer are ignored: {brief(idle)}.")
+        ignored = {"Keys that name no Linear of their own": left_alone, "Patterns that match no layer": idle}
+        return Unmatched([f"{kind} are ignored: {brief(keys)}." for kind, keys in ignored.items() if keys])
 
 
 Lowered = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, to_lower=True)]

@@ -29,6 +29,7 @@ class Piece(NamedTuple):
     slot: int = 0
     slots: int | None = None
     file: str | None = None  # A file of its own, outside the shards.
+    row_axis: int | None = 0  # Along which runs of the layer's rows join. None: every run gives the whole tensor.
 
     @property
     def nbytes(self) -> int:

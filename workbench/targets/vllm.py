@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Mapping
 
 from workbench.checkpoint.families import FUSED
+from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.recognise import fused_modules
+from workbench.errors import WorkbenchError
 from workbench.names import natural_key
 from workbench.schemes.scheme import Scheme
 from workbench.targets.base import Finding, findings_by
@@ -12,6 +14,36 @@ from workbench.targets.base import Finding, findings_by
 
 def splits_columns(layer: Layer) -> bool:
     return layer.role.rpartition("_")[2] in ("o", "down")
+
+
+def refusal(target: str, layout: Layout) -> str | None:
+    """For the formats whose loaders look for plain Linears. They leave these others random, without an error."""
+    for layer in layout.layers:
+        if layer.transposed or (layer.stack_row is not None and layer.tensor.endswith("input_linear.weight")):
+            kind = "Conv1D layers" if layer.transposed else "experts"
+            return f"The loaders of {target} cannot read the {kind} of {layout.model_type}. Use autoround or mlx."
+    return None
+
+
+def obstacle(layer: Layer, scheme: Scheme, tensor_parallel: int) -> str | None:
+    multiple = 32 if scheme.data_type == "int" else 16
+    if layer.kind in ("embedding", "router"):
+        return f"the loaders keep every {layer.kind} at 16 bits"
+    if scheme.calibrated and layer.kind in ("tower", "extra"):
+        return "no calibration text reaches it to give an input scale"
+    if layer.rows % multiple or layer.columns % multiple:
+        return f"the shape {layer.rows} x {layer.columns} is not in multiples of {multiple}"
+    if layer.columns % scheme.group(layer.columns):
+        return f"width {layer.columns} is no multiple of the group size {scheme.group_size}"
+    return parallel_obstacle(layer, scheme, tensor_parallel)
+
+
+def stored_group(columns: int, scales: TensorInfo | None, module: str) -> int:
+    """The group size that the shape of a layer's `weight_scale` shows."""
+    if scales is None or not scales.nbytes:
+        raise WorkbenchError(f"{module} lacks a valid weight_scale. Write it again.")
+    groups = max(scales.shape[1:], default=1)
+    return -1 if groups == 1 else -(-columns // groups)
 
 
 def parallel_obstacle(layer: Layer, scheme: Scheme, tensor_parallel: int) -> str | None:
@@ -55,11 +87,11 @@ def fused_findings(schemes: Mapping[str, Scheme]) -> list[Finding]:
 
 
 def kernel_findings(schemes: Mapping[str, Scheme], layout: Layout, tensor_parallel: int) -> list[Finding]:
-    """Experts that miss the Marlin kernel."""
+    """Integer experts that miss the Marlin kernel."""
     slow, failing = {}, {}
     for layer in layout.layers:
         scheme = schemes[layer.name]
-        if layer.kind != "expert" or not scheme.quantized or not splits_columns(layer) or not layer.fused:
+        if layer.role != "expert_down" or not layer.fused or not scheme.quantized or scheme.data_type != "int":
             continue
         if layer.rows % 128 or layer.columns % (tensor_parallel * max(64, scheme.group_size)):
             shape = f"hidden size {layer.rows} and expert width {layer.columns // tensor_parallel} a GPU"

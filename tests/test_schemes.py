@@ -1,0 +1,99 @@
+"""Packing, grids and roundings, on plain tensors."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from workbench.schemes.gptq import factorise, gptq, refit_scales
+from workbench.schemes.grids import SymmetricGrid
+from workbench.schemes.nearest import rtn, rtn_error, weighted
+from workbench.schemes.packing import pack, unpack
+from workbench.schemes.scheme import Scheme
+
+GRID = SymmetricGrid(Scheme(4, 32))
+
+
+def problem(seed=0, rows=48, columns=160):
+    """A weight, and the matrix of correlated inputs of uneven size."""
+    generator = torch.Generator().manual_seed(seed)
+    weight, mixing, inputs = (torch.randn(n, columns, generator=generator) for n in (rows, 12, 900))
+    inputs = (inputs + inputs[:, :12] @ mixing) * torch.linspace(0.2, 3, columns)
+    return weight, inputs.T @ inputs
+
+
+def loss(weight, quantized, hessian):
+    error = quantized.values() - weight
+    return float(((error @ hessian) * error).sum())
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.integers(1, 8), st.integers(1, 5), st.integers(0, 2**31))
+def test_packing_is_a_little_endian_bit_stream_and_unpacking_undoes_it(bits, words, seed):
+    codes = np.random.default_rng(seed).integers(0, 2**bits, (3, 32 * words), dtype=np.uint8)
+    stream = np.unpackbits(codes[..., None], axis=-1, count=bits, bitorder="little").reshape(3, -1)
+    packed = pack(torch.tensor(codes), bits)
+    assert np.array_equal(packed, np.packbits(stream, axis=-1, bitorder="little"))
+    assert np.array_equal(unpack(packed.view(torch.int32), bits), codes)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+def test_rtn_puts_the_largest_weight_on_the_lowest_code_and_stays_within_a_step(bits):
+    weight, grid = problem()[0], SymmetricGrid(Scheme(bits, 32))
+    result = rtn(weight, grid)
+    largest = weight.view(48, -1, 32).abs().argmax(-1, keepdim=True)
+    assert not result.codes.view(48, -1, 32).gather(-1, largest).any()
+    assert ((result.values() - weight).view(48, -1, 32).abs() <= 1.1 * result.scales.scale.abs()).all()
+    torch.testing.assert_close(rtn_error(weight, grid), result.values() - weight)
+
+
+@pytest.mark.parametrize("value", [0.0, 0.37, -1e-9])
+def test_constant_groups_come_out_finite_and_close(value):
+    """Pitfall 15."""
+    weight, hessian = torch.full((48, 160), value), problem()[1]
+    results = [rtn(weight, GRID), weighted(weight, GRID, torch.zeros(160))]
+    for result in results + gptq([weight], [GRID], [factorise(hessian)]):
+        torch.testing.assert_close(result.values(), weight, atol=1e-3, rtol=0)
+
+
+def test_each_rounding_beats_the_simpler_one_by_its_own_measure():
+    weight, hessian = problem()
+    plain, searched = rtn(weight, GRID), weighted(weight, GRID, hessian.diagonal())
+    (fed_back,) = gptq([weight], [GRID], [factorise(hessian)])
+    assert loss(weight, searched, hessian.diag().diag()) < 0.9 * loss(weight, plain, hessian.diag().diag())
+    assert loss(weight, fed_back, hessian) < 0.4 * loss(weight, searched, hessian)
+
+
+def test_gptq_agrees_with_the_papers_algorithm(monkeypatch):
+    monkeypatch.setattr("workbench.schemes.gptq.refit_scales", lambda weight, levels, scales, *_: scales)
+    weight, hessian = problem()
+    factor = factorise(hessian)
+    (result,) = gptq([weight], [GRID], [factor])
+    order, scales = factor.order, result.scales.scale[..., 0].repeat_interleave(32, 1).double()
+    upper = torch.linalg.cholesky(torch.linalg.inv(factor.hessian.double()[order][:, order]), upper=True)
+    remaining, expected = weight.double()[:, order], torch.empty_like(scales)
+    for j, column in enumerate(order):
+        expected[:, column] = (remaining[:, j] / scales[:, column]).round().clamp(-8, 7) * scales[:, column]
+        remaining[:, j:] -= ((remaining[:, j] - expected[:, column]) / upper[j, j])[:, None] * upper[j, j:]
+    assert ((result.values() - expected).abs() < 1e-5).float().mean() > 0.99
+
+
+def test_layers_solved_together_equal_layers_solved_alone():
+    weights, hessians = zip(problem(0), problem(1), strict=True)
+    factors = [factorise(hessian) for hessian in hessians]
+    for weight, factor, together in zip(weights, factors, gptq(weights, [GRID] * 2, factors), strict=True):
+        assert (gptq([weight], [GRID], [factor])[0].codes == together.codes).float().mean() > 0.99
+
+
+def test_refitted_scales_lower_the_loss_and_fit_in_float16():
+    weight, hessian = problem()
+    plain = rtn(weight, GRID)
+    scales = refit_scales(weight, GRID.levels(plain.codes), plain.scales, GRID, hessian)
+    assert loss(weight, plain._replace(scales=scales), hessian) < loss(weight, plain, hessian)
+    assert torch.equal(scales.scale, scales.scale.half().float())
+
+
+@pytest.mark.parametrize("hessian", [torch.zeros(8, 8), torch.full((8, 8), torch.nan), 2 * torch.eye(8) - 1])
+def test_singular_matrices_are_recognised(hessian):
+    assert factorise(hessian) is None

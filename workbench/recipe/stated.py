@@ -1,0 +1,27 @@
+"""Finding the quantization config in a file or a checkpoint."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from workbench.checkpoint.source import Source
+from workbench.errors import WorkbenchError
+from workbench.files import MAX_JSON_BYTES, parse_json, read_text
+from workbench.targets import TARGETS
+
+
+def read_config(path: Path) -> Mapping[str, Any]:
+    text = read_text(path, MAX_JSON_BYTES)
+    data = next(filter(None, (target.parse(text) for target in TARGETS.values())), None) or parse_json(text, path)
+    if not isinstance(data, dict):
+        raise WorkbenchError(f"{path} must hold a JSON object ({{...}}). Check that it is the right file.")
+    return data
+
+
+def config_in(checkpoint: Source) -> Mapping[str, Any]:
+    """config.json, joined if it states no map with the file in which a format keeps its own."""
+    config = checkpoint.config
+    if not any(target.recognises(config) for target in TARGETS.values()):
+        for file in sorted({target.config_file for target in TARGETS.values()} & set(checkpoint.side_files)):
+            return config | {"quantization_config": read_config(checkpoint.fetch(file))}
+    return config

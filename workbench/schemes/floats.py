@@ -1,0 +1,110 @@
+"""Floating-point grids: NVFP4 and FP8. They round weights, and also the inputs of layers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.schemes.grids import Grid, Scales
+from workbench.schemes.scheme import Scheme
+
+E2M1_MAX, E4M3_MAX = 6.0, 448.0
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_SMALLEST_PEAK = 1e-20  # An all-zero tensor would give a scale of zero, and NaN codes.
+
+
+def _nearest_float(values: Tensor, mantissa_bits: int, smallest_normal: float, largest: float) -> Tensor:
+    """Ties go to the even code. Plain arithmetic, since not every device has float8. Overwrites `values`."""
+    values = values.clamp_(-largest, largest).add_(0.0)  # The sum turns -0 into 0.
+    power_of_two = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
+    step = power_of_two.clamp_(min=smallest_normal).mul_(2.0**-mantissa_bits)
+    return values.div_(step).round_().mul_(step)
+
+
+def nearest_e4m3(values: Tensor) -> Tensor:
+    return _nearest_float(values, 3, 2.0**-6, E4M3_MAX)
+
+
+def e4m3_codes(levels: Tensor) -> Tensor:
+    """Divided by 256, an e4m3 number is a float16 with the same exponent and mantissa bits."""
+    pattern = (levels / 256).half().view(torch.int16)
+    return (((pattern >> 7) & 0x7F) | ((pattern >> 8) & 0x80)).to(torch.uint8)
+
+
+def e4m3_levels(codes: Tensor) -> Tensor:
+    wide = codes.to(torch.int16)
+    return (((wide & 0x7F) << 7) | ((wide & 0x80) << 8)).view(torch.float16).float().mul_(256)
+
+
+@dataclass(frozen=True)
+class Nvfp4Grid(Grid):
+    """E2M1 levels in blocks of 16, under an FP8 scale a block and one global scale."""
+
+    global_scale: float
+
+    def stretches(self) -> tuple[float, float]:
+        """The top levels are 4 and 6, so a block can also gain from landing its peak on 4."""
+        return 0.85, 1.6
+
+    def fit(self, low: Tensor, high: Tensor) -> Scales:
+        # Dividing by a tensor, in this order, gives ModelOpt's bytes on every device.
+        block = torch.maximum(high, -low) / high.new_tensor(E2M1_MAX * self.global_scale)
+        return Scales(self._from_block_scale(block.masked_fill_(block == 0, 1.0)))
+
+    def storable(self, scale: Tensor) -> Tensor:
+        return self._from_block_scale(scale / self.global_scale)
+
+    def _from_block_scale(self, block: Tensor) -> Tensor:
+        return nearest_e4m3(block.clamp_(min=2.0**-9)).mul_(self.global_scale)
+
+    def block_scale_codes(self, scales: Scales) -> Tensor:
+        return e4m3_codes(nearest_e4m3(scales.scale[..., 0] / self.global_scale))
+
+    def snap(self, values: Tensor) -> Tensor:
+        return _nearest_float(values, 1, 1.0, E2M1_MAX)
+
+    def codes(self, levels: Tensor) -> Tensor:
+        size = levels.abs()
+        # The levels are evenly spaced from 0 to 2, from 2 to 4, and from 4 to 6.
+        rank = torch.minimum(torch.minimum(2 * size, size + 2), size / 2 + 4)
+        return rank.add_(levels.signbit(), alpha=8).to(torch.uint8)
+
+    def levels(self, codes: Tensor) -> Tensor:
+        table = torch.tensor([*_E2M1, *(-level for level in _E2M1)], device=codes.device)
+        return table[codes.int()]
+
+
+@dataclass(frozen=True)
+class Fp8Grid(Grid):
+    """E4M3 levels under a float32 scale for each row, or under one global scale."""
+
+    global_scale: float | None
+
+    def fit(self, low: Tensor, high: Tensor) -> Scales:
+        return Scales(self.storable(torch.maximum(high, -low) / E4M3_MAX))
+
+    def storable(self, scale: Tensor) -> Tensor:
+        if self.global_scale is None:
+            return scale.clamp(min=_SMALLEST_PEAK)
+        return torch.full_like(scale, self.global_scale)
+
+    def snap(self, values: Tensor) -> Tensor:
+        return nearest_e4m3(values)
+
+    def codes(self, levels: Tensor) -> Tensor:
+        return e4m3_codes(levels)
+
+    def levels(self, codes: Tensor) -> Tensor:
+        return e4m3_levels(codes)
+
+
+def global_scale(scheme: Scheme, peak: float) -> float:
+    """The float32 scale that takes the largest magnitude of a tensor to the top of the grid."""
+    top = E2M1_MAX * E4M3_MAX if scheme.bits == 4 else E4M3_MAX
+    return float(np.float32(max(peak, _SMALLEST_PEAK)) / np.float32(top))
+
+
+def float_grid(scheme: Scheme, scale: float | None) -> Grid:
+    """`scale` is the global scale; None for FP8 that is scaled row by row."""
+    return Nvfp4Grid(scheme, scale) if scheme.bits == 4 and scale is not None else Fp8Grid(scheme, scale)

@@ -1,0 +1,93 @@
+"""Rounded inputs: the peaks that set their scales, and the KL that they add.
+
+If rounding leaves column j of a layer's input with a noise-to-signal ratio n_j, the output changes as it would
+under a weight error with dW_ij^2 = n_j W_ij^2. So the probe's statistics price it, given n. For FP8, n is a
+constant of the format. For NVFP4 it depends on each column's neighbours, and takes one more forward pass.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.reader import Reader
+from workbench.console import progress
+from workbench.devices import piece_rows
+from workbench.errors import WorkbenchError
+from workbench.running.runner import Runner
+from workbench.schemes.floats import float_grid, global_scale
+from workbench.schemes.nearest import rtn_error
+from workbench.schemes.scheme import FLOAT_NOISE, NVFP4_A4
+from workbench.sensitivity.statistics import Statistics
+
+
+class Inputs(NamedTuple):
+    peaks: dict[str, float]  # The largest magnitude, over all layers that share an input scale.
+    noise: dict[str, np.ndarray]  # [columns], under NVFP4
+
+
+@torch.no_grad()
+def measure_inputs(runner: Runner, tokens: np.ndarray, statistics: Statistics | None = None) -> Inputs:
+    """Noise is measured only with the `statistics` of these tokens, which say how much each one counts."""
+    layers = [x for x in runner.layout.layers if (x.in_stack or x.kind == "head") and x.name in runner.modules]
+    peaks: dict[object, float] = defaultdict(float)
+    sums: dict[str, Tensor] = {}
+    seen: dict[str, int] = defaultdict(int)
+
+    def record(layer: Layer, _: Any, arguments: tuple[Tensor, ...]) -> None:
+        x = arguments[0].flatten(0, -2).float()
+        peak = float(x.abs().amax())
+        if not np.isfinite(peak):
+            raise WorkbenchError(f"The inputs of {layer.name} are not finite. Set WORKBENCH_DTYPE=float32.")
+        peak = peaks[_sharing(layer)] = max(peaks[_sharing(layer)], peak)
+        if statistics is None or layer.columns % NVFP4_A4.group_size:
+            return
+        weights = x.new_ones(len(x))
+        if layer.name in statistics.token_weights:
+            start, seen[layer.name] = seen[layer.name], seen[layer.name] + len(x)
+            weights = x.new_tensor(statistics.token_weights[layer.name].ravel()[start : start + len(x)])
+        # The peak so far will do: a floating-point grid barely changes with its global scale.
+        error = rtn_error(x, float_grid(NVFP4_A4, global_scale(NVFP4_A4, peak)))
+        sums[layer.name] = torch.stack([weights @ error.square_(), weights @ x.square()]) + sums.get(layer.name, 0)
+
+    runner.use(runner.original)
+    runner.require_blockwise(tokens)
+    with ExitStack() as stack, progress("Measuring activations", len(tokens), "window") as bar:
+        for layer in layers:
+            stack.callback(runner.modules[layer.name].register_forward_pre_hook(partial(record, layer)).remove)
+        for batch in runner.finish(tokens, bar.update):
+            if not runner.layout.tied:
+                runner.logits(batch)
+    noise = {name: (error / signal.clamp(min=1e-30)).cpu().numpy() for name, (error, signal) in sums.items()}
+    return Inputs({layer.name: peaks[_sharing(layer)] for layer in layers}, noise)
+
+
+def _sharing(layer: Layer) -> object:
+    """vLLM takes one input scale for a fused module, and two for all of a block's experts."""
+    return layer.fused or layer.name, layer.role == "expert_down"
+
+
+def input_kl(
+    reader: Reader, statistics: Statistics, layers: Sequence[Layer], noise: Mapping[str, np.ndarray]
+) -> dict[int, np.ndarray]:
+    """By the inputs' width, [layers, folds]. Without measured `noise`, only for 8 bits."""
+    found = {bits: np.zeros((len(layers), len(statistics.fold_tokens)), np.float32) for bits in (8, 4)}
+    for row, layer in enumerate(layers):
+        if layer.kind != "embedding":
+            reach = 1.0 if statistics.data_free else _reach(reader, layer, statistics.rows[layer.name])
+            for bits, ratio in ((8, FLOAT_NOISE[8]), (4, noise.get(layer.name, FLOAT_NOISE[4]))):
+                found[bits][row] = (statistics.columns[layer.name] * reach * ratio).sum(1)
+    return found if noise else {8: found[8]}
+
+
+def _reach(reader: Reader, layer: Layer, rows: np.ndarray) -> np.ndarray:
+    """For each column, the squared weights under the rows' importance."""
+    step = piece_rows(layer.columns, torch.device("cpu"))
+    runs = zip(torch.tensor(rows).split(step), reader.runs(layer, step), strict=True)
+    return torch.stack([importance @ run.square() for importance, run in runs]).sum(0).numpy()

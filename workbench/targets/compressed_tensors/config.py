@@ -1,0 +1,132 @@
+"""The `config_groups` of compressed-tensors, in and out."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import pydantic
+
+from workbench.checkpoint.layout import Layout
+from workbench.errors import WorkbenchError
+from workbench.names import Matcher, regex_matcher
+from workbench.schemes.scheme import FULL, Scheme
+from workbench.targets.base import quantization_section
+from workbench.targets.layer_map import OWN_MATCHING, Context, LayerMap, Lowered, Patterns, Resolution, validated
+
+NAME = "compressed-tensors"
+REGEX = "re:"
+_LINEAR = "Linear"
+_EACH_EXPERT = r"\.\d+\."
+_EXPERTS_TARGET = re.compile(rf"{REGEX}((?:\w+\\\.)+experts){re.escape(_EACH_EXPERT)}")
+
+
+class _Arguments(pydantic.BaseModel):
+    num_bits: Annotated[int, pydantic.Field(ge=1, le=32)] = 8
+    type: Lowered = "int"
+    symmetric: bool = True
+    strategy: Lowered | None = None
+    group_size: Annotated[int, pydantic.Field(ge=-1, le=2**20)] | None = None
+    block_structure: Annotated[list[pydantic.PositiveInt], pydantic.Field(min_length=1)] | None = None
+
+
+class _Group(pydantic.BaseModel):
+    targets: list[str]
+    weights: _Arguments | None = None
+    input_activations: _Arguments | None = None
+
+    def scheme(self) -> Scheme:
+        weights = self.weights
+        if weights is None or weights.num_bits >= 16:
+            return FULL
+        group, data_type = weights.group_size or -1, weights.type
+        if data_type == "float":
+            data_type = {16: "nv_fp", 32: "mx_fp"}.get(group, "fp")
+        if weights.block_structure:
+            group, data_type = weights.block_structure[-1], f"{data_type}_block"
+        act_bits = min(self.input_activations.num_bits, 16) if self.input_activations else 16
+        return Scheme(weights.num_bits, group, data_type, weights.symmetric, act_bits)
+
+
+class _Config(pydantic.BaseModel):
+    config_groups: dict[str, _Group]
+    ignore: list[str] = []
+    kv_cache_scheme: dict[str, Any] = {}
+
+
+def read(data: Mapping[str, Any], origin: object) -> LayerMap:
+    """The class name `Linear` gives the default, and the ignore list gives the 16-bit entries."""
+    config = validated(_Config, quantization_section(data), origin)
+    entries: dict[str, Scheme] = {}
+    for group in config.config_groups.values():
+        for target in group.targets:
+            experts = _EXPERTS_TARGET.fullmatch(target)  # Ours: a look-up spares each of many experts a scan.
+            entries.setdefault(experts[1].replace("\\", "") if experts else target, group.scheme())
+    entries |= dict.fromkeys(config.ignore, FULL)
+    context = Context(kv_cache=config.kv_cache_scheme or "")
+    return LayerMap(entries.pop(_LINEAR, FULL), entries, (), NAME, context)
+
+
+def _matcher(key: str) -> Matcher:
+    return regex_matcher(key.removeprefix(REGEX), anchored=True) if key.startswith(REGEX) else key.__eq__
+
+
+def name_lookup(entries: Mapping[str, Scheme]) -> Callable[[str], Scheme | None]:
+    """The ignore list wins, then an exact name, then the first regex that matches."""
+    regexes = {key: scheme for key, scheme in entries.items() if key.startswith(REGEX)}
+    ignored = Patterns({key: scheme for key, scheme in regexes.items() if not scheme.quantized}, _matcher)
+    targets = Patterns({key: scheme for key, scheme in regexes.items() if scheme.quantized}, _matcher)
+
+    def lookup(name: str) -> Scheme | None:
+        container = name.partition(".experts.")[0] + ".experts"
+        return ignored.first(name) or entries.get(name) or entries.get(container) or targets.first(name)
+
+    return lookup
+
+
+def resolve(layer_map: LayerMap, layout: Layout) -> Resolution:
+    entries = {layout.full_name(key): scheme for key, scheme in layer_map.entries.items()}
+    lookup, found = name_lookup(entries), {}
+    for layer in layout.layers:
+        linear = layer.kind not in ("embedding", "router")
+        found[layer.name] = lookup(layer.name) or (layer_map.default if linear else FULL)
+    known = layout.by_name.keys() | layout.fused.keys() | {"lm_head"}
+    inexact = Patterns({key: scheme for key, scheme in entries.items() if key not in known}, _matcher)
+    # A key without a dot may be the name of a class, which a layout does not know.
+    return Resolution(found, inexact.unmatched(layout, lambda key: "." in key and not key.startswith(REGEX)))
+
+
+def export(layer_map: LayerMap, holds: Callable[[Scheme], bool]) -> dict[str, Any]:
+    """Our own maps name every target, so that no two groups overlap: the runtimes rank overlaps differently."""
+    entries = dict(layer_map.entries)
+    if layer_map.matching == OWN_MATCHING:
+        entries = {"lm_head": FULL} | entries
+    elif layer_map.default.quantized:
+        entries[_LINEAR] = layer_map.default
+    targets: dict[Scheme, list[str]] = {}
+    for key, scheme in entries.items():
+        if scheme.quantized and not holds(scheme):
+            raise WorkbenchError(f"We do not write {scheme.label} as {NAME}. Pass --model (model=) to convert it.")
+        container = key.endswith(".experts") and not key.startswith(REGEX) and scheme.quantized
+        targets.setdefault(scheme, []).append(REGEX + re.escape(key) + _EACH_EXPERT if container else key)
+    ignore = targets.pop(FULL, [])
+    groups = [{"targets": names} | _group(scheme) for scheme, names in targets.items()]
+    formats = {group["format"] for group in groups} or {"pack-quantized"}
+    config = {
+        "quant_method": NAME,
+        "format": "mixed-precision" if len(formats) > 1 else formats.pop(),
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+        "ignore": ignore,
+    }
+    return config | ({"kv_cache_scheme": layer_map.context.kv_cache} if layer_map.context.kv_cache else {})
+
+
+def _group(scheme: Scheme) -> dict[str, Any]:
+    weights: dict[str, Any] = {"num_bits": scheme.bits, "type": "int", "symmetric": True, "strategy": "channel"}
+    if scheme.group_size != -1:
+        weights |= {"strategy": "group", "group_size": scheme.group_size}
+    if scheme.data_type == "int":
+        return {"format": "pack-quantized", "weights": weights}
+    weights |= {"type": "float", "strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+    inputs = {"input_activations": weights | {"dynamic": "local"}} if scheme.calibrated else {}
+    return {"format": "nvfp4-pack-quantized", "weights": weights} | inputs

@@ -1,0 +1,174 @@
+"""compressed-tensors checkpoints: symmetric integer groups and NVFP4, mixed freely."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from workbench.checkpoint.header import TensorInfo
+from workbench.checkpoint.layout import Layer, Layout, Peak, full_name
+from workbench.checkpoint.source import Source
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, NVFP4, NVFP4_A4, Assignment, Scheme
+from workbench.targets import floats, vllm
+from workbench.targets.base import Finding, Target, findings_by, quantization_section, schemes_by_key
+from workbench.targets.compressed_tensors import config as maps
+from workbench.targets.layer_map import LayerMap, Resolution
+from workbench.targets.shards import Piece
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from workbench.schemes.grids import Grid, Quantized
+
+_NVFP4_BLOCK = 16
+_COMPANIONS = ("_scale", "_zero_point", "weight_shape", "weight_g_idx")
+
+
+class CompressedTensors(Target):
+    name = maps.NAME
+    widths = (4, 8)
+    group_sizes = (_NVFP4_BLOCK, 32, 64, 128, -1)
+    rounds_inputs = True
+
+    def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
+        """A group size of 16 means NVFP4, as do 4-bit activations."""
+        if bits == 4 and self.act_bits == 4:
+            return [NVFP4_A4]
+        sizes = [size for size in group_sizes if size in self.group_sizes[1:]]
+        if bits == 4:
+            return [NVFP4] * (_NVFP4_BLOCK in group_sizes) + [Scheme(4, size) for size in sizes]
+        return [Scheme(bits, size) for size in sizes or DEFAULT_GROUP_SIZES * (_NVFP4_BLOCK in group_sizes)]
+
+    def holds(self, scheme: Scheme) -> bool:
+        integers = (Scheme(bits, size) for bits in self.widths for size in self.group_sizes[1:])
+        return scheme in (NVFP4, NVFP4_A4, *integers)
+
+    def refusal(self, layout: Layout) -> str | None:
+        return super().refusal(layout) or vllm.refusal(self.name, layout)
+
+    def obstacle(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
+        return vllm.obstacle(layer, scheme, tensor_parallel)
+
+    def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
+        if layout is None or not any(layer.kind == "expert" for layer in layout.layers):
+            return []
+        return [
+            "transformers decodes the experts rightly only if all of them share one integer scheme; vLLM reads any "
+            "mix. For transformers, pin the experts to one width and group size, or use the autoround target."
+        ]
+
+    # Tensors
+
+    def quantized_pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
+        name, rows, columns = layer.name, layer.rows, layer.columns
+        if scheme.data_type == "int":
+            return [
+                Piece(f"{name}.weight_packed", "I32", (rows, columns * scheme.bits // 32)),
+                Piece(f"{name}.weight_scale", layout.dtype, (rows, columns // scheme.group(columns))),
+                Piece(f"{name}.weight_shape", "I64", (2,), row_axis=None),
+            ]
+        return [
+            Piece(f"{name}.weight_packed", "U8", (rows, columns // 2)),
+            Piece(f"{name}.weight_scale", "F8_E4M3", (rows, columns // _NVFP4_BLOCK)),
+            Piece(f"{name}.weight_global_scale", "F32", (1,), row_axis=None),
+            *[Piece(f"{name}.input_global_scale", "F32", (1,), row_axis=None)] * scheme.calibrated,
+        ]
+
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, peak: Peak) -> Grid:
+        from workbench.checkpoint.reader import torch_dtype
+        from workbench.schemes.grids import SymmetricGrid
+
+        if scheme.data_type == "int":
+            return SymmetricGrid(scheme, torch_dtype(layout.dtype))
+        return floats.weight_grid(layer, scheme, layout, peak)
+
+    def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
+        import torch
+
+        from workbench.checkpoint.reader import torch_dtype
+        from workbench.schemes.packing import pack
+
+        scheme = quantized.grid.scheme
+        if scheme.data_type != "int":
+            packed, block_scales, global_scale = floats.encode_nvfp4(quantized)
+            stored = (1 / scale for scale in (global_scale, input_scale) if scale)  # This format holds reciprocals.
+            return [packed, block_scales, *(torch.tensor([scale], dtype=torch.float32) for scale in stored)]
+        scales = quantized.scales.scale[..., 0].to(torch_dtype(layout.dtype))
+        return [pack(quantized.codes, scheme.bits).view(torch.int32), scales, torch.tensor([layer.rows, layer.columns])]
+
+    def decode(self, tensors: Sequence[Tensor], scheme: Scheme) -> Tensor:
+        from workbench.schemes.packing import unpack
+
+        packed, scales = tensors[:2]
+        if scheme.data_type != "int":
+            return floats.decode_nvfp4(packed, scales, float(1 / tensors[2]), scheme)
+        levels = unpack(packed, scheme.bits).float().sub_(1 << (scheme.bits - 1))
+        return levels.unflatten(1, (scales.shape[1], -1)).mul_(scales.float()[..., None]).flatten(1)
+
+    def decode_input_scale(self, stored: Tensor) -> float:
+        return float(1 / stored)
+
+    def unpacked(
+        self, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
+    ) -> tuple[list[TensorInfo], dict[str, Scheme]]:
+        stated = self.read(config, "config.json")
+        lookup, plain, schemes = maps.name_lookup(stated.entries), [], {}
+        for name, tensor in tensors.items():
+            module, _, leaf = name.rpartition(".")
+            narrow = leaf == "weight" and tensor.dtype in ("I8", "F8_E4M3")
+            if len(tensor.shape) == 2 and (leaf == "weight_packed" or narrow):
+                bits, word = (8, 8) if narrow else (4, 8)
+                if tensor.dtype == "I32":  # A header does not tell how many codes a word holds.
+                    said = lookup(full_name(config, module)) or stated.default
+                    bits, word = said.bits if said.quantized else 4, 32
+                shape = (tensor.shape[0], tensor.shape[1] * word // bits)
+                plain.append(TensorInfo(f"{module}.weight", "BF16", shape))
+                group = vllm.stored_group(shape[1], tensors.get(f"{module}.weight_scale"), module)
+                schemes[full_name(config, module)] = Scheme(bits, group)
+            elif not leaf.endswith(_COMPANIONS):
+                plain.append(tensor)
+        return plain, schemes
+
+    # Configs
+
+    def recognises(self, data: Mapping[str, Any]) -> bool:
+        return str(quantization_section(data).get("quant_method")).lower().replace("_", "-") == self.name
+
+    def read(self, data: Mapping[str, Any], origin: object) -> LayerMap:
+        return maps.read(data, origin)
+
+    def resolve(self, layer_map: LayerMap, layout: Layout) -> Resolution:
+        return maps.resolve(layer_map, layout)
+
+    def export(self, layer_map: LayerMap) -> dict[str, Any]:
+        return maps.export(layer_map, self.holds)
+
+    def lookup(self, layer_map: LayerMap) -> Callable[[str], Scheme | None]:
+        return maps.name_lookup(layer_map.entries)
+
+    def config_findings(self, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
+        used = schemes_by_key(layer_map)
+        unknown = {key: f"{s.label} has rules that we do not know" for key, s in used.items() if not self.holds(s)}
+        findings = findings_by("warning", unknown, "Only its shapes and fused modules are checked.")
+        return findings + _overlap_findings(layer_map.entries)
+
+    def kernel_findings(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> list[Finding]:
+        return vllm.kernel_findings(schemes, layout, tensor_parallel)
+
+    def tensor_findings(self, source: Source, layout: Layout, schemes: Assignment) -> list[Finding]:
+        return floats.scale_findings(source, layout, schemes, "weight_global_scale", "input_global_scale")
+
+
+def _overlap_findings(entries: Mapping[str, Scheme]) -> list[Finding]:
+    """A name after a regex that matches it: compressed-tensors follows the name, and vLLM the regex."""
+    earlier: dict[str, Scheme] = {}
+    lookup, reasons = maps.name_lookup(earlier), {}
+    for key, scheme in entries.items():
+        if not scheme.quantized:
+            continue
+        if key.startswith(maps.REGEX):
+            earlier[key] = scheme
+            lookup = maps.name_lookup(earlier)
+        elif lookup(key) not in (None, scheme):
+            reasons[key] = "an earlier regex gives another scheme, which vLLM follows and transformers does not"
+    return findings_by("error", reasons, "Keep the targets of different groups apart.")

@@ -1,0 +1,1 @@
+"""MLX's affine format, for mlx-lm."""

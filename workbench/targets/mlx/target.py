@@ -1,0 +1,212 @@
+"""MLX checkpoints, written with torch alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from workbench.checkpoint.header import TensorInfo
+from workbench.checkpoint.layout import Layer, Layout, Peak
+from workbench.checkpoint.recognise import is_tower
+from workbench.errors import WorkbenchError
+from workbench.schemes.scheme import FULL, Assignment, Scheme
+from workbench.targets import vllm
+from workbench.targets.base import Finding, Target, findings_by, plain_config, schemes_by_key
+from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Resolution
+from workbench.targets.mlx import config as maps
+from workbench.targets.mlx import names
+from workbench.targets.shards import Piece
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from workbench.schemes.grids import Grid, Quantized
+
+# What MLX runs besides the schemes that we write.
+_ALSO_RUNS = (Scheme(4, 32, "mx_fp"), Scheme(8, 32, "mx_fp"), Scheme(4, 16, "nv_fp"))
+
+
+class Mlx(Target):
+    name = maps.NAME
+    widths = (2, 3, 4, 5, 6, 8)
+    group_sizes = (32, 64, 128)
+    fuses = False
+    default_bits = (3, 4, 5, 6, 8, 16)
+    unindexed = (names.UNUSED_FILE,)
+
+    def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
+        return [maps.affine(bits, size) for size in group_sizes if size in self.group_sizes]
+
+    def searches(self, layer: Layer) -> bool:
+        return layer.in_stack or layer.kind in ("embedding", "head")
+
+    def refusal(self, layout: Layout) -> str | None:
+        if layout.model_type in names.RENAMES:
+            return None
+        return (
+            f"MLX's names for the model_type {layout.model_type!r} are not known, and wrong names load without an "
+            f"error. The known types are {', '.join(sorted(names.RENAMES))}. Use another target."
+        )
+
+    def obstacle(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
+        if layer.kind in ("tower", "extra"):
+            return "mlx-lm builds only the text decoder"
+        if layer.role == "kv_b":
+            return "mlx-lm splits kv_b_proj when loading, and would round it a second time"
+        if layer.kind == "router" and layout.model_type in ("deepseek_v3", "kimi_k2"):
+            return "mlx-lm cannot quantize this router"
+        if layer.columns % scheme.group(layer.columns):
+            return f"width {layer.columns} is no multiple of the group size {scheme.group_size}"
+        return vllm.parallel_obstacle(layer, scheme, tensor_parallel)
+
+    def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
+        needs_optiq = layout is not None and layout.model_type == "mage_vl"
+        return ["mlx-lm loads mage_vl only with mlx-optiq installed."] * needs_optiq
+
+    # Tensors
+
+    def pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
+        if scheme.quantized:
+            return self.quantized_pieces(layer, scheme, layout)
+        shape = (layer.rows, layer.columns)
+        if layer.kind in ("tower", "extra"):
+            return [self._aside(TensorInfo(f"{layer.name}.weight", layout.dtype, shape))]
+        return [self._piece(layer, "weight", layout.dtype, layer.columns, layout)]
+
+    def quantized_pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
+        groups = layer.columns // scheme.group_size
+        return [
+            self._piece(layer, "weight", "U32", layer.columns * scheme.bits // 32, layout),
+            self._piece(layer, "scales", layout.dtype, groups, layout),
+            self._piece(layer, "biases", layout.dtype, groups, layout),
+        ]
+
+    def _piece(self, layer: Layer, leaf: str, dtype: str, width: int, layout: Layout) -> Piece:
+        piece = Piece(f"{names.mlx_name(layout.model_type, layer.name)}.{leaf}", dtype, (layer.rows, width))
+        if layer.container is None:
+            return piece
+        return piece._replace(slot=layer.expert or 0, slots=(layout.fused[layer.container][-1].expert or 0) + 1)
+
+    def other_piece(self, tensor: TensorInfo, layout: Layout) -> Piece:
+        name = layout.full_name(tensor.name)
+        if is_tower(name) or layout.is_extra(name):
+            return self._aside(tensor)
+        return Piece(names.mlx_name(layout.model_type, name), tensor.dtype, tensor.shape)
+
+    def _aside(self, tensor: TensorInfo) -> Piece:
+        name, dtype, shape = tensor[:3]
+        if not is_tower(name):
+            return Piece(name, dtype, shape, file=names.UNUSED_FILE)
+        if names.is_channel_first(name, shape):
+            shape = (shape[0], *shape[2:], shape[1])
+        dtype = "BF16" if dtype in ("F16", "F32") else dtype
+        return Piece(names.sidecar_name(name), dtype, shape, file=names.VISION_FILE)
+
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, peak: Peak) -> Grid:
+        from workbench.checkpoint.reader import torch_dtype
+        from workbench.schemes.grids import AffineGrid
+
+        return AffineGrid(scheme, torch_dtype(layout.dtype))
+
+    def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
+        import torch
+
+        from workbench.checkpoint.reader import torch_dtype
+        from workbench.schemes.packing import pack
+
+        packed = pack(quantized.codes, quantized.grid.scheme.bits).cpu().view(torch.uint32)
+        return [packed, *(part[..., 0].to(torch_dtype(layout.dtype)) for part in quantized.scales if part is not None)]
+
+    def decode(self, tensors: Sequence[Tensor], scheme: Scheme) -> Tensor:
+        from workbench.schemes.packing import unpack
+
+        packed, scales, biases = tensors
+        codes = unpack(packed, scheme.bits).float().unflatten(1, (-1, scheme.group_size))
+        return biases.float()[..., None].addcmul(codes, scales.float()[..., None]).flatten(1)
+
+    def encode_plain(self, stored: Tensor, layer: Layer) -> Tensor:
+        return stored.T if layer.transposed else stored
+
+    def encode_other(self, stored: Tensor, name: str) -> Tensor:
+        return stored.movedim(1, -1) if is_tower(name) and names.is_channel_first(name, stored.shape) else stored
+
+    def unpacked(
+        self, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
+    ) -> tuple[list[TensorInfo], dict[str, Scheme]]:
+        model_type = str(config.get("model_type"))
+        stated = self.completed(self.read(config, "config.json"), tensors)
+        plain: list[TensorInfo] = []
+        schemes: dict[str, Scheme] = {}
+        for name, tensor in tensors.items():
+            module, _, leaf = name.rpartition(".")
+            if leaf in ("scales", "biases"):
+                continue
+            if leaf != "weight" or len(tensor.shape) < 2:
+                plain.append(tensor._replace(name=names.our_name(model_type, name)))
+                continue
+            *stack, rows, columns = tensor.shape
+            scheme = FULL
+            if tensor.dtype == "U32":
+                scales, said = tensors.get(f"{module}.scales"), stated.entries[module]
+                if not (scales and scales.shape and scales.nbytes):
+                    raise WorkbenchError(f"{module} lacks valid scales. Write it again.")
+                # Shapes fix only the product of width and group size, so the config has to give one of them.
+                group = said.group_size if said.quantized else stated.default.group_size
+                words, columns = columns, scales.shape[-1] * group
+                scheme = maps.affine(max(1, 32 * words // columns), group)
+            ours = names.our_name(model_type, module)
+            members, shape = [ours], (*stack, rows, columns)
+            if len(stack) == 1 and ".switch_mlp." in ours:
+                members, shape = [ours.replace("switch_mlp", f"experts.{e}") for e in range(stack[0])], shape[1:]
+            elif model_type == "gpt2" and ".h." in ours:
+                shape = shape[::-1]
+            plain += [TensorInfo(f"{member}.weight", "BF16", shape) for member in members]
+            schemes |= dict.fromkeys(members, scheme)
+        return plain, schemes
+
+    # Configs
+
+    def recognises(self, data: Mapping[str, Any]) -> bool:
+        return maps.section_of(data) is not None
+
+    def read(self, data: Mapping[str, Any], origin: object) -> LayerMap:
+        return maps.read(data, origin)
+
+    def completed(self, layer_map: LayerMap, tensors: Mapping[str, TensorInfo]) -> LayerMap:
+        """An unlisted module is quantized if it has scales."""
+        weights = (name for name, tensor in tensors.items() if name.endswith(".weight") and len(tensor.shape) > 1)
+        modules = (name.removesuffix(".weight") for name in weights)
+        found = {module: layer_map.default if f"{module}.scales" in tensors else FULL for module in modules}
+        return replace(layer_map, entries=found | dict(layer_map.entries))
+
+    def resolve(self, layer_map: LayerMap, layout: Layout) -> Resolution:
+        return maps.resolve(layer_map, layout)
+
+    def export(self, layer_map: LayerMap) -> dict[str, Any]:
+        return maps.export(layer_map)
+
+    def config_files(self, layout: Layout, assignment: Assignment) -> dict[str, dict[str, Any]]:
+        config = names.readable_config(plain_config(layout), layout.tied)
+        config |= self.export(LayerMap.explicit(layout, assignment))
+        count = sum(is_tower(tensor.name) for tensor in layout.others) + sum(x.kind == "tower" for x in layout.layers)
+        if count:
+            sidecar = {"sidecar": names.VISION_FILE, "dtype": "bfloat16", "n_tensors": count}
+            config["optiq_vision"] = sidecar | {"base_model": layout.name}
+        return {"config.json": config}
+
+    def config_findings(self, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
+        def runs(scheme: Scheme) -> bool:
+            return scheme in _ALSO_RUNS or self.holds(scheme._replace(bits=max(scheme.bits, 2)))
+
+        used = schemes_by_key(layer_map)
+        unheld = {key: f"MLX has no {scheme.label}" for key, scheme in used.items() if not runs(scheme)}
+        findings = findings_by("error", unheld, "Use affine 2 to 6 or 8 bits, in groups of 32, 64 or 128.")
+        sixteen = dict.fromkeys(layer_map.context.written_as_16_bits, "MLX raises on 16 bits")
+        findings += findings_by("error", sixteen, "Write `false` for the entry: `workbench export` does.")
+        if layer_map.matching == OWN_MATCHING:
+            return findings
+        unrenamed = (key for key in used if key.startswith("model.language_model.") or ".experts." in key)
+        skipped = dict.fromkeys(unrenamed, "MLX has no module of this name, and skips the key")
+        remedy = "Use the names that MLX has after loading, such as `language_model.model.` and `switch_mlp`."
+        return findings + findings_by("error", skipped, remedy)

@@ -1,0 +1,173 @@
+"""ModelOpt's two config shapes, in and out, and vLLM's way of matching their names."""
+
+import fnmatch
+from collections.abc import Iterable, Mapping
+from importlib.metadata import version
+from typing import Any
+
+import pydantic
+
+from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.recognise import fused_modules
+from workbench.errors import WorkbenchError
+from workbench.names import Matcher, is_plain, no_match_error
+from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Scheme
+from workbench.targets.base import quantization_section
+from workbench.targets.layer_map import OWN_MATCHING, Context, LayerMap, Patterns, Resolution, Unmatched, validated
+
+NAME = "modelopt"
+MIXED = "MIXED_PRECISION"
+# We write the first four. The others can be read, checked and converted.
+ALGORITHMS = {
+    "W4A16_NVFP4": NVFP4,
+    "NVFP4": NVFP4_A4,
+    "FP8_PER_CHANNEL_PER_TOKEN": FP8,
+    "FP8": FP8_STATIC,
+    "FP8_PB_WO": Scheme(8, 128, "fp_block"),
+    "MXFP8": Scheme(8, 32, "mx_fp", act_bits=8),
+    "W4A16_AWQ": Scheme(4, 128),
+    "W8A16": Scheme(8, -1),
+}
+
+
+class _Algorithm(pydantic.BaseModel):
+    quant_algo: str
+    group_size: pydantic.PositiveInt | None = None
+
+
+class _Config(_Algorithm):
+    exclude_modules: list[str] = []
+    ignore: list[str] = []
+    quantized_layers: dict[str, _Algorithm] = {}
+    kv_cache_quant_algo: str = "none"
+    kv_cache_scheme: str | dict[str, Any] = ""
+
+
+def section_of(data: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    outer = quantization_section(data)
+    inner = outer.get("quantization")
+    section = inner if isinstance(inner, Mapping) else outer
+    method = str(outer.get("quant_method") or NAME).lower()
+    return section if method.startswith(NAME) and ("quant_algo" in section or "quant_method" in outer) else None
+
+
+def read(data: Mapping[str, Any], origin: object) -> LayerMap:
+    """Exclusions are the 16-bit entries. A mixed map has a 16-bit default."""
+    config = validated(_Config, section_of(data) or {}, origin)
+
+    def scheme(fields: _Algorithm) -> Scheme:
+        if (found := ALGORITHMS.get(fields.quant_algo.upper())) is None:
+            raise WorkbenchError(
+                f"{origin} has the unknown quant_algo {fields.quant_algo!r}. Use {', '.join(ALGORITHMS)} or {MIXED}."
+            )
+        return found._replace(group_size=fields.group_size) if fields.group_size and found.bits == 4 else found
+
+    mixed = config.quant_algo.upper() == MIXED
+    entries = {name: scheme(fields) for name, fields in config.quantized_layers.items() if mixed}
+    entries |= dict.fromkeys((*config.exclude_modules, *config.ignore), FULL)
+    if "" in entries:
+        raise WorkbenchError(f"{origin} has an empty module name, which would match every layer. Remove it.")
+    cache = config.kv_cache_scheme or config.kv_cache_quant_algo
+    if isinstance(cache, dict):
+        cache = "FP8" if cache.get("num_bits") == 8 else "NVFP4"
+    context = Context(kv_cache="" if cache.lower() == "none" else cache)
+    return LayerMap(FULL if mixed else scheme(config), entries, (), NAME, context)
+
+
+def exclusion_matcher(key: str) -> Matcher:
+    """Exactly, as a glob, or as a substring: `model.layers.2` also excludes layer 20."""
+    if is_plain(key):
+        return lambda name: key in name
+    return lambda name: key in name or fnmatch.fnmatchcase(name, key)
+
+
+def exclusions(layer_map: LayerMap) -> list[str]:
+    return [key for key, scheme in layer_map.entries.items() if not scheme.quantized]
+
+
+def resolve(layer_map: LayerMap, layout: Layout) -> Resolution:
+    """An exclusion wins. The default reaches every Linear, the head and towers too."""
+    entries = {layout.full_name(key): scheme for key, scheme in layer_map.entries.items()}
+    keys = [key for key, s in entries.items() if not s.quantized and not (layout.tied and key == "lm_head")]
+    excluded = Patterns(dict.fromkeys(keys, FULL), exclusion_matcher)
+    # vLLM asks about its own modules, so a whole container of experts is one question.
+    modules = {module: excluded.first(module) for module in layout.fused}
+    found = {}
+    for layer in layout.layers:
+        listed = entries.get(layer.name) or entries.get(layer.fused or "")
+        default = FULL if layer.kind in ("embedding", "router") else layer_map.default
+        found[layer.name] = modules.get(layer.fused or "") or excluded.first(layer.name) or listed or default
+    known = layout.by_name.keys() | layout.fused.keys()
+    if unknown := [key for key, scheme in entries.items() if scheme.quantized and key not in known]:
+        return Resolution(found, Unmatched(mistake=no_match_error(unknown[0], layout.by_name)))
+    return Resolution(found, excluded.unmatched(layout, is_plain))
+
+
+def as_runtime_map(layer_map: LayerMap) -> LayerMap:
+    """One of our explicit maps in this format's terms: one algorithm with exclusions, where that can say it."""
+    if layer_map.matching != OWN_MATCHING:
+        return layer_map
+    quantized = {key: scheme for key, scheme in layer_map.entries.items() if scheme.quantized}
+    kept = [name for name in dict.fromkeys(("lm_head", *layer_map.context.kept)) if name not in quantized]
+    kept += exclusions(layer_map)
+    # Under a mixed map an unlisted Linear stays at 16 bits, so an exclusion that reaches too far can go.
+    overreaching = overreach(kept, quantized)
+    excluded = dict.fromkeys((key for key in kept if key not in overreaching), FULL)
+    if overreaching or len(set(quantized.values())) > 1:
+        return LayerMap(FULL, quantized | excluded, (), NAME)
+    return LayerMap(next(iter(quantized.values()), NVFP4), excluded, (), NAME)
+
+
+def overreach(keys: Iterable[str], modules: Iterable[str]) -> dict[str, str]:
+    """For each exclusion that matches one of `modules` or of their fused modules, that module."""
+    names = set(modules)
+    reachable = sorted(names | set(fused_modules(names).values()))
+    found = {key: next(filter(exclusion_matcher(key), reachable), None) for key in keys}
+    return {key: name for key, name in found.items() if name}
+
+
+def _algorithm(scheme: Scheme) -> dict[str, Any]:
+    for name, known in ALGORITHMS.items():
+        if scheme == known or (known.bits == 4 and scheme == known._replace(group_size=scheme.group_size)):
+            return {"quant_algo": name} | ({"group_size": scheme.group_size} if scheme.bits == 4 else {})
+    raise WorkbenchError(f"modelopt cannot hold {scheme.label}. Pass --model (model=) to convert it.")
+
+
+def export(layer_map: LayerMap) -> dict[str, Any]:
+    """hf_quant_config.json. vLLM requires the first four keys."""
+    layer_map = as_runtime_map(layer_map)
+    section: dict[str, Any] = {
+        "quant_algo": MIXED,
+        "group_size": 16,
+        "kv_cache_quant_algo": layer_map.context.kv_cache or None,
+        "exclude_modules": exclusions(layer_map),
+    }
+    if layer_map.default.quantized:
+        section |= _algorithm(layer_map.default)
+    else:
+        section["quantized_layers"] = {key: _algorithm(s) for key, s in layer_map.entries.items() if s.quantized}
+    # Loaders pick their reader by the producer's name.
+    producer = {"name": NAME, "version": f"mixed-precision-workbench {version('mixed-precision-workbench')}"}
+    return {"producer": producer, "quantization": section}
+
+
+def flattened(file: Mapping[str, Any]) -> dict[str, Any]:
+    """The `quantization_config` of config.json that says the same as an hf_quant_config.json of ours."""
+    section = dict(file["quantization"])
+    section["ignore"] = section.pop("exclude_modules")
+    del section["kv_cache_quant_algo"]
+    targets: dict[str, list[str]] = {}
+    for name, fields in section.get("quantized_layers", {"Linear": section}).items():
+        targets.setdefault(fields["quant_algo"], []).append(name)
+    groups = (_group(ALGORITHMS[algorithm]) | {"targets": names} for algorithm, names in targets.items())
+    config_groups = {f"group_{number}": group for number, group in enumerate(groups)}
+    return {"quant_method": NAME, **section, "config_groups": config_groups, "producer": file["producer"]}
+
+
+def _group(scheme: Scheme) -> dict[str, Any]:
+    fields = {"num_bits": scheme.bits, "type": "float", "dynamic": False}
+    if scheme == FP8:
+        inputs = fields | {"dynamic": True, "strategy": "token"}
+        return {"weights": fields | {"strategy": "channel"}, "input_activations": inputs}
+    fields |= {"group_size": scheme.group_size} if scheme.bits == 4 else {}
+    return {"weights": fields} | ({"input_activations": fields} if scheme.calibrated else {})

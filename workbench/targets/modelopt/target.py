@@ -1,0 +1,169 @@
+"""ModelOpt checkpoints: NVFP4, FP8 as the 8-bit choice, and exclusions as the 16-bit one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from workbench.checkpoint.header import TensorInfo
+from workbench.checkpoint.layout import Layer, Layout, Peak, full_name
+from workbench.checkpoint.source import Source
+from workbench.names import is_plain
+from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Assignment, Scheme
+from workbench.targets import floats, vllm
+from workbench.targets.base import Finding, Target, findings_by, plain_config, schemes_by_key
+from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Patterns, Resolution
+from workbench.targets.modelopt import config as maps
+from workbench.targets.shards import Piece
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from workbench.schemes.grids import Grid, Quantized
+
+_SCALES = ("weight_scale", "weight_scale_2", "input_scale", "pre_quant_scale", "k_scale", "v_scale")
+
+
+class ModelOpt(Target):
+    name = maps.NAME
+    widths = (4, 8)
+    group_sizes = (16, -1)
+    rounds_inputs = True
+    config_file = "hf_quant_config.json"
+
+    def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
+        """Each width has its own block size, so `group_sizes` has no say."""
+        if self.act_bits == 4:
+            return [NVFP4_A4] if bits == 4 else [FP8, FP8_STATIC]
+        return [NVFP4] if bits == 4 else [FP8]
+
+    def holds(self, scheme: Scheme) -> bool:
+        return scheme in (NVFP4, NVFP4_A4, FP8, FP8_STATIC)
+
+    def refusal(self, layout: Layout) -> str | None:
+        return super().refusal(layout) or vllm.refusal(self.name, layout)
+
+    def obstacle(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
+        if scheme == FP8 and layer.kind == "expert":
+            return "vLLM runs FP8 experts only with calibrated input scales (--act-bits 4)"
+        return vllm.obstacle(layer, scheme, tensor_parallel)
+
+    # Tensors
+
+    def quantized_pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
+        name, rows, columns = layer.name, layer.rows, layer.columns
+        if scheme.bits == 4:
+            pieces = [
+                Piece(f"{name}.weight", "U8", (rows, columns // 2)),
+                Piece(f"{name}.weight_scale", "F8_E4M3", (rows, columns // 16)),
+                Piece(f"{name}.weight_scale_2", "F32", (), row_axis=None),
+            ]
+        else:
+            scale = Piece(f"{name}.weight_scale", "F32", (rows,))
+            scale = scale if scheme == FP8 else scale._replace(shape=(), row_axis=None)
+            pieces = [Piece(f"{name}.weight", "F8_E4M3", (rows, columns)), scale]
+        return pieces + [Piece(f"{name}.input_scale", "F32", (), row_axis=None)] * scheme.calibrated
+
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, peak: Peak) -> Grid:
+        return floats.weight_grid(layer, scheme, layout, peak)
+
+    def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
+        import torch
+
+        inputs = [] if input_scale is None else [torch.tensor(input_scale, dtype=torch.float32)]
+        if quantized.grid.scheme.bits == 4:
+            packed, block_scales, global_scale = floats.encode_nvfp4(quantized)
+            return [packed, block_scales, torch.tensor(global_scale, dtype=torch.float32), *inputs]
+        codes, scales = quantized.codes.cpu().view(torch.float8_e4m3fn), quantized.scales.scale.flatten()
+        return [codes, scales if quantized.grid.scheme == FP8 else scales[0], *inputs]
+
+    def decode(self, tensors: Sequence[Tensor], scheme: Scheme) -> Tensor:
+        if scheme.bits == 4:
+            return floats.decode_nvfp4(tensors[0], tensors[1], float(tensors[2]), scheme)
+        return tensors[0].float() * tensors[1].float().reshape(-1, 1)
+
+    def unpacked(
+        self, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
+    ) -> tuple[list[TensorInfo], dict[str, Scheme]]:
+        plain, schemes = [], {}
+        for name, tensor in tensors.items():
+            module, _, leaf = name.rpartition(".")
+            if leaf == "weight" and len(tensor.shape) == 2 and tensor.dtype in ("U8", "I8", "F8_E4M3"):
+                bits = 4 if tensor.dtype == "U8" else 8
+                shape = (tensor.shape[0], tensor.shape[1] * 8 // bits)
+                plain.append(TensorInfo(name, "BF16", shape))
+                group = vllm.stored_group(shape[1], tensors.get(f"{module}.weight_scale"), module)
+                schemes[full_name(config, module)] = Scheme(bits, group)
+            elif leaf not in _SCALES:
+                plain.append(tensor)
+        return plain, schemes
+
+    # Configs
+
+    def recognises(self, data: Mapping[str, Any]) -> bool:
+        return maps.section_of(data) is not None
+
+    def read(self, data: Mapping[str, Any], origin: object) -> LayerMap:
+        return maps.read(data, origin)
+
+    def resolve(self, layer_map: LayerMap, layout: Layout) -> Resolution:
+        return maps.resolve(layer_map, layout)
+
+    def export(self, layer_map: LayerMap) -> dict[str, Any]:
+        return maps.export(layer_map)
+
+    def config_files(self, layout: Layout, assignment: Assignment) -> dict[str, dict[str, Any]]:
+        file = self.export(LayerMap.explicit(layout, assignment))
+        config = plain_config(layout) | {"quantization_config": maps.flattened(file)}
+        return {self.config_file: file, "config.json": config}
+
+    def lookup(self, layer_map: LayerMap) -> Callable[[str], Scheme | None]:
+        excluded = Patterns(dict.fromkeys(maps.exclusions(layer_map), FULL), maps.exclusion_matcher)
+        return lambda name: excluded.first(name) or layer_map.entries.get(name)
+
+    def config_findings(self, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
+        runs = [scheme for scheme in maps.ALGORITHMS.values() if scheme.data_type != "int"]
+        used = schemes_by_key(layer_map)
+        unheld = {key: f"vLLM has no ModelOpt kernel for {s.label}" for key, s in used.items() if s not in runs}
+        findings = findings_by("error", unheld, "Use NVFP4 in blocks of 16, or FP8.")
+        return findings if layer_map.matching == OWN_MATCHING else findings + _exclusion_findings(layer_map, layout)
+
+    def tensor_findings(self, source: Source, layout: Layout, schemes: Assignment) -> list[Finding]:
+        findings = floats.scale_findings(source, layout, schemes, "weight_scale_2", "input_scale")
+        used = set(schemes.values()) - {FULL}
+        if "quantization_config" not in source.config and (NVFP4 in used or len(used) > 1):
+            problem = f"vLLM rejects weight-only and mixed maps when only {self.config_file} states them."
+            findings.append(Finding("error", "config.json", problem, "Add a quantization_config to it."))
+        return findings
+
+
+def _exclusion_findings(layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
+    entries, excluded = layer_map.entries, maps.exclusions(layer_map)
+    listed = [key for key, scheme in entries.items() if scheme.quantized]
+    beaten = maps.overreach(excluded, listed)
+    reasons = dict.fromkeys(beaten, "this exclusion also matches a module that the map lists as quantized")
+    findings = findings_by("error", reasons, "Write full names, or end the exclusion with `.*`.")
+
+    def overreaches(key: str) -> bool:
+        """As a substring it matches a name that it does not match part by part."""
+        if layout is None:
+            return key.rpartition(".")[2].isdecimal()
+        names = (name for name in (*layout.by_name, *layout.fused) if key in name and name not in entries)
+        return any(re.search(rf"{re.escape(key)}(\d|_up_proj|_proj)", name) for name in names)
+
+    reason = "exclusions match as substrings, so this one also reaches longer names"
+    wide = {key: reason for key in excluded if is_plain(key) and key not in beaten and overreaches(key)}
+    findings += findings_by("warning", wide, "If that is not meant, write full names or end it with `.*`.")
+    if layout is not None and not layer_map.default.quantized:
+        schemes = maps.resolve(layer_map, layout).schemes
+        unnamed = {
+            module: "vLLM gives unlisted experts the algorithm of a listed sibling"
+            for module, members in layout.fused.items()
+            if members[0].kind == "expert"
+            and not schemes[members[0].name].quantized
+            and not maps.overreach(excluded, [module])
+            and any(key.startswith(module.removesuffix("experts")) for key in listed)
+        }
+        findings += findings_by("error", unnamed, "Add the container to the exclusions.")
+    return findings

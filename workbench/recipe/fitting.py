@@ -102,7 +102,11 @@ def fit(
             by_wish.setdefault(wishes.get(layer.name, FULL), []).append(layer)
         widest = max(by_wish, key=lambda scheme: (scheme.bits, -scheme.group(2**30)))
         given = nearest_legal(target, members, widest, layout, tensor_parallel)
-        obstacle = group_obstacle(target, members, widest, layout, tensor_parallel)
+        # If the width grows, the reason is what bars the target's own scheme of the wished width.
+        barred = widest
+        if given.bits > widest.bits and not target.holds(widest):
+            barred = next(iter(target.menu([widest.bits], target.group_sizes)), widest)
+        obstacle = group_obstacle(target, members, barred, layout, tensor_parallel)
         for wished, layers in by_wish.items():
             if wished != given:
                 reason = (wished == widest and obstacle) or "a fused module takes one scheme"

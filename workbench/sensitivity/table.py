@@ -157,7 +157,12 @@ class Sensitivity(Rich):
         )
 
     def with_inputs(
-        self, schemes: Collection[Scheme], source: Source, device: str = "auto", trust_remote_code: bool = False
+        self,
+        schemes: Collection[Scheme],
+        source: Source,
+        device: str = "auto",
+        trust_remote_code: bool = False,
+        max_memory: int | None = None,
     ) -> "Sensitivity":
         """A copy that also prices the rounded inputs of these schemes. Calibrated ones take a forward pass."""
         if not self.lacks_inputs(schemes):
@@ -170,7 +175,7 @@ class Sensitivity(Rich):
         if any(scheme.calibrated for scheme in schemes):
             if self.statistics.data_free:
                 raise WorkbenchError("4-bit activations need calibration text. Analyze with text, or drop --act-bits.")
-            runner = Runner(source, device, trust_remote_code)
+            runner = Runner(source, device, trust_remote_code, max_memory)
             inputs = measure_inputs(runner, self.text["calibration"].tokens, self.statistics)
         priced = input_kl(Reader(source), self.statistics, self.layers, inputs.noise)
         return replace(self, input_kl={**self.input_kl, **priced}, input_peaks=inputs.peaks)

@@ -60,10 +60,13 @@ def readable_config(config: Mapping[str, Any], tied: bool) -> dict[str, Any]:
         return outer | dict(config) | {"text_config": readable_config(text, tied)}
     older: dict[str, Any] = {}
     rope = config.get("rope_parameters") or {}
+    kinds = config.get("layer_types") or []
+    period = kinds.index("full_attention") + 1 if "full_attention" in kinds else None
+    if "linear_attention" in kinds:
+        older["full_attention_interval"] = period
     if "sliding_attention" in rope:
         older["rope_local_base_freq"] = rope["sliding_attention"].get("rope_theta")
-        kinds = config.get("layer_types") or []
-        older["sliding_window_pattern"] = [*kinds, "full_attention"].index("full_attention") + 1 if kinds else None
+        older["sliding_window_pattern"] = period
         rope = rope.get("full_attention") or {}
     older |= {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     if (kind := rope.get("rope_type", "default")) != "default":

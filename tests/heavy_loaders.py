@@ -1,0 +1,212 @@
+"""Our files in mlx-lm, ModelOpt and llama.cpp, on tiny models and on real ones. `make test-loaders` runs this."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import workbench as wb
+from tests import gguf_source, real_loader, tiny
+from tests.mixes import every_scheme
+from workbench.checkpoint.reader import Reader, bytes_of
+from workbench.checkpoint.source import Source
+from workbench.schemes.nearest import rtn_error
+from workbench.schemes.scheme import FULL
+from workbench.targets import TARGETS
+from workbench.targets.base import write_config
+from workbench.targets.gguf import TYPES, gguf_name
+from workbench.targets.mlx.names import RENAMES
+
+pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
+
+ROOT = Path(__file__).parents[1]
+DENSE, MIXTURE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+BUDGET = 127_300_000
+
+_TEXT = tiny.FAMILIES["qwen3"][1]
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_SHARED = _EXPERTS | {"shared_expert_intermediate_size": 64}
+_LINEAR = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 1}
+_LINEAR |= {"linear_num_value_heads": 2, "layer_types": ["linear_attention", "full_attention"]}
+_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 5e4, "mrope_section": [4, 6, 6]}}
+_PARTIAL = {"rope_parameters": _ROPE["rope_parameters"] | {"mrope_section": [1, 1, 2], "partial_rotary_factor": 0.25}}
+_TOWER = {
+    "depth": 1,
+    "hidden_size": 64,
+    "embed_dim": 32,
+    "intermediate_size": 64,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+}
+_TOWER |= {"deepstack_visual_indexes": [], "num_position_embeddings": 16}
+
+
+def _seeing(text, tower=_TOWER):
+    return {"text_config": _TEXT | text, "vision_config": tower, "tie_word_embeddings": False}
+
+
+MORE_FAMILIES = {
+    **dict.fromkeys(("mistral", "qwen2", "granite"), _TEXT),
+    **dict.fromkeys(("gemma", "gemma2", "smollm3"), _TEXT | {"tie_word_embeddings": True}),
+    "gemma3": tiny.FAMILIES["gemma3"][1] | {"text_config": tiny.FAMILIES["gemma3_text"][1]},
+    "olmoe": _TEXT | _EXPERTS,
+    "qwen2_moe": _TEXT | _SHARED,
+    "mistral3": _seeing({"model_type": "mistral"}, tiny.FAMILIES["gemma3"][1]["vision_config"] | {"head_dim": 16}),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl"), _seeing(_ROPE)),
+    "qwen3_5": _seeing(_LINEAR | _PARTIAL),
+    "qwen3_5_moe": _seeing(_LINEAR | _PARTIAL | _SHARED),
+}
+# transformers has no class for these, so it can give no logits to compare with.
+MLX_FAMILIES = ["tied", *sorted(RENAMES.keys() - {"mage_vl", "kimi_k2"})]
+
+
+def run(environment, program, *arguments):
+    command = [ROOT / f".venv-{environment}" / "bin" / program, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def mlx_errors(folder, *pairs):
+    """For each source and checkpoint, how far mlx-lm's logits are from those of our weights and of the source."""
+    np.save(folder / "tokens.npy", real_loader.TOKENS.numpy())
+    failures = run("mlx", "python", ROOT / "tests/mlx_loader.py", folder / "tokens.npy", *(path for _, path in pairs))
+    for source, checkpoint in pairs:
+        if not Path(f"{checkpoint}.npy").exists():
+            yield failures
+            continue
+        logits = torch.tensor(np.load(f"{checkpoint}.npy"))
+        with torch.no_grad():
+            original, expected = real_loader.expected_logits(source, checkpoint)
+        yield tuple(float((logits - other).norm() / other.norm()) for other in (expected, original))
+
+
+@pytest.fixture(scope="module")
+def tiny_in_mlx(models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mlx")
+    with pytest.MonkeyPatch.context() as patch:
+        for family, settings in MORE_FAMILIES.items():
+            patch.setitem(tiny.FAMILIES, family, (family, settings))
+        sources = [models(family) for family in MLX_FAMILIES]
+    mlx = TARGETS["mlx"]
+    schemes = [*reversed(mlx.menu(mlx.widths, (32, 64))), FULL]
+    pairs = [(s, wb.quantize(s, every_scheme(s, "mlx", schemes), folder / s.name).path) for s in sources]
+    return dict(zip(MLX_FAMILIES, mlx_errors(folder, *pairs), strict=True))
+
+
+@pytest.mark.parametrize("family", MLX_FAMILIES)
+def test_every_known_family_gives_the_right_logits_in_mlx_lm(tiny_in_mlx, family):
+    assert isinstance(tiny_in_mlx[family], tuple), tiny_in_mlx[family]
+    error, from_source = tiny_in_mlx[family]
+    assert error < 2e-3 < from_source / 10
+
+
+def test_llama_quantize_follows_every_type_and_our_prices_are_close(tmp_path):
+    shape = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
+    model = tiny.build("llama", tmp_path / "wide", **shape)
+    recipe = every_scheme(model, "gguf", [block.scheme for block in TYPES.values()] + [FULL])
+    source, tensors = Source(model), quantized_by_llama_cpp(model, recipe, tmp_path)
+    for layer in source.layout.layers:
+        scheme, tensor = recipe.wishes(source.layout)[layer.name], tensors[gguf_name(layer.name)]
+        if scheme.quantized and layer.role not in ("q", "k"):  # Those two are reordered.
+            weight = Reader(source).weight(layer)
+            real = (torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)) - weight).square().sum()
+            priced = rtn_error(weight, TARGETS["gguf"].grid(layer, scheme, source.layout, None)).square().sum()
+            print(scheme.data_type, f"real over priced error {real / priced:.2f}")
+            assert 0.7 < real / priced < 1.1
+
+
+def quantized_by_llama_cpp(model, recipe, folder):
+    """Runs the command that `export` prints, and checks the types and the size."""
+    write_config(folder / "types.txt", recipe.export())
+    gguf_source.write(model, folder / "model-16bit.gguf")
+    command = shlex.split(TARGETS["gguf"].usage(str(folder / "types.txt")).splitlines()[-1])
+    run("llama", *(folder / word if word.endswith(".gguf") else word for word in command), "1")
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(folder / "model-mixed.gguf").tensors}
+    for name, scheme in recipe.wishes(Source(model).layout).items():
+        assert tensors[gguf_name(name)].tensor_type.name.lower() == (scheme.data_type if scheme.quantized else "f16")
+    written, predicted = (folder / "model-mixed.gguf").stat().st_size, recipe.size(model).bytes
+    print(f"GGUF: {written:,} bytes written, {predicted:,} predicted")
+    assert written == pytest.approx(predicted, rel=0.01)
+    return tensors
+
+
+@pytest.fixture(scope="module")
+def real_sensitivity():
+    return wb.analyze(DENSE, Path(os.__file__).read_text(), samples=4, seq_len=128)
+
+
+@pytest.fixture
+def real_search(real_sensitivity):
+    def search(target, **options):
+        found = wb.search(real_sensitivity, BUDGET, target=target, trials=0, rounding="rtn", **options)
+        print(f"{target} {options}: {found.size.bytes / BUDGET:.4%} of the budget")
+        assert 0.99 * BUDGET <= found.size.bytes <= BUDGET
+        return found
+
+    return search
+
+
+def written(found, folder):
+    path = wb.quantize(DENSE, found.recipe, folder).path
+    assert tiny.written_bytes(path) == found.size.bytes
+    return path
+
+
+def test_a_real_dense_model_in_mlx_lm(real_search, tmp_path):
+    ((error, from_source),) = mlx_errors(tmp_path, (DENSE, written(real_search("mlx"), tmp_path / "out")))
+    print(f"relative error of the logits {error:.1e}; from the source's {from_source:.1e}")
+    assert error < 1e-3 < from_source / 10
+
+
+def test_a_real_mixture_of_experts_in_mlx_lm(tmp_path):
+    recipe = every_scheme(MIXTURE, "mlx", TARGETS["mlx"].menu((4, 5, 6, 8), (64,)))
+    ((error, from_source),) = mlx_errors(tmp_path, (MIXTURE, wb.quantize(MIXTURE, recipe, tmp_path / "out").path))
+    print(f"relative error of the logits {error:.1e}; from the source's {from_source:.1e}")
+    assert error < 1e-3 < from_source / 10
+
+
+def test_a_real_model_in_transformers(real_search, tmp_path):
+    searches = [real_search("autoround"), real_search("compressed-tensors")]
+    searches.append(real_search("compressed-tensors", group_sizes=(16,)))
+    pairs = [(DENSE, written(found, tmp_path / str(number))) for number, found in enumerate(searches)]
+    for result in real_loader.in_subprocess(*pairs):
+        print(result)
+        assert not result["complaints"]
+        assert result["error"] < min(0.02, result["error_from_source"] / 5)
+
+
+def test_a_real_models_nvfp4_bytes_are_modelopts(real_search, tmp_path):
+    found, source = real_search("modelopt"), Source(DENSE)
+    ours, layout, reader = tiny.tensors_of(written(found, tmp_path / "out")), source.layout, Reader(source)
+    narrow = [layout.by_name[name] for name, scheme in found.recipe.wishes(layout).items() if scheme.bits == 4]
+    # Given a fused module as one matrix, ModelOpt finds the joint global scale by itself.
+    modules = {layer.fused or layer.name: layout.joined_with(layer) for layer in narrow}
+    save_file(
+        {name: torch.cat([reader.stored(x) for x in layers]) for name, layers in modules.items()}, tmp_path / "in"
+    )
+    run("modelopt", "python", ROOT / "tests/modelopt_loader.py", tmp_path / "in", tmp_path / "theirs")
+    theirs = load_file(tmp_path / "theirs")
+    print(f"{len(narrow)} layers compared")
+    assert len(narrow) > 100
+    for name, layers in modules.items():
+        for leaf in ("weight", "weight_scale"):
+            joined = b"".join(bytes_of(ours[f"{layer.name}.{leaf}"]) for layer in layers)
+            assert joined == bytes(bytes_of(theirs[f"{name}.{leaf}"])), f"{name}.{leaf}"
+        assert all(ours[f"{layer.name}.weight_scale_2"] == theirs[f"{name}.weight_scale_2"] for layer in layers)
+
+
+def test_a_real_model_with_4_bit_activations_fills_its_budget(real_search, tmp_path):
+    assert wb.check(written(real_search("modelopt", act_bits=4), tmp_path / "out")).findings == []
+
+
+def test_a_real_model_in_llama_cpp(real_search, tmp_path):
+    quantized_by_llama_cpp(DENSE, real_search("gguf").recipe, tmp_path)
+    options = ("-n", "6", "--temp", "0", "-t", "1", "-c", "64", "-no-cnv", "-p", "The capital of France is")
+    assert "Paris" in run("llama", "llama-completion", "-m", tmp_path / "model-mixed.gguf", *options)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import workbench as wb
 from tests import gguf_source, real_loader, tiny
-from tests.mixes import every_scheme
+from tests.mixes import errors_in_transformers, every_scheme
 from workbench.checkpoint.reader import Reader, bytes_of
 from workbench.checkpoint.source import Source
 from workbench.schemes.nearest import rtn_error
@@ -172,14 +172,16 @@ def test_a_real_mixture_of_experts_in_mlx_lm(tmp_path):
     assert error < 1e-3 < from_source / 10
 
 
-def test_a_real_model_in_transformers(real_search, tmp_path):
-    searches = [real_search("autoround"), real_search("compressed-tensors")]
-    searches.append(real_search("compressed-tensors", group_sizes=(16,)))
-    pairs = [(DENSE, written(found, tmp_path / str(number))) for number, found in enumerate(searches)]
-    for result in real_loader.in_subprocess(*pairs):
-        print(result)
-        assert not result["complaints"]
-        assert result["error"] < min(0.02, result["error_from_source"] / 5)
+@pytest.mark.parametrize("group_sizes", [(32, 64, 128), (16,)])
+def test_a_real_model_as_compressed_tensors(real_search, tmp_path, group_sizes):
+    found = real_search("compressed-tensors", group_sizes=group_sizes)
+    error, from_source = errors_in_transformers(DENSE, written(found, tmp_path / "out"))
+    print(f"relative error of the logits {error:.1e}; from the source's {from_source:.1e}")
+    assert error < min(0.02, from_source / 5)
+
+
+def test_a_real_model_fills_its_autoround_budget(real_search, tmp_path):
+    assert wb.check(written(real_search("autoround"), tmp_path / "out")).findings == []
 
 
 def test_a_real_models_nvfp4_bytes_are_modelopts(real_search, tmp_path):

@@ -1,8 +1,11 @@
-"""Recipes that use a target's whole menu, without an analysis."""
+"""Recipes that use a target's whole menu, and a judge of compressed-tensors checkpoints."""
 
 import itertools
 
+import torch
+
 import workbench as wb
+from tests import real_loader, tiny
 from workbench.recipe.fitting import fit
 from workbench.targets import target_named
 from workbench.targets.layer_map import LayerMap
@@ -18,3 +21,18 @@ def every_scheme(model, target, schemes=None, experts=None):
             scheme = (layers[0].container and experts) or next(deck)
             wishes |= {layer.name: scheme for layer in layers}
     return wb.Recipe(LayerMap.explicit(layout, fit(wishes, layout, target).assignment), target.name)
+
+
+@torch.no_grad()
+def errors_in_transformers(source, checkpoint):
+    """How far the loaded model's logits are from those of our weights, and from the source's."""
+    import transformers
+
+    sees = "vision_config" in tiny.config_of(checkpoint)
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    model, complaints = auto.from_pretrained(checkpoint, device_map="cpu", output_loading_info=True)
+    assert not any(complaints.values()), complaints
+    model(input_ids=real_loader.TOKENS[:, :1])  # The first pass unpacks the weights, to bfloat16.
+    logits = torch.nn.Module.float(model)(input_ids=real_loader.TOKENS).logits
+    original, expected = real_loader.expected_logits(source, checkpoint)
+    return [float((logits - other).norm() / other.norm()) for other in (expected, original)]

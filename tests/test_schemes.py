@@ -6,11 +6,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from workbench.schemes.floats import Fp8Grid, Nvfp4Grid, e4m3_codes, e4m3_levels, nearest_e4m3
 from workbench.schemes.gptq import factorise, gptq, refit_scales
-from workbench.schemes.grids import SymmetricGrid
+from workbench.schemes.grids import AffineGrid, SymmetricGrid
 from workbench.schemes.nearest import rtn, rtn_error, weighted
 from workbench.schemes.packing import pack, unpack
-from workbench.schemes.scheme import Scheme
+from workbench.schemes.scheme import FP8, FP8_STATIC, NVFP4, Scheme
 
 GRID = SymmetricGrid(Scheme(4, 32))
 
@@ -97,3 +98,30 @@ def test_refitted_scales_lower_the_loss_and_fit_in_float16():
 @pytest.mark.parametrize("hessian", [torch.zeros(8, 8), torch.full((8, 8), torch.nan), 2 * torch.eye(8) - 1])
 def test_singular_matrices_are_recognised(hessian):
     assert factorise(hessian) is None
+
+
+def test_e2m1_rounds_ties_to_even_codes_and_keeps_the_sign_of_what_rounds_to_zero():
+    grid = Nvfp4Grid(NVFP4, 1.0)
+    values = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, 9.0, -0.1, -0.0, -5.1])
+    assert grid.codes(grid.snap(values)).tolist() == [0, 2, 2, 4, 4, 6, 6, 7, 8, 0, 15]
+    assert grid.codes(grid.levels(torch.arange(16))).tolist() == list(range(16))
+
+
+def test_e4m3_arithmetic_equals_torchs_cast():
+    values = (problem()[0].flatten() * torch.logspace(-4, 2, 48 * 160)).clamp(-448, 448)
+    cast = values.to(torch.float8_e4m3fn)
+    assert torch.equal(e4m3_codes(nearest_e4m3(values.clone())), cast.view(torch.uint8))
+    assert torch.equal(e4m3_levels(cast.view(torch.uint8)), cast.float())
+
+
+@pytest.mark.parametrize(
+    "grid",
+    [AffineGrid(Scheme(3, 32, sym=False)), Nvfp4Grid(NVFP4, 2e-3), Fp8Grid(FP8, None), Fp8Grid(FP8_STATIC, 1e-2)],
+)
+def test_all_roundings_serve_the_other_grids(grid):
+    weight, hessian = problem()
+    plain, searched = rtn(weight, grid), weighted(weight, grid, hessian.diagonal())
+    (fed_back,) = gptq([weight], [grid], [factorise(hessian)])
+    assert loss(weight, searched, hessian.diag().diag()) <= loss(weight, plain, hessian.diag().diag())
+    assert loss(weight, fed_back, hessian) < 0.5 * loss(weight, plain, hessian)
+    assert torch.equal(grid.storable(fed_back.scales.scale.clone()), fed_back.scales.scale)

@@ -48,7 +48,7 @@ class _Group(pydantic.BaseModel):
 
 
 class _Config(pydantic.BaseModel):
-    config_groups: dict[str, _Group]
+    config_groups: dict[str, _Group] = {}
     ignore: list[str] = []
     kv_cache_scheme: dict[str, Any] = {}
 

@@ -10,6 +10,7 @@ from workbench.checkpoint.recognise import is_tower
 from workbench.errors import WorkbenchError
 from workbench.names import brief, no_match_error
 from workbench.schemes.scheme import FULL, Scheme
+from workbench.targets.base import quantization_section
 from workbench.targets.layer_map import OWN_MATCHING, Context, LayerMap, Lowered, Resolution, Unmatched, validated
 from workbench.targets.mlx.names import mlx_name
 
@@ -33,7 +34,7 @@ def affine(bits: int, group_size: int) -> Scheme:
 
 def section_of(data: Mapping[str, Any]) -> Mapping[str, Any] | None:
     """The map, from a whole config.json or on its own."""
-    for section in (data.get("quantization"), data.get("quantization_config"), data):
+    for section in (data.get("quantization"), quantization_section(data)):
         if isinstance(section, Mapping) and {"bits", "group_size"} <= section.keys():
             foreign = section.keys() & {"quant_method", "extra_config", "sym"}
             return None if foreign else section

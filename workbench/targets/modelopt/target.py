@@ -132,7 +132,7 @@ class ModelOpt(Target):
     def tensor_findings(self, source: Source, layout: Layout, schemes: Assignment) -> list[Finding]:
         findings = floats.scale_findings(source, layout, schemes, "weight_scale_2", "input_scale")
         used = set(schemes.values()) - {FULL}
-        if "quantization_config" not in source.config and (NVFP4 in used or len(used) > 1):
+        if not self.recognises(source.config) and (NVFP4 in used or len(used) > 1):
             problem = f"vLLM rejects weight-only and mixed maps when only {self.config_file} states them."
             findings.append(Finding("error", "config.json", problem, "Add a quantization_config to it."))
         return findings

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.checkpoint.layout import Layout
-from workbench.checkpoint.source import Source
 from workbench.errors import WorkbenchError
 from workbench.evaluation.report import Report
 from workbench.recipe.baselines import Baselines
@@ -42,8 +41,7 @@ class Placed(NamedTuple):
 def placed(subject: Any, model: Any = None) -> Placed:
     """`subject` is a recipe or has one; `model` gives the layers where the subject does not know them."""
     recipe = Recipe.load(getattr(subject, "recipe", subject))
-    layout = layout_of(subject) or layout_of(model) or (None if model is None else Source(model).layout)
-    if layout is None:
+    if (layout := layout_of(subject) or layout_of(model) or recipe.layout_for(model)) is None:
         raise WorkbenchError("A recipe alone has no layer shapes. Pass model=, a model or its sensitivities.")
     return Placed(layout, recipe, recipe.fitted(layout).assignment)
 

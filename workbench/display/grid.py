@@ -27,7 +27,7 @@ class Cell(NamedTuple):
         first = self.layers[0]
         if first.container:
             one_role = all(layer.role == first.role for layer in self.layers)
-            return f"{first.container}.*.{first.name.rpartition('.')[2]}" if one_role else first.container
+            return (one_role and first.projection) or first.container
         return brief((layer.name for layer in self.layers), 1)
 
     def scheme(self, assignment: Assignment) -> Scheme:

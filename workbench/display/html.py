@@ -13,7 +13,7 @@ from workbench.display import palette
 from workbench.display.grid import Grid
 from workbench.display.markup import Html, figures, folded, note, page, table, tag
 from workbench.display.tables import Table, domain_table, gain_table, quality_table, task_table, verdict
-from workbench.display.wording import counted, nats, with_error
+from workbench.display.wording import caveats, counted, is_data_free, kl_name, nats, with_error
 from workbench.names import brief, ranges
 
 if TYPE_CHECKING:
@@ -52,6 +52,8 @@ def _inspection(found: Inspection) -> Html:
     ]
     sizes = [(f"{bits}-bit", size_text(size.bytes), f"{size.bpw:.3f}") for bits, size in found.sizes.items()]
     header = ("layers", "role", "out x in", "at 16 bits", "fused in", "group sizes")
+    resident, streamed, spilled = map(size_text, found.memory)
+    budget = [(size_text(found.weight_budget), "left for weights on the GPUs")] if found.weight_budget else []
     return page(
         layout.name,
         note(layout.model_type + (", head tied to the embedding" if layout.tied else "")),
@@ -59,8 +61,10 @@ def _inspection(found: Inspection) -> Html:
             (layout.blocks, "blocks"),
             (f"{len(layout.layers):,}", "layers"),
             (size_text(found.sizes[16].bytes), "at 16 bits"),
+            *budget,
         ),
         table((f"uniform, for {found.target}", "size", "bits a weight"), sizes),
+        note(f"Memory forecast for analysis in float32: {resident}, or streamed {streamed} and {spilled} of disk."),
         folded("Layers", table(header, layers, (0, 1, 4, 5))),
         note(f"Not written, as loaders rebuild or share them: {brief(layout.dropped)}") if layout.dropped else "",
     )
@@ -75,15 +79,16 @@ def _sensitivity(found: Sensitivity) -> Html:
     domains = [(domain, nats(grid.kl(found, scheme, domain=domain).sum())) for domain in found.domains]
     return page(
         f"Sensitivity of {found.layout.name}",
-        note(f"Predicted for {scheme.label} with rtn rounding. Darker cells are more fragile."),
+        note(f"Each layer's {kl_name(found)} at {scheme.label} with rtn rounding. Darker cells are more fragile."),
+        *map(note, caveats(found)),
         figures(
             (with_error(kl.sum(), float(found.standard_error(folds.sum(0)))), "KL of all blocks, nats a token"),
             (f"{kl[order[:5]].sum() / total:.0%}", f"of it in the worst {min(5, len(kl))} of {len(kl):,} cells"),
             (f"{sum(statistics.fold_tokens):,}", "calibration tokens"),
         ),
         _heat_map(grid, kl),
-        folded("Most fragile layers", table(("layer", "predicted KL ± standard error", "share"), worst)),
-        folded("By kind of text", table(("text", "predicted KL"), domains)),
+        folded("Most fragile layers", table(("layer", f"{kl_name(found)}, nats", "share"), worst)),
+        folded("By kind of text", table(("text", "predicted KL"), domains)) if len(domains) > 1 else "",
         _coverage(found),
         _provenance(found.provenance),
     )
@@ -108,7 +113,7 @@ def _coverage(found: Sensitivity) -> Html:
     for layer in found.layers:
         if layer.container:
             tokens.setdefault(layer.container, {})[layer.expert] = found.statistics.coverage[layer.name]
-    if not tokens:
+    if not tokens or found.statistics.data_free:
         return Html()
     counts = {name: list(own.values()) for name, own in tokens.items()}
     rows = [(name, len(n), min(n), int(np.median(n)), max(n), n.count(0)) for name, n in counts.items()]
@@ -143,10 +148,11 @@ def _schemes(recipe: Recipe) -> Html:
 
 def _recipe(recipe: Recipe) -> Html:
     facts = recipe.provenance
+    basis = "estimated" if is_data_free(recipe) else "predicted"
     known: list[tuple[str, Callable[[Any], str], str]] = [
         ("bytes", size_text, "size"),
         ("bpw", "{:.3f}".format, "bits a weight"),
-        ("predicted_kl", nats, "predicted KL, nats a token"),
+        ("predicted_kl", nats, f"{basis} KL, nats a token"),
         ("measured_kl", nats, "measured KL, nats a token"),
     ]
     numbers = [(show(facts[key]), meaning) for key, show, meaning in known if isinstance(facts.get(key), int | float)]
@@ -165,9 +171,10 @@ def _search(found: SearchResult) -> Html:
     facts, size = found.recipe.provenance, found.size
     numbers = [(size_text(size.bytes), f"{size.bytes / facts['budget_bytes']:.2%} of the budget")]
     numbers.append((f"{size.bpw:.3f}", "bits a weight"))
-    remark = "No trials were run: this is the exact knapsack on predicted KL."
+    name = kl_name(found.sensitivity)
+    remark = f"No trials were run: this is the exact knapsack on {name}."
     if found.measured_kl is None:
-        numbers.append((nats(found.predicted_kl), "predicted KL, nats a token"))
+        numbers.append((nats(found.predicted_kl), f"{name}, nats a token"))
     else:
         numbers.append((nats(found.measured_kl), "measured KL, nats a token"))
         remark = (
@@ -181,7 +188,7 @@ def _search(found: SearchResult) -> Html:
         f"Search for {facts['model']}",
         note(f"{found.recipe.target} target, {found.recipe.rounding} rounding"),
         figures(*numbers),
-        table(("recipe", "size", "bits a weight", "predicted KL"), cells),
+        table(("recipe", "size", "bits a weight", name), cells),
         *map(note, (remark, *found.notes)),
         folded("Schemes", _schemes(found.recipe)),
         _provenance(facts),
@@ -216,6 +223,7 @@ def _checkpoint(found: Checkpoint) -> Html:
             (size_text(found.size.bytes), "written"),
             (f"{found.size.bpw:.3f}", "bits a weight"),
             (f"{found.seconds:.1f} s", "to write"),
+            (size_text(found.peak_bytes), "peak memory of this process"),
         ),
         folded("Schemes", _schemes(found.recipe)),
         _provenance(found.recipe.provenance),

@@ -1,9 +1,26 @@
-"""Numbers as every view writes them."""
+"""Numbers, and what they rest on, as every view writes them."""
 
 import math
 
 from workbench.console import size_text
 from workbench.evaluation.report import Interval
+from workbench.recipe.recipe import Recipe
+from workbench.sensitivity.priors import DATA_FREE
+from workbench.sensitivity.table import Sensitivity
+
+
+def is_data_free(recipe: Recipe) -> bool:
+    calibration = recipe.provenance.get("calibration")
+    return isinstance(calibration, dict) and calibration.get("method") == DATA_FREE
+
+
+def kl_name(sensitivity: Sensitivity) -> str:
+    return "estimated KL" if sensitivity.statistics.data_free else "predicted KL"
+
+
+def caveats(sensitivity: Sensitivity) -> list[str]:
+    rough = "A data-free estimate, from weight error and role priors: no text was run, so KL figures are rough."
+    return [rough] if sensitivity.statistics.data_free else []
 
 
 def nats(value: float, sign: str = "") -> str:
@@ -17,9 +34,9 @@ def nats(value: float, sign: str = "") -> str:
 
 
 def with_error(value: float, error: float) -> str:
-    """Both to the same decimal place."""
-    if value == 0:
-        return "0"
+    """Both to the same decimal place. A data-free estimate has no error to show."""
+    if value == 0 or error == 0:
+        return nats(value)
     if value < 1e-4:
         power = math.floor(math.log10(abs(value)))
         return f"({value / 10**power:.2f} ± {error / 10**power:.2f})e{power:03d}"

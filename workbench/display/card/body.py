@@ -16,7 +16,7 @@ from workbench.display.plots.canvas import png
 from workbench.display.plots.charts import domains_height
 from workbench.display.plots.frontiers import HEIGHT
 from workbench.display.plots.maps import map_height
-from workbench.display.wording import counted, nats
+from workbench.display.wording import counted, is_data_free, nats
 from workbench.evaluation.report import CHECKPOINT, Report
 from workbench.names import brief
 from workbench.recipe.baselines import RULE_OF_THUMB
@@ -103,8 +103,10 @@ def _quality(report: Report) -> list[str]:
 def _method(report: Report) -> str:
     recipe, facts = report.recipe, report.recipe.provenance
     if "budget_bytes" in facts:
+        basis = "predicted from one forward and backward pass"
+        basis = "estimated without data, from weight error and role priors" if is_data_free(recipe) else basis
         widths = (
-            "each layer's cost in KL was predicted from one forward and backward pass, and an exact knapsack spent "
+            f"each layer's cost in KL was {basis}, and an exact knapsack spent "
             f"{facts['budget_bytes']:,} bytes on widths of {text(', '.join(map(str, facts.get('bits', ()))))} bits."
         )
         if trials := facts.get("trials"):
@@ -121,7 +123,7 @@ def _method(report: Report) -> str:
         lines.append(f"- **Pinned at {text(bits)} bits:** {text(pinned)}.")
     lines.append(f"- **Rounding:** {_ROUNDINGS[recipe.rounding]}.")
     calibration = facts.get("calibration")
-    if isinstance(calibration, Mapping):
+    if isinstance(calibration, Mapping) and not is_data_free(recipe):
         origin = "text that the model wrote itself" if calibration["text"] == "own" else ", ".join(calibration["text"])
         counts = f"{calibration['samples']} windows of {calibration['seq_len']} tokens"
         lines.append(f"- **Calibration:** {text(counts)} of {text(origin)}, seed {text(calibration['seed'])}.")

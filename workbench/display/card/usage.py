@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from workbench.display.card import markdown
+from workbench.display.wording import is_data_free
 from workbench.evaluation.report import Report
 from workbench.recipe.recipe import RECIPE_FILE, Recipe
 from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES
@@ -67,8 +68,8 @@ def loading(report: Report, repo_id: str | None) -> list[str]:
 def reproducing(recipe: Recipe, model: str) -> list[str]:
     facts = recipe.provenance
     source = f"./{model}" if model.startswith("-") else model
-    calibration = facts.get("calibration") if isinstance(facts.get("calibration"), Mapping) else {}
-    names = calibration.get("text", "own") if calibration else "own"
+    calibration = {} if is_data_free(recipe) else facts.get("calibration") or {}
+    names = calibration.get("text", "own")
     texts = [] if names == "own" else [("--text", f"path/to/{name}") for name in names]
     rebuild = [("--recipe", RECIPE_FILE), *(texts if recipe.rounding != "rtn" else ()), ("--out", "rebuilt")]
     parts = [
@@ -97,6 +98,7 @@ def _search_options(recipe: Recipe, calibration: Mapping[str, Any]) -> list[tupl
         *(("--pin", f"{pattern}={bits}") for pattern, bits in facts.get("pins", {}).items()),
     ]
     options += [("--no-fuse",)] * (not recipe.fuse) + [("--head",)] * bool(facts.get("head"))
+    options += [("--act-bits", facts["act_bits"])] if "act_bits" in facts else []
     return options + [("--tensor-parallel", recipe.tensor_parallel)] * (recipe.tensor_parallel > 1)
 
 

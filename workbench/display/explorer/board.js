@@ -60,7 +60,7 @@ function createMap(model, tooltip) {
   let entry = 0; // The one cell that Tab reaches. Arrow keys reach the rest.
 
   function describe(index) {
-    const { cells, schemes } = model.get("catalogue");
+    const { cells, schemes, figure } = model.get("catalogue");
     const cell = cells[index];
     described = cell ? index : null;
     buttons.forEach((button, i) => button.classList.toggle("wb-partner", cells[i].decision === cell?.decision));
@@ -71,7 +71,7 @@ function createMap(model, tooltip) {
       buttons[index],
       h("div", { class: "wb-name" }, cell.name),
       h("div", { class: "wb-muted" }, cell.shape + (cell.experts ? ". Click to open." : "")),
-      table(["", "size", "predicted KL ± s.e., nats"], rows, chosen),
+      table(["", "size", `${figure}, nats`], rows, chosen),
     );
   }
 
@@ -179,7 +179,7 @@ function experts({ title, roles, cells, ids, tokens, caption }, tooltip) {
       h("i", {
         class: "wb-expert",
         style: `grid-area:${row + 1}/${column + 2};background:${colour}`,
-        ...hover(column, name(layer), h("div", {}, `predicted KL ${kl} nats`)),
+        ...hover(column, name(layer), h("div", {}, kl)),
       }),
     ),
     tokens.map((count, column) =>
@@ -194,8 +194,8 @@ function experts({ title, roles, cells, ids, tokens, caption }, tooltip) {
   return [h("h4", {}, title), grid, h("div", { class: "wb-muted" }, caption)];
 }
 
-function frontier({ uniform, unit }, { curve, current, measured }, width, onPick) {
-  const [height, left, right, top, bottom] = [236, 48, 10, 8, 36];
+function frontier({ uniform, unit, figure }, { curve, current, measured }, width, onPick) {
+  const [height, left, right, top, bottom] = [236, 62, 10, 8, 36];
   const points = [...curve.map(([bytes, kl]) => ({ bytes, kl })), ...uniform, ...measured, current].filter((p) => p.kl > 0);
   if (!points.length) return h("div", { class: "wb-muted" }, "Nothing is quantized, so KL is zero.");
   const sizes = [current.bytes, ...points.map((point) => point.bytes)];
@@ -220,6 +220,8 @@ function frontier({ uniform, unit }, { curve, current, measured }, width, onPick
     }
   }
   axes.push(s("text", { x: (left + width - right) / 2, y: height - 4, "text-anchor": "middle" }, `size, ${unit.name}`));
+  const upright = `translate(11 ${(top + height - bottom) / 2}) rotate(-90)`;
+  axes.push(s("text", { transform: upright, "text-anchor": "middle" }, `${figure}, nats a token`));
 
   const reach = (point, kind) =>
     s("line", { class: kind, x1: x(point.bytes), x2: x(point.bytes), y1: y(point.low), y2: y(point.high) });
@@ -240,7 +242,7 @@ function frontier({ uniform, unit }, { curve, current, measured }, width, onPick
 
   return s(
     "svg",
-    { width, height, role: "img", "aria-label": "Predicted KL against size", onclick: pick },
+    { width, height, role: "img", "aria-label": "KL against size", onclick: pick },
     axes,
     s("polyline", { class: "wb-curve", points: curve.map(([bytes, kl]) => `${x(bytes)},${y(kl)}`).join(" ") }),
     uniform.filter((point) => point.kl > 0).map((point) => [...mark(point, "wb-uniform"), named(point)]),
@@ -290,7 +292,7 @@ function render({ model, el }) {
   const [keys, message, opened, chart, why, price, notes] =
     ["keys", "message", "opened", "chart", "why", "price", "notes"].map(part);
   message.role = "status";
-  const plot = h("div", {}, h("h4", {}, "Predicted KL, nats a token ", h("span", { class: "wb-muted" }, "Click to set the budget.")), chart);
+  const plot = h("div", {}, h("h4", {}, "Size against KL", h("span", { class: "wb-muted" }, "Click to set the budget.")), chart);
   root.append(map.node, keys, message, opened, h("div", { class: "wb-panels" }, plot, why), price, notes, tooltip.node);
   el.append(root);
 

@@ -10,21 +10,24 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from workbench.console import size_text
 from workbench.display.explorer import reasons
+from workbench.display.explorer.access import Access
 from workbench.display.explorer.opening import first_plan
 from workbench.display.explorer.plan import Plan, Problem, as_patterns, layers_named
 from workbench.display.explorer.work import Worker, collected_notes
-from workbench.display.wording import counted, nats, with_interval
+from workbench.display.wording import counted, kl_name, nats, with_interval
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.report import Interval
-from workbench.files import PathLike, as_path, write_json
+from workbench.files import PathLike, as_path
 from workbench.recipe.recipe import Recipe
-from workbench.schemes.scheme import rounding_named
+from workbench.running.memory import memory_limit
 from workbench.searching.allocator import Allocator
 from workbench.searching.result import SearchResult
 from workbench.searching.search import DEFAULT_TRIALS
 from workbench.searching.space import Rules
 from workbench.sensitivity import cache
 from workbench.sensitivity.table import Sensitivity
+from workbench.targets import target_named
+from workbench.targets.base import write_config
 from workbench.targets.sizes import Size
 
 if TYPE_CHECKING:
@@ -56,7 +59,9 @@ def explore(
     fuse: bool | None = None,
     tensor_parallel: int | None = None,
     head: bool | None = None,
+    act_bits: int | None = None,
     model: PathLike | None = None,
+    max_memory: str | int | None = None,
     device: str = "auto",
     seed: int = 0,
     trust_remote_code: bool = False,
@@ -68,10 +73,16 @@ def explore(
     measure and write.
     """
     rules = {"target": target, "bits": bits, "group_sizes": group_sizes, "pins": pins, "fuse": fuse, "head": head}
-    given = {key: value for key, value in (rules | {"tensor_parallel": tensor_parallel}).items() if value is not None}
+    rules |= {"tensor_parallel": tensor_parallel, "act_bits": act_bits}
+    running = {"device": device, "trust_remote_code": trust_remote_code, "max_memory": memory_limit(max_memory)}
+    access = Access(model, running)
     with collected_notes() as notes:
-        plan = first_plan(sensitivity, budget, given, rounding, model, device)
-    return Explorer(plan, Worker(model, device, seed, trust_remote_code), notes)
+        plan = first_plan(sensitivity, budget, _given(rules), rounding, access)
+    return Explorer(plan, Worker(access, seed), notes)
+
+
+def _given(options: Mapping[str, object]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if value is not None}
 
 
 class Explorer:
@@ -82,7 +93,7 @@ class Explorer:
         self._worker, self._history = worker, list[Plan]()
         self._selected: str | None = None  # A layer's name.
         self._colour = "bits"
-        self._message = Message(" ".join(notes))
+        self._message = Message(" ".join(dict.fromkeys(notes)))
         self._busy = threading.Lock()
         self._listeners: list[Callable[[], None]] = []
         self._reporting = threading.local()  # `.quietly`: the widget made this call, and shows its notes itself.
@@ -151,12 +162,14 @@ class Explorer:
         *,
         group_sizes: Sequence[int] | None = None,
         rounding: str | None = None,
+        act_bits: int | None = None,
     ) -> None:
         """Change what the search may choose from. The budget and the pins stay."""
         with self._acting("map"):
-            given: dict[str, Any] = {"bits": bits, "target": target, "group_sizes": group_sizes}
-            rules = replace(self._rules, **{key: value for key, value in given.items() if value is not None})
-            self._solve(rules, rounding_named(rounding or self._allocator.rounding))
+            if target is not None and not target_named(target).rounds_inputs:
+                act_bits = act_bits or 16
+            given = _given({"bits": bits, "target": target, "group_sizes": group_sizes, "act_bits": act_bits})
+            self._solve(replace(self._rules, **given), rounding or self._plan.problem.rounding)
 
     def pin(self, layers: str, bits: int) -> None:
         """Fix the width of a layer, a fused module or a pattern, and of their fused partners. The rest re-solves."""
@@ -238,8 +251,8 @@ class Explorer:
         """Write the target's own config."""
         with self._acting("actions"):
             space = self._plan.problem.space
-            write_json(as_path(path), space.target.export_for(space.layout, space.assignment(self._plan.choice)))
-            self._say(f"Exported the {space.target.name} config as {path}.")
+            write_config(as_path(path), space.target.export_for(space.layout, space.assignment(self._plan.choice)))
+            self._say(f"Exported the {space.target.name} config as {path}. {space.target.usage(str(path)) or ''}")
         return as_path(path)
 
     def quantize(self, out: PathLike) -> "Checkpoint":
@@ -255,7 +268,7 @@ class Explorer:
         measured = "" if self.measured_kl is None else f", measured {nats(self.measured_kl)}"
         return (
             f"Explorer of {self.sensitivity.layout.name}: {self.size}, within {size_text(self.budget)}; "
-            f"predicted KL {nats(self.predicted_kl)}{measured}; {counted(len(self.pins), 'pin')}"
+            f"{kl_name(self.sensitivity)} {nats(self.predicted_kl)}{measured}; {counted(len(self.pins), 'pin')}"
         )
 
     def _ipython_display_(self) -> None:
@@ -290,10 +303,10 @@ class Explorer:
 
     def _repin(self, pins: Mapping[str, int], added: str | None) -> None:
         rules = replace(self._rules, pins=as_patterns(pins, self.sensitivity.layout))
-        self._solve(rules, self._allocator.rounding, f"Pinning {added}" if added else "Releasing that pin")
+        self._solve(rules, self._plan.problem.rounding, f"Pinning {added}" if added else "Releasing that pin")
 
-    def _solve(self, rules: Rules, rounding: str, change: str = "That menu") -> None:
-        problem = Problem.of(self.sensitivity, rules, rounding, self._worker.model, self._worker.device)
+    def _solve(self, rules: Rules, rounding: str | None, change: str = "That menu") -> None:
+        problem = Problem.of(self.sensitivity, rules, rounding, self._worker.access, self._tell)
         if (needed := problem.space.smallest.bytes) > self.budget:
             raise WorkbenchError(
                 f"{change} needs a budget of {size_text(needed)} ({needed:,} bytes), which is "
@@ -316,7 +329,8 @@ class Explorer:
         try:
             with collected_notes() as notes:
                 yield
-            self._message = self._message._replace(text=" ".join([self._message.text, *dict.fromkeys(notes)]).strip())
+            outcome = "" if self._message.kind == "busy" else self._message.text
+            self._message = Message(" ".join([outcome, *dict.fromkeys(notes)]).strip(), place=place)
         except BaseException as error:
             known = isinstance(error, WorkbenchError | OSError)
             self._message = Message(str(error) if known else f"Stopped by {error!r}.", "error", place)
@@ -332,7 +346,7 @@ class Explorer:
         self._message = Message(text, "info", "actions")
 
     def _tell(self, text: str, progress: float | None) -> None:
-        self._message = Message(text, "busy", "actions", progress)
+        self._message = Message(text, "busy", self._message.place, progress)
         self._notify()
 
     def _notify(self) -> None:

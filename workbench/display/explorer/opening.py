@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from workbench.display.explorer.access import Access
 from workbench.display.explorer.plan import Plan, Problem
 from workbench.errors import WorkbenchError
 from workbench.files import PathLike, as_path
 from workbench.recipe.recipe import Recipe
-from workbench.schemes.scheme import rounding_named
 from workbench.searching.result import SearchResult
-from workbench.searching.search import DEFAULT_ROUNDING
 from workbench.searching.space import Rules, Space
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 
@@ -20,14 +19,12 @@ def first_plan(
     budget: str | float | None,
     given: Mapping[str, Any],
     rounding: str | None,
-    model: PathLike | None,
-    device: str,
+    access: Access,
 ) -> Plan:
     """`given` holds the rules that the user set."""
     sensitivity, recipe = _contents(opened)
     rules = replace(_rules_of(recipe), **given)
-    chosen_rounding = rounding_named(rounding or (recipe.rounding if recipe else DEFAULT_ROUNDING))
-    problem = Problem.of(sensitivity, rules, chosen_rounding, model, device)
+    problem = Problem.of(sensitivity, rules, rounding or (recipe.rounding if recipe else None), access)
     if recipe and not given and rounding is None and budget is None:
         return Plan.following(problem, recipe, getattr(opened, "study", None))
     if budget is None:
@@ -53,7 +50,8 @@ def _contents(opened: Sensitivity | SearchResult | PathLike) -> tuple[Sensitivit
 def _rules_of(recipe: Recipe | None) -> Rules:
     if recipe is None:
         return Rules()
-    menu = {key: recipe.provenance[key] for key in ("bits", "group_sizes", "pins", "head") if key in recipe.provenance}
+    recorded = ("bits", "group_sizes", "pins", "head", "act_bits")
+    menu = {key: recipe.provenance[key] for key in recorded if key in recipe.provenance}
     return Rules(recipe.target, fuse=recipe.fuse, tensor_parallel=recipe.tensor_parallel, **menu)
 
 

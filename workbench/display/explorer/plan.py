@@ -1,23 +1,21 @@
 """One state of the explorer, solved. States are immutable, so undo is a stack of them."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.layout import Layer, Layout
+from workbench.display.explorer.access import Access, Tell
 from workbench.display.figures import Point, best_curve, uniform_points
 from workbench.display.grid import Grid
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.report import Interval
-from workbench.files import PathLike
 from workbench.names import no_match_error
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.searching.allocator import Allocator
-from workbench.searching.search import scored
+from workbench.searching.search import rounding_for, scored
 from workbench.searching.space import Rules, Space
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.layer_map import selected
@@ -33,25 +31,21 @@ class Problem:
 
     allocator: Allocator
     free: Allocator  # The same without the pins.
+    rounding: str | None  # As asked for, so that it survives a visit to a target whose own tool rounds.
 
     @classmethod
     def of(
-        cls, sensitivity: Sensitivity, rules: Rules, rounding: str, model: PathLike | None, device: str
+        cls, sensitivity: Sensitivity, rules: Rules, rounding: str | None, access: Access, tell: Tell | None = None
     ) -> "Problem":
         space = Space(sensitivity.layout, rules)
+        used = rounding_for(space, rounding, sensitivity)
         if not space.decisions:
             raise WorkbenchError(f"{space.target.name} can quantize no layer of this model. Choose another target.")
         free_space = Space(sensitivity.layout, replace(rules, pins={})) if rules.pins else space
-        offered = free_space.options()
-        wanted = offered | {layer: [*offered.get(layer, ()), *own] for layer, own in space.options().items()}
-        if missing := sensitivity.unscored(wanted):
-            if (weights := model or _weights_at_hand(sensitivity)) is None:
-                labels = ", ".join(s.label for s in sorted({s for schemes in missing.values() for s in schemes}))
-                warn(f"The costs of {labels} are estimated from other schemes, as the weights are not at hand.")
-            else:
-                sensitivity = scored(scored(sensitivity, free_space, weights, device), space, weights, device)
-        allocator = Allocator(space, sensitivity, rounding)
-        return cls(allocator, Allocator(free_space, sensitivity, rounding) if rules.pins else allocator)
+        for each in dict.fromkeys((free_space, space)):
+            sensitivity = _priced(sensitivity, each, access, tell)
+        allocator = Allocator(space, sensitivity, used)
+        return cls(allocator, Allocator(free_space, sensitivity, used) if rules.pins else allocator, rounding)
 
     @property
     def space(self) -> Space:
@@ -186,22 +180,21 @@ def as_patterns(pins: Mapping[str, int], layout: Layout) -> dict[str, int]:
     patterns = {}
     whole = {m: len({pins.get(x.name) for x in members}) == 1 for m, members in layout.fused.items()}
     for name, bits in pins.items():
-        if container := layout.by_name[name].container:
-            name = container if whole[container] else f"{container}.*.{name.rpartition('.')[2]}"
+        if (layer := layout.by_name[name]).container and layer.projection:
+            name = layer.container if whole[layer.container] else layer.projection
         patterns[name] = bits
     return patterns
 
 
-def _weights_at_hand(sensitivity: Sensitivity) -> Path | None:
-    """The analysed model, if it is on this disk. Ticking a width must never start a download."""
-    from huggingface_hub import try_to_load_from_cache
-
-    folder = Path(sensitivity.location)
-    with suppress(WorkbenchError, ValueError, OSError):
-        if not folder.is_absolute():
-            config = try_to_load_from_cache(sensitivity.location, "config.json")
-            if not isinstance(config, str):
-                return None
-            folder = Path(config).parent
-        return sensitivity.source(folder).folder
-    return None
+def _priced(sensitivity: Sensitivity, space: Space, access: Access, tell: Tell | None) -> Sensitivity:
+    missing = {scheme for schemes in sensitivity.unscored(space.options()).values() for scheme in schemes}
+    offered = {scheme for decision in space.decisions for scheme in decision.schemes}
+    if not (missing := missing | {scheme for scheme in offered if sensitivity.lacks_inputs([scheme])}):
+        return sensitivity
+    labels = ", ".join(dict.fromkeys(f"{scheme.bits}-bit" for scheme in sorted(missing)))
+    if (weights := access.weights_at_hand(sensitivity)) is None:
+        warn(f"Some {labels} costs are estimated from other schemes, as the weights are not at hand.")
+        return sensitivity
+    if tell:
+        tell(f"Scoring the new {labels} schemes from the weights…", None)
+    return scored(sensitivity, space, weights, **access.options)

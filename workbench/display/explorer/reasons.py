@@ -6,7 +6,7 @@ from typing import NamedTuple
 from workbench.console import size_text, table
 from workbench.display.explorer.plan import Plan
 from workbench.display.tables import Table
-from workbench.display.wording import counted, nats, size_change, with_error
+from workbench.display.wording import counted, kl_name, nats, size_change, with_error
 from workbench.rich import Rich
 from workbench.schemes.scheme import FULL, Scheme
 
@@ -30,6 +30,7 @@ class Why(Rich):
     options: list[Option]
     cut_off: float
     reason: str
+    _kl_name: str
 
     @property
     def title(self) -> str:
@@ -41,7 +42,7 @@ class Why(Rich):
             (o.scheme.label, size_text(o.bytes), with_error(o.kl, o.kl_se), "now" if o.gain is None else nats(o.gain))
             for o in self.options
         ]
-        return Table(("option", "size", "predicted KL", "nats a MB"), rows)
+        return Table(("option", "size", self._kl_name, "nats a MB"), rows)
 
     def __repr__(self) -> str:
         return f"{self.title}. {self.reason}\n{table(*self.table)}"
@@ -51,7 +52,7 @@ def why(plan: Plan, number: int) -> Why:
     problem, chosen = plan.problem, plan.scheme(number)
     decision, cut_off = problem.space.decisions[number], plan.cut_off * _MB
     size, kl = int(decision.sizes[plan.choice[number]]), float(problem.allocator.costs[number][plan.choice[number]])
-    options = []
+    options, name = [], kl_name(problem.allocator.sensitivity)
     for allocator, index, option in problem.offers(number):
         own, cost = allocator.space.decisions[index], float(allocator.costs[index][option])
         growth = int(own.sizes[option]) - size
@@ -63,7 +64,7 @@ def why(plan: Plan, number: int) -> Why:
     down = min((o for o in options if o.bytes < size), key=lambda o: o.gain or 0.0, default=None)
     words = ["You pinned it."] if decision.pinned else []
     if not (up or down):
-        return Why(decision.name, chosen, options, cut_off, " ".join([*words, "The menu has nothing else that fits."]))
+        return Why(decision.name, chosen, options, cut_off, " ".join([*words, "Nothing else on the menu fits."]), name)
     words.append(f"At this budget a MB must save {nats(cut_off)} nats." if cut_off else "The budget pays for all.")
     against_the_rule = False
     if down:
@@ -75,7 +76,7 @@ def why(plan: Plan, number: int) -> Why:
     if against_the_rule and not decision.pinned:
         measured = plan.facts.get("winning_trial")
         words.append("A measured trial chose otherwise." if measured else "This choice best fills the last bytes.")
-    return Why(decision.name, chosen, options, cut_off, " ".join(words))
+    return Why(decision.name, chosen, options, cut_off, " ".join(words), name)
 
 
 def _against(gain: float, cut_off: float) -> str:
@@ -103,6 +104,7 @@ class Price(Rich):
     kl: float
     unpinned_kl: float
     moves: list[Move]
+    _kl_name: str
 
     @property
     def summary(self) -> str:
@@ -111,7 +113,7 @@ class Price(Rich):
         others = [move for move in self.moves if not move.pinned]
         paid, gained = [m for m in others if m.bytes < 0], [m for m in others if m.bytes > 0]
         share = f" ({self.kl / self.unpinned_kl:+.1%})" if self.unpinned_kl > 0 else ""
-        words = [f"Predicted KL {nats(self.kl, '+')} nats a token{share}."]
+        words = [f"{nats(self.kl, '+')} nats a token{share} in {self._kl_name}."]
         if paid:
             words.append(f"{counted(len(paid), 'module')} gave up {size_text(-sum(m.bytes for m in paid))}.")
         if gained:
@@ -138,8 +140,9 @@ class Price(Rich):
 def price(plan: Plan) -> Price:
     """Both sides are plain knapsacks, so that a search's own changes are not put down to the pins."""
     problem, allocator, free = plan.problem, plan.problem.allocator, plan.problem.free
+    name = kl_name(allocator.sensitivity)
     if free is allocator:
-        return Price(0.0, plan.predicted_kl, [])
+        return Price(0.0, plan.predicted_kl, [], name)
     choice = allocator.solve(plan.budget) if plan.facts.get("winning_trial") else plan.choice
     unpinned = free.solve(max(plan.budget, free.space.smallest.bytes))
     moves = []
@@ -153,4 +156,4 @@ def price(plan: Plan) -> Price:
             growth, cost = int(decision.sizes[option]) - size, float(costs[option]) - kl
             moves.append(Move(decision.name, before, after, growth, cost, decision.pinned))
     moves.sort(key=lambda move: (not move.pinned, -abs(move.kl)))
-    return Price(allocator.predict(choice) - free.predict(unpinned), free.predict(unpinned), moves)
+    return Price(allocator.predict(choice) - free.predict(unpinned), free.predict(unpinned), moves, name)

@@ -11,7 +11,7 @@ from workbench.display.explorer import reasons
 from workbench.display.explorer.plan import Plan, Problem
 from workbench.display.figures import Point, chosen_point, visible
 from workbench.display.grid import Cell
-from workbench.display.wording import counted, nats, size_unit, with_error
+from workbench.display.wording import counted, kl_name, nats, size_unit, with_error
 from workbench.schemes.scheme import Scheme
 
 _MOVES_SHOWN = 60
@@ -43,9 +43,10 @@ def catalogue(problem: Problem) -> dict[str, Any]:
         cells.append(place | about | {"heat": (fill, palette.ink_on(fill)), "options": options})
 
     low, high = palette.heat_range(heat)
-    scale_label = f"Predicted KL at {sensitivity.headline_scheme.label}, nats:"
+    scale_label = f"{kl_name(sensitivity)} at {sensitivity.headline_scheme.label}, nats:"
     unit, factor = size_unit(problem.reach[1])
     return {
+        "figure": kl_name(sensitivity),
         "roles": grid.roles,
         "blocks": grid.blocks,
         "cells": cells,
@@ -121,13 +122,13 @@ def _experts(plan: Plan, layers: list[Layer]) -> dict[str, Any]:
     tokens = {layer.expert or 0: coverage[layer.name] for layer in layers}
     columns = {expert: column for column, expert in enumerate(tokens)}
     cells = [
-        (roles.index(layer.role), columns[layer.expert or 0], fill, layer.name, with_error(value, error))
+        (roles.index(layer.role), columns[layer.expert or 0], fill, layer.name, f"{with_error(value, error)} nats")
         for layer, fill, value, error in zip(layers, palette.heat_colours(kl), kl, errors, strict=True)
     ]
     counts = list(tokens.values())
-    caption = f"Predicted KL of each expert at {scheme.label}, from {nats(kl.min())} (pale) to {nats(kl.max())} nats "
-    caption += f"(dark). Bars: calibration tokens, from {min(counts):,} to {max(counts):,}."
-    if unreached := counts.count(0):
+    caption = f"Each expert's {kl_name(sensitivity)} at {scheme.label}, from {nats(kl.min())} (pale) to "
+    caption += f"{nats(kl.max())} nats (dark). Bars: calibration tokens, from {min(counts):,} to {max(counts):,}."
+    if any(counts) and (unreached := counts.count(0)):
         caption += f" No token reached {counted(unreached, 'expert')}, whose scores are estimates."
     names = [role.removeprefix("expert_") for role in roles]
     title = f"Inside {layers[0].container}"

@@ -13,7 +13,7 @@ from workbench.console import size_text
 from workbench.display import plots
 from workbench.display.plots.canvas import TEXT_SIZE, THEMES, png
 from workbench.display.plots.maps import map_height
-from workbench.display.wording import nats
+from workbench.display.wording import kl_name, nats
 
 if TYPE_CHECKING:
     from workbench.display.explorer.explorer import Explorer
@@ -48,7 +48,7 @@ class Still:
         frozen = copy.copy(self._explorer)  # The user may move on while this is drawn.
         heights = [map_height(len(frozen._plan.problem.grid.roles)), 3.0]
         caption = f"A still of the explorer at {size_text(frozen.size.bytes)} and {frozen.size.bpw:.2f} bits a weight, "
-        caption += f"with a predicted KL of {nats(frozen.predicted_kl)}. Run the cell to use it."
+        caption += f"{kl_name(frozen.sensitivity)} {nats(frozen.predicted_kl)}. Run the cell to use it."
 
         def draw(figure: Figure) -> None:
             above, below = figure.subplots(2, height_ratios=heights)

@@ -19,7 +19,7 @@ from workbench.display.explorer import scene
 from workbench.display.explorer.plan import Plan, Problem
 from workbench.display.explorer.still import Still
 from workbench.display.figures import Point
-from workbench.display.wording import nats, size_unit
+from workbench.display.wording import caveats, kl_name, nats, size_unit
 from workbench.errors import WorkbenchError
 from workbench.files import as_path
 from workbench.schemes.scheme import ROUNDINGS
@@ -74,6 +74,8 @@ class View:
         self.target = _picker("Target", list(TARGETS))
         self.rounding = _picker("Rounding", ROUNDINGS)
         self.widths, self.groups = _classed(w.HBox(), "wb-toggles"), _classed(w.HBox(), "wb-toggles")
+        self.group_menu = _row(w.Label("Groups"), self.groups)
+        self.inputs = _picker("Inputs", (("16-bit", 16), ("4-bit", 4)))
         self.colour = _picker("Colour by", ("bits", "sensitivity"))
         self.brush = _picker("A click", ())
         self.undo = self._button("Undo", explorer.undo)
@@ -82,11 +84,12 @@ class View:
         self._follow(self.bpw, lambda value: explorer.set_budget(f"{value}bpw"))
         self._follow(self.target, lambda name: explorer.set_menu(target=name))
         self._follow(self.rounding, lambda name: explorer.set_menu(rounding=name))
+        self._follow(self.inputs, lambda bits: explorer.set_menu(act_bits=bits))
         self._follow(self.colour, explorer.colour_by)
         self._follow(self.brush, lambda _: self.refresh())
         return [
             _row(self.budget, self.bpw, _classed(w.Label("bits a weight"), "wb-unit")),
-            _row(self.target, self.rounding, w.Label("Widths"), self.widths, w.Label("Groups"), self.groups),
+            _row(self.target, self.rounding, _row(w.Label("Widths"), self.widths), self.group_menu, self.inputs),
             _row(self.colour, self.brush, _classed(w.Box(), "wb-spacer"), self.undo, self.reset),
         ]
 
@@ -99,9 +102,7 @@ class View:
         self.folder = w.Text("out/explored", description="Folder", style={"description_width": "auto"})
         self.folder.layout.width = "190px"
         self.save = self._button("Save recipe", lambda: self._write(explorer.save, "recipe.json"))
-        self.export = self._button(
-            "Export config", lambda: self._write(explorer.export, f"{self.target.value}-config.json")
-        )
+        self.export = self._button("Export config", self._on_export)
         self.quantize = self._button("Write checkpoint", self._on_quantize)
         self.progress = _classed(w.FloatProgress(max=1.0, layout={"width": "140px"}), "wb-progress")
         running = (self.refine, self.trials, _classed(w.Label("trials"), "wb-unit"), self.stop, self.measure)
@@ -183,6 +184,10 @@ class View:
     def _on_refine(self) -> None:
         self._start(lambda: self._explorer.refine(self.trials.value), stoppable=True)
 
+    def _on_export(self) -> None:
+        target = self._explorer._plan.problem.space.target
+        self._write(self._explorer.export, f"{target.name}-config.{'json' if target.writes_weights else 'txt'}")
+
     def _on_quantize(self) -> None:
         out = self._path("checkpoint")
         self._start(lambda: self._explorer.quantize(out))
@@ -195,6 +200,7 @@ class View:
         def run() -> None:
             with suppress(Exception):  # The widget shows it, and a thread has no cell to raise in.
                 self._attempt(action)
+            self._refining = False
 
         self._refining = stoppable
         self.job = threading.Thread(target=run, daemon=True)
@@ -263,7 +269,7 @@ class View:
         explorer, space, message = self._explorer, plan.problem.space, self._explorer._message
         kind = space.target.name, plan.problem.allocator.rounding
         numbers = [(size_text(plan.size.bytes), "size"), (f"{plan.size.bpw:.2f}", "bits a weight")]
-        numbers.append((nats(plan.predicted_kl), "predicted KL, nats a token"))
+        numbers.append((nats(plan.predicted_kl), f"{kl_name(explorer.sensitivity)}, nats a token"))
         if (kl := plan.measured_kl) is not None:
             numbers.append((nats(kl), "measured KL"))
             self._measured[*kind, plan.size.bytes] = Point("measured", plan.size.bytes, *(plan.measured or [kl] * 3))
@@ -276,7 +282,7 @@ class View:
             "hint": self._hint(),
             "busy": message.kind == "busy",
             "message": message._asdict() if message.place == "map" else None,
-            "notes": space.notes + space.target.advice(schemes, space.layout),
+            "notes": caveats(explorer.sensitivity) + space.notes + space.target.advice(schemes, space.layout),
         }
 
     def _hint(self) -> str:
@@ -291,24 +297,33 @@ class View:
         budget = round(plan.budget / size_unit(plan.problem.reach[1])[1], digits)
         if round(self.budget.value, digits) != budget:
             self.budget.value = budget
-        self.bpw.value = round(plan.size.bpw + 8 * (plan.budget - plan.size.bytes) / max(space.weights, 1), 2)
+        largest = space.largest
+        self.bpw.value = round(largest.bpw - 8 * max(0, largest.bytes - plan.budget) / space.weights, 2)
         self.target.value, self.rounding.value = space.target.name, plan.problem.allocator.rounding
         self.colour.value = explorer._colour
         _tick(self.widths.children, (*space.target.widths, 16), space.bits)
-        offered = {scheme.group_size for scheme in space.target.menu(space.bits, space.rules.group_sizes)}
-        _tick(self.groups.children, space.target.group_sizes, offered | set(space.rules.group_sizes))
+        _tick(self.groups.children, space.target.group_sizes, space.rules.group_sizes)
+        self.inputs.value = space.rules.act_bits
+        _show(self.inputs, space.target.rounds_inputs)
+        _show(self.group_menu, not space.target.menu(space.bits, []))  # Some targets have one size for each width.
 
         busy = message.kind == "busy"
-        settings = (self.budget, self.bpw, self.target, self.rounding, *self.widths.children, *self.groups.children)
-        for control in (*settings, self.trials, self.refine, self.measure, self.save, self.export, self.quantize):
+        settings = (self.budget, self.bpw, self.target, *self.widths.children, *self.groups.children)
+        actions = (self.trials, self.refine, self.measure, self.save, self.export, self.quantize)
+        for control in (*settings, self.inputs, *actions):
             control.disabled = busy
+        self.rounding.disabled = self.quantize.disabled = busy or not space.target.writes_weights
         self.undo.disabled, self.reset.disabled = busy or not explorer._history, busy or plan is explorer._first
         self.stop.disabled = not (busy and self._refining)
-        self.progress.layout.display = None if busy else "none"
+        _show(self.progress, busy and message.place == "actions")
         self.progress.value = message.progress or 0.0
         (self.progress.add_class if message.progress is None else self.progress.remove_class)("wb-unknown")
         shown = message.text if message.place == "actions" else ""
         self.status.value = markup.tag("div", shown, class_=f"wb-message wb-{message.kind}") if shown else ""
+
+
+def _show(widget: w.Widget, visible: bool) -> None:
+    widget.layout.display = None if visible else "none"
 
 
 def _tick(toggles: Iterable[w.ToggleButton], values: Iterable[int], chosen: Iterable[int]) -> None:

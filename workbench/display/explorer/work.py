@@ -2,10 +2,11 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from workbench.display.explorer.access import Access, Tell
 from workbench.display.explorer.plan import Plan, Problem
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.evaluation.report import Interval
@@ -13,13 +14,10 @@ from workbench.files import PathLike, digest
 from workbench.searching.search import search
 from workbench.sensitivity.table import Sensitivity
 
-# Told what is happening, and how far along it is from 0 to 1 (None: unknown).
-Tell = Callable[[str, float | None], None]
-
 
 class Worker:
-    def __init__(self, model: PathLike | None, device: str, seed: int, trust_remote_code: bool) -> None:
-        self.model, self.device, self._seed, self._trust_remote_code = model, device, seed, trust_remote_code
+    def __init__(self, access: Access, seed: int) -> None:
+        self.access, self._seed = access, seed
         self.stopping = threading.Event()
         self._storage: Any = None
         # For each problem, the costs that its trials were solved on, and how many trials it has.
@@ -32,6 +30,7 @@ class Worker:
         if trials < 1:
             raise WorkbenchError(f"The number of trials is {trials}. Give 1 or more.")
         allocator, rules = plan.problem.allocator, plan.problem.space.rules
+        _require_text(allocator.sensitivity)
         budget = min(plan.budget, allocator.space.largest.bytes)
         key = digest(vars(rules), allocator.rounding, budget)
         sensitivity, earlier = self._studies.get(key, (allocator.sensitivity, 0))
@@ -47,9 +46,9 @@ class Worker:
 
         tell("Loading the model and rounding the candidates…", None)
         options: dict[str, Any] = {"rounding": allocator.rounding, "trials": earlier + trials, "seed": self._seed}
-        options |= {"storage": self._storage, "on_trial": on_trial, "model": self.model}
-        found = search(sensitivity, budget, **vars(rules), **options, **self._running)
-        problem = Problem.of(found.sensitivity, rules, allocator.rounding, self.model, self.device)
+        options |= {"storage": self._storage, "on_trial": on_trial, "model": self.access.model}
+        found = search(sensitivity, budget, **vars(rules), **options, **self.access.options)
+        problem = Problem.of(found.sensitivity, rules, plan.problem.rounding, self.access)
         return Plan.following(problem, found.recipe, found.study)
 
     def measure(self, plan: Plan, tell: Tell) -> Interval:
@@ -59,9 +58,10 @@ class Worker:
 
         allocator = plan.problem.allocator
         sensitivity, assignment = allocator.sensitivity, allocator.space.assignment(plan.choice)
+        _require_text(sensitivity)
         tell("Loading the model and rounding the layers…", None)
-        source, tokens = sensitivity.source(self.model), sensitivity.text["confirmation"].tokens
-        rounder = Rounder(source, allocator.space.target, allocator.rounding, sensitivity, **self._running)
+        source, tokens = sensitivity.source(self.access.model), sensitivity.text["confirmation"].tokens
+        rounder = Rounder(source, allocator.space.target, allocator.rounding, sensitivity, **self.access.options)
         rounder.runner.require_blockwise(tokens)
         rounder.prepare_for(assignment)
         tell(f"Measuring on {len(tokens)} x {tokens.shape[1]} held-out tokens…", None)
@@ -73,12 +73,13 @@ class Worker:
 
         sensitivity = plan.problem.allocator.sensitivity
         tell("Rounding and writing the checkpoint…", None)
-        location = sensitivity.source(self.model).location
-        return quantize(location, plan.recipe, out, sensitivity=sensitivity, **self._running)
+        location = sensitivity.source(self.access.model).location
+        return quantize(location, plan.recipe, out, sensitivity=sensitivity, **self.access.options)
 
-    @property
-    def _running(self) -> dict[str, Any]:
-        return {"device": self.device, "trust_remote_code": self._trust_remote_code}
+
+def _require_text(sensitivity: Sensitivity) -> None:
+    if sensitivity.statistics.data_free:
+        raise WorkbenchError("A data-free analysis has no text to measure on. Analyze with text, or use `evaluate`.")
 
 
 @contextmanager

@@ -75,6 +75,8 @@ def _predicted(allocator: Allocator, ours: list[Point], measured: list[Point], a
     ax.grid(color=theme.rule)
     legend(ax, theme, entries)
     subtitle = f"Predicted for {allocator.rounding} rounding, with 95% intervals over the calibration text."
+    if allocator.sensitivity.statistics.data_free:
+        subtitle = "A data-free estimate, from weight error and role priors."
     label(ax, theme, "Size against distance from the source", subtitle, f"size, {unit}", "KL, nats a token")
     return ax
 

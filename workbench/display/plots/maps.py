@@ -24,7 +24,7 @@ from workbench.display.plots.canvas import (
     prepare,
     unsupported,
 )
-from workbench.display.wording import counted
+from workbench.display.wording import counted, kl_name
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import Scheme, rounding_named
 from workbench.sensitivity.table import Sensitivity
@@ -62,8 +62,9 @@ def sensitivity_map(
     decimal_ticks(bar.ax.yaxis, *palette.heat_range(kl))
     bar.ax.tick_params(which="both", colors=colours.muted, labelcolor=colours.text, labelsize=TEXT_SIZE)
     bar.ax.spines[:].set_visible(False)
-    bar.set_label("predicted KL, nats a token", color=colours.text, fontsize=TEXT_SIZE)
+    bar.set_label(f"{kl_name(sensitivity)}, nats a token", color=colours.text, fontsize=TEXT_SIZE)
     text = "" if domain is None else f", on {plain(domain, 24)}"
+    text += ": a data-free estimate" * sensitivity.statistics.data_free
     subtitle = f"Each layer alone at {scheme.label}, {rounding} rounding{text}. Darker is more fragile."
     label(ax, colours, f"Sensitivity of {plain(sensitivity.layout.name, 48)}", subtitle, "block")
     return ax

@@ -1,0 +1,145 @@
+import re
+import shlex
+import shutil
+from dataclasses import replace
+
+import pytest
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+from typer.testing import CliRunner
+
+import workbench as wb
+from tests import tiny
+from workbench.cli import app
+from workbench.display import tables
+from workbench.display.card import markdown, usage
+from workbench.targets import TARGETS
+
+SOURCE_CARD = "---\nlicense: apache-2.0\nlanguage: [en]\nlibrary_name: other\n---\n\n# The source\n"
+
+
+@pytest.fixture(scope="module")
+def finished(llama, tmp_path_factory):
+    """A folder with a model that has a card, and a run on it."""
+    folder = tmp_path_factory.mktemp("card")
+    (shutil.copytree(llama, folder / "model") / "README.md").write_text(SOURCE_CARD)
+    (folder / "words.txt").write_text(tiny.TEXT)
+    options = {"samples": 8, "seq_len": 32, "rounding": "weighted", "trials": 2, "pins": {"*.1.mlp.down_proj": 8}}
+    wb.run(folder / "model", "6bpw", out=folder / "run", text=folder / "words.txt", **options)
+    return folder
+
+
+@pytest.fixture
+def report(finished, tmp_path):
+    return wb.Report.load(shutil.copytree(finished / "run", tmp_path / "run") / "report.json")
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """Drawing is most of the time that a card takes."""
+    monkeypatch.setattr("workbench.display.card.body.png", lambda *_: b"")
+
+
+def test_run_writes_a_card_with_its_pictures_and_figures(report):
+    text = (report.checkpoint / "README.md").read_text()
+    pictures = re.findall(r"!\[.*\]\((.*)\)", text)
+    assert len(pictures) == 2
+    assert all((report.checkpoint / picture).read_bytes().startswith(b"\x89PNG") for picture in pictures)
+    for row in report.rows():
+        assert re.search(rf"\| \**{row['name']}\** \|.*{row['top1']:.1%}.*{row['perplexity']:.2f}", text)
+    assert "8 windows of 32 tokens of words" in text
+    assert (report.checkpoint / "README.source.md").read_text() == SOURCE_CARD
+
+
+def test_the_metadata_is_the_hubs(report, no_pictures):
+    assert "names no base_model" in wb.model_card(report).notes[0]
+    card = wb.model_card(report.checkpoint.parent, base_model="owner/source", repo_id="me/mixed")
+    data = ModelCard.load(card.path).data
+    assert (data.base_model, data.base_model_relation) == ("owner/source", "quantized")
+    assert (data.license, data.language, data.library_name) == ("apache-2.0", ["en"], "transformers")
+    assert 'from_pretrained("me/mixed"' in card.text
+    assert wb.model_card(report).metadata["base_model"] == "owner/source"
+
+
+def test_the_commands_reproduce_the_checkpoint(finished, report, tmp_path, monkeypatch, no_pictures):
+    commands = re.findall(r"```bash\nworkbench (.*?)```", (report.checkpoint / "README.md").read_text(), re.DOTALL)
+    shutil.copytree(finished / "model", tmp_path / "model")
+    shutil.copy(report.checkpoint / "workbench_recipe.json", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    for command, folder in zip(commands, ("rebuilt", "out/checkpoint"), strict=True):
+        words = shlex.split(command.replace("\\\n", ""))
+        words[words.index("path/to/words")] = str(finished / "words.txt")
+        CliRunner().invoke(app, words, catch_exceptions=False)
+        written = (tmp_path / folder / "model.safetensors").read_bytes()
+        assert written == (report.checkpoint / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("factors", "words"),
+    [
+        ((2, 2, 2, 2), "KL is 50% lower"),
+        ((0.8, 1.2, 0.8, 1.3), "no measurable gain over"),
+        ((0.5, 0.5, 0.5, 0.5), "no measurable gain: KL is higher"),
+    ],
+)
+def test_the_verdict_follows_the_paired_interval(report, no_pictures, factors, words):
+    ours = report.results[0].model_copy(update={"kl": [0.1] * 4})
+    rival = ours.model_copy(update={"name": "rival", "kl": [0.1 * factor for factor in factors]})
+    assert words in wb.model_card(replace(report, results=[ours, rival])).text
+
+
+def test_no_gain_is_claimed_over_a_smaller_baseline(report):
+    assert "no gain is claimed" in tables.verdict(replace(report, results=report.results[:2]))
+
+
+def test_writing_again_keeps_the_sources_card_and_the_users_edits(report, no_pictures):
+    first = wb.model_card(report)
+    assert wb.model_card(report).text == first.text
+    assert not list(report.checkpoint.glob("README.edited*"))
+    first.path.write_text(first.text + "My own words.\n")
+    assert "README.edited.md" in wb.model_card(report).notes[-1]
+    assert (report.checkpoint / "README.edited.md").read_text().endswith("My own words.\n")
+    assert (report.checkpoint / "README.source.md").read_text() == SOURCE_CARD
+
+
+@pytest.mark.parametrize("source_card", [b"---\nlicense: [\n---\n", b"---\n- a list\n---\n", b"\xff\xc0", b""])
+def test_no_licence_is_made_up(report, no_pictures, source_card):
+    (report.checkpoint / "README.source.md").write_bytes(source_card)
+    card = wb.model_card(report)
+    assert "license" not in card.metadata
+    assert "states no licence" in card.notes[-1]
+
+
+@pytest.mark.parametrize("name", ["<img src=x>", "[a](b) *c* _d_ `e`", "$x$ | y", "# a\n```", "![a](http://b)"])
+def test_names_stay_text(report, no_pictures, name):
+    renderer = MarkdownIt("commonmark").enable("table")
+
+    def tags(name):
+        named = replace(report, model=name, text=name, domains=[name, name, "code", "code"])
+        domains = {name: 0.0, "code": 0.0}
+        results = [result.model_copy(update={"kl_p99_by_domain": domains}) for result in report.results]
+        return re.findall(r"<\w+", renderer.render(wb.model_card(replace(named, results=results)).text))
+
+    assert tags(name) == tags("plain")
+    (words,) = renderer.parse(markdown.text(name))[1].children
+    assert words.content == " ".join(name.split())
+    assert "$" not in markdown.text(name)
+
+
+@pytest.mark.parametrize("target", [target.name for target in TARGETS.values() if target.writes_weights])
+def test_each_target_says_how_to_load_it(report, target):
+    text = "\n".join(usage.loading(replace(report, recipe=report.recipe.changed(target=target)), "me/mixed"))
+    assert ("mlx_lm" if target == "mlx" else "vllm serve me/mixed") in text
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        compile(code, "the card", "exec")
+
+
+def test_a_stale_report_or_a_bad_id_is_refused(finished, report):
+    with pytest.raises(wb.WorkbenchError, match="no Hub id"):
+        wb.model_card(report, repo_id="me/x; rm")
+    wb.quantize(finished / "model", report.recipe, report.checkpoint, rounding="rtn")
+    with pytest.raises(wb.WorkbenchError, match="written again after this report"):
+        wb.model_card(report)
+    shutil.rmtree(report.checkpoint)
+    with pytest.raises(wb.WorkbenchError, match="no longer at"):
+        wb.model_card(report)

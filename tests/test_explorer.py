@@ -1,0 +1,276 @@
+import json
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+
+import pytest
+
+import workbench as wb
+from tests import tiny
+from workbench.display.explorer import work
+from workbench.display.wording import with_error
+from workbench.targets import TARGETS
+
+BUDGET = "5.5bpw"
+Q, K, V = (f"model.layers.2.self_attn.{name}_proj" for name in "qkv")
+DOWN = "model.layers.2.mlp.down_proj"
+
+
+@pytest.fixture
+def explorer(sens):
+    return wb.explore(sens, BUDGET, rounding="rtn")
+
+
+@pytest.fixture
+def view(explorer, tmp_path):
+    explorer._view.folder.value = str(tmp_path)
+    return explorer._view
+
+
+def widths(explorer):
+    return {name: scheme.bits for name, scheme in explorer.recipe.wishes(explorer.sensitivity.layout).items()}
+
+
+def click(view, layer, kind="cell", **more):
+    view.board._handle_custom_msg({"kind": kind, "layer": layer, **more}, [])
+
+
+def press(view, button):
+    button.click()
+    if view.job:
+        view.job.join()
+
+
+def toggle(box, name):
+    button = next(button for button in box.children if button.description == name)
+    button.value = not button.value
+
+
+# Python methods
+
+
+def test_a_budget_gives_the_recipe_of_a_search_without_trials(explorer, sens):
+    for budget in ("4.6bpw", "7bpw", "70%"):
+        explorer.set_budget(budget)
+        found = wb.search(sens, budget, rounding="rtn", trials=0)
+        assert explorer.recipe.layer_map == found.recipe.layer_map
+        assert explorer.size == found.size
+        assert explorer.size.bytes <= explorer.budget
+
+
+def test_a_pin_takes_its_partners_and_others_pay(explorer, sens):
+    before, kl = widths(explorer), explorer.predicted_kl
+    explorer.pin(K, 16)
+    after, price = widths(explorer), explorer.price
+    assert explorer.pins == {Q: 16, K: 16, V: 16}
+    assert [after[name] for name in (Q, K, V)] == [16, 16, 16]
+    assert explorer.size.bytes <= explorer.budget
+    assert price.kl == pytest.approx(explorer.predicted_kl - kl) == pytest.approx(sum(m.kl for m in price.moves))
+    assert price.kl > 0
+    assert any(move.bytes < 0 and not move.pinned for move in price.moves)
+    assert any(after[name] < before[name] for name in before)
+    again = wb.search(sens, explorer.budget, rounding="rtn", trials=0, pins=explorer.pins)
+    assert again.recipe.layer_map == explorer.recipe.layer_map
+
+
+def test_undo_reset_and_unpin(explorer):
+    first = explorer.recipe
+    explorer.pin(DOWN, 8)
+    pinned = explorer.recipe
+    explorer.set_budget("7bpw")
+    explorer.undo()
+    assert explorer.recipe == pinned
+    explorer.reset()
+    assert explorer.recipe == first
+    explorer.undo()
+    assert explorer.recipe == pinned
+    explorer.unpin(DOWN)
+    assert (explorer.pins, explorer.recipe.layer_map) == ({}, first.layer_map)
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "words"),
+    [
+        ("set_budget", ["1bpw"], "below the smallest size"),
+        ("set_budget", ["lots"], "Cannot read the budget"),
+        ("pin", ["model.layers.*.mlp.*", 16], "Raise the budget first"),
+        ("pin", [DOWN, 7], "Cannot pin"),
+        ("pin", [DOWN.replace("down", "dwon"), 8], DOWN),
+        ("unpin", [DOWN], "is not pinned"),
+        ("set_menu", [[8, 16]], "Raise the budget first"),
+        ("set_menu", [None, "onnx"], "Unknown target"),
+        ("refine", [0], "Give 1 or more"),
+    ],
+)
+def test_a_refusal_is_shown_and_changes_nothing(explorer, view, method, arguments, words):
+    recipe = explorer.recipe
+    with pytest.raises(wb.WorkbenchError, match=words):
+        getattr(explorer, method)(*arguments)
+    assert explorer.recipe is recipe
+    assert words in (view.board.scene["message"] or {"text": view.status.value})["text"]
+
+
+def test_why_sets_gain_a_byte_against_the_cut_off(explorer):
+    why = explorer.why(DOWN)
+    chosen = next(option for option in why.options if option.scheme == why.scheme)
+    assert why.scheme.bits == widths(explorer)[DOWN]
+    for option in (option for option in why.options if option.bytes != chosen.bytes):
+        assert option.gain == pytest.approx((chosen.kl - option.kl) / (option.bytes - chosen.bytes) * 1e6)
+    assert why.cut_off > 0
+    assert "cut-off" in why.reason
+    with pytest.raises(wb.WorkbenchError, match="matches 3 modules"):
+        explorer.why("down_proj")
+
+
+def test_it_opens_on_a_search_with_that_very_recipe(sens):
+    found = wb.search(sens, BUDGET, (3, 4, 8), rounding="rtn", trials=2, pins={DOWN: 8})
+    explorer = wb.explore(found)
+    assert explorer.recipe.layer_map == found.recipe.layer_map
+    assert (explorer.measured_kl, explorer.study, explorer.pins) == (found.measured_kl, found.study, {DOWN: 8})
+    explorer.set_budget("6bpw")
+    assert explorer.measured_kl is None
+
+
+def test_a_saved_file_opens_without_the_model_or_torch(sens, tmp_path):
+    path = replace(sens, location=str(tmp_path / "gone")).save(tmp_path / "sensitivity.npz")
+    script = "import sys, workbench as wb; wb.explore(sys.argv[1]).widget; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script, path], check=True)
+    view = wb.explore(path, BUDGET)._view
+    toggle(view.widths, "5")
+    assert 5 in view._explorer.recipe.provenance["bits"]
+    assert "estimated" in view.board.scene["message"]["text"]
+    press(view, view.measure)
+    assert "no longer at" in view.status.value
+    assert not view.measure.disabled
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_target_can_be_picked_and_exported(explorer, view, tmp_path, target):
+    explorer.set_budget("8bpw")
+    view.target.value = target
+    assert explorer.recipe.target == target
+    press(view, view.export)
+    (path,) = tmp_path.iterdir()
+    assert (
+        wb.Recipe.load(path).fitted(explorer.sensitivity.layout).assignment
+        == explorer.recipe.fitted(explorer.sensitivity.layout).assignment
+    )
+    view.target.value = "autoround"
+    assert explorer.recipe.target == "autoround"
+
+
+# The controls
+
+
+def test_a_drag_of_the_slider_is_one_step_to_undo(explorer, view, monkeypatch):
+    monkeypatch.setattr("workbench.display.explorer.view._DRAG_SECONDS", float("inf"))
+    first = explorer.recipe
+    for _ in range(3):
+        view.budget.value += 0.005
+    assert explorer.budget == round(view.budget.value * 1e6)
+    assert explorer.recipe.layer_map != first.layer_map
+    press(view, view.undo)
+    assert explorer.recipe == first
+    assert view.undo.disabled
+
+
+def test_controls_follow_python_and_return_after_a_refusal(explorer, view):
+    explorer.set_budget("6bpw")
+    assert view.bpw.value == 6
+    view.bpw.value = 2
+    assert (view.bpw.value, view.board.scene["message"]["kind"]) == (6, "error")
+    toggle(view.widths, "4")
+    assert [button.description for button in view.widths.children if button.value] == ["4", "8", "16"]
+    toggle(view.groups, "32")
+    assert explorer.recipe.provenance["group_sizes"] == [64, 128]
+
+
+def test_a_click_pins_and_a_second_releases(explorer, view):
+    before = widths(explorer)
+    assert before[DOWN] == 4
+    click(view, DOWN)
+    assert explorer.pins == {DOWN: 8}
+    assert view.board.scene["price"]["rows"][0][0] == f"{DOWN} (pinned)"
+    click(view, DOWN)
+    click(view, Q, "explain")
+    assert widths(explorer) == before
+    assert view.board.scene["why"]["layer"] == Q
+
+
+def test_a_cells_hover_has_the_analysis_own_figures(view, sens):
+    catalogue = json.loads(json.dumps(view.board.catalogue, allow_nan=False))
+    cell = next(cell for cell in catalogue["cells"] if cell["layer"] == K)
+    assert cell["shape"] == "32 × 64, fused with q, v"  # noqa: RUF001
+    rows = {catalogue["schemes"][scheme]["label"]: rest for scheme, *rest in cell["options"]}
+    assert rows["16-bit"][1] == "0"
+    expected = sens.to_frame().set_index(["layer", "scheme"]).loc[K, "4-bit g64"]
+    assert rows["4-bit g64"][1] == with_error(expected.kl, expected.kl_se)
+
+
+def test_experts_fold_into_one_cell_that_opens(analyses):
+    explorer = wb.explore(analyses("qwen3_moe"), "7bpw")
+    view = explorer._view
+    folded = [cell for cell in view.board.catalogue["cells"] if cell["experts"]]
+    assert [cell["experts"] for cell in folded] == [4, 4]
+    click(view, folded[1]["layer"])
+    assert (len(view.board.scene["why"]["experts"]["cells"]), explorer.pins) == (12, {})
+    click(view, folded[1]["layer"], "pin", bits=8)
+    assert explorer.pins == {"model.layers.1.mlp.experts": 8}
+
+
+def test_buttons_save_measure_and_write(explorer, view, tmp_path):
+    explorer.pin(DOWN, 8)
+    for button in (view.measure, view.save, view.save, view.quantize):
+        press(view, button)
+        assert "wb-error" not in view.status.value
+    assert wb.Recipe.load(tmp_path / "recipe.json") == explorer.recipe
+    assert tiny.written_bytes(tmp_path / "checkpoint") == explorer.size.bytes
+    searched = wb.search(explorer.sensitivity, explorer.budget, rounding="rtn", trials=1, pins=explorer.pins)
+    assert explorer.measured_kl == pytest.approx(searched.measured_kl, rel=1e-3)
+
+
+def test_a_button_never_replaces_anothers_file(view, tmp_path):
+    (tmp_path / "recipe.json").write_text("mine")
+    press(view, view.save)
+    assert "already exists" in view.status.value
+    assert (tmp_path / "recipe.json").read_text() == "mine"
+
+
+def test_stop_keeps_finished_trials_and_refine_adds_to_them(explorer, view):
+    seen = []
+
+    def stop_at_the_second(change):
+        seen.append(change.new)
+        if "Trial 2 of 50" in change.new:
+            view.stop.click()
+
+    view.status.observe(stop_at_the_second, "value")
+    view.trials.value = 50
+    press(view, view.refine)
+    assert any("Trial 1 of 50" in status for status in seen)
+    assert len(explorer.study.trials) == explorer.recipe.provenance["trials"] == 2
+    assert explorer.measured_kl > 0
+    explorer.refine(1)
+    assert len(explorer.study.trials) == 3
+
+
+def test_a_change_during_long_work_is_refused_and_a_crash_is_shown(explorer, view, monkeypatch):
+    started, release = threading.Event(), threading.Event()
+
+    def measure(_, plan, tell):
+        tell("Measuring", None)
+        started.set()
+        release.wait()
+        raise MemoryError("out of memory")
+
+    monkeypatch.setattr(work.Worker, "measure", measure)
+    view.measure.click()
+    started.wait()
+    assert view.budget.disabled
+    with pytest.raises(wb.WorkbenchError, match="still working"):
+        explorer.pin(DOWN, 8)
+    release.set()
+    view.job.join()
+    assert "out of memory" in view.status.value
+    assert not view.budget.disabled

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.source import Source
-from workbench.core.folder import require_disk, require_free
+from workbench.core.folder import require_free
 from workbench.core.quantization import quantize
 from workbench.display.card.writing import model_card
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.evaluate import evaluate
 from workbench.evaluation.report import Report
 from workbench.evaluation.tasks import Tasks
-from workbench.files import PathLike, as_path, require_writable
+from workbench.files import PathLike, as_path, require_disk, require_writable
 from workbench.recipe.recipe import Recipe
-from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES, rounding_named
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, rounding_named
 from workbench.searching.search import DEFAULT_ROUNDING, DEFAULT_TRIALS, require_goal, search
 from workbench.searching.space import Rules, Space
 from workbench.sensitivity.analysis import analyze
@@ -34,7 +34,7 @@ def run(
     samples: int = 32,
     seq_len: int = 256,
     target: str = "autoround",
-    bits: Sequence[int] = DEFAULT_BITS,
+    bits: Sequence[int] | None = None,
     group_sizes: Sequence[int] = DEFAULT_GROUP_SIZES,
     rounding: str | None = None,
     trials: int = DEFAULT_TRIALS,
@@ -42,9 +42,11 @@ def run(
     fuse: bool = True,
     tensor_parallel: int = 1,
     head: bool = False,
+    act_bits: int = 16,
     eval_text: Text | None = None,
     tasks: Sequence[str] = (),
     task_limit: int | None = None,
+    max_memory: str | int | None = None,
     device: str = "auto",
     seed: int = 0,
     trust_remote_code: bool = False,
@@ -54,11 +56,12 @@ def run(
     Leaves `sensitivity.npz`, `study.db`, `recipe.json`, `checkpoint/` and `report.json` in `out`.
     """
     folder, source = as_path(out), Source(model)
-    rules = Rules(target, bits, group_sizes, pins or {}, fuse, tensor_parallel, head)
+    rules = Rules(target, bits, group_sizes, pins or {}, fuse, tensor_parallel, head, act_bits)
     # Whatever shapes and paths can reveal is raised now, not after the analysis.
     require_goal(budget, max_kl, trials)
     rounding_named(rounding or DEFAULT_ROUNDING)
     space = Space(source.layout, rules)
+    space.target.require_weights()
     require_disk(folder, space.smallest.bytes if budget is None else space.budget_bytes(budget, quiet=True))
     require_free(folder / "checkpoint", source.folder)
     _require_own_files(folder)
@@ -67,8 +70,8 @@ def run(
     if tasks:
         Tasks(tasks, task_limit, seed)
 
-    shared: dict[str, Any] = {"device": device, "trust_remote_code": trust_remote_code}
-    sensitivity = analyze(model, text, samples, seq_len, bits=bits, group_sizes=group_sizes, seed=seed, **shared)
+    shared: dict[str, Any] = {"device": device, "trust_remote_code": trust_remote_code, "max_memory": max_memory}
+    sensitivity = analyze(model, text, samples, seq_len, bits=space.bits, group_sizes=group_sizes, seed=seed, **shared)
     sensitivity.save(folder / SENSITIVITY_FILE)
     goal: dict[str, Any] = {"max_kl": max_kl, "rounding": rounding, "trials": trials, "seed": seed}
     found = search(sensitivity, budget, **vars(rules), **goal, storage=folder / STUDY_FILE, **shared)

@@ -101,7 +101,9 @@ def test_a_hub_model_is_inspected_without_fetching_its_weights(llama, tmp_path, 
     monkeypatch.setattr("huggingface_hub.parse_safetensors_file_metadata", lambda *_, **__: header)
     assert wb.inspect("someone/model").sizes == wb.inspect(llama).sizes
     assert fetched == ["config.json"]
-    assert wb.quantize("someone/model", {"bits": 8, "group_size": 64, "extra_config": {}}, tmp_path / "out").size.bpw < 9
+    assert (
+        wb.quantize("someone/model", {"bits": 8, "group_size": 64, "extra_config": {}}, tmp_path / "out").size.bpw < 9
+    )
 
 
 def _truncate(folder):
@@ -147,5 +149,5 @@ def test_damaged_sources_are_refused_in_words(sharded, damage, words):
 
 def test_a_packed_source_is_refused(llama, tmp_path):
     packed = {"model.layers.0.mlp.up_proj.qweight": torch.zeros(8, 8, dtype=torch.int32)}
-    with pytest.raises(wb.WorkbenchError, match="already quantized"):
+    with pytest.raises(wb.WorkbenchError, match="already packed to integers"):
         wb.inspect(tiny.altered(llama, tmp_path / "packed", lambda tensors: tensors.update(packed)))

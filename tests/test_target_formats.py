@@ -34,8 +34,8 @@ def test_compressed_tensors_gives_the_right_logits_in_transformers(models, tmp_p
     recipe = every_scheme(models(family), "compressed-tensors", schemes, experts=Scheme(4, 32))
     written = wb.quantize(models(family), recipe, tmp_path / "out", samples=4, seq_len=32)
     error, from_source = errors_in_transformers(models(family), written.path)
-    print(family, error, from_source)
-    assert error < from_source / 4
+    # Unpacking to bfloat16 moves a few rounded inputs to the next level.
+    assert error < (0.07 if NVFP4_A4 in (schemes or ()) else 0.01) < from_source / 4
 
 
 def test_mlx_keys_and_tensors_have_mlxs_names_and_towers_go_to_the_sidecar(models, tmp_path):

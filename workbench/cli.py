@@ -10,6 +10,7 @@ import typer
 
 import workbench as wb
 from workbench import cli_options as o
+from workbench import ranks
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.files import as_path, require_writable
 
@@ -49,14 +50,15 @@ def run(
     target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
     tensor_parallel: o.TensorParallel = None, head: o.Head = False, act_bits: o.ActBits = None,
-    eval_text: o.EvalText = None, tasks: o.Tasks = None, task_limit: o.TaskLimit = None,
+    eval_text: o.EvalText = None, tasks: o.Tasks = None, task_limit: o.TaskLimit = None, max_memory: o.MaxMemory = None,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
-    """Analyze, search, quantize and evaluate."""
+    """Analyze, search, quantize, evaluate and write the model card."""
+    ranks.require_alone("run")
     options = _menu(bits, group_sizes) | _given(
         max_kl=max_kl, text=text, samples=samples, seq_len=seq_len, target=target, rounding=rounding,
         trials=trials, pins=o.pins(pin), fuse=not no_fuse, tensor_parallel=tensor_parallel, head=head,
-        act_bits=act_bits, eval_text=eval_text, tasks=o.words(tasks), task_limit=task_limit,
+        act_bits=act_bits, eval_text=eval_text, tasks=o.words(tasks), task_limit=task_limit, max_memory=max_memory,
         device=device, seed=seed, trust_remote_code=trust_remote_code,
     )
     _show(wb.run(model, budget, out=out, **options), as_json)
@@ -66,10 +68,13 @@ def run(
 @app.command()
 def inspect(
     model: o.Model, target: o.Target = None, tensor_parallel: o.TensorParallel = None,
+    gpu_memory: Annotated[str | None, typer.Option(help="Of one card, such as 24GB: gives a weight budget.")] = None,
+    context: Annotated[int | None, typer.Option(help="Tokens of KV cache to leave room for. Default: 8192.")] = None,
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
     """List layers, fused groups and reachable sizes, from headers alone."""
-    _show(wb.inspect(model, **_given(target=target, tensor_parallel=tensor_parallel)), as_json)
+    options = _given(target=target, tensor_parallel=tensor_parallel, gpu_memory=gpu_memory, context=context)
+    _show(wb.inspect(model, **options), as_json)
 
 
 @app.command()
@@ -77,14 +82,21 @@ def analyze(
     model: o.Model, out: o.OutFile, text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
     bits: o.Bits = None, group_sizes: o.GroupSizes = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Measure again.")] = False,
+    data_free: Annotated[bool, typer.Option("--data-free", help="Estimate from the weights alone.")] = False,
+    max_memory: o.MaxMemory = None,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Measure each layer's sensitivity."""
     _require_replaceable(out, *text or ())
-    options = _menu(bits, group_sizes) | _given(samples=samples, seq_len=seq_len, seed=seed)
-    result = wb.analyze(model, text, device=device, cache=not no_cache, trust_remote_code=trust_remote_code, **options)
-    result.save(out)
-    print(result.to_frame().to_json(orient="records", indent=2) if as_json else repr(result))
+    options = _menu(bits, group_sizes) | _given(
+        samples=samples, seq_len=seq_len, cache=not no_cache, data_free=data_free, max_memory=max_memory,
+        device=device, seed=seed, trust_remote_code=trust_remote_code,
+    )
+    with ranks.joined(device) as team:
+        result = wb.analyze(model, text, **options)
+    if team.first:
+        result.save(out)
+        print(result.to_frame().to_json(orient="records", indent=2) if as_json else repr(result))
 
 
 @app.command()
@@ -95,26 +107,28 @@ def search(
     tensor_parallel: o.TensorParallel = None, head: o.Head = False, act_bits: o.ActBits = None,
     start: Annotated[str | None, typer.Option(help="A recipe or config to compare with and try as a trial.")] = None,
     frontier: Annotated[bool, typer.Option("--frontier", help="Study all sizes, then take --budget's.")] = False,
-    storage: o.Storage = None, model: o.ModelOption = None,
+    storage: o.Storage = None, model: o.ModelOption = None, max_memory: o.MaxMemory = None,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Spend a size budget, and save the recipe."""
     _require_replaceable(out, file)
     options = _menu(bits, group_sizes) | _given(
         target=target, rounding=rounding, trials=trials, pins=o.pins(pin), fuse=not no_fuse,
-        tensor_parallel=tensor_parallel, head=head, act_bits=act_bits, storage=storage, model=model,
+        tensor_parallel=tensor_parallel, head=head, act_bits=act_bits, model=model, max_memory=max_memory,
         device=device, seed=seed, trust_remote_code=trust_remote_code,
     )
     if frontier and (budget is None or max_kl is not None or start is not None):
         raise WorkbenchError("--frontier takes --budget, and neither --max-kl nor --start.")
-    if frontier:
-        wb.search(file, budget, **options | {"trials": 0})  # Refuses a bad budget before the long work.
-        result = wb.frontier(file, **options)
-        result.recipe(budget).save(out)
-    else:
-        result = wb.search(file, budget, max_kl=max_kl, start=start, **options)
-        result.recipe.save(out)
-    _show(result, as_json)
+    with ranks.joined(device) as team:
+        options["storage"] = storage or (out.with_suffix(".study.log") if team.size > 1 else None)
+        if frontier:
+            wb.search(file, budget, **options | {"trials": 0})  # Refuses a bad budget before the long work.
+            result = wb.frontier(file, **options)
+        else:
+            result = wb.search(file, budget, max_kl=max_kl, start=start, **options)
+    if team.first:
+        (result.recipe(budget) if frontier else result.recipe).save(out)
+        _show(result, as_json)
 
 
 @app.command()
@@ -144,16 +158,20 @@ def quantize(
     recipe: Annotated[str, typer.Option(help="A recipe, another tool's config, or w4a16, w8a16, w4a16_mixed.")],
     target: o.Target = None, rounding: o.Rounding = None, no_fuse: o.NoFuse = False,
     tensor_parallel: o.TensorParallel = None, repair: o.Repair = False, sensitivity: o.Sensitivities = None,
-    text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
+    text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None, max_memory: o.MaxMemory = None,
+    drop_shards: Annotated[bool, typer.Option("--drop-shards", help="Fetch a Hub model a shard at a time.")] = False,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Write a checkpoint."""
-    result = wb.quantize(
-        model, recipe, out, target=target, rounding=rounding, fuse=False if no_fuse else None,
-        tensor_parallel=tensor_parallel, repair=repair, sensitivity=sensitivity, text=text, samples=samples,
-        seq_len=seq_len, device=device, seed=seed, trust_remote_code=trust_remote_code,
-    )
-    _show(result, as_json)
+    with ranks.joined(device) as team:
+        result = wb.quantize(
+            model, recipe, out, target=target, rounding=rounding, fuse=False if no_fuse else None,
+            tensor_parallel=tensor_parallel, repair=repair, sensitivity=sensitivity, text=text, samples=samples,
+            seq_len=seq_len, drop_shards=drop_shards, max_memory=max_memory,
+            device=device, seed=seed, trust_remote_code=trust_remote_code,
+        )
+    if team.first:
+        _show(result, as_json)
 
 
 @app.command()
@@ -174,20 +192,32 @@ def evaluate(
     text: o.EvalText = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
     no_baselines: Annotated[bool, typer.Option("--no-baselines", help="Measure the checkpoint alone.")] = False,
     tasks: o.Tasks = None, task_limit: o.TaskLimit = None, sensitivity: o.Sensitivities = None,
-    out: Annotated[Path | None, typer.Option(help="Save the report here.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Save the report here.")] = None, max_memory: o.MaxMemory = None,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Measure a checkpoint on held-out text, beside baselines."""
+    ranks.require_alone("evaluate")
     if out:
         _require_replaceable(out, *text or ())
     options = _given(
         samples=samples, seq_len=seq_len, baselines=not no_baselines, tasks=o.words(tasks), task_limit=task_limit,
-        sensitivity=sensitivity, device=device, seed=seed, trust_remote_code=trust_remote_code,
+        sensitivity=sensitivity, max_memory=max_memory, device=device, seed=seed, trust_remote_code=trust_remote_code,
     )
     report = wb.evaluate(model, checkpoint, text, **options)
     if out:
         report.save(out)
     _show(report, as_json)
+
+
+@app.command()
+def card(
+    report: Annotated[Path, typer.Argument(help="A report, or the folder of a `run`.")],
+    base_model: Annotated[str | None, typer.Option(help="The source's Hub id, if it was read from a folder.")] = None,
+    repo_id: Annotated[str | None, typer.Option(help="Where you will publish, for the loading examples.")] = None,
+    device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
+) -> None:
+    """Write the model card and its pictures into the checkpoint's folder."""
+    _show(wb.model_card(report, base_model=base_model, repo_id=repo_id), as_json)
 # fmt: on
 
 

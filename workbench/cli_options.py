@@ -14,6 +14,7 @@ OutFile = Annotated[Path, Option("--out", help="The file to write.")]
 OutFolder = Annotated[Path, Option("--out", help="The folder to write.")]
 
 Device = Annotated[str, Option(help="auto, cuda, cuda:N, mps or cpu.")]
+MaxMemory = Annotated[str | None, Option(help="Run a block at a time if more is needed. Default: what is free.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Seed = Annotated[int | None, Option(help="Seeds the choice of text and the search. Default: 0.", min=0)]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Allow running code that the model ships.")]

@@ -1,6 +1,7 @@
 """Where tensors live, and in which precision."""
 
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -59,3 +60,12 @@ def free_memory(device: torch.device) -> int:
     with suppress(OSError, ValueError):  # A container's limit, which psutil does not see.
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return free // ranks.current().local_size
+
+
+def peak_memory() -> int:
+    """The most that this process has held, in bytes."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -115,6 +116,12 @@ def require_writable(path: Path) -> None:
     parent = next(folder for folder in path.absolute().parents if folder.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise WorkbenchError(f"Cannot write {path}: {parent} is not a writable folder. Choose another path.")
+
+
+def require_disk(folder: Path, needed: int, purpose: str = "The checkpoint") -> None:
+    existing = next(place for place in (folder.absolute(), *folder.absolute().parents) if place.exists())
+    if (free := shutil.disk_usage(existing).free) < needed:
+        raise WorkbenchError(f"{purpose} needs {needed:,} bytes, and {existing} has {free:,} free. Make room.")
 
 
 @contextmanager

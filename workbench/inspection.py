@@ -10,6 +10,7 @@ from workbench.files import PathLike
 from workbench.names import brief, ranges
 from workbench.recipe.fitting import fit
 from workbench.rich import Rich
+from workbench.running.memory import Forecast, forecast, weight_budget
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named
 from workbench.targets.base import Target, require_tensor_parallel
@@ -25,6 +26,8 @@ class Inspection(Rich):
     target: str
     rows: list[dict[str, Any]]  # One for each run of like layers.
     sizes: dict[int, Size]  # With every searched layer at one width, in the coarsest groups that fit.
+    memory: Forecast  # For the default text, in float32 on a CPU.
+    weight_budget: int | None  # Bytes that the given GPUs have for weights.
 
     def to_frame(self) -> "pd.DataFrame":
         import pandas as pd
@@ -41,6 +44,8 @@ class Inspection(Rich):
             "layers": self.rows,
             "sizes": {str(bits): size._asdict() for bits, size in self.sizes.items()},
             "dropped": dict(self.layout.dropped),
+            "memory": self.memory._asdict(),
+            "weight_budget": self.weight_budget,
         }
 
     def __repr__(self) -> str:
@@ -60,13 +65,30 @@ class Inspection(Rich):
             table(("layers", "role", "out x in", "at 16 bits", "fused in", "group sizes"), layers),
             table((f"uniform, for {self.target}", "bytes", "bits a weight"), sizes),
         ]
+        resident, streamed, spilled = map(size_text, self.memory)
+        parts.append(
+            f"Forecast for analysis and gptq in float32 (about half in bfloat16): {resident} of memory, or streamed "
+            f"{streamed} and up to {spilled} of disk. gptq also keeps each rounded option on disk."
+        )
+        if self.weight_budget:
+            parts.append(f"After the KV cache and the runtime's own needs: --budget {self.weight_budget}")
         if layout.dropped:
             parts.append(f"Not written, as loaders rebuild or share them: {brief(layout.dropped)}")
         return "\n\n".join(parts)
 
 
-def inspect(model: PathLike, *, target: str = "autoround", tensor_parallel: int = 1) -> Inspection:
-    """Layers, fused groups, legal group sizes and exact sizes. No weights are read or downloaded."""
+def inspect(
+    model: PathLike,
+    *,
+    target: str = "autoround",
+    tensor_parallel: int = 1,
+    gpu_memory: str | int | None = None,
+    context: int = 8192,
+) -> Inspection:
+    """Layers, fused groups, legal group sizes, exact sizes and memory forecasts. No weights are read or downloaded.
+
+    With the `gpu_memory` of one card, also the budget that leaves room for `context` tokens of KV cache.
+    """
     require_tensor_parallel(tensor_parallel)
     chosen = target_named(target)
     layout = Source(model).layout
@@ -77,7 +99,8 @@ def inspect(model: PathLike, *, target: str = "autoround", tensor_parallel: int 
         alike.setdefault((pattern, layer.role, layer.rows, layer.columns), []).append(layer)
     rows = [_row(layers, sizer, tensor_parallel) for layers in alike.values()]
     sizes = {bits: _uniform_size(layout, chosen, bits, tensor_parallel) for bits in chosen.widths}
-    return Inspection(layout, chosen.name, rows, sizes | {16: sizer.size({})})
+    budget = None if gpu_memory is None else weight_budget(layout, gpu_memory, context, tensor_parallel)
+    return Inspection(layout, chosen.name, rows, sizes | {16: sizer.size({})}, forecast(layout), budget)
 
 
 def _row(layers: list[Layer], sizer: Sizer, tensor_parallel: int) -> dict[str, Any]:

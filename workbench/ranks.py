@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
-from workbench.errors import WorkbenchError
+from workbench.errors import PassingError, WorkbenchError
 
 T = TypeVar("T")
 
@@ -57,11 +57,20 @@ def current() -> Ranks:
     return _current
 
 
+def _launched() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1" and "LOCAL_RANK" in os.environ
+
+
+def require_alone(command: str) -> None:
+    if _launched():
+        raise WorkbenchError(f"`{command}` runs in one process. Under torchrun, use analyze, search and quantize.")
+
+
 @contextmanager
 def joined(device: str) -> Iterator[Ranks]:
     """Only commands join. A program that calls us on one of its own ranks must not wait for the others."""
     global _current
-    if os.environ.get("WORLD_SIZE", "1") == "1" or "LOCAL_RANK" not in os.environ:
+    if not _launched():
         yield ALONE
         return
 
@@ -96,7 +105,7 @@ def _broadcast(data: bytes, sender: int) -> bytes:
         buffer = torch.tensor(np.frombuffer(data.ljust(int(length) + 1), np.uint8), device=device)
         distributed.broadcast(buffer, sender)
     except RuntimeError as error:
-        raise WorkbenchError(
+        raise PassingError(
             "Another rank has stopped; see its output for the cause. Finished work is kept: run the same command again."
         ) from error
     return buffer[:-1].cpu().numpy().tobytes()

@@ -10,7 +10,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from workbench.checkpoint.header import TensorInfo, read_header
-from workbench.errors import WorkbenchError
+from workbench.errors import PassingError, WorkbenchError
 from workbench.files import list_folder
 
 
@@ -72,7 +72,7 @@ class HubRepo:
             ) from None
         except Exception as error:  # The HTTP client behind huggingface_hub differs between its versions.
             reason = str(error).strip().partition("\n")[0]
-            raise WorkbenchError(
+            raise PassingError(
                 f"{self.name} is not a folder, and fetching it from the Hub failed ({reason}). "
                 "Check the name and the connection, or pass a local folder."
             ) from error

@@ -90,9 +90,13 @@ class Source:
         """Download shards into `folder`, from where `drop_shards` deletes them. The Hub's cache is left alone."""
         self._passing = folder
 
+    @property
+    def drops_shards(self) -> bool:
+        return self._passing is not None
+
     def drop_shards(self, keep: Collection[str]) -> None:
-        for shard in self.shards:
-            if self._passing and shard not in keep:
+        if self._passing:
+            for shard in set(self.shards).difference(keep):
                 (self._passing / shard).unlink(missing_ok=True)
 
     @cached_property

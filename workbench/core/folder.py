@@ -7,7 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from workbench.errors import WorkbenchError
+from workbench.core.draft import WORK
+from workbench.errors import PassingError, WorkbenchError
 from workbench.files import list_folder, read_json_object, require_writable, write_json
 
 MANIFEST = ".workbench-files.json"
@@ -43,34 +44,46 @@ def require_free(out: Path, source: Path) -> None:
             raise WorkbenchError(f"The output {out} holds other files, such as {file}. Give a new or empty folder.")
 
 
-def require_disk(out: Path, needed: int) -> None:
-    existing = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
-    if (free := shutil.disk_usage(existing).free) < needed:
-        raise WorkbenchError(f"The checkpoint needs {needed:,} bytes, and {existing} has {free:,} free. Make room.")
+def draft_of(out: Path) -> Path:
+    return out.resolve().with_name(f".{out.resolve().name}.partial")
+
+
+def drafted_bytes(out: Path) -> int:
+    """The disk that an unfinished run into `out` already holds. Its files have holes where nothing is written."""
+    states = (path.stat() for path in draft_of(out).rglob("*.safetensors"))
+    return sum(512 * getattr(state, "st_blocks", state.st_size // 512) for state in states)
 
 
 @contextmanager
 def staged(out: Path, source: Path) -> Iterator[Path]:
-    """Yield a hidden folder beside `out`, which becomes `out` if the block ends well."""
-    out = out.resolve()
+    """Yield a hidden folder beside `out`, which becomes `out` if the block ends well.
+
+    If the block is cut off, the folder stays for the next run. If the input proves bad, it goes.
+    """
+    out, draft = out.resolve(), draft_of(out)
     out.parent.mkdir(parents=True, exist_ok=True)
-    draft, old, lock = (out.with_name(f".{out.name}.{ending}") for ending in ("partial", "old", "lock"))
+    old, lock = (out.with_name(f".{out.name}.{ending}") for ending in ("old", "lock"))
     try:
         held = FileLock(lock).acquire(timeout=0)
     except Timeout:
         raise WorkbenchError(f"Another run is writing {out}. Wait for it, or choose another folder.") from None
     with held:
         try:
-            for leftover in (draft, old):
-                shutil.rmtree(leftover, ignore_errors=True)
-            draft.mkdir()
+            shutil.rmtree(old, ignore_errors=True)
+            draft.mkdir(exist_ok=True)
             yield draft
-            record_files(draft, list_folder(draft))
             require_free(out, source)
+            shutil.rmtree(draft / WORK, ignore_errors=True)
+            record_files(draft, list_folder(draft))
             if out.exists():
                 out.replace(old)
             draft.replace(out)
+            shutil.rmtree(old, ignore_errors=True)
+        except WorkbenchError as error:
+            if not isinstance(error, PassingError):
+                shutil.rmtree(draft, ignore_errors=True)
+            raise
         finally:
-            for leftover in (draft, old):
-                shutil.rmtree(leftover, ignore_errors=True)
+            with suppress(OSError):
+                draft.rmdir()
             lock.unlink(missing_ok=True)

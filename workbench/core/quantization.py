@@ -3,34 +3,38 @@
 import shutil
 import time
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from workbench import ranks
 from workbench.checkpoint.reader import Reader
 from workbench.checkpoint.source import INDEX, Source
+from workbench.console import size_text
 from workbench.core.conversion import write_weights
-from workbench.core.folder import require_disk, require_free, staged
+from workbench.core.draft import WORK, Draft
+from workbench.core.folder import draft_of, drafted_bytes, require_free, staged
 from workbench.core.plan import Plan, make_plan
-from workbench.core.written import WrittenWeights
-from workbench.devices import choose_device
+from workbench.core.reading_back import read_back
+from workbench.devices import choose_device, peak_memory
 from workbench.errors import WorkbenchError, warn
-from workbench.files import PathLike, as_path, write_json
+from workbench.files import PathLike, as_path, digest, require_disk, write_json
 from workbench.names import brief
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.recipe import RECIPE_FILE, Recipe, without_figures
 from workbench.rich import Rich
 from workbench.rounding.calibration import calibrate, needs_analysis
 from workbench.rounding.rounder import Rounder
+from workbench.running.memory import memory_limit
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import TARGETS, target_named
 from workbench.targets.layer_map import LayerMap
 from workbench.targets.sizes import Size
 from workbench.text.documents import Text
-
-_DECODED_SAMPLES = 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +45,8 @@ class Checkpoint(Rich):
     recipe: Recipe  # As applied, with every layer named.
     size: Size
     seconds: float
+    peak_bytes: int  # Of the whole process, so far.
+    resumed_bytes: int  # Kept from an earlier run that was cut off.
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -49,10 +55,13 @@ class Checkpoint(Rich):
         return str(self.path)
 
     def to_json(self) -> dict[str, Any]:
-        return {"path": str(self.path), **self.size._asdict(), "seconds": self.seconds}
+        costs = {name: getattr(self, name) for name in ("seconds", "peak_bytes", "resumed_bytes")}
+        return {"path": str(self.path), **self.size._asdict(), **costs}
 
     def __repr__(self) -> str:
-        return f"Wrote {self.path}: {self.size}, in {self.seconds:.1f} s\n{self.recipe!r}"
+        resumed = f", {size_text(self.resumed_bytes)} kept from an earlier run" if self.resumed_bytes else ""
+        costs = f"{self.seconds:.1f} s, peak memory {size_text(self.peak_bytes)}{resumed}"
+        return f"{self.recipe!r}\nWrote {self.path}: {self.size}, in {costs}"
 
 
 def quantize(
@@ -69,6 +78,8 @@ def quantize(
     text: Text | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
+    drop_shards: bool = False,
+    max_memory: str | int | None = None,
     device: str = "auto",
     seed: int | None = None,
     trust_remote_code: bool = False,
@@ -77,44 +88,69 @@ def quantize(
 
     Options left at None are the recipe's own. `weighted` and `gptq` use the analysis that the recipe came from
     if it is at hand, and otherwise analyze this model as the recipe records, or on `text`.
+    A run that was cut off goes on where it stopped. With `drop_shards`, a Hub model is fetched a shard at a time.
     """
-    began, folder = time.perf_counter(), as_path(out)
+    began, folder, limit = time.perf_counter(), as_path(out), memory_limit(max_memory)
     choose_device(device)
     recipe = Recipe.load(recipe).changed(target=target, rounding=rounding, fuse=fuse, tensor_parallel=tensor_parallel)
     target_named(recipe.target).require_weights()
     source = Source(model)
     require_free(folder, source.folder)
     fitted = recipe.fitted(source.layout, repair=repair)
-    plan = make_plan(fitted)
-    require_disk(folder, fitted.size.bytes)
-    _require_true_tie(source)
+    plan, team = make_plan(fitted, source.decoded.tensors), ranks.current()
+    calibrated = needs_analysis(recipe.rounding, fitted.assignment)
+    if drop_shards and calibrated:
+        raise WorkbenchError("--drop-shards reads each shard once, which is too few to calibrate. Use --rounding rtn.")
+    _require_room(source, folder, fitted.size.bytes, drop_shards)
     for note in fitted.target.advice(set(fitted.assignment.values()), fitted.layout):
         warn(note)
     if unused := [file for file in source.files if file.endswith(".safetensors") and file not in source.shards]:
         warn(f"Not copied, as they are no part of the model's index: {brief(unused)}.")
 
-    with staged(folder, source.folder) as draft:
+    with staged(folder, source.folder) if team.first else nullcontext(draft_of(folder)) as hidden:
+        if drop_shards and source.unfetched:
+            source.pass_through(hidden / WORK / f"shards-{source.stamp}-{team.rank}")
+        if team.first:
+            _require_true_tie(source)
         analysis = None
-        if needs_analysis(recipe.rounding, fitted.assignment):
+        if calibrated:
             counts = {"samples": samples, "seq_len": seq_len, "seed": seed}
-            options = {"device": device, "trust_remote_code": trust_remote_code}
+            options = {"device": device, "trust_remote_code": trust_remote_code, "max_memory": max_memory}
             analysis = calibrate(source, recipe, sensitivity, text, counts, **options)
-        rounder = Rounder(source, fitted.target, recipe.rounding, analysis, device, trust_remote_code)
-        rounder.prepare_for(fitted.assignment)
+        rounder = Rounder(source, fitted.target, recipe.rounding, analysis, device, trust_remote_code, limit)
+        applied, jobs = _as_applied(recipe, fitted, source, analysis), plan.share(team)
+        draft = Draft(hidden, plan, _identity(source, plan, applied), team)
+        own = {job.content.name for job in jobs}
+        rounder.prepare_for({name: scheme for name, scheme in fitted.assignment.items() if name in own})
         rounder.release_model()
-        write_weights(plan, fitted, rounder, draft)
-        applied = _as_applied(recipe, fitted, source, analysis)
-        _write_side_files(source, plan, fitted, applied, draft)
-        _read_back(draft, plan, fitted, rounder)
-    return Checkpoint(folder, applied, fitted.size, time.perf_counter() - began)
+        resumed = sum(map(int, team.exchange(b"%d" % write_weights(jobs, fitted, rounder, draft))))
+        if team.first:
+            _write_side_files(source, plan, fitted, applied, hidden)
+            read_back(hidden, plan, jobs, fitted, rounder)
+    return Checkpoint(folder, applied, fitted.size, time.perf_counter() - began, peak_memory(), resumed)
+
+
+def _require_room(source: Source, folder: Path, size: int, drop_shards: bool) -> None:
+    downloads = sorted(source.unfetched.values())
+    if not drop_shards:
+        require_disk(source.folder, sum(downloads), "Without --drop-shards, the download")
+    # A weight's scale can lie in a second shard.
+    require_disk(folder, size - drafted_bytes(folder) + (sum(downloads[-2:]) if drop_shards else 0))
+
+
+def _identity(source: Source, plan: Plan, applied: Recipe) -> str:
+    """Runs of one identity write the same bytes to the same places."""
+    release = version("mixed-precision-workbench")
+    return digest(release, source.stamp, plan.file_sizes, len(plan.jobs), applied.to_json())
 
 
 def _require_true_tie(source: Source) -> None:
     """A config can claim a tie that the weights do not have, and dropping the head would then lose it."""
-    layout, reader = source.layout, Reader(source)
-    for name in (name for name in layout.dropped if layout.tied and len(source.tensors[name].shape) == 2):
+    layout, reader, tensors = source.layout, Reader(source), source.decoded.tensors
+    for name in (name for name in layout.dropped if layout.tied and len(tensors[name].shape) == 2):
         embedding = next(layer for layer in layout.layers if layer.kind == "embedding")
-        if not torch.equal(reader.tensor(name), reader.stored(embedding)):
+        pieces = (reader.runs(layer, 1024) for layer in (embedding, embedding._replace(tensor=name)))
+        if tensors[name].shape != (embedding.rows, embedding.columns) or not all(map(torch.equal, *pieces)):
             raise WorkbenchError(
                 f"config.json ties {name} to the embedding, but their weights differ. Set tie_word_embeddings to false."
             )
@@ -143,22 +179,3 @@ def _write_side_files(source: Source, plan: Plan, fitted: Fitted, applied: Recip
     configs = fitted.target.config_files(fitted.layout, fitted.assignment)
     for file in sorted(configs, key="config.json".__eq__):  # Last: loaders take it as the mark of a model.
         write_json(folder / file, configs[file])
-
-
-def _read_back(folder: Path, plan: Plan, fitted: Fitted, rounder: Rounder) -> None:
-    """Check headers, config and size in full, and decode a few layers."""
-    written = WrittenWeights(folder, fitted.layout)
-    by_scheme = {scheme: fitted.layout.by_name[name] for name, scheme in fitted.assignment.items()}
-    checks = {
-        "tensors": written.tensors == plan.tensors,
-        "config": written.assignment == fitted.assignment,
-        "size": written.bytes == fitted.size.bytes,
-    }
-    for scheme, layer in list(by_scheme.items())[:_DECODED_SAMPLES]:
-        expected = rounder.values(layer, scheme).cpu()
-        checks[layer.name] = all(checks.values()) and torch.allclose(written.layer(layer), expected, 1e-5, 1e-9)
-    if wrong := [name for name, right in checks.items() if not right]:
-        raise WorkbenchError(
-            f"Read back, the checkpoint differs from the recipe in its {wrong[0]}, so it was not kept. "
-            "Check the disk; if it is sound, please report this."
-        )

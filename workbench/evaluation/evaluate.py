@@ -16,9 +16,10 @@ from workbench.evaluation.tasks import Tasks
 from workbench.files import PathLike, as_path
 from workbench.recipe.baselines import Baselines
 from workbench.recipe.recipe import Recipe
-from workbench.rounding.calibration import calibrate, known_analysis, needs_analysis
+from workbench.rounding.calibration import calibrate, known_analysis, needs_analysis, recorded_calibration
 from workbench.rounding.rounder import Rounder
 from workbench.running.divergence import Reference, TokenScores
+from workbench.running.memory import memory_limit
 from workbench.running.sampling import own_text
 from workbench.running.skeleton import load_tokenizer, require_runnable
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Assignment
@@ -43,6 +44,7 @@ def evaluate(
     tasks: Sequence[str] = (),
     task_limit: int | None = None,
     sensitivity: Sensitivity | PathLike | None = None,
+    max_memory: str | int | None = None,
     device: str = "auto",
     seed: int = 0,
     trust_remote_code: bool = False,
@@ -54,7 +56,7 @@ def evaluate(
     `tasks` are lm-eval task names or YAML files, each cut to `task_limit` examples.
     """
     domains = None if text is None else read_domains(text)
-    source, folder = Source(model), as_path(checkpoint)
+    source, folder, memory = Source(model), as_path(checkpoint), memory_limit(max_memory)
     layout = source.layout
     require_runnable(layout, trust_remote_code)
     written, recipe = WrittenWeights(folder, layout), Recipe.load(folder)
@@ -66,10 +68,11 @@ def evaluate(
     analysis = known_analysis(source, recipe, sensitivity) or _beside(folder, recipe)
     if analysis is None and baselines and needs_analysis(recipe.rounding, written.assignment):
         counts = dict.fromkeys(("samples", "seq_len", "seed"))
-        analysis = _recalibrate(source, recipe, counts, device=device, trust_remote_code=trust_remote_code)
-    rounder = Rounder(source, written.target, recipe.rounding, analysis, device, trust_remote_code)
+        options = {"device": device, "trust_remote_code": trust_remote_code, "max_memory": max_memory}
+        analysis = _recalibrate(source, recipe, counts, **options)
+    rounder = Rounder(source, written.target, recipe.rounding, analysis, device, trust_remote_code, memory)
     windows, origin = _held_out(rounder, tokenizer, domains, analysis, samples, seq_len, seed)
-    if domains and analysis is None and "calibration" in recipe.provenance:
+    if domains and analysis is None and recorded_calibration(recipe):
         warn("The checkpoint's analysis is not at hand, so overlap with its calibration text was not checked.")
 
     sizer = Sizer(layout, written.target)
@@ -105,11 +108,11 @@ def _beside(folder: Path, recipe: Recipe) -> Sensitivity | None:
     """`run` leaves the analysis next to the checkpoint."""
     path = folder.resolve().parent / SENSITIVITY_FILE
     found = Sensitivity.load(path) if path.is_file() else None
-    return found if found and found.provenance["analysis"] == recipe.provenance.get("analysis") else None
+    return found if found and found.text and found.provenance["analysis"] == recipe.provenance.get("analysis") else None
 
 
 def _recalibrate(source: Source, recipe: Recipe, counts: dict[str, None], **options: Any) -> Sensitivity:
-    if recipe.provenance.get("calibration", {}).get("text", "own") != "own":
+    if recorded_calibration(recipe).get("text", "own") != "own":
         raise WorkbenchError(
             "Baselines that are rounded as the checkpoint is need its analysis, which is not at hand. "
             "Pass it with --sensitivity, or pass --no-baselines."

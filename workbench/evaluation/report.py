@@ -159,7 +159,8 @@ class Report(Rich):
             raise damaged from None
         checkpoint = Path(os.path.normpath(path.resolve().parent / file.checkpoint))
         parsed: dict[str, Any] = {"checkpoint": checkpoint, "layout": layout}
-        return cls(**dict(file) | parsed | {"recipe": Recipe.from_json(file.recipe, path)})
+        parsed["recipe"] = Recipe.from_json(file.recipe, path)
+        return cls(**dict(file) | parsed)
 
     def __repr__(self) -> str:
         domains = list(dict.fromkeys(self.domains))

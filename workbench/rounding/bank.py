@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load, save_file
+from safetensors.torch import save_file
 
 from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError
-from workbench.files import cache_folder, digest, replacing
+from workbench.files import cache_folder, digest, replacing, require_disk
 from workbench.schemes.grids import Grid, Quantized, Scales
 from workbench.schemes.packing import pack, unpack
 from workbench.schemes.scheme import Scheme
@@ -44,11 +44,13 @@ class Bank:
         with replacing(self._path(layer, scheme)) as draft:
             save_file(kept, draft, {"record": json.dumps(record)})
 
-    def get(self, layer: Layer, grid: Grid, device: torch.device) -> Quantized | None:
-        path = self._path(layer, grid.scheme)
+    def get(self, layer: Layer, grid: Grid, device: torch.device, rows: range | None = None) -> Quantized | None:
+        path, rows = self._path(layer, grid.scheme), rows or range(layer.rows)
         if not path.exists():
             return None
-        tensors = {name: tensor.to(device) for name, tensor in load(path.read_bytes()).items()}
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            tensors = {name: file.get_slice(name)[rows.start : rows.stop].to(device, copy=True) for name in names}
         return Quantized(grid, unpack(tensors.pop("codes"), grid.scheme.bits), Scales(**tensors))
 
     def make_room(self, needed: int) -> None:
@@ -63,11 +65,7 @@ class Bank:
             if folder != self.folder and sum(sizes.values()) + needed > limit:
                 shutil.rmtree(folder, ignore_errors=True)
                 del sizes[folder]
-        if (free := shutil.disk_usage(self.folder).free) < needed:
-            raise WorkbenchError(
-                f"Rounding needs {needed:,} bytes in {self.folder.parent}, and {free:,} are free. "
-                "Free some, or set WORKBENCH_CACHE to a larger disk."
-            )
+        require_disk(self.folder, needed, "Rounding, whose folder WORKBENCH_CACHE sets,")
 
     def _path(self, layer: Layer, scheme: Scheme) -> Path:
         return self.folder / f"{digest(layer.name, scheme)}.bank"

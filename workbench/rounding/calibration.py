@@ -10,6 +10,7 @@ from workbench.recipe.recipe import Recipe
 from workbench.schemes.scheme import Assignment
 from workbench.sensitivity import cache
 from workbench.sensitivity.analysis import analyze
+from workbench.sensitivity.priors import DATA_FREE
 from workbench.sensitivity.table import Sensitivity
 from workbench.text.documents import Text
 
@@ -18,13 +19,21 @@ def needs_analysis(rounding: str, assignment: Assignment) -> bool:
     return rounding != "rtn" or any(scheme.calibrated for scheme in set(assignment.values()))
 
 
+def recorded_calibration(recipe: Recipe) -> dict[str, Any]:
+    """How the recipe was calibrated; nothing, if it was not."""
+    recorded = recipe.provenance.get("calibration")
+    return recorded if isinstance(recorded, dict) and recorded.get("method") != DATA_FREE else {}
+
+
 def known_analysis(source: Source, recipe: Recipe, given: Sensitivity | PathLike | None) -> Sensitivity | None:
     """The given analysis, or else the one that the recipe came from, if it is at hand and of these weights."""
     if given is not None:
         sensitivity = Sensitivity.load(given)
         sensitivity.source(source)
+        if sensitivity.statistics.data_free:
+            raise WorkbenchError("These sensitivities are data-free, and cannot calibrate. Use an analysis of text.")
         return sensitivity
-    key = recipe.provenance.get("analysis")
+    key = recorded_calibration(recipe) and recipe.provenance.get("analysis")
     if key and recipe.provenance.get("fingerprint") == source.fingerprint:
         return cache.recall(str(key))
     return None
@@ -42,8 +51,7 @@ def calibrate(
     asked: dict[str, Any] = {name: value for name, value in counts.items() if value is not None}
     if given is not None and (text is not None or asked):
         raise WorkbenchError("Both sensitivities and calibration settings were given. Pass only one of them.")
-    recorded = recipe.provenance.get("calibration")
-    recorded = recorded if isinstance(recorded, dict) else {}
+    recorded = recorded_calibration(recipe)
     unchanged = text is None and all(recorded.get(name) == value for name, value in asked.items())
     if unchanged and (found := known_analysis(source, recipe, given)):
         return found

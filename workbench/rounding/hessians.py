@@ -28,6 +28,7 @@ class Hessians:
         self._runner, self._token_weights, self._temper = runner, token_weights, temper
         self._batches = [runner.start(rows) for rows in runner.batches(tokens)]
         self._span = slice(0, 0)
+        self._tempered: dict[str, Tensor] = {}
         self._lower: dict[str, Tensor] = {}
         self._routed: dict[str, list[tuple[Tensor, ...]]] = {}
         self._routes: dict[Any, tuple[Tensor, Tensor, Tensor]] = {}
@@ -35,7 +36,7 @@ class Hessians:
     def advance(self, block: int | None, layers: Collection[Layer]) -> None:
         """Run a block, or with None the head, collecting for `layers`. The last block's matrices are freed."""
         runner = self._runner
-        self._lower, self._routed, self._routes = {}, {}, {}
+        self._tempered, self._lower, self._routed, self._routes = {}, {}, {}, {}
         self._span = slice(0, 0)
         with self._watching(layers), ExitStack() as stack:
             run = runner.logits if block is None else stack.enter_context(runner.block(block))
@@ -85,7 +86,9 @@ class Hessians:
     def _weights(self, key: str, x: Tensor) -> Tensor:
         if key not in self._token_weights:
             return torch.ones(len(x), device=x.device)
-        return torch.tensor(self._token_weights[key][self._span], device=x.device).float().flatten() ** self._temper
+        if key not in self._tempered:  # Copied to the device once a block, not once a batch.
+            self._tempered[key] = torch.tensor(self._token_weights[key], device=x.device).float() ** self._temper
+        return self._tempered[key][self._span].flatten()
 
     def _add(self, name: str, key: str, _: Any, inputs: tuple[Tensor, ...]) -> None:
         x = inputs[0].flatten(0, -2)

@@ -1,7 +1,9 @@
 """Gives any layer under any scheme, exactly as the chosen rounding writes it."""
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +13,8 @@ from workbench.checkpoint.peaks import peaks_of
 from workbench.checkpoint.reader import Reader
 from workbench.checkpoint.source import Source
 from workbench.console import progress
-from workbench.devices import choose_device
-from workbench.errors import WorkbenchError, warn
+from workbench.devices import choose_device, piece_rows
+from workbench.errors import PassingError, warn
 from workbench.files import digest
 from workbench.names import brief
 from workbench.rounding.bank import Bank, Record
@@ -21,7 +23,7 @@ from workbench.running.runner import Runner
 from workbench.running.weights import RoundedWeights
 from workbench.schemes.floats import global_scale
 from workbench.schemes.gptq import Factor, factorise, gptq
-from workbench.schemes.grids import Grid, Quantized
+from workbench.schemes.grids import Grid, Quantized, Scales
 from workbench.schemes.nearest import rtn, rtn_error, weighted
 from workbench.schemes.scheme import Assignment, Scheme
 from workbench.sensitivity.activations import measure_inputs
@@ -46,15 +48,16 @@ class Rounder:
         sensitivity: Sensitivity | None,
         device: str = "auto",
         trust_remote_code: bool = False,
+        max_memory: int | None = None,
     ) -> None:
         self.source, self.target, self.rounding = source, target, rounding
         self.reader, self.device = Reader(source), choose_device(device)
-        self._sensitivity, self._trust_remote_code = sensitivity, trust_remote_code
+        self._sensitivity, self._running = sensitivity, (trust_remote_code, max_memory)
         self._peak = peaks_of(self.reader)
 
     @cached_property
     def runner(self) -> Runner:
-        return Runner(self.source, self.device, self._trust_remote_code)
+        return Runner(self.source, self.device, *self._running)
 
     def release_model(self) -> None:
         vars(self).pop("runner", None)
@@ -80,14 +83,17 @@ class Rounder:
         """For a calibrated scheme, `prepare_for` comes first, unless the analysis has measured the inputs."""
         return global_scale(scheme, self._input_peaks[layer.name]) if scheme.calibrated else None
 
-    def quantized(self, layer: Layer, scheme: Scheme) -> Quantized:
+    def quantized(self, layer: Layer, scheme: Scheme, rows: range | None = None) -> Quantized:
         """For gptq, `prepare` comes first."""
         grid = self.grid(layer, scheme)
-        if self.rounding != "rtn" and (banked := self._bank.get(layer, grid, self.device)):
+        if self.rounding != "rtn" and (banked := self._bank.get(layer, grid, self.device, rows)):
             return banked
         if self._takes_gptq(layer):
-            raise WorkbenchError(f"The rounded {layer.name} vanished from the cache. Run the command again.")
-        return self._alone(layer, self.reader.weight(layer, self.device), scheme)
+            raise PassingError(f"The rounded {layer.name} vanished from the cache. Run the command again.")
+        runs = self.reader.runs(layer, piece_rows(layer.columns, self.device), self.device, rows)
+        codes, scales = zip(*(self._alone(layer, weight, scheme)[1:] for weight in runs), strict=True)
+        joined: Any = (None if parts[0] is None else torch.cat(parts) for parts in zip(*scales, strict=True))
+        return Quantized(grid, torch.cat(codes), Scales(*joined))
 
     def values(self, layer: Layer, scheme: Scheme) -> Tensor:
         return self.quantized(layer, scheme).values()
@@ -111,6 +117,11 @@ class Rounder:
         """Round into the bank what it lacks, in one pass. With `measure`, return each result's KL over rtn's."""
         if self.rounding == "rtn":
             return {}
+        with suppress(torch.OutOfMemoryError):
+            return self._prepare(wanted, measure)
+        return self.runner.shrinking(lambda: self._prepare(wanted, measure))  # What was finished is in the bank.
+
+    def _prepare(self, wanted: Wanted, measure: bool) -> dict[tuple[str, Scheme], float]:
         pairs = [(layer, s) for layer in wanted if layer.name in self.sensitivity.index for s in sorted(wanted[layer])]
         records = {pair: self._bank.record(*pair) for pair in pairs if pair[1].quantized}
         missing: dict[Layer, list[Scheme]] = {}

@@ -22,15 +22,25 @@ class Reference:
 
     def __init__(self, runner: Runner, tokens: np.ndarray, advance: Callable[[float], object] | None = None) -> None:
         self.runner, self.tokens = runner, tokens
-        runner.use(runner.original)
-        self._batches = runner.finish(tokens, advance)
+        self._by_batch_size: dict[int, list[Batch]] = {}
+        runner.shrinking(lambda: self._expected(advance))
+
+    def compare(self, weights: Weights, advance: Callable[[float], object] | None = None) -> TokenScores:
+        return self.runner.shrinking(lambda: self._compare(weights, advance))
+
+    def _expected(self, advance: Callable[[float], object] | None = None) -> list[Batch]:
+        runner = self.runner
+        if runner.batch_tokens not in self._by_batch_size:
+            runner.use(runner.original)
+            self._by_batch_size = {runner.batch_tokens: runner.finish(self.tokens, advance)}
+        return self._by_batch_size[runner.batch_tokens]
 
     @torch.no_grad()
-    def compare(self, weights: Weights, advance: Callable[[float], object] | None = None) -> TokenScores:
-        runner = self.runner
+    def _compare(self, weights: Weights, advance: Callable[[float], object] | None) -> TokenScores:
+        runner, batches = self.runner, self._expected()
         runner.use(weights)
         parts = []
-        for expected, changed in zip(self._batches, runner.finish(self.tokens, advance), strict=True):
+        for expected, changed in zip(batches, runner.finish(self.tokens, advance), strict=True):
             runner.use(runner.original)
             log_p = self._log_probabilities(expected)
             runner.use(weights)

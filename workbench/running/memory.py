@@ -3,7 +3,9 @@
 from collections import Counter
 from typing import NamedTuple
 
+from workbench.amounts import parse_bytes
 from workbench.checkpoint.layout import Layout
+from workbench.console import size_text
 from workbench.errors import WorkbenchError
 
 _LIBRARIES = 600_000_000  # torch and transformers.
@@ -19,6 +21,10 @@ class Forecast(NamedTuple):
     resident: int
     streamed: int
     spilled: int  # Activations that a streamed analysis keeps, on disk if memory is short.
+
+
+def memory_limit(max_memory: str | int | None) -> int | None:
+    return None if max_memory is None else parse_bytes(max_memory, "--max-memory")
 
 
 def forecast(layout: Layout, bytes_a_number: int = 4, batch_tokens: int = 512, tokens: int = 32 * 256) -> Forecast:
@@ -68,10 +74,18 @@ def kv_cache_bytes(layout: Layout, context: int) -> int:
     return 2 * numbers * context * layout.blocks
 
 
-def weight_budget(layout: Layout, card_bytes: int, context: int, cards: int) -> int:
+def weight_budget(layout: Layout, gpu_memory: str | int, context: int, cards: int) -> int:
     """What is left for weights on `cards` GPUs."""
+    if context < 1:
+        raise WorkbenchError(f"The context is {context}. Give the number of tokens to keep in the KV cache.")
+    usable = cards * int(_RUNTIME_SHARE * parse_bytes(gpu_memory, "--gpu-memory") - _RUNTIME_BYTES)
     copies = cards if _count(layout, "kv_lora_rank") else 1  # A latent cache is not split between GPUs.
-    return cards * int(_RUNTIME_SHARE * card_bytes - _RUNTIME_BYTES) - copies * kv_cache_bytes(layout, context)
+    if (cache := copies * kv_cache_bytes(layout, context)) >= usable:
+        raise WorkbenchError(
+            f"A KV cache of {size_text(cache)} and the runtime leave no room for weights in {gpu_memory}. "
+            "Lower --context, or use more GPUs with --tensor-parallel."
+        )
+    return usable - cache
 
 
 def _count(layout: Layout, *keys: str, default: int = 0) -> int:

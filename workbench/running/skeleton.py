@@ -75,7 +75,7 @@ def require_runnable(layout: Layout, trust_remote_code: bool) -> None:
         remedy = "It ships its own code: if you trust that, pass --trust-remote-code"
     raise WorkbenchError(
         f"transformers does not know the model_type {layout.model_type!r}, so {layout.name} cannot be run. "
-        f"{remedy}. `inspect`, and `quantize` with rtn rounding, work without running it."
+        f"{remedy}. `inspect`, `analyze --data-free` and `quantize` with rtn rounding work without running it."
     )
 
 

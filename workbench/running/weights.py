@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Hashable
 
+import torch
 from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
-from workbench.checkpoint.reader import Reader, require_finite
+from workbench.checkpoint.reader import Reader
 from workbench.schemes.floats import float_grid
 from workbench.schemes.grids import Grid
 from workbench.schemes.scheme import Assignment, Scheme
@@ -14,8 +15,8 @@ from workbench.schemes.scheme import Assignment, Scheme
 class Weights:
     """The source's own."""
 
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
+    def __init__(self, reader: Reader, device: torch.device | None = None) -> None:
+        self.reader, self.device = reader, device
 
     def tag(self, content: Layer | str) -> Hashable:
         """Equal tags mean equal values, which need not be loaded again."""
@@ -23,12 +24,10 @@ class Weights:
 
     def layer(self, layer: Layer) -> Tensor:
         """[rows, columns]"""
-        return self.reader.weight(layer)
+        return self.reader.weight(layer, self.device)
 
     def tensor(self, name: str) -> Tensor:
-        tensor = self.reader.tensor(name)
-        require_finite(tensor, name)
-        return tensor
+        return self.reader.plain(name)
 
     def input_grid(self, layer: Layer) -> Grid | None:
         """What the runtime rounds the layer's inputs to, if anything."""

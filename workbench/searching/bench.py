@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from workbench import ranks
 from workbench.checkpoint.layout import Layer
 from workbench.rounding.rounder import Rounder
 from workbench.running.divergence import Reference
@@ -21,20 +22,25 @@ class Bench:
         """Round `options`. `self.allocator` chooses among those alone, at what they were found to cost."""
         sensitivity, self._rounder = allocator.sensitivity, rounder
         rounder.runner.require_blockwise(sensitivity.text["validation"].tokens)
+        if (team := ranks.current()).size > 1:  # With a shared cache, each then finds the others' shares done.
+            rounder.prepare({layer: options[layer] for layer in team.share(list(options))}, measure=True)
+            team.wait()
         sensitivity = sensitivity.with_gains(rounder.rounding, rounder.prepare(options, measure=True))
         uncalibrated = {k: v for k, v in sensitivity.calibration.items() if k != rounder.rounding}
         space = allocator.space if rounder.rounding == "rtn" else allocator.space.restricted(options)
         self.allocator = Allocator(space, replace(sensitivity, calibration=uncalibrated), rounder.rounding)
+        self._streamed = rounder.runner.streamed
         self._references: dict[tuple[str, int], Reference] = {}
         self._known: dict[tuple[object, ...], list[float]] = {}
 
     def windows(self, assignment: Assignment, split: str = "validation") -> Iterator[float]:
         """KL of each window, measured only as it is asked for."""
         tokens, identity = self.allocator.sensitivity.text[split].tokens, frozenset(assignment.items())
-        for start in range(0, len(tokens), _STAGE):
+        stage = len(tokens) if self._streamed else _STAGE  # Each stage reads a streamed model anew.
+        for start in range(0, len(tokens), stage):
             place = split, start
             if place not in self._references:
-                self._references[place] = Reference(self._rounder.runner, tokens[start : start + _STAGE])
+                self._references[place] = Reference(self._rounder.runner, tokens[start : start + stage])
             if (place, identity) not in self._known:
                 scores = self._references[place].compare(self._rounder.weights(assignment))
                 self._known[place, identity] = scores.kl.mean(1).tolist()

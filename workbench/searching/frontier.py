@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 
 import numpy as np
 import optuna
 import pandas as pd
 
+from workbench import ranks
 from workbench.console import progress, table
 from workbench.errors import WorkbenchError
 from workbench.files import PathLike
 from workbench.recipe.recipe import Recipe
 from workbench.rich import Rich
 from workbench.rounding.rounder import Rounder
+from workbench.running.memory import memory_limit
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES
 from workbench.searching.allocator import Allocator
 from workbench.searching.bench import Bench
@@ -79,6 +82,7 @@ def frontier(
     act_bits: int = 16,
     storage: Storage = None,
     model: PathLike | None = None,
+    max_memory: str | int | None = None,
     device: str = "auto",
     seed: int = 0,
     trust_remote_code: bool = False,
@@ -89,7 +93,9 @@ def frontier(
     sensitivity = Sensitivity.load(sensitivity)
     rules = Rules(target, bits, group_sizes, pins or {}, fuse, tensor_parallel, head, act_bits)
     space = Space(sensitivity.layout, rules)
-    rounding = rounding_for(space, rounding)
+    if sensitivity.statistics.data_free:
+        raise WorkbenchError("A frontier is measured on text, and this analysis is data-free. Analyze with text.")
+    rounding, memory = rounding_for(space, rounding, sensitivity), memory_limit(max_memory)
     low = space.smallest.bytes
     quantized = (
         [size for size, s in zip(d.sizes, d.schemes, strict=True) if s.quantized] or d.sizes for d in space.decisions
@@ -97,24 +103,27 @@ def frontier(
     high = space.fixed_bytes + sum(int(max(sizes)) for sizes in quantized)
     with quiet_optuna():
         opened = open_storage(storage)
-        sensitivity = scored(sensitivity, space, model, device, needs_model=True, trust_remote_code=trust_remote_code)
-        rounder = Rounder(sensitivity.source(model), space.target, rounding, sensitivity, device, trust_remote_code)
+        sensitivity = scored(sensitivity, space, model, device, True, trust_remote_code, max_memory=memory)
+        source = sensitivity.source(model)
+        rounder = Rounder(source, space.target, rounding, sensitivity, device, trust_remote_code, memory)
         options = {layer: set(schemes) for layer, schemes in space.options().items()}
         bench = Bench(Allocator(space, sensitivity, rounding), rounder, options)
         allocator, knobs = bench.allocator, Knobs(bench.allocator, None)
         distributions = knobs.distributions | {"budget": optuna.distributions.IntDistribution(low, high)}
         # KL falls fastest at small sizes, so the first points are denser there.
         plain = [int(low + (high - low) * share**1.5) for share in np.linspace(0, 1, min(trials, _PLAIN_POINTS))]
+        planned = [partial(dict, knobs.neutral, budget=size) for size in plain]
         problem = {**sensitivity.origin, **asdict(space.rules), "rounding": rounding}
         study = open_study(opened, problem, ["bytes", "KL on validation text"], seed)
         with progress("Searching the frontier", trials, "trial") as bar:
-            while (done := len(finished(study))) < trials:
-                trial = ask(study, distributions, knobs.neutral | {"budget": plain[done]} if plain[done:] else None)
-                choice = allocator.solve(trial.params["budget"], knobs.costs(trial.params))
-                size = allocator.space.size(choice)
-                for name, value in {**size._asdict(), "predicted_kl": allocator.predict(choice)}.items():
-                    trial.set_user_attr(name, value)
-                study.tell(trial, [size.bytes, bench.kl(choice)])
-                bar.update()
+            while len(finished(study)) < trials:
+                if trial := ask(study, distributions, planned, trials):
+                    choice = allocator.solve(trial.params["budget"], knobs.costs(trial.params))
+                    size = allocator.space.size(choice)
+                    for name, value in {**size._asdict(), "predicted_kl": allocator.predict(choice)}.items():
+                        trial.set_user_attr(name, value)
+                    study.tell(trial, [size.bytes, bench.kl(choice)])
+                ranks.current().wait()
+                bar.update(len(finished(study)) - bar.n)
     cache.remember(allocator.sensitivity)
     return Frontier(study, allocator)

@@ -10,6 +10,7 @@ from workbench.errors import WorkbenchError, warn
 from workbench.files import PathLike, digest
 from workbench.recipe.baselines import Baselines
 from workbench.recipe.recipe import Recipe
+from workbench.running.memory import memory_limit
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FULL, Assignment, Scheme, rounding_named
 from workbench.searching.allocator import Allocator
 from workbench.searching.result import SearchResult
@@ -45,6 +46,7 @@ def search(
     storage: "Storage" = None,
     on_trial: "OnTrial | None" = None,
     model: PathLike | None = None,
+    max_memory: str | int | None = None,
     device: str = "auto",
     seed: int = 0,
     trust_remote_code: bool = False,
@@ -68,10 +70,11 @@ def search(
     require_goal(budget, max_kl, trials)
     rules = Rules(target or "autoround", bits, group_sizes, pins or {}, fuse, tensor_parallel, head, act_bits)
     space = Space(sensitivity.layout, rules)
-    rounding = rounding_for(space, rounding)
+    rounding, memory = rounding_for(space, rounding, sensitivity), memory_limit(max_memory)
+    trials = 0 if sensitivity.statistics.data_free else trials
     limit = None if budget is None else space.budget_bytes(budget)
     seeded = given.assignment if given else None
-    sensitivity = scored(sensitivity, space, model, device, trials > 0, trust_remote_code, seeded)
+    sensitivity = scored(sensitivity, space, model, device, trials > 0, trust_remote_code, seeded, memory)
     allocator = Allocator(space, sensitivity, rounding)
     baselines = Baselines(space.layout, space.target, space.bits, group_sizes, fuse, tensor_parallel, given)
     facts: dict[str, Any] = {"budget": str(budget)} if max_kl is None else {"max_kl": max_kl}
@@ -87,7 +90,8 @@ def search(
 
     with quiet_optuna():
         opened = open_storage(storage)
-        rounder = Rounder(sensitivity.source(model), space.target, rounding, sensitivity, device, trust_remote_code)
+        source = sensitivity.source(model)
+        rounder = Rounder(source, space.target, rounding, sensitivity, device, trust_remote_code, memory)
         # The baselines are rounded in the same pass, since the evaluation will want them.
         others = [baseline.assignment for baseline in (*baselines.at(estimate), *baselines.around(estimate))]
         bench = Bench(allocator, rounder, _options(allocator, limit, others, seeded))
@@ -113,8 +117,12 @@ def require_goal(budget: object, max_kl: float | None, trials: int) -> None:
         raise WorkbenchError(f"The number of trials is {trials}. Give 0 or more.")
 
 
-def rounding_for(space: Space, asked: str | None) -> str:
+def rounding_for(space: Space, asked: str | None, sensitivity: Sensitivity) -> str:
     rounding = rounding_named(asked or DEFAULT_ROUNDING)
+    if sensitivity.statistics.data_free:
+        if asked and rounding != "rtn":
+            raise WorkbenchError("A data-free analysis serves the rtn rounding only. Analyze with text.")
+        return "rtn"
     if space.target.writes_weights:
         return rounding
     if asked and rounding != "rtn":
@@ -130,6 +138,7 @@ def scored(
     needs_model: bool = False,
     trust_remote_code: bool = False,
     also: Assignment | None = None,
+    max_memory: int | None = None,
 ) -> Sensitivity:
     """With every option of `space`, and `also`, scored from the weights, or estimated if those are not at hand."""
     wanted = space.options()
@@ -149,7 +158,7 @@ def scored(
         labels = ", ".join(scheme.label for scheme in sorted(unpriced))
         warn(f"The costs of {labels} are estimated from other schemes, as the weights are not at hand. {error}")
         return sensitivity
-    sensitivity = sensitivity.with_inputs(schemes, source, device, trust_remote_code)
+    sensitivity = sensitivity.with_inputs(schemes, source, device, trust_remote_code, max_memory)
     return sensitivity.with_scores(space.target, missing, source, device)
 
 
@@ -196,4 +205,6 @@ def _result(
     predict = partial(allocator.sensitivity.total_kl, rounding=allocator.rounding)
     compared = [b._replace(predicted_kl=predict(b.assignment)) for b in baselines.at(size.bytes)]
     notes = space.notes + space.target.advice(set(space.assignment(choice).values()), space.layout)
+    if allocator.sensitivity.statistics.data_free:
+        notes.append("Data-free: KL is a rough estimate from weight error and role priors, and no trial was run.")
     return SearchResult(allocator.recipe(choice, facts), study, compared, size, notes, allocator, choice)

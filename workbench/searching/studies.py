@@ -1,7 +1,7 @@
 """Opening Optuna studies so that they can be stored and resumed."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,10 +9,12 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from sqlalchemy.exc import SQLAlchemyError
 
+from workbench import ranks
 from workbench.errors import WorkbenchError
 from workbench.files import PathLike, as_path, digest, require_format, require_writable
 
 FORMAT, FORMAT_VERSION = "workbench-study", 1
+PLANNED = "planned"  # A trial's place among those that are not the sampler's.
 FINISHED = (optuna.trial.TrialState.COMPLETE, optuna.trial.TrialState.PRUNED)
 
 Storage = PathLike | optuna.storages.BaseStorage | None
@@ -53,20 +55,24 @@ def open_study(
     storage: optuna.storages.BaseStorage, problem: Mapping[str, Any], objectives: Sequence[str], seed: int
 ) -> optuna.Study:
     """The study is named after the whole problem, so only the same problem resumes it."""
-    study = optuna.create_study(
-        storage=storage,
-        study_name=f"{problem['model']} {digest(problem, objectives, seed)[:12]}",
-        directions=["minimize"] * len(objectives),
-        # Compares a trial with the best one window by window, which cancels the differences between windows.
-        pruner=optuna.pruners.WilcoxonPruner(p_threshold=0.2),
-        load_if_exists=True,
-    )
-    if not study.user_attrs:
-        study.set_metric_names(list(objectives))
-        for key, value in {"format": FORMAT, "format_version": FORMAT_VERSION, "problem": problem}.items():
-            study.set_user_attr(key, value)
+    with (team := ranks.current()).in_turn():
+        study = optuna.create_study(
+            storage=storage,
+            study_name=f"{problem['model']} {digest(problem, objectives, seed)[:12]}",
+            directions=["minimize"] * len(objectives),
+            # Compares a trial with the best one window by window, which cancels the differences between windows.
+            pruner=optuna.pruners.WilcoxonPruner(p_threshold=0.2),
+            load_if_exists=True,
+        )
+        if not team.first and not study.user_attrs:
+            raise WorkbenchError("The ranks do not see one study. Put --storage on a file system that all share.")
+        if not study.user_attrs:
+            study.set_metric_names(list(objectives))
+            for key, value in {"format": FORMAT, "format_version": FORMAT_VERSION, "problem": problem}.items():
+                study.set_user_attr(key, value)
     require_format(study.user_attrs, FORMAT, FORMAT_VERSION, "The stored study")
-    study.sampler = optuna.samplers.TPESampler(n_startup_trials=2, seed=seed + len(finished(study)))
+    own_seed = (seed + len(finished(study))) * team.size + team.rank
+    study.sampler = optuna.samplers.TPESampler(n_startup_trials=2, seed=own_seed % 2**32)
     return study
 
 
@@ -77,9 +83,22 @@ def finished(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
 def ask(
     study: optuna.Study,
     distributions: Mapping[str, optuna.distributions.BaseDistribution],
-    setting: Mapping[str, Any] | None = None,
-) -> optuna.Trial:
-    """The next trial: with `setting` if given, else the sampler's."""
-    if setting is not None:
-        study.enqueue_trial(dict(setting))
-    return study.ask(dict(distributions))
+    planned: Sequence[Callable[[], Mapping[str, Any]]],
+    trials: int,
+) -> optuna.Trial | None:
+    """This rank's next trial, if any is left for it. The `planned` settings come first, then the sampler's."""
+    team, done = ranks.current(), finished(study)
+    measured = {trial.user_attrs.get(PLANNED) for trial in done}
+    due = [number for number in range(len(planned)) if number not in measured][team.rank : team.rank + 1]
+    wanted = len(done) + team.rank < trials
+    settings = [dict(planned[number]()) for number in due if wanted]
+    with team.in_turn():
+        # A killed run can leave a trial in the queue, which `ask` would take for this one.
+        while team.first and study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.WAITING]):
+            study.tell(study.ask(), state=optuna.trial.TrialState.FAIL)
+        for setting in settings:
+            study.enqueue_trial(setting, user_attrs={PLANNED: due[0]})
+        trial = study.ask(dict(distributions)) if wanted else None
+    if trial and team.size > 1:
+        trial.set_user_attr("rank", team.rank)
+    return trial

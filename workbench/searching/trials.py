@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import optuna
 
+from workbench import ranks
 from workbench.console import progress
 from workbench.errors import warn
 from workbench.schemes.scheme import Assignment
@@ -38,13 +39,15 @@ def run_trials(
     with progress("Searching", trials, "trial") as bar:
         bar.update(min(trials, len(finished(study))))
         try:
-            while (done := len(finished(study))) < trials:
-                trial = ask(study, knobs.distributions, planned[done]() if done < len(planned) else None)
-                frozen = _measure(study, trial, bench, allocator.solve(budget, knobs.costs(trial.params)))
-                bar.set_postfix_str(f"best KL {study.best_value:.4f}", refresh=False)
-                bar.update()
-                if on_trial and on_trial(study, frozen):
+            while len(finished(study)) < trials:
+                stop = False
+                if trial := ask(study, knobs.distributions, planned, trials):
+                    frozen = _measure(study, trial, bench, allocator.solve(budget, knobs.costs(trial.params)))
+                    stop = bool(on_trial and on_trial(study, frozen))
+                if not ranks.current().all(not stop):
                     break
+                bar.set_postfix_str(f"best KL {study.best_value:.4f}", refresh=False)
+                bar.update(len(finished(study)) - bar.n)
         except KeyboardInterrupt:
             if not finished(study):
                 raise

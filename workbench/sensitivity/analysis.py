@@ -5,21 +5,28 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
+import torch
+
+from workbench import ranks
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.source import Source, file_hash
 from workbench.devices import choose_device, compute_dtype
 from workbench.errors import WorkbenchError, warn
-from workbench.files import PathLike, digest
+from workbench.files import PathLike, cache_folder, digest, require_disk
 from workbench.names import brief
+from workbench.running.memory import memory_limit
 from workbench.running.runner import Runner
 from workbench.running.sampling import own_text
 from workbench.running.skeleton import load_tokenizer, require_runnable
 from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES
 from workbench.sensitivity import cache as analyses
+from workbench.sensitivity.priors import DATA_FREE, role_priors
 from workbench.sensitivity.probe import probe
+from workbench.sensitivity.savepoint import Savepoint, discard_savepoints
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
-from workbench.text.documents import Text, read_domains
+from workbench.text.documents import Domain, Text, read_domains
 from workbench.text.windows import Windows, deal, split_sizes, split_text
 
 METHOD_VERSION = 1  # Raise it when a change makes cached analyses stale.
@@ -35,6 +42,8 @@ def analyze(
     *,
     bits: Sequence[int] = DEFAULT_BITS,
     group_sizes: Sequence[int] = DEFAULT_GROUP_SIZES,
+    data_free: bool = False,
+    max_memory: str | int | None = None,
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> Sensitivity:
@@ -42,33 +51,24 @@ def analyze(
 
     `text` is files, folders or strings; by default the model writes its own. More windows are set aside for
     the search and the evaluation. `bits` and `group_sizes` are scored now; others when a search asks for them.
+    A model that needs more than `max_memory` (by default, what is free) is run one block at a time.
+    With `data_free` the model is not run at all: costs are estimated from weight error and role priors.
     """
     chosen_device, target = choose_device(device), target_named("autoround")
     menu = target.menu(bits, group_sizes) or target.menu(DEFAULT_BITS, DEFAULT_GROUP_SIZES)
+    if data_free and text is not None:
+        raise WorkbenchError("A data-free analysis reads no text. Leave out --text or --data-free.")
     domains = None if text is None else read_domains(text)
+    limit = memory_limit(max_memory)
     source = Source(model)
     layout = source.layout
-    require_counts(layout, samples, seq_len, seed)
-    require_runnable(layout, trust_remote_code)
-    tokenizer = load_tokenizer(source, trust_remote_code)
-    splits = None if domains is None else split_text(domains, tokenizer, samples, seq_len, seed)
-    settings = {"samples": samples, "seq_len": seq_len, "seed": seed}
-    key = digest(METHOD_VERSION, source.fingerprint, _text_key(source, splits), settings, compute_dtype(chosen_device))
-
-    sensitivity = analyses.stored(key) if cache else None
-    if sensitivity is None:
-        runner = Runner(source, chosen_device, trust_remote_code)
-        if splits is None:
-            sizes = split_sizes(samples)
-            splits = deal(own_text(runner, tokenizer, sum(sizes.values()), seq_len, seed), sizes)
-        _require_known_tokens(layout, splits)
-        provenance = {
-            "fingerprint": source.fingerprint,
-            "analysis": key,
-            "calibration": {"text": "own" if domains is None else [d.name for d in domains], **settings},
-            "versions": {name: version(name) for name in ("mixed-precision-workbench", "torch", "transformers")},
-        }
-        sensitivity = Sensitivity(layout, probe(runner, splits["calibration"], seed), splits, provenance, "")
+    if data_free:
+        key = digest(METHOD_VERSION, source.fingerprint, DATA_FREE)
+        provenance = _provenance(source, key, {"text": "none", "method": DATA_FREE})
+        sensitivity = (cache and analyses.stored(key)) or Sensitivity(layout, role_priors(layout), {}, provenance, "")
+    else:
+        settings = {"samples": samples, "seq_len": seq_len, "seed": seed}
+        sensitivity = _measured(source, domains, settings, chosen_device, cache, trust_remote_code, limit)
     # The same weights may have been analysed under another name.
     sensitivity = replace(sensitivity, layout=layout, location=source.location)
 
@@ -76,11 +76,61 @@ def analyze(
     fitting = {layer: [s for s in menu if layer.columns % s.group(layer.columns) == 0] for layer in sensitivity.layers}
     if not any(fitting.values()):
         fitting = {layer: target.menu(DEFAULT_BITS, [-1]) for layer in fitting}
-    if sensitivity.unscored(fitting):
+    if ranks.current().first and sensitivity.unscored(fitting):
         sensitivity = sensitivity.with_scores(target, fitting, source, device)
         analyses.remember(sensitivity, on_disk=cache)
-    _warn_of_unreached(sensitivity)
+        discard_savepoints(sensitivity.provenance["analysis"])
+    if not data_free:
+        _warn_of_unreached(sensitivity)
     return sensitivity
+
+
+def _measured(
+    source: Source,
+    domains: list[Domain] | None,
+    settings: dict[str, int],
+    device: torch.device,
+    cache: bool,
+    trust_remote_code: bool,
+    max_memory: int | None,
+) -> Sensitivity:
+    layout, team = source.layout, ranks.current()
+    require_counts(layout, **settings)
+    require_runnable(layout, trust_remote_code)
+    tokenizer = load_tokenizer(source, trust_remote_code)
+    samples, seq_len, seed = settings.values()
+    splits = None if domains is None else split_text(domains, tokenizer, samples, seq_len, seed)
+    key = digest(METHOD_VERSION, source.fingerprint, _text_key(source, splits), settings, compute_dtype(device))
+    stored = analyses.stored(key) if cache else None
+    if team.all(stored is not None) and stored:
+        return stored
+
+    runner = Runner(source, device, trust_remote_code, max_memory)
+    if runner.streamed:
+        require_disk(cache_folder(), runner.forecast(samples * seq_len).spilled, "Spilling activations")
+    if splits is None:
+        sizes = split_sizes(samples)
+        splits = deal(_own_text(runner, tokenizer, sum(sizes.values()), seq_len, seed, key), sizes)
+    _require_known_tokens(layout, splits)
+    statistics = probe(runner, splits["calibration"], seed, key=key, ranks=team)
+    text = "own" if domains is None else [domain.name for domain in domains]
+    return Sensitivity(layout, statistics, splits, _provenance(source, key, {"text": text, **settings}), "")
+
+
+def _own_text(runner: Runner, tokenizer: Any, count: int, length: int, seed: int, key: str) -> Windows:
+    """Written once: a resumed pass must go on with the very same tokens."""
+    savepoint, team = Savepoint(f"{key}-text"), ranks.current()
+    saved = dict(savepoint.load())
+    if team.all(bool(saved)):
+        return Windows(saved["tokens"], tuple(saved["domains"].tolist()))
+    windows = own_text(runner, tokenizer, count, length, seed, team)
+    savepoint.save({"tokens": windows.tokens, "domains": np.array(windows.domains)}.items())
+    return windows
+
+
+def _provenance(source: Source, key: str, calibration: dict[str, Any]) -> dict[str, Any]:
+    versions = {name: version(name) for name in ("mixed-precision-workbench", "torch", "transformers")}
+    return {"fingerprint": source.fingerprint, "analysis": key, "calibration": calibration, "versions": versions}
 
 
 def _text_key(source: Source, splits: dict[str, Windows] | None) -> Any:

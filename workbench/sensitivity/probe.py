@@ -8,29 +8,36 @@ of that layer's Fisher matrix. We keep its row and column sums, r and c, and pre
     KL = sum_ij (r_i / sum r) c_j dW_ij^2 / (2 T).
 """
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from workbench.console import progress
-from workbench.running.experts import Experts
-from workbench.running.runner import Runner
-from workbench.sensitivity.statistics import Statistics, head_key
+from workbench.files import digest
+from workbench.ranks import ALONE, Ranks
+from workbench.running.runner import Batch, Runner
+from workbench.running.shelf import Kept
+from workbench.sensitivity.recorder import Recorder, Sums, capped
+from workbench.sensitivity.savepoint import Arrays, Savepoint, from_bytes, to_bytes
+from workbench.sensitivity.statistics import Statistics
 from workbench.text.windows import Windows
 
-# Neighbouring tokens push a weight the same way. Summing over runs of this many counts that, at about 5% more work.
-RUN = 32
-# A rare token, such as one that half becomes an attention sink, has a gradient thousands of times the usual, while
-# the KL that it can cause is bounded. Between blocks, |g|^2 is capped at this many times the window's median.
-CAP = 200
 MAX_FOLDS = 8
 _SIGN_POOL = 2**20
+_DONE, _GRADIENT = "done", "gradient"  # Names in a savepoint, beside the sums.
+
+
+class Part(NamedTuple):
+    """Windows that go through the model together."""
+
+    fold: int
+    windows: list[int]
 
 
 def make_folds(domains: Sequence[str]) -> list[list[int]]:
@@ -42,22 +49,128 @@ def make_folds(domains: Sequence[str]) -> list[list[int]]:
     return [found[i::each] for found in by_domain.values() for i in range(min(each, len(found)))]
 
 
-def probe(runner: Runner, windows: Windows, seed: int, label: str = "Measuring sensitivity") -> Statistics:
+def probe(
+    runner: Runner,
+    windows: Windows,
+    seed: int,
+    label: str = "Measuring sensitivity",
+    key: str | None = None,
+    ranks: Ranks = ALONE,
+) -> Statistics:
+    """With a `key`, a pass that is cut off resumes. The `ranks` share the windows, and all get the whole result."""
     folds = make_folds(windows.domains)
-    recorder = Recorder(runner, len(folds), windows.tokens.shape)
+    own = set(ranks.share([window for fold in folds for window in fold]))
+
+    def attempt() -> Sums:
+        rows, parts = runner.batch_rows(windows.tokens.shape[1]), []
+        for number, fold in enumerate([window for window in fold if window in own] for fold in folds):
+            parts += [Part(number, fold[start : start + rows]) for start in range(0, len(fold), rows)]
+        recorder = Recorder(runner, len(folds), windows.tokens.shape)
+        savepoint = Savepoint(key and f"{key}-{digest(parts, runner.streamed)}")
+        with progress(label, 100, "%") as bar, recorder.attached(), torch.enable_grad():
+            one_pass = _streamed if runner.streamed else _resident
+            for done in one_pass(recorder, windows.tokens, parts, seed, savepoint):
+                bar.update(int(100 * done) - bar.n)
+        return recorder.sums
+
     runner.use(runner.original)
-    model = runner.whole()
-    with recorder.attached(), torch.enable_grad(), progress(label, len(windows), "window") as bar:
-        for recorder.fold, fold in enumerate(folds):
-            done = 0
-            for tokens in runner.batches(windows.tokens[fold]):
-                numbers = fold[done : done + len(tokens)]
-                recorder.windows = torch.tensor(numbers, device=runner.device)
-                logits = model(input_ids=tokens, use_cache=False).logits
-                logits.backward(fisher_direction(logits.detach(), numbers, seed))
-                done += len(tokens)
-                bar.update(len(tokens))
-    return recorder.statistics([windows.take(fold) for fold in folds])
+    if runner.streamed:
+        runner.require_blockwise(windows.tokens)
+    sums = runner.shrinking(attempt)
+    if ranks.size > 1:
+        own_sums, sums = to_bytes(sums.items()), Sums()
+        for name, array in (pair for data in ranks.exchange(own_sums) for pair in from_bytes(data)):
+            sums.add(name, array)
+    rows, columns, token_weights = (sums.of_kind(kind) for kind in ("rows", "columns", "token_weights"))
+    coverage = {name: int(tokens) for name, tokens in sums.of_kind("coverage").items()}
+    return Statistics.from_sums(runner.layout, [windows.take(f) for f in folds], rows, columns, token_weights, coverage)
+
+
+def _resident(
+    recorder: Recorder, tokens: np.ndarray, parts: list[Part], seed: int, savepoint: Savepoint
+) -> Iterator[float]:
+    """Each part goes through the whole model and back. Yields the share that is done."""
+    runner, model = recorder.runner, recorder.runner.whole()
+    recorder.sums.update(savepoint.load())
+
+    def state(done: int) -> Arrays:
+        return (*recorder.sums.items(), (_DONE, np.array(done)))
+
+    with ExitStack() as stack:
+        for block in runner.blocks:
+            stack.callback(block.register_forward_hook(_cap_gradient).remove)
+        for done in range(int(recorder.sums.pop(_DONE, 0)), len(parts)):
+            part = parts[done]
+            recorder.expect(*part)
+            logits = model(input_ids=runner.on_device(tokens[part.windows]), use_cache=False).logits
+            logits.backward(fisher_direction(logits.detach(), part.windows, seed))
+            del logits
+            recorder.settle()
+            savepoint.offer(functools.partial(state, done + 1))
+            yield (done + 1) / len(parts)
+
+
+def _streamed(
+    recorder: Recorder, tokens: np.ndarray, parts: list[Part], seed: int, savepoint: Savepoint
+) -> Iterator[float]:
+    """All parts go through one block at a time, and then back, each block being run again from its kept inputs."""
+    runner, depth = recorder.runner, len(recorder.runner.blocks)
+    gradients: list[Kept] = []
+    for name, array in savepoint.load():
+        if name == _GRADIENT:
+            gradients.append(runner.shelf.keep(torch.from_numpy(array).to(runner.device, runner.dtype)))
+        else:
+            recorder.sums[name] = array
+    remaining = depth - int(recorder.sums.pop(_DONE, 0))
+
+    def state(done: int) -> Arrays:
+        yield from (*recorder.sums.items(), (_DONE, np.array(done)))
+        yield from ((_GRADIENT, gradient().float().cpu().numpy()) for gradient in gradients)
+
+    with torch.no_grad():
+        batches = [runner.start(runner.on_device(tokens[part.windows])) for part in parts]
+    inputs = []
+    for index in range(remaining):
+        inputs.append([batch.kept for batch in batches])
+        with torch.no_grad(), runner.block(index) as run:
+            for batch in batches:
+                batch.hidden = run(batch)
+        yield (index + 1) / depth / 3
+
+    for part, batch in zip(parts, batches, strict=True) if remaining == depth else ():
+        recorder.expect(*part)
+        hidden = batch.hidden = batch.hidden.requires_grad_()
+        logits = runner.logits(batch)
+        logits.backward(fisher_direction(logits.detach(), part.windows, seed))
+        gradients.append(_gradient_of(hidden, batch, runner))
+        del logits
+    for index in reversed(range(remaining)):
+        with runner.block(index) as run:
+            for number, (part, batch, kept) in enumerate(zip(parts, batches, inputs.pop(), strict=True)):
+                recorder.expect(*part)
+                hidden = batch.hidden = kept().detach().requires_grad_()
+                run(batch).backward(capped(gradients[number]()))
+                gradients[number] = _gradient_of(hidden, batch, runner)
+        recorder.settle()
+        savepoint.offer(functools.partial(state, depth - index))
+        yield 1 - 2 / 3 * index / depth
+    for part, batch, gradient in zip(parts, batches, gradients, strict=True):
+        recorder.expect(*part)
+        runner.start(batch.tokens).hidden.backward(gradient())
+    recorder.settle()
+
+
+def _gradient_of(hidden: Tensor, batch: Batch, runner: Runner) -> Kept:
+    """Shelve the gradient, and let go of the hidden state."""
+    assert hidden.grad is not None
+    batch.hidden = batch.tokens
+    return runner.shelf.keep(hidden.grad)
+
+
+def _cap_gradient(_: Any, __: Any, output: Any) -> None:
+    hidden = output[0] if isinstance(output, tuple) else output
+    if hidden.requires_grad:
+        hidden.register_hook(capped)
 
 
 def fisher_direction(logits: Tensor, windows: Sequence[int], seed: int) -> Tensor:
@@ -71,103 +184,3 @@ def fisher_direction(logits: Tensor, windows: Sequence[int], seed: int) -> Tenso
     v = slices.index_select(0, torch.tensor(offsets.ravel(), device=logits.device)).view_as(p)
     v *= p.sqrt_()
     return v.addcmul_(p.square_(), v.sum(-1, keepdim=True), value=-1).to(logits.dtype)
-
-
-class Recorder:
-    """Hooks that add up each layer's statistics as gradients pass."""
-
-    def __init__(self, runner: Runner, folds: int, shape: tuple[int, ...]) -> None:
-        self.runner, self._folds, self._shape = runner, folds, shape
-        self.fold = 0
-        self.windows = torch.empty(0, dtype=torch.long, device=runner.device)
-        self.rows: dict[str, Tensor] = {}
-        self.columns: dict[str, Tensor] = {}
-        self.token_weights: dict[str, Tensor] = {}
-        self.coverage: dict[str, int] = defaultdict(int)
-
-    @contextmanager
-    def attached(self) -> Iterator[None]:
-        layout, model = self.runner.layout, self.runner.model
-        watched: list[tuple[Any, Callable[[Tensor, Tensor], None]]] = []
-        for name, module in self.runner.modules.items():
-            if isinstance(module, Experts):
-                watched.append((module, partial(self._container, name)))
-            elif (kind := layout.by_name[name].kind) == "embedding":
-                watched.append((module, partial(self._lookup, name)))
-                if layout.tied:
-                    watched.append((model.get_output_embeddings(), partial(self._linear, head_key(name), True)))
-            elif kind in ("linear", "expert", "head"):
-                watched.append((module, partial(self._linear, name, kind != "expert")))
-        with ExitStack() as stack:
-            # No parameter needs a gradient, so the graph has to start here.
-            start = model.get_input_embeddings().register_forward_hook(lambda _, __, out: out.requires_grad_())
-            stack.callback(start.remove)
-            for block in self.runner.blocks:
-                stack.callback(block.register_forward_hook(_cap_gradient).remove)
-            for module, record in watched:
-                stack.callback(module.register_forward_hook(partial(_on_gradient, record)).remove)
-            yield
-
-    def _add(self, key: str, rows: Tensor, columns: Tensor, tokens: int) -> None:
-        if key not in self.rows:
-            self.rows[key] = torch.zeros_like(rows)
-            self.columns[key] = columns.new_zeros(self._folds, len(columns))
-        self.rows[key] += rows
-        self.columns[key][self.fold] += columns
-        self.coverage[key] += tokens
-
-    def _keep_token_weights(self, key: str, weights: Tensor) -> None:
-        if len(weights) == len(self.windows) * self._shape[1]:
-            if key not in self.token_weights:
-                self.token_weights[key] = weights.new_zeros(self._shape)
-            self.token_weights[key][self.windows] = weights.view(len(self.windows), -1)
-
-    def _linear(self, key: str, sees_every_token: bool, inputs: Tensor, gradient: Tensor) -> None:
-        x, g = (t.reshape(-1, t.shape[-1]).float() for t in (inputs, gradient))
-        x_runs, g_runs = _in_runs(x), _in_runs(g)
-        overlaps = g_runs @ g_runs.mT
-        columns = (overlaps @ x_runs).mul_(x_runs).sum((0, 1)).clamp_(min=0)
-        self._add(key, torch.linalg.vector_norm(x, dim=1).square_() @ g.square(), columns, len(x))
-        if sees_every_token:
-            self._keep_token_weights(key, overlaps.diagonal(dim1=1, dim2=2).flatten()[: len(x)])
-
-    def _container(self, key: str, _: Tensor, gradient: Tensor) -> None:
-        self._keep_token_weights(key, gradient.float().square().sum(-1).flatten())
-
-    def _lookup(self, key: str, tokens: Tensor, gradient: Tensor) -> None:
-        """An embedding is a Linear on one-hot inputs, with rows and columns swapped."""
-        layer, module = self.runner.layout.by_name[key], self.runner.modules[key]
-        squares = (gradient.float() * getattr(module, "embed_scale", 1.0)).square().flatten(0, -2)
-        rows = squares.new_zeros(layer.rows).index_add_(0, tokens.flatten(), squares.sum(1))
-        # A short text misses most of the vocabulary, so half of the weight is spread evenly.
-        self._add(key, rows + rows.mean(), squares.sum(0), len(squares))
-
-    def statistics(self, folds: Sequence[Windows]) -> Statistics:
-        def arrays(tensors: dict[str, Tensor]) -> dict[str, np.ndarray]:
-            return {key: tensor.cpu().numpy() for key, tensor in tensors.items()}
-
-        sums = arrays(self.rows), arrays(self.columns), arrays(self.token_weights)
-        return Statistics.from_sums(self.runner.layout, folds, *sums, self.coverage)
-
-
-def _on_gradient(record: Callable[[Tensor, Tensor], None], _: Any, inputs: Any, output: Tensor) -> None:
-    if output.requires_grad and output.numel():
-        held = [inputs[0].detach()]  # Popped when used: the hook outlives the backward pass.
-        output.register_hook(lambda gradient: record(held.pop(), gradient))
-
-
-def _cap_gradient(_: Any, __: Any, output: Any) -> None:
-    def capped(gradient: Tensor) -> Tensor:
-        squares = gradient.float().square().flatten(2).sum(2).clamp_(min=1e-30)
-        factors = (CAP * squares.median(1, keepdim=True).values / squares).clamp_(max=1).sqrt_()
-        return gradient * factors.view(*factors.shape, *[1] * (gradient.ndim - 2)).to(gradient.dtype)
-
-    hidden = output[0] if isinstance(output, tuple) else output
-    if hidden.requires_grad:
-        hidden.register_hook(capped)
-
-
-def _in_runs(tokens: Tensor) -> Tensor:
-    if short := -len(tokens) % RUN:
-        tokens = torch.nn.functional.pad(tokens, (0, 0, 0, short))
-    return tokens.unflatten(0, (-1, RUN))

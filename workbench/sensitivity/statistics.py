@@ -50,8 +50,13 @@ class Statistics:
         return cls(rows, columns, token_weights, counts, tuple(fold.domains[0] for fold in folds), tokens)
 
     @property
+    def data_free(self) -> bool:
+        """No text was run. Each layer's `columns` is then one number: its KL for each unit of squared weight error."""
+        return not sum(self.fold_tokens)
+
+    @property
     def fold_shares(self) -> np.ndarray:
-        return np.array(self.fold_tokens) / sum(self.fold_tokens)
+        return np.ones(1) if self.data_free else np.array(self.fold_tokens) / sum(self.fold_tokens)
 
     def keys_of(self, layer: Layer) -> list[str]:
         return [key for key in (layer.name, head_key(layer.name)) if key in self.rows]

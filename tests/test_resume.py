@@ -1,0 +1,168 @@
+"""Work that is cut off goes on where it stopped, and ranks share it (pitfall 20)."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import optuna
+import pytest
+
+import workbench as wb
+from tests import tiny
+from workbench.checkpoint.header import read_header
+from workbench.core import conversion, plan
+from workbench.searching.studies import open_storage
+from workbench.sensitivity import probe, savepoint
+
+W4 = {"bits": 4, "group_size": 32, "extra_config": {"lm_head": {"bits": 8}}}
+SMALL = {"text": tiny.TEXT, "samples": 8, "seq_len": 32}
+# The command line, in which the process dies without any clean-up at its tenth run of rows.
+DYING = """
+import itertools, os
+from workbench import cli
+from workbench.core import conversion
+calls, convert = itertools.count(), conversion._convert
+def dying(*arguments):
+    if next(calls) == 10 and os.environ.get("RANK", "1") == "1":
+        os._exit(9)
+    return convert(*arguments)
+conversion._convert = dying
+cli.main()
+"""
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def interrupt(monkeypatch, module, name, after):
+    """Make a function raise KeyboardInterrupt once, at its call number `after`. Returns the list of calls."""
+    calls, function = [], getattr(module, name)
+
+    def interrupting(*arguments):
+        calls.append(arguments)
+        if len(calls) == after:
+            raise KeyboardInterrupt
+        return function(*arguments)
+
+    monkeypatch.setattr(module, name, interrupting)
+    return calls
+
+
+def two_ranks(*arguments):
+    launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1")
+    command = [sys.executable, *launcher, "--rdzv-endpoint=127.0.0.1:0", *map(str, arguments)]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    return subprocess.run(command, capture_output=True, text=True, check=False, env=os.environ | loopback, timeout=300)
+
+
+@pytest.mark.parametrize("target", ["autoround", "mlx", "compressed-tensors", "modelopt"])
+@pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
+def test_runs_of_rows_give_the_bytes_of_whole_tensors(models, analyses, tmp_path, monkeypatch, target):
+    for family, rounding in (("granitemoe", "gptq"), ("llama", "rtn")):
+        recipe = wb.search(analyses(family), "7bpw", target=target, trials=0, rounding=rounding).recipe
+        whole = wb.quantize(models(family), recipe, tmp_path / "whole").path
+        with monkeypatch.context() as patch:
+            patch.setattr(plan, "TASK_ELEMENTS", 32 * 64)
+            patch.setattr("workbench.rounding.rounder.piece_rows", lambda *_: 5)
+            assert files_of(wb.quantize(models(family), recipe, tmp_path / "cut").path) == files_of(whole)
+
+
+def test_an_interrupted_conversion_keeps_only_what_is_sound(llama, tmp_path, monkeypatch):
+    expected = files_of(wb.quantize(llama, W4, tmp_path / "plain").path)
+    interrupt(monkeypatch, conversion, "_convert", 15)
+    with pytest.raises(KeyboardInterrupt):
+        wb.quantize(llama, W4, tmp_path / "out")
+    draft = tmp_path / ".out.partial"
+    assert not (tmp_path / "out").exists()
+    assert not (draft / "config.json").exists()
+    # As after a power cut: the journal has reached the disk, and some of the data has not.
+    lost = next(t for t in read_header(draft, "model.safetensors") if t.name == "model.embed_tokens.weight")
+    with (draft / "model.safetensors").open("r+b") as stream:
+        stream.seek(lost.start)
+        stream.write(bytes(64))
+    with next(draft.glob(".work/*.log")).open("a") as journal:
+        journal.write("17 4")
+    resumed = wb.quantize(llama, W4, tmp_path / "out")
+    assert 0 < resumed.resumed_bytes < resumed.size.bytes
+    assert files_of(resumed.path) == expected
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "plain"]
+
+
+def test_two_runs_into_one_folder_do_not_mix(llama, tmp_path, monkeypatch):
+    other = tiny.build("llama", tmp_path / "other", seed=1)
+    interrupt(monkeypatch, conversion, "_convert", 15)
+    with pytest.raises(KeyboardInterrupt):
+        wb.quantize(llama, W4, tmp_path / "out")
+    written = wb.quantize(other, W4, tmp_path / "out")
+    assert written.resumed_bytes == 0
+    assert files_of(written.path) == files_of(wb.quantize(other, W4, tmp_path / "plain").path)
+
+
+@pytest.mark.parametrize(("limit", "function", "calls"), [(None, "fisher_direction", 8), ("1kB", "capped", 24)])
+@pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
+def test_an_interrupted_analysis_resumes_to_the_same_scores(llama, monkeypatch, limit, function, calls):
+    expected = wb.analyze(llama, **SMALL, cache=False, max_memory=limit).to_frame()
+    monkeypatch.setattr(savepoint, "INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(savepoint, "_TIME_SHARE", float("inf"))
+    made = interrupt(monkeypatch, probe, function, calls * 3 // 4 - 1)
+    with pytest.raises(KeyboardInterrupt):
+        wb.analyze(llama, **SMALL, cache=False, max_memory=limit)
+    assert wb.analyze(llama, **SMALL, cache=False, max_memory=limit).to_frame().equals(expected)
+    assert len(made) == calls + 1
+
+
+def test_a_hub_model_is_fetched_a_shard_at_a_time(llama, tmp_path, monkeypatch):
+    remote, cached, seen = tmp_path / "remote", tmp_path / "hub" / "commit", []
+    tiny.sharded(llama, remote)
+    cached.mkdir(parents=True)
+
+    def download(name, file, revision=None, local_dir=cached):
+        local_dir.mkdir(parents=True, exist_ok=True)
+        shutil.copy(remote / file, local_dir / file)
+        seen.append(len(list(local_dir.glob("*.safetensors"))))
+        return local_dir / file
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: [path.name for path in remote.iterdir()])
+    monkeypatch.setattr("workbench.checkpoint.hub.HubRepo.header", lambda _, file: read_header(remote, file))
+    written = wb.quantize("someone/model", W4, tmp_path / "out", drop_shards=True).path
+    assert (max(seen), seen.count(1)) == (1, len(list(remote.glob("*.safetensors"))))
+    assert not list(cached.glob("*.safetensors"))
+    assert (
+        files_of(written)["model.safetensors"]
+        == files_of(wb.quantize(llama, W4, tmp_path / "a").path)["model.safetensors"]
+    )
+
+
+def test_a_dead_rank_ends_the_job_and_a_rerun_writes_the_bytes_of_a_plain_run(llama, tmp_path):
+    (tmp_path / "dying.py").write_text(DYING)
+    (tmp_path / "config.json").write_text(json.dumps(W4))
+    job = ("quantize", llama, "--recipe", tmp_path / "config.json", "--out", tmp_path / "out", "--json")
+    assert two_ranks(tmp_path / "dying.py", *job).returncode != 0
+    assert not (tmp_path / "out").exists()
+    done = two_ranks("-m", "workbench", *job)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["resumed_bytes"] > 0
+    assert files_of(tmp_path / "out") == files_of(wb.quantize(llama, tmp_path / "config.json", tmp_path / "plain").path)
+
+
+def test_two_ranks_share_an_analysis_and_a_search(models, tmp_path):
+    model, file, journal = models("qwen3_moe"), tmp_path / "sensitivity.npz", tmp_path / "study.log"
+    done = two_ranks("-m", "workbench", "analyze", model, "--samples", 20, "--seq-len", 16, "--no-cache", "--out", file)
+    assert done.returncode == 0, done.stderr
+    shared, alone = wb.Sensitivity.load(file), wb.analyze(model, samples=20, seq_len=16, cache=False)
+    np.testing.assert_allclose(shared.to_frame()["kl"], alone.to_frame()["kl"], rtol=1e-3)
+    assert shared.statistics.coverage == alone.statistics.coverage
+
+    options = ("--budget", "6bpw", "--trials", 5, "--storage", journal, "--out", tmp_path / "recipe.json")
+    done = two_ranks("-m", "workbench", "search", file, *options)
+    assert done.returncode == 0, done.stderr
+    trials = optuna.load_study(study_name=None, storage=open_storage(journal)).trials
+    assert [trial.user_attrs["rank"] for trial in trials] == [0, 1, 0, 1, 0]
+    facts = wb.Recipe.load(tmp_path / "recipe.json").provenance
+    assert facts["trials"] == 5
+    assert facts["measured_kl"] <= facts["knapsack_kl"]

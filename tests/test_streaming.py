@@ -1,0 +1,135 @@
+"""Models that are run a block at a time, or not at all."""
+
+import numpy as np
+import pytest
+import torch
+
+import workbench as wb
+from tests import tiny
+from workbench.checkpoint.source import Source
+from workbench.running import memory
+from workbench.running.runner import Runner
+from workbench.running.shelf import Shelf
+
+SMALL = {"text": tiny.TEXT, "samples": 8, "seq_len": 32}
+pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
+
+
+def scores(sensitivity):
+    return sensitivity.to_frame()["kl"].to_numpy()
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "gemma3", "gpt2"])
+def test_streamed_scores_are_the_resident_ones(models, analyses, family):
+    """Pitfall 19."""
+    streamed, resident = wb.analyze(models(family), **SMALL, cache=False, max_memory="1kB"), analyses(family)
+    np.testing.assert_allclose(scores(streamed), scores(resident), rtol=1e-3)
+    assert streamed.statistics.coverage == resident.statistics.coverage
+    one, other = (wb.search(found, "5.5bpw", trials=0).recipe for found in (streamed, resident))
+    assert one.export() == other.export()
+
+
+def test_a_whole_streamed_job_holds_one_block_and_gives_the_resident_result(models, tmp_path, monkeypatch):
+    """Pitfalls 18 and 19."""
+    held, load = [], Runner._load
+
+    def counting(runner, block):
+        load(runner, block)
+        held.append(sum(any(weight.numel() for weight in block.parameters()) for block in runner.blocks))
+
+    monkeypatch.setattr(Runner, "_load", counting)
+    reports = {}
+    for limit, blocks in (("1kB", 1), (None, 2)):
+        monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / f"cache-{limit}"))
+        out = tmp_path / str(limit)
+        reports[limit] = wb.run(models("qwen3_moe"), "5.5bpw", out=out, **SMALL, trials=1, max_memory=limit)
+        assert max(held) == blocks
+    assert reports["1kB"].recipe.export() == reports[None].recipe.export()
+    assert reports["1kB"].kl == pytest.approx(reports[None].kl, rel=0.05)
+
+
+def test_streaming_is_chosen_when_the_model_will_not_fit(llama, monkeypatch):
+    assert not Runner(Source(llama), "cpu").streamed
+    monkeypatch.setattr("workbench.running.runner.free_memory", lambda _: 1000)
+    assert Runner(Source(llama), "cpu").streamed
+    assert not Runner(Source(llama), "cpu", max_memory=10**12).streamed
+    with pytest.raises(wb.WorkbenchError, match="Pass --text"):
+        wb.analyze(llama, samples=2, seq_len=8)
+    with pytest.raises(wb.WorkbenchError, match="Cannot read --max-memory '30%'"):
+        wb.analyze(llama, max_memory="30%")
+
+
+def test_the_shelf_spills_past_its_allowance_and_reuses_freed_places():
+    shelf, tensors = Shelf(1000), [torch.randn(200) for _ in range(3)]
+    kept = [shelf.keep(tensor) for tensor in tensors]
+    assert [fetch() is tensor for fetch, tensor in zip(kept, tensors, strict=True)] == [True, False, False]
+    del kept[1]
+    kept.insert(1, shelf.keep(tensors[1]))
+    assert all(torch.equal(fetch(), tensor) for fetch, tensor in zip(kept, tensors, strict=True))
+    assert shelf._file.seek(0, 2) == 1600
+    kept.clear()
+    assert shelf.allowance == 1000
+
+
+def test_running_out_of_memory_shrinks_batches_and_then_streams(llama, sens, monkeypatch):
+    runs, on_device = [], Runner.on_device
+
+    def short_of_memory(runner, tokens):
+        runs.append((len(tokens), runner.streamed))
+        if len(tokens) > 1 or not runner.streamed:
+            raise torch.OutOfMemoryError
+        return on_device(runner, tokens)
+
+    monkeypatch.setattr(Runner, "on_device", short_of_memory)
+    monkeypatch.setattr("workbench.sensitivity.probe.MAX_FOLDS", 2)
+    found = wb.analyze(llama, **SMALL, cache=False)
+    assert runs[0] == (4, False)
+    assert (1, False) in runs
+    np.testing.assert_allclose(scores(found), scores(sens), rtol=0.05)
+
+    def never(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Runner, "on_device", never)
+    with pytest.raises(wb.WorkbenchError, match=r"Out of memory.*--seq-len"):
+        wb.analyze(llama, **SMALL, cache=False)
+
+
+def test_an_unknown_model_type_goes_from_a_data_free_search_to_a_checkpoint(models, tmp_path):
+    """Pitfall 8."""
+    unknown = tiny.altered(models("qwen3_moe"), tmp_path / "unknown", model_type="something_new")
+    assert wb.inspect(unknown).layout.blocks == 2
+    with pytest.raises(wb.WorkbenchError, match="--data-free"):
+        wb.analyze(unknown)
+    estimate = wb.Sensitivity.load(wb.analyze(unknown, data_free=True).save(tmp_path / "estimate.npz"))
+    found = wb.search(estimate, "6bpw", bits=(3, 4, 8))
+    assert "data-free" in repr(estimate).lower()
+    assert "data-free" in repr(found).lower()
+    assert (found.recipe.rounding, found.measured_kl) == ("rtn", None)
+    assert "data-free" in found.recipe.provenance["calibration"]["method"]
+    written = wb.quantize(unknown, found.recipe, tmp_path / "out")
+    assert written.size == found.size
+    assert 5 < written.size.bpw <= 6
+    with pytest.raises(wb.WorkbenchError, match="data-free"):
+        wb.search(estimate, "6bpw", rounding="gptq")
+    with pytest.raises(wb.WorkbenchError, match="data-free"):
+        wb.quantize(unknown, found.recipe, tmp_path / "out", rounding="gptq", sensitivity=estimate)
+
+
+def test_forecasts_follow_the_shapes(models):
+    shallow, deep = (memory.forecast(Source(models(name)).layout) for name in ("llama", "deep"))
+    block = 4 * sum(layer.weights for layer in Source(models("llama")).layout.layers if layer.block == 0)
+    assert deep.resident - shallow.resident > 9 * block
+    assert deep.streamed - shallow.streamed < 2 * block  # Only the statistics grow.
+
+
+def test_the_weight_budget_is_what_the_kv_cache_leaves(models, tmp_path):
+    def cache_bytes(model, context):
+        found = (wb.inspect(model, gpu_memory="24GB", context=n).weight_budget for n in (context, 2 * context))
+        return next(found) - next(found)
+
+    assert cache_bytes(models("llama"), 1000) == 3 * 2 * 32 * 2 * 1000
+    assert cache_bytes(models("deepseek_v3"), 1000) == 2 * (32 + 32) * 2 * 1000
+    assert cache_bytes(models("gemma3_text"), 1000) == 2 * 32 * 2 * 1000  # Its sliding block does not grow.
+    with pytest.raises(wb.WorkbenchError, match="no room"):
+        wb.inspect(models("llama"), gpu_memory="1GB", context=1000)

@@ -1,0 +1,44 @@
+"""Checking a written checkpoint against its plan before it is let out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from workbench.checkpoint.layout import Layer
+from workbench.core.plan import Job, Plan
+from workbench.core.written import WrittenWeights
+from workbench.errors import WorkbenchError
+from workbench.recipe.fitting import Fitted
+from workbench.rounding.rounder import Rounder
+from workbench.schemes.scheme import Scheme
+
+_DECODED_SAMPLES = 4
+
+
+def read_back(folder: Path, plan: Plan, jobs: Sequence[Job], fitted: Fitted, rounder: Rounder) -> None:
+    """Check headers, config and size in full, and decode a few of the layers of `jobs`."""
+    written = WrittenWeights(folder, fitted.layout)
+    checks = {
+        "tensors": written.tensors == plan.tensors,
+        "config": written.assignment == fitted.assignment,
+        "size": written.bytes == fitted.size.bytes,
+    }
+    for scheme, layer in list(_samples(jobs, fitted, rounder).items())[:_DECODED_SAMPLES]:
+        expected = rounder.values(layer, scheme).cpu()
+        checks[layer.name] = all(checks.values()) and torch.allclose(written.layer(layer), expected, 1e-5, 1e-9)
+    if wrong := [name for name, right in checks.items() if not right]:
+        raise WorkbenchError(
+            f"Read back, the checkpoint differs from the recipe in its {wrong[0]}, so it was not kept. "
+            "Check the disk; if it is sound, please report this."
+        )
+
+
+def _samples(jobs: Sequence[Job], fitted: Fitted, rounder: Rounder) -> dict[Scheme, Layer]:
+    """The smallest layer of each scheme, unless it is too large to hold whole or its shard was dropped."""
+    source = rounder.source
+    if source.drops_shards:
+        jobs = [job for job in jobs if source.shards_of(job.tensor)[0] == source.shards_of(jobs[-1].tensor)[0]]
+    layers = [job.content for job in jobs if isinstance(job.content, Layer) and job.rows is None]
+    layers.sort(key=lambda layer: -layer.weights)
+    return {fitted.assignment[layer.name]: layer for layer in layers if layer.name in fitted.assignment}

@@ -6,7 +6,7 @@ MICROMAMBA ?= micromamba
 test-loaders: .venv/installed-dev .venv-mlx/installed .venv-modelopt/installed .venv-llama/installed
 	$(BIN)/pytest -q tests/heavy_loaders.py
 
-benchmark-targets: .venv/installed-dev .venv-mlx/installed .venv-llama/installed
+benchmark-targets: .venv/installed-dev .venv-mlx/installed
 	$(BIN)/python benchmarks/targets.py
 
 .venv-mlx/installed:

@@ -14,11 +14,13 @@ demo: .venv/installed
 lab: .venv/installed
 	$(BIN)/jupyter lab $(AS_ROOT) --ServerApp.root_dir=notebooks notebooks/01-quick-start.ipynb $(LAB_OPTIONS)
 
-# Renews the committed outputs. Progress bars and widget state would be dead weight without a kernel.
+# Renews the committed outputs. Progress bars and widgets would be dead weight without a kernel.
 notebooks: .venv/installed
 	WORKBENCH_PROGRESS=0 HF_HUB_DISABLE_PROGRESS_BARS=1 HF_HUB_VERBOSITY=error \
 		$(BIN)/jupyter nbconvert --to notebook --execute --inplace $(NOTEBOOKS) \
-		--ExecutePreprocessor.store_widget_state=False --ExecutePreprocessor.record_timing=False
+		--ExecutePreprocessor.store_widget_state=False --ExecutePreprocessor.record_timing=False \
+		--Exporter.preprocessors=nbconvert.preprocessors.TagRemovePreprocessor \
+		--TagRemovePreprocessor.remove_single_output_tags=needs-kernel
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q

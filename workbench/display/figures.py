@@ -106,10 +106,11 @@ def uniform_points(allocator: Allocator) -> list[Point]:
     space, rules, sensitivity = allocator.space, allocator.space.rules, allocator.sensitivity
     baselines = Baselines(space.layout, space.target, space.bits, rules.group_sizes, rules.fuse, rules.tensor_parallel)
     points = []
-    for baseline in (baselines.uniform(bits) for bits in space.bits if bits < 16):
+    for bits in (bits for bits in space.bits if bits < 16):
+        baseline = baselines.uniform(bits)
         tables = {s: sensitivity.fold_kl(s, allocator.rounding) for s in set(baseline.assignment.values())}
         rows = [tables[s][sensitivity.index[x]] for x, s in baseline.assignment.items() if x in sensitivity.index]
-        if rows:
+        if rows and any(scheme.bits == bits for scheme in tables):  # A width may fit no layer.
             points.append(predicted_point(baseline.name, baseline.size.bytes, sensitivity, np.sum(rows, axis=0)))
     return points
 

@@ -22,7 +22,8 @@ STYLE = """<style>
 .wb.wb .wb-map th{padding:0 6px 0 0;border:0;font-weight:400;white-space:nowrap}
 .wb .wb-card{max-width:720px;margin-top:8px;padding:4px 20px 12px;border:1px solid var(--wb-rule);border-radius:6px}
 .wb .wb-card table{margin-bottom:14px}
-.wb .wb-card pre{overflow-x:auto}
+.wb.wb.wb .wb-card pre{margin:0 0 12px;padding:8px 10px;overflow-x:auto;background:rgba(128,128,128,.12)}
+.wb.wb.wb .wb-card pre code{background:none}
 .wb summary{cursor:pointer;padding:2px 0}
 </style>"""
 

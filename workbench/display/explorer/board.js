@@ -232,7 +232,7 @@ function frontier({ uniform, unit, figure }, { curve, current, measured }, width
   };
   const mark = (point, kind) => [reach(point, kind), shapes[kind](x(point.bytes), y(point.kl))];
   const named = (point) =>
-    s("text", { x: x(point.bytes) + 8, y: y(point.kl) - 4 }, point.name.replace("uniform ", ""));
+    s("text", { x: Math.min(x(point.bytes) + 7, width - 30), y: y(point.kl) - 8 }, point.name.replace("uniform ", ""));
   const keys = [["wb-current", "this recipe"], ["wb-uniform", "uniform"], ...(measured.length ? [["wb-measured", "measured"]] : [])];
 
   function pick(event) {
@@ -319,6 +319,8 @@ function render({ model, el }) {
     message.textContent = scene.message?.text || scene.hint;
     replace(opened, scene.why?.experts ? experts(scene.why.experts, tooltip) : []);
     replace(why, whyPanel(scene.why, send));
+    const row = why.querySelector(".wb-chosen");
+    row?.closest(".wb-scroll").scrollTo(0, row.offsetTop - 4 * row.offsetHeight);
     replace(price, pricePanel(scene.price));
     replace(notes, scene.notes.map((note) => h("div", { class: "wb-muted" }, note)));
     drawChart();

@@ -11,6 +11,7 @@ from workbench.rich import Rich
 from workbench.schemes.scheme import FULL, Scheme
 
 _MB = 1e6
+_MOVES_PRINTED = 12
 
 
 class Option(NamedTuple):
@@ -134,7 +135,9 @@ class Price(Rich):
         return Table(("module", "change", "size", "KL"), rows)
 
     def __repr__(self) -> str:
-        return self.summary + (f"\n{table(*self.table)}" if self.moves else "")
+        header, rows = self.table
+        more = [f"and {len(rows) - _MOVES_PRINTED:,} more"] * (len(rows) > _MOVES_PRINTED)
+        return "\n".join([self.summary, table(header, rows[:_MOVES_PRINTED]), *more]) if rows else self.summary
 
 
 def price(plan: Plan) -> Price:

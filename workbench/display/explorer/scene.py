@@ -129,7 +129,7 @@ def _experts(plan: Plan, layers: list[Layer]) -> dict[str, Any]:
     caption = f"Each expert's {kl_name(sensitivity)} at {scheme.label}, from {nats(kl.min())} (pale) to "
     caption += f"{nats(kl.max())} nats (dark). Bars: calibration tokens, from {min(counts):,} to {max(counts):,}."
     if any(counts) and (unreached := counts.count(0)):
-        caption += f" No token reached {counted(unreached, 'expert')}, whose scores are estimates."
+        caption += f" Scores are estimates for the {counted(unreached, 'expert')} that no token reached."
     names = [role.removeprefix("expert_") for role in roles]
     title = f"Inside {layers[0].container}"
     return {"title": title, "roles": names, "cells": cells, "ids": list(tokens), "tokens": counts, "caption": caption}

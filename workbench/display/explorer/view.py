@@ -64,7 +64,7 @@ class View:
         """Two outputs. The live one hides the picture, which is what remains without a kernel."""
         bundle = self.box._repr_mimebundle_() | {"text/plain": "The explorer. Run this cell in Jupyter to use it."}
         self.box.add_class("wb-has-still")
-        display(bundle, raw=True)
+        display(bundle, raw=True, metadata={"tags": ["needs-kernel"]})  # By which nbconvert can leave it out.
         self._still.display()
 
     def _controls(self) -> list[w.Widget]:

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
@@ -45,13 +46,17 @@ def plain(text: object, most: int = 60) -> str:
     return (line if len(line) <= most else f"…{line[1 - most :]}").replace("$", r"\$")
 
 
+def _layout() -> ConstrainedLayoutEngine:
+    return ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.08)
+
+
 def prepare(ax: Axes | None, theme: str | None, height: float, width: float = WIDTH) -> tuple[Axes, Theme]:
     if theme is not None and theme not in THEMES:
         raise WorkbenchError(f"Unknown theme {theme!r}. Use light or dark.")
     if ax is None:
         from matplotlib import pyplot
 
-        ax = pyplot.subplots(figsize=(width, height), layout="constrained")[1]
+        ax = pyplot.subplots(figsize=(width, height), layout=_layout())[1]
     colours = THEMES[theme or ("dark" if palette.ink_on(to_hex(ax.get_facecolor())) == "#ffffff" else "light")]
     if theme:
         ax.set_facecolor(colours.background)
@@ -88,7 +93,7 @@ def decimal_ticks(axis: Axis, low: float, high: float) -> None:
 
 def png(draw: Callable[[Figure], object], height: float, dpi: int = 160) -> bytes:
     """Drawn without pyplot, so that no window opens and nothing shows in a notebook."""
-    figure, stream = Figure(figsize=(WIDTH, height), layout="constrained"), io.BytesIO()
+    figure, stream = Figure(figsize=(WIDTH, height), layout=_layout()), io.BytesIO()
     draw(figure)
     figure.savefig(stream, format="png", dpi=dpi, metadata={"Software": None})
     return stream.getvalue()

@@ -104,7 +104,8 @@ def _heat_map(grid: Grid, kl: np.ndarray) -> Html:
         for row, role in enumerate(grid.roles)
     ]
     step = 1 if grid.blocks <= 12 else 5
-    marks = (tag("th", block, colspan=step, class_="wb-left") for block in range(0, grid.blocks, step))
+    # Aligned inline, since an untrusted notebook drops the style sheet.
+    marks = (tag("th", block, colspan=step, style="text-align:left") for block in range(0, grid.blocks, step))
     return tag("table", *rows, tag("tr", tag("th", "block"), *marks), class_="wb-map")
 
 

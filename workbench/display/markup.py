@@ -9,7 +9,7 @@ MAX_ROWS = 40
 # Colours come from the page's own text colour, so that any theme suits.
 STYLE = """<style>
 .wb{--wb-rule:rgba(128,128,128,.28);font-size:13px;line-height:1.45;max-width:980px}
-.wb .wb-title{font-size:15px;font-weight:600;overflow-wrap:anywhere}
+.wb .wb-title{font-size:15px;overflow-wrap:anywhere}
 .wb .wb-note{opacity:.75;margin:2px 0}
 .wb .wb-figures{display:flex;flex-wrap:wrap;gap:4px 28px;margin:6px 0}
 .wb .wb-figures b{display:block;font-size:18px;font-weight:600;line-height:1.25;font-variant-numeric:tabular-nums}
@@ -46,7 +46,7 @@ def tag(name: str, *children: object, **attributes: object) -> Html:
 
 
 def page(title: str, *parts: object) -> Html:
-    heading = tag("div", title, class_="wb-title")
+    heading = tag("div", tag("strong", title), class_="wb-title")
     return Html(STYLE + tag("div", heading, *parts, class_="wb tex2jax_ignore mathjax_ignore"))
 
 

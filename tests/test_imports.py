@@ -11,6 +11,7 @@ import pytest
 
 import workbench as wb
 from tests import tiny
+from tests.mixes import every_scheme
 from workbench.schemes.scheme import FP8, FULL, NVFP4, NVFP4_A4, Scheme
 from workbench.targets import TARGETS
 from workbench.targets.mlx.config import affine
@@ -58,7 +59,7 @@ def schemes_of(config, model):
 
 
 def problems(config, **options):
-    return repr(wb.check(wb.Recipe.load(config), **options))
+    return repr(wb.check(config, **options))
 
 
 @pytest.mark.parametrize("target", CONFIGS)
@@ -156,6 +157,27 @@ def test_a_conversion_that_needs_shapes_asks_for_the_model(llama):
             attempt()
     with pytest.warns(wb.WorkbenchWarning, match="cannot hold|Converted"):
         assert recipe.export("mlx", model=llama)["quantization"][DOWN] == EIGHT
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("edit", [{f"{AT}.self_attn": {"bits": 16}}, {K: {"bits": 16}}, {DOWN: {"bits": 7}}])
+def test_an_edited_recipe_is_fitted_again_before_export(models, family, edit):
+    model = models(family)
+    data = every_scheme(model, "compressed-tensors", [Scheme(4, 32)]).to_json()
+    edit = {key.replace("mlp.down", "self_attn.o"): value for key, value in edit.items()}
+    recipe = wb.Recipe.load(data | {"extra_config": data["extra_config"] | edit})
+    with warnings.catch_warnings(action="ignore"):
+        if family == "llama":
+            assert recipe.export(repair=True) == recipe.export(model=model, repair=True)
+        else:
+            with pytest.raises(wb.WorkbenchError, match="Pass --model"):
+                recipe.export()
+
+
+def test_a_folder_with_only_a_config_is_checked_as_a_config(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED))
+    assert wb.Recipe.load(tmp_path) == wb.Recipe.load(PUBLISHED)
+    assert wb.check(tmp_path).ok
 
 
 def test_a_scheme_that_we_do_not_write_is_converted_openly(llama, tmp_path):

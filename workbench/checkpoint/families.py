@@ -79,6 +79,7 @@ FAMILIES = {
     **dict.fromkeys(("mixtral", "phimoe", "minimax", "minimax_m2"), Family(numbered_projections=True)),
     **dict.fromkeys(("llava", "llava_next", "llava_onevision", "mistral3", "internvl", "aya_vision"), Family(_LLAVA)),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), Family(_QWEN2_VL)),
+    "smollm3": Family(tied=True),
     # Gemma's activations overflow float16.
     **dict.fromkeys(("gemma", "gemma2", "gemma3_text"), Family(tied=True, half="BF16")),
     **dict.fromkeys(("gemma3", "paligemma"), Family(_LLAVA, tied=True, half="BF16")),

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from workbench.checkpoint.families import family_of
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layout, text_setting
 from workbench.checkpoint.recognise import build_layout
@@ -28,6 +29,7 @@ def shapes_in(config: Mapping[str, Any]) -> dict[str, Any] | None:
     if text["num_hidden_layers"] > _MOST_BLOCKS or config.get("model_type") not in (_NESTING if nested else _DENSE):
         return None
     tied = config.get("tie_word_embeddings", text_setting(config, "tie_word_embeddings"))
+    tied = family_of(decoder).tied if tied is None else tied
     outer = {"model_type": str(config.get("model_type")), "tie_word_embeddings": bool(tied)}
     if not nested:
         return outer | text

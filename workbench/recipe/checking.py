@@ -9,9 +9,9 @@ from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.recognise import build_layout
 from workbench.checkpoint.source import Source
 from workbench.errors import WorkbenchError
-from workbench.files import PathLike, as_path
+from workbench.files import PathLike
 from workbench.recipe.recipe import Recipe
-from workbench.recipe.stated import config_in
+from workbench.recipe.stated import config_in, has_weights, is_checkpoint
 from workbench.rich import Rich
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named, vllm
@@ -39,21 +39,24 @@ class Check(Rich):
         return "\n".join([*map(str, self.findings), verdict + scope])
 
 
-def check(path: Recipe | PathLike, *, model: PathLike | None = None, tensor_parallel: int | None = None) -> Check:
+def check(
+    path: Recipe | PathLike | Mapping[str, Any], *, model: PathLike | None = None, tensor_parallel: int | None = None
+) -> Check:
     """List what will fail in the runtime, with remedies. `path` is a recipe, a config or a checkpoint."""
-    if not isinstance(path, Recipe) and as_path(path).is_dir():
-        return _check_checkpoint(Source(as_path(path)), tensor_parallel)
-    recipe = Recipe.load(path).changed(tensor_parallel=tensor_parallel)
+    if not isinstance(path, Recipe | Mapping) and is_checkpoint(path) and has_weights(source := Source(path)):
+        return _check_checkpoint(source, tensor_parallel)
+    recipe = Recipe.load(path)
     target, layout = target_named(recipe.target), recipe.layout_for(model)
+    on_gpus = recipe.changed(tensor_parallel=tensor_parallel)
     if layout is None:
         return Check(target.name, _by_names(recipe, target), False)
-    return Check(target.name, _by_shapes(recipe, target, layout, recipe.resolved(layout)), True)
+    return Check(target.name, _by_shapes(on_gpus, target, layout, recipe.resolved(layout)), True)
 
 
 def _by_names(recipe: Recipe, target: Target) -> list[Finding]:
     layer_map = recipe.layer_map
     imported = layer_map.matching == target.name
-    if not (imported or recipe.names_every_layer):
+    if not (imported or layer_map.is_explicit):
         raise WorkbenchError("This recipe has patterns, which need the model's names. Pass --model (model=).")
     findings = _config_findings(target, layer_map, None)
     if not target.fuses:
@@ -73,9 +76,9 @@ def _by_shapes(recipe: Recipe, target: Target, layout: Layout, resolution: Resol
     if refusal := target.refusal(layout):
         findings.append(Finding("warning" if imported else "error", "the model", refusal, ""))
     obstacles = {
-        layer.name: target.obstacle(layer, schemes[layer.name], layout, recipe.tensor_parallel)
+        layer.name: target.failure(layer, schemes[layer.name], layout, recipe.tensor_parallel)
         for layer in layout.layers
-        if schemes[layer.name].quantized and not (imported and layer.kind in ("tower", "extra") and not target.fuses)
+        if schemes[layer.name].quantized
     }
     findings += findings_by(
         "error", obstacles, "Choose a scheme that fits, or 16 bits: `workbench export --repair` does."

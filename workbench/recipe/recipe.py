@@ -9,18 +9,17 @@ from typing import Annotated, Any
 import pydantic
 
 from workbench.checkpoint.layout import Layout
-from workbench.checkpoint.recognise import kind_of
 from workbench.checkpoint.shapes import layout_from, shapes_in
 from workbench.checkpoint.source import Source
 from workbench.errors import WorkbenchError, warn
 from workbench.files import PathLike, as_path, require_format, write_text
-from workbench.names import is_plain, ranges
+from workbench.names import ranges
 from workbench.recipe.fitting import Fitted, conversion_cost, fit
 from workbench.recipe.presets import PRESETS
-from workbench.recipe.stated import config_in, read_config
+from workbench.recipe.stated import config_in, has_weights, is_checkpoint, read_config
 from workbench.rich import Rich
-from workbench.schemes.scheme import Scheme, rounding_named
-from workbench.targets import target_named, target_of
+from workbench.schemes.scheme import FULL, Scheme, rounding_named
+from workbench.targets import target_named, target_of, vllm
 from workbench.targets.base import Config, require_tensor_parallel
 from workbench.targets.layer_map import (
     OWN_MATCHING,
@@ -76,7 +75,7 @@ class Recipe(Rich):
 
     @classmethod
     def load(cls, source: "Recipe | PathLike | Mapping[str, Any]") -> "Recipe":
-        """Read our recipe, another tool's config, a checkpoint folder's, or a preset such as "w4a16"."""
+        """Read our recipe, another tool's config, that of a checkpoint here or on the Hub, or a preset's name."""
         if isinstance(source, Recipe):
             return source
         if isinstance(source, Mapping):
@@ -84,9 +83,11 @@ class Recipe(Rich):
         path, preset = as_path(source), str(source).strip().lower().replace("-", "_")
         if preset in PRESETS and not path.is_file():
             return cls(PRESETS[preset], provenance={"preset": preset})
-        if path.is_dir() and not (path / RECIPE_FILE).exists():
-            return cls.stated_by(Source(path))
-        path = path / RECIPE_FILE if path.is_dir() else path
+        if is_checkpoint(source):
+            checkpoint = Source(source)
+            if RECIPE_FILE not in checkpoint.files:
+                return cls.stated_by(checkpoint)
+            path = checkpoint.fetch(RECIPE_FILE)
         if not path.exists():
             raise WorkbenchError(f"{path} is neither a file nor a preset. The presets are {', '.join(PRESETS)}.")
         return cls.from_json(read_config(path), path)
@@ -95,7 +96,7 @@ class Recipe(Rich):
     def stated_by(cls, checkpoint: Source) -> "Recipe":
         """The map that a checkpoint's loader would go by."""
         recipe = cls.from_json(config_in(checkpoint), checkpoint.name)
-        if not any(file.endswith(".safetensors") for file in checkpoint.files):
+        if not has_weights(checkpoint):
             return recipe
         return replace(recipe, layer_map=target_named(recipe.target).completed(recipe.layer_map, checkpoint.tensors))
 
@@ -146,10 +147,9 @@ class Recipe(Rich):
         only where names or shapes must be resolved and the recipe does not hold them.
         """
         recipe = self.changed(target=target)
-        chosen, layer_map = target_named(recipe.target), recipe.layer_map
-        verbatim = layer_map.matching == chosen.name or (recipe.names_every_layer and not layer_map.context.made_for)
-        if verbatim and model is None and not repair:
-            return chosen.export(layer_map)
+        chosen = target_named(recipe.target)
+        if model is None and not repair and recipe._exports_verbatim():
+            return chosen.export(recipe.layer_map)
         fitted = recipe.fitted(recipe._required_layout(model), repair=repair)
         return chosen.export_for(fitted.layout, fitted.assignment)
 
@@ -162,18 +162,15 @@ class Recipe(Rich):
             raise WorkbenchError("This depends on the model's names and shapes. Pass --model (model=).")
         return layout
 
-    @property
-    def names_every_layer(self) -> bool:
-        """Whether the keys are full names, which mean the same under any tool's matching rules."""
-        layer_map = self.layer_map
-
-        def is_full_name(key: str) -> bool:
-            inside = key.startswith(layer_map.prefixes) and not key.rpartition(".")[2].isdecimal()
-            plain = is_plain(key.replace(".experts.*.", ".", not target_named(self.target).fuses))
-            return plain and (inside or kind_of(key, in_block=False) in ("head", "embedding", "tower"))
-
-        searched = layer_map.matching == OWN_MATCHING and "architecture" in self.provenance
-        return searched and all(map(is_full_name, layer_map.entries))
+    def _exports_verbatim(self) -> bool:
+        """Whether the keys can go into the target's config as they are, unfitted."""
+        layer_map, target = self.layer_map, target_named(self.target)
+        if layer_map.matching == target.name:
+            return self.tensor_parallel == 1
+        if not layer_map.is_explicit or layer_map.context.made_for or layer_map.context.shapes:
+            return False
+        split = target.fuses and self.fuse and vllm.split_modules(layer_map.entries)
+        return not split and all(target.holds(scheme) for scheme in set(layer_map.entries.values()) - {FULL})
 
     def changed(
         self,
@@ -189,9 +186,12 @@ class Recipe(Rich):
         target, rounding = target_named(target or self.target).name, rounding_named(rounding or self.rounding)
         same = (target, rounding) == (self.target, self.rounding)
         made_for = self.layer_map.context.made_for or self.target
+        context = {"made_for": "" if made_for == target else made_for}
+        if tensor_parallel not in (None, self.tensor_parallel):
+            context["keys"] = ""  # The schemes have to be fitted again.
         return replace(
             self,
-            layer_map=self.layer_map.with_context(made_for="" if made_for == target else made_for),
+            layer_map=self.layer_map.with_context(**context),
             target=target,
             rounding=rounding,
             provenance=self.provenance if same else without_figures(self.provenance),

@@ -1,13 +1,25 @@
 """Finding the quantization config in a file or a checkpoint."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.source import Source
 from workbench.errors import WorkbenchError
-from workbench.files import MAX_JSON_BYTES, parse_json, read_text
+from workbench.files import MAX_JSON_BYTES, PathLike, as_path, parse_json, read_text
 from workbench.targets import TARGETS
+
+
+def is_checkpoint(place: PathLike) -> bool:
+    """A folder, or a Hub id that cannot be meant as a path."""
+    path = as_path(place)
+    hub_id = isinstance(place, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", place)
+    return path.is_dir() or bool(hub_id and path.suffix not in (".json", ".txt") and not path.parent.exists())
+
+
+def has_weights(checkpoint: Source) -> bool:
+    return any(file.endswith(".safetensors") for file in checkpoint.files)
 
 
 def read_config(path: Path) -> Mapping[str, Any]:

@@ -60,6 +60,8 @@ class Space:
         require_supported(self.target, layout)
         self.sizer = Sizer(layout, self.target)
         self.notes: list[str] = []
+        if not self.target.writes_weights:
+            self.notes.append(f"{self.target.name}'s own tool rounds the weights, so size and KL are close estimates.")
         self.bits = self._usable_bits()
         self._narrowed: dict[tuple[str, str], list[Decision]] = {}
         pins = self._pinned_layers()

@@ -63,8 +63,8 @@ class AutoRound(Target):
     def refusal(self, layout: Layout) -> str | None:
         return None
 
-    def obstacle(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
-        return vllm.obstacle(layer, scheme, tensor_parallel)
+    def failure(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
+        return vllm.failure(layer, scheme, tensor_parallel)
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
         unusual = sorted({scheme.bits for scheme in schemes} - {4, 8, 16})

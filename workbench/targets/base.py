@@ -95,8 +95,17 @@ class Target(ABC):
             )
 
     @abstractmethod
+    def failure(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
+        """Why the runtime cannot run this layer under this scheme."""
+
+    def reservation(self, layer: Layer, scheme: Scheme) -> str | None:
+        """Why we do not write it, though others may."""
+        unreached = scheme.calibrated and layer.kind in ("tower", "extra")
+        return "no calibration text reaches it to give an input scale" if unreached else None
+
     def obstacle(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
         """Why this layer cannot take a scheme that the target holds; None if it can."""
+        return self.reservation(layer, scheme) or self.failure(layer, scheme, layout, tensor_parallel)
 
     def decisions(self, layout: Layout, fuse: bool = True) -> dict[str, list[Layer]]:
         """All layers, in groups that must share a scheme. A block's routed experts do, at least by projection."""
@@ -209,7 +218,7 @@ class Target(ABC):
         section = self.export_for(layout, assignment)
         return {"config.json": plain_config(layout) | {"quantization_config": section}}
 
-    # Rules beyond obstacles and fused modules, which `check` applies to every target
+    # Rules beyond failures and fused modules, which `check` applies to every target
 
     def lookup(self, layer_map: LayerMap) -> Callable[[str], Scheme | None]:
         """The entry that an imported map has for a name, so that fused modules can be checked without a model."""

@@ -51,14 +51,16 @@ def scale_findings(
     source: Source, layout: Layout, stated: Mapping[str, Scheme], weight_leaf: str, input_leaf: str
 ) -> list[Finding]:
     """Input scales that are missing, and global scales that differ within a fused module."""
+    on_hub = source.unfetched  # A check downloads no weights.
     tensors = {full_name(source.config, name): tensor for name, tensor in source.tensors.items()}
 
     def scalar(layer: Layer) -> float | None:
         tensor = tensors.get(f"{layer.name}.{weight_leaf}")
-        if tensor is None or tensor.dtype != "F32" or tensor.nbytes != 4:
+        if tensor is None or tensor.dtype != "F32" or tensor.nbytes != 4 or tensor.file in on_hub:
             return None
-        with (source.folder / tensor.file).open("rb") as stream:
-            stream.seek(tensor.start)
+        path, located = source.locate(tensor.name)
+        with path.open("rb") as stream:
+            stream.seek(located.start)
             return struct.unpack("<f", stream.read(4))[0]
 
     missing, unequal = {}, {}

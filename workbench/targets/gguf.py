@@ -93,11 +93,14 @@ class Gguf(Target):
             return f"The GGUF names of {brief(unknown)} are not known. Use another target."
         return super().refusal(layout)
 
-    def obstacle(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
+    def reservation(self, layer: Layer, scheme: Scheme) -> str | None:
         if not self.searches(layer):
             return "llama-quantize takes only the text decoder's Linears and embeddings"
         if layer.role == "kv_b":
             return "the converter splits and transposes kv_b_proj"
+        return None
+
+    def failure(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
         block = TYPES.get(scheme.data_type)
         if block and layer.columns % block.weights:
             return f"width {layer.columns} is no multiple of the {block.weights} weights in a {scheme.data_type} block"

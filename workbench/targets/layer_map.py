@@ -12,6 +12,7 @@ from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.recognise import is_tower
 from workbench.checkpoint.shapes import shapes_of
 from workbench.errors import WorkbenchError
+from workbench.files import digest
 from workbench.names import Matcher, brief, is_plain, no_match_error, path_matcher
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 
@@ -27,6 +28,7 @@ class Context(pydantic.BaseModel, frozen=True, extra="forbid"):
     model_type: str = ""
     shapes: dict[str, Any] = {}  # The part of config.json that gives every layer's shape.
     kept: list[str] = []  # Modules outside the blocks that stay at 16 bits. Towers are globs.
+    keys: str = ""  # A digest of the keys, while they name every layer in full.
     made_for: str = ""  # The target whose schemes these are, if the recipe now names another.
     kv_cache: str | dict[str, Any] = ""  # As an imported config states them, as are the next two.
     packing: str = ""
@@ -59,8 +61,15 @@ class LayerMap:
         if "vision_config" in layout.config and not any(map(is_tower, kept)):  # A layout from a config has no towers.
             kept |= dict.fromkeys(f"*{word}*" for word in TOWER_WORDS)
         default = weights.most_common(1)[0][0] if weights else Scheme(8, 64)
-        context = Context(model_type=layout.model_type, shapes=shapes_of(layout) or {}, kept=list(kept))
+        context = Context(
+            model_type=layout.model_type, shapes=shapes_of(layout) or {}, kept=list(kept), keys=digest(sorted(entries))
+        )
         return cls(default, entries, (layout.prefix,), context=context)
+
+    @property
+    def is_explicit(self) -> bool:
+        """Whether the keys are still those that `explicit` made, which mean the same under any tool's rules."""
+        return self.matching == OWN_MATCHING and self.context.keys == digest(sorted(self.entries))
 
     def with_context(self, **facts: Any) -> "LayerMap":
         return replace(self, context=self.context.model_copy(update=facts))

@@ -25,17 +25,15 @@ def refusal(target: str, layout: Layout) -> str | None:
     return None
 
 
-def obstacle(layer: Layer, scheme: Scheme, tensor_parallel: int) -> str | None:
+def failure(layer: Layer, scheme: Scheme, tensor_parallel: int) -> str | None:
     multiple = 32 if scheme.data_type == "int" else 16
     if layer.kind in ("embedding", "router"):
         return f"the loaders keep every {layer.kind} at 16 bits"
-    if scheme.calibrated and layer.kind in ("tower", "extra"):
-        return "no calibration text reaches it to give an input scale"
     if layer.rows % multiple or layer.columns % multiple:
         return f"the shape {layer.rows} x {layer.columns} is not in multiples of {multiple}"
     if layer.columns % scheme.group(layer.columns):
         return f"width {layer.columns} is no multiple of the group size {scheme.group_size}"
-    return parallel_obstacle(layer, scheme, tensor_parallel)
+    return parallel_failure(layer, scheme, tensor_parallel)
 
 
 def stored_group(columns: int, scales: TensorInfo | None, module: str) -> int:
@@ -46,7 +44,7 @@ def stored_group(columns: int, scales: TensorInfo | None, module: str) -> int:
     return -1 if groups == 1 else -(-columns // groups)
 
 
-def parallel_obstacle(layer: Layer, scheme: Scheme, tensor_parallel: int) -> str | None:
+def parallel_failure(layer: Layer, scheme: Scheme, tensor_parallel: int) -> str | None:
     """Why the layer cannot be cut across GPUs under this scheme."""
     if tensor_parallel == 1 or not layer.in_stack or layer.role in ("q_a", "kv_a"):  # Those are replicated.
         return None

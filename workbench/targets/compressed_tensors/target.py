@@ -46,8 +46,8 @@ class CompressedTensors(Target):
     def refusal(self, layout: Layout) -> str | None:
         return super().refusal(layout) or vllm.refusal(self.name, layout)
 
-    def obstacle(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
-        return vllm.obstacle(layer, scheme, tensor_parallel)
+    def failure(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
+        return vllm.failure(layer, scheme, tensor_parallel)
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
         if layout is None or not any(layer.kind == "expert" for layer in layout.layers):

@@ -49,16 +49,19 @@ class Mlx(Target):
             f"error. The known types are {', '.join(sorted(names.RENAMES))}. Use another target."
         )
 
-    def obstacle(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
+    def reservation(self, layer: Layer, scheme: Scheme) -> str | None:
         if layer.kind in ("tower", "extra"):
             return "mlx-lm builds only the text decoder"
         if layer.role == "kv_b":
             return "mlx-lm splits kv_b_proj when loading, and would round it a second time"
+        return None
+
+    def failure(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
         if layer.kind == "router" and layout.model_type in ("deepseek_v3", "kimi_k2"):
             return "mlx-lm cannot quantize this router"
         if layer.columns % scheme.group(layer.columns):
             return f"width {layer.columns} is no multiple of the group size {scheme.group_size}"
-        return vllm.parallel_obstacle(layer, scheme, tensor_parallel)
+        return vllm.parallel_failure(layer, scheme, tensor_parallel)
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
         needs_optiq = layout is not None and layout.model_type == "mage_vl"

@@ -44,10 +44,10 @@ class ModelOpt(Target):
     def refusal(self, layout: Layout) -> str | None:
         return super().refusal(layout) or vllm.refusal(self.name, layout)
 
-    def obstacle(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
+    def failure(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
         if scheme == FP8 and layer.kind == "expert":
             return "vLLM runs FP8 experts only with calibrated input scales (--act-bits 4)"
-        return vllm.obstacle(layer, scheme, tensor_parallel)
+        return vllm.failure(layer, scheme, tensor_parallel)
 
     # Tensors
 

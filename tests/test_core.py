@@ -114,11 +114,12 @@ def test_a_checkpoint_that_reads_back_wrongly_does_not_replace_the_last(llama, t
     out = wb.quantize(llama, W4, tmp_path / "out").path
     before, write = (out / "model.safetensors").read_bytes(), quantization.write_weights
 
-    def faulty(plan, fitted, rounder, folder):
-        write(plan, fitted, rounder, folder)
-        with (folder / "model.safetensors").open("r+b") as stream:
-            stream.seek(len(plan.headers["model.safetensors"]))
-            stream.write(bytes(100_000))
+    def faulty(jobs, fitted, rounder, draft):
+        packed = [job for job in jobs if len(job.pieces) > 1]
+        resumed = write(jobs, fitted, rounder, draft)
+        for job in packed:
+            draft.write(job, job.pieces[0], bytes(job.pieces[0].nbytes))
+        return resumed
 
     monkeypatch.setattr(quantization, "write_weights", faulty)
     with pytest.raises(wb.WorkbenchError, match="Read back"):

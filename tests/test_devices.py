@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 import workbench as wb
 from tests import tiny
@@ -36,9 +35,9 @@ def test_no_tensor_is_made_on_the_default_device(models, tmp_path, monkeypatch, 
 
 
 def test_inner_loops_never_read_a_value_back():
-    """Fake tensors have a device and no values, so mixing devices or waiting for a result raises."""
+    """Meta tensors have a device and no values, so mixing devices or waiting for a result raises."""
     grid, device = SymmetricGrid(Scheme(3, 32)), "meta"
-    with FakeTensorMode():
+    with torch.no_grad():
         weight, column = torch.empty(32, 64, device=device), torch.empty(64, device=device)
         square = torch.empty(64, 64, device=device)
         (fitted,) = gptq([weight], [grid], [Factor(square, column.long(), square, column)])

@@ -1,6 +1,7 @@
 """The command line: arguments to calls, nothing more."""
 
 import json
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -222,6 +223,8 @@ def card(
 
 
 def main() -> None:
+    # Large tensors come and go all the time, and faulting them in by 4 kB pages takes a seventh of a CPU run.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     usual = warnings.formatwarning
 
     def as_note(message: Warning | str, category: type[Warning], *place: Any) -> str:

@@ -48,9 +48,10 @@ class Bank:
         path, rows = self._path(layer, grid.scheme), rows or range(layer.rows)
         if not path.exists():
             return None
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "np") as file:
             names = file.keys()
-            tensors = {name: file.get_slice(name)[rows.start : rows.stop].to(device, copy=True) for name in names}
+            arrays = {name: file.get_slice(name)[rows.start : rows.stop] for name in names}
+        tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
         return Quantized(grid, unpack(tensors.pop("codes"), grid.scheme.bits), Scales(**tensors))
 
     def make_room(self, needed: int) -> None:

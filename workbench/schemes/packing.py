@@ -10,6 +10,9 @@ def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """uint8 [..., K] to uint8 [..., K * bits / 8]; K is a multiple of 8."""
     if bits == 8:
         return codes.contiguous()
+    if bits == 4:  # The usual width has a far shorter way.
+        pairs = codes.contiguous().view(torch.int16)
+        return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8)
     words = codes.contiguous().view(torch.int64)
     for lane, mask in _STEPS:
         words = (words & mask) | (((words >> lane) & mask) << (lane // 8 * bits))
@@ -21,6 +24,9 @@ def unpack(packed: torch.Tensor, bits: int) -> torch.Tensor:
     stream = packed.contiguous().view(torch.uint8)
     if bits == 8:
         return stream
+    if bits == 4:
+        pairs = stream.short()
+        return (pairs << 4).bitwise_or_(pairs).bitwise_and_(0x0F0F).view(torch.uint8)
     padded = torch.nn.functional.pad(stream.unflatten(-1, (-1, bits)), (0, 8 - bits))
     words = padded.flatten(-2).view(torch.int64)
     for lane, _ in reversed(_STEPS):

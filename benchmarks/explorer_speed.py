@@ -72,9 +72,11 @@ def main() -> None:
             cells = output.locator("button.wb-cell")
             cells.first.wait_for()
             output.locator(".noUi-handle").focus()
-            slider = [timed("keydown", page.keyboard.press, "PageUp") for _ in range(moves)]
-            pins = [timed("click", cells.nth(13 * i % cells.count()).click) for i in range(moves // 4)]
-            for action, times in (("move the slider", slider), ("pin a layer", pins)):
+            plain = [timed("keydown", page.keyboard.press, "PageUp") for _ in range(moves)]
+            pins = [timed("click", cells.nth(40 * i).click) for i in range(10)]
+            output.locator(".noUi-handle").focus()
+            pinned = [timed("keydown", page.keyboard.press, "PageDown") for _ in range(moves)]
+            for action, times in (("move", plain), ("pin", pins), ("move, with 10 pins", pinned)):
                 figures = (f"{value:.0f}" for value in np.quantile(times, [0.5, 0.95, 1]))
                 rows.append((",".join(map(str, bits)), action, len(times), *figures))
     print(table(("widths", "action", "times", "median, ms", "95th percentile", "slowest"), rows))

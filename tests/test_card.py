@@ -134,6 +134,15 @@ def test_each_target_says_how_to_load_it(report, target):
         compile(code, "the card", "exec")
 
 
+def test_a_data_free_recipe_claims_no_calibration(llama, tmp_path, no_pictures):
+    found = wb.search(wb.analyze(llama, data_free=True), "6bpw")
+    checkpoint = wb.quantize(llama, found.recipe, tmp_path / "checkpoint")
+    text = wb.model_card(wb.evaluate(llama, checkpoint, tiny.TEXT, samples=2, seq_len=32)).text
+    assert "estimated without data" in text
+    assert "**Calibration:** none" in text
+    assert "--text" not in text
+
+
 def test_a_stale_report_or_a_bad_id_is_refused(finished, report):
     with pytest.raises(wb.WorkbenchError, match="no Hub id"):
         wb.model_card(report, repo_id="me/x; rm")

@@ -160,6 +160,29 @@ def test_every_target_can_be_picked_and_exported(explorer, view, tmp_path, targe
     assert explorer.recipe.target == "autoround"
 
 
+def test_a_visit_to_another_target_keeps_what_still_applies(sens):
+    explorer = wb.explore(sens, "8bpw", target="modelopt", act_bits=4, rounding="weighted", pins={DOWN: 4})
+    assert explorer.recipe.wishes(sens.layout)[DOWN].act_bits == 4
+    with pytest.warns(wb.WorkbenchWarning, match="its own tool"):
+        explorer.set_menu(target="gguf")
+    assert (explorer.recipe.rounding, explorer._view.quantize.disabled) == ("rtn", True)
+    explorer.set_menu(target="autoround")
+    assert (explorer.recipe.rounding, explorer.pins) == ("weighted", {DOWN: 4})
+
+
+def test_a_data_free_analysis_is_called_an_estimate(llama):
+    explorer = wb.explore(wb.analyze(llama, data_free=True), BUDGET)
+    explorer.pin(DOWN, 8)
+    shown = [explorer.sensitivity, explorer.recipe, explorer.price, explorer.why(DOWN)]
+    texts = [result._repr_html_().partition("Provenance")[0] for result in shown]
+    for text in (*texts, explorer._view.header.value, json.dumps(explorer._view.board.catalogue, allow_nan=False)):
+        assert "estimated KL" in text
+        assert "predicted KL" not in text
+    for action in (explorer.measure, explorer.refine):
+        with pytest.raises(wb.WorkbenchError, match="no text to measure on"):
+            action()
+
+
 # The controls
 
 
@@ -196,6 +219,17 @@ def test_a_click_pins_and_a_second_releases(explorer, view):
     click(view, Q, "explain")
     assert widths(explorer) == before
     assert view.board.scene["why"]["layer"] == Q
+
+
+def test_a_pin_off_the_menu_reaches_the_board(explorer, view):
+    explorer.pin(DOWN, 3)
+    explorer.set_budget("7bpw")
+    explorer.pin("lm_head", 8)
+    cells = {cell["layer"]: cell["decision"] for cell in view.board.catalogue["cells"]}
+    schemes = [view.board.catalogue["schemes"][scheme] for scheme in view.board.scene["chosen"]]
+    assert [schemes[cells[name]]["bits"] for name in (DOWN, "lm_head")] == [3, 8]
+    explorer.unpin()
+    assert "lm_head" not in [cell["layer"] for cell in view.board.catalogue["cells"]]
 
 
 def test_a_cells_hover_has_the_analysis_own_figures(view, sens):

@@ -31,7 +31,11 @@ def report(llama, found, tmp_path_factory):
 @pytest.fixture(scope="module")
 def arguments(found, report):
     of_reports = dict.fromkeys(("kl_by_domain", "predicted_vs_measured"), (report,))
-    return dict.fromkeys(wb.plots.__all__, (found,)) | of_reports | {"recipe_difference": ("w4a16", found)}
+    return (
+        dict.fromkeys(wb.plots.__all__, (found,))
+        | of_reports
+        | {"recipe_difference": (wb.search(found.sensitivity, "7bpw", trials=0), found)}
+    )
 
 
 def axes():

@@ -125,8 +125,8 @@ function createMap(model, tooltip) {
   }
 
   function paint() {
-    const { cells, schemes, pinned } = model.get("catalogue");
-    const { chosen, moved, colour, why } = model.get("scene");
+    const { cells, schemes } = model.get("catalogue");
+    const { chosen, pinned, moved, colour, why } = model.get("scene");
     cells.forEach((cell, i) => {
       const [button, scheme] = [buttons[i], schemes[chosen[cell.decision]]];
       [button.style.backgroundColor, button.style.color] = colour === "bits" ? scheme.colours : cell.heat;

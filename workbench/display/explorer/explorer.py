@@ -169,7 +169,8 @@ class Explorer:
             if target is not None and not target_named(target).rounds_inputs:
                 act_bits = act_bits or 16
             given = _given({"bits": bits, "target": target, "group_sizes": group_sizes, "act_bits": act_bits})
-            self._solve(replace(self._rules, **given), rounding or self._plan.problem.rounding)
+            rules, rounding = replace(self._rules, **given), rounding or self._plan.problem.rounding
+            self._solve(Problem.of(self.sensitivity, rules, rounding, self._worker.access, self._tell), "That menu")
 
     def pin(self, layers: str, bits: int) -> None:
         """Fix the width of a layer, a fused module or a pattern, and of their fused partners. The rest re-solves."""
@@ -302,11 +303,11 @@ class Explorer:
         return list(named | dict.fromkeys(partners))
 
     def _repin(self, pins: Mapping[str, int], added: str | None) -> None:
-        rules = replace(self._rules, pins=as_patterns(pins, self.sensitivity.layout))
-        self._solve(rules, self._plan.problem.rounding, f"Pinning {added}" if added else "Releasing that pin")
+        patterns = as_patterns(pins, self.sensitivity.layout)
+        problem = self._plan.problem.repinned(patterns, self._worker.access, self._tell)
+        self._solve(problem, f"Pinning {added}" if added else "Releasing that pin")
 
-    def _solve(self, rules: Rules, rounding: str | None, change: str = "That menu") -> None:
-        problem = Problem.of(self.sensitivity, rules, rounding, self._worker.access, self._tell)
+    def _solve(self, problem: Problem, change: str) -> None:
         if (needed := problem.space.smallest.bytes) > self.budget:
             raise WorkbenchError(
                 f"{change} needs a budget of {size_text(needed)} ({needed:,} bytes), which is "

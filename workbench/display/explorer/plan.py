@@ -32,20 +32,26 @@ class Problem:
     allocator: Allocator
     free: Allocator  # The same without the pins.
     rounding: str | None  # As asked for, so that it survives a visit to a target whose own tool rounds.
+    uniform: list[Point]
 
     @classmethod
     def of(
         cls, sensitivity: Sensitivity, rules: Rules, rounding: str | None, access: Access, tell: Tell | None = None
     ) -> "Problem":
-        space = Space(sensitivity.layout, rules)
+        space = Space(sensitivity.layout, replace(rules, pins={}))
         used = rounding_for(space, rounding, sensitivity)
         if not space.decisions:
             raise WorkbenchError(f"{space.target.name} can quantize no layer of this model. Choose another target.")
-        free_space = Space(sensitivity.layout, replace(rules, pins={})) if rules.pins else space
-        for each in dict.fromkeys((free_space, space)):
-            sensitivity = _priced(sensitivity, each, access, tell)
-        allocator = Allocator(space, sensitivity, used)
-        return cls(allocator, Allocator(free_space, sensitivity, used) if rules.pins else allocator, rounding)
+        free = Allocator(space, _priced(sensitivity, space, access, tell), used)
+        return cls(free, free, rounding, uniform_points(free)).repinned(rules.pins, access, tell)
+
+    def repinned(self, pins: Mapping[str, int], access: Access, tell: Tell | None) -> "Problem":
+        free = self.free
+        if not pins:
+            return replace(self, allocator=free)
+        space = Space(free.space.layout, replace(free.space.rules, pins=pins))
+        sensitivity = _priced(self.allocator.sensitivity, space, access, tell)
+        return replace(self, allocator=Allocator(space, sensitivity, free.rounding))
 
     @property
     def space(self) -> Space:
@@ -71,8 +77,11 @@ class Problem:
         return best_curve(self.allocator)
 
     @cached_property
-    def uniform(self) -> list[Point]:
-        return uniform_points(self.free)
+    def off_menu(self) -> dict[str, list[Scheme]]:
+        """What only a pin offers, by decision."""
+        menus = {decision.name: decision.schemes for decision in self.free.space.decisions}
+        pinned = (decision for decision in self.space.decisions if decision.pinned)
+        return {d.name: d.schemes for d in pinned if not set(d.schemes) <= set(menus.get(d.name, ()))}
 
     @cached_property
     def reach(self) -> tuple[int, int]:

@@ -18,7 +18,7 @@ _MOVES_SHOWN = 60
 
 
 def catalogue(problem: Problem) -> dict[str, Any]:
-    """The part that a move of the slider leaves alone."""
+    """The part that the slider, and a pin at a width of the menu, leave alone."""
     allocator, space, grid = problem.allocator, problem.space, problem.grid
     sensitivity, shares = allocator.sensitivity, allocator.sensitivity.statistics.fold_shares
     offers = [
@@ -51,7 +51,6 @@ def catalogue(problem: Problem) -> dict[str, Any]:
         "blocks": grid.blocks,
         "cells": cells,
         "schemes": [_scheme(scheme) for scheme in schemes],
-        "pinned": [decision.pinned for decision in space.decisions],
         "heat": {"colours": palette.HEAT, "low": nats(low), "high": nats(high), "label": scale_label},
         "unit": {"name": unit, "bytes": factor},
         "uniform": [point._asdict() for point in problem.uniform],
@@ -70,6 +69,7 @@ def scene(plan: Plan, schemes: list[dict[str, Any]], selected: str | None, measu
     pins = {"summary": price.summary, "header": header, "rows": shown, "more": len(rows) - len(shown)}
     return {
         "chosen": [labels[plan.scheme(i)] for i in range(len(plan.choice))],
+        "pinned": [decision.pinned for decision in problem.space.decisions],
         "moved": [moved.get(decision.name, 0) for decision in problem.space.decisions],
         "current": current._asdict(),
         "curve": [(p.bytes, p.kl) for p in visible(problem.curve, [current, *problem.uniform])],

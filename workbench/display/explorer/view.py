@@ -45,7 +45,7 @@ class Board(anywidget.AnyWidget):
 class View:
     def __init__(self, explorer: "Explorer") -> None:
         self._explorer, self._still = explorer, Still(explorer)
-        self._shown: Problem | None = None
+        self._shown: object = None  # What the catalogue was made from.
         self._measured: dict[tuple[str, str, int], Point] = {}
         self._written: set[Path] = set()
         self._dragged: tuple[float, Plan | None] = (0.0, None)
@@ -225,7 +225,7 @@ class View:
             plan, self._refreshing = explorer._plan, True
             try:
                 with self.board.hold_sync():
-                    if plan.problem is not self._shown:
+                    if (plan.problem.free, plan.problem.off_menu) != self._shown:
                         self._show_problem(plan.problem)
                     self._show_plan(plan)
                 self._show_controls(plan)
@@ -234,7 +234,7 @@ class View:
         self._still.refresh_soon()
 
     def _show_problem(self, problem: Problem) -> None:
-        self._shown, space = problem, problem.space
+        self._shown, space = (problem.free, problem.off_menu), problem.space
         self.board.catalogue = scene.catalogue(problem)
         unit, factor = size_unit(problem.reach[1])
         low, high = (size / factor for size in problem.reach)

@@ -13,6 +13,7 @@ MODELS = {
     "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "gpt2": "openai-community/gpt2",
 }
+EFFORT = {name: {"samples": 16, "trials": 1} for name in MODELS} | {"granite": {"samples": 8, "trials": 0}}
 
 
 def describe_picture(checkpoint: Path) -> str:
@@ -36,11 +37,14 @@ def main() -> None:
     args = options.parse_args()
     model, out = MODELS[args.name], args.out / args.name
     if not (out / "report.json").exists():
-        wb.run(model, "5.3bpw", out=out, text=args.data / "wiki.valid.raw", samples=16, group_sizes=(64,), trials=1)
+        wb.run(model, "5.3bpw", out=out, text=args.data / "wiki.valid.raw", group_sizes=(64,), **EFFORT[args.name])
     report = wb.Report.load(out / "report.json")
     print(f"{report!r}\n{report.results[0].bytes:,} of {report.recipe.provenance['budget_bytes']:,} bytes", flush=True)
     loader = Path(__file__).parents[1] / "tests" / "real_loader.py"
-    print("In transformers:", json.loads(measure(sys.executable, loader, model, report.checkpoint).output.splitlines()[-1]))
+    print(
+        "In transformers:",
+        json.loads(measure(sys.executable, loader, model, report.checkpoint).output.splitlines()[-1]),
+    )
     if args.name == "smolvlm":
         print("A red disc on white:", describe_picture(report.checkpoint))
 

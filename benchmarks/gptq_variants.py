@@ -15,6 +15,7 @@ from shared import parser
 import workbench as wb
 from workbench.console import table
 from workbench.rounding.hessians import Hessians
+from workbench.rounding.rounder import is_two_sided
 from workbench.running.divergence import Reference
 from workbench.running.runner import Runner
 from workbench.running.sampling import own_text
@@ -23,6 +24,7 @@ from workbench.running.weights import RoundedWeights
 from workbench.schemes import gptq
 from workbench.schemes.grids import SymmetricGrid
 from workbench.schemes.scheme import Scheme
+from workbench.sensitivity.gradients import BlockGradients
 
 GRID = SymmetricGrid(Scheme(4, 64))
 
@@ -32,37 +34,47 @@ class Variant(NamedTuple):
     damping: float = 0.1
     refit: bool = True
     fed_forward: bool = False
+    two_sided: bool = False
 
 
-BASE = Variant()
-VARIANTS = [
-    BASE,
-    *(Variant(damping=damping) for damping in (0.01, 0.3)),
-    Variant(refit=False),
-    Variant(fed_forward=True),
-    *(Variant(temper=temper) for temper in (0.0, 1.0)),
-]
+VARIANTS = {
+    "one-sided": Variant(),
+    "two-sided": Variant(two_sided=True),
+    "damping-0.01": Variant(damping=0.01),
+    "damping-0.3": Variant(damping=0.3),
+    "no-refit": Variant(refit=False),
+    "fed-forward": Variant(fed_forward=True),
+    "unweighted": Variant(temper=0.0),
+    "untempered": Variant(temper=1.0),
+}
 
 
-def matrices(runner: Runner, sens: wb.Sensitivity, temper: float) -> dict:
-    text = Hessians(runner, sens.text["calibration"].tokens, sens.statistics.token_weights, temper)
+def matrices(runner: Runner, sens: wb.Sensitivity, variant: Variant) -> dict:
+    gradients = BlockGradients(sens.provenance["analysis"], "calibration")
+    text = Hessians(runner, sens.text["calibration"].tokens, sens.statistics.token_weights, gradients, variant.temper)
     found = {}
     for block in range(len(runner.blocks)):
         layers = [layer for layer in sens.layers if layer.block == block]
-        text.advance(block, layers)
-        found |= {layer: text.of(layer) for layer in layers}
+        two_sided = [layer for layer in layers if variant.two_sided and is_two_sided(layer, GRID.scheme, text.tokens)]
+        text.advance(block, layers, two_sided)
+        outputs = {layer: gptq.factorise_rows(text.of_outputs(layer), text.tokens) for layer in two_sided}
+        found |= {layer: (text.of(layer), outputs.get(layer)) for layer in layers}
     return found
 
 
 def rounded(runner: Runner, hessians: dict, variant: Variant) -> RoundedWeights:
     refit = gptq.refit_scales if variant.refit else lambda weight, levels, scales, *_: scales
     results, alike = {}, {}
-    for layer in hessians:
-        alike.setdefault((layer.rows, layer.columns, layer.block // 3), []).append(layer)
+    for layer, (_, rows) in hessians.items():
+        alike.setdefault((layer.rows, layer.columns, layer.block // 3, variant.two_sided and bool(rows)), []).append(
+            layer
+        )
     with mock.patch.object(gptq, "refit_scales", refit):
-        for layers in alike.values():
-            factors = [gptq.factorise(hessians[layer], variant.damping) for layer in layers]
-            solved = gptq.gptq([runner.reader.weight(layer) for layer in layers], [GRID] * len(layers), factors)
+        for (*_, two_sided), layers in alike.items():
+            factors = [gptq.factorise(hessians[layer][0], variant.damping) for layer in layers]
+            problem = [runner.reader.weight(layer) for layer in layers], [GRID] * len(layers), factors
+            rows = [hessians[layer][1] for layer in layers]
+            solved = gptq.two_sided_gptq(*problem, rows) if two_sided else gptq.gptq(*problem)
             results |= dict(zip(layers, solved, strict=True))
     assignment = {layer.name: GRID.scheme for layer in results}
     return RoundedWeights(runner.reader, assignment, lambda layer, _: results[layer].values())
@@ -72,6 +84,7 @@ def rounded(runner: Runner, hessians: dict, variant: Variant) -> RoundedWeights:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--samples", type=int, default=16)
+    options.add_argument("variants", nargs="*", help=f"to set beside one-sided; default: {' '.join(VARIANTS)}")
     args = options.parse_args()
     sens = wb.analyze(args.model, args.data / "wiki.valid.raw", args.samples, group_sizes=(64,))
     runner = Runner(sens.source(), "cpu")
@@ -82,19 +95,22 @@ def main() -> None:
     reference = Reference(runner, np.concatenate([wiki, own.tokens]))
 
     rows, hessians, collected, base = [], {}, None, None
-    for variant in VARIANTS:
+    for name, variant in VARIANTS.items():
+        if base and args.variants and name not in args.variants:
+            continue
         began = time.perf_counter()
         if collected != (variant.temper, variant.fed_forward):
             # Fed forward: each layer sees the inputs that the rounded layers before it produce.
             runner.use(base if variant.fed_forward else runner.original)
-            hessians, collected = matrices(runner, sens, variant.temper), (variant.temper, variant.fed_forward)
+            hessians = matrices(runner, sens, variant._replace(two_sided=base is None))
+            collected = variant.temper, variant.fed_forward
         weights = rounded(runner, hessians, variant)
         base = base or weights
         kl = reference.compare(weights).kl.mean(1)
         by_domain = [kl[domains == domain].mean() for domain in dict.fromkeys(domains)]
-        rows.append((*variant, *(f"{value:.4f}" for value in (*by_domain, np.mean(by_domain)))))
+        rows.append((name, *(f"{value:.4f}" for value in (*by_domain, np.mean(by_domain)))))
         print(*rows[-1], f"{time.perf_counter() - began:.0f} s", flush=True)
-    print(table((*Variant._fields, *dict.fromkeys(domains), "mean"), rows))
+    print(table(("variant", *dict.fromkeys(domains), "mean"), rows))
 
 
 if __name__ == "__main__":

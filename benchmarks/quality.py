@@ -22,6 +22,7 @@ from workbench.evaluation.report import Interval
 from workbench.running.divergence import Reference
 from workbench.running.runner import Runner
 from workbench.running.skeleton import load_tokenizer
+from workbench.searching.search import DEFAULT_TRIALS
 from workbench.targets.sizes import Sizer
 from workbench.text.documents import read_domains
 from workbench.text.windows import cut_windows
@@ -49,13 +50,11 @@ class Entrants:
     def all(self) -> dict[str, Callable[[Path], list[Measured]]]:
         return {
             "ours-defaults": self.defaults,
-            "ours": partial(self.ours, BUDGET, "4,8,16"),
-            "ours-trial-0": partial(self.ours, BUDGET, "4,8,16", trials=1, reusing="ours"),
+            "ours": self.timed,
             "ours-wide": partial(self.ours, BUDGET, WIDE),
-            "ours-wide-trial-0": partial(self.ours, BUDGET, WIDE, trials=1, reusing="ours-wide"),
-            "ours-wide-4.31": partial(self.ours, f"{UNIFORM_4_BPW}bpw", WIDE, reusing="ours-wide"),
-            "ours-wide-3.5": partial(self.ours, "3.5bpw", WIDEST, reusing="ours-wide"),
-            "ours-wide-3.5-trial-0": partial(self.ours, "3.5bpw", WIDEST, trials=1, reusing="ours-wide"),
+            "ours-wide-4.31": partial(self.ours, f"{UNIFORM_4_BPW}bpw", WIDE, trials=1),
+            "ours-wide-3.5": partial(self.ours, "3.5bpw", WIDEST),
+            **{f"{name}-trial-0": partial(self.trial_0, name) for name in ("ours", "ours-wide", "ours-wide-3.5")},
             "uniform-4-gptq": partial(self.uniform, 4, "gptq"),
             **{f"uniform-{bits}-rtn": partial(self.uniform, bits, "rtn") for bits in (4, 5, 8)},
             "autoscheme": partial(self.peer, "4,8", "optimised"),
@@ -66,29 +65,41 @@ class Entrants:
     def _workbench(self, cache: Path, *arguments: object) -> Measured:
         return measure(sys.executable, "-m", "workbench", *arguments, env={"WORKBENCH_CACHE": str(cache / "cache")})
 
-    def _analysis(self) -> tuple[Path, Measured]:
-        """Run once, and counted in the time of each entrant that uses it."""
-        folder = self.out / "analysis"
-        if not (folder / "cost.json").exists():
-            options = ("--text", self.text, "--samples", 64, "--group-sizes", 64, "--out", folder / "sensitivity.npz")
-            cost = self._workbench(folder, "analyze", self.model, "--no-cache", *options)
-            (folder / "cost.json").write_text(json.dumps(cost))
-        return folder / "sensitivity.npz", Measured(*json.loads((folder / "cost.json").read_text()))
+    def _analyze(self, folder: Path) -> Measured:
+        options = ("--text", self.text, "--samples", 64, "--group-sizes", 64, "--out", folder / "sensitivity.npz")
+        return self._workbench(folder, "analyze", self.model, *options)
+
+    @cached_property
+    def _shared(self) -> Path:
+        """An analysis and a cache for the entrants that are not timed."""
+        if not (self.out / "shared" / "sensitivity.npz").exists():
+            self._analyze(self.out / "shared")
+        return self.out / "shared"
+
+    def _search_and_write(self, home: Path, folder: Path, *options: object) -> list[Measured]:
+        file, recipe = home / "sensitivity.npz", folder / "recipe.json"
+        options += ("--group-sizes", 64, "--storage", folder / "study.db", "--out", recipe)
+        writing = ("--recipe", recipe, "--sensitivity", file, "--out", folder / "checkpoint")
+        return [
+            self._workbench(home, "search", file, *options),
+            self._workbench(home, "quantize", self.model, *writing),
+        ]
 
     def defaults(self, folder: Path) -> list[Measured]:
         """The demo. Its time includes the evaluation."""
         return [self._workbench(folder, "run", self.model, "--budget", BUDGET, "--out", folder)]
 
-    def ours(
-        self, budget: object, bits: str, folder: Path, trials: int | None = None, reusing: str | None = None
-    ) -> list[Measured]:
-        (file, analysis), cache = self._analysis(), self.out / reusing if reusing else folder
-        options = ["--budget", budget, "--bits", bits, "--group-sizes", 64, "--storage", folder / "study.db"]
-        options += ["--trials", trials] if trials else []
-        search = self._workbench(cache, "search", file, *options, "--out", folder / "recipe.json")
-        options = ["--recipe", folder / "recipe.json", "--sensitivity", file, "--out", folder / "checkpoint"]
-        costs = [analysis, search, self._workbench(cache, "quantize", self.model, *options)]
-        return [] if reusing else costs
+    def timed(self, folder: Path) -> list[Measured]:
+        return [self._analyze(folder), *self._search_and_write(folder, folder, "--budget", BUDGET)]
+
+    def ours(self, budget: object, bits: str, folder: Path, trials: int = DEFAULT_TRIALS) -> list[Measured]:
+        self._search_and_write(self._shared, folder, "--budget", budget, "--bits", bits, "--trials", trials)
+        return []
+
+    def trial_0(self, entrant: str, folder: Path) -> list[Measured]:
+        """The plain knapsack at the size and with the menu of a finished entrant."""
+        facts = json.loads((self.out / entrant / "recipe.json").read_text())["provenance"]
+        return self.ours(facts["budget"], ",".join(map(str, facts["bits"])), folder, trials=1)
 
     def uniform(self, bits: int, rounding: str, folder: Path) -> list[Measured]:
         config = folder / "config.json"
@@ -96,7 +107,9 @@ class Entrants:
         options = ["--recipe", config, "--rounding", rounding, "--out", folder / "checkpoint"]
         if rounding == "rtn":
             return [self._workbench(folder, "quantize", self.model, *options)]
-        self._workbench(self.out / "ours", "quantize", self.model, *options, "--sensitivity", self._analysis()[0])
+        self._workbench(
+            self._shared, "quantize", self.model, *options, "--sensitivity", self._shared / "sensitivity.npz"
+        )
         return []
 
     def peer(self, bits: str, rounding: str, folder: Path) -> list[Measured]:

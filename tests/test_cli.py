@@ -38,7 +38,9 @@ def test_each_stage_by_its_own_command(workbench, llama, tmp_path):
 
     assert result("inspect", llama)["blocks"] == 3
     assert result("analyze", llama, "--text words.txt --samples 8 --seq-len 32 --out s.npz")[0]["kl"] > 0
-    found = result("search s.npz --budget 7bpw --bits 4,8 --group-sizes 32 --pin layers.2.mlp=8 --trials 2 --out r.json")
+    found = result(
+        "search s.npz --budget 7bpw --bits 4,8 --group-sizes 32 --pin layers.2.mlp=8 --trials 2 --out r.json"
+    )
     result("export r.json --target AutoRound --out config.json")
     assert result("check config.json")["ok"]
     assert result("quantize", llama, "--recipe r.json --out q")["bytes"] == found["bytes"]

@@ -72,7 +72,9 @@ def test_every_source_tensor_is_accounted_for(llama, tmp_path):
     out = wb.quantize(source, W4, tmp_path / "out").path
     written = tiny.tensors_of(out)
     assert all(name in written or name.replace(".weight", ".qweight") in written for name in tiny.tensors_of(source))
-    assert all(torch.equal(written[name], tensor) and written[name].dtype == tensor.dtype for name, tensor in extra.items())
+    assert all(
+        torch.equal(written[name], tensor) and written[name].dtype == tensor.dtype for name, tensor in extra.items()
+    )
     assert tiny.config_of(out)["quantization_config"]["extra_config"] == {"model.layers.3.eh_proj": {"bits": 16}}
 
 
@@ -104,7 +106,11 @@ def test_only_our_own_unchanged_checkpoint_is_replaced(llama, tmp_path):
     out = wb.quantize(llama, W4, tmp_path / "out").path
     assert wb.quantize(llama, W4 | {"bits": 8}, out).size.bytes == tiny.written_bytes(out)
     (out / "notes.txt").write_text("mine")
-    for folder, words in ((out, "holds other files, such as notes.txt"), (llama, "overlaps"), (llama / "q", "overlaps")):
+    for folder, words in (
+        (out, "holds other files, such as notes.txt"),
+        (llama, "overlaps"),
+        (llama / "q", "overlaps"),
+    ):
         with pytest.raises(wb.WorkbenchError, match=words):
             wb.quantize(llama, W4, folder)
     assert (out / "notes.txt").read_text() == "mine"

@@ -36,7 +36,9 @@ def test_figures_agree_with_a_plain_computation(llama, sens, checkpoint, report)
     assert ours["kl"] == pytest.approx(float(kl.mean()), rel=1e-3)
     assert ours["kl_p99"] == pytest.approx(float(kl.quantile(0.99)), rel=1e-3)
     assert ours["top1"] == pytest.approx(float((before.logits.argmax(-1) == after.logits.argmax(-1)).float().mean()))
-    assert [source["perplexity"], ours["perplexity"]] == pytest.approx([float(o.loss.exp()) for o in (before, after)], rel=1e-4)
+    assert [source["perplexity"], ours["perplexity"]] == pytest.approx(
+        [float(o.loss.exp()) for o in (before, after)], rel=1e-4
+    )
 
 
 def test_baselines_are_what_the_same_rounding_would_write(llama, sens, report, tmp_path):

@@ -15,7 +15,7 @@ from tests import tiny
 from workbench.checkpoint.header import read_header
 from workbench.core import conversion, plan
 from workbench.searching.studies import open_storage
-from workbench.sensitivity import probe, savepoint
+from workbench.sensitivity import probe, recorder, savepoint
 
 W4 = {"bits": 4, "group_size": 32, "extra_config": {"lm_head": {"bits": 8}}}
 SMALL = {"text": tiny.TEXT, "samples": 8, "seq_len": 32}
@@ -62,7 +62,8 @@ def two_ranks(*arguments):
 @pytest.mark.parametrize("target", ["autoround", "mlx", "compressed-tensors", "modelopt"])
 @pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 def test_runs_of_rows_give_the_bytes_of_whole_tensors(models, analyses, tmp_path, monkeypatch, target):
-    for family, rounding in (("granitemoe", "gptq"), ("llama", "rtn")):
+    experts = "granitemoe" if target in ("autoround", "mlx") else "qwen3_moe"
+    for family, rounding in ((experts, "gptq"), ("llama", "rtn")):
         recipe = wb.search(analyses(family), "7bpw", target=target, trials=0, rounding=rounding).recipe
         whole = wb.quantize(models(family), recipe, tmp_path / "whole").path
         with monkeypatch.context() as patch:
@@ -102,13 +103,15 @@ def test_two_runs_into_one_folder_do_not_mix(llama, tmp_path, monkeypatch):
     assert files_of(written.path) == files_of(wb.quantize(other, W4, tmp_path / "plain").path)
 
 
-@pytest.mark.parametrize(("limit", "function", "calls"), [(None, "fisher_direction", 8), ("1kB", "capped", 24)])
+@pytest.mark.parametrize(
+    ("limit", "function", "calls"), [(None, (probe, "fisher_direction"), 8), ("1kB", (recorder, "capped"), 24)]
+)
 @pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 def test_an_interrupted_analysis_resumes_to_the_same_scores(llama, monkeypatch, limit, function, calls):
     expected = wb.analyze(llama, **SMALL, cache=False, max_memory=limit).to_frame()
     monkeypatch.setattr(savepoint, "INTERVAL_SECONDS", 0)
     monkeypatch.setattr(savepoint, "_TIME_SHARE", float("inf"))
-    made = interrupt(monkeypatch, probe, function, calls * 3 // 4 - 1)
+    made = interrupt(monkeypatch, *function, calls * 3 // 4 - 1)
     with pytest.raises(KeyboardInterrupt):
         wb.analyze(llama, **SMALL, cache=False, max_memory=limit)
     assert wb.analyze(llama, **SMALL, cache=False, max_memory=limit).to_frame().equals(expected)

@@ -24,15 +24,23 @@ def test_the_direction_has_the_fisher_matrix_as_its_covariance():
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt2"])
-def test_predictions_agree_with_direct_measurement(models, family):
-    sens = wb.analyze(models(family), tiny.TEXT, samples=32, seq_len=32)
+def test_predictions_agree_with_direct_measurement(models, family, tmp_path):
+    def unequal_experts(tensors):
+        for name in (name for name in tensors if ".experts." in name and "down_proj" in name):
+            tensors[name] *= 2 ** int(name.split(".")[5]) / 2
+
+    sens = wb.analyze(
+        tiny.altered(models(family), tmp_path / "model", unequal_experts), tiny.TEXT, samples=32, seq_len=32
+    )
     # With experts, only the last block: before that, rounding also flips the choices of later routers.
     audit = sens.audit("layers.1.mlp.experts" if family == "qwen3_moe" else 21, bits=5, group_size=32)
     assert audit["predicted_kl"].corr(audit["measured_kl"], method="spearman") > 0.8
     assert audit["predicted_kl"].sum() == pytest.approx(audit["measured_kl"].sum(), rel=0.25)
 
 
-@pytest.mark.parametrize(("family", "layer"), [("llama", "lm_head"), ("llama", "embed_tokens"), ("tied", "embed_tokens")])
+@pytest.mark.parametrize(
+    ("family", "layer"), [("llama", "lm_head"), ("llama", "embed_tokens"), ("tied", "embed_tokens")]
+)
 def test_heads_and_embeddings_are_predicted_too(models, family, layer):
     (row,) = wb.analyze(models(family), tiny.TEXT, samples=32, seq_len=32).audit(layer).itertuples()
     assert row.predicted_kl == pytest.approx(row.measured_kl, rel=0.4)
@@ -64,7 +72,9 @@ def test_batching_does_not_change_the_result(llama, monkeypatch):
     options = {"samples": 16, "seq_len": 32, "cache": False}
     together = wb.analyze(llama, tiny.TEXT, **options)
     monkeypatch.setattr("workbench.running.runner.batch_tokens", lambda _: 1)
-    np.testing.assert_allclose(wb.analyze(llama, tiny.TEXT, **options).kl(Scheme(4, 64)), together.kl(Scheme(4, 64)), 1e-3)
+    np.testing.assert_allclose(
+        wb.analyze(llama, tiny.TEXT, **options).kl(Scheme(4, 64)), together.kl(Scheme(4, 64)), 1e-3
+    )
 
 
 def test_bfloat16_passes_agree_with_float32(llama, sens, monkeypatch):
@@ -78,7 +88,7 @@ def test_bfloat16_passes_agree_with_float32(llama, sens, monkeypatch):
 def test_the_cache_goes_by_content(llama, sens, tmp_path, monkeypatch):
     """Pitfall 22."""
     runs, probe = [], analysis.probe
-    monkeypatch.setattr(analysis, "probe", lambda *arguments: runs.append(1) or probe(*arguments))
+    monkeypatch.setattr(analysis, "probe", lambda *arguments, **_: runs.append(1) or probe(*arguments))
     moved = shutil.copytree(llama, tmp_path / "a" / "model")
     tuned = tiny.altered(llama, tmp_path / "b" / "model", lambda tensors: tensors["lm_head.weight"][-1].mul_(2))
     assert wb.analyze(moved, tiny.TEXT, **SMALL).location == str(moved)

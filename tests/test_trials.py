@@ -2,8 +2,13 @@
 
 import optuna
 import pytest
+import torch
 
 import workbench as wb
+from tests import tiny
+from workbench.schemes import gptq
+from workbench.schemes.grids import SymmetricGrid
+from workbench.schemes.scheme import Scheme
 from workbench.searching.bench import Bench
 
 
@@ -21,7 +26,7 @@ def test_trial_0_is_the_knapsack_and_every_trial_keeps_the_budget(sens):
     plain = wb.search(sens, "5.5bpw", rounding="rtn", trials=0)
     assert isinstance(found.study, optuna.Study)
     assert found.study.trials[0].user_attrs == pytest.approx(
-        {"bytes": plain.size.bytes, "predicted_kl": plain.predicted_kl}, rel=1e-3
+        {"planned": 0, "bytes": plain.size.bytes, "predicted_kl": plain.predicted_kl}, rel=1e-3
     )
     assert max(trial.user_attrs["bytes"] for trial in found.study.trials) <= plain.recipe.provenance["budget_bytes"]
     assert len({str(trial.params) for trial in found.study.trials}) == 5
@@ -118,3 +123,30 @@ def test_searching_is_quiet_and_leaves_its_arguments_and_optuna_alone(sens, foun
     assert wb.search(sens, "5.5bpw", trials=5).recipe == found.recipe
     assert (sens.gains, sens.calibration, optuna.logging.get_verbosity()) == ({}, {}, level)
     assert capfd.readouterr() == ("", "")
+
+
+def test_two_sided_rounding_lowers_the_loss_under_correlated_outputs():
+    torch.manual_seed(0)
+    grid, weight, x = SymmetricGrid(Scheme(4, 32)), torch.randn(64, 96), torch.randn(4000, 96) @ torch.randn(96, 96)
+    g = torch.randn(4000, 6) @ torch.randn(6, 64) + 0.3 * torch.randn(4000, 64)
+    problem = [weight], [grid], [gptq.factorise(x.T @ x)]
+    results = gptq.gptq(*problem) + gptq.two_sided_gptq(*problem, [gptq.factorise_rows(g.T @ g, len(g))])
+    one, two = ((g @ (result.values() - weight) @ x.T).square().mean() for result in results)
+    assert two < 0.6 * one
+
+
+def test_gptq_writes_the_same_when_the_cached_gradients_are_gone(llama, tmp_path, monkeypatch):
+    written = []
+    for cache in (True, False):
+        monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / str(cache)))
+        sens = wb.analyze(llama, tiny.TEXT, samples=8, seq_len=32, cache=cache)
+        assert bool(list(tmp_path.glob(f"{cache}/bulk/*/gradients-*/*"))) == cache
+        out = wb.quantize(
+            llama,
+            {"bits": 4, "group_size": 32, "extra_config": {}},
+            tmp_path / "out",
+            rounding="gptq",
+            sensitivity=sens,
+        ).path
+        written.append((out / "model.safetensors").read_bytes())
+    assert written[0] == written[1]

@@ -11,7 +11,7 @@ import typer
 
 import workbench as wb
 from workbench import cli_options as o
-from workbench import ranks
+from workbench import torchrun
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.files import as_path, require_writable
 
@@ -55,7 +55,7 @@ def run(
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Analyze, search, quantize, evaluate and write the model card."""
-    ranks.require_alone("run")
+    torchrun.require_alone("run")
     options = _menu(bits, group_sizes) | _given(
         max_kl=max_kl, text=text, samples=samples, seq_len=seq_len, target=target, rounding=rounding,
         trials=trials, pins=o.pins(pin), fuse=not no_fuse, tensor_parallel=tensor_parallel, head=head,
@@ -93,7 +93,7 @@ def analyze(
         samples=samples, seq_len=seq_len, cache=not no_cache, data_free=data_free, max_memory=max_memory,
         device=device, seed=seed, trust_remote_code=trust_remote_code,
     )
-    with ranks.joined(device) as team:
+    with torchrun.joined(device) as team:
         result = wb.analyze(model, text, **options)
     if team.first:
         result.save(out)
@@ -120,7 +120,7 @@ def search(
     )
     if frontier and (budget is None or max_kl is not None or start is not None):
         raise WorkbenchError("--frontier takes --budget, and neither --max-kl nor --start.")
-    with ranks.joined(device) as team:
+    with torchrun.joined(device) as team:
         options["storage"] = storage or (out.with_suffix(".study.log") if team.size > 1 else None)
         if frontier:
             wb.search(file, budget, **options | {"trials": 0})  # Refuses a bad budget before the long work.
@@ -164,7 +164,7 @@ def quantize(
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Write a checkpoint."""
-    with ranks.joined(device) as team:
+    with torchrun.joined(device) as team:
         result = wb.quantize(
             model, recipe, out, target=target, rounding=rounding, fuse=False if no_fuse else None,
             tensor_parallel=tensor_parallel, repair=repair, sensitivity=sensitivity, text=text, samples=samples,
@@ -197,7 +197,7 @@ def evaluate(
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Measure a checkpoint on held-out text, beside baselines."""
-    ranks.require_alone("evaluate")
+    torchrun.require_alone("evaluate")
     if out:
         _require_replaceable(out, *text or ())
     options = _given(

@@ -19,7 +19,7 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Seed = Annotated[int | None, Option(help="Seeds the choice of text and the search. Default: 0.", min=0)]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Allow running code that the model ships.")]
 
-Text = Annotated[list[Path] | None, Option(help="A text file or folder; repeats. Default: the model's own text.")]
+Text = Annotated[list[Path] | None, Option(help="A file, folder or Hub data set; repeats. Default: the model's own.")]
 EvalText = Annotated[list[Path] | None, Option(help="Text to evaluate on; repeats. Default: text set aside.")]
 Samples = Annotated[int | None, Option(help="Windows of text. Default: 32 to calibrate, 16 to evaluate.")]
 SeqLen = Annotated[int | None, Option(help="Tokens a window. Default: 256.")]

@@ -1,17 +1,12 @@
 """The processes of one job under torchrun. Without torchrun there is one, and nothing here has any effect."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
-from workbench.errors import PassingError, WorkbenchError
+from workbench.errors import PassingError
 
 T = TypeVar("T")
-
-# Ranks can wait hours for each other. A dead one is noticed by its closed connection, not by this.
-_PATIENCE = timedelta(hours=48)
 
 
 class Ranks(NamedTuple):
@@ -57,37 +52,12 @@ def current() -> Ranks:
     return _current
 
 
-def _launched() -> bool:
-    return os.environ.get("WORLD_SIZE", "1") != "1" and "LOCAL_RANK" in os.environ
-
-
-def require_alone(command: str) -> None:
-    if _launched():
-        raise WorkbenchError(f"`{command}` runs in one process. Under torchrun, use analyze, search and quantize.")
-
-
 @contextmanager
-def joined(device: str) -> Iterator[Ranks]:
-    """Only commands join. A program that calls us on one of its own ranks must not wait for the others."""
+def acting_as(ranks: Ranks) -> Iterator[Ranks]:
     global _current
-    if not _launched():
-        yield ALONE
-        return
-
-    import torch
-    import torch.distributed as distributed
-
-    from workbench.devices import choose_device
-
-    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    _current = Ranks(*(int(os.environ.get(name, 1)) for name in names))
+    _current = ranks
     try:
-        if (chosen := choose_device(device)).type == "cuda":
-            torch.cuda.set_device(chosen)
-        distributed.init_process_group("nccl" if chosen.type == "cuda" else "gloo", timeout=_PATIENCE)
-        yield _current
-        _current.wait()
-        distributed.destroy_process_group()
+        yield ranks
     finally:
         _current = ALONE
 

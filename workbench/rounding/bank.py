@@ -1,8 +1,6 @@
 """Rounded layers on disk, so that search, checkpoint and baselines share the very same weights."""
 
 import json
-import os
-import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,14 +8,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from workbench.bulk import bulk_folder
 from workbench.checkpoint.layout import Layer
-from workbench.errors import WorkbenchError
-from workbench.files import cache_folder, digest, replacing, require_disk
+from workbench.files import digest, replacing
 from workbench.schemes.grids import Grid, Quantized, Scales
 from workbench.schemes.packing import pack, unpack
 from workbench.schemes.scheme import Scheme
-
-DEFAULT_LIMIT_GB = 20
 
 
 class Record(NamedTuple):
@@ -26,9 +22,8 @@ class Record(NamedTuple):
 
 
 class Bank:
-    def __init__(self, key: str) -> None:
-        self.folder = cache_folder("rounded", key)
-        self.folder.touch()
+    def __init__(self, analysis: str, name: str) -> None:
+        self.folder = bulk_folder(analysis, name)
 
     def record(self, layer: Layer, scheme: Scheme) -> Record | None:
         try:
@@ -53,20 +48,6 @@ class Bank:
             arrays = {name: file.get_slice(name)[rows.start : rows.stop] for name in names}
         tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
         return Quantized(grid, unpack(tensors.pop("codes"), grid.scheme.bits), Scales(**tensors))
-
-    def make_room(self, needed: int) -> None:
-        """Drop other banks, longest unused first, down to WORKBENCH_CACHE_GB."""
-        try:
-            limit = 1e9 * float(os.environ.get("WORKBENCH_CACHE_GB") or DEFAULT_LIMIT_GB)
-        except ValueError:
-            raise WorkbenchError("WORKBENCH_CACHE_GB is not a number. Set it to a size in GB.") from None
-        banks = sorted(self.folder.parent.iterdir(), key=lambda folder: folder.stat().st_mtime)
-        sizes = {folder: sum(file.stat().st_size for file in folder.glob("*.bank")) for folder in banks}
-        for folder in banks:
-            if folder != self.folder and sum(sizes.values()) + needed > limit:
-                shutil.rmtree(folder, ignore_errors=True)
-                del sizes[folder]
-        require_disk(self.folder, needed, "Rounding, whose folder WORKBENCH_CACHE sets,")
 
     def _path(self, layer: Layer, scheme: Scheme) -> Path:
         return self.folder / f"{digest(layer.name, scheme)}.bank"

@@ -1,4 +1,8 @@
-"""Each Linear's matrix H = sum_t w_t x_t x_t^T, for one block at a time."""
+"""Each Linear's matrices, for one block at a time.
+
+H = sum_t |g_t| x_t x_t^T over its inputs, and G = sum_t |x_t| g_t g_t^T / |g_t| over the probe's gradients at its
+outputs. The KL of a weight error E is about proportional to trace(G E H E^T).
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,6 +16,7 @@ from torch import Tensor
 from workbench.checkpoint.layout import Layer
 from workbench.running.experts import Experts
 from workbench.running.runner import Runner
+from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.statistics import head_key
 
 # Token weights |g|^2 are heavy-tailed. A power below 1 lets more tokens count.
@@ -23,28 +28,41 @@ class Hessians:
     """Some text on its way through the source model. Call `advance` for each block in turn."""
 
     def __init__(
-        self, runner: Runner, tokens: np.ndarray, token_weights: Mapping[str, np.ndarray], temper: float = TEMPER
+        self,
+        runner: Runner,
+        tokens: np.ndarray,
+        token_weights: Mapping[str, np.ndarray],
+        gradients: BlockGradients,
+        temper: float = TEMPER,
     ) -> None:
+        self.tokens, self._gradients = tokens.size, gradients
         self._runner, self._token_weights, self._temper = runner, token_weights, temper
         self._batches = [runner.start(rows) for rows in runner.batches(tokens)]
         self._span = slice(0, 0)
         self._tempered: dict[str, Tensor] = {}
         self._lower: dict[str, Tensor] = {}
+        self._outputs: dict[str, Tensor] = {}
         self._routed: dict[str, list[tuple[Tensor, ...]]] = {}
         self._routes: dict[Any, tuple[Tensor, Tensor, Tensor]] = {}
 
-    def advance(self, block: int | None, layers: Collection[Layer]) -> None:
-        """Run a block, or with None the head, collecting for `layers`. The last block's matrices are freed."""
+    def advance(self, block: int | None, layers: Collection[Layer], two_sided: Collection[Layer] = ()) -> None:
+        """Run a block, or with None the head, collecting H for `layers` and G for those that are `two_sided`."""
         runner = self._runner
-        self._tempered, self._lower, self._routed, self._routes = {}, {}, {}, {}
+        self._tempered, self._lower, self._outputs, self._routed, self._routes = {}, {}, {}, {}, {}
         self._span = slice(0, 0)
-        with self._watching(layers), ExitStack() as stack:
+        with self._watching(layers), torch.set_grad_enabled(bool(two_sided)), ExitStack() as stack:
+            for layer in two_sided:
+                hook = runner.modules[layer.name].register_forward_hook(partial(self._watch_output, layer.name))
+                stack.callback(hook.remove)
             run = runner.logits if block is None else stack.enter_context(runner.block(block))
             for batch in self._batches:
                 self._span = slice(self._span.stop, self._span.stop + len(batch.tokens))
                 output = run(batch)
-                if block is not None:
-                    batch.hidden = output
+                if block is None:
+                    continue
+                if output.requires_grad:
+                    output.backward(self._gradients.get(block, range(self._span.start, self._span.stop), output))
+                batch.hidden = output.detach()
         for container, parts in self._routed.items():
             experts = runner.modules[container]
             assert isinstance(experts, Experts)
@@ -56,7 +74,10 @@ class Hessians:
     def of(self, layer: Layer) -> Tensor | None:
         """None if no token reached the layer."""
         lower = self._of_expert(layer) if layer.container in self._routed else self._lower.get(layer.name)
-        return None if lower is None else lower.tril() + lower.tril(-1).T
+        return _symmetric(lower)
+
+    def of_outputs(self, layer: Layer) -> Tensor | None:
+        return _symmetric(self._outputs.get(layer.name))
 
     def _of_expert(self, layer: Layer) -> Tensor | None:
         """Made on demand: the matrices of hundreds of experts would not fit in memory together."""
@@ -91,11 +112,28 @@ class Hessians:
         return self._tempered[key][self._span].flatten()
 
     def _add(self, name: str, key: str, _: Any, inputs: tuple[Tensor, ...]) -> None:
-        x = inputs[0].flatten(0, -2)
+        x = inputs[0].detach().flatten(0, -2)
         self._lower[name] = _add_products(self._lower.get(name), x, self._weights(key, x))
 
+    def _watch_output(self, name: str, _: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        sizes = torch.linalg.vector_norm(inputs[0].detach().flatten(0, -2), dim=1, dtype=torch.float32)
+
+        def add(gradient: Tensor) -> None:
+            g = gradient.flatten(0, -2).float()
+            self._outputs[name] = _add_products(self._outputs.get(name), g, sizes / g.norm(dim=1).clamp_(min=1e-20))
+
+        if not output.requires_grad:  # The graph starts here. A copy, since the model may change it in place.
+            output = output.requires_grad_().clone()
+        output.register_hook(add)
+        return output
+
     def _keep_routing(self, container: str, _: Any, inputs: tuple[Tensor, ...]) -> None:
-        self._routed.setdefault(container, []).append((*inputs[:3], self._weights(container, inputs[0])))
+        kept = (tensor.detach() for tensor in inputs[:3])
+        self._routed.setdefault(container, []).append((*kept, self._weights(container, inputs[0])))
+
+
+def _symmetric(lower: Tensor | None) -> Tensor | None:
+    return None if lower is None else lower.tril() + lower.tril(-1).T
 
 
 def _add_products(total: Tensor | None, x: Tensor, weights: Tensor) -> Tensor:

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from workbench.bulk import make_room
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.peaks import peaks_of
 from workbench.checkpoint.reader import Reader
@@ -22,16 +22,17 @@ from workbench.rounding.hessians import Hessians
 from workbench.running.runner import Runner
 from workbench.running.weights import RoundedWeights
 from workbench.schemes.floats import global_scale
-from workbench.schemes.gptq import Factor, factorise, gptq
-from workbench.schemes.grids import Grid, Quantized, Scales
+from workbench.schemes.gptq import Factor, factorise, factorise_rows, gptq, two_sided_gptq
+from workbench.schemes.grids import Grid, Quantized, joined
 from workbench.schemes.nearest import rtn, rtn_error, weighted
 from workbench.schemes.scheme import Assignment, Scheme
 from workbench.sensitivity.activations import measure_inputs
+from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.probe import probe
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.base import Target
 
-ROUNDING_VERSION = 1  # Raise it when a change makes banked layers stale.
+ROUNDING_VERSION = 2  # Raise it when a change makes banked layers stale.
 _BATCH_ELEMENTS = 2**25
 
 Wanted = Mapping[Layer, Collection[Scheme]]
@@ -69,7 +70,7 @@ class Rounder:
 
     @cached_property
     def _bank(self) -> Bank:
-        return Bank(digest(ROUNDING_VERSION, self.sensitivity.provenance["analysis"], self.target.name, self.rounding))
+        return Bank(self.sensitivity.provenance["analysis"], digest(ROUNDING_VERSION, self.target.name, self.rounding))
 
     @cached_property
     def _input_peaks(self) -> Mapping[str, float]:
@@ -91,9 +92,7 @@ class Rounder:
         if self._takes_gptq(layer):
             raise PassingError(f"The rounded {layer.name} vanished from the cache. Run the command again.")
         runs = self.reader.runs(layer, piece_rows(layer.columns, self.device), self.device, rows)
-        codes, scales = zip(*(self._alone(layer, weight, scheme)[1:] for weight in runs), strict=True)
-        joined: Any = (None if parts[0] is None else torch.cat(parts) for parts in zip(*scales, strict=True))
-        return Quantized(grid, torch.cat(codes), Scales(*joined))
+        return joined([self._alone(layer, weight, scheme) for weight in runs])
 
     def values(self, layer: Layer, scheme: Scheme) -> Tensor:
         return self.quantized(layer, scheme).values()
@@ -128,7 +127,8 @@ class Rounder:
         for (layer, scheme), record in records.items():
             if record is None or (measure and record.gain is None):
                 missing.setdefault(layer, []).append(scheme)
-        self._bank.make_room(sum(x.weights * (s.bits + 2) // 8 for x, schemes in missing.items() for s in schemes))
+        needed = sum(x.weights * (s.bits + 2) // 8 for x, schemes in missing.items() for s in schemes)
+        make_room(needed, self.sensitivity.provenance["analysis"])
         with progress(f"Rounding ({self.rounding})", sum(map(len, missing.values())), "layer") as bar:
             for layer, quantized, record in self._round(missing, measure):
                 self._bank.put(layer, quantized, record)
@@ -167,19 +167,28 @@ class Rounder:
         sensitivity, runner = self.sensitivity, self.runner
         runner.use(runner.original)
         runner.require_blockwise(sensitivity.text["calibration"].tokens)
-        texts = [Hessians(runner, sensitivity.text["calibration"].tokens, sensitivity.statistics.token_weights)]
+        texts = [self._text("calibration")]
         if measure:  # On the text that it was fitted to, gptq looks two to three times better than it is.
-            held_out = sensitivity.text["validation"]
-            weights = probe(runner, held_out, seed=1, label="Weighing validation text").token_weights
-            texts.append(Hessians(runner, held_out.tokens, weights))
+            texts.append(self._text("validation"))
         for block in (*range(len(runner.blocks)), None):
             if not by_block:
                 break
             layers = by_block.pop(block, [])
+            two_sided = [x for x in layers if any(is_two_sided(x, s, texts[0].tokens) for s in missing[x])]
             for text in texts:
-                text.advance(block, layers)
+                text.advance(block, layers, two_sided)
             for alike in _same_shapes(layers):
                 yield from self._round_together({layer: missing[layer] for layer in alike}, *texts)
+
+    def _text(self, split: str) -> Hessians:
+        sensitivity, windows = self.sensitivity, self.sensitivity.text[split]
+        gradients = BlockGradients(sensitivity.provenance["analysis"], split)
+        weights, seed = sensitivity.statistics.token_weights, sensitivity.provenance["calibration"]["seed"]
+        if split != "calibration":
+            weights = probe(self.runner, windows, seed + 1, "Weighing validation text", kept=gradients).token_weights
+        elif not gradients.complete(len(self.runner.blocks), len(windows)):
+            probe(self.runner, windows, seed, "Finding the gradients again", kept=gradients)
+        return Hessians(self.runner, windows.tokens, weights, gradients)
 
     def _round_alone(
         self, layer: Layer, schemes: Collection[Scheme], fallback: str | None
@@ -200,26 +209,39 @@ class Rounder:
             else:  # The analysis has already warned of layers that no token reached.
                 yield from self._round_alone(layer, schemes, None if hessian is None else "its matrix is singular")
         weights = {layer: self.reader.weight(layer, self.device) for layer in factors}
-        judges = {layer: held_out.of(layer) for layer in factors} if held_out else {}
-        for scheme in sorted({scheme for layer in factors for scheme in wanted[layer]}):
-            layers = [layer for layer in factors if scheme in wanted[layer]]
-            grids = [self.grid(layer, scheme) for layer in layers]
-            results = gptq([weights[layer] for layer in layers], grids, [factors[layer] for layer in layers])
+        outputs = {layer: fitted.of_outputs(layer) for layer in factors}
+        rows = {x: found for x, g in outputs.items() if g is not None and (found := factorise_rows(g, fitted.tokens))}
+        judges = {layer: (held_out.of(layer), held_out.of_outputs(layer)) for layer in factors} if held_out else {}
+        batches: dict[tuple[Scheme, bool], list[Layer]] = {}
+        for layer, scheme in ((x, s) for x in factors for s in wanted[x]):
+            batches.setdefault((scheme, layer in rows and is_two_sided(layer, scheme, fitted.tokens)), []).append(layer)
+        for (scheme, two_sided), layers in batches.items():
+            problem = [weights[x] for x in layers], [self.grid(x, scheme) for x in layers], [factors[x] for x in layers]
+            results = two_sided_gptq(*problem, [rows[x] for x in layers]) if two_sided else gptq(*problem)
             for layer, quantized in zip(layers, results, strict=True):
-                gain = None
-                if held_out:
-                    judge = judges[layer]
-                    gain = 1.0 if judge is None else self._gain(layer, weights[layer], quantized, judge)
+                gain = self._gain(layer, weights[layer], quantized, *judges[layer]) if held_out else None
                 yield layer, quantized, Record(gain, None)
 
-    def _gain(self, layer: Layer, weight: Tensor, quantized: Quantized, hessian: Tensor) -> float:
-        """This rounding's loss under H (or its diagonal), over the loss that the probe predicts for rtn."""
+    def _gain(
+        self, layer: Layer, weight: Tensor, quantized: Quantized, inputs: Tensor | None, outputs: Tensor | None = None
+    ) -> float:
+        """This rounding's loss under H and G (or their diagonals), over the loss that the probe predicts for rtn."""
+        if inputs is None:
+            return 1.0
         statistics = self.sensitivity.statistics
-        rows = torch.tensor(statistics.rows[statistics.keys_of(layer)[-1]], device=self.device)
+        if outputs is None:
+            outputs = torch.tensor(statistics.rows[statistics.keys_of(layer)[-1]], device=self.device)
+        rows, columns = (matrix if matrix.ndim == 1 else matrix.diagonal() for matrix in (outputs, inputs))
         error = quantized.values() - weight
-        diagonal, pushed = (hessian, error * hessian) if hessian.ndim == 1 else (hessian.diagonal(), error @ hessian)
-        plain = float(rows @ rtn_error(weight, quantized.grid).square_() @ diagonal)
-        return max(0.0, float(rows @ pushed.mul_(error).sum(1))) / plain if plain > 0 else 1.0
+        right = error * inputs if inputs.ndim == 1 else error @ inputs
+        left = error.mul_(outputs[:, None]) if outputs.ndim == 1 else outputs @ error
+        plain = float(rows @ rtn_error(weight, quantized.grid).square_() @ columns)
+        return max(0.0, float(left.mul_(right).sum())) / plain if plain > 0 else 1.0
+
+
+def is_two_sided(layer: Layer, scheme: Scheme, tokens: int) -> bool:
+    """A gate's outputs are hardly correlated, an expert sees too few tokens, and 8 bits leave too little to gain."""
+    return layer.kind == "linear" and not layer.role.endswith("gate") and scheme.bits < 8 and layer.rows <= tokens
 
 
 def _same_shapes(layers: Collection[Layer]) -> Iterator[list[Layer]]:
@@ -227,5 +249,5 @@ def _same_shapes(layers: Collection[Layer]) -> Iterator[list[Layer]]:
     for layer in layers:
         by_shape.setdefault((layer.rows, layer.columns), []).append(layer)
     for (rows, columns), alike in by_shape.items():
-        size = max(1, _BATCH_ELEMENTS // (columns * (rows + columns)))
+        size = max(1, _BATCH_ELEMENTS // (columns * (rows + columns) + rows**2 * (alike[0].kind == "linear")))
         yield from (alike[start : start + size] for start in range(0, len(alike), size))

@@ -40,8 +40,8 @@ def forecast(layout: Layout, bytes_a_number: int = 4, batch_tokens: int = 512, t
             continue
         share = active if layer.kind == "expert" else 1
         activations[layer.block] += int(1.5 * share * (layer.rows + layer.columns) * batch_tokens * bytes_a_number)
-        # For calibration and validation text, and two factors. Experts' are made a few at a time.
-        matrices[layer.block] += 4 * 4 * layer.columns**2 if not layer.expert else 0
+        # Inputs' and outputs', for two texts and as two factors. Experts' are made a few at a time.
+        matrices[layer.block] += 4 * 4 * (layer.columns**2 + layer.rows**2) if not layer.expert else 0
     fixed = _LIBRARIES + statistics + weights.pop(None, 0) + 4 * _LOGIT_COPIES * vocabulary * batch_tokens
     largest_matrices = max(matrices.values(), default=0)
     hidden = min((layer.columns for layer in layout.layers if layer.kind == "embedding"), default=0)

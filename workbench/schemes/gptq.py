@@ -2,6 +2,8 @@
 
 Departures from the paper: H weighs tokens by their gradients; scales are searched beforehand, so columns can
 go in order of importance without a `g_idx`; and scales are refitted to the chosen codes afterwards.
+Where the outputs' matrix G is known, errors also feed from one band of rows into the next, which is a coarse form
+of the two-sided rounding of YAQA (Tseng et al. 2025).
 The solver uses the LDL form (Chee et al. 2023), which needs one Cholesky factorisation and no inverse.
 """
 
@@ -11,10 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from workbench.schemes.grids import Grid, Quantized, Scales
+from workbench.schemes.grids import Grid, Quantized, Scales, joined
 from workbench.schemes.nearest import search_scales
 
 DAMPING = 0.1
+ROW_BANDS = 4
 _PANEL = 64
 
 
@@ -37,6 +40,47 @@ def factorise(hessian: Tensor, damping: float = DAMPING) -> Factor | None:
         return None
     pivots = torch.empty_like(lower[0]).index_copy_(0, ascending, lower.diagonal().square())
     return Factor(damped, ascending.flip(0), (lower / lower.diagonal()).flip(0, 1).T.contiguous(), pivots)
+
+
+class RowFactor(NamedTuple):
+    order: Tensor  # Rows, most important first.
+    feedback: Tensor  # [N, N] in that order: row i weighs the errors of the rows in earlier bands.
+
+
+def factorise_rows(outputs: Tensor, tokens: int) -> RowFactor | None:
+    """From G. The fewer tokens it has for each row, the less its correlations are trusted."""
+    damped = outputs / outputs.diagonal().mean()
+    damped.diagonal().mul_(1.1 + 2 * len(outputs) / tokens).add_(0.01)
+    order = damped.diagonal().argsort(descending=True, stable=True)
+    damped, feedback = damped[order][:, order], torch.zeros_like(damped)
+    for band in _bands(len(order))[1:]:
+        # The best change to all later rows, given the errors so far.
+        lower, failed = torch.linalg.cholesky_ex(damped[band.start :, band.start :])
+        if failed or not lower.diagonal().isfinite().all():
+            return None
+        best = torch.cholesky_solve(damped[band.start :, : band.start], lower)
+        feedback[band, : band.start] = best[: band.stop - band.start]
+    return RowFactor(order, feedback)
+
+
+def _bands(rows: int) -> list[slice]:
+    step = -(-rows // ROW_BANDS)
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def two_sided_gptq(
+    weights: Sequence[Tensor], grids: Sequence[Grid], factors: Sequence[Factor], rows: Sequence[RowFactor]
+) -> list[Quantized]:
+    """`gptq` on one band of rows after the other, each aiming to make up for the errors of those before."""
+    ordered = [weight[factor.order] for weight, factor in zip(weights, rows, strict=True)]
+    errors, bands = [torch.empty_like(weight) for weight in ordered], []
+    for band in _bands(len(ordered[0])):
+        earlier = slice(0, band.start)
+        aims = [w[band] + f.feedback[band, earlier] @ e[earlier] for w, f, e in zip(ordered, rows, errors, strict=True)]
+        bands.append(gptq(aims, grids, factors))
+        for weight, error, quantized in zip(ordered, errors, bands[-1], strict=True):
+            error[band] = weight[band] - quantized.values()
+    return [joined(own, factor.order.argsort()) for factor, *own in zip(rows, *bands, strict=True)]
 
 
 def gptq(weights: Sequence[Tensor], grids: Sequence[Grid], factors: Sequence[Factor]) -> list[Quantized]:

@@ -1,6 +1,7 @@
 """Grids: the values that a stored weight can take, `scale * level + offset`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,6 +63,15 @@ class Quantized(NamedTuple):
     def values(self) -> Tensor:
         levels = self.grid.levels(self.codes).unflatten(-1, (self.scales.scale.shape[-2], -1))
         return self.scales.apply(levels).flatten(-2)
+
+
+def joined(runs: Sequence[Quantized], order: Tensor | slice = slice(None)) -> Quantized:
+    """Runs of rows as one layer, with its rows taken in `order`."""
+    offsets = [run.scales.offset for run in runs if run.scales.offset is not None]
+    scales = Scales(
+        torch.cat([run.scales.scale for run in runs])[order], torch.cat(offsets)[order] if offsets else None
+    )
+    return Quantized(runs[0].grid, torch.cat([run.codes for run in runs])[order], scales)
 
 
 @dataclass(frozen=True)

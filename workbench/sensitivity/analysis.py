@@ -21,6 +21,7 @@ from workbench.running.sampling import own_text
 from workbench.running.skeleton import load_tokenizer, require_runnable
 from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES
 from workbench.sensitivity import cache as analyses
+from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.priors import DATA_FREE, role_priors
 from workbench.sensitivity.probe import probe
 from workbench.sensitivity.savepoint import Savepoint, discard_savepoints
@@ -112,7 +113,8 @@ def _measured(
         sizes = split_sizes(samples)
         splits = deal(_own_text(runner, tokenizer, sum(sizes.values()), seq_len, seed, key), sizes)
     _require_known_tokens(layout, splits)
-    statistics = probe(runner, splits["calibration"], seed, key=key, ranks=team)
+    kept = BlockGradients(key, "calibration") if cache else None
+    statistics = probe(runner, splits["calibration"], seed, key=key, ranks=team, kept=kept)
     text = "own" if domains is None else [domain.name for domain in domains]
     return Sensitivity(layout, statistics, splits, _provenance(source, key, {"text": text, **settings}), "")
 

@@ -18,12 +18,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.bulk import make_room
 from workbench.console import progress
 from workbench.files import digest
 from workbench.ranks import ALONE, Ranks
 from workbench.running.runner import Batch, Runner
 from workbench.running.shelf import Kept
-from workbench.sensitivity.recorder import Recorder, Sums, capped
+from workbench.sensitivity.gradients import BlockGradients
+from workbench.sensitivity.recorder import Recorder, Sums
 from workbench.sensitivity.savepoint import Arrays, Savepoint, from_bytes, to_bytes
 from workbench.sensitivity.statistics import Statistics
 from workbench.text.windows import Windows
@@ -56,6 +58,7 @@ def probe(
     label: str = "Measuring sensitivity",
     key: str | None = None,
     ranks: Ranks = ALONE,
+    kept: BlockGradients | None = None,
 ) -> Statistics:
     """With a `key`, a pass that is cut off resumes. The `ranks` share the windows, and all get the whole result."""
     folds = make_folds(windows.domains)
@@ -65,7 +68,7 @@ def probe(
         rows, parts = runner.batch_rows(windows.tokens.shape[1]), []
         for number, fold in enumerate([window for window in fold if window in own] for fold in folds):
             parts += [Part(number, fold[start : start + rows]) for start in range(0, len(fold), rows)]
-        recorder = Recorder(runner, len(folds), windows.tokens.shape)
+        recorder = Recorder(runner, len(folds), windows.tokens.shape, kept)
         savepoint = Savepoint(key and f"{key}-{digest(parts, runner.streamed)}")
         with progress(label, 100, "%") as bar, recorder.attached(), torch.enable_grad():
             one_pass = _streamed if runner.streamed else _resident
@@ -73,6 +76,8 @@ def probe(
                 bar.update(int(100 * done) - bar.n)
         return recorder.sums
 
+    if kept:
+        make_room(runner.forecast(windows.tokens.size).spilled * 2 // runner.dtype.itemsize, kept.analysis)
     runner.use(runner.original)
     if runner.streamed:
         runner.require_blockwise(windows.tokens)
@@ -97,8 +102,8 @@ def _resident(
         return (*recorder.sums.items(), (_DONE, np.array(done)))
 
     with ExitStack() as stack:
-        for block in runner.blocks:
-            stack.callback(block.register_forward_hook(_cap_gradient).remove)
+        for index, block in enumerate(runner.blocks):
+            stack.callback(block.register_forward_hook(functools.partial(_watch_output, recorder, index)).remove)
         for done in range(int(recorder.sums.pop(_DONE, 0)), len(parts)):
             part = parts[done]
             recorder.expect(*part)
@@ -149,7 +154,8 @@ def _streamed(
             for number, (part, batch, kept) in enumerate(zip(parts, batches, inputs.pop(), strict=True)):
                 recorder.expect(*part)
                 hidden = batch.hidden = kept().detach().requires_grad_()
-                run(batch).backward(capped(gradients[number]()))
+                run(batch).backward(recorder.between_blocks(index, gradients[number]()))
+                recorder.keep_gradients()
                 gradients[number] = _gradient_of(hidden, batch, runner)
         recorder.settle()
         savepoint.offer(functools.partial(state, depth - index))
@@ -167,10 +173,10 @@ def _gradient_of(hidden: Tensor, batch: Batch, runner: Runner) -> Kept:
     return runner.shelf.keep(hidden.grad)
 
 
-def _cap_gradient(_: Any, __: Any, output: Any) -> None:
+def _watch_output(recorder: Recorder, block: int, _: Any, __: Any, output: Any) -> None:
     hidden = output[0] if isinstance(output, tuple) else output
     if hidden.requires_grad:
-        hidden.register_hook(capped)
+        hidden.register_hook(functools.partial(recorder.between_blocks, block))
 
 
 def fisher_direction(logits: Tensor, windows: Sequence[int], seed: int) -> Tensor:

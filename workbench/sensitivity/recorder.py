@@ -12,6 +12,7 @@ from torch import Tensor
 
 from workbench.running.experts import Experts
 from workbench.running.runner import Runner
+from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.statistics import head_key
 
 # Neighbouring tokens push a weight the same way. Summing over runs of this many counts that, at about 5% more work.
@@ -32,8 +33,9 @@ class Sums(dict[str, np.ndarray]):
 
 
 class Recorder:
-    def __init__(self, runner: Runner, folds: int, shape: tuple[int, ...]) -> None:
-        self.runner, self._folds, self._shape = runner, folds, shape
+    def __init__(self, runner: Runner, folds: int, shape: tuple[int, ...], kept: BlockGradients | None) -> None:
+        self.runner, self._folds, self._shape, self._kept = runner, folds, shape, kept
+        self._to_keep: list[tuple[int, Sequence[int], Tensor]] = []
         self.sums = Sums()
         self._on_device: dict[str, Tensor] = {}
         self._coverage = Counter[str]()
@@ -41,11 +43,23 @@ class Recorder:
 
     def expect(self, fold: int, windows: Sequence[int]) -> None:
         """Say whose gradients come next."""
-        self._fold = fold
+        self._fold, self._numbers = fold, windows
         self._windows = torch.tensor(windows, dtype=torch.long, device=self.runner.device)
+
+    def between_blocks(self, block: int, gradient: Tensor) -> Tensor:
+        """The gradient that goes on into `block`."""
+        gradient = capped(gradient)
+        if self._kept:
+            self._to_keep.append((block, self._numbers, gradient))
+        return gradient
+
+    def keep_gradients(self) -> None:
+        while self._kept and self._to_keep:
+            self._kept.put(*self._to_keep.pop())
 
     def settle(self) -> None:
         """Move what was recorded from the device into `sums`."""
+        self.keep_gradients()
         for name, tensor in self._on_device.items():
             self.sums.add(name, tensor.cpu().numpy())
         for key, tokens in self._coverage.items():

@@ -1,0 +1,64 @@
+"""The public names and flags are a promise, and imports between the stages go one way."""
+
+import ast
+import inspect
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import typer
+
+import workbench as wb
+from workbench import cli
+
+PACKAGE = Path(wb.__file__).parent
+# Each may import only what stands before it. rich.py finds the display when a notebook first asks for it.
+ORDER = """errors ranks files bulk names amounts console devices rich checkpoint schemes targets recipe text running
+inspection sensitivity rounding searching core evaluation display pipeline torchrun cli_options cli __main__""".split()  # noqa: SIM905
+
+
+def parameters(function):
+    found = inspect.signature(function).parameters.values()
+    return [f"{'*' * (p.kind is p.KEYWORD_ONLY)}{p.name}{'=' * (p.default is not p.empty)}" for p in found]
+
+
+def interface():
+    """Names with their parameters: `*a` is keyword-only, and `a=` is optional."""
+    from workbench.display.explorer.explorer import Explorer
+
+    owners = {"wb": wb, "plots": wb.plots}
+    public = {f"{key}.{name}": getattr(owner, name) for key, owner in owners.items() for name in owner.__all__}
+    members = {
+        wb.Recipe: "load save export size",
+        wb.Sensitivity: "load save to_frame audit",
+        wb.Report: "load save to_frame",
+        Explorer: "set_budget set_menu pin unpin why colour_by undo reset refine stop measure save export quantize",
+    }
+    public |= {f"{c.__name__}.{name}": getattr(c, name) for c, names in members.items() for name in names.split()}
+    found = {name: parameters(value) if inspect.isroutine(value) else [] for name, value in public.items()}
+    for name, command in typer.main.get_command(cli.app).commands.items():
+        found[f"workbench {name}"] = [f"{p.opts[0]}{'=' * (not p.required)}" for p in command.params]
+    return {name: " ".join(words) for name, words in found.items()}
+
+
+def test_the_interface_is_the_promised_one():
+    """Add to the stored list with care, and never take from it."""
+    assert interface() == json.loads((Path(__file__).parent / "samples" / "interface.json").read_text())
+
+
+def test_imports_go_one_way():
+    backwards = set()
+    for path in PACKAGE.rglob("*.py"):
+        owner = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("workbench"):
+                used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
+                backwards |= {(owner, name) for name in used if ORDER.index(name) > ORDER.index(owner)}
+    assert backwards == {("rich", "display")}
+
+
+def test_work_on_headers_and_recipes_does_not_import_torch(llama):
+    script = "import sys, workbench as wb; wb.inspect(sys.argv[1]); wb.check('w4a16', model=sys.argv[1])"
+    script += "; wb.Recipe.load('w8a16').export(); import workbench.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script, llama], check=False).returncode == 0

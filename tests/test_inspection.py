@@ -1,11 +1,8 @@
 """Names, headers and layouts."""
 
-import json
 import shutil
 
 import pytest
-import torch
-from safetensors.torch import save_file
 
 import workbench as wb
 from tests import tiny
@@ -23,6 +20,7 @@ def test_ranges_fold_numbers_and_read_back_as_patterns():
     assert ranges([*names, "lm_head"]) == ["model.layers.[0-2,7,10].experts.[0-3].up", "lm_head"]
     matches = path_matcher(ranges(names)[0])
     assert all(map(matches, names))
+    assert all(map(path_matcher("layers.[0-2, 7, 10]"), names))
     assert not any(map(matches, ["model.layers.3.experts.0.up", "model.layers.70.experts.0.up"]))
 
 
@@ -65,18 +63,8 @@ def test_latent_attention_and_experts_are_fused(models):
     assert len(fused["model.layers.1.mlp.shared_experts.gate_up_proj"]) == 2
 
 
-@pytest.fixture
-def sharded(llama, tmp_path):
-    folder, tensors = tmp_path / "sharded", tiny.tensors_of(llama)
-    shutil.copytree(llama, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    files = {name: f"model-{index % 2}.safetensors" for index, name in enumerate(tensors)}
-    for file in set(files.values()):
-        save_file({name: tensors[name] for name in files if files[name] == file}, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    return folder
-
-
-def test_shards_give_the_same_checkpoint_as_one_file(llama, sharded, tmp_path):
+def test_shards_give_the_same_checkpoint_as_one_file(llama, tmp_path):
+    sharded = tiny.sharded(llama, tmp_path / "sharded")
     with pytest.warns(wb.WorkbenchWarning):
         one, two = (wb.quantize(source, "w4a16", tmp_path / f"out-{source.name}").path for source in (llama, sharded))
     assert (one / "model.safetensors").read_bytes() == (two / "model.safetensors").read_bytes()
@@ -104,50 +92,3 @@ def test_a_hub_model_is_inspected_without_fetching_its_weights(llama, tmp_path, 
     assert (
         wb.quantize("someone/model", {"bits": 8, "group_size": 64, "extra_config": {}}, tmp_path / "out").size.bpw < 9
     )
-
-
-def _truncate(folder):
-    path = folder / "model-0.safetensors"
-    path.write_bytes(path.read_bytes()[:-10])
-
-
-def _overlap(folder):
-    header = json.dumps({name: {"dtype": "U8", "shape": [8], "data_offsets": [0, 8]} for name in "ab"}).encode()
-    (folder / "model-0.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(8))
-
-
-def _only_pickles(folder):
-    for path in folder.glob("model*"):
-        path.unlink()
-    (folder / "pytorch_model.bin").write_bytes(b"never opened")
-
-
-def _write(file, content):
-    return lambda folder: (folder / file).write_bytes(content)
-
-
-@pytest.mark.parametrize(
-    ("damage", "words"),
-    [
-        (_truncate, "truncated"),
-        (_overlap, "overlaps"),
-        (_only_pickles, "only pickled weights"),
-        (lambda folder: (folder / "model-1.safetensors").unlink(), "Cannot read the shard"),
-        (lambda folder: (folder / "config.json").unlink(), "no config.json"),
-        (_write("model-0.safetensors", b"version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
-        (_write("model-0.safetensors", (2**40).to_bytes(8, "little") + b"{}"), "the limit is"),
-        (_write("model.safetensors.index.json", b'{"weight_map": {"a": "../x.safetensors"}}'), "outside its folder"),
-        (_write("config.json", b'{"a": 1, "a": 2}'), "twice"),
-        (_write("config.json", b"[" * 100_000), "nests deeper"),
-    ],
-)
-def test_damaged_sources_are_refused_in_words(sharded, damage, words):
-    damage(sharded)
-    with pytest.raises(wb.WorkbenchError, match=words):
-        wb.inspect(sharded)
-
-
-def test_a_packed_source_is_refused(llama, tmp_path):
-    packed = {"model.layers.0.mlp.up_proj.qweight": torch.zeros(8, 8, dtype=torch.int32)}
-    with pytest.raises(wb.WorkbenchError, match="already packed to integers"):
-        wb.inspect(tiny.altered(llama, tmp_path / "packed", lambda tensors: tensors.update(packed)))

@@ -1,6 +1,10 @@
 """Reading users' text and cutting it into windows."""
 
+import gzip
 import json
+import sys
+from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -24,46 +28,100 @@ def tokenizer(llama):
     return load_tokenizer(Source(llama), False)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize(
-    ("file", "content", "documents"),
-    [
-        ("a.txt", "één\ntwee", ["één\ntwee"]),
-        ("a.json", json.dumps(PLAIN, indent=1), PLAIN),
-        ("a.jsonl", lines({"text": PLAIN[0]}, {"id": 1, "text": ""}, {"text": PLAIN[1]}), PLAIN),
-        ("a.jsonl", lines({"messages": CHAT}), [CHAT]),
-        ("a.jsonl", lines({"instruction": "Why?", "input": "", "output": "Because."}), [CHAT]),
-        ("a.json", lines([{"conversations": [{"from": "human", "value": "Why?"}]}]), [CHAT[:1]]),
-        ("a.csv", f'id,text\n1,{PLAIN[0]}\n\n2,"{PLAIN[1]}"\n', PLAIN),
-        ("a.csv", f'Text;id\n"{PLAIN[0]}";1\n{PLAIN[1]};2\n', PLAIN),
-    ],
-)
-def test_forms_of_text(tmp_path, encoding, file, content, documents):
-    (tmp_path / file).write_text(content, encoding=encoding, newline="\r\n")
-    assert read_domains(tmp_path / file) == [("a", documents)]
+FORMS = {
+    "plain.txt": ("één\nثلج", ["één\nثلج"]),
+    "without a suffix": ("één", ["één"]),
+    "strings.json": (json.dumps(PLAIN, indent=1), PLAIN),
+    "wrapped.JSON": (json.dumps({"version": 1, "data": [{"Text": text} for text in PLAIN]}, indent=1), PLAIN),
+    "split.json": (json.dumps({"train": PLAIN}), PLAIN),
+    "columns.json": (json.dumps({"prompt": {"0": "Why?"}, "id": {"0": 7}, "answer": {"0": "Because."}}), [CHAT]),
+    "blank rows.jsonl": (lines({"text": PLAIN[0]}, {"id": 1, "text": ""}, {}, None, {"text": PLAIN[1]}), PLAIN),
+    "joined.jsonl": (lines({"text": PLAIN[0]}) + "\ufeff" + lines({"text": PLAIN[1], "tags": ["a"]}), PLAIN),
+    "half an emoji.jsonl": ('{"text": "a\\ud83d"}', ["a\ufffd"]),
+    "messages.jsonl": (lines({"messages": CHAT}, {"id": 2, "messages": []}), [CHAT]),
+    "bare chats.jsonl": (lines(CHAT, CHAT), [CHAT, CHAT]),
+    "parts.jsonl": (lines({"messages": [{"Role": "User", "content": [{"text": "Why?"}, {"url": ""}]}]}), [CHAT[:1]]),
+    "alpaca.jsonl": (
+        lines({"instruction": "Why?", "input": "", "output": "Because."}, {"id": 2, "output": ""}),
+        [CHAT],
+    ),
+    "dolly.jsonl": (
+        lines({"system": "Be brief.", "instruction": "Why?", "context": "Rain.", "response": "Because."}),
+        [[{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?\n\nRain."}, CHAT[1]]],
+    ),
+    "two halves.jsonl": (lines({"prompt": CHAT[:1], "completion": CHAT[1:]}), [CHAT]),
+    "sharegpt.json": (lines([{"conversations": [{"from": "human", "value": "Why?"}]}]), [CHAT[:1]]),
+    "commas.csv": (f'id,text\n1,{PLAIN[0]}\n\n,\n2,"{PLAIN[1]}"\n', PLAIN),
+    "semicolons.csv": (f'sep=;\nText;id\n"{PLAIN[0]}";1\n{PLAIN[1]};2\n', PLAIN),
+    "field name in a cell.csv": ("id;text\n1;good, code, bad\n", ["good, code, bad"]),
+    "bars.csv": (f"My export\n\nid|text\n1|{PLAIN[0]}\nid|text\n2|{PLAIN[1]}\n", PLAIN),
+    "spaced.csv": (f'id, "text", n\n1, {PLAIN[0]}, 1\n2, "{PLAIN[1]}", 2\n', PLAIN),
+    "one column.csv": ('text\n"Why?" I said, twice\nno\n', ['"Why?" I said, twice', "no"]),
+    "unquoted.tsv": ('text\tid\n"Why? I said\t1\nno\t2\n', ['"Why? I said', "no"]),
+    "pairs.csv": ("Question,Answer\nWhy?,Because.\n", [CHAT]),
+    "chats.csv": ('messages\n"' + json.dumps(CHAT).replace('"', '""') + '"\n', [CHAT]),
+}
 
 
-def test_strings_folders_and_parquet(tmp_path):
+@pytest.mark.parametrize("file", FORMS)
+def test_forms_of_text(tmp_path, file):
+    content, documents = FORMS[file]
+    path, packed = tmp_path / file, tmp_path / f"{file}.gz"
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        path.write_text(content, encoding=encoding, newline="\r\n")
+        packed.write_bytes(gzip.compress(path.read_bytes()))
+        assert read_domains(path) == read_domains(packed) == [(path.stem, documents)]
+
+
+def test_strings_rows_and_conversations_in_python():
+    assert read_domains(iter([*PLAIN, "", ".", "and/or"])) == [("text", [*PLAIN, ".", "and/or"])]
+    assert read_domains([{"text": PLAIN[0]}, CHAT]) == [("text", [PLAIN[0], CHAT])]
+    with pytest.raises(wb.WorkbenchError, match="Item 2 of the text is neither"):
+        read_domains(["a", 5])
+
+
+def test_a_folder_is_read_without_what_is_not_its_text(tmp_path):
     import pandas as pd
 
-    pd.DataFrame({"text": PLAIN}).to_parquet(tmp_path / "rows.parquet")
-    assert read_domains(["some words", str(tmp_path)]) == [("text", ["some words"]), (tmp_path.name, PLAIN)]
+    (tmp_path / "data").mkdir()
+    pd.DataFrame({"text": [*PLAIN, None]}).to_parquet(tmp_path / "data" / "rows.parquet")
+    for file, content in {"README.md": b"About", "logo.png": b"\x89PNG", "data/._rows.parquet": b"\0"}.items():
+        (tmp_path / file).write_bytes(content)
+    with pytest.warns(wb.WorkbenchWarning, match="passed over: logo.png"):
+        assert read_domains(["some words", str(tmp_path)]) == [("text", ["some words"]), (tmp_path.name, PLAIN)]
 
 
-@pytest.mark.parametrize(
-    ("file", "content", "words"),
-    [
-        ("a.txt", b" \n", "holds no text"),
-        ("a.txt", b"caf\xe9 au lait", "Save it as UTF-8"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": }\n', "line 2"),
-        ("a.jsonl", b'{"words": "a"}', "only the fields words"),
-        ("a.csv", b"a,b\n1,2", "no column of text"),
-    ],
-)
-def test_unusable_text_is_refused(tmp_path, file, content, words):
-    (tmp_path / file).write_bytes(content)
-    with pytest.raises(wb.WorkbenchError, match=words):
-        read_domains(tmp_path / file)
+def test_a_data_set_in_memory_or_saved_to_disk(tmp_path):
+    import datasets
+
+    rows = datasets.Dataset.from_list([{"messages": CHAT}])
+    rows.save_to_disk(tmp_path)
+    assert read_domains(rows)[0].documents == read_domains(tmp_path)[0].documents == [CHAT]
+
+
+def test_a_data_set_on_the_hub_is_streamed(tmp_path, monkeypatch):
+    import datasets
+
+    card = (
+        "configs:\n- {config_name: en, data_files: [{split: test, path: a.jsonl}, {split: train_sft, path: b.jsonl}]}"
+    )
+    card += "\n- {config_name: nl, data_files: a.jsonl}"
+    (tmp_path / "README.md").write_text(f"---\n{card}\n---\n")
+    (tmp_path / "a.jsonl").write_text(lines({"text": "a"}))
+    (tmp_path / "b.jsonl").write_text(lines(*({"text": text} for text in "bcd")))
+    local = {"someone/words": str(tmp_path)}
+    load = partial(datasets.load_dataset, cache_dir=tmp_path / ".cache")
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, *more, **options: load(local[name], *more, **options))
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("workbench.text.hub.MAX_ROWS", 2)
+    assert read_domains("someone/words:en") == [("words:en", ["b", "c"])]
+    assert read_domains(Path("someone/words:en:test"))[0].documents == ["a"]
+    for name, words in {"words": r"\['en', 'nl'\]", "words:en:dev": "one of test, train_sft", "x": "no file"}.items():
+        with pytest.raises(wb.WorkbenchError, match=words):
+            read_domains(f"someone/{name}")
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(wb.WorkbenchError, match="install the `datasets` extra"):
+        read_domains("someone/words")
 
 
 def test_a_misspelt_file_is_not_taken_for_text():

@@ -7,10 +7,12 @@ from typing import Literal, NamedTuple
 from workbench.errors import WorkbenchError
 
 _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
-for _power, _letter in enumerate("kmgt", 1):
-    _UNITS |= {_letter: 1000**_power, f"{_letter}b": 1000**_power, f"{_letter}ib": 1024**_power}
+for _power, _prefix in enumerate(("kilo", "mega", "giga", "tera"), 1):
+    _UNITS |= dict.fromkeys((_prefix[0], f"{_prefix[0]}b", f"{_prefix}byte", f"{_prefix}bytes"), 1000**_power)
+    _UNITS |= dict.fromkeys((f"{_prefix[0]}i", f"{_prefix[0]}ib"), 1024**_power)
 _BITS = ("bpw", "bit", "bits", "bitsperweight", "bits/weight", "bitsaweight")
-_FORM = re.compile(r"([0-9.,]{1,30}(?:e\+?[0-9]{1,2})?)([a-z%/]*)")
+_FORM = re.compile(r"([0-9.,]{1,30}(?:e\+?[0-9]{1,2})?)[\s-]*([a-z%/ ]*)")
+_THOUSANDS_GAP = re.compile(r"(?<=\d)[\s_'](?=\d{3}(?!\d))")
 _EXAMPLES = "Write it like 127300000, 128MB, 14.5GiB, 30% or 5.3bpw."
 
 
@@ -20,10 +22,10 @@ class Budget(NamedTuple):
 
 
 def parse_budget(budget: str | float) -> Budget:
-    found = _FORM.fullmatch(re.sub(r"[\s_']", "", str(budget).lower()))
-    if not found or found[2] not in (*_UNITS, *_BITS, "%"):
+    found = _FORM.fullmatch(_THOUSANDS_GAP.sub("", str(budget).strip().lower()))
+    if not found or (unit := found[2].replace(" ", "")) not in (*_UNITS, *_BITS, "%"):
         raise WorkbenchError(f"Cannot read the budget {budget!r}. {_EXAMPLES}")
-    number, unit = _number(found[1], budget), found[2]
+    number = _number(found[1], budget)
     if number <= 0:
         raise WorkbenchError(f"The budget {budget!r} must be above zero. {_EXAMPLES}")
     if unit == "%":
@@ -41,7 +43,7 @@ def _number(text: str, budget: object) -> Decimal:
         raise WorkbenchError(f"The comma in the budget {budget!r} is ambiguous. Write {readings}.")
     if re.fullmatch(r"\d{1,3}(,\d{3})+(\.\d+)?", text) and not text.startswith("0"):
         text = text.replace(",", "")
-    elif re.fullmatch(r"\d{1,3}(\.\d{3}){2,}", text):
+    elif re.fullmatch(r"\d{1,3}(\.\d{3})+(\.\d{3}|,\d+)", text):
         text = text.replace(".", "")
     try:
         return Decimal(text.replace(",", "."))

@@ -20,6 +20,10 @@ MAX_JSON_DEPTH = 64
 LFS_POINTER = b"version https://git-lfs"
 
 
+class NotTextError(WorkbenchError):
+    """A binary file, or text in an encoding that we would have to guess."""
+
+
 def as_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown ~user)
 
@@ -36,28 +40,39 @@ def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
+def require_real_file(opening: bytes, origin: object) -> None:
+    if opening.startswith(LFS_POINTER):
+        raise WorkbenchError(f"{origin} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
 def decode_text(data: bytes, origin: object) -> str:
     """UTF-8 or UTF-16, with or without a byte-order mark; line ends become LF."""
-    if data.startswith(LFS_POINTER):
-        raise WorkbenchError(f"{origin} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    require_real_file(data, origin)
     encoding = "utf-8-sig"
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
     elif 0 in data[:2]:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise WorkbenchError(f"{origin} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8.") from None
+        raise NotTextError(f"{origin} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8.") from None
+    if 20 * text.count("\0") > len(text):  # Scraped text can have a few.
+        raise NotTextError(f"{origin} is not UTF-8 or UTF-16 text (it is full of zero bytes). Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")  # Windows' `copy` adds that mark.
 
 
-def read_text(path: Path, limit: int | None = None) -> str:
+def read_bytes(path: Path, limit: int | None = None) -> bytes:
     try:
         if limit is not None and path.stat().st_size > limit:
             raise WorkbenchError(f"{path} is larger than {limit:,} bytes. Check that it is the right file.")
-        return decode_text(path.read_bytes(), path)
+        return path.read_bytes()
     except OSError as error:
         raise WorkbenchError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def read_text(path: Path, limit: int | None = None) -> str:
+    return decode_text(read_bytes(path, limit), path)
 
 
 def parse_json(text: str, origin: object) -> Any:

@@ -4,14 +4,17 @@ import difflib
 import fnmatch
 import itertools
 import re
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import regex
 
 from workbench.errors import WorkbenchError
 
 REGEX_SECONDS = 1.0
+MAX_REGEX_LENGTH = 100_000
 _RANGE = re.compile(r"\[(\d{1,9}(-\d{1,9})?,)*\d{1,9}(-\d{1,9})?\]")
 
 Matcher = Callable[[str], bool]
@@ -39,28 +42,52 @@ def path_matcher(pattern: str) -> Matcher:
 
 
 def _part_matcher(pattern: str) -> Matcher:
-    if not _RANGE.fullmatch(pattern):
+    if not _RANGE.fullmatch(pattern.replace(" ", "")):
         return lambda part: fnmatch.fnmatchcase(part, pattern)
-    spans = [[int(end) for end in span.split("-")] for span in pattern[1:-1].split(",")]
+    spans = [[int(end) for end in span.split("-")] for span in pattern.replace(" ", "")[1:-1].split(",")]
     return lambda part: part.isdecimal() and any(span[0] <= int(part) <= span[-1] for span in spans)
 
 
 def regex_matcher(pattern: str, anchored: bool = False) -> Matcher:
-    """A regex from another tool's file, under a time limit."""
+    """A regex from another tool's file, under a time limit for all names together."""
+    too_slow = WorkbenchError(f"The pattern {pattern[:200]!r} takes too long to match. Simplify it.")
+    if len(pattern) > MAX_REGEX_LENGTH or _unrolled(pattern) > MAX_REGEX_LENGTH:
+        raise too_slow
     try:
         re.compile(pattern)  # The other tools use `re`; `regex` is here for its timeout.
         compiled = regex.compile(pattern)
-    except (re.error, regex.error, RecursionError, OverflowError) as error:
-        raise WorkbenchError(f"The pattern {pattern!r} is not a valid regex ({error}). Fix it.") from None
-    find = compiled.match if anchored else compiled.search
+    except (re.error, regex.error, RecursionError, OverflowError, ValueError) as error:
+        raise WorkbenchError(f"The pattern {pattern[:200]!r} is not a valid regex ({error}). Fix it.") from None
+    find, left = compiled.match if anchored else compiled.search, REGEX_SECONDS
 
     def matches(name: str) -> bool:
+        nonlocal left
+        with suppress(TimeoutError):  # Only slow names are timed: the clock costs more than a usual match.
+            return find(name, timeout=0.001) is not None
+        began = time.thread_time()
         try:
-            return find(name, timeout=REGEX_SECONDS) is not None
+            return find(name, timeout=max(left, 0)) is not None
         except TimeoutError:
-            raise WorkbenchError(f"The pattern {pattern!r} takes too long to match. Simplify it.") from None
+            raise too_slow from None
+        finally:
+            left -= time.thread_time() - began
 
     return matches
+
+
+def _unrolled(pattern: str) -> int:
+    """About how long a regex is once `x{3}` is written out as `xxx`, which compiling does, beyond any timeout."""
+    lengths, last = [0], 0  # Of each open group, and of what a count would repeat.
+    for count, token in re.findall(r"\{(\d+)[\d,]*\}|(\\.|\[(?:\\.|[^\]\\]){1,200}\]|.)", pattern, re.DOTALL):
+        if token == "(":
+            lengths.append(0)
+            continue
+        if count:
+            last *= max(int(count[:12]) - 1, 0)
+        else:
+            last = lengths.pop() if token == ")" and lengths[1:] else 1
+        lengths[-1] += last
+    return sum(lengths)
 
 
 def no_match_error(pattern: str, names: Iterable[str]) -> WorkbenchError:

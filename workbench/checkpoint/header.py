@@ -1,13 +1,15 @@
 """Safetensors headers, checked before any number in them is trusted."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.errors import WorkbenchError
-from workbench.files import LFS_POINTER, decode_text, parse_json
+from workbench.files import LFS_POINTER, parse_json, require_real_file
 
 MAX_HEADER_BYTES = 100_000_000
+MAX_NAME_LENGTH = 1000
 
 # Safetensors name: (torch name, bytes an element).
 DTYPES = {
@@ -44,23 +46,21 @@ class TensorInfo(NamedTuple):
 
 def read_header(folder: Path, file: str) -> list[TensorInfo]:
     path = folder / file
-
-    def damaged(reason: str) -> WorkbenchError:
-        return WorkbenchError(f"{path} is damaged: {reason}. Download or copy it again.")
-
+    damaged = partial(_damaged, path)
     try:
         size = path.stat().st_size
         with path.open("rb") as stream:
             opening = stream.read(len(LFS_POINTER))
-            if opening == LFS_POINTER:
-                raise WorkbenchError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+            require_real_file(opening, path)
             length = int.from_bytes(opening[:8], "little")
             if length > MAX_HEADER_BYTES:
                 raise damaged(f"its header claims {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
             if size < 8 + length:
                 raise damaged("it is truncated inside its header")
             stream.seek(8)
-            entries = parse_json(decode_text(stream.read(length), path), f"The header of {path}")
+            entries = parse_json(stream.read(length).decode(), f"The header of {path}")
+    except UnicodeDecodeError:
+        raise damaged("its header is not UTF-8") from None
     except OSError as error:
         raise WorkbenchError(f"Cannot read the shard {path}: {error.strerror}. Download it again.") from None
     if not isinstance(entries, dict):
@@ -69,11 +69,11 @@ def read_header(folder: Path, file: str) -> list[TensorInfo]:
 
     tensors = []
     for name, entry in entries.items():
-        if not _well_formed(entry):
-            raise damaged(f"the entry of {name} has no valid dtype, shape and offsets")
-        begin, end = entry["data_offsets"]
-        tensors.append(TensorInfo(name, entry["dtype"], tuple(entry["shape"]), file, 8 + length + begin))
-        if tensors[-1].nbytes != end - begin:
+        if not (isinstance(entry, dict) and _are_counts(span := entry.get("data_offsets", ())) and len(span) == 2):
+            raise damaged(f"{name} has no valid offsets")
+        tensor = checked_tensor(path, name, entry.get("dtype"), entry.get("shape"), file)
+        tensors.append(tensor._replace(start=8 + length + span[0]))
+        if tensor.nbytes != span[1] - span[0]:
             raise damaged(f"the shape of {name} does not fit its bytes")
     position = 8 + length
     for tensor in sorted(tensors, key=lambda tensor: (tensor.start, tensor.nbytes)):
@@ -86,15 +86,19 @@ def read_header(folder: Path, file: str) -> list[TensorInfo]:
     return tensors
 
 
-def _well_formed(entry: Any) -> bool:
-    def counts(values: Any) -> bool:
-        return isinstance(values, list) and all(type(v) is int and 0 <= v < 2**62 for v in values)
+def checked_tensor(origin: object, name: str, dtype: Any, shape: Any, file: str) -> TensorInfo:
+    if not (_are_counts(shape) and len(shape) <= 16 and math.prod(filter(None, shape)) < 2**60):
+        raise _damaged(origin, f"{name} has no valid shape")
+    if not name.isprintable() or len(name) > MAX_NAME_LENGTH:
+        raise _damaged(origin, f"a tensor has the name {name[:100]!r}")
+    if str(dtype) not in DTYPES:
+        raise WorkbenchError(f"{origin} holds {name} as {dtype}, which we cannot read. Start from a 16-bit copy.")
+    return TensorInfo(name, dtype, tuple(shape), file)
 
-    return (
-        isinstance(entry, dict)
-        and str(entry.get("dtype")) in DTYPES
-        and counts(entry.get("shape"))
-        and len(entry["shape"]) <= 16
-        and counts(entry.get("data_offsets"))
-        and len(entry["data_offsets"]) == 2
-    )
+
+def _are_counts(values: Any) -> bool:
+    return isinstance(values, list | tuple) and all(type(value) is int and 0 <= value < 2**62 for value in values)
+
+
+def _damaged(origin: object, reason: str) -> WorkbenchError:
+    return WorkbenchError(f"{origin} is damaged: {reason}. Download or copy it again.")

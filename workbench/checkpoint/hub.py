@@ -9,7 +9,7 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from workbench.checkpoint.header import TensorInfo, read_header
+from workbench.checkpoint.header import TensorInfo, checked_tensor, read_header
 from workbench.errors import PassingError, WorkbenchError
 from workbench.files import list_folder
 
@@ -55,7 +55,8 @@ class HubRepo:
             return read_header(self.folder, file)
         with self._explained():
             found = hub.parse_safetensors_file_metadata(self.name, file, revision=self._revision)
-        return [TensorInfo(name, info.dtype, tuple(info.shape), file) for name, info in found.tensors.items()]
+        origin = f"{file} of {self.name}"
+        return [checked_tensor(origin, name, info.dtype, info.shape, file) for name, info in found.tensors.items()]
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

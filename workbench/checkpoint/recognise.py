@@ -10,6 +10,7 @@ from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Kind, Layer, Layout, full_name, text_setting
 from workbench.errors import WorkbenchError
 
+MAX_EXPERTS = 10_000  # In one stacked tensor.
 _BLOCK = re.compile(rf"((?:.*?\.)?(?:{'|'.join(families.BLOCK_LISTS)}))\.(\d{{1,6}})\.")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.")
 _TOWER = re.compile("|".join(families.TOWER_WORDS))
@@ -163,6 +164,8 @@ def _layers_in(tensor: TensorInfo, config: Mapping[str, Any], prefix: str, depth
                 f"The stacked experts of {config.get('model_type')} ({name}) have a layout that is not "
                 "supported. Use a copy of the model with one tensor an expert."
             )
+        if not all(shape) or shape[1] % len(projections) or shape[0] > MAX_EXPERTS:
+            raise WorkbenchError(f"The stacked experts {name} have the impossible shape {list(shape)}. Check the file.")
         rows, parent = shape[1] // len(projections), name.rsplit(".", 2)[0]
         for number in range(shape[0]):
             for position, projection in enumerate(projections):

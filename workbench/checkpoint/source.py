@@ -2,7 +2,10 @@
 
 import fnmatch
 import hashlib
+import json
 import os
+import re
+import shutil
 import threading
 from collections.abc import Collection
 from functools import cached_property
@@ -13,7 +16,18 @@ from workbench.checkpoint.header import TensorInfo, read_header
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.recognise import build_layout
 from workbench.errors import WorkbenchError
-from workbench.files import PathLike, as_path, cache_folder, digest, list_folder, read_json_object, write_text
+from workbench.files import (
+    LFS_POINTER,
+    PathLike,
+    as_path,
+    cache_folder,
+    digest,
+    list_folder,
+    read_json_object,
+    require_real_file,
+    write_json,
+    write_text,
+)
 
 INDEX = "model.safetensors.index.json"
 PICKLES = ("pytorch_model*.bin", "*.pth", "*.pt", "*.ckpt")
@@ -47,7 +61,7 @@ class Source:
             self.folder = self._repo.folder
             self.location = self.name = model
         if not (self.folder / "config.json").is_file():
-            raise WorkbenchError(f"{self.folder} has no config.json. Give a transformers model folder.")
+            raise WorkbenchError(f"{self.folder} has no config.json. {_where_else(self.folder)}")
         self.config = read_json_object(self.folder / "config.json")
 
     @cached_property
@@ -105,9 +119,22 @@ class Source:
         return [file for file in self.files if file != "config.json" and not _matches(file, OTHER_WEIGHTS)]
 
     def with_side_files(self) -> Path:
+        """A folder from which transformers can load the config and the tokenizer."""
         for file in self.side_files:
             self.fetch(file)
+        try:
+            json.loads((self.folder / "config.json").read_text("utf-8"))
+        except ValueError:  # It reads only UTF-8 without a byte-order mark.
+            folder = cache_folder("configs", digest(self.location, self.stamp))
+            self.copy_side_files(folder)
+            write_json(folder / "config.json", self.config)
+            return folder
         return self.folder
+
+    def copy_side_files(self, folder: Path, leaving_out: Collection[str] = ()) -> None:
+        for file in (file for file in self.side_files if file not in leaving_out):
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.fetch(file), folder / file)
 
     @cached_property
     def _index(self) -> dict[str, str]:
@@ -117,6 +144,8 @@ class Source:
         if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
             raise WorkbenchError(f"{self.name}: {INDEX} has no valid weight_map. Download it again.")
         for file in set(index.values()):
+            if not file.isprintable():
+                raise WorkbenchError(f"{self.name}: {INDEX} has the invalid file name {file!r}. Download it again.")
             if PurePosixPath(file).is_absolute() or ".." in file.replace("\\", "/").split("/") or ":" in file:
                 raise WorkbenchError(f"{self.name}: {INDEX} points outside its folder, to {file!r}. Get a clean copy.")
         return index
@@ -127,7 +156,9 @@ class Source:
             return sorted(set(self._index.values()))
         if "model.safetensors" in self.files:
             return ["model.safetensors"]
-        if found := [file for file in self.files if file.endswith(".safetensors") and "/" not in file]:
+        if found := [file for file in self.files if re.fullmatch(r"[^./][^/]*\.safetensors", file)]:
+            if (series := re.search(r"-of-(\d{1,6})\.", found[0])) and len(found) < int(series[1]):
+                raise WorkbenchError(f"{self.name} has {len(found)} of its {int(series[1])} shards. Download the rest.")
             return found
         if any(_matches(file, PICKLES) for file in self.files):
             raise WorkbenchError(
@@ -160,7 +191,11 @@ class Source:
 
     @cached_property
     def layout(self) -> Layout:
-        return build_layout(self.name, self.config, self.decoded.tensors.values())
+        layout = build_layout(self.name, self.config, self.decoded.tensors.values())
+        for path in filter(Path.is_file, self.folder.glob("tokenizer*")):  # Else a checkpoint would get the pointer.
+            with path.open("rb") as stream:
+                require_real_file(stream.read(len(LFS_POINTER)), path)
+        return layout
 
     @cached_property
     def fingerprint(self) -> str:
@@ -175,6 +210,14 @@ class Source:
             return self.folder.name  # The commit.
         states = [(self.folder / shard).stat() for shard in self.shards]
         return digest(self.config, [(state.st_size, state.st_mtime_ns) for state in states])
+
+
+def _where_else(folder: Path) -> str:
+    if (folder / "adapter_config.json").exists():
+        return "It is an adapter: merge it into its base model first."
+    if inside := [*folder.glob("snapshots/*/config.json"), *folder.glob("*/config.json")]:
+        return f"Give the model's own folder, such as {min(inside).parent}."
+    return "Give a transformers model folder."
 
 
 def _matches(file: str, patterns: tuple[str, ...]) -> bool:

@@ -46,7 +46,7 @@ class Quality(pydantic.BaseModel, frozen=True):
     """One set of weights. The lists have a value for each window."""
 
     name: str
-    bytes: int
+    bytes: int = pydantic.Field(gt=0, lt=2**62)
     bpw: float
     kl: list[float]
     top1: list[float]
@@ -58,7 +58,7 @@ class Quality(pydantic.BaseModel, frozen=True):
 
 class _File(pydantic.BaseModel):
     model: str
-    checkpoint: str
+    checkpoint: str = pydantic.Field(pattern=r"^[^\x00]*$")
     text: str
     seq_len: int
     domains: list[str] = pydantic.Field(min_length=1)
@@ -150,12 +150,15 @@ class Report(Rich):
         require_format(data, FORMAT, FORMAT_VERSION, path)
         file = validated(_File, data, path)
         damaged = WorkbenchError(f"{path} is damaged. Run `workbench evaluate` again.")
-        lists = [values for r in (file.source, *file.results) for values in (r.kl, r.top1, r.loss)]
-        if any(len(values) != len(file.domains) for values in lists):
+        for result in (file.source, *file.results):
+            lengths = {len(values) for values in (result.kl, result.top1, result.loss, file.domains)}
+            if len(lengths) > 1 or result.kl_p99_by_domain.keys() != set(file.domains):
+                raise damaged
+        if any(scores.keys() != {"source", "checkpoint"} for task in file.tasks.values() for scores in task.values()):
             raise damaged
         try:
             layout = Layout.from_json(file.layout)
-        except (KeyError, TypeError, ValueError):
+        except ValueError:
             raise damaged from None
         checkpoint = Path(os.path.normpath(path.resolve().parent / file.checkpoint))
         parsed: dict[str, Any] = {"checkpoint": checkpoint, "layout": layout}

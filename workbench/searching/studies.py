@@ -1,13 +1,16 @@
 """Opening Optuna studies so that they can be stored and resumed."""
 
+import sqlite3
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
-from sqlalchemy.exc import SQLAlchemyError
 
 from workbench import ranks
 from workbench.errors import WorkbenchError
@@ -37,25 +40,43 @@ def open_storage(storage: Storage) -> optuna.storages.BaseStorage:
     """A database URL, a SQLite file, or a journal file (`.log`, `.journal`)."""
     if storage is None or isinstance(storage, optuna.storages.BaseStorage):
         return optuna.storages.get_storage(storage)
+    with _readable():
+        opened = optuna.storages.RDBStorage(str(storage)) if "://" in str(storage) else _open_file(as_path(storage))
+        for study in opened.get_all_studies():  # So that damage shows now, and not after the rounding.
+            opened.get_all_trials(study._study_id, deepcopy=False)
+    return opened
+
+
+def _open_file(path: Path) -> optuna.storages.BaseStorage:
+    require_writable(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix not in (".log", ".journal"):
+        # Not opened through the URL, in which `?` and `%` would have a meaning.
+        connect = partial(sqlite3.connect, path.absolute(), check_same_thread=False)
+        return optuna.storages.RDBStorage(f"sqlite:///{quote(str(path))}", engine_kwargs={"creator": connect})
+    with path.open("a+b") as stream:
+        stream.seek(0)
+        if stream.read(10) not in (b"", b'{"op_code"'):  # Optuna would append to any file of one line.
+            raise ValueError(f"{path} is no journal")
+    return JournalStorage(JournalFileBackend(str(path.absolute())))
+
+
+@contextmanager
+def _readable() -> Iterator[None]:
     try:
-        if "://" in str(storage):
-            return optuna.storages.RDBStorage(str(storage))
-        path = as_path(storage).absolute()
-        require_writable(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.suffix in (".log", ".journal"):
-            return JournalStorage(JournalFileBackend(str(path)))
-        return optuna.storages.RDBStorage(f"sqlite:///{path}")
-    except (SQLAlchemyError, ImportError, ValueError) as error:
+        yield
+    except WorkbenchError:
+        raise
+    except Exception as error:  # Optuna replays a journal unchecked, and each database driver has its own errors.
         reason = str(error).partition("\n")[0]
-        raise WorkbenchError(f"Cannot open the study storage ({reason}). Give a new or a study file.") from None
+        raise WorkbenchError(f"Cannot open the study storage ({reason}). Give a new file, or a sound study.") from error
 
 
 def open_study(
     storage: optuna.storages.BaseStorage, problem: Mapping[str, Any], objectives: Sequence[str], seed: int
 ) -> optuna.Study:
     """The study is named after the whole problem, so only the same problem resumes it."""
-    with (team := ranks.current()).in_turn():
+    with (team := ranks.current()).in_turn(), _readable():
         study = optuna.create_study(
             storage=storage,
             study_name=f"{problem['model']} {digest(problem, objectives, seed)[:12]}",
@@ -71,9 +92,21 @@ def open_study(
             for key, value in {"format": FORMAT, "format_version": FORMAT_VERSION, "problem": problem}.items():
                 study.set_user_attr(key, value)
     require_format(study.user_attrs, FORMAT, FORMAT_VERSION, "The stored study")
+    if not _are_whole(finished(study), len(objectives)):
+        raise WorkbenchError("Trials in the stored study are damaged. Delete it, or give another --storage.")
     own_seed = (seed + len(finished(study))) * team.size + team.rank
     study.sampler = optuna.samplers.TPESampler(n_startup_trials=2, seed=own_seed % 2**32)
     return study
+
+
+def _are_whole(trials: Sequence[optuna.trial.FrozenTrial], objectives: int) -> bool:
+    results = [trial.values or () for trial in trials if trial.state == optuna.trial.TrialState.COMPLETE]
+    figures = [trial.user_attrs.get(PLANNED, 0) for trial in trials] + [v for values in results for v in values]
+    return (
+        all(trial.params.keys() == trials[0].params.keys() for trial in trials)
+        and all(len(values) == objectives for values in results)
+        and all(isinstance(figure, int | float) for figure in figures)
+    )
 
 
 def finished(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:

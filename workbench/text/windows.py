@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError
-from workbench.text.documents import Chat, Document, Domain
+from workbench.text.documents import Domain
+from workbench.text.rows import Chat, Document
 
 # What each part is for: statistics, scoring trials, confirming the winner, and the final report.
 SPLITS = ("calibration", "validation", "confirmation", "test")

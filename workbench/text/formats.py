@@ -1,0 +1,122 @@
+"""The rows of a file, by its format."""
+
+import csv
+import gzip
+import io
+import itertools
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import WorkbenchError
+from workbench.files import decode_text, parse_json, read_bytes, require_real_file
+from workbench.text.rows import FIELDS, field_name, is_chat
+
+_JSON, _CSV, _COLUMNAR = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
+TABLES = (*_JSON, *_CSV, *_COLUMNAR)
+_HEADER_LINES = 10  # Titles and blank lines may stand above a header.
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_rows(path: Path) -> Iterable[Any]:
+    data, suffix = read_bytes(path), suffix_of(path)
+    if data.startswith(b"\x1f\x8b"):
+        try:
+            data = gzip.decompress(data)
+        except (OSError, EOFError, zlib.error) as error:
+            raise WorkbenchError(f"{path} is a damaged gzip file ({error}). Download or copy it again.") from None
+    if suffix in _COLUMNAR:
+        return _columnar_rows(data, path)
+    text = decode_text(data, path)
+    return _json_rows(text, path) if suffix in _JSON else _csv_rows(text, path) if suffix in _CSV else [text]
+
+
+def _json_rows(text: str, path: Path) -> Iterator[Any]:
+    # Files that were joined with `cat` keep their byte-order marks.
+    stripped = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
+    lines = [(number, line) for number, line in enumerate(stripped, 1) if line]
+    if lines and lines[0][1][0] + lines[0][1][-1] not in ("{}", "[]", '""'):
+        return iter(_unwrapped(parse_json(text, path)))
+    return (row for number, line in lines for row in _unwrapped(parse_json(line, f"{path}, line {number},")))
+
+
+def _unwrapped(value: Any) -> list[Any]:
+    """The rows in a list, in `{"data": [...]}` or the like, or in columns, as pandas writes them."""
+    if isinstance(value, dict):
+        columns = {key: _column(item) for key, item in value.items() if field_name(key) in FIELDS}
+        if columns and all(columns.values()):
+            return [dict(zip(columns, row, strict=True)) for row in itertools.zip_longest(*columns.values())]
+        inner = (item for key, item in value.items() if key in ("data", "rows") or len(value) == 1)
+        value = value if columns else next((item for item in inner if isinstance(item, list)), value)
+    return value if isinstance(value, list) and not is_chat(value) else [value]
+
+
+def _column(value: Any) -> list[Any]:
+    if isinstance(value, dict) and all(key.isdecimal() for key in value):
+        return list(value.values())
+    return value if isinstance(value, list) and not is_chat(value) else []
+
+
+def _csv_rows(text: str, path: Path) -> list[dict[str, str]]:
+    separator, skipped, header = _csv_header(text, path)
+    names = [field_name(cell.strip().strip('"')) for cell in header]
+    if twice := [name for name in FIELDS if names.count(name) > 1]:
+        raise WorkbenchError(f"{path} has the column `{twice[0]}` twice. Rename one of them.")
+    options: dict[str, Any] = {"delimiter": separator, "strict": True}
+    options["skipinitialspace"] = any(cell.startswith(" ") for cell in header)
+    limit = csv.field_size_limit(2**31 - 1)
+    try:
+        # Tab-separated files and single columns are often written without any quoting.
+        for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE)[: 2 if separator == "\t" or not names[1:] else 1]:
+            reader = csv.reader(itertools.islice(io.StringIO(text), skipped, None), quoting=quoting, **options)
+            try:
+                return [_by_name(names, row, separator, f"{path}, line {skipped + reader.line_num},") for row in reader]
+            except csv.Error as error:
+                reason = f"line {skipped + reader.line_num}: {error}"
+    finally:
+        csv.field_size_limit(limit)
+    raise WorkbenchError(f"{path} is not valid CSV ({reason}). Check its quotes, and that it is whole.")
+
+
+def _csv_header(text: str, path: Path) -> tuple[str, int, list[str]]:
+    """The separator, the number of lines down to the header, and its cells."""
+    for number, line in enumerate(itertools.islice(io.StringIO(text), _HEADER_LINES), 1):
+        for separator in sorted(",;\t|", key=re.sub(r'"[^"]*"', "", line).count, reverse=True):
+            cells = re.findall(rf'(?:^|[{separator}])( *"[^"]*" *|[^{separator}]*)', line.rstrip("\n"))
+            if any(field_name(cell.strip().strip('"')) in FIELDS for cell in cells):
+                return separator, number, cells
+    raise WorkbenchError(f"{path} has no column of text. Name that column `text` in the header row.")
+
+
+def _by_name(names: list[str], cells: list[str], separator: str, place: str) -> dict[str, str]:
+    last = len(names) - 1
+    if any(cells[len(names) :]):
+        if names[last] not in FIELDS:
+            raise WorkbenchError(f"{place} has more cells than the header. Put quotes around text with {separator!r}.")
+        cells = [*cells[:last], separator.join(cells[last:])]  # In a last column, people leave separators unquoted.
+    if [field_name(cell) for cell in cells] == names:
+        return {}  # The header again, where two files were joined.
+    return dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
+
+
+def _columnar_rows(data: bytes, path: Path) -> list[Any]:
+    require_real_file(data, path)
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise WorkbenchError(f"Reading {path} needs pyarrow. Install the `datasets` extra.") from None
+    try:
+        if suffix_of(path) == ".parquet":
+            return pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)).read(use_threads=False).to_pylist()
+        table = pyarrow.ipc.open_stream(data).read_all()
+        table.validate(full=True)  # Arrow trusts a stream's offsets.
+        return table.to_pylist()
+    except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
+        reason = str(error).partition("\n")[0]
+        raise WorkbenchError(f"{path} is damaged ({reason}). Download or copy it again.") from None

@@ -1,0 +1,38 @@
+"""Data sets on the Hugging Face Hub, named `OWNER/NAME[:CONFIG[:SPLIT]]`."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import PassingError, WorkbenchError
+
+MAX_ROWS = 10_000  # Streamed from the start, since data sets can be terabytes.
+
+
+def is_data_set(path: Path) -> bool:
+    """A Hub id that cannot be meant as a path."""
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]*){0,2}", path.as_posix())) and not path.parent.exists()
+
+
+def data_set_rows(spec: str) -> list[Any]:
+    name, config, split = (*spec.split(":"), "", "")[:3]
+    try:
+        import datasets
+    except ImportError:
+        raise WorkbenchError(
+            f"{spec} is no file or folder. Check the path; for a data set on the Hub, install the `datasets` extra."
+        ) from None
+    try:
+        splits = datasets.load_dataset(name, config or None, streaming=True)
+        split = split or min(splits, key=lambda known: not known.startswith("train"))
+        if split in splits:
+            # Undecoded: pictures and sound would need more packages, and go unused.
+            return list(itertools.islice(splits[split].decode(False), MAX_ROWS))
+    except Exception as error:  # Each file format and HTTP client behind `datasets` has errors of its own.
+        reason = " ".join(str(error).split()).partition(" Example of usage")[0][:400]
+        raise PassingError(
+            f"{spec} is no file or folder, and reading it from the Hub failed ({reason}). Check the name, written "
+            "OWNER/NAME[:CONFIG[:SPLIT]], and the connection; for a gated data set, run `hf auth login`."
+        ) from error
+    raise WorkbenchError(f"{name} has no split {split!r}. Use one of {', '.join(splits)}.")

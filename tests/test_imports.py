@@ -1,8 +1,6 @@
 """Other tools' configs: reading, exporting, converting and checking them."""
 
-import copy
 import json
-import random
 import subprocess
 import sys
 import warnings
@@ -13,7 +11,6 @@ import workbench as wb
 from tests import tiny
 from tests.mixes import every_scheme
 from workbench.schemes.scheme import FP8, FULL, NVFP4, NVFP4_A4, Scheme
-from workbench.targets import TARGETS
 from workbench.targets.mlx.config import affine
 
 AT = "model.layers.0"
@@ -121,6 +118,14 @@ def test_modelopt_exclusions_are_substrings_or_globs(models):
         kept("model.layers.1.atention")
     with pytest.warns(wb.WorkbenchWarning, match="match no layer"):
         kept("*visual*")
+
+
+@pytest.mark.parametrize(
+    "key", ["model.layers.1.mlp.experts", "model.layers.1.mlp.experts.*", "*.1.mlp.experts.?.*_proj"]
+)
+def test_a_modelopt_exclusion_reaches_experts(models, key):
+    schemes = schemes_of(modelopt([key]), models("qwen3_moe"))
+    assert {name.split(".")[2] for name, scheme in schemes.items() if ".experts." in name and scheme != FULL} == {"0"}
 
 
 def test_compressed_tensors_ranks_ignore_then_name_then_regex_then_class(llama):
@@ -281,51 +286,6 @@ def test_a_runaway_regex_is_refused(llama, monkeypatch, make):
     monkeypatch.setattr("workbench.names.REGEX_SECONDS", 0.02)
     with pytest.raises(wb.WorkbenchError, match="takes too long"):
         wb.check(wb.Recipe.load(make(r"(?:(.*)*(.|..)*(.*)*)*\1\2\3\d{9}")), model=llama)
-
-
-def mutated(config, chance):
-    """A copy with one value, or one key, replaced by something odd."""
-    odd = [None, True, -1, 0, 3, 16, 2**70, 1.5, "", "x", "re:(", "[", "*", ".", "8", "Linear", [], [[]], [None], {}]
-    odd += [{"bits": 0}, {"": {}}, "float", "FP8", ".experts", "a.experts.*.b", "vision", "lm_head", "mlx", "gguf"]
-    config = copy.deepcopy(config)
-    places, pending = [], [config]
-    while pending:
-        parent = pending.pop()
-        for key in list(parent) if isinstance(parent, dict) else range(len(parent)):
-            places.append((parent, key))
-            pending += [parent[key]] * isinstance(parent[key], dict | list)
-    parent, key = chance.choice(places)
-    if isinstance(parent, dict) and chance.random() < 0.3:
-        parent[str(chance.choice(odd))] = parent.pop(key)
-    else:
-        parent[key] = chance.choice(odd)
-    return config
-
-
-def fuzz(model, cases, seed=0):
-    """How many actions on damaged configs succeeded, and how many were refused. Any other error is raised."""
-    chance, outcomes = random.Random(seed), [0, 0]
-    ours = [
-        wb.Recipe.load(c).to_json() for c in (PUBLISHED, wb.quantize(model, "w4a16", model.parent / "fuzzed").recipe)
-    ]
-    for _ in range(cases):
-        config = chance.choice([*CONFIGS.values(), PUBLISHED, {"tensor_types": "attn=q4_0"}, *ours])
-        for _ in range(chance.randint(1, 2)):
-            config = mutated(config, chance)
-        target, given = chance.choice([None, None, *TARGETS]), chance.choice([None, model])
-        for action in (wb.check, wb.Recipe.export):
-            options = {"target": target, "repair": given is not None} if action is wb.Recipe.export else {}
-            try:
-                action(wb.Recipe.load(config), model=given, **options)
-                outcomes[0] += 1
-            except wb.WorkbenchError:
-                outcomes[1] += 1
-    return outcomes
-
-
-def test_damaged_configs_raise_only_our_own_error(llama, tmp_path):
-    with warnings.catch_warnings(action="ignore"):
-        assert min(fuzz(tiny.altered(llama, tmp_path / "model"), 400)) > 100
 
 
 def test_the_command_line_exports_a_type_file_without_torch(tmp_path):

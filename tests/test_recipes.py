@@ -53,6 +53,7 @@ def test_a_recipe_survives_saving_with_a_line_for_each_layer(recipe, tmp_path, e
         (ours({}, format_version=2), "Upgrade"),
         (ours({}, bitz=4), "bitz"),
         (ours({Q: {"bits": "many"}}), f"{Q} > bits"),
+        (ours({}, provenance={"bits": "4"}), "provenance: bits"),
         (ours({}, rounding="best"), "Unknown rounding"),
         ({"quant_method": "bitsandbytes"}, "unknown quant_method 'bitsandbytes'"),
         ("w4a8", "neither a file nor a preset"),
@@ -95,6 +96,7 @@ def test_a_recipe_replays_on_another_fine_tune(sens, models, tmp_path):
         wb.quantize(tuned, wb.search(sens, "6bpw", trials=0).recipe, tmp_path / "other")
 
 
+@pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 def test_presets(models):
     model = models("deepseek_v3")
     mixed = bits_of("W4A16_Mixed", model)

@@ -1,13 +1,16 @@
 """A model as the later stages see it: layers with shapes and roles, and no weights."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
+import pydantic
+
 from workbench.checkpoint.families import family_of
-from workbench.checkpoint.header import TensorInfo
+from workbench.checkpoint.header import DTYPES, TensorInfo
 from workbench.files import digest
 
 # "extra" is a Linear outside the decoder blocks that is none of the others, such as those of `mtp.*`.
@@ -80,6 +83,22 @@ class Layout:
         return dict(members)
 
     @cached_property
+    def stand_ins(self) -> dict[str, str]:
+        """For each layer, the first that is sized and ruled alike. Tens of thousands of experts have a few."""
+        first: dict[object, str] = {}
+        return {
+            x.name: first.setdefault((len(x.name), x.role, x.expert == 0, x.rows, x.columns), x.name)
+            if x.kind == "expert"
+            else x.name
+            for x in self.layers
+        }
+
+    def tally(self, layers: Iterable[Layer]) -> dict[Layer, int]:
+        """How many of `layers` each stand-in stands for."""
+        counts = Counter(map(self.stand_ins.__getitem__, map(attrgetter("name"), layers)))
+        return {self.by_name[name]: count for name, count in counts.items()}
+
+    @cached_property
     def _joined(self) -> dict[tuple[str, int | None], list[Layer]]:
         members = defaultdict(list)
         for layer in self.layers:
@@ -123,9 +142,35 @@ class Layout:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Layout":
-        layers = tuple(Layer(*row) for row in data["layers"])
-        others = tuple(TensorInfo(name, dtype, tuple(shape)) for name, dtype, shape in data["others"])
-        return cls(**{**data, "layers": layers, "others": others})
+        """Raises ValueError for anything that `to_json` could not have written."""
+        layout = cls(**dict(_Stored.model_validate(data)))
+        if not (
+            all(map(_is_possible, layout.layers))
+            and len(layout.by_name) == len(layout.layers)
+            and {layout.dtype, layout.tower_dtype, *(tensor.dtype for tensor in layout.others)} <= DTYPES.keys()
+            and all(0 <= size < 2**40 for tensor in layout.others for size in tensor.shape)
+        ):
+            raise ValueError("impossible layers")
+        return layout
+
+
+class _Stored(pydantic.BaseModel, defer_build=True):
+    name: str
+    config: dict[str, Any]
+    dtype: Literal["BF16", "F16"]
+    tower_dtype: str
+    prefix: str
+    tied: bool
+    layers: tuple[Layer, ...]
+    others: tuple[TensorInfo, ...]
+    dropped: dict[str, str]
+
+
+def _is_possible(layer: Layer) -> bool:
+    sized = min(layer.rows, layer.columns) > 0 and layer.weights < 2**48
+    numbered = all(0 <= (number or 0) < 10**6 for number in (layer.block, layer.expert))
+    routed = layer.kind != "expert" or None not in (layer.fused, layer.expert)
+    return sized and numbered and routed and (layer.block is not None or not layer.in_stack)
 
 
 def text_setting(config: Mapping[str, Any], key: str) -> Any:

@@ -49,8 +49,7 @@ def group_obstacle(
         return None
     if not target.holds(scheme):
         return f"{target.name} cannot hold {scheme.label}"
-    shapes = {(layer.role, layer.rows, layer.columns): layer for layer in layers}
-    reasons = (target.obstacle(layer, scheme, layout, tensor_parallel) for layer in shapes.values())
+    reasons = (target.obstacle(layer, scheme, layout, tensor_parallel) for layer in layout.tally(layers))
     return next(filter(None, reasons), None)
 
 
@@ -101,19 +100,20 @@ def fit(
         for layer in members:
             by_wish.setdefault(wishes.get(layer.name, FULL), []).append(layer)
         widest = max(by_wish, key=lambda scheme: (scheme.bits, -scheme.group(2**30)))
-        given = nearest_legal(target, members, widest, layout, tensor_parallel)
+        shapes = list(layout.tally(members))
+        given = nearest_legal(target, shapes, widest, layout, tensor_parallel)
         # If the width grows, the reason is what bars the target's own scheme of the wished width.
         barred = widest
         if given.bits > widest.bits and not target.holds(widest):
             barred = next(iter(target.menu([widest.bits], target.group_sizes)), widest)
-        obstacle = group_obstacle(target, members, barred, layout, tensor_parallel)
+        obstacle = group_obstacle(target, shapes, barred, layout, tensor_parallel)
         for wished, layers in by_wish.items():
             if wished != given:
                 reason = (wished == widest and obstacle) or "a fused module takes one scheme"
                 changed.setdefault((wished, given, reason), []).extend(layers)
         if len(by_wish) > 1:
             split.append(module)
-            alone = {wished: nearest_legal(target, members, wished, layout, tensor_parallel) for wished in by_wish}
+            alone = {wished: nearest_legal(target, shapes, wished, layout, tensor_parallel) for wished in by_wish}
             repair_bytes += sum(sizer.split(x, given)[0] - sizer.split(x, alone[s])[0] for s, x in by_wish.items())
         if given.quantized:
             assignment |= dict.fromkeys((layer.name for layer in members), given)

@@ -42,6 +42,20 @@ class _Entry(SchemeFields, extra="forbid"):
     pass
 
 
+class _Provenance(pydantic.BaseModel, extra="allow"):
+    """The records that later stages act on."""
+
+    bits: list[int] = []
+    group_sizes: list[int] = []
+    pins: dict[str, int] = {}
+    head: bool = False
+    act_bits: int = 16
+    budget_bytes: pydantic.PositiveInt = 1
+    calibration: dict[str, int | str | list[str]] = {}
+    predicted_kl: float = 0.0
+    measured_kl: float = 0.0
+
+
 class _File(_Entry):
     format: str
     format_version: int
@@ -113,7 +127,9 @@ class Recipe(Rich):
         matching = file.matching if file.matching == OWN_MATCHING else target_named(file.matching).name
         layer_map = LayerMap(default, entries, prefix_list(file.block_name_to_quantize), matching, file.context)
         target_name, rounding = target_named(file.target).name, rounding_named(file.rounding)
-        return cls(layer_map, target_name, rounding, file.fuse, file.tensor_parallel, file.provenance)
+        checked = validated(_Provenance, file.provenance, f"{origin}: provenance").model_dump(exclude_unset=True)
+        provenance = {key: checked[key] for key in file.provenance if key in checked}
+        return cls(layer_map, target_name, rounding, file.fuse, file.tensor_parallel, provenance)
 
     def to_json(self) -> dict[str, Any]:
         default = self.layer_map.default

@@ -187,7 +187,7 @@ class Space:
     def _legal(self, layers: list[Layer], bits: Sequence[int]) -> list[Scheme]:
         """The asked-for schemes that fit; for a width at which none does, the nearest that does."""
         target, layout, tensor_parallel = self.target, self.layout, self.rules.tensor_parallel
-        shapes = list({(layer.role, layer.rows, layer.columns): layer for layer in layers}.values())
+        shapes = list(layout.tally(layers))
         schemes = [FULL] if 16 in bits else []
         for width in bits:
             if asked := target.menu([width], self.rules.group_sizes):

@@ -2,22 +2,58 @@
 
 import json
 import math
-import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import pydantic
 
 from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError
 from workbench.files import parse_json, replacing, require_format
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.statistics import Statistics
-from workbench.text.windows import Windows
+from workbench.text.windows import SPLITS, Windows
 
 FORMAT, FORMAT_VERSION = "workbench-sensitivity", 1
+
+_Count = Annotated[int, pydantic.Field(ge=0, lt=2**48)]
+_Factor = Annotated[float, pydantic.Field(ge=0, lt=1e30)]
+_Shape = list[_Count]
+
+
+class _Arrays(pydantic.BaseModel):
+    """The key and shape of each part of the flat arrays."""
+
+    rows: list[tuple[str, _Shape]]
+    columns: list[tuple[str, _Shape]]
+    token_weights: list[tuple[str, _Shape]]
+    text: list[tuple[str, _Shape]]
+    scores: list[tuple[Scheme, _Shape]]
+    weight_errors: list[tuple[Scheme, _Shape]]
+    gains: list[tuple[tuple[str, Scheme], _Shape]]
+    input_kl: list[tuple[int, _Shape]] = []
+
+
+class _Provenance(pydantic.BaseModel):
+    fingerprint: str
+    analysis: str = pydantic.Field(pattern="^[0-9a-f]+$")  # It names a file in the cache.
+    calibration: dict[str, str | int | list[str]]
+
+
+class _Description(pydantic.BaseModel):
+    layout: dict[str, Any]
+    provenance: _Provenance
+    location: str
+    calibration: dict[str, _Factor]
+    input_peaks: dict[str, _Factor] = {}
+    coverage: dict[str, _Count]
+    fold_domains: tuple[str, ...]
+    fold_tokens: tuple[_Count, ...]
+    text_domains: dict[str, tuple[str, ...]]
+    arrays: _Arrays
 
 
 def write_fields(path: Path, fields: Mapping[str, Any]) -> None:
@@ -51,37 +87,58 @@ def read_fields(path: Path) -> dict[str, Any]:
             text = zlib.decompressobj().decompress(file["description"].tobytes(), 2**30).decode()
             description = parse_json(text, path)
             require_format(description, FORMAT, FORMAT_VERSION, path)
-            groups = {name: _cut(file[name], parts) for name, parts in description["arrays"].items()}
-        return _fields(description, groups)
-    except (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, zipfile.BadZipFile, zlib.error):
+            described = _Description.model_validate(description)
+            groups = {name: _cut(file[name], parts) if parts else {} for name, parts in described.arrays}
+        fields = _fields(described, groups)
+        _require_shapes(fields)
+        return fields | {"provenance": description["provenance"]}
+    except WorkbenchError:
+        raise
+    except Exception:  # zipfile and NumPy's header parser raise errors of a dozen kinds.
         raise WorkbenchError(f"{path} is damaged or is no sensitivity file. Run `workbench analyze` again.") from None
 
 
-def _cut(flat: np.ndarray, parts: list[tuple[Any, list[int]]]) -> list[tuple[Any, np.ndarray]]:
-    start, found = 0, []
+def _cut(flat: np.ndarray, parts: list[tuple[Any, list[int]]]) -> dict[Any, np.ndarray]:
+    if flat.dtype.kind not in "if" or flat.shape != (sum(math.prod(shape) for _, shape in parts),):
+        raise ValueError("not the described array")
+    start, found = 0, {}
     for key, shape in parts:
         end = start + math.prod(shape)
-        found.append((key, flat[start:end].reshape(shape)))
+        found[key] = flat[start:end].reshape(shape)
         start = end
     return found
 
 
-def _fields(description: Mapping[str, Any], groups: Mapping[str, list[tuple[Any, np.ndarray]]]) -> dict[str, Any]:
-    statistics = Statistics(
-        dict(groups["rows"]),
-        dict(groups["columns"]),
-        dict(groups["token_weights"]),
-        description["coverage"],
-        tuple(description["fold_domains"]),
-        tuple(description["fold_tokens"]),
-    )
+def _fields(described: _Description, groups: Mapping[str, dict[Any, np.ndarray]]) -> dict[str, Any]:
+    sums = groups["rows"], groups["columns"], groups["token_weights"]
     return {
-        "layout": Layout.from_json(description["layout"]),
-        "statistics": statistics,
-        "text": {split: Windows(rows, tuple(description["text_domains"][split])) for split, rows in groups["text"]},
-        **{name: description[name] for name in ("provenance", "location", "calibration")},
-        **{name: {Scheme(*key): array for key, array in groups[name]} for name in ("scores", "weight_errors")},
-        "gains": {(rounding, Scheme(*key)): array for (rounding, key), array in groups["gains"]},
-        "input_kl": dict(groups.get("input_kl", ())),
-        "input_peaks": description.get("input_peaks", {}),
+        "layout": Layout.from_json(described.layout),
+        "statistics": Statistics(*sums, described.coverage, described.fold_domains, described.fold_tokens),
+        "text": {split: Windows(rows, described.text_domains[split]) for split, rows in groups["text"].items()},
+        **{name: getattr(described, name) for name in ("location", "calibration", "input_peaks")},
+        **{name: groups[name] for name in ("scores", "weight_errors", "gains", "input_kl")},
     }
+
+
+def _require_shapes(fields: Mapping[str, Any]) -> None:
+    statistics, layout, text = fields["statistics"], fields["layout"], fields["text"]
+    layers = [layer for layer in layout.layers if layer.name in statistics.rows]
+    folds, free = len(statistics.fold_tokens), statistics.data_free
+    by_fold = (*fields["scores"].values(), *fields["input_kl"].values())
+    by_layer = (*fields["weight_errors"].values(), *fields["gains"].values())
+    if not (
+        fields["scores"]
+        and fields["scores"].keys() == fields["weight_errors"].keys()
+        and all(0 < s.bits < 16 and (s.group_size == -1 or 0 < s.group_size < 2**31) for s in fields["scores"])
+        and all(array.shape == (len(layers), folds) for array in by_fold)
+        and not any((array < 0).any() or np.isinf(array).any() for array in by_fold)
+        and all(array.shape == (len(layers),) for array in by_layer)
+        and all(layer.name in statistics.rows for layer in layout.layers if layer.in_stack)
+        and statistics.rows.keys() == statistics.columns.keys() == statistics.coverage.keys()
+        and all(statistics.rows[x.name].shape == (1 if free else x.rows,) for x in layers)
+        and all(statistics.columns[x.name].shape == (folds, 1 if free else x.columns) for x in layers)
+        and len(statistics.fold_domains) == folds
+        and (folds == 1 if free else all(statistics.fold_tokens) and text.keys() == set(SPLITS))
+        and all(part.tokens.shape[:-1] == (len(part),) for part in text.values())
+    ):
+        raise ValueError("the arrays do not fit the layers")

@@ -14,7 +14,7 @@ from workbench.console import table
 from workbench.errors import WorkbenchError
 from workbench.files import PathLike, as_path
 from workbench.rich import Rich
-from workbench.schemes.scheme import FLOAT_NOISE, Assignment, Scheme, rounding_named
+from workbench.schemes.scheme import FLOAT_NOISE, FULL, Assignment, Scheme, rounding_named
 from workbench.sensitivity.statistics import Statistics
 from workbench.sensitivity.storage import read_fields, write_fields
 from workbench.targets.base import Target
@@ -127,11 +127,13 @@ class Sensitivity(Rich):
         return np.where(np.isnan(gain), TYPICAL_GAIN[rounding], gain)
 
     def unscored(self, wanted: Mapping[Layer, Sequence[Scheme]]) -> dict[Layer, list[Scheme]]:
-        known = {scheme: np.isfinite(kl[:, 0]).tolist() for scheme, kl in self.scores.items()}
+        # Most schemes are scored for all layers or for none, which spares a look-up for each pair.
+        known = {scheme: np.isfinite(kl[:, 0]) for scheme, kl in self.scores.items()}
+        complete = {FULL, *(scheme for scheme, scored in known.items() if scored.all())}
         missing = {
             layer: [s for s in schemes if s.quantized and not (s in known and known[s][self.index[layer.name]])]
             for layer, schemes in wanted.items()
-            if layer.name in self.index
+            if layer.name in self.index and not complete.issuperset(schemes)
         }
         return {layer: schemes for layer, schemes in missing.items() if schemes}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -109,11 +110,7 @@ class Target(ABC):
 
     def decisions(self, layout: Layout, fuse: bool = True) -> dict[str, list[Layer]]:
         """All layers, in groups that must share a scheme. A block's routed experts do, at least by projection."""
-        groups: dict[str, list[Layer]] = {}
-        for layer in layout.layers:
-            joined = (layer.fused if fuse else layer.container) if self.fuses else layer.projection
-            groups.setdefault(joined or layer.name, []).append(layer)
-        return groups
+        return _grouped(layout, ("fused" if fuse else "container") if self.fuses else "projection")
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
         """What users should know about running these schemes."""
@@ -234,6 +231,14 @@ class Target(ABC):
     def tensor_findings(self, source: Source, layout: Layout, schemes: Assignment) -> list[Finding]:
         """Faults in a written checkpoint."""
         return []
+
+
+@lru_cache(maxsize=4)
+def _grouped(layout: Layout, by: str) -> dict[str, list[Layer]]:
+    groups: dict[str, list[Layer]] = {}
+    for layer in layout.layers:
+        groups.setdefault(getattr(layer, by) or layer.name, []).append(layer)
+    return groups
 
 
 def write_config(path: Path, config: Config) -> None:

@@ -1,11 +1,14 @@
 """Exact sizes from shapes alone."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.console import size_text
 from workbench.schemes.scheme import FULL, Assignment, Scheme
+from workbench.targets import TARGETS
 from workbench.targets.base import Target
 
 
@@ -17,22 +20,23 @@ class Size(NamedTuple):
         return f"{size_text(self.bytes)}, {self.bpw:.3f} bits a weight"
 
 
+@lru_cache(maxsize=8)
+def _remembered(layout: Layout, target: Target) -> tuple[int, Callable[[Layer, Scheme], tuple[int, int]]]:
+    """Shared by all sizers of a model, since every search, fit and click in the explorer makes one."""
+    return target.fixed_bytes(layout), cache(lambda layer, scheme: target.layer_bytes(layer, scheme, layout))
+
+
 class Sizer:
     def __init__(self, layout: Layout, target: Target) -> None:
         self.layout, self.target = layout, target
-        self.fixed = target.fixed_bytes(layout)
-        self._known: dict[tuple[object, ...], tuple[int, int]] = {}
+        self.fixed, self._layer_bytes = _remembered(layout, TARGETS[target.name])
 
     def split(self, layers: Iterable[Layer], scheme: Scheme) -> tuple[int, int]:
         """Bytes of data and of header for these layers."""
         data = header = 0
-        for layer in layers:
-            # Tens of thousands of experts share a few sizes.
-            alike = (len(layer.name), layer.role, layer.expert == 0) if layer.kind == "expert" else layer.name
-            key = (alike, layer.rows, layer.columns, scheme)
-            if key not in self._known:
-                self._known[key] = self.target.layer_bytes(layer, scheme, self.layout)
-            data, header = data + self._known[key][0], header + self._known[key][1]
+        for layer, count in self.layout.tally(layers).items():
+            own_data, own_header = self._layer_bytes(layer, scheme)
+            data, header = data + count * own_data, header + count * own_header
         return data, header
 
     def bytes(self, layers: Iterable[Layer], scheme: Scheme) -> int:
@@ -40,10 +44,13 @@ class Sizer:
 
     def size(self, assignment: Assignment) -> Size:
         total, counted, weights = self.fixed, 0, 0
-        for layer in self.layout.layers:
-            scheme = assignment.get(layer.name, FULL)
-            data, header = self.split([layer], scheme)
-            total += data + header
+        stand_ins = self.layout.stand_ins
+        for (name, given), count in Counter(
+            zip(stand_ins.values(), map(assignment.get, stand_ins), strict=True)
+        ).items():
+            layer, scheme = self.layout.by_name[name], given or FULL
+            data, header = self._layer_bytes(layer, scheme)
+            total += count * (data + header)
             if scheme.quantized or self.target.searches(layer):
-                counted, weights = counted + data, weights + layer.weights
+                counted, weights = counted + count * data, weights + count * layer.weights
         return Size(total, 8 * counted / max(weights, 1))

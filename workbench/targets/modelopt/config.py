@@ -1,6 +1,7 @@
 """ModelOpt's two config shapes, in and out, and vLLM's way of matching their names."""
 
 import fnmatch
+import re
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from typing import Any
@@ -17,6 +18,7 @@ from workbench.targets.layer_map import OWN_MATCHING, Context, LayerMap, Pattern
 
 NAME = "modelopt"
 MIXED = "MIXED_PRECISION"
+_NUMBER = re.compile(r"\d+")
 # We write the first four. The others can be read, checked and converted.
 ALGORITHMS = {
     "W4A16_NVFP4": NVFP4,
@@ -88,19 +90,31 @@ def exclusions(layer_map: LayerMap) -> list[str]:
 def resolve(layer_map: LayerMap, layout: Layout) -> Resolution:
     """An exclusion wins. The default reaches every Linear, the head and towers too."""
     entries = {layout.full_name(key): scheme for key, scheme in layer_map.entries.items()}
-    keys = [key for key, s in entries.items() if not s.quantized and not (layout.tied and key == "lm_head")]
+    experts = {layer.name for layer in layout.layers if layer.container}
+    passed_over = experts | ({"lm_head"} if layout.tied else set())
+    keys = [key for key, scheme in entries.items() if not scheme.quantized and key not in passed_over]
     excluded = Patterns(dict.fromkeys(keys, FULL), exclusion_matcher)
     # vLLM asks about its own modules, so a whole container of experts is one question.
     modules = {module: excluded.first(module) for module in layout.fused}
+    within = Patterns(dict.fromkeys(_reaching_into(layout, keys), FULL), exclusion_matcher)
     found = {}
     for layer in layout.layers:
         listed = entries.get(layer.name) or entries.get(layer.fused or "")
         default = FULL if layer.kind in ("embedding", "router") else layer_map.default
-        found[layer.name] = modules.get(layer.fused or "") or excluded.first(layer.name) or listed or default
+        alone = within if layer.container else excluded
+        found[layer.name] = modules.get(layer.fused or "") or alone.first(layer.name) or listed or default
     known = layout.by_name.keys() | layout.fused.keys()
     if unknown := [key for key, scheme in entries.items() if scheme.quantized and key not in known]:
         return Resolution(found, Unmatched(mistake=no_match_error(unknown[0], layout.by_name)))
     return Resolution(found, excluded.unmatched(layout, is_plain))
+
+
+def _reaching_into(layout: Layout, keys: Iterable[str]) -> list[str]:
+    """The exclusions that could match some experts of a container. The others need not be tried on each."""
+    names = (name for name in set(layout.stand_ins.values()) if layout.by_name[name].container)
+    forms = "\n".join(_NUMBER.sub("0", name) for name in names)
+    openings = {key: _NUMBER.sub("0", re.split(r"[*?\[]", key)[0]) for key in keys if key not in layout.fused}
+    return [key for key, opening in openings.items() if opening in forms]
 
 
 def as_runtime_map(layer_map: LayerMap) -> LayerMap:

@@ -145,11 +145,13 @@ def _exclusion_findings(layer_map: LayerMap, layout: Layout | None) -> list[Find
     reasons = dict.fromkeys(beaten, "this exclusion also matches a module that the map lists as quantized")
     findings = findings_by("error", reasons, "Write full names, or end the exclusion with `.*`.")
 
+    modules = {*layout.stand_ins.values(), *layout.fused} if layout else set()
+
     def overreaches(key: str) -> bool:
         """As a substring it matches a name that it does not match part by part."""
         if layout is None:
             return key.rpartition(".")[2].isdecimal()
-        names = (name for name in (*layout.by_name, *layout.fused) if key in name and name not in entries)
+        names = (name for name in modules if key in name and name not in entries)
         return any(re.search(rf"{re.escape(key)}(\d|_up_proj|_proj)", name) for name in names)
 
     reason = "exclusions match as substrings, so this one also reaches longer names"

@@ -1,8 +1,10 @@
 import os
+import sys
 
 import pytest
 
 from tests import tiny
+from workbench import cli
 
 os.environ["WORKBENCH_PROGRESS"] = "0"
 os.environ["WORKBENCH_DTYPE"] = "float32"
@@ -42,3 +44,23 @@ def analyses(models):
 @pytest.fixture(scope="session")
 def sens(analyses):
     return analyses("llama")
+
+
+@pytest.fixture
+def workbench(monkeypatch, capsys, tmp_path):
+    """Run a command; return its exit value and what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("warnings.formatwarning", cli.warnings.formatwarning)
+    (tmp_path / "words.txt").write_text(tiny.TEXT)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["workbench", *(word for a in arguments for word in _words(a))])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code, capsys.readouterr().out
+
+    return call
+
+
+def _words(argument):
+    return argument.split() if isinstance(argument, str) else [str(argument)]

@@ -7,27 +7,6 @@ import sys
 import pytest
 
 from tests import tiny
-from workbench import cli
-
-
-@pytest.fixture
-def workbench(monkeypatch, capsys, tmp_path):
-    """Run a command; return its exit value and what it printed."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("warnings.formatwarning", cli.warnings.formatwarning)
-    (tmp_path / "words.txt").write_text(tiny.TEXT)
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["workbench", *(word for a in arguments for word in _words(a))])
-        with pytest.raises(SystemExit) as stopped:
-            cli.main()
-        return stopped.value.code, capsys.readouterr().out
-
-    return call
-
-
-def _words(argument):
-    return argument.split() if isinstance(argument, str) else [str(argument)]
 
 
 def test_each_stage_by_its_own_command(workbench, llama, tmp_path):
@@ -94,3 +73,10 @@ def test_help_and_recipe_commands_import_nothing_heavy(llama, tmp_path):
     command = [sys.executable, "-c", script, json.dumps(commands, default=str)]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=tmp_path)
     assert done.stdout.splitlines()[-1] == "set()"
+
+
+def test_out_never_replaces_a_file_of_the_model(workbench, llama, tmp_path):
+    model = tiny.altered(llama, tmp_path / "model")
+    code, _ = workbench("export w4a16 --model", model, "--out", model / "config.json")
+    assert "would replace a file of a model" in code
+    assert tiny.config_of(model) == tiny.config_of(llama)

@@ -1,5 +1,6 @@
 """The command line: arguments to calls, nothing more."""
 
+import io
 import json
 import os
 import sys
@@ -37,10 +38,14 @@ def _show(result: Any, as_json: bool) -> None:
     print(json.dumps(result.to_json(), indent=2) if as_json else repr(result))
 
 
-def _require_replaceable(out: Path, *inputs: str | Path) -> None:
-    require_writable(as_path(out))
-    if any(as_path(out).resolve() == as_path(path).resolve() for path in inputs):
+def _require_replaceable(out: Path, model: str | None, *inputs: str | Path | None) -> None:
+    path = as_path(out)
+    require_writable(path)
+    if any(path.resolve() == as_path(given).resolve() for given in inputs if given):
         raise WorkbenchError(f"--out {out} is the input file. Give another name.")
+    in_model = model and path.parent.resolve() == as_path(model).resolve()
+    if path.exists() and (in_model or path.suffix == ".safetensors"):
+        raise WorkbenchError(f"--out {out} would replace a file of a model. Give another name.")
 
 
 # fmt: off
@@ -88,7 +93,7 @@ def analyze(
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Measure each layer's sensitivity."""
-    _require_replaceable(out, *text or ())
+    _require_replaceable(out, model, *text or ())
     options = _menu(bits, group_sizes) | _given(
         samples=samples, seq_len=seq_len, cache=not no_cache, data_free=data_free, max_memory=max_memory,
         device=device, seed=seed, trust_remote_code=trust_remote_code,
@@ -112,7 +117,7 @@ def search(
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Spend a size budget, and save the recipe."""
-    _require_replaceable(out, file)
+    _require_replaceable(out, model, file, start)
     options = _menu(bits, group_sizes) | _given(
         target=target, rounding=rounding, trials=trials, pins=o.pins(pin), fuse=not no_fuse,
         tensor_parallel=tensor_parallel, head=head, act_bits=act_bits, model=model, max_memory=max_memory,
@@ -143,7 +148,7 @@ def export(
     from workbench.targets import target_named
     from workbench.targets.base import write_config
 
-    _require_replaceable(out, recipe)
+    _require_replaceable(out, model, recipe)
     loaded = wb.Recipe.load(recipe).changed(
         target=target, fuse=False if no_fuse else None, tensor_parallel=tensor_parallel
     )
@@ -199,7 +204,7 @@ def evaluate(
     """Measure a checkpoint on held-out text, beside baselines."""
     torchrun.require_alone("evaluate")
     if out:
-        _require_replaceable(out, *text or ())
+        _require_replaceable(out, model, *text or ())
     options = _given(
         samples=samples, seq_len=seq_len, baselines=not no_baselines, tasks=o.words(tasks), task_limit=task_limit,
         sensitivity=sensitivity, max_memory=max_memory, device=device, seed=seed, trust_remote_code=trust_remote_code,
@@ -225,6 +230,8 @@ def card(
 def main() -> None:
     # Large tensors come and go all the time, and faulting them in by 4 kB pages takes a seventh of a CPU run.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has ± or a path's accents.
+        sys.stdout.reconfigure(errors="backslashreplace")
     usual = warnings.formatwarning
 
     def as_note(message: Warning | str, category: type[Warning], *place: Any) -> str:

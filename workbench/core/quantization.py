@@ -1,6 +1,5 @@
 """`quantize`: from a model and a recipe to a checkpoint."""
 
-import shutil
 import time
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -170,9 +169,7 @@ def _as_applied(recipe: Recipe, fitted: Fitted, source: Source, analysis: Sensit
 
 
 def _write_side_files(source: Source, plan: Plan, fitted: Fitted, applied: Recipe, folder: Path) -> None:
-    for file in (file for file in source.side_files if file not in {t.config_file for t in TARGETS.values()}):
-        (folder / file).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source.fetch(file), folder / file)
+    source.copy_side_files(folder, {target.config_file for target in TARGETS.values()})
     applied.save(folder / RECIPE_FILE)
     if len(plan.headers) > 1:
         write_json(folder / INDEX, plan.index(fitted.target.unindexed))

@@ -12,7 +12,8 @@ demo: .venv/installed
 	$(BIN)/workbench run $(MODEL) --budget 127300000 --out out/demo
 
 lab: .venv/installed
-	$(BIN)/jupyter lab $(AS_ROOT) --ServerApp.root_dir=notebooks notebooks/01-quick-start.ipynb $(LAB_OPTIONS)
+	$(BIN)/jupyter lab $(AS_ROOT) --ServerApp.root_dir=notebooks \
+		--LabApp.default_url=/lab/tree/01-quick-start.ipynb $(LAB_OPTIONS)
 
 # Renews the committed outputs. Progress bars and widgets would be dead weight without a kernel.
 notebooks: .venv/installed

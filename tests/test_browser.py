@@ -33,6 +33,7 @@ def test_the_slider_and_a_click_reach_the_python_recipe(sens, tmp_path):
         output.get_by_label("A click").select_option("pins at 16 bits")
         cell.click()
         expect(output.locator(".wb-error")).to_contain_text("Raise the budget first")
+        expect(output.get_by_role("button", name="Undo")).to_be_disabled()  # Nothing has changed yet.
 
         size, track = output.locator(".wb-figures b").first, output.locator(".noUi-base").bounding_box()
         size_before = size.inner_text()

@@ -198,6 +198,13 @@ def test_a_drag_of_the_slider_is_one_step_to_undo(explorer, view, monkeypatch):
     assert view.undo.disabled
 
 
+def test_the_browsers_echo_of_the_slider_leaves_the_budget_alone(explorer, view):
+    budget = explorer.budget
+    assert budget != round(view.budget.value * 1e6)
+    view.budget.value += 1e-12
+    assert (explorer.budget, view.undo.disabled) == (budget, True)
+
+
 def test_controls_follow_python_and_return_after_a_refusal(explorer, view):
     explorer.set_budget("6bpw")
     assert view.bpw.value == 6

@@ -140,7 +140,7 @@ class View:
 
     def _on_slider(self, value: float) -> None:
         explorer, (low, high) = self._explorer, self._explorer._plan.problem.reach
-        if abs(value * size_unit(high)[1] - explorer.budget) < 1:
+        if self._slider_shows(explorer._plan):  # The browser's echo of our own value, give or take float noise.
             return
         then, reached = self._dragged
         continuing = time.monotonic() - then < _DRAG_SECONDS and reached is explorer._plan
@@ -285,6 +285,13 @@ class View:
             "notes": caveats(explorer.sensitivity) + space.notes + space.target.advice(schemes, space.layout),
         }
 
+    def _slider_place(self, plan: Plan) -> float:
+        """On a step: the browser would snap any other value to one, and send that back as if the user had moved it."""
+        return round(plan.budget / size_unit(plan.problem.reach[1])[1], round(-math.log10(self.budget.step)))
+
+    def _slider_shows(self, plan: Plan) -> bool:
+        return abs(self.budget.value - self._slider_place(plan)) < self.budget.step / 2
+
     def _hint(self) -> str:
         if self.brush.value == _EXPLAIN:
             return "Click a cell to see why it has its width."
@@ -292,11 +299,8 @@ class View:
 
     def _show_controls(self, plan: Plan) -> None:
         explorer, space, message = self._explorer, plan.problem.space, self._explorer._message
-        # On a step: the browser would snap any other value to one, and send that back as if the user had moved it.
-        digits = round(-math.log10(self.budget.step))
-        budget = round(plan.budget / size_unit(plan.problem.reach[1])[1], digits)
-        if round(self.budget.value, digits) != budget:
-            self.budget.value = budget
+        if not self._slider_shows(plan):
+            self.budget.value = self._slider_place(plan)
         largest = space.largest
         self.bpw.value = round(largest.bpw - 8 * max(0, largest.bytes - plan.budget) / space.weights, 2)
         self.target.value, self.rounding.value = space.target.name, plan.problem.allocator.rounding

@@ -10,12 +10,10 @@ import pytest
 from huggingface_hub import errors
 
 from tests import tiny
-from tests.test_cli import workbench  # noqa: F401
 from workbench.checkpoint.source import INDEX
 from workbench.files import MAX_JSON_BYTES
 from workbench.sensitivity import storage
 
-# ruff: noqa: F811
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 SHARD = "part-0.safetensors"

@@ -8,10 +8,7 @@ import pytest
 
 import workbench as wb
 from tests import tiny
-from tests.test_cli import workbench  # noqa: F401
 from workbench.amounts import parse_budget
-
-# ruff: noqa: F811
 
 
 def test_every_command_takes_paths_with_spaces_accents_and_a_tilde(workbench, llama, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Opening Optuna studies so that they can be stored and resumed."""
 
+import json
 import sqlite3
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -54,10 +55,10 @@ def _open_file(path: Path) -> optuna.storages.BaseStorage:
         # Not opened through the URL, in which `?` and `%` would have a meaning.
         connect = partial(sqlite3.connect, path.absolute(), check_same_thread=False)
         return optuna.storages.RDBStorage(f"sqlite:///{quote(str(path))}", engine_kwargs={"creator": connect})
-    with path.open("a+b") as stream:
-        stream.seek(0)
-        if stream.read(10) not in (b"", b'{"op_code"'):  # Optuna would append to any file of one line.
-            raise ValueError(f"{path} is no journal")
+    # Optuna passes over a bad last line, and would append to any file of one line.
+    for line in path.read_bytes().splitlines(keepends=True)[-1:] if path.exists() else ():
+        if not line.endswith(b"\n") or "op_code" not in json.loads(line):
+            raise ValueError(f"{path} does not end as a journal does")
     return JournalStorage(JournalFileBackend(str(path.absolute())))
 
 

@@ -14,7 +14,6 @@ from workbench.checkpoint.source import INDEX
 from workbench.files import MAX_JSON_BYTES
 from workbench.sensitivity import storage
 
-
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 SHARD = "part-0.safetensors"
 RUN = "--budget 7bpw --samples 4 --seq-len 16 --out job"
@@ -225,6 +224,7 @@ def test_outputs_that_would_destroy_files(refused, llama, tmp_path, command, wor
     refused(words, command)
 
 
+@pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 def test_sensitivities_that_are_another_models_newer_or_damaged(refused, sens, llama, tmp_path, monkeypatch):
     sens.save(tmp_path / "s.npz")
     tiny.altered(llama, tmp_path / "tuned", lambda tensors: tensors["lm_head.weight"].mul_(2))

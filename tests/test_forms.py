@@ -15,9 +15,9 @@ def test_every_command_takes_paths_with_spaces_accents_and_a_tilde(workbench, ll
     for variable in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(variable, str(tmp_path / "home"))
     place = Path("~/mes modèles 100% [v2]")
-    shutil.copytree(llama, place.expanduser() / "小")
+    shutil.copytree(llama, place.expanduser() / "bébé")
     shutil.copy("words.txt", place.expanduser() / "é é.txt")
-    model, job, text = place / "小", place / "job?", place / "é é.txt"
+    model, job, text = place / "bébé", place / "job?", place / "é é.txt"
     small = "--samples 4 --seq-len 16"
     for command in (
         ("run", model, "--budget 7bpw --trials 1 --rounding RTN --text", text, small, "--out", job),

@@ -41,6 +41,7 @@ def test_presets_serve_an_unknown_model_type(llama, tmp_path):
     assert (new / "model.safetensors").read_bytes() == (known / "model.safetensors").read_bytes()
 
 
+@pytest.mark.filterwarnings("ignore:Even a block at a time")
 def test_twice_the_depth_holds_no_more_weights_when_streamed(llama, tmp_path, monkeypatch):
     """Pitfall 18."""
     peaks, load = {}, Runner._load

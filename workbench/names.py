@@ -45,7 +45,11 @@ def _part_matcher(pattern: str) -> Matcher:
     if not _RANGE.fullmatch(pattern.replace(" ", "")):
         return lambda part: fnmatch.fnmatchcase(part, pattern)
     spans = [[int(end) for end in span.split("-")] for span in pattern.replace(" ", "")[1:-1].split(",")]
-    return lambda part: part.isdecimal() and any(span[0] <= int(part) <= span[-1] for span in spans)
+    return lambda part: _is_index(part) and any(span[0] <= int(part) <= span[-1] for span in spans)
+
+
+def _is_index(part: str) -> bool:
+    return part.isdecimal() and len(part) < 10
 
 
 def regex_matcher(pattern: str, anchored: bool = False) -> Matcher:
@@ -78,7 +82,7 @@ def regex_matcher(pattern: str, anchored: bool = False) -> Matcher:
 def _unrolled(pattern: str) -> int:
     """About how long a regex is once `x{3}` is written out as `xxx`, which compiling does, beyond any timeout."""
     lengths, last = [0], 0  # Of each open group, and of what a count would repeat.
-    for count, token in re.findall(r"\{(\d+)[\d,]*\}|(\\.|\[(?:\\.|[^\]\\]){1,200}\]|.)", pattern, re.DOTALL):
+    for count, token in re.findall(r"\{(\d+)(?:,\d*)?\}|(\\.|\[(?:\\.|[^\]\\]){1,200}\]|.)", pattern, re.DOTALL):
         if token == "(":
             lengths.append(0)
             continue
@@ -109,7 +113,7 @@ def ranges(names: Iterable[str]) -> list[str]:
     for position in reversed(range(max(map(len, rows), default=0))):
         numbers: dict[tuple[str, ...], list[int]] = defaultdict(list)
         for row in rows:
-            if position < len(row) and row[position].isdecimal():
+            if position < len(row) and _is_index(row[position]):
                 numbers[(*row[:position], "", *row[position + 1 :])].append(int(row[position]))
             else:
                 numbers[row] = []

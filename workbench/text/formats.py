@@ -73,7 +73,8 @@ def _csv_rows(text: str, path: Path) -> list[dict[str, str]]:
     try:
         # Tab-separated files and single columns are often written without any quoting.
         for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE)[: 2 if separator == "\t" or not names[1:] else 1]:
-            reader = csv.reader(itertools.islice(io.StringIO(text), skipped, None), quoting=quoting, **options)
+            options["quoting"] = quoting
+            reader = csv.reader(itertools.islice(io.StringIO(text), skipped, None), **options)
             try:
                 return [_by_name(names, row, separator, f"{path}, line {skipped + reader.line_num},") for row in reader]
             except csv.Error as error:

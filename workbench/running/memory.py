@@ -89,4 +89,4 @@ def weight_budget(layout: Layout, gpu_memory: str | int, context: int, cards: in
 
 
 def _count(layout: Layout, *keys: str, default: int = 0) -> int:
-    return next((value for key in keys if type(value := layout.setting(key)) is int and value > 0), default)
+    return next((value for key in keys if type(value := layout.setting(key)) is int and 0 < value < 2**31), default)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 
 import numpy as np
 import optuna
@@ -112,7 +111,7 @@ def frontier(
         distributions = knobs.distributions | {"budget": optuna.distributions.IntDistribution(low, high)}
         # KL falls fastest at small sizes, so the first points are denser there.
         plain = [int(low + (high - low) * share**1.5) for share in np.linspace(0, 1, min(trials, _PLAIN_POINTS))]
-        planned = [partial(dict, knobs.neutral, budget=size) for size in plain]
+        planned = [(knobs.neutral | {"budget": size}).copy for size in plain]
         problem = {**sensitivity.origin, **asdict(space.rules), "rounding": rounding}
         study = open_study(opened, problem, ["bytes", "KL on validation text"], seed)
         with progress("Searching the frontier", trials, "trial") as bar:

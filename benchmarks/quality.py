@@ -33,6 +33,7 @@ SLOW = "autoscheme-tuned"
 # (entrant, the one that it should beat)
 PAIRS = [
     ("ours-wide-4.31", "uniform-4-gptq"),
+    ("ours-wide-4.31-g64", "uniform-4-gptq"),
     ("ours", "ours-trial-0"),
     ("ours-wide", "ours-wide-trial-0"),
     ("ours-wide-3.5", "ours-wide-3.5-trial-0"),
@@ -52,7 +53,8 @@ class Entrants:
             "ours-defaults": self.defaults,
             "ours": self.timed,
             "ours-wide": partial(self.ours, BUDGET, WIDE),
-            "ours-wide-4.31": partial(self.ours, f"{UNIFORM_4_BPW}bpw", WIDE, trials=1),
+            "ours-wide-4.31": partial(self.ours, f"{UNIFORM_4_BPW}bpw", WIDE, groups="32,64,128,-1"),
+            "ours-wide-4.31-g64": partial(self.ours, f"{UNIFORM_4_BPW}bpw", WIDE, trials=1),
             "ours-wide-3.5": partial(self.ours, "3.5bpw", WIDEST),
             **{f"{name}-trial-0": partial(self.trial_0, name) for name in ("ours", "ours-wide", "ours-wide-3.5")},
             "uniform-4-gptq": partial(self.uniform, 4, "gptq"),
@@ -78,7 +80,7 @@ class Entrants:
 
     def _search_and_write(self, home: Path, folder: Path, *options: object) -> list[Measured]:
         file, recipe = home / "sensitivity.npz", folder / "recipe.json"
-        options += ("--group-sizes", 64, "--storage", folder / "study.db", "--out", recipe)
+        options += ("--storage", folder / "study.db", "--out", recipe)
         writing = ("--recipe", recipe, "--sensitivity", file, "--out", folder / "checkpoint")
         return [
             self._workbench(home, "search", file, *options),
@@ -90,10 +92,13 @@ class Entrants:
         return [self._workbench(folder, "run", self.model, "--budget", BUDGET, "--out", folder)]
 
     def timed(self, folder: Path) -> list[Measured]:
-        return [self._analyze(folder), *self._search_and_write(folder, folder, "--budget", BUDGET)]
+        return [self._analyze(folder), *self._search_and_write(folder, folder, "--budget", BUDGET, "--group-sizes", 64)]
 
-    def ours(self, budget: object, bits: str, folder: Path, trials: int = DEFAULT_TRIALS) -> list[Measured]:
-        self._search_and_write(self._shared, folder, "--budget", budget, "--bits", bits, "--trials", trials)
+    def ours(
+        self, budget: object, bits: str, folder: Path, trials: int = DEFAULT_TRIALS, groups: str = "64"
+    ) -> list[Measured]:
+        options = ("--budget", budget, "--bits", bits, "--group-sizes", groups, "--trials", trials)
+        self._search_and_write(self._shared, folder, *options)
         return []
 
     def trial_0(self, entrant: str, folder: Path) -> list[Measured]:

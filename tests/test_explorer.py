@@ -172,7 +172,7 @@ def test_a_visit_to_another_target_keeps_what_still_applies(sens):
 
 def test_a_data_free_analysis_is_called_an_estimate(llama):
     explorer = wb.explore(wb.analyze(llama, data_free=True), BUDGET)
-    explorer.pin(DOWN, 8)
+    explorer.pin(DOWN, 3)
     shown = [explorer.sensitivity, explorer.recipe, explorer.price, explorer.why(DOWN)]
     texts = [result._repr_html_().partition("Provenance")[0] for result in shown]
     for text in (*texts, explorer._view.header.value, json.dumps(explorer._view.board.catalogue, allow_nan=False)):

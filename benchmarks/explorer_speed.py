@@ -24,10 +24,13 @@ LLAMA_70B = {"model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192
 LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256}
 MENUS = ((4, 8, 16), (2, 3, 4, 5, 6, 8, 16))
 FOLDS = 8
+OPEN = """import runpy, workbench as wb
+wb.explore(runpy.run_path({script!r})["random_sensitivity"](), bits={bits})"""
 TIME_THE_NEXT_REDRAW = """event => {
-  window.redrawn = new Promise(resolve => {
+  window.redrawn = new Promise((resolve, reject) => {
     let began;
     document.addEventListener(event, e => { began = e.timeStamp }, { capture: true, once: true });
+    setTimeout(() => reject(new Error("The explorer did not redraw.")), 30000);
     new MutationObserver((_, observer) => {
       observer.disconnect();
       requestAnimationFrame(() => setTimeout(() => resolve(performance.now() - began)));
@@ -56,7 +59,6 @@ def main() -> None:
     parser.add_argument("--moves", type=int, default=40)
     moves, rows = parser.parse_args().moves, []
     with tempfile.TemporaryDirectory() as folder, jupyter_lab(Path(folder)) as lab:
-        random_sensitivity().save(Path(folder) / "sensitivity.npz")
         page = lab.page
 
         def timed(event, act, *arguments) -> float:
@@ -67,10 +69,11 @@ def main() -> None:
             return milliseconds
 
         for number, bits in enumerate(MENUS):
-            lab.open(f"{number}.ipynb", f"import workbench as wb\nwb.explore('sensitivity.npz', bits={bits})")
+            lab.open(f"{number}.ipynb", OPEN.format(script=str(Path(__file__).resolve()), bits=bits))
             output = lab.run(0)
             cells = output.locator("button.wb-cell")
             cells.first.wait_for()
+            output.locator(".jp-RenderedImage").wait_for(state="attached")
             output.locator(".noUi-handle").focus()
             plain = [timed("keydown", page.keyboard.press, "PageUp") for _ in range(moves)]
             pins = [timed("click", cells.nth(40 * i).click) for i in range(10)]

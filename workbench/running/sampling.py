@@ -47,7 +47,7 @@ def _complete(model: Any, tokens: torch.Tensor, chances: torch.Tensor, bar: Any)
     memory = None
     for position in range(1, tokens.shape[1]):
         output = model(input_ids=tokens[:, position - 1 : position], use_cache=True, **{keyword: memory})
-        memory = output.get(keyword, output.get("past_key_values"))
+        memory = getattr(output, keyword)
         cumulative = output.logits[:, -1].float().softmax(-1).cumsum(-1)
         drawn = torch.searchsorted(cumulative, chances[:, position, None] * cumulative[:, -1:])[:, 0]
         drawn = drawn.clamp_(max=cumulative.shape[1] - 1)

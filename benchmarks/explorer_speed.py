@@ -57,7 +57,7 @@ def random_sensitivity() -> wb.Sensitivity:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--moves", type=int, default=40)
-    moves, rows = parser.parse_args().moves, []
+    moves = parser.parse_args().moves
     with tempfile.TemporaryDirectory() as folder, jupyter_lab(Path(folder)) as lab:
         page = lab.page
 
@@ -79,10 +79,11 @@ def main() -> None:
             pins = [timed("click", cells.nth(40 * i).click) for i in range(10)]
             output.locator(".noUi-handle").focus()
             pinned = [timed("keydown", page.keyboard.press, "PageDown") for _ in range(moves)]
+            rows = []
             for action, times in (("move", plain), ("pin", pins), ("move, with 10 pins", pinned)):
                 figures = (f"{value:.0f}" for value in np.quantile(times, [0.5, 0.95, 1]))
                 rows.append((",".join(map(str, bits)), action, len(times), *figures))
-    print(table(("widths", "action", "times", "median, ms", "95th percentile", "slowest"), rows))
+            print(table(("widths", "action", "times", "median, ms", "95th percentile", "slowest"), rows), flush=True)
 
 
 if __name__ == "__main__":

@@ -88,6 +88,13 @@ MODELS = {
     "does not fit its bytes": shard_of({"a": ("F32", [8], [0, 8])}, 8),
     "as C64, which we cannot read": shard_of({"a": ("C64", [1], [0, 8])}, 8),
     "impossible shape": shard_of({"model.layers.0.mlp.experts.down_proj": ("BF16", [2**40, 0, 8], [0, 0])}, 0),
+    "lack their expert_up tensor": shard_of(
+        {
+            "model.layers.0.mlp.experts.0.up_proj.weight": ("BF16", [2, 2], [0, 8]),
+            "model.layers.0.mlp.experts.1.down_proj.weight": ("BF16", [2, 2], [8, 16]),
+        },
+        16,
+    ),
     "already packed to integers": shard_of({"model.layers.0.mlp.up_proj.qweight": ("I32", [1, 2], [0, 8])}, 8),
     "lm_head.weight twice": shard_of({"lm_head.weight": ("BF16", [2, 2], [0, 8])}, 8),
     "outside its folder, to '../x'": index_of("../x"),

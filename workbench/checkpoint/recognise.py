@@ -95,6 +95,7 @@ def build_layout(name: str, config: Mapping[str, Any], source: Iterable[TensorIn
 
     fused = fused_modules({layer.name for layer in layers})
     layers = sorted((layer._replace(fused=fused.get(layer.name)) for layer in layers), key=_reading_order)
+    _require_whole_experts(name, layers)
     others.sort(key=lambda tensor: tensor.name)
     in_towers = {layer.tensor for layer in layers if layer.kind == "tower"}
     tower_dtype = next((tensor.dtype for tensor in tensors if tensor.name in in_towers), dtype)
@@ -127,6 +128,16 @@ def _require_floats(name: str, tensors: list[TensorInfo]) -> None:
                 f"{name} is already packed to integers ({tensor.name} is {tensor.dtype}). "
                 "Start from the 16-bit, FP8 or MXFP4 model that it was made from."
             )
+
+
+def _require_whole_experts(name: str, layers: list[Layer]) -> None:
+    """Every expert of a block has the same projections."""
+    experts = [layer for layer in layers if layer.kind == "expert"]
+    counts = Counter(container for container, _ in {(layer.container, layer.expert) for layer in experts})
+    projections = Counter((layer.container, layer.role) for layer in experts)
+    for (container, role), count in projections.items():
+        if count < counts[container]:
+            raise WorkbenchError(f"{name}: some of {container} lack their {role} tensor. Download the model again.")
 
 
 def _decoder(name: str, config: Mapping[str, Any], tensors: list[TensorInfo]) -> tuple[str, str]:

@@ -46,13 +46,13 @@ class Grid(NamedTuple):
         layers = list(layers)
         kinds = {(x.container, (groups or {}).get(x.name)) for x in layers if x.container}
         folded = len(kinds) == len({container for container, _ in kinds})
-        repeats = Counter((x.block, x.role) for x in layers if x.block is not None and not x.container)
+        repeats = Counter((x.block, x.role) for x in layers if not x.container)
         places: dict[tuple[str, int | None], list[Layer]] = {}
         for layer in layers:
             role = layer.role.replace("expert_", "experts ").replace("shared_", "shared ")
             if layer.container and folded:
                 role = "experts"
-            elif repeats[layer.block, layer.role] > 1:
+            elif layer.block is not None and repeats[layer.block, layer.role] > 1:
                 role = ".".join(layer.name.split(".")[-2:])
             places.setdefault((role, layer.block), []).append(layer)
         roles = list(dict.fromkeys(role for role, _ in places))

@@ -72,12 +72,12 @@ def explore(
     then starts a quarter of the way from the narrowest width to 8 bits. The model is needed only to refine,
     measure and write.
     """
-    rules = {"target": target, "bits": bits, "group_sizes": group_sizes, "pins": pins, "fuse": fuse, "head": head}
-    rules |= {"tensor_parallel": tensor_parallel, "act_bits": act_bits}
+    rules = _given({"target": target, "bits": bits, "group_sizes": group_sizes, "act_bits": act_bits, "pins": pins})
+    rules |= _given({"fuse": fuse, "tensor_parallel": tensor_parallel, "head": head})
     running = {"device": device, "trust_remote_code": trust_remote_code, "max_memory": memory_limit(max_memory)}
     access = Access(model, running)
     with collected_notes() as notes:
-        plan = first_plan(sensitivity, budget, _given(rules), rounding, access)
+        plan = first_plan(sensitivity, budget, rules, rounding, access)
     return Explorer(plan, Worker(access, seed), notes)
 
 

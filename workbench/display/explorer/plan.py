@@ -94,7 +94,8 @@ class Problem:
 
         Each is an allocator, the decision's number in it, and the option's.
         """
-        decision, found = self.space.decisions[number], {}
+        decision = self.space.decisions[number]
+        found: dict[Scheme, tuple[int, Scheme, tuple[Allocator, int, int]]] = {}
         for allocator, index in ((self.free, self.free_numbers.get(decision.name)), (self.allocator, number)):
             if index is not None:
                 own = allocator.space.decisions[index]

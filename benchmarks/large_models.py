@@ -105,7 +105,7 @@ class Parts:
 
     def depth(self) -> None:
         for depth in (8, 16):
-            command = self._analyze(self._runnable(depth), "a.npz", "--max-memory", "1GB")
+            command = self._analyze(self._runnable(depth), "a.npz", "--max-memory", "700MB")
             show(f"streamed analysis of {depth} blocks", measure(*WORKBENCH, *command))
 
     def ranks(self) -> None:

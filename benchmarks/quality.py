@@ -29,6 +29,7 @@ from workbench.text.windows import cut_windows
 
 BUDGET, BUDGET_BPW, UNIFORM_4_BPW = 127_300_000, 5.31, 4.3125
 WIDE, WIDEST = "3,4,5,6,8,16", "2,3,4,5,6,8,16"
+WINDOWS = 12
 SLOW = "autoscheme-tuned"
 # (entrant, the one that it should beat)
 PAIRS = [
@@ -129,16 +130,16 @@ class Entrants:
 
 
 class Scorer:
-    """12 evenly spaced windows of wiki.test.raw, and 6 of each other domain."""
+    """Evenly spaced windows of wiki.test.raw, and 6 of each other domain."""
 
-    def __init__(self, model: str, files: dict[str, Path]) -> None:
-        self._source, self._files = Source(model), files
-        self.domains = np.array([domain for domain in files for _ in range(12 if domain == "wiki" else 6)])
+    def __init__(self, model: str, files: dict[str, Path], windows: int) -> None:
+        self._source, self._files, self._windows = Source(model), files, windows
+        self.domains = np.array([domain for domain in files for _ in range(windows if domain == "wiki" else 6)])
 
     @cached_property
     def _reference(self) -> Reference:
         tokenizer, wiki = load_tokenizer(self._source, False), self._files["wiki"].read_text(encoding="utf-8")
-        starts = [index * (len(wiki) // 12) for index in range(12)]
+        starts = [index * (len(wiki) // self._windows) for index in range(self._windows)]
         rows = [tokenizer(wiki[start : start + 12 * 256]).input_ids[:256] for start in starts]
         for path in list(self._files.values())[1:]:
             rows += cut_windows(read_domains(path), tokenizer, 6, 256, seed=0).tokens.tolist()
@@ -177,10 +178,11 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("entrants", nargs="*", help=f"default: all but {SLOW}, which takes half an hour")
     options.add_argument("--no-score", action="store_true", help="only write the checkpoints")
+    options.add_argument("--windows", type=int, default=WINDOWS, help="of wiki; more score the named entrants alone")
     args = options.parse_args()
     out = args.out / "quality"
     entrants, results = Entrants(args.model, args.data, out).all(), {}
-    scorer = Scorer(args.model, domain_files(args.data, out))
+    scorer = Scorer(args.model, domain_files(args.data, out), args.windows)
     for name, write in entrants.items():
         saved = out / name / "result.json"
         if not saved.exists() and (name in args.entrants or (not args.entrants and name != SLOW)):
@@ -190,7 +192,10 @@ def main() -> None:
             if costs := write(saved.parent):
                 result |= {"seconds": sum(c.seconds for c in costs), "peak_bytes": max(c.peak_bytes for c in costs)}
             saved.write_text(json.dumps(result))
-        if saved.exists() and not args.no_score:
+        if args.windows != WINDOWS:
+            if name in args.entrants:
+                results[name] = scorer.score(saved.parent / "checkpoint")
+        elif saved.exists() and not args.no_score:
             results[name] = json.loads(saved.read_text())
             if "kl" not in results[name]:
                 results[name] |= scorer.score(saved.parent / "checkpoint")

@@ -1,5 +1,6 @@
 """The command line: arguments to calls, nothing more."""
 
+import gc
 import io
 import json
 import os
@@ -230,6 +231,7 @@ def card(
 def main() -> None:
     # Large tensors come and go all the time, and faulting them in by 4 kB pages takes a seventh of a CPU run.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    gc.set_threshold(50_000)  # The headers of a large model are a million small objects, none of them garbage.
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has ± or a path's accents.
         sys.stdout.reconfigure(errors="backslashreplace")
     usual = warnings.formatwarning

@@ -6,8 +6,10 @@ import json
 import os
 import shutil
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ PathLike = str | os.PathLike[str]
 
 MAX_JSON_BYTES = 100_000_000
 MAX_JSON_DEPTH = 64
+_NESTING = (dict, list)
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -77,11 +80,9 @@ def read_text(path: Path, limit: int | None = None) -> str:
 
 def parse_json(text: str, origin: object) -> Any:
     def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in result:
-                raise WorkbenchError(f"{origin} has the key {key!r} twice. Keep one of them.")
-            result[key] = value
+        if len(result := dict(pairs)) < len(pairs):
+            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise WorkbenchError(f"{origin} has the key {key!r} twice. Keep one of them.")
         return result
 
     too_deep = WorkbenchError(f"{origin} nests deeper than {MAX_JSON_DEPTH} levels. Check the file.")
@@ -91,17 +92,12 @@ def parse_json(text: str, origin: object) -> Any:
         raise too_deep from None
     except ValueError as error:
         raise WorkbenchError(f"{origin} is not valid JSON: {error}. Fix or replace it.") from None
-    level = [value]
+    level = [value] if type(value) in _NESTING else []
     for _ in range(MAX_JSON_DEPTH):
-        groups = (item.values() if isinstance(item, dict) else item for item in level if _nests(item))
-        level = [child for group in groups for child in group if _nests(child)]
-        if not level:
+        children = chain.from_iterable(item.values() if type(item) is dict else item for item in level)
+        if not (level := [child for child in children if type(child) in _NESTING]):
             return value
     raise too_deep
-
-
-def _nests(value: object) -> bool:
-    return isinstance(value, dict | list)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from workbench.checkpoint.families import STACKS
@@ -33,14 +34,14 @@ class Decoded(NamedTuple):
 
 def decoded_view(model: str, config: Mapping[str, Any], stored: Mapping[str, TensorInfo]) -> Decoded:
     section = config.get("quantization_config")
-    section = section if isinstance(section, dict) else {}
+    block = _block(model, section) if isinstance(section, dict) else None
     found: dict[str, tuple[TensorInfo, Encoding]] = {}
     for tensor in stored.values():
         if tensor.dtype in _FP8 and len(tensor.shape) > 1 and "scale" not in tensor.name.rpartition(".")[2]:
-            found[tensor.name] = _fp8(model, tensor, stored, section)
+            found[tensor.name] = _fp8(model, tensor, stored, block)
         elif tensor.dtype in ("U8", "I8") and (unpacked := _mxfp4(model, tensor, stored)):
             found[unpacked[0].name] = unpacked
-    for stack, _ in list(found.values()):
+    for stack in [tensor for tensor, _ in found.values() if len(tensor.shape) == 3]:
         found |= {bias[0].name: bias for bias in _expert_biases(model, stack, stored)}
     used = {name for _, encoding in found.values() for name in (encoding.data, encoding.scale)}
     plain = {n: t for n, t in stored.items() if n not in used and not (found and n.endswith(_STALE_SCALES))}
@@ -48,21 +49,26 @@ def decoded_view(model: str, config: Mapping[str, Any], stored: Mapping[str, Ten
 
 
 def _fp8(
-    model: str, tensor: TensorInfo, stored: Mapping[str, TensorInfo], section: Mapping[str, Any]
+    model: str, tensor: TensorInfo, stored: Mapping[str, TensorInfo], block: tuple[int, int] | None
 ) -> tuple[TensorInfo, Encoding]:
     names = (f"{tensor.name}_scale_inv", f"{tensor.name}_scale", tensor.name.removesuffix("weight") + "scale")
     if (scale := next((stored[name] for name in names if name in stored), None)) is None:
         raise WorkbenchError(f"{model}: the FP8 tensor {tensor.name} has no scale. Download all shards again.")
-    *stack, rows, columns = tensor.shape
-    # Blocks come from the config alone: 192 rows under two scales are 128 + 64, not 96 + 96.
-    if block := _block(model, section):
-        blocks = {(*stack, math.ceil(rows / block[0]), math.ceil(columns / block[1])): block}
-    else:
-        blocks = dict.fromkeys([(*stack, rows), (*stack, rows, 1)], (1, columns))
-        blocks |= dict.fromkeys([(*stack,), (*stack, 1), (*stack, 1, 1)], (rows, columns))
+    blocks = _blocks_by_scale_shape(tensor.shape, block)
     if scale.shape not in blocks or scale.dtype not in _SCALE_DTYPES or not tensor.nbytes:
         raise _unexpected(model, scale, " or ".join(str(list(shape)) for shape in blocks))
-    return tensor._replace(dtype="BF16"), Encoding("fp8", tensor.name, scale.name, blocks[scale.shape])
+    return TensorInfo(tensor.name, "BF16", *tensor[2:]), Encoding("fp8", tensor.name, scale.name, blocks[scale.shape])
+
+
+@lru_cache(maxsize=256)
+def _blocks_by_scale_shape(
+    shape: tuple[int, ...], block: tuple[int, int] | None
+) -> dict[tuple[int, ...], tuple[int, int]]:
+    *stack, rows, columns = shape
+    if block:  # From the config alone: 192 rows under two scales are 128 + 64, not 96 + 96.
+        return {(*stack, math.ceil(rows / block[0]), math.ceil(columns / block[1])): block}
+    by_row: dict[tuple[int, ...], tuple[int, int]] = dict.fromkeys([(*stack, rows), (*stack, rows, 1)], (1, columns))
+    return by_row | dict.fromkeys([(*stack,), (*stack, 1), (*stack, 1, 1)], (rows, columns))
 
 
 def _block(model: str, section: Mapping[str, Any]) -> tuple[int, int] | None:
@@ -102,7 +108,7 @@ def _expert_biases(
 ) -> Iterator[tuple[TensorInfo, Encoding]]:
     """Stacked experts are written one by one, so their stacked biases are cut up in the same way."""
     bias, projections = stored.get(f"{stack.name}_bias"), STACKS.get(".".join(stack.name.split(".")[-2:]))
-    if bias is None or projections is None or len(stack.shape) != 3:
+    if bias is None or projections is None:
         return
     if bias.shape != stack.shape[:2]:
         raise _unexpected(model, bias, str(list(stack.shape[:2])))

@@ -1,7 +1,7 @@
 """Safetensors headers, checked before any number in them is trusted."""
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,37 +67,39 @@ def read_header(folder: Path, file: str) -> list[TensorInfo]:
         raise damaged("its header is not a JSON object")
     entries.pop("__metadata__", None)
 
-    tensors = []
+    spans = []
     for name, entry in entries.items():
-        if not (isinstance(entry, dict) and _are_counts(span := entry.get("data_offsets", ())) and len(span) == 2):
+        span = entry.get("data_offsets") if isinstance(entry, dict) else None
+        if not (type(span) is list and len(span) == 2 and type(span[0]) is type(span[1]) is int):
             raise damaged(f"{name} has no valid offsets")
-        tensor = checked_tensor(path, name, entry.get("dtype"), entry.get("shape"), file)
-        tensors.append(tensor._replace(start=8 + length + span[0]))
+        tensor = checked_tensor(path, name, entry.get("dtype"), entry.get("shape"), file, 8 + length + span[0])
         if tensor.nbytes != span[1] - span[0]:
             raise damaged(f"the shape of {name} does not fit its bytes")
+        spans.append((tensor.start, span[1] - span[0], tensor))
     position = 8 + length
-    for tensor in sorted(tensors, key=lambda tensor: (tensor.start, tensor.nbytes)):
-        if tensor.start != position:
+    for start, nbytes, tensor in sorted(spans):
+        if start != position:
             raise damaged(f"{tensor.name} overlaps another tensor or leaves a gap")
-        position += tensor.nbytes
+        position += nbytes
     if position != size:
         cut = "it is truncated: " if size < position else ""
         raise damaged(f"{cut}it has {size:,} bytes where its header describes {position:,}")
-    return tensors
+    return [tensor for _, _, tensor in spans]
 
 
-def checked_tensor(origin: object, name: str, dtype: Any, shape: Any, file: str) -> TensorInfo:
-    if not (_are_counts(shape) and len(shape) <= 16 and math.prod(filter(None, shape)) < 2**60):
+def checked_tensor(origin: object, name: str, dtype: Any, shape: Any, file: str, start: int = 0) -> TensorInfo:
+    if not (isinstance(shape, list | tuple) and {int}.issuperset(map(type, shape)) and _is_possible(*shape)):
         raise _damaged(origin, f"{name} has no valid shape")
     if not name.isprintable() or len(name) > MAX_NAME_LENGTH:
         raise _damaged(origin, f"a tensor has the name {name[:100]!r}")
     if str(dtype) not in DTYPES:
         raise WorkbenchError(f"{origin} holds {name} as {dtype}, which we cannot read. Start from a 16-bit copy.")
-    return TensorInfo(name, dtype, tuple(shape), file)
+    return TensorInfo(name, dtype, tuple(shape), file, start)
 
 
-def _are_counts(values: Any) -> bool:
-    return isinstance(values, list | tuple) and all(type(value) is int and 0 <= value < 2**62 for value in values)
+@lru_cache(maxsize=256)
+def _is_possible(*shape: int) -> bool:
+    return len(shape) <= 16 and min(shape, default=0) >= 0 and math.prod(filter(None, shape)) < 2**60
 
 
 def _damaged(origin: object, reason: str) -> WorkbenchError:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 from workbench.checkpoint import families
@@ -13,13 +14,17 @@ from workbench.errors import WorkbenchError
 MAX_EXPERTS = 10_000  # In one stacked tensor.
 _BLOCK = re.compile(rf"((?:.*?\.)?(?:{'|'.join(families.BLOCK_LISTS)}))\.(\d{{1,6}})\.")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,6})\.")
-_TOWER = re.compile("|".join(families.TOWER_WORDS))
 _NOT_LINEAR = re.compile("|".join(families.NOT_LINEAR_WORDS))
 _FLOATS = ("BF16", "F16", "F32")
 
 
 def is_tower(name: str) -> bool:
-    return _TOWER.search(name) is not None
+    return any(map(_is_tower_part, name.split(".")))
+
+
+@lru_cache(maxsize=4096)
+def _is_tower_part(part: str) -> bool:
+    return any(word in part for word in families.TOWER_WORDS)
 
 
 def fused_modules(names: Collection[str]) -> dict[str, str]:

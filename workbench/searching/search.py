@@ -64,6 +64,7 @@ def search(
     if start is not None:
         recipe = Recipe.load(start).changed(target=target, fuse=fuse, tensor_parallel=tensor_parallel)
         target, given = recipe.target, recipe.fitted(sensitivity.layout, repair=True)
+        act_bits = min(act_bits, given.target.act_bits)
         budget = given.size.bytes if budget is None and max_kl is None else budget
         if trials == 1:
             raise WorkbenchError("A starting recipe is tried as trial 1. Use at least 2 trials, or 0 to compare only.")

@@ -10,10 +10,12 @@ import workbench as wb
 
 MODELS = {
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "granite-trials": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "gpt2": "openai-community/gpt2",
 }
 EFFORT = {name: {"samples": 16, "trials": 1} for name in MODELS} | {"granite": {"samples": 8, "trials": 0}}
+EFFORT["granite-trials"] = {"samples": 16, "trials": 2, "rounding": "rtn"}
 
 
 def describe_picture(checkpoint: Path) -> str:

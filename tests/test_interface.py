@@ -60,5 +60,6 @@ def test_imports_go_one_way():
 
 def test_work_on_headers_and_recipes_does_not_import_torch(llama):
     script = "import sys, workbench as wb; wb.inspect(sys.argv[1]); wb.check('w4a16', model=sys.argv[1])"
-    script += "; wb.Recipe.load('w8a16').export(); import workbench.cli; sys.exit('torch' in sys.modules)"
+    script += "; wb.Recipe.load('w8a16').export(model=sys.argv[1])"
+    script += "; import workbench.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script, llama], check=False).returncode == 0

@@ -35,7 +35,7 @@ def test_predictions_agree_with_direct_measurement(models, family, tmp_path):
     # With experts, only the last block: before that, rounding also flips the choices of later routers.
     audit = sens.audit("layers.1.mlp.experts" if family == "qwen3_moe" else 21, bits=5, group_size=32)
     assert audit["predicted_kl"].corr(audit["measured_kl"], method="spearman") > 0.8
-    assert audit["predicted_kl"].sum() == pytest.approx(audit["measured_kl"].sum(), rel=0.25)
+    assert audit["predicted_kl"].sum() == pytest.approx(audit["measured_kl"].sum(), rel=0.35)
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,15 @@ pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarni
 
 
 def scores(sensitivity):
-    return sensitivity.to_frame()["kl"].to_numpy()
+    """Of one scheme, since other tests add theirs to cached analyses."""
+    return sensitivity.to_frame().query("scheme == '4-bit g32'")["kl"].to_numpy()
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "gemma3", "gpt2"])
-def test_streamed_scores_are_the_resident_ones(models, analyses, family):
+def test_streamed_scores_are_the_resident_ones(models, family):
     """Pitfall 19."""
-    streamed, resident = wb.analyze(models(family), **SMALL, cache=False, max_memory="1kB"), analyses(family)
+    streamed, resident = (wb.analyze(models(family), **SMALL, cache=False, max_memory=most) for most in ("1kB", None))
+    assert len(scores(streamed)) == len(resident.layers)
     np.testing.assert_allclose(scores(streamed), scores(resident), rtol=1e-3)
     assert streamed.statistics.coverage == resident.statistics.coverage
     one, other = (wb.search(found, "5.5bpw", trials=0).recipe for found in (streamed, resident))

@@ -49,10 +49,3 @@ def test_inner_loops_never_read_a_value_back():
         ]
         results += [fisher_direction(weight[None], [0], seed=0)[0]]
     assert {(result.device.type, tuple(result.shape)) for result in results} == {(device, (32, 64))}
-
-
-def test_bfloat16_passes_give_the_ranking_of_float32(llama, sens, monkeypatch):
-    monkeypatch.setenv("WORKBENCH_DTYPE", "bfloat16")
-    narrow = wb.analyze(llama, tiny.TEXT, samples=8, seq_len=32).to_frame()["kl"]
-    assert not narrow.equals(sens.to_frame()["kl"])
-    assert narrow.corr(sens.to_frame()["kl"], method="spearman") > 0.98

@@ -87,6 +87,8 @@ def test_an_interrupted_conversion_keeps_only_what_is_sound(llama, tmp_path, mon
         stream.write(bytes(64))
     with next(draft.glob(".work/*.log")).open("a") as journal:
         journal.write("17 4")
+    with pytest.raises(wb.WorkbenchError, match="Add text"):  # A mistaken command loses nothing.
+        wb.quantize(llama, W4, tmp_path / "out", rounding="gptq", text="Far too few words to calibrate on.")
     resumed = wb.quantize(llama, W4, tmp_path / "out")
     assert 0 < resumed.resumed_bytes < resumed.size.bytes
     assert files_of(resumed.path) == expected

@@ -58,7 +58,8 @@ def drafted_bytes(out: Path) -> int:
 def staged(out: Path, source: Path) -> Iterator[Path]:
     """Yield a hidden folder beside `out`, which becomes `out` if the block ends well.
 
-    If the block is cut off, the folder stays for the next run. If the input proves bad, it goes.
+    If the block is cut off, the folder stays for the next run. If the input proves bad, it goes, unless it holds
+    the work of an earlier run.
     """
     out, draft = out.resolve(), draft_of(out)
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -68,10 +69,12 @@ def staged(out: Path, source: Path) -> Iterator[Path]:
     except Timeout:
         raise WorkbenchError(f"Another run is writing {out}. Wait for it, or choose another folder.") from None
     with held:
+        worth_keeping = (draft / WORK).exists()
         try:
             shutil.rmtree(old, ignore_errors=True)
             draft.mkdir(exist_ok=True)
             yield draft
+            worth_keeping = True
             require_free(out, source)
             shutil.rmtree(draft / WORK, ignore_errors=True)
             record_files(draft, list_folder(draft))
@@ -80,7 +83,7 @@ def staged(out: Path, source: Path) -> Iterator[Path]:
             draft.replace(out)
             shutil.rmtree(old, ignore_errors=True)
         except WorkbenchError as error:
-            if not isinstance(error, PassingError):
+            if not ((worth_keeping or isinstance(error, PassingError)) and (draft / WORK).exists()):
                 shutil.rmtree(draft, ignore_errors=True)
             raise
         finally:

@@ -1,11 +1,13 @@
 """Checking a written checkpoint against its plan before it is let out."""
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from workbench.checkpoint.layout import Layer
+from workbench.core.draft import WORK
 from workbench.core.plan import Job, Plan
 from workbench.core.written import WrittenWeights
 from workbench.errors import WorkbenchError
@@ -28,6 +30,7 @@ def read_back(folder: Path, plan: Plan, jobs: Sequence[Job], fitted: Fitted, rou
         expected = rounder.values(layer, scheme).cpu()
         checks[layer.name] = all(checks.values()) and torch.allclose(written.layer(layer), expected, 1e-5, 1e-9)
     if wrong := [name for name, right in checks.items() if not right]:
+        shutil.rmtree(folder / WORK)  # Or the next run would resume the same bytes.
         raise WorkbenchError(
             f"Read back, the checkpoint differs from the recipe in its {wrong[0]}, so it was not kept. "
             "Check the disk; if it is sound, please report this."

@@ -19,13 +19,15 @@ EFFORT["granite-trials"] = {"samples": 16, "trials": 2, "rounding": "rtn"}
 
 
 def describe_picture(checkpoint: Path) -> str:
+    import torch
     import transformers
     from PIL import Image, ImageDraw
 
     picture = Image.new("RGB", (384, 384), "white")
     ImageDraw.Draw(picture).ellipse((70, 70, 314, 314), fill="red")
     processor = transformers.AutoProcessor.from_pretrained(checkpoint, do_image_splitting=False)
-    model = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint, device_map="cpu").float()
+    model = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint, device_map="cpu")
+    torch.nn.Module.float(model)  # bfloat16 is slow on most CPUs.
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe this image."}]}]
     prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
     inputs = processor(text=prompt, images=[picture], return_tensors="pt")

@@ -10,7 +10,7 @@ import workbench as wb
 from tests import tiny
 from workbench.amounts import parse_budget
 from workbench.schemes.scheme import FULL, Scheme
-from workbench.searching import knapsack
+from workbench.searching.knapsack import Knapsack
 
 
 def allocate(sens, budget=None, **options):
@@ -35,7 +35,7 @@ def test_the_knapsack_matches_exhaustive_search(seed):
 
         choices = itertools.product(*map(range, counts))
         best = min(total(costs, choice) for choice in choices if total(sizes, choice) <= capacity)
-        found = knapsack.solve(sizes, costs, capacity)
+        found = Knapsack(sizes, costs).solve(capacity)
         assert total(sizes, found) <= capacity
         assert total(costs, found) == pytest.approx(best)
 
@@ -49,7 +49,7 @@ def test_the_knapsack_matches_highs_at_a_real_size():
     capacity = int(sum(size[1] for size in sizes) * 1.1)
     rules = [LinearConstraint(np.kron(np.eye(60), np.ones(5)), 1, 1), LinearConstraint(np.ravel(sizes), 0, capacity)]
     exact = milp(np.ravel(costs), constraints=rules, integrality=1, bounds=Bounds(0, 1), options={"mip_rel_gap": 0})
-    found = knapsack.solve(sizes, costs, capacity)
+    found = Knapsack(sizes, costs).solve(capacity)
     assert sum(cost[option] for cost, option in zip(costs, found, strict=True)) == pytest.approx(exact.fun, rel=1e-6)
 
 

@@ -1,7 +1,6 @@
 """The numbers behind the pictures. Plots, explorer and card all take them from here, so they agree."""
 
 from collections import Counter
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,6 @@ from workbench.evaluation.report import Report
 from workbench.recipe.baselines import Baselines
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.scheme import FULL, Assignment
-from workbench.searching import knapsack
 from workbench.searching.allocator import Allocator
 from workbench.searching.space import Choice, Rules, Space
 from workbench.sensitivity.table import Sensitivity
@@ -86,17 +84,13 @@ def chosen_point(allocator: Allocator, choice: Choice, name: str = "this recipe"
 
 def best_curve(allocator: Allocator) -> list[Point]:
     """Least predicted KL against size: the corners of the knapsack's convex hull, each a recipe in itself."""
-    space, steps = allocator.space, []
-    size, folds = space.fixed_bytes, np.zeros(len(allocator.sensitivity.statistics.fold_tokens))
-    for sizes, costs, fold_costs in zip(space.sizes, allocator.costs, allocator.fold_costs, strict=True):
-        options = knapsack.hull(sizes, costs)
-        size, folds = size + int(sizes[options[0]]), folds + fold_costs[options[0]]
-        for a, b in pairwise(options):
-            growth = int(sizes[b] - sizes[a])
-            steps.append(((costs[b] - costs[a]) / growth, growth, fold_costs[b] - fold_costs[a]))
-    steps.sort(key=lambda step: step[0])
-    all_sizes = np.cumsum([size, *(step[1] for step in steps)])
-    all_folds = np.cumsum([folds, *(step[2] for step in steps)], axis=0).clip(0)
+    knapsack, fold_costs = allocator.knapsack, allocator.fold_costs
+    size = allocator.space.size(knapsack.smallest).bytes
+    folds = np.zeros(len(allocator.sensitivity.statistics.fold_tokens))
+    folds += np.sum([costs[option] for costs, option in zip(fold_costs, knapsack.smallest, strict=True)], axis=0)
+    changes = (fold_costs[s.decision][s.after] - fold_costs[s.decision][s.before] for s in knapsack.steps)
+    all_sizes = np.cumsum([size, *(step.growth for step in knapsack.steps)])
+    all_folds = np.cumsum([folds, *changes], axis=0).clip(0)
     kept = np.unique(np.searchsorted(all_sizes, np.linspace(size, all_sizes[-1], _CURVE_POINTS).astype(np.int64)))
     return [predicted_point("", int(all_sizes[i]), allocator.sensitivity, all_folds[i]) for i in kept]
 

@@ -1,6 +1,7 @@
 """From predicted costs to recipes. The allocator sees costs and sizes, never a model."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.scheme import FULL, Scheme
-from workbench.searching import knapsack
+from workbench.searching.knapsack import Arrays, Knapsack, Relaxation
 from workbench.searching.space import Choice, Space
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.layer_map import LayerMap
@@ -31,12 +32,17 @@ class Allocator:
             self.fold_costs.append(np.array([tables[scheme][rows].sum(0) for scheme in decision.schemes]))
         self.costs = [costs @ sensitivity.statistics.fold_shares for costs in self.fold_costs]
 
-    def solve(self, budget: int, costs: knapsack.Arrays | None = None) -> list[int]:
-        """The exact best choice within `budget` bytes."""
-        return knapsack.solve(self.space.sizes, costs or self.costs, budget - self.space.fixed_bytes)
+    @cached_property
+    def knapsack(self) -> Knapsack:
+        return Knapsack(self.space.sizes, self.costs)
 
-    def relax(self, budget: int) -> knapsack.Relaxation:
-        return knapsack.relax(self.space.sizes, self.costs, budget - self.space.fixed_bytes)
+    def solve(self, budget: int, costs: Arrays | None = None) -> list[int]:
+        """The exact best choice within `budget` bytes."""
+        knapsack = self.knapsack if costs is None else Knapsack(self.space.sizes, costs)
+        return knapsack.solve(budget - self.space.fixed_bytes)
+
+    def relax(self, budget: int) -> Relaxation:
+        return self.knapsack.relax(budget - self.space.fixed_bytes)
 
     def predict(self, choice: Choice) -> float:
         return float(sum(costs[option] for costs, option in zip(self.costs, choice, strict=True)))

@@ -13,12 +13,100 @@ import numpy as np
 Arrays = Sequence[np.ndarray]
 
 
+class Step(NamedTuple):
+    """One decision's move to its next option on the hull."""
+
+    gain: float  # Cost saved a byte.
+    growth: int
+    decision: int
+    before: int
+    after: int
+
+
 class Relaxation(NamedTuple):
     choice: list[int]  # Within the capacity.
     price: float  # The cut-off: cost saved a byte by the first step that did not fit.
 
 
-def hull(sizes: np.ndarray, costs: np.ndarray) -> list[int]:
+class Knapsack:
+    """All that does not depend on the capacity is worked out once, as a slider asks for many."""
+
+    def __init__(self, sizes: Arrays, costs: Arrays) -> None:
+        self._sizes, self._costs = sizes, costs
+        self._size_table, self._cost_table = _table(sizes, np.int64), _table(costs, np.float64)
+        self.smallest: list[int] = []
+        self.steps: list[Step] = []  # From `smallest` up, the best gain first.
+        for decision, (size, cost) in enumerate(zip(sizes, costs, strict=True)):
+            options = _hull(size, cost)
+            self.smallest.append(options[0])
+            for a, b in pairwise(options):
+                growth = int(size[b] - size[a])
+                self.steps.append(Step(float(cost[a] - cost[b]) / growth, growth, decision, a, b))
+        self.steps.sort(key=lambda step: -step.gain)
+
+    def relax(self, capacity: int) -> Relaxation:
+        choice = list(self.smallest)
+        if (room := capacity - int(_chosen(self._size_table, choice).sum())) < 0:
+            raise ValueError("the smallest options exceed the capacity")
+        for gain, growth, decision, _, option in self.steps:
+            if growth > room:
+                return Relaxation(choice, gain)
+            room -= growth
+            choice[decision] = option
+        return Relaxation(choice, 0.0)
+
+    def closeness(self, relaxation: Relaxation) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Decisions in order of how near the cut-off they are, with each one's best gain a byte from growing and
+        least loss a byte from shrinking."""
+        growth = self._size_table - _chosen(self._size_table, relaxation.choice)[:, None]
+        saving = _chosen(self._cost_table, relaxation.choice)[:, None] - self._cost_table
+        rates = saving / np.where(growth, growth, 1)
+        growing, shrinking = rates.max(1, initial=0, where=growth > 0), rates.min(1, initial=np.inf, where=growth < 0)
+        price = max(relaxation.price, 1e-300)
+        nearness = np.maximum(growing / price, price / np.maximum(shrinking, price))
+        return np.argsort(-nearness, kind="stable"), growing, shrinking
+
+    def solve(self, capacity: int) -> list[int]:
+        """The index of the option chosen for each decision."""
+        sizes, costs, relaxation = self._sizes, self._costs, self.relax(capacity)
+        choice = list(relaxation.choice)
+        if relaxation.price == 0:
+            return choice
+        order, growing, shrinking = self.closeness(relaxation)
+        # What the decisions not yet opened can still do, at best, with a byte.
+        best_gain = np.append(np.maximum.accumulate(growing[order][::-1])[::-1], 0.0)[1:]
+        least_loss = np.append(np.minimum.accumulate(shrinking[order][::-1])[::-1], np.inf)[1:]
+
+        # A state is the room left and the cost, relative to the relaxation's choice.
+        room = np.array([capacity - _chosen(self._size_table, choice).sum()])
+        cost = np.zeros(1)
+        tolerance = 1e-12 * _chosen(self._cost_table, choice).sum()
+        best, best_at = 0.0, (-1, 0)
+        history: list[np.ndarray] = []  # For each step, which (state, option) pairs went on.
+        for step, decision in enumerate(order):
+            current = choice[decision]
+            room = (room[:, None] - (sizes[decision] - sizes[decision][current])).ravel()
+            cost = (cost[:, None] + (costs[decision] - costs[decision][current])).ravel()
+            fitting = np.where(room >= 0, cost, np.inf)
+            if fitting.min() < best:
+                best, best_at = fitting.min(), (step, int(fitting.argmin()))
+            bound = cost - room * np.where(room >= 0, best_gain[step], least_loss[step])
+            alive = np.flatnonzero(bound < best - tolerance)
+            if not len(alive):
+                break
+            alive = alive[np.lexsort((cost[alive], -room[alive]))]
+            alive = alive[cost[alive] < np.append(np.inf, np.minimum.accumulate(cost[alive])[:-1])]
+            history.append(alive)
+            room, cost = room[alive], cost[alive]
+
+        last, pair = best_at
+        for step in range(last, -1, -1):
+            state, choice[order[step]] = divmod(pair, len(sizes[order[step]]))
+            pair = int(history[step - 1][state]) if step else 0
+        return choice
+
+
+def _hull(sizes: np.ndarray, costs: np.ndarray) -> list[int]:
     """The options that some price makes best, smallest first."""
     size, cost = sizes.tolist(), costs.tolist()
     kept: list[int] = []
@@ -34,78 +122,13 @@ def hull(sizes: np.ndarray, costs: np.ndarray) -> list[int]:
     return kept
 
 
-def relax(sizes: Arrays, costs: Arrays, capacity: int) -> Relaxation:
-    hulls = [hull(size, cost) for size, cost in zip(sizes, costs, strict=True)]
-    choice = [options[0] for options in hulls]
-    room = capacity - sum(int(size[option]) for size, option in zip(sizes, choice, strict=True))
-    if room < 0:
-        raise ValueError("the smallest options exceed the capacity")
-    steps = [
-        (float(cost[a] - cost[b]) / int(size[b] - size[a]), int(size[b] - size[a]), decision, b)
-        for decision, (size, cost, options) in enumerate(zip(sizes, costs, hulls, strict=True))
-        for a, b in pairwise(options)
-    ]
-    for gain, growth, decision, option in sorted(steps, key=lambda step: -step[0]):
-        if growth > room:
-            return Relaxation(choice, gain)
-        room -= growth
-        choice[decision] = option
-    return Relaxation(choice, 0.0)
+def _table(rows: Arrays, dtype: type) -> np.ndarray:
+    """Short rows are filled up with their last option, which changes no answer."""
+    table: np.ndarray = np.empty((len(rows), max(map(len, rows), default=0)), dtype)
+    for filled, row in zip(table, rows, strict=True):
+        filled[: len(row)], filled[len(row) :] = row, row[-1]
+    return table
 
 
-def closeness(sizes: Arrays, costs: Arrays, relaxation: Relaxation) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Decisions in order of how near the cut-off they are, with each one's best gain a byte from growing and
-    least loss a byte from shrinking."""
-    growing, shrinking = np.zeros(len(sizes)), np.full(len(sizes), np.inf)
-    for decision, (size, cost, option) in enumerate(zip(sizes, costs, relaxation.choice, strict=True)):
-        for growth, saving in zip((size - size[option]).tolist(), (cost[option] - cost).tolist(), strict=True):
-            if growth > 0:
-                growing[decision] = max(growing[decision], saving / growth)
-            elif growth < 0:
-                shrinking[decision] = min(shrinking[decision], saving / growth)
-    price = max(relaxation.price, 1e-300)
-    return (
-        np.argsort(-np.maximum(growing / price, price / np.maximum(shrinking, price)), kind="stable"),
-        growing,
-        shrinking,
-    )
-
-
-def solve(sizes: Arrays, costs: Arrays, capacity: int) -> list[int]:
-    """The index of the option chosen for each decision."""
-    relaxation = relax(sizes, costs, capacity)
-    choice = list(relaxation.choice)
-    if relaxation.price == 0:
-        return choice
-    order, growing, shrinking = closeness(sizes, costs, relaxation)
-    # What the decisions not yet opened can still do, at best, with a byte.
-    best_gain = np.append(np.maximum.accumulate(growing[order][::-1])[::-1], 0.0)[1:]
-    least_loss = np.append(np.minimum.accumulate(shrinking[order][::-1])[::-1], np.inf)[1:]
-
-    # A state is the room left and the cost, relative to the relaxation's choice.
-    room = np.array([capacity - sum(int(size[option]) for size, option in zip(sizes, choice, strict=True))])
-    cost = np.zeros(1)
-    tolerance = 1e-12 * sum(float(c[option]) for c, option in zip(costs, choice, strict=True))
-    best, best_at = 0.0, (-1, 0)
-    history: list[np.ndarray] = []  # For each step, which (state, option) pairs went on.
-    for step, decision in enumerate(order):
-        current = choice[decision]
-        room = (room[:, None] - (sizes[decision] - sizes[decision][current])).ravel()
-        cost = (cost[:, None] + (costs[decision] - costs[decision][current])).ravel()
-        fitting = np.where(room >= 0, cost, np.inf)
-        if fitting.min() < best:
-            best, best_at = fitting.min(), (step, int(fitting.argmin()))
-        bound = cost - room * np.where(room >= 0, best_gain[step], least_loss[step])
-        alive = np.flatnonzero(bound < best - tolerance)
-        if not len(alive):
-            break
-        alive = alive[np.lexsort((cost[alive], -room[alive]))]
-        alive = alive[cost[alive] < np.append(np.inf, np.minimum.accumulate(cost[alive])[:-1])]
-        history.append(alive)
-        room, cost = room[alive], cost[alive]
-
-    last, pair = best_at
-    for step in range(last, -1, -1):
-        state, choice[order[step]] = divmod(pair, len(sizes[order[step]]))
-        pair = int(history[step - 1][state]) if step else 0
-    return choice
+def _chosen(table: np.ndarray, choice: Sequence[int]) -> np.ndarray:
+    return table[np.arange(len(table)), np.array(choice, np.intp)]

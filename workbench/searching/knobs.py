@@ -11,7 +11,6 @@ import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
 from workbench.schemes.scheme import FULL, Assignment
-from workbench.searching import knapsack
 from workbench.searching.allocator import Allocator
 from workbench.searching.space import Decision
 
@@ -34,7 +33,7 @@ class Knobs:
         self.distributions: dict[str, BaseDistribution] = dict.fromkeys(names, _FACTOR)
         self.neutral: dict[str, Any] = dict.fromkeys(names, 1.0)
         if budget is not None:
-            order, _, _ = knapsack.closeness(allocator.space.sizes, allocator.costs, allocator.relax(budget))
+            order, _, _ = allocator.knapsack.closeness(allocator.relax(budget))
             for index in order[:CLOSE_CALLS]:
                 self.distributions[f"call {decisions[index].name}"] = CategoricalDistribution(list(_CALLS))
                 self.neutral[f"call {decisions[index].name}"] = "as predicted"

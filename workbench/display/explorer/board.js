@@ -56,6 +56,7 @@ function createTooltip(root) {
 function createMap(model, tooltip) {
   const node = h("div", { class: "wb-grid", role: "group", "aria-label": "Layers by role and block" });
   let buttons = [];
+  let looks = []; // What each button was last painted with.
   let described = null;
   let entry = 0; // The one cell that Tab reaches. Arrow keys reach the rest.
 
@@ -99,6 +100,7 @@ function createMap(model, tooltip) {
     const { cells, roles, blocks } = model.get("catalogue");
     const hadFocus = node.contains(document.activeElement);
     entry = Math.min(entry, cells.length - 1);
+    looks = [];
     buttons = cells.map((cell, index) =>
       h("button", {
         class: "wb-cell",
@@ -129,6 +131,9 @@ function createMap(model, tooltip) {
     const { chosen, pinned, moved, colour, why } = model.get("scene");
     cells.forEach((cell, i) => {
       const [button, scheme] = [buttons[i], schemes[chosen[cell.decision]]];
+      const look = [scheme.label, colour, pinned[cell.decision], moved[cell.decision], cell.decision === why?.decision].join();
+      if (look === looks[i]) return; // A touched cell is laid out again, and a move changes few.
+      looks[i] = look;
       [button.style.backgroundColor, button.style.color] = colour === "bits" ? scheme.colours : cell.heat;
       button.textContent = scheme.bits;
       button.ariaLabel = `${cell.name}, ${scheme.label}${pinned[cell.decision] ? ", pinned" : ""}`;

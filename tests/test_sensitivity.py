@@ -9,6 +9,10 @@ import torch
 
 import workbench as wb
 from tests import tiny
+from workbench.checkpoint.source import Source
+from workbench.running.runner import Runner
+from workbench.running.sampling import own_text
+from workbench.running.skeleton import load_tokenizer
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity import analysis
 from workbench.sensitivity.probe import fisher_direction
@@ -66,6 +70,19 @@ def test_own_text_is_seeded_and_covers_four_domains(llama):
     assert np.array_equal(first.text["test"].tokens, again.text["test"].tokens)
     assert not np.array_equal(first.text["test"].tokens, other.text["test"].tokens)
     assert first.text["calibration"].tokens[1, 0] == 0  # The chat template's first token.
+
+
+def test_own_text_is_what_the_uncached_model_would_write(llama):
+    runner = Runner(Source(llama))
+    tokenizer = load_tokenizer(runner.source, False)
+    text = own_text(runner, tokenizer, 12, 32, 0).tokens
+    with torch.no_grad():
+        cumulative = runner.whole()(input_ids=runner.on_device(text)).logits.softmax(-1).cumsum(-1)
+    draws = torch.rand(12, 32, generator=torch.Generator().manual_seed(0))
+    expected = torch.searchsorted(cumulative[:, 15:-1].contiguous(), draws[:, 16:, None].contiguous())[..., 0]
+    assert (expected.numpy() == text[:, 16:]).mean() > 0.98
+    runner.spare_bytes = 0  # So in two batches.
+    assert (own_text(runner, tokenizer, 12, 32, 0).tokens == text).mean() > 0.9
 
 
 def test_batching_does_not_change_the_result(llama, monkeypatch):

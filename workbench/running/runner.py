@@ -77,7 +77,8 @@ class Runner:
         self._runs_blockwise = False
         self.batch_tokens = self._window = batch_tokens(self.device)
         limit, needs = max_memory or free_memory(self.device), self.forecast()
-        self.streamed = needs.resident > limit
+        self.spare_bytes = limit - needs.resident
+        self.streamed = self.spare_bytes < 0
         self.shelf = Shelf(max(0, limit - needs.streamed) // 2 if self.streamed else math.inf)
         if needs.streamed > limit:
             warn(

@@ -5,15 +5,35 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
+from transformers.cache_utils import DynamicLayer
 
 from workbench.console import progress
 from workbench.errors import WorkbenchError
 from workbench.ranks import ALONE, Ranks
+from workbench.running.memory import kv_cache_bytes
 from workbench.running.runner import Runner
 from workbench.text.prompts import prompts
 from workbench.text.windows import Windows
 
-_ROWS = 32
+_ROWS = 64  # A step reads every weight, however few rows it has.
+_FEWEST_ROWS = 8  # These fit in the room that the forecast keeps for the backward pass.
+
+
+class _RoomyLayer(DynamicLayer):
+    """Keys and values with room for a whole window. The usual layer copies all of them at every token."""
+
+    def __init__(self, filled: Any, length: int) -> None:
+        self.__dict__.update(vars(filled))
+        self._rooms = [pad(x, (0, 0, 0, length - x.shape[-2])) for x in (filled.keys, filled.values)]
+
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any) -> tuple[Any, Any]:
+        start = self.get_seq_length()
+        end = start + key_states.shape[-2]
+        for room, new in zip(self._rooms, (key_states, value_states), strict=True):
+            room[..., start:end, :] = new
+        self.keys, self.values = (room[..., :end, :] for room in self._rooms)
+        return self.keys, self.values
 
 
 @torch.no_grad()
@@ -31,13 +51,23 @@ def own_text(runner: Runner, tokenizer: Any, count: int, length: int, seed: int,
         row[: len(kept)] = torch.tensor(kept, device="cpu")
     # Drawn on the CPU beforehand, so that the text depends on neither device nor batch size.
     draws = torch.rand(count, length, generator=torch.Generator().manual_seed(seed), device="cpu")
-    own = ranks.share(list(zip(forced.split(_ROWS), draws.split(_ROWS), strict=True)))
+    shared = ranks.share(list(torch.arange(count, device="cpu").split(_ROWS)))
+    own = [rows for batch in shared for rows in batch.split(_rows_that_fit(runner, length))]
     model, written = runner.whole(), b""
-    with progress("Writing text", sum(rows.numel() for rows, _ in own), "token") as bar:
-        for rows, chances in own:
-            written += _complete(model, rows.to(runner.device), chances.to(runner.device), bar).cpu().numpy().tobytes()
+    with progress("Writing text", length * sum(map(len, own)), "token") as bar:
+        for rows in own:
+            filled = _complete(model, forced[rows].to(runner.device), draws[rows].to(runner.device), bar)
+            written += filled.cpu().numpy().tobytes()
     gathered = np.frombuffer(b"".join(ranks.exchange(written)), np.int64).reshape(count, length)
     return Windows(gathered.astype(np.int32), tuple(domain for domain, _ in openings))
+
+
+def _rows_that_fit(runner: Runner, length: int) -> int:
+    try:
+        a_row = kv_cache_bytes(runner.layout, length) * runner.dtype.itemsize // 2
+    except WorkbenchError:  # No attention, so no cache that grows.
+        return _ROWS
+    return max(_FEWEST_ROWS, runner.spare_bytes // max(a_row, 1))
 
 
 def _complete(model: Any, tokens: torch.Tensor, chances: torch.Tensor, bar: Any) -> torch.Tensor:
@@ -48,6 +78,9 @@ def _complete(model: Any, tokens: torch.Tensor, chances: torch.Tensor, bar: Any)
     for position in range(1, tokens.shape[1]):
         output = model(input_ids=tokens[:, position - 1 : position], use_cache=True, **{keyword: memory})
         memory = getattr(output, keyword)
+        for index, layer in enumerate(getattr(memory, "layers", ())):
+            if type(layer) is DynamicLayer and layer.get_seq_length():
+                memory.layers[index] = _RoomyLayer(layer, tokens.shape[1])
         cumulative = output.logits[:, -1].float().softmax(-1).cumsum(-1)
         drawn = torch.searchsorted(cumulative, chances[:, position, None] * cumulative[:, -1:])[:, 0]
         drawn = drawn.clamp_(max=cumulative.shape[1] - 1)

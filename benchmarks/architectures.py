@@ -10,12 +10,9 @@ import workbench as wb
 
 MODELS = {
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
-    "granite-trials": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "gpt2": "openai-community/gpt2",
 }
-EFFORT = {name: {"samples": 16, "trials": 1} for name in MODELS} | {"granite": {"samples": 8, "trials": 0}}
-EFFORT["granite-trials"] = {"samples": 16, "trials": 2, "rounding": "rtn"}
 
 
 def describe_picture(checkpoint: Path) -> str:
@@ -41,7 +38,7 @@ def main() -> None:
     args = options.parse_args()
     model, out = MODELS[args.name], args.out / args.name
     if not (out / "report.json").exists():
-        wb.run(model, "5.3bpw", out=out, text=args.data / "wiki.valid.raw", group_sizes=(64,), **EFFORT[args.name])
+        wb.run(model, "5.3bpw", out=out, text=args.data / "wiki.valid.raw")
     report = wb.Report.load(out / "report.json")
     print(f"{report!r}\n{report.results[0].bytes:,} of {report.recipe.provenance['budget_bytes']:,} bytes", flush=True)
     loader = Path(__file__).parents[1] / "tests" / "real_loader.py"

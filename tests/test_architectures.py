@@ -35,6 +35,14 @@ def loaded(models, reports):
     return dict(zip(FAMILIES, results, strict=True))
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt2"])
+def test_every_pass_runs_in_bfloat16_as_on_cuda(models, family, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_DTYPE", "bfloat16")
+    found = wb.search(wb.analyze(models(family), samples=2, seq_len=16), max_kl=1.0, trials=0)
+    measured = wb.search(found.sensitivity, found.size.bytes, trials=1).measured_kl
+    assert 0 < measured < 1
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_our_runner_gives_the_logits_of_transformers(models, family):
     sees = "vision_config" in tiny.config_of(models(family))

@@ -90,7 +90,7 @@ def build_skeleton(source: Source, device: torch.device, dtype: torch.dtype, tru
             path = rename(f"{container}.0.").removesuffix(".0.")
             stacked = model.get_submodule(path)
             if isinstance(getattr(stacked, "down_proj", None), nn.Parameter):
-                modules[container] = Experts.replacing(stacked, members)
+                modules[container] = Experts.replacing(stacked, members).to(dtype)
                 model.set_submodule(path, modules[container])
 
     contents: dict[str, Layer | str] = {rename(layout.full_name(t.name)): t.name for t in layout.others}

@@ -176,7 +176,7 @@ def report(results: dict[str, dict], domains: np.ndarray) -> str:
 
 def main() -> None:
     options = parser(__doc__)
-    options.add_argument("entrants", nargs="*", help=f"default: all but {SLOW}, which takes up to an hour")
+    options.add_argument("entrants", nargs="*", help=f"default: all but {SLOW}, which takes about an hour")
     options.add_argument("--no-score", action="store_true", help="only write the checkpoints")
     options.add_argument("--windows", type=int, default=WINDOWS, help="of wiki; more score the named entrants alone")
     args = options.parse_args()

@@ -1,24 +1,142 @@
-"""What users stored with a release opens in every later one. Never change a sample: add the next version's."""
+"""What users stored with a release opens in every later one. Never change a sample: add the next version's.
 
+`samples/run-v1` and `samples/golden.json` were written by commit 7ea08d8, for the models of `released.py`.
+"""
+
+import json
 import shutil
+import zlib
 from pathlib import Path
 
+import numpy as np
 import optuna
 import pytest
 
 import workbench as wb
+from tests import released
 from workbench.evaluation import report
 from workbench.recipe import recipe
+from workbench.rounding.rounder import ROUNDING_VERSION
 from workbench.searching import studies
 from workbench.sensitivity import storage
+from workbench.sensitivity.analysis import METHOD_VERSION
+
+pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
 SAMPLES = Path(__file__).parent / "samples"
+GOLDEN = json.loads((SAMPLES / "golden.json").read_text())
+RENEW = "If the change is meant, raise {} and add the values of `python -m tests.released golden` to golden.json."
+
+
+@pytest.fixture(scope="module")
+def fixed(tmp_path_factory):
+    root = tmp_path_factory.mktemp("released")
+    return {"dense": released.build(root / "dense"), "experts": released.build(root / "experts", experts=4)}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """The folder of a released `run`, on a machine with nothing in its cache."""
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))
+    return shutil.copytree(SAMPLES / "run-v1", tmp_path / "run")
+
+
+def trials_in(path):
+    """Fails unless the file holds exactly one study."""
+    study = optuna.load_study(study_name=None, storage=studies.open_storage(path))
+    return [(trial.params, trial.values, trial.datetime_start) for trial in study.trials]
+
+
+def description_of(path):
+    with np.load(path) as file:
+        return json.loads(zlib.decompress(file["description"])), {name: file[name] for name in file}
 
 
 @pytest.mark.parametrize("module", [recipe, storage, studies, report])
-def test_every_version_of_every_format_has_a_sample(module):
-    name = module.FORMAT.removeprefix("workbench-")
-    assert len(list(SAMPLES.glob(f"{name}-v*"))) == module.FORMAT_VERSION
+def test_the_newest_version_of_every_format_is_stated_by_a_sample(module):
+    stated = []
+    for run in SAMPLES.glob("run-v*"):
+        stated += [json.loads((run / name).read_text()) for name in ("recipe.json", "report.json")]
+        stated.append(description_of(run / "sensitivity.npz")[0])
+        stated.append(optuna.load_study(study_name=None, storage=studies.open_storage(run / "frontier.log")).user_attrs)
+    versions = {found["format_version"] for found in stated if found["format"] == module.FORMAT}
+    assert versions == set(range(1, module.FORMAT_VERSION + 1))
+
+
+def test_a_released_study_resumes_without_repeating_trials(run, fixed):
+    stored, measured = trials_in(run / "study.db"), []
+    options = released.SEARCH | {"storage": run / "study.db", "model": fixed["dense"]}
+    options["on_trial"] = lambda _, trial: measured.append(trial.number)
+    found = wb.search(run / "sensitivity.npz", trials=released.TRIALS, **options)
+    assert (measured, trials_in(run / "study.db")) == ([], stored)
+    assert found.recipe.layer_map == wb.Recipe.load(run / "recipe.json").layer_map
+    wb.search(run / "sensitivity.npz", trials=released.TRIALS + 2, **options)
+    assert (measured, trials_in(run / "study.db")[:-2]) == ([4, 5], stored)
+
+
+def test_a_released_run_resumes_in_its_folder(run, fixed):
+    stored = trials_in(run / "study.db")
+    wb.run(fixed["dense"], out=run, trials=released.TRIALS, **released.SEARCH, **released.TEXT)
+    assert trials_in(run / "study.db") == stored
+
+
+def test_a_released_frontier_resumes_without_repeating_trials(run, fixed):
+    stored = trials_in(run / "frontier.log")
+    wb.frontier(run / "sensitivity.npz", trials=4, storage=run / "frontier.log", model=fixed["dense"])
+    assert trials_in(run / "frontier.log")[:-1] == stored
+
+
+def test_released_sensitivities_open_whole(run):
+    again = wb.Sensitivity.load(run / "sensitivity.npz").save(run / "again.npz")
+    (stored, arrays), (saved, saved_arrays) = map(description_of, (run / "sensitivity.npz", again))
+    assert {key: saved[key] for key in stored} == stored
+    for name in arrays.keys() - {"description"}:
+        np.testing.assert_array_equal(saved_arrays[name], arrays[name], strict=True)
+
+
+def test_released_sensitivities_mean_what_they_meant(run):
+    sens, stored = wb.Sensitivity.load(run / "sensitivity.npz"), wb.Report.load(run / "report.json")
+    first = sens.layout.by_name["model.layers.1.self_attn.k_proj"]
+    assert (first.role, first.rows, first.columns, first.block) == ("k", 32, 64, 1)
+    predicted = sens.total_kl(stored.recipe.fitted(sens.layout).assignment, "gptq")
+    assert predicted == pytest.approx(stored.results[0].predicted_kl, rel=1e-6)
+
+
+@pytest.mark.parametrize(("file", "kind"), [("recipe.json", wb.Recipe), ("report.json", wb.Report)])
+def test_a_released_recipe_and_report_open_whole(run, file, kind):
+    stored = json.loads((run / file).read_text())
+    saved = json.loads(kind.load(run / file).save(run / "again.json").read_text())
+    assert {key: saved[key] for key in stored} == stored
+
+
+def test_a_released_recipe_replays_to_the_figures_of_its_report(run, fixed):
+    stored = wb.Report.load(run / "report.json")
+    out = wb.quantize(fixed["dense"], run / "recipe.json", run / "checkpoint", sensitivity=run / "sensitivity.npz")
+    measured = wb.evaluate(fixed["dense"], out.path)
+    assert out.size.bytes == stored.results[0].bytes
+    assert measured.source.loss == pytest.approx(stored.source.loss, rel=1e-4)  # So it is the same text.
+    assert measured.kl == pytest.approx(stored.kl, rel=0.1)
+
+
+@pytest.mark.parametrize("case", GOLDEN["rtn"])
+def test_rtn_writes_the_released_bytes(fixed, tmp_path, case):
+    model, target = case.split()
+    assert released.rtn_hash(fixed[model], target, tmp_path / "out") == GOLDEN["rtn"][case]
+
+
+@pytest.mark.parametrize("model", ["dense", "experts"])
+def test_the_probe_changes_only_with_its_version(fixed, model):
+    expected = GOLDEN["METHOD_VERSION"][str(METHOD_VERSION)][model]
+    assert released.predicted_kl(fixed[model]) == pytest.approx(expected, rel=1e-3), RENEW.format("METHOD_VERSION")
+
+
+@pytest.mark.parametrize("rounding", ["weighted", "gptq"])
+@pytest.mark.parametrize("model", ["dense", "experts"])
+def test_a_rounding_changes_only_with_its_version(fixed, tmp_path, model, rounding):
+    expected = bytes.fromhex(GOLDEN["ROUNDING_VERSION"][str(ROUNDING_VERSION)][f"{model} {rounding}"])
+    found = bytes.fromhex(released.row_checksums(fixed[model], rounding, tmp_path / "out"))
+    same = np.mean([a == b for a, b in zip(found, expected, strict=True)])
+    assert same > 0.9, RENEW.format("ROUNDING_VERSION")
 
 
 def test_version_1_sensitivities_give_the_stored_recipe():
@@ -29,20 +147,15 @@ def test_version_1_sensitivities_give_the_stored_recipe():
     assert wb.search(sens, "6bpw", trials=0).recipe.export() == stored.export()
 
 
-def test_version_1_report():
+def test_a_version_1_report_keeps_its_domains_and_verdict():
     loaded = wb.Report.load(SAMPLES / "report-v1.json")
     assert loaded.recipe.layer_map == wb.Recipe.load(SAMPLES / "recipe-v1.json").layer_map
     assert len(loaded.to_frame(by_domain=True)) == 4 * 5
     assert loaded.verdict(loaded.results[1]) == "better"
 
 
-def test_version_1_study(tmp_path):
-    opened = studies.open_storage(shutil.copy(SAMPLES / "study-v1.log", tmp_path))
-    stored = optuna.load_study(study_name=None, storage=opened)
-    with studies.quiet_optuna():
-        resumed = studies.open_study(opened, stored.user_attrs["problem"], stored.metric_names, seed=0)
-    assert resumed.study_name == stored.study_name
-    assert len(studies.finished(resumed)) == 3
+def test_a_version_1_journal_opens(tmp_path):
+    assert len(trials_in(shutil.copy(SAMPLES / "study-v1.log", tmp_path))) == 3
 
 
 def test_the_shipped_recipes_load_and_pass_their_targets_rules():

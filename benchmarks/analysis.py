@@ -14,8 +14,8 @@ from shared import last_json, measure, parser
 
 import workbench as wb
 from workbench.checkpoint.source import Source
-from workbench.running.runner import Runner
-from workbench.running.skeleton import load_tokenizer
+from workbench.model.runner import Runner
+from workbench.model.skeleton import load_tokenizer
 
 
 def main() -> None:

@@ -13,9 +13,9 @@ import numpy as np
 
 import workbench as wb
 from workbench.checkpoint.shapes import layout_from
-from workbench.console import table
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Scheme
 from workbench.sensitivity.statistics import Statistics
+from workbench.util.console import table
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.jupyter_lab import jupyter_lab

@@ -13,18 +13,18 @@ import torch
 from shared import parser
 
 import workbench as wb
-from workbench.console import table
+from workbench.model.divergence import Reference
+from workbench.model.runner import Runner
+from workbench.model.sampling import own_text
+from workbench.model.skeleton import load_tokenizer
+from workbench.model.weights import RoundedWeights
 from workbench.rounding.hessians import Hessians
-from workbench.rounding.rounder import is_two_sided
-from workbench.running.divergence import Reference
-from workbench.running.runner import Runner
-from workbench.running.sampling import own_text
-from workbench.running.skeleton import load_tokenizer
-from workbench.running.weights import RoundedWeights
+from workbench.rounding.quantizer import is_two_sided
 from workbench.schemes import gptq
 from workbench.schemes.grids import SymmetricGrid
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.gradients import BlockGradients
+from workbench.util.console import table
 
 GRID = SymmetricGrid(Scheme(4, 64))
 

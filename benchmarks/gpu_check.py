@@ -19,7 +19,7 @@ import torch
 from safetensors.torch import save_file
 
 import workbench as wb
-from workbench.devices import choose_device
+from workbench.runtime.devices import choose_device
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import tiny

@@ -16,16 +16,16 @@ import torch
 from shared import Measured, domain_files, last_json, measure, parser
 
 from workbench.checkpoint.source import Source
-from workbench.console import table
-from workbench.core.written import WrittenWeights
 from workbench.evaluation.report import Interval
-from workbench.running.divergence import Reference
-from workbench.running.runner import Runner
-from workbench.running.skeleton import load_tokenizer
+from workbench.model.checkpoint_weights import CheckpointWeights
+from workbench.model.divergence import Reference
+from workbench.model.runner import Runner
+from workbench.model.skeleton import load_tokenizer
 from workbench.searching.search import DEFAULT_TRIALS
 from workbench.targets.sizes import Sizer
 from workbench.text.documents import read_domains
 from workbench.text.windows import cut_windows
+from workbench.util.console import table
 
 BUDGET, BUDGET_BPW, UNIFORM_4_BPW = 127_300_000, 5.31, 4.3125
 WIDE, WIDEST = "3,4,5,6,8,16", "2,3,4,5,6,8,16"
@@ -146,7 +146,7 @@ class Scorer:
         return Reference(Runner(self._source), np.array(rows))
 
     def score(self, checkpoint: Path) -> dict:
-        written = WrittenWeights(checkpoint, self._source.layout)
+        written = CheckpointWeights(checkpoint, self._source.layout)
         # By arithmetic, since the peer saves its unquantized tensors in float32 here.
         size = Sizer(self._source.layout, written.target).size(written.assignment)
         return {**size._asdict(), "kl": self._reference.compare(written).kl.mean(1).tolist()}

@@ -40,7 +40,7 @@ def domain_files(data: Path, out: Path) -> dict[str, Path]:
 
 
 def measure(*command: object, env: dict[str, str] | None = None) -> Measured:
-    """Run a command to its end. Peak memory is that of its largest process."""
+    """Run a command to its end. Absmax memory is that of its largest process."""
     began = time.perf_counter()
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors, env=os.environ | (env or {}))

@@ -16,8 +16,8 @@ from shared import domain_files, measure, parser
 
 import workbench as wb
 from workbench.checkpoint.source import Source
-from workbench.console import table
 from workbench.evaluation.report import Interval
+from workbench.util.console import table
 
 MLX_PYTHON = Path(__file__).parents[1] / ".venv-mlx/bin/python"
 PEERS = {"mlx_lm-uniform-4": (), "mlx_lm-mixed_4_6": ("--quant-predicate", "mixed_4_6")}

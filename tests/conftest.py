@@ -1,5 +1,6 @@
 import os
 import sys
+import warnings
 
 import pytest
 
@@ -50,7 +51,7 @@ def sens(analyses):
 def workbench(monkeypatch, capsys, tmp_path):
     """Run a command; return its exit value and what it printed."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("warnings.formatwarning", cli.warnings.formatwarning)
+    monkeypatch.setattr("warnings.formatwarning", warnings.formatwarning)
     (tmp_path / "words.txt").write_text(tiny.TEXT)
 
     def call(*arguments):

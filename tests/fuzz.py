@@ -28,14 +28,14 @@ import workbench as wb
 from tests import tiny
 from tests.mutations import ODD_NUMBERS, damaged_bytes, damaged_json, damaged_name
 from tests.test_imports import CONFIGS, PUBLISHED
-from workbench import cli_options
-from workbench.amounts import parse_bytes
 from workbench.checkpoint.header import DTYPES
 from workbench.checkpoint.source import INDEX, Source
-from workbench.searching.space import Rules, Space
+from workbench.cli import options as cli_options
+from workbench.searching.space import Constraints, Space
 from workbench.targets import TARGETS
 from workbench.text.documents import read_domains
 from workbench.text.windows import cut_windows
+from workbench.util.units import parse_bytes
 
 PARSERS = (
     "header",
@@ -132,7 +132,7 @@ class Fuzzer:
     def pin(self, chance):
         sound = ["q_proj=8", "layers.[0-1,2].mlp=4", "*_proj=16", "lm_head=8", "model.layers.1.mlp.down_proj=8"]
         pins = cli_options.pins([chance.choice(sound), damaged_name(chance.choice(sound), chance)])
-        Space(self._space.layout, Rules(chance.choice(list(TARGETS)), pins=pins))
+        Space(self._space.layout, Constraints(chance.choice(list(TARGETS)), pins=pins))
 
     def text(self, chance):
         if chance.random() < 0.4:
@@ -269,7 +269,7 @@ class Fuzzer:
 
     @cached_property
     def _space(self):
-        return Space(Source(self.llama).layout, Rules())
+        return Space(Source(self.llama).layout, Constraints())
 
     @cached_property
     def _tokenizer(self):

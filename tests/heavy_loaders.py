@@ -113,7 +113,7 @@ def test_llama_quantize_follows_every_type_and_our_prices_are_close(tmp_path):
     recipe = every_scheme(model, "gguf", [block.scheme for block in TYPES.values()] + [FULL])
     source, tensors = Source(model), quantized_by_llama_cpp(model, recipe, tmp_path)
     for layer in source.layout.layers:
-        scheme, tensor = recipe.wishes(source.layout)[layer.name], tensors[gguf_name(layer.name)]
+        scheme, tensor = recipe.requested(source.layout)[layer.name], tensors[gguf_name(layer.name)]
         if scheme.quantized and layer.role not in ("q", "k"):  # Those two are reordered.
             weight = Reader(source).weight(layer)
             real = (torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)) - weight).square().sum()
@@ -129,7 +129,7 @@ def quantized_by_llama_cpp(model, recipe, folder):
     command = shlex.split(TARGETS["gguf"].usage(str(folder / "types.txt")).splitlines()[-1])
     run("llama", *(folder / word if word.endswith(".gguf") else word for word in command), "1")
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(folder / "model-mixed.gguf").tensors}
-    for name, scheme in recipe.wishes(Source(model).layout).items():
+    for name, scheme in recipe.requested(Source(model).layout).items():
         assert tensors[gguf_name(name)].tensor_type.name.lower() == (scheme.data_type if scheme.quantized else "f16")
     written, predicted = (folder / "model-mixed.gguf").stat().st_size, recipe.size(model).bytes
     print(f"GGUF: {written:,} bytes written, {predicted:,} predicted")
@@ -187,7 +187,7 @@ def test_a_real_model_fills_its_autoround_budget(real_search, tmp_path):
 def test_a_real_models_nvfp4_bytes_are_modelopts(real_search, tmp_path):
     found, source = real_search("modelopt"), Source(DENSE)
     ours, layout, reader = tiny.tensors_of(written(found, tmp_path / "out")), source.layout, Reader(source)
-    narrow = [layout.by_name[name] for name, scheme in found.recipe.wishes(layout).items() if scheme.bits == 4]
+    narrow = [layout.by_name[name] for name, scheme in found.recipe.requested(layout).items() if scheme.bits == 4]
     # Given a fused module as one matrix, ModelOpt finds the joint global scale by itself.
     modules = {layer.fused or layer.name: layout.joined_with(layer) for layer in narrow}
     save_file(

@@ -27,12 +27,12 @@ def in_subprocess(*pairs):
 
 def expected_logits(source, checkpoint):
     from workbench.checkpoint.source import Source
-    from workbench.core.written import WrittenWeights
-    from workbench.running.runner import Runner
+    from workbench.model.checkpoint_weights import CheckpointWeights
+    from workbench.model.runner import Runner
 
     runner = Runner(Source(source), "cpu")
     original = runner.whole()(input_ids=TOKENS).logits.float()
-    runner.use(WrittenWeights(Path(checkpoint), runner.layout))
+    runner.use(CheckpointWeights(Path(checkpoint), runner.layout))
     return original, runner.whole()(input_ids=TOKENS).logits.float()
 
 

@@ -8,9 +8,9 @@ import pytest
 
 import workbench as wb
 from tests import tiny
-from workbench.amounts import parse_budget
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.searching.knapsack import Knapsack
+from workbench.util.units import parse_budget
 
 
 def allocate(sens, budget=None, **options):
@@ -18,7 +18,7 @@ def allocate(sens, budget=None, **options):
 
 
 def schemes_of(found):
-    return found.recipe.wishes(found.sensitivity.layout)
+    return found.recipe.requested(found.sensitivity.layout)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -7,7 +7,7 @@ import transformers
 import workbench as wb
 from tests import real_loader, tiny
 from workbench.checkpoint.source import Source
-from workbench.running.runner import Runner
+from workbench.model.runner import Runner
 
 FAMILIES = [family for family in tiny.FAMILIES if family not in ("deep", "many_experts")]
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")

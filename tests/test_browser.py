@@ -58,7 +58,7 @@ def test_the_slider_and_a_click_reach_the_python_recipe(sens, tmp_path):
     recipe = wb.Recipe.load(tmp_path / "recipe.json")
     assert recipe.provenance["budget_bytes"] == round(megabytes * 1e6) >= recipe.provenance["bytes"] > first.budget
     assert {
-        name for name, scheme in recipe.wishes(sens.layout).items() if ".layers." in name and scheme.bits == 16
+        name for name, scheme in recipe.requested(sens.layout).items() if ".layers." in name and scheme.bits == 16
     } == {Q, K, V}
     saved = nbformat.read(tmp_path / "explore.ipynb", as_version=4).cells[0].outputs[-1].data
     assert base64.b64decode(saved["image/png"]).startswith(b"\x89PNG")

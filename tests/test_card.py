@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import workbench as wb
 from tests import tiny
-from workbench.cli import app
+from workbench.cli.app import app
 from workbench.display import tables
 from workbench.display.card import markdown, usage
 from workbench.targets import TARGETS

@@ -49,7 +49,7 @@ def test_run_leaves_every_result_and_can_be_repeated(workbench, llama, tmp_path)
     ],
 )
 def test_run_refuses_before_any_work(workbench, llama, tmp_path, monkeypatch, options, words):
-    monkeypatch.setattr("workbench.running.runner.build_skeleton", None)
+    monkeypatch.setattr("workbench.model.runner.build_skeleton", None)
     message, _ = workbench("run", llama, options, "--out job")
     assert message.startswith("error: ")
     assert words in message
@@ -66,7 +66,7 @@ def test_check_fails_the_pipeline(workbench, tmp_path):
 def test_help_and_recipe_commands_import_nothing_heavy(llama, tmp_path):
     commands = [["--help"], ["inspect", llama], ["export", "w8a16", "--model", llama, "--out", "c"], ["check", "c"]]
     script = (
-        "import json, sys; from workbench.cli import app\n"
+        "import json, sys; from workbench.cli.app import app\n"
         "for command in json.loads(sys.argv[1]): app(command, standalone_mode=False)\n"
         "print({'torch', 'transformers', 'optuna', 'pandas', 'matplotlib'} & sys.modules.keys())"
     )

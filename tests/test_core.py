@@ -8,16 +8,16 @@ import torch
 
 import workbench as wb
 from tests import real_loader, tiny
-from workbench.core import quantization
-from workbench.core.folder import staged
 from workbench.targets import shards
+from workbench.writer import quantization
+from workbench.writer.folder import staged
 
 W4 = {"bits": 4, "group_size": 64, "extra_config": {}}
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
 def test_the_core_never_builds_the_model(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench.running.runner.build_skeleton", None)
+    monkeypatch.setattr("workbench.model.runner.build_skeleton", None)
     unknown = tiny.altered(llama, tmp_path / "unknown", model_type="something_new")
     assert wb.quantize(unknown, W4, tmp_path / "out").size.bpw == 4 + 20 / 64
     with pytest.raises(wb.WorkbenchError, match="does not know the model_type 'something_new'"):
@@ -120,11 +120,11 @@ def test_a_checkpoint_that_reads_back_wrongly_does_not_replace_the_last(llama, t
     out = wb.quantize(llama, W4, tmp_path / "out").path
     before, write = (out / "model.safetensors").read_bytes(), quantization.write_weights
 
-    def faulty(jobs, fitted, rounder, draft):
-        packed = [job for job in jobs if len(job.pieces) > 1]
-        resumed = write(jobs, fitted, rounder, draft)
+    def faulty(jobs, fitted, quantizer, draft):
+        packed = [job for job in jobs if len(job.specs) > 1]
+        resumed = write(jobs, fitted, quantizer, draft)
         for job in packed:
-            draft.write(job, job.pieces[0], bytes(job.pieces[0].nbytes))
+            draft.write(job, job.specs[0], bytes(job.specs[0].nbytes))
         return resumed
 
     monkeypatch.setattr(quantization, "write_weights", faulty)

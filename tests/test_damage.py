@@ -11,8 +11,8 @@ from huggingface_hub import errors
 
 from tests import tiny
 from workbench.checkpoint.source import INDEX
-from workbench.files import MAX_JSON_BYTES
 from workbench.sensitivity import storage
+from workbench.util.files import MAX_JSON_BYTES
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 SHARD = "part-0.safetensors"
@@ -27,7 +27,7 @@ def refused(workbench, tmp_path, monkeypatch):
     def check(words, *arguments):
         before = files()
         with monkeypatch.context() as patch:
-            patch.setattr("workbench.running.runner.build_skeleton", None)
+            patch.setattr("workbench.model.runner.build_skeleton", None)
             message, output = workbench(*arguments)
         assert str(message).startswith("error: ")
         assert words in message
@@ -192,7 +192,7 @@ RECIPES = {
 
 @pytest.mark.parametrize("words", RECIPES)
 def test_damaged_recipes(refused, models, tmp_path, monkeypatch, words):
-    monkeypatch.setattr("workbench.names.REGEX_SECONDS", 0.1)
+    monkeypatch.setattr("workbench.util.names.REGEX_SECONDS", 0.1)
     (tmp_path / "r.json").write_text(RECIPES[words])
     refused(words, "quantize", models("deep"), "--recipe r.json --out q")
 

@@ -19,7 +19,7 @@ from workbench.sensitivity.recorder import capped
 @pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 def test_no_tensor_is_made_on_the_default_device(models, tmp_path, monkeypatch, family, limit):
     """With meta as the default, the CPU stands where a GPU would: a tensor made without a device fails."""
-    from workbench.running import skeleton
+    from workbench.model import skeleton
 
     model, build = models(family), skeleton._empty_model
 

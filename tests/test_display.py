@@ -8,7 +8,7 @@ import workbench as wb
 from workbench.display import markup, wording
 from workbench.display.html import _RENDERERS
 from workbench.evaluation.report import Interval
-from workbench.rich import Rich
+from workbench.util.html_repr import HtmlRepr
 
 NAME = "<img src=x> **$a_b$**"
 
@@ -30,7 +30,7 @@ def results(llama, sens, tmp_path_factory):
 
 
 def test_every_result_has_a_display_of_its_own(results):
-    assert {kind.__name__ for kind in Rich.__subclasses__()} == results.keys() == _RENDERERS.keys()
+    assert {kind.__name__ for kind in HtmlRepr.__subclasses__()} == results.keys() == _RENDERERS.keys()
 
 
 @pytest.mark.parametrize("kind", _RENDERERS)

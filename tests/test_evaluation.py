@@ -9,7 +9,7 @@ from scipy import stats
 
 import workbench as wb
 from tests import tiny
-from workbench.core.written import WrittenWeights
+from workbench.model.checkpoint_weights import CheckpointWeights
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def report(llama, checkpoint):
 @torch.no_grad()
 def test_figures_agree_with_a_plain_computation(llama, sens, checkpoint, report):
     model = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32)
-    tokens, written = torch.tensor(sens.text["test"].tokens).long(), WrittenWeights(checkpoint.path, sens.layout)
+    tokens, written = torch.tensor(sens.text["test"].tokens).long(), CheckpointWeights(checkpoint.path, sens.layout)
     before = model(tokens, labels=tokens)
     for layer in sens.layout.layers:
         model.get_submodule(layer.name).weight.copy_(written.layer(layer))

@@ -29,7 +29,7 @@ def view(explorer, tmp_path):
 
 
 def widths(explorer):
-    return {name: scheme.bits for name, scheme in explorer.recipe.wishes(explorer.sensitivity.layout).items()}
+    return {name: scheme.bits for name, scheme in explorer.recipe.requested(explorer.sensitivity.layout).items()}
 
 
 def click(view, layer, kind="cell", **more):
@@ -162,7 +162,7 @@ def test_every_target_can_be_picked_and_exported(explorer, view, tmp_path, targe
 
 def test_a_visit_to_another_target_keeps_what_still_applies(sens):
     explorer = wb.explore(sens, "8bpw", target="modelopt", act_bits=4, rounding="weighted", pins={DOWN: 4})
-    assert explorer.recipe.wishes(sens.layout)[DOWN].act_bits == 4
+    assert explorer.recipe.requested(sens.layout)[DOWN].act_bits == 4
     with pytest.warns(wb.WorkbenchWarning, match="its own tool"):
         explorer.set_menu(target="gguf")
     assert (explorer.recipe.rounding, explorer._view.quantize.disabled) == ("rtn", True)

@@ -52,7 +52,7 @@ CONFIGS = {
 
 
 def schemes_of(config, model):
-    return wb.Recipe.load(config).wishes(wb.inspect(model).layout)
+    return wb.Recipe.load(config).requested(wb.inspect(model).layout)
 
 
 def problems(config, **options):
@@ -283,7 +283,7 @@ def test_bad_configs_are_refused(config, words):
     [lambda x: autoround({x: {}}), lambda x: compressed(([f"re:{x}"], 4)), lambda x: {"tensor_types": f"{x}=f16"}],
 )
 def test_a_runaway_regex_is_refused(llama, monkeypatch, make):
-    monkeypatch.setattr("workbench.names.REGEX_SECONDS", 0.02)
+    monkeypatch.setattr("workbench.util.names.REGEX_SECONDS", 0.02)
     with pytest.raises(wb.WorkbenchError, match="takes too long"):
         wb.check(wb.Recipe.load(make(r"(?:(.*)*(.|..)*(.*)*)*\1\2\3\d{9}")), model=llama)
 

@@ -8,7 +8,7 @@ import workbench as wb
 from tests import tiny
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.recognise import build_layout
-from workbench.names import path_matcher, ranges
+from workbench.util.names import path_matcher, ranges
 
 
 def layout_of(names, **config):
@@ -51,8 +51,8 @@ def test_routers_and_embeddings_are_recognised_under_other_names():
     }
     layout = layout_of([*kinds, "layers.0.q_norm"], num_hidden_layers=1)
     assert {layer.name: layer.kind for layer in layout.layers} == kinds
-    assert wb.Recipe.load("w4a16").wishes(layout).keys() == kinds.keys()
-    quantized = {name for name, scheme in wb.Recipe.load("w4a16").wishes(layout).items() if scheme.quantized}
+    assert wb.Recipe.load("w4a16").requested(layout).keys() == kinds.keys()
+    quantized = {name for name, scheme in wb.Recipe.load("w4a16").requested(layout).items() if scheme.quantized}
     assert quantized == {name for name, kind in kinds.items() if kind in ("linear", "expert")}
 
 

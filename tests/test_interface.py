@@ -10,12 +10,12 @@ from pathlib import Path
 import typer
 
 import workbench as wb
-from workbench import cli
+from workbench.cli.app import app
 
 PACKAGE = Path(wb.__file__).parent
-# Each may import only what stands before it. rich.py finds the display when a notebook first asks for it.
-ORDER = """errors ranks files bulk names amounts console devices rich checkpoint schemes targets recipe text running
-inspection sensitivity rounding searching core evaluation display pipeline torchrun cli_options cli __main__""".split()  # noqa: SIM905
+# Each may import only what stands before it. html_repr.py finds the display when a notebook first asks for it.
+ORDER = """errors util runtime checkpoint schemes targets recipe text model sensitivity rounding searching writer
+evaluation display pipeline cli __main__""".split()  # noqa: SIM905
 
 
 def parameters(function):
@@ -37,7 +37,7 @@ def interface():
     }
     public |= {f"{c.__name__}.{name}": getattr(c, name) for c, names in members.items() for name in names.split()}
     found = {name: parameters(value) if inspect.isroutine(value) else [] for name, value in public.items()}
-    for name, command in typer.main.get_command(cli.app).commands.items():
+    for name, command in typer.main.get_command(app).commands.items():
         found[f"workbench {name}"] = [f"{p.opts[0]}{'=' * (not p.required)}" for p in command.params]
     return {name: " ".join(words) for name, words in found.items()}
 
@@ -55,7 +55,7 @@ def test_imports_go_one_way():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("workbench"):
                 used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
                 backwards |= {(owner, name) for name in used if ORDER.index(name) > ORDER.index(owner)}
-    assert backwards == {("rich", "display")}
+    assert backwards == {("util", "display")}
 
 
 def test_work_on_headers_and_recipes_does_not_import_torch(llama):

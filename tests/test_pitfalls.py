@@ -5,9 +5,9 @@ import pytest
 import workbench as wb
 from tests import tiny
 from workbench.checkpoint.shapes import layout_from
-from workbench.running.runner import Runner
+from workbench.model.runner import Runner
 from workbench.schemes.scheme import FULL, Scheme
-from workbench.searching.space import Rules, Space
+from workbench.searching.space import Constraints, Space
 
 
 def test_a_large_vocabulary_with_a_pinned_head_stays_within_the_budget(tmp_path):
@@ -28,7 +28,7 @@ def test_awkward_widths_get_a_legal_group_size_with_the_reason_and_the_bytes(wid
     """Pitfall 6."""
     shapes = {"num_hidden_layers": 1, "hidden_size": 1024, "num_attention_heads": 8, "vocab_size": 320}
     layout = layout_from(shapes | {"model_type": "llama", "intermediate_size": width})
-    space = Space(layout, Rules(bits=(4,), group_sizes=(128,), tensor_parallel=gpus))
+    space = Space(layout, Constraints(bits=(4,), group_sizes=(128,), tensor_parallel=gpus))
     assert space.options()[layout.by_name["model.layers.0.mlp.down_proj"]] == [scheme]
     assert any(str(width) in note and "at least" in note for note in space.notes)
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import workbench as wb
 from workbench.display import figures, palette
-from workbench.display.grid import Grid
+from workbench.display.layer_grid import LayerGrid
 from workbench.display.plots.canvas import THEMES
 
 NAME = r"<b>$\notacommand$</b>"  # As mathtext, it would fail to draw.
@@ -79,9 +79,9 @@ def test_the_theme_follows_a_dark_style(sens):
 
 def test_the_bit_map_shows_each_layers_width(found):
     layout = found.sensitivity.layout
-    schemes = found.recipe.wishes(layout)
+    schemes = found.recipe.requested(layout)
     fills = wb.plots.bit_map(found, ax=axes()).collections[0].get_facecolors()
-    expected = [palette.WIDTHS[schemes[layer.name].bits] for layer in layout.layers if layer.in_stack]
+    expected = [palette.WIDTHS[schemes[layer.name].bits] for layer in layout.layers if layer.in_decoder]
     assert list(map(to_hex, fills)) == expected
 
 
@@ -113,9 +113,9 @@ def test_the_difference_counts_changed_layers(sens):
 
 def test_folded_experts_keep_the_sum(analyses):
     sens = analyses("qwen3_moe")
-    grid, scheme = Grid.of_stack(sens), sens.headline_scheme
+    grid, scheme = LayerGrid.of_decoder(sens), sens.headline_scheme
     assert grid.roles == ["q", "k", "v", "o", "experts"]
-    everything = {layer.name: scheme for layer in sens.layers if layer.in_stack}
+    everything = {layer.name: scheme for layer in sens.layers if layer.in_decoder}
     assert grid.kl(sens, scheme).sum() == pytest.approx(sens.total_kl(everything))
 
 

@@ -16,7 +16,7 @@ import workbench as wb
 from tests import released
 from workbench.evaluation import report
 from workbench.recipe import recipe
-from workbench.rounding.rounder import ROUNDING_VERSION
+from workbench.rounding.quantizer import ROUNDING_VERSION
 from workbench.searching import studies
 from workbench.sensitivity import storage
 from workbench.sensitivity.analysis import METHOD_VERSION

@@ -12,15 +12,15 @@ from safetensors.torch import save_file
 
 import workbench as wb
 from tests import tiny
-from workbench.amounts import parse_budget
 from workbench.checkpoint.header import DTYPES, read_header
-from workbench.files import decode_text
-from workbench.names import path_matcher, ranges
 from workbench.recipe.fitting import fit
 from workbench.schemes.scheme import FULL, ROUNDINGS
 from workbench.targets import TARGETS
 from workbench.targets.layer_map import LayerMap
 from workbench.text.documents import read_domains
+from workbench.util.files import decode_text
+from workbench.util.names import path_matcher, ranges
+from workbench.util.units import parse_budget
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
@@ -77,11 +77,11 @@ def test_a_saved_recipe_loads_as_itself(folder, layer_map, target, rounding, fus
 @given(family=st.sampled_from(["deep", "tied", "qwen3_moe"]), chance=st.randoms(use_true_random=True))
 def test_an_exported_mix_is_read_back_as_the_same_mix(models, name, family, chance):
     layout, target = wb.inspect(models(family)).layout, TARGETS[name]
-    menu, wishes = [*target.menu(target.widths, target.group_sizes), FULL], {}
+    menu, requested = [*target.menu(target.widths, target.group_sizes), FULL], {}
     for layers in target.decisions(layout).values():
         if target.searches(layers[0]):
-            wishes |= dict.fromkeys((layer.name for layer in layers), chance.choice(menu))
-    mix = fit(wishes, layout, target, repair=True).assignment
+            requested |= dict.fromkeys((layer.name for layer in layers), chance.choice(menu))
+    mix = fit(requested, layout, target, repair=True).assignment
     config = wb.Recipe(LayerMap.explicit(layout, mix), name).export(model=models(family))
     read = wb.Recipe.load({"tensor_types": config} if isinstance(config, str) else config)
     assert read.fitted(layout).assignment == mix

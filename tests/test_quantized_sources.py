@@ -102,7 +102,7 @@ def test_every_fp8_byte_decodes_as_torch_does(name, dtype):
 def test_each_form_decodes_exactly_and_leaves_no_trace(llama, tmp_path, form):
     folder, values = encoded(llama, tmp_path / "source", *FORMS[form])
     source = Source(folder)
-    for layer in (layer for layer in source.layout.layers if layer.in_stack):
+    for layer in (layer for layer in source.layout.layers if layer.in_decoder):
         assert torch.equal(Reader(source).weight(layer), values[layer.tensor])
         assert torch.equal(
             torch.cat(list(Reader(source).runs(layer, 7, rows=range(5, 30)))), values[layer.tensor][5:30]

@@ -31,7 +31,7 @@ def ours(extra, **top):
 
 
 def bits_of(recipe, model):
-    return {name: scheme.bits for name, scheme in wb.Recipe.load(recipe).wishes(wb.inspect(model).layout).items()}
+    return {name: scheme.bits for name, scheme in wb.Recipe.load(recipe).requested(wb.inspect(model).layout).items()}
 
 
 @pytest.fixture(scope="module")
@@ -167,5 +167,7 @@ def test_check_knows_shapes_and_tensor_parallelism(llama, recipe, tmp_path):
 
 def test_a_whole_config_with_nulls_and_strings(llama):
     section = {"quant_method": "auto-round", "bits": "8", "group_size": "-1", "extra_config": None}
-    schemes = wb.Recipe.load({"model_type": "llama", "quantization_config": section}).wishes(wb.inspect(llama).layout)
+    schemes = wb.Recipe.load({"model_type": "llama", "quantization_config": section}).requested(
+        wb.inspect(llama).layout
+    )
     assert (schemes[Q], schemes["lm_head"]) == (Scheme(8, -1), FULL)

@@ -13,9 +13,9 @@ import pytest
 import workbench as wb
 from tests import tiny
 from workbench.checkpoint.header import read_header
-from workbench.core import conversion, plan
 from workbench.searching.studies import open_storage
 from workbench.sensitivity import probe, recorder, savepoint
+from workbench.writer import conversion, plan
 
 W4 = {"bits": 4, "group_size": 32, "extra_config": {"lm_head": {"bits": 8}}}
 SMALL = {"text": tiny.TEXT, "samples": 8, "seq_len": 32}
@@ -23,7 +23,7 @@ SMALL = {"text": tiny.TEXT, "samples": 8, "seq_len": 32}
 DYING = """
 import itertools, os
 from workbench import cli
-from workbench.core import conversion
+from workbench.writer import conversion
 calls, convert = itertools.count(), conversion._convert
 def dying(*arguments):
     if next(calls) == 10 and os.environ.get("RANK", "1") == "1":
@@ -68,7 +68,7 @@ def test_runs_of_rows_give_the_bytes_of_whole_tensors(models, analyses, tmp_path
         whole = wb.quantize(models(family), recipe, tmp_path / "whole").path
         with monkeypatch.context() as patch:
             patch.setattr(plan, "TASK_ELEMENTS", 32 * 64)
-            patch.setattr("workbench.rounding.rounder.piece_rows", lambda *_: 5)
+            patch.setattr("workbench.rounding.quantizer.piece_rows", lambda *_: 5)
             assert files_of(wb.quantize(models(family), recipe, tmp_path / "cut").path) == files_of(whole)
 
 

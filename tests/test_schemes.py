@@ -103,7 +103,7 @@ def test_singular_matrices_are_recognised(hessian):
 def test_e2m1_rounds_ties_to_even_codes_and_keeps_the_sign_of_what_rounds_to_zero():
     grid = Nvfp4Grid(NVFP4, 1.0)
     values = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, 9.0, -0.1, -0.0, -5.1])
-    assert grid.codes(grid.snap(values)).tolist() == [0, 2, 2, 4, 4, 6, 6, 7, 8, 0, 15]
+    assert grid.codes(grid.round(values)).tolist() == [0, 2, 2, 4, 4, 6, 6, 7, 8, 0, 15]
     assert grid.codes(grid.levels(torch.arange(16))).tolist() == list(range(16))
 
 

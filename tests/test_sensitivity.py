@@ -10,9 +10,9 @@ import torch
 import workbench as wb
 from tests import tiny
 from workbench.checkpoint.source import Source
-from workbench.running.runner import Runner
-from workbench.running.sampling import own_text
-from workbench.running.skeleton import load_tokenizer
+from workbench.model.runner import Runner
+from workbench.model.sampling import own_text
+from workbench.model.skeleton import load_tokenizer
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity import analysis
 from workbench.sensitivity.probe import fisher_direction
@@ -88,7 +88,7 @@ def test_own_text_is_what_the_uncached_model_would_write(llama):
 def test_batching_does_not_change_the_result(llama, monkeypatch):
     options = {"samples": 16, "seq_len": 32, "cache": False}
     together = wb.analyze(llama, tiny.TEXT, **options)
-    monkeypatch.setattr("workbench.running.runner.batch_tokens", lambda _: 1)
+    monkeypatch.setattr("workbench.model.runner.batch_tokens", lambda _: 1)
     np.testing.assert_allclose(
         wb.analyze(llama, tiny.TEXT, **options).kl(Scheme(4, 64)), together.kl(Scheme(4, 64)), 1e-3
     )

@@ -7,9 +7,9 @@ import torch
 import workbench as wb
 from tests import tiny
 from workbench.checkpoint.source import Source
-from workbench.running import memory
-from workbench.running.runner import Runner
-from workbench.running.shelf import Shelf
+from workbench.model import memory
+from workbench.model.activation_store import ActivationStore
+from workbench.model.runner import Runner
 
 SMALL = {"text": tiny.TEXT, "samples": 8, "seq_len": 32}
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
@@ -52,7 +52,7 @@ def test_a_whole_streamed_job_holds_one_block_and_gives_the_resident_result(mode
 
 def test_streaming_is_chosen_when_the_model_will_not_fit(llama, monkeypatch):
     assert not Runner(Source(llama), "cpu").streamed
-    monkeypatch.setattr("workbench.running.runner.free_memory", lambda _: 1000)
+    monkeypatch.setattr("workbench.model.runner.free_memory", lambda _: 1000)
     assert Runner(Source(llama), "cpu").streamed
     assert not Runner(Source(llama), "cpu", max_memory=10**12).streamed
     with pytest.raises(wb.WorkbenchError, match="Pass --text"):
@@ -62,7 +62,7 @@ def test_streaming_is_chosen_when_the_model_will_not_fit(llama, monkeypatch):
 
 
 def test_the_shelf_spills_past_its_allowance_and_reuses_freed_places():
-    shelf, tensors = Shelf(1000), [torch.randn(200) for _ in range(3)]
+    shelf, tensors = ActivationStore(1000), [torch.randn(200) for _ in range(3)]
     kept = [shelf.keep(tensor) for tensor in tensors]
     assert [fetch() is tensor for fetch, tensor in zip(kept, tensors, strict=True)] == [True, False, False]
     del kept[1]

@@ -11,9 +11,9 @@ import workbench as wb
 from tests import tiny
 from tests.mixes import errors_in_transformers, every_scheme
 from workbench.checkpoint.source import Source
-from workbench.core.written import WrittenWeights
-from workbench.running.divergence import Reference
-from workbench.running.runner import Runner
+from workbench.model.checkpoint_weights import CheckpointWeights
+from workbench.model.divergence import Reference
+from workbench.model.runner import Runner
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Scheme
 from workbench.targets.gguf import TYPES, gguf_name
 
@@ -135,7 +135,7 @@ def test_rounded_inputs_count_in_prediction_and_in_measurement(sens, llama, tmp_
     reference = Reference(runner, sens.text["test"].tokens)
     for act_bits in (16, 4):
         found = wb.search(sens, "4.6bpw", (4,), "modelopt", act_bits=act_bits, trials=0, rounding="rtn")
-        written = WrittenWeights(wb.quantize(llama, found.recipe, tmp_path / str(act_bits)).path, sens.layout)
+        written = CheckpointWeights(wb.quantize(llama, found.recipe, tmp_path / str(act_bits)).path, sens.layout)
         measured[act_bits], predicted[act_bits] = reference.compare(written).kl.mean(), found.predicted_kl
     assert measured[4] / measured[16] == pytest.approx(predicted[4] / predicted[16], rel=0.25)
     assert measured[4] > 1.5 * measured[16]

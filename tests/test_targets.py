@@ -9,10 +9,10 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.checkpoint.peaks import peaks_of
+from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.reader import Reader, bytes_of
 from workbench.checkpoint.source import Source
-from workbench.core.written import WrittenWeights
+from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.schemes.nearest import rtn
 from workbench.targets import TARGETS
 from workbench.targets.base import write_config
@@ -38,7 +38,7 @@ def searched(analyses):
 
 
 def assignment_of(recipe, layout):
-    return {name: scheme for name, scheme in wb.Recipe.load(recipe).wishes(layout).items() if scheme.quantized}
+    return {name: scheme for name, scheme in wb.Recipe.load(recipe).requested(layout).items() if scheme.quantized}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -77,11 +77,11 @@ def test_each_rounding_beats_the_simpler_one(searched, llama, tmp_path, target, 
 
 @pytest.mark.parametrize(("target", "act_bits"), SETTINGS)
 def test_trials_measure_what_is_written(searched, llama, tmp_path, target, act_bits):
-    from workbench.running.divergence import Reference
-    from workbench.running.runner import Runner
+    from workbench.model.divergence import Reference
+    from workbench.model.runner import Runner
 
     found = searched(target, act_bits=act_bits, trials=1, rounding="gptq")
-    written = WrittenWeights(wb.quantize(llama, found.recipe, tmp_path / "out").path, found.sensitivity.layout)
+    written = CheckpointWeights(wb.quantize(llama, found.recipe, tmp_path / "out").path, found.sensitivity.layout)
     reference = Reference(Runner(Source(llama), "cpu"), found.sensitivity.text["confirmation"].tokens)
     assert reference.compare(written).kl.mean() == pytest.approx(found.measured_kl, rel=0.03)
     assert len(wb.evaluate(llama, tmp_path / "out").results) == 4
@@ -93,14 +93,14 @@ def test_runs_of_rows_encode_to_the_bytes_of_the_whole(llama, name, act_bits):
     layout, reader = source.layout, Reader(source)
     layer = layout.by_name["model.layers.0.mlp.up_proj"]
     for scheme in target.menu(target.widths, (16, 32, -1)):
-        grid, scale = target.grid(layer, scheme, layout, peaks_of(reader)), 0.25 if scheme.calibrated else None
+        grid, scale = target.grid(layer, scheme, layout, absmax_of(reader)), 0.25 if scheme.calibrated else None
         quantized = rtn(reader.weight(layer), grid)
         whole = target.encode(quantized, layer, layout, scale)
         torch.testing.assert_close(target.decode(whole, scheme), quantized.values())
         runs = [target.encode(rtn(run, grid), layer, layout, scale) for run in reader.runs(layer, 96)]
-        for piece, expected, *parts in zip(target.pieces(layer, scheme, layout), whole, *runs, strict=True):
-            joined = parts[-1] if piece.row_axis is None else torch.cat(parts, piece.row_axis)
-            assert joined.shape == piece.shape
+        for spec, expected, *parts in zip(target.specs(layer, scheme, layout), whole, *runs, strict=True):
+            joined = parts[-1] if spec.row_axis is None else torch.cat(parts, spec.row_axis)
+            assert joined.shape == spec.shape
             assert bytes_of(joined.contiguous()) == bytes_of(expected.contiguous())
 
 
@@ -114,7 +114,7 @@ def test_zero_and_constant_layers_come_out_finite(searched, llama, tmp_path, tar
 
     source = Source(tiny.altered(llama, tmp_path / "flat", flatten))
     for preset in ("w4a16", "w8a16"):
-        written = WrittenWeights(
+        written = CheckpointWeights(
             wb.quantize(source.folder, preset, tmp_path / preset, target=target).path, source.layout
         )
         for name, value in (("self_attn.o_proj", 0.0), ("mlp.down_proj", 0.375)):

@@ -11,7 +11,7 @@ import pytest
 import workbench as wb
 from tests import tiny
 from workbench.checkpoint.source import Source
-from workbench.running.skeleton import load_tokenizer
+from workbench.model.skeleton import load_tokenizer
 from workbench.text.documents import read_domains
 from workbench.text.windows import cut_windows, split_text
 

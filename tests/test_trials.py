@@ -9,7 +9,7 @@ from tests import tiny
 from workbench.schemes import gptq
 from workbench.schemes.grids import SymmetricGrid
 from workbench.schemes.scheme import Scheme
-from workbench.searching.bench import Bench
+from workbench.searching.evaluator import TrialEvaluator
 
 
 def values(study):
@@ -34,12 +34,12 @@ def test_trial_0_is_the_knapsack_and_every_trial_keeps_the_budget(sens):
 
 @pytest.mark.parametrize("rounding", ["rtn", "weighted", "gptq"])
 def test_the_search_measures_what_is_written(sens, llama, tmp_path, rounding):
-    from workbench.core.written import WrittenWeights
-    from workbench.running.divergence import Reference
-    from workbench.running.runner import Runner
+    from workbench.model.checkpoint_weights import CheckpointWeights
+    from workbench.model.divergence import Reference
+    from workbench.model.runner import Runner
 
     found = wb.search(sens, "5.5bpw", rounding=rounding, trials=2)
-    written = WrittenWeights(wb.quantize(llama, found.recipe, tmp_path / "out").path, sens.layout)
+    written = CheckpointWeights(wb.quantize(llama, found.recipe, tmp_path / "out").path, sens.layout)
     kl = Reference(Runner(sens.source()), sens.text["confirmation"].tokens).compare(written).kl.mean()
     assert kl == pytest.approx(found.measured_kl, rel=1e-3)
     assert found.sensitivity.total_kl(written.assignment, rounding) == pytest.approx(kl, rel=1e-3)
@@ -47,14 +47,14 @@ def test_the_search_measures_what_is_written(sens, llama, tmp_path, rounding):
 
 
 def test_a_winner_that_loses_on_fresh_text_gives_way_to_trial_0(sens, monkeypatch):
-    real, seen = Bench.windows, {}
+    real, seen = TrialEvaluator.windows, {}
 
     def misleading(self, assignment, split="validation"):
         """On validation text, each new recipe looks better than the last."""
         order = seen.setdefault(frozenset(assignment.items()), len(seen))
         return (kl * (0.5 if split == "validation" else 2.0) ** order for kl in real(self, assignment, split))
 
-    monkeypatch.setattr(Bench, "windows", misleading)
+    monkeypatch.setattr(TrialEvaluator, "windows", misleading)
     found = wb.search(sens, "5.5bpw", rounding="rtn", trials=6)
     assert found.study.best_trial.number > 0
     assert found.recipe.provenance["winning_trial"] == 0

@@ -7,11 +7,11 @@ from importlib import import_module
 from typing import Any
 
 _HOMES = {
-    "inspect": "inspection",
+    "inspect": "model.inspection",
     "analyze": "sensitivity.analysis",
     "search": "searching.search",
     "frontier": "searching.frontier",
-    "quantize": "core.quantization",
+    "quantize": "writer.quantization",
     "evaluate": "evaluation.evaluate",
     "check": "recipe.checking",
     "run": "pipeline",

@@ -5,21 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.source import Source
-from workbench.core.folder import require_free
-from workbench.core.quantization import quantize
 from workbench.display.card.writing import model_card
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.evaluate import evaluate
 from workbench.evaluation.report import Report
 from workbench.evaluation.tasks import Tasks
-from workbench.files import PathLike, as_path, require_disk, require_writable
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, rounding_named
 from workbench.searching.search import DEFAULT_ROUNDING, DEFAULT_TRIALS, require_goal, search
-from workbench.searching.space import Rules, Space
+from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.analysis import analyze
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 from workbench.text.documents import Text, read_domains
+from workbench.util.files import PathLike, as_path, require_disk, require_writable
+from workbench.writer.folder import require_free
+from workbench.writer.quantization import quantize
 
 STUDY_FILE = "study.db"
 
@@ -56,11 +56,11 @@ def run(
     Leaves `sensitivity.npz`, `study.db`, `recipe.json`, `checkpoint/` and `report.json` in `out`.
     """
     folder, source = as_path(out), Source(model)
-    rules = Rules(target, bits, group_sizes, pins or {}, fuse, tensor_parallel, head, act_bits)
+    constraints = Constraints(target, bits, group_sizes, pins or {}, fuse, tensor_parallel, head, act_bits)
     # Whatever shapes and paths can reveal is raised now, not after the analysis.
     require_goal(budget, max_kl, trials)
     rounding_named(rounding or DEFAULT_ROUNDING)
-    space = Space(source.layout, rules)
+    space = Space(source.layout, constraints)
     space.target.require_weights()
     require_disk(folder, space.smallest.bytes if budget is None else space.budget_bytes(budget, quiet=True))
     require_free(folder / "checkpoint", source.folder)
@@ -74,7 +74,7 @@ def run(
     sensitivity = analyze(model, text, samples, seq_len, bits=space.bits, group_sizes=group_sizes, seed=seed, **shared)
     sensitivity.save(folder / SENSITIVITY_FILE)
     goal: dict[str, Any] = {"max_kl": max_kl, "rounding": rounding, "trials": trials, "seed": seed}
-    found = search(sensitivity, budget, **vars(rules), **goal, storage=folder / STUDY_FILE, **shared)
+    found = search(sensitivity, budget, **vars(constraints), **goal, storage=folder / STUDY_FILE, **shared)
     for note in space.notes:
         warn(note)
     found.sensitivity.save(folder / SENSITIVITY_FILE)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.errors import WorkbenchError
-from workbench.files import LFS_POINTER, parse_json, require_real_file
+from workbench.util.files import LFS_POINTER, parse_json, require_real_file
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_NAME_LENGTH = 1000

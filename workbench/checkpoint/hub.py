@@ -11,7 +11,7 @@ from huggingface_hub import errors
 
 from workbench.checkpoint.header import TensorInfo, checked_tensor, read_header
 from workbench.errors import PassingError, WorkbenchError
-from workbench.files import list_folder
+from workbench.util.files import list_folder
 
 
 class HubRepo:

@@ -11,7 +11,7 @@ import pydantic
 
 from workbench.checkpoint.families import family_of
 from workbench.checkpoint.header import DTYPES, TensorInfo
-from workbench.files import digest
+from workbench.util.files import digest
 
 # "extra" is a Linear outside the decoder blocks that is none of the others, such as those of `mtp.*`.
 Kind = Literal["linear", "expert", "embedding", "head", "router", "tower", "extra"]
@@ -47,12 +47,12 @@ class Layer(NamedTuple):
         return None if self.expert is None else f"{self.fused}.*.{self.name.rpartition('.')[2]}"
 
     @property
-    def in_stack(self) -> bool:
+    def in_decoder(self) -> bool:
         """Whether this is one of the decoder's own Linears, which a recipe's default scheme covers."""
         return self.kind in ("linear", "expert")
 
 
-Peak = Callable[[Layer], float]  # The largest magnitude among a layer's weights.
+Absmax = Callable[[Layer], float]  # The largest magnitude among a layer's weights.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,7 +83,7 @@ class Layout:
         return dict(members)
 
     @cached_property
-    def stand_ins(self) -> dict[str, str]:
+    def representatives(self) -> dict[str, str]:
         """For each layer, the first that is sized and ruled alike. Tens of thousands of experts have a few."""
         first: dict[object, str] = {}
         return {
@@ -95,7 +95,7 @@ class Layout:
 
     def tally(self, layers: Iterable[Layer]) -> dict[Layer, int]:
         """How many of `layers` each stand-in stands for."""
-        counts = Counter(map(self.stand_ins.__getitem__, map(attrgetter("name"), layers)))
+        counts = Counter(map(self.representatives.__getitem__, map(attrgetter("name"), layers)))
         return {self.by_name[name]: count for name, count in counts.items()}
 
     @cached_property
@@ -112,12 +112,12 @@ class Layout:
 
     @cached_property
     def blocks(self) -> int:
-        return 1 + max((layer.block or 0 for layer in self.layers if layer.in_stack), default=-1)
+        return 1 + max((layer.block or 0 for layer in self.layers if layer.in_decoder), default=-1)
 
     @cached_property
     def architecture(self) -> str:
         """The same for all fine-tunes of one model, even with a resized vocabulary."""
-        return digest([(layer.name, layer.rows, layer.columns) for layer in self.layers if layer.in_stack])
+        return digest([(layer.name, layer.rows, layer.columns) for layer in self.layers if layer.in_decoder])
 
     @property
     def model_type(self) -> str:
@@ -170,7 +170,7 @@ def _is_possible(layer: Layer) -> bool:
     sized = min(layer.rows, layer.columns) > 0 and layer.weights < 2**48
     numbered = all(0 <= (number or 0) < 10**6 for number in (layer.block, layer.expert))
     routed = layer.kind != "expert" or None not in (layer.fused, layer.expert)
-    return sized and numbered and routed and (layer.block is not None or not layer.in_stack)
+    return sized and numbered and routed and (layer.block is not None or not layer.in_decoder)
 
 
 def text_setting(config: Mapping[str, Any], key: str) -> Any:

@@ -16,7 +16,7 @@ from workbench.checkpoint.header import TensorInfo, read_header
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.recognise import build_layout
 from workbench.errors import WorkbenchError
-from workbench.files import (
+from workbench.util.files import (
     LFS_POINTER,
     PathLike,
     as_path,

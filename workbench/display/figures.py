@@ -12,7 +12,7 @@ from workbench.recipe.baselines import Baselines
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.scheme import FULL, Assignment
 from workbench.searching.allocator import Allocator
-from workbench.searching.space import Choice, Rules, Space
+from workbench.searching.space import Choice, Constraints, Space
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
 from workbench.targets.sizes import Sizer
@@ -54,7 +54,7 @@ def pinned_layers(recipe: Recipe, layout: Layout) -> set[str]:
     if not (pins and isinstance(pins, dict)):
         return set()
     try:
-        space = Space(layout, Rules(recipe.target, pins=pins, fuse=recipe.fuse))
+        space = Space(layout, Constraints(recipe.target, pins=pins, fuse=recipe.fuse))
     except WorkbenchError:  # The recipe is being replayed on a model or target to which its pins do not apply.
         return set()
     return {layer.name for decision in space.decisions if decision.pinned for layer in decision.layers}
@@ -97,8 +97,10 @@ def best_curve(allocator: Allocator) -> list[Point]:
 
 def uniform_points(allocator: Allocator) -> list[Point]:
     """Every searched layer at one width, for each width on the menu."""
-    space, rules, sensitivity = allocator.space, allocator.space.rules, allocator.sensitivity
-    baselines = Baselines(space.layout, space.target, space.bits, rules.group_sizes, rules.fuse, rules.tensor_parallel)
+    space, constraints, sensitivity = allocator.space, allocator.space.constraints, allocator.sensitivity
+    baselines = Baselines(
+        space.layout, space.target, space.bits, constraints.group_sizes, constraints.fuse, constraints.tensor_parallel
+    )
     points = []
     for bits in (bits for bits in space.bits if bits < 16):
         baseline = baselines.uniform(bits)

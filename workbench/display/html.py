@@ -8,26 +8,26 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench.console import size_text
 from workbench.display import palette
-from workbench.display.grid import Grid
+from workbench.display.layer_grid import LayerGrid
 from workbench.display.markup import Html, figures, folded, note, page, table, tag
 from workbench.display.tables import Table, domain_table, gain_table, quality_table, task_table, verdict
 from workbench.display.wording import caveats, counted, is_data_free, kl_name, nats, with_error
-from workbench.names import brief, ranges
+from workbench.util.console import size_text
+from workbench.util.names import brief, ranges
 
 if TYPE_CHECKING:
-    from workbench.core.quantization import Checkpoint
     from workbench.display.card.writing import Card
     from workbench.display.explorer.reasons import Price, Why
     from workbench.evaluation.report import Report
-    from workbench.inspection import Inspection
+    from workbench.model.inspection import Inspection
     from workbench.recipe.checking import Check
     from workbench.recipe.recipe import Recipe
     from workbench.schemes.scheme import Scheme
     from workbench.searching.frontier import Frontier
     from workbench.searching.result import SearchResult
     from workbench.sensitivity.table import Sensitivity
+    from workbench.writer.quantization import Checkpoint
 
 
 def render(result: object) -> str:
@@ -63,7 +63,7 @@ def _inspection(found: Inspection) -> Html:
             (size_text(found.sizes[16].bytes), "at 16 bits"),
             *budget,
         ),
-        table((f"uniform, for {found.target}", "size", "bits a weight"), sizes),
+        table((f"uniform, for {found.target}", "size", "bits per weight"), sizes),
         note(f"Memory forecast for analysis in float32: {resident}, or streamed {streamed} and {spilled} of disk."),
         folded("Layers", table(header, layers, (0, 1, 4, 5))),
         note(f"Not written, as loaders rebuild or share them: {brief(layout.dropped)}") if layout.dropped else "",
@@ -71,7 +71,7 @@ def _inspection(found: Inspection) -> Html:
 
 
 def _sensitivity(found: Sensitivity) -> Html:
-    scheme, statistics, grid = found.headline_scheme, found.statistics, Grid.of_stack(found)
+    scheme, statistics, grid = found.headline_scheme, found.statistics, LayerGrid.of_decoder(found)
     folds = grid.fold_kl(found, scheme)
     kl, errors = folds @ statistics.fold_shares, found.standard_error(folds)
     order, total = np.argsort(-kl), max(float(kl.sum()), 1e-30)
@@ -82,7 +82,7 @@ def _sensitivity(found: Sensitivity) -> Html:
         note(f"Each layer's {kl_name(found)} at {scheme.label} with rtn rounding. Darker cells are more fragile."),
         *map(note, caveats(found)),
         figures(
-            (with_error(kl.sum(), float(found.standard_error(folds.sum(0)))), "KL of all blocks, nats a token"),
+            (with_error(kl.sum(), float(found.standard_error(folds.sum(0)))), "KL of all blocks, nats per token"),
             (f"{kl[order[:5]].sum() / total:.0%}", f"of it in the worst {min(5, len(kl))} of {len(kl):,} cells"),
             (f"{sum(statistics.fold_tokens):,}", "calibration tokens"),
         ),
@@ -94,7 +94,7 @@ def _sensitivity(found: Sensitivity) -> Html:
     )
 
 
-def _heat_map(grid: Grid, kl: np.ndarray) -> Html:
+def _heat_map(grid: LayerGrid, kl: np.ndarray) -> Html:
     cells = {
         (cell.row, cell.block): tag("td", style=f"background-color:{fill}", title=f"{cell.name}: {nats(value)} nats")
         for cell, fill, value in zip(grid.cells, palette.heat_colours(kl), kl, strict=True)
@@ -152,9 +152,9 @@ def _recipe(recipe: Recipe) -> Html:
     basis = "estimated" if is_data_free(recipe) else "predicted"
     known: list[tuple[str, Callable[[Any], str], str]] = [
         ("bytes", size_text, "size"),
-        ("bpw", "{:.3f}".format, "bits a weight"),
-        ("predicted_kl", nats, f"{basis} KL, nats a token"),
-        ("measured_kl", nats, "measured KL, nats a token"),
+        ("bpw", "{:.3f}".format, "bits per weight"),
+        ("predicted_kl", nats, f"{basis} KL, nats per token"),
+        ("measured_kl", nats, "measured KL, nats per token"),
     ]
     numbers = [(show(facts[key]), meaning) for key, show, meaning in known if isinstance(facts.get(key), int | float)]
     widths = Counter(scheme.bits for scheme in recipe.layer_map.entries.values())
@@ -171,13 +171,13 @@ def _recipe(recipe: Recipe) -> Html:
 def _search(found: SearchResult) -> Html:
     facts, size = found.recipe.provenance, found.size
     numbers = [(size_text(size.bytes), f"{size.bytes / facts['budget_bytes']:.2%} of the budget")]
-    numbers.append((f"{size.bpw:.3f}", "bits a weight"))
+    numbers.append((f"{size.bpw:.3f}", "bits per weight"))
     name = kl_name(found.sensitivity)
     remark = f"No trials were run: this is the exact knapsack on {name}."
     if found.measured_kl is None:
-        numbers.append((nats(found.predicted_kl), f"{name}, nats a token"))
+        numbers.append((nats(found.predicted_kl), f"{name}, nats per token"))
     else:
-        numbers.append((nats(found.measured_kl), "measured KL, nats a token"))
+        numbers.append((nats(found.measured_kl), "measured KL, nats per token"))
         remark = (
             f"Measured on confirmation text. Trial {facts['winning_trial']} of {facts['trials']} won; the plain "
             f"knapsack has {nats(facts['knapsack_kl'])}. The predictions are scaled to this measurement."
@@ -189,7 +189,7 @@ def _search(found: SearchResult) -> Html:
         f"Search for {facts['model']}",
         note(f"{found.recipe.target} target, {found.recipe.rounding} rounding"),
         figures(*numbers),
-        table(("recipe", "size", "bits a weight", name), cells),
+        table(("recipe", "size", "bits per weight", name), cells),
         *map(note, (remark, *found.notes)),
         folded("Schemes", _schemes(found.recipe)),
         _provenance(facts),
@@ -203,8 +203,8 @@ def _frontier(found: Frontier) -> Html:
     return page(
         f"Frontier of {found.sensitivity.layout.name}",
         figures((len(frame), "trials"), (len(best), "unbeaten in both size and KL")),
-        table(("size", "bits a weight", "measured KL", "predicted KL"), rows, ()),
-        note("In nats a token, on validation text. .recipe(budget) gives a recipe for any size."),
+        table(("size", "bits per weight", "measured KL", "predicted KL"), rows, ()),
+        note("In nats per token, on validation text. .recipe(budget) gives a recipe for any size."),
     )
 
 
@@ -222,7 +222,7 @@ def _checkpoint(found: Checkpoint) -> Html:
         note(f"{found.recipe.target} target, {found.recipe.rounding} rounding"),
         figures(
             (size_text(found.size.bytes), "written"),
-            (f"{found.size.bpw:.3f}", "bits a weight"),
+            (f"{found.size.bpw:.3f}", "bits per weight"),
             (f"{found.seconds:.1f} s", "to write"),
             (size_text(found.peak_bytes), "peak memory of this process"),
         ),
@@ -241,7 +241,7 @@ def _report(report: Report) -> Html:
         note(f"Measured on {len(report.domains)} x {report.seq_len} held-out tokens of {report.text}."),
         figures(
             (size_text(ours["bytes"]), f"{ours['bytes'] / source['bytes']:.0%} of the 16-bit size"),
-            (nats(ours["kl"]), "KL, nats a token"),
+            (nats(ours["kl"]), "KL, nats per token"),
             (f"{ours['top1']:.1%}", "same top token as the source"),
         ),
         table(*quality_table(report)),

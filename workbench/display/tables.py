@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from workbench.console import size_text
 from workbench.display.wording import nats, with_interval
 from workbench.evaluation.report import Quality, Report
+from workbench.util.console import size_text
 
 _SAME_SIZE = 0.1  # A baseline can overshoot by one module, which on a shallow model is several percent.
 
@@ -21,7 +21,7 @@ def quality_table(report: Report) -> Table:
         kl = "0" if result is report.source else with_interval(report.interval(result))
         size = size_text(row["bytes"]), f"{row['bpw']:.2f}"
         rows.append((row["name"], *size, kl, f"{row['top1']:.1%}", f"{row['perplexity']:.2f}"))
-    return Table(("weights", "size", "bits a weight", "KL [95% interval]", "same top token", "perplexity"), rows)
+    return Table(("weights", "size", "bits per weight", "KL [95% interval]", "same top token", "perplexity"), rows)
 
 
 def gain_table(report: Report) -> Table:
@@ -60,7 +60,7 @@ def verdict(report: Report) -> str:
         return "No baseline of the same size was measured, so no gain is claimed."
     ours, theirs = report.kl, report.interval(baseline).mean
     against = f"the baseline nearest in size ({baseline.name}, {size_text(baseline.bytes)})"
-    both = f"{nats(ours)} against {nats(theirs)} nats a token"
+    both = f"{nats(ours)} against {nats(theirs)} nats per token"
     if report.verdict(baseline) == "better":
         return f"KL is {1 - ours / theirs:.0%} lower than that of {against}: {both}."
     if report.verdict(baseline) == "worse":

@@ -2,11 +2,11 @@
 
 import math
 
-from workbench.console import size_text
 from workbench.evaluation.report import Interval
 from workbench.recipe.recipe import Recipe
 from workbench.sensitivity.priors import DATA_FREE
 from workbench.sensitivity.table import Sensitivity
+from workbench.util.console import size_text
 
 
 def is_data_free(recipe: Recipe) -> bool:

@@ -8,26 +8,26 @@ from typing import Any
 import numpy as np
 
 from workbench.checkpoint.source import Source
-from workbench.console import progress
-from workbench.core.written import WrittenWeights
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.report import CHECKPOINT, Quality, Report
 from workbench.evaluation.tasks import Tasks
-from workbench.files import PathLike, as_path
+from workbench.model.checkpoint_weights import CheckpointWeights
+from workbench.model.divergence import Reference, TokenScores
+from workbench.model.memory import memory_limit
+from workbench.model.sampling import own_text
+from workbench.model.skeleton import load_tokenizer, require_runnable
 from workbench.recipe.baselines import Baselines
 from workbench.recipe.recipe import Recipe
 from workbench.rounding.calibration import calibrate, known_analysis, needs_analysis, recorded_calibration
-from workbench.rounding.rounder import Rounder
-from workbench.running.divergence import Reference, TokenScores
-from workbench.running.memory import memory_limit
-from workbench.running.sampling import own_text
-from workbench.running.skeleton import load_tokenizer, require_runnable
+from workbench.rounding.quantizer import Quantizer
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Assignment
 from workbench.sensitivity.analysis import require_counts
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 from workbench.targets.sizes import Size, Sizer
 from workbench.text.documents import Domain, Text, read_domains
 from workbench.text.windows import Windows, cut_windows
+from workbench.util.console import progress
+from workbench.util.files import PathLike, as_path
 
 DEFAULT_WINDOWS = 16
 _FRESH_SEEDS = 1_000_003  # Own text from these seeds is not the text of any likely calibration.
@@ -59,7 +59,7 @@ def evaluate(
     source, folder, memory = Source(model), as_path(checkpoint), memory_limit(max_memory)
     layout = source.layout
     require_runnable(layout, trust_remote_code)
-    written, recipe = WrittenWeights(folder, layout), Recipe.load(folder)
+    written, recipe = CheckpointWeights(folder, layout), Recipe.load(folder)
     if recipe.provenance.get("fingerprint", source.fingerprint) != source.fingerprint:
         raise WorkbenchError(f"{folder} was made from other weights than those of {source.name}. Give its source.")
     suite = Tasks([tasks] if isinstance(tasks, str) else tasks, task_limit, seed) if tasks else None
@@ -70,8 +70,8 @@ def evaluate(
         counts = dict.fromkeys(("samples", "seq_len", "seed"))
         options = {"device": device, "trust_remote_code": trust_remote_code, "max_memory": max_memory}
         analysis = _recalibrate(source, recipe, counts, **options)
-    rounder = Rounder(source, written.target, recipe.rounding, analysis, device, trust_remote_code, memory)
-    windows, origin = _held_out(rounder, tokenizer, domains, analysis, samples, seq_len, seed)
+    quantizer = Quantizer(source, written.target, recipe.rounding, analysis, device, trust_remote_code, memory)
+    windows, origin = _held_out(quantizer, tokenizer, domains, analysis, samples, seq_len, seed)
     if domains and analysis is None and recorded_calibration(recipe):
         warn("The checkpoint's analysis is not at hand, so overlap with its calibration text was not checked.")
 
@@ -83,16 +83,16 @@ def evaluate(
         facts = recipe.provenance
         menu = facts.get("bits", written.target.default_bits), facts.get("group_sizes", DEFAULT_GROUP_SIZES)
         made = Baselines(layout, written.target, *menu, recipe.fuse, recipe.tensor_parallel).at(written.bytes)
-        rounder.prepare_for(*(baseline.assignment for baseline in made))
+        quantizer.prepare_for(*(baseline.assignment for baseline in made))
         entrants += [baseline[:3] for baseline in made]
 
-    rounder.runner.require_blockwise(windows.tokens)
+    quantizer.runner.require_blockwise(windows.tokens)
     results = []
     with progress("Evaluating", len(entrants) + 1, "model") as bar:
-        reference = Reference(rounder.runner, windows.tokens)
+        reference = Reference(quantizer.runner, windows.tokens)
         bar.update()
         for name, assignment, size in entrants:
-            scores = reference.compare(written if name == CHECKPOINT else rounder.weights(assignment))
+            scores = reference.compare(written if name == CHECKPOINT else quantizer.weights(assignment))
             predicted = analysis.total_kl(assignment, recipe.rounding) if analysis else None
             results.append(_quality(name, size, scores, windows, predicted))
             bar.update()
@@ -101,7 +101,7 @@ def evaluate(
     report = Report(
         source.name, folder, recipe, layout, origin, windows.tokens.shape[1], windows.domains, original, results
     )
-    return replace(report, tasks=suite.compare(rounder.runner, tokenizer, written)) if suite else report
+    return replace(report, tasks=suite.compare(quantizer.runner, tokenizer, written)) if suite else report
 
 
 def _beside(folder: Path, recipe: Recipe) -> Sensitivity | None:
@@ -121,7 +121,7 @@ def _recalibrate(source: Source, recipe: Recipe, counts: dict[str, None], **opti
 
 
 def _held_out(
-    rounder: Rounder,
+    quantizer: Quantizer,
     tokenizer: Any,
     domains: list[Domain] | None,
     analysis: Sensitivity | None,
@@ -136,9 +136,9 @@ def _held_out(
         return reserved, "the model's own text" if own else ", ".join(dict.fromkeys(reserved.domains))
     count = DEFAULT_WINDOWS if samples is None else samples
     length = seq_len or (reserved.tokens.shape[1] if reserved else 256)
-    require_counts(rounder.source.layout, count, length, seed)
+    require_counts(quantizer.source.layout, count, length, seed)
     if domains is None:
-        return own_text(rounder.runner, tokenizer, count, length, _FRESH_SEEDS + seed), "the model's own text"
+        return own_text(quantizer.runner, tokenizer, count, length, _FRESH_SEEDS + seed), "the model's own text"
     seen = [windows for split, windows in (analysis.text if analysis else {}).items() if split != "test"]
     windows = cut_windows(domains, tokenizer, count, length, seed, seen)
     if len(windows) < 2:

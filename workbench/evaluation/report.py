@@ -12,12 +12,12 @@ import numpy as np
 import pydantic
 
 from workbench.checkpoint.layout import Layout
-from workbench.console import table
 from workbench.errors import WorkbenchError
-from workbench.files import PathLike, as_path, read_json_object, require_format, write_text
 from workbench.recipe.recipe import Recipe
-from workbench.rich import Rich
 from workbench.targets.layer_map import validated
+from workbench.util.console import table
+from workbench.util.files import PathLike, as_path, read_json_object, require_format, write_text
+from workbench.util.html_repr import HtmlRepr
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -70,7 +70,7 @@ class _File(pydantic.BaseModel):
 
 
 @dataclass(frozen=True, repr=False)
-class Report(Rich):
+class Report(HtmlRepr):
     model: str
     checkpoint: Path
     recipe: Recipe
@@ -84,7 +84,7 @@ class Report(Rich):
 
     @property
     def kl(self) -> float:
-        """The checkpoint's mean KL from the source, in nats a token."""
+        """The checkpoint's mean KL from the source, in nats per token."""
         return self.interval(self.results[0]).mean
 
     def interval(self, result: Quality, domain: str | None = None) -> Interval:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.files import as_path
-from workbench.running.runner import Runner
-from workbench.running.weights import Weights
+from workbench.model.runner import Runner
+from workbench.model.weights import Weights
+from workbench.util.files import as_path
 
 
 class Tasks:

@@ -53,8 +53,8 @@ class Baselines:
             target = self._target
             menu = target.menu([bits], self._group_sizes) or target.menu([bits], target.group_sizes)
             scheme = min(menu, key=lambda scheme: abs(scheme.group(2**20) - 64), default=FULL)
-            wishes = {layer.name: scheme for layer in self._layout.layers if target.searches(layer)}
-            fitted = fit(wishes, self._layout, target, fuse=self._fuse, tensor_parallel=self._tensor_parallel)
+            requested = {layer.name: scheme for layer in self._layout.layers if target.searches(layer)}
+            fitted = fit(requested, self._layout, target, fuse=self._fuse, tensor_parallel=self._tensor_parallel)
             self._uniform[bits] = Baseline(f"uniform {bits}-bit", fitted.assignment, fitted.size)
         return self._uniform[bits]
 

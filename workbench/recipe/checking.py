@@ -9,18 +9,18 @@ from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.recognise import build_layout
 from workbench.checkpoint.source import Source
 from workbench.errors import WorkbenchError
-from workbench.files import PathLike
+from workbench.recipe.checkpoint_config import checkpoint_config, has_weights, is_checkpoint
 from workbench.recipe.recipe import Recipe
-from workbench.recipe.stated import config_in, has_weights, is_checkpoint
-from workbench.rich import Rich
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named, vllm
 from workbench.targets.base import Finding, Target, findings_by, schemes_by_key
 from workbench.targets.layer_map import LayerMap, Resolution, Unmatched
+from workbench.util.files import PathLike
+from workbench.util.html_repr import HtmlRepr
 
 
 @dataclass(frozen=True, repr=False)
-class Check(Rich):
+class Check(HtmlRepr):
     target: str
     findings: list[Finding]
     with_shapes: bool  # False: no model was at hand, so only names were checked.
@@ -102,9 +102,9 @@ def _stack_findings(target: Target, schemes: Mapping[str, Scheme], layout: Layou
 
 
 def _check_checkpoint(source: Source, tensor_parallel: int | None) -> Check:
-    recipe = Recipe.stated_by(source).changed(tensor_parallel=tensor_parallel)
+    recipe = Recipe.from_checkpoint(source).changed(tensor_parallel=tensor_parallel)
     target = target_named(recipe.target)
-    plain, stored = target.unpacked(config_in(source), source.tensors)
+    plain, stored = target.unpacked(checkpoint_config(source), source.tensors)
     layout = build_layout(source.name, source.config, plain)
     schemes, (notes, mistake) = recipe.resolved(layout)
     # Loaders skip a key that names nothing. If a layer misses it, the tensors show that.

@@ -5,24 +5,24 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.console import size_text
 from workbench.errors import WorkbenchError
-from workbench.names import brief
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets.base import Target
 from workbench.targets.sizes import Size, Sizer
+from workbench.util.console import size_text
+from workbench.util.names import brief
 
 
 class Change(NamedTuple):
     layers: tuple[str, ...]
-    wished: Scheme
+    wanted: Scheme
     given: Scheme
     reason: str
     extra_bytes: int
 
     def __str__(self) -> str:
         sign = "+" if self.extra_bytes >= 0 else ""
-        change = f"{self.wished.label} becomes {self.given.label} ({sign}{size_text(self.extra_bytes)})"
+        change = f"{self.wanted.label} becomes {self.given.label} ({sign}{size_text(self.extra_bytes)})"
         return f"{brief(self.layers)}: {change}, since {self.reason}."
 
 
@@ -54,25 +54,25 @@ def group_obstacle(
 
 
 def nearest_legal(
-    target: Target, layers: Sequence[Layer], wished: Scheme, layout: Layout, tensor_parallel: int
+    target: Target, layers: Sequence[Layer], wanted: Scheme, layout: Layout, tensor_parallel: int
 ) -> Scheme:
     """Never fewer bits; then the closest group size, a finer one before a coarser; else 16 bits."""
-    if not group_obstacle(target, layers, wished, layout, tensor_parallel):
-        return wished
+    if not group_obstacle(target, layers, wanted, layout, tensor_parallel):
+        return wanted
     columns = max(layer.columns for layer in layers)
 
     def distance(scheme: Scheme) -> tuple[int, bool, int]:
-        gap = scheme.group(columns) - wished.group(columns)
+        gap = scheme.group(columns) - wanted.group(columns)
         return scheme.bits, gap > 0, abs(gap)
 
-    sizes = [size for size in target.group_sizes if size != -1 or wished.group_size == -1]
-    menu = sorted(target.menu(range(wished.bits, 16), sizes), key=distance)
+    sizes = [size for size in target.group_sizes if size != -1 or wanted.group_size == -1]
+    menu = sorted(target.menu(range(wanted.bits, 16), sizes), key=distance)
     legal = (s for s in menu if not group_obstacle(target, layers, s, layout, tensor_parallel))
     return next(legal, FULL)
 
 
 def fit(
-    wishes: Mapping[str, Scheme],
+    requested: Mapping[str, Scheme],
     layout: Layout,
     target: Target,
     *,
@@ -83,45 +83,45 @@ def fit(
 ) -> Fitted:
     """Members of a fused module that disagree are refused, or with `repair` all take the widest.
 
-    `origin` is the target that the wishes were made for. Changes are priced against its bytes.
+    `origin` is the target that the requested were made for. Changes are priced against its bytes.
     """
     require_supported(target, layout)
-    target = target.suited_to(set(wishes.values()))
+    target = target.suited_to(set(requested.values()))
     sizer, before = Sizer(layout, target), Sizer(layout, origin or target)
 
-    def extra_bytes(layers: Sequence[Layer], wished: Scheme, given: Scheme) -> int:
-        return sizer.split(layers, given)[0] - _data_bytes(before, layers, wished)
+    def extra_bytes(layers: Sequence[Layer], wanted: Scheme, given: Scheme) -> int:
+        return sizer.split(layers, given)[0] - _data_bytes(before, layers, wanted)
 
     assignment: dict[str, Scheme] = {}
     changed: dict[tuple[Scheme, Scheme, str], list[Layer]] = {}
     split, repair_bytes = [], 0
     for module, members in target.decisions(layout, fuse).items():
-        by_wish: dict[Scheme, list[Layer]] = {}
+        by_request: dict[Scheme, list[Layer]] = {}
         for layer in members:
-            by_wish.setdefault(wishes.get(layer.name, FULL), []).append(layer)
-        widest = max(by_wish, key=lambda scheme: (scheme.bits, -scheme.group(2**30)))
+            by_request.setdefault(requested.get(layer.name, FULL), []).append(layer)
+        widest = max(by_request, key=lambda scheme: (scheme.bits, -scheme.group(2**30)))
         shapes = list(layout.tally(members))
         given = nearest_legal(target, shapes, widest, layout, tensor_parallel)
-        # If the width grows, the reason is what bars the target's own scheme of the wished width.
+        # If the width grows, the reason is what bars the target's own scheme of the wanted width.
         barred = widest
         if given.bits > widest.bits and not target.holds(widest):
             barred = next(iter(target.menu([widest.bits], target.group_sizes)), widest)
         obstacle = group_obstacle(target, shapes, barred, layout, tensor_parallel)
-        for wished, layers in by_wish.items():
-            if wished != given:
-                reason = (wished == widest and obstacle) or "a fused module takes one scheme"
-                changed.setdefault((wished, given, reason), []).extend(layers)
-        if len(by_wish) > 1:
+        for wanted, layers in by_request.items():
+            if wanted != given:
+                reason = (wanted == widest and obstacle) or "a fused module takes one scheme"
+                changed.setdefault((wanted, given, reason), []).extend(layers)
+        if len(by_request) > 1:
             split.append(module)
-            alone = {wished: nearest_legal(target, shapes, wished, layout, tensor_parallel) for wished in by_wish}
-            repair_bytes += sum(sizer.split(x, given)[0] - sizer.split(x, alone[s])[0] for s, x in by_wish.items())
+            alone = {wanted: nearest_legal(target, shapes, wanted, layout, tensor_parallel) for wanted in by_request}
+            repair_bytes += sum(sizer.split(x, given)[0] - sizer.split(x, alone[s])[0] for s, x in by_request.items())
         if given.quantized:
             assignment |= dict.fromkeys((layer.name for layer in members), given)
     if split and not repair:
         raise split_error(split, repair_bytes, "pass --repair (repair=True)")
     changes = [
-        Change(tuple(layer.name for layer in layers), wished, given, reason, extra_bytes(layers, wished, given))
-        for (wished, given, reason), layers in changed.items()
+        Change(tuple(layer.name for layer in layers), wanted, given, reason, extra_bytes(layers, wanted, given))
+        for (wanted, given, reason), layers in changed.items()
     ]
     return Fitted(layout, target, assignment, changes, sizer.size(assignment))
 
@@ -133,11 +133,11 @@ def _data_bytes(sizer: Sizer, layers: Sequence[Layer], scheme: Scheme) -> int:
     return sum(x.weights * scheme.bits // 8 + 2 * x.weights // scheme.group(x.columns) for x in layers)
 
 
-def conversion_cost(wishes: Mapping[str, Scheme], origin: Target, fitted: Fitted) -> str:
+def conversion_cost(requested: Mapping[str, Scheme], origin: Target, fitted: Fitted) -> str:
     """The sum of all changes, with what the two formats spend differently on the same scheme."""
     before, after = Sizer(fitted.layout, origin), Sizer(fitted.layout, fitted.target)
-    layers = [x for x in fitted.layout.layers if wishes[x.name].quantized or x.name in fitted.assignment]
-    old = sum(_data_bytes(before, [layer], wishes[layer.name]) for layer in layers)
+    layers = [x for x in fitted.layout.layers if requested[x.name].quantized or x.name in fitted.assignment]
+    old = sum(_data_bytes(before, [layer], requested[layer.name]) for layer in layers)
     new = sum(after.split([layer], fitted.assignment.get(layer.name, FULL))[0] for layer in layers)
     return (
         f"Converted from {origin.name} to {fitted.target.name}: "

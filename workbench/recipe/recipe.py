@@ -12,12 +12,9 @@ from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.shapes import layout_from, shapes_in
 from workbench.checkpoint.source import Source
 from workbench.errors import WorkbenchError, warn
-from workbench.files import PathLike, as_path, require_format, write_text
-from workbench.names import ranges
+from workbench.recipe.checkpoint_config import checkpoint_config, has_weights, is_checkpoint, read_config
 from workbench.recipe.fitting import Fitted, conversion_cost, fit
 from workbench.recipe.presets import PRESETS
-from workbench.recipe.stated import config_in, has_weights, is_checkpoint, read_config
-from workbench.rich import Rich
 from workbench.schemes.scheme import FULL, Scheme, rounding_named
 from workbench.targets import target_named, target_of, vllm
 from workbench.targets.base import Config, require_tensor_parallel
@@ -33,6 +30,9 @@ from workbench.targets.layer_map import (
     validated,
 )
 from workbench.targets.sizes import Size
+from workbench.util.files import PathLike, as_path, require_format, write_text
+from workbench.util.html_repr import HtmlRepr
+from workbench.util.names import ranges
 
 FORMAT, FORMAT_VERSION = "workbench-recipe", 1
 RECIPE_FILE = "workbench_recipe.json"  # In every checkpoint that we write.
@@ -77,7 +77,7 @@ def without_figures(provenance: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, repr=False)
-class Recipe(Rich):
+class Recipe(HtmlRepr):
     """Made by `search`, or by `Recipe.load` from a file or a preset's name."""
 
     layer_map: LayerMap
@@ -100,16 +100,16 @@ class Recipe(Rich):
         if is_checkpoint(source):
             checkpoint = Source(source)
             if RECIPE_FILE not in checkpoint.files:
-                return cls.stated_by(checkpoint)
+                return cls.from_checkpoint(checkpoint)
             path = checkpoint.fetch(RECIPE_FILE)
         if not path.exists():
             raise WorkbenchError(f"{path} is neither a file nor a preset. The presets are {', '.join(PRESETS)}.")
         return cls.from_json(read_config(path), path)
 
     @classmethod
-    def stated_by(cls, checkpoint: Source) -> "Recipe":
+    def from_checkpoint(cls, checkpoint: Source) -> "Recipe":
         """The map that a checkpoint's loader would go by."""
-        recipe = cls.from_json(config_in(checkpoint), checkpoint.name)
+        recipe = cls.from_json(checkpoint_config(checkpoint), checkpoint.name)
         if not has_weights(checkpoint):
             return recipe
         return replace(recipe, layer_map=target_named(recipe.target).completed(recipe.layer_map, checkpoint.tensors))
@@ -170,7 +170,7 @@ class Recipe(Rich):
         return chosen.export_for(fitted.layout, fitted.assignment)
 
     def size(self, model: PathLike | None = None, *, repair: bool = False) -> Size:
-        """Bytes and bits a weight under the recipe's target. Without `model`, of the text decoder alone."""
+        """Bytes and bits per weight under the recipe's target. Without `model`, of the text decoder alone."""
         return self.fitted(self._required_layout(model), repair=repair).size
 
     def _required_layout(self, model: PathLike | None) -> Layout:
@@ -220,7 +220,7 @@ class Recipe(Rich):
             return resolve_own(self.layer_map, layout)
         return target_named(self.layer_map.matching).resolve(self.layer_map, layout)
 
-    def wishes(self, layout: Layout) -> dict[str, Scheme]:
+    def requested(self, layout: Layout) -> dict[str, Scheme]:
         """Every layer's scheme as the keys give it, before any rule of the target is applied."""
         schemes, (notes, mistake) = self.resolved(layout)
         if mistake:
@@ -235,8 +235,8 @@ class Recipe(Rich):
 
     def fitted(self, layout: Layout, *, repair: bool = False) -> Fitted:
         """What will be written for this model. Each change is given as a warning."""
-        wishes, prefixes = self.wishes(layout), self.layer_map.prefixes
-        if prefixes and not any(name.startswith(tuple(map(layout.full_name, prefixes))) for name in wishes):
+        requested, prefixes = self.requested(layout), self.layer_map.prefixes
+        if prefixes and not any(name.startswith(tuple(map(layout.full_name, prefixes))) for name in requested):
             raise WorkbenchError(
                 f"The recipe is for layers under {', '.join(prefixes)}, and {layout.name} has its blocks under "
                 f"{layout.prefix}. Use a recipe made for this architecture."
@@ -246,11 +246,11 @@ class Recipe(Rich):
         context = self.layer_map.context
         origin = target_named(context.made_for or self.target)
         rules: dict[str, Any] = {"fuse": self.fuse, "tensor_parallel": self.tensor_parallel, "repair": repair}
-        fitted = fit(wishes, layout, target_named(self.target), origin=origin, **rules)
+        fitted = fit(requested, layout, target_named(self.target), origin=origin, **rules)
         for change in fitted.changes:
             warn(str(change))
         if context.made_for and "preset" not in self.provenance:
-            warn(conversion_cost(wishes, origin, fitted))
+            warn(conversion_cost(requested, origin, fitted))
         if context.kv_cache:
             warn("The config also quantizes the KV cache, which we do not calibrate. That setting is left out.")
         return fitted

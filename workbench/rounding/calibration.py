@@ -5,7 +5,6 @@ from typing import Any
 
 from workbench.checkpoint.source import Source
 from workbench.errors import WorkbenchError
-from workbench.files import PathLike
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.scheme import Assignment
 from workbench.sensitivity import cache
@@ -13,6 +12,7 @@ from workbench.sensitivity.analysis import analyze
 from workbench.sensitivity.priors import DATA_FREE
 from workbench.sensitivity.table import Sensitivity
 from workbench.text.documents import Text
+from workbench.util.files import PathLike
 
 
 def needs_analysis(rounding: str, assignment: Assignment) -> bool:

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
-from workbench.running.experts import Experts
-from workbench.running.runner import Runner
+from workbench.model.experts import Experts
+from workbench.model.runner import Runner
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.statistics import head_key
 

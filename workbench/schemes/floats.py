@@ -11,7 +11,7 @@ from workbench.schemes.scheme import Scheme
 
 E2M1_MAX, E4M3_MAX = 6.0, 448.0
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_SMALLEST_PEAK = 1e-20  # An all-zero tensor would give a scale of zero, and NaN codes.
+_SMALLEST_ABSMAX = 1e-20  # An all-zero tensor would give a scale of zero, and NaN codes.
 
 
 def _nearest_float(values: Tensor, mantissa_bits: int, smallest_normal: float, largest: float) -> Tensor:
@@ -43,8 +43,8 @@ class Nvfp4Grid(Grid):
 
     global_scale: float
 
-    def stretches(self) -> tuple[float, float]:
-        """The top levels are 4 and 6, so a block can also gain from landing its peak on 4."""
+    def clip_ratios(self) -> tuple[float, float]:
+        """The top levels are 4 and 6, so a block can also gain from landing its absmax on 4."""
         return 0.85, 1.6
 
     def fit(self, low: Tensor, high: Tensor) -> Scales:
@@ -61,7 +61,7 @@ class Nvfp4Grid(Grid):
     def block_scale_codes(self, scales: Scales) -> Tensor:
         return e4m3_codes(nearest_e4m3(scales.scale[..., 0] / self.global_scale))
 
-    def snap(self, values: Tensor) -> Tensor:
+    def round(self, values: Tensor) -> Tensor:
         return _nearest_float(values, 1, 1.0, E2M1_MAX)
 
     def codes(self, levels: Tensor) -> Tensor:
@@ -86,10 +86,10 @@ class Fp8Grid(Grid):
 
     def storable(self, scale: Tensor) -> Tensor:
         if self.global_scale is None:
-            return scale.clamp(min=_SMALLEST_PEAK)
+            return scale.clamp(min=_SMALLEST_ABSMAX)
         return torch.full_like(scale, self.global_scale)
 
-    def snap(self, values: Tensor) -> Tensor:
+    def round(self, values: Tensor) -> Tensor:
         return nearest_e4m3(values)
 
     def codes(self, levels: Tensor) -> Tensor:
@@ -99,10 +99,10 @@ class Fp8Grid(Grid):
         return e4m3_levels(codes)
 
 
-def global_scale(scheme: Scheme, peak: float) -> float:
+def global_scale(scheme: Scheme, absmax: float) -> float:
     """The float32 scale that takes the largest magnitude of a tensor to the top of the grid."""
     top = E2M1_MAX * E4M3_MAX if scheme.bits == 4 else E4M3_MAX
-    return float(np.float32(max(peak, _SMALLEST_PEAK)) / np.float32(top))
+    return float(np.float32(max(absmax, _SMALLEST_ABSMAX)) / np.float32(top))
 
 
 def float_grid(scheme: Scheme, scale: float | None) -> Grid:

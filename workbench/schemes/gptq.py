@@ -116,7 +116,7 @@ def _solve(weights: Tensor, scales: Tensor, feedback: Tensor, grid: Grid) -> Ten
         columns = (t.split(1, 1) for t in (aims, scales[:, panel], levels[:, panel], panel_errors))
         for j, (aim, scale, level, error) in enumerate(zip(*columns, strict=True)):
             aim = torch.baddbmm(aim, within[:, j : j + 1, :j], panel_errors[:, :j])
-            level.copy_(grid.snap(aim.div_(scale)))
+            level.copy_(grid.round(aim.div_(scale)))
             error.addcmul_(level, scale, value=-1)
     return levels
 

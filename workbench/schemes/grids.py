@@ -30,7 +30,7 @@ class Grid(ABC):
 
     scheme: Scheme
 
-    def stretches(self) -> tuple[float, float]:
+    def clip_ratios(self) -> tuple[float, float]:
         """The least and most by which a search scales a group's range. The coarser the grid, the more to clip."""
         return 1 - min(0.6, 1.1 * 2 ** (-self.scheme.bits / 2)), 1.1
 
@@ -43,7 +43,7 @@ class Grid(ABC):
         """The nearest scales that the file can hold, never zero."""
 
     @abstractmethod
-    def snap(self, values: Tensor) -> Tensor:
+    def round(self, values: Tensor) -> Tensor:
         """The nearest levels. May overwrite `values`."""
 
     @abstractmethod
@@ -90,7 +90,7 @@ class SymmetricGrid(Grid):
     def storable(self, scale: Tensor) -> Tensor:
         return _away_from_zero(scale, 1e-5).to(self.scale_dtype).float()
 
-    def snap(self, values: Tensor) -> Tensor:
+    def round(self, values: Tensor) -> Tensor:
         return values.round_().clamp_(-self.half, self.half - 1)
 
     def codes(self, levels: Tensor) -> Tensor:
@@ -121,7 +121,7 @@ class AffineGrid(Grid):
     def storable(self, scale: Tensor) -> Tensor:
         return _away_from_zero(scale, 1e-7).to(self.scale_dtype).float()
 
-    def snap(self, values: Tensor) -> Tensor:
+    def round(self, values: Tensor) -> Tensor:
         return values.round_().clamp_(0, self.top)
 
     def codes(self, levels: Tensor) -> Tensor:

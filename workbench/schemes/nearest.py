@@ -17,7 +17,7 @@ def extremes(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def round_with(weight: Tensor, grid: Grid, scales: Scales) -> Quantized:
-    return Quantized(grid, grid.codes(grid.snap(scales.remove(grouped(weight, grid)))).flatten(-2), scales)
+    return Quantized(grid, grid.codes(grid.round(scales.remove(grouped(weight, grid)))).flatten(-2), scales)
 
 
 def rtn(weight: Tensor, grid: Grid) -> Quantized:
@@ -29,7 +29,7 @@ def rtn_error(weight: Tensor, grid: Grid) -> Tensor:
     """`rtn(weight).values() - weight`, without making codes."""
     groups = grouped(weight, grid)
     scales = grid.fit(*extremes(groups))
-    return scales.apply(grid.snap(scales.remove(groups))).sub_(groups).flatten(-2)
+    return scales.apply(grid.round(scales.remove(groups))).sub_(groups).flatten(-2)
 
 
 def weighted(weight: Tensor, grid: Grid, importance: Tensor) -> Quantized:
@@ -50,22 +50,22 @@ def search_scales(weight: Tensor, grid: Grid, importance: Tensor) -> Scales:
     return Scales(torch.cat([scales.scale for scales in found]), torch.cat(offsets) if offsets else None)
 
 
-def _stretches(grid: Grid) -> list[float]:
+def _clip_ratios(grid: Grid) -> list[float]:
     """Factors on a group's range. Coarse grids gain from clipping; fine ones only from a lucky fit."""
     if grid.scheme.bits >= 8:
         return [1.0]
-    smallest, largest = grid.stretches()
+    smallest, largest = grid.clip_ratios()
     return [1.0] + [smallest + (largest - smallest) * i / (SCALE_TRIES - 2) for i in range(SCALE_TRIES - 1)]
 
 
 def _search_piece(groups: Tensor, grid: Grid, importance: Tensor) -> Scales:
     low, high = extremes(groups)
-    stretches = torch.tensor(_stretches(grid), device=groups.device).view(-1, 1, 1, 1)
-    tries = grid.fit(low * stretches, high * stretches)
+    clip_ratios = torch.tensor(_clip_ratios(grid), device=groups.device).view(-1, 1, 1, 1)
+    tries = grid.fit(low * clip_ratios, high * clip_ratios)
     errors = []
     for i, scale in enumerate(tries.scale):
         exact = Scales(scale, None if tries.offset is None else tries.offset[i]).remove(groups)
-        miss = grid.snap(exact.clone()).sub_(exact)
+        miss = grid.round(exact.clone()).sub_(exact)
         errors.append(miss.mul_(miss).mul_(importance).sum(-1, keepdim=True) * scale.square())
     best = torch.stack(errors).nan_to_num_(torch.inf).min(0, keepdim=True).indices
     return Scales(tries.scale.gather(0, best)[0], None if tries.offset is None else tries.offset.gather(0, best)[0])

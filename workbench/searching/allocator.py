@@ -90,18 +90,20 @@ class Allocator:
 
     def recipe(self, choice: Choice, facts: Mapping[str, Any]) -> Recipe:
         """`facts` are added to the provenance."""
-        space, rules, size = self.space, self.space.rules, self.space.size(choice)
+        space, constraints, size = self.space, self.space.constraints, self.space.size(choice)
         provenance = {
             **self.sensitivity.origin,
             "bits": space.bits,
-            "group_sizes": list(rules.group_sizes),
-            "pins": dict(rules.pins),
-            "head": rules.head,
-            **({"act_bits": rules.act_bits} if rules.act_bits < 16 else {}),
+            "group_sizes": list(constraints.group_sizes),
+            "pins": dict(constraints.pins),
+            "head": constraints.head,
+            **({"act_bits": constraints.act_bits} if constraints.act_bits < 16 else {}),
             "bytes": size.bytes,
             "bpw": round(size.bpw, 4),
             "predicted_kl": float(f"{self.predict(choice):.4g}"),
             **facts,
         }
         layer_map = LayerMap.explicit(space.layout, space.assignment(choice))
-        return Recipe(layer_map, space.target.name, self.rounding, rules.fuse, rules.tensor_parallel, provenance)
+        return Recipe(
+            layer_map, space.target.name, self.rounding, constraints.fuse, constraints.tensor_parallel, provenance
+        )

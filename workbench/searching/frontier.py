@@ -7,29 +7,29 @@ import numpy as np
 import optuna
 import pandas as pd
 
-from workbench import ranks
-from workbench.console import progress, table
 from workbench.errors import WorkbenchError
-from workbench.files import PathLike
+from workbench.model.memory import memory_limit
 from workbench.recipe.recipe import Recipe
-from workbench.rich import Rich
-from workbench.rounding.rounder import Rounder
-from workbench.running.memory import memory_limit
+from workbench.rounding.quantizer import Quantizer
+from workbench.runtime import distributed as ranks
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES
 from workbench.searching.allocator import Allocator
-from workbench.searching.bench import Bench
+from workbench.searching.evaluator import TrialEvaluator
 from workbench.searching.knobs import Knobs
 from workbench.searching.search import rounding_for, scored
-from workbench.searching.space import Rules, Space
+from workbench.searching.space import Constraints, Space
 from workbench.searching.studies import Storage, ask, finished, open_storage, open_study, quiet_optuna
 from workbench.sensitivity import cache
 from workbench.sensitivity.table import Sensitivity
+from workbench.util.console import progress, table
+from workbench.util.files import PathLike
+from workbench.util.html_repr import HtmlRepr
 
 _PLAIN_POINTS = 6
 
 
 @dataclass(frozen=True, repr=False)
-class Frontier(Rich):
+class Frontier(HtmlRepr):
     study: optuna.Study
     _allocator: Allocator
 
@@ -63,7 +63,7 @@ class Frontier(Rich):
     def __repr__(self) -> str:
         best = self.to_frame().query("best").itertuples()
         rows = [(f"{point.bytes:,}", f"{point.bpw:.3f}", f"{point.measured_kl:.4f}") for point in best]
-        return table(("bytes", "bits a weight", "KL measured on validation text"), rows)
+        return table(("bytes", "bits per weight", "KL measured on validation text"), rows)
 
 
 def frontier(
@@ -90,8 +90,8 @@ def frontier(
     if trials < 2:
         raise WorkbenchError("A frontier needs at least 2 trials. Raise --trials.")
     sensitivity = Sensitivity.load(sensitivity)
-    rules = Rules(target, bits, group_sizes, pins or {}, fuse, tensor_parallel, head, act_bits)
-    space = Space(sensitivity.layout, rules)
+    constraints = Constraints(target, bits, group_sizes, pins or {}, fuse, tensor_parallel, head, act_bits)
+    space = Space(sensitivity.layout, constraints)
     if sensitivity.statistics.data_free:
         raise WorkbenchError("A frontier is measured on text, and this analysis is data-free. Analyze with text.")
     rounding, memory = rounding_for(space, rounding, sensitivity), memory_limit(max_memory)
@@ -104,15 +104,15 @@ def frontier(
         opened = open_storage(storage)
         sensitivity = scored(sensitivity, space, model, device, True, trust_remote_code, max_memory=memory)
         source = sensitivity.source(model)
-        rounder = Rounder(source, space.target, rounding, sensitivity, device, trust_remote_code, memory)
+        quantizer = Quantizer(source, space.target, rounding, sensitivity, device, trust_remote_code, memory)
         options = {layer: set(schemes) for layer, schemes in space.options().items()}
-        bench = Bench(Allocator(space, sensitivity, rounding), rounder, options)
-        allocator, knobs = bench.allocator, Knobs(bench.allocator, None)
+        evaluator = TrialEvaluator(Allocator(space, sensitivity, rounding), quantizer, options)
+        allocator, knobs = evaluator.allocator, Knobs(evaluator.allocator, None)
         distributions = knobs.distributions | {"budget": optuna.distributions.IntDistribution(low, high)}
         # KL falls fastest at small sizes, so the first points are denser there.
         plain = [int(low + (high - low) * share**1.5) for share in np.linspace(0, 1, min(trials, _PLAIN_POINTS))]
         planned = [(knobs.neutral | {"budget": size}).copy for size in plain]
-        problem = {**sensitivity.origin, **asdict(space.rules), "rounding": rounding}
+        problem = {**sensitivity.origin, **asdict(space.constraints), "rounding": rounding}
         study = open_study(opened, problem, ["bytes", "KL on validation text"], seed)
         with progress("Searching the frontier", trials, "trial") as bar:
             while len(finished(study)) < trials:
@@ -121,7 +121,7 @@ def frontier(
                     size = allocator.space.size(choice)
                     for name, value in {**size._asdict(), "predicted_kl": allocator.predict(choice)}.items():
                         trial.set_user_attr(name, value)
-                    study.tell(trial, [size.bytes, bench.kl(choice)])
+                    study.tell(trial, [size.bytes, evaluator.kl(choice)])
                 ranks.current().wait()
                 bar.update(len(finished(study)) - bar.n)
     cache.remember(allocator.sensitivity)

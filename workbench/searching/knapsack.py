@@ -16,7 +16,7 @@ Arrays = Sequence[np.ndarray]
 class Step(NamedTuple):
     """One decision's move to its next option on the hull."""
 
-    gain: float  # Cost saved a byte.
+    slope: float  # Cost saved a byte.
     growth: int
     decision: int
     before: int
@@ -35,28 +35,28 @@ class Knapsack:
         self._sizes, self._costs = sizes, costs
         self._size_table, self._cost_table = _table(sizes, np.int64), _table(costs, np.float64)
         self.smallest: list[int] = []
-        self.steps: list[Step] = []  # From `smallest` up, the best gain first.
+        self.steps: list[Step] = []  # From `smallest` up, the best slope first.
         for decision, (size, cost) in enumerate(zip(sizes, costs, strict=True)):
             options = _hull(size, cost)
             self.smallest.append(options[0])
             for a, b in pairwise(options):
                 growth = int(size[b] - size[a])
                 self.steps.append(Step(float(cost[a] - cost[b]) / growth, growth, decision, a, b))
-        self.steps.sort(key=lambda step: -step.gain)
+        self.steps.sort(key=lambda step: -step.slope)
 
     def relax(self, capacity: int) -> Relaxation:
         choice = list(self.smallest)
         if (room := capacity - int(_chosen(self._size_table, choice).sum())) < 0:
             raise ValueError("the smallest options exceed the capacity")
-        for gain, growth, decision, _, option in self.steps:
+        for slope, growth, decision, _, option in self.steps:
             if growth > room:
-                return Relaxation(choice, gain)
+                return Relaxation(choice, slope)
             room -= growth
             choice[decision] = option
         return Relaxation(choice, 0.0)
 
     def closeness(self, relaxation: Relaxation) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Decisions in order of how near the cut-off they are, with each one's best gain a byte from growing and
+        """Decisions in order of how near the cut-off they are, with each one's best slope a byte from growing and
         least loss a byte from shrinking."""
         growth = self._size_table - _chosen(self._size_table, relaxation.choice)[:, None]
         saving = _chosen(self._cost_table, relaxation.choice)[:, None] - self._cost_table
@@ -74,7 +74,7 @@ class Knapsack:
             return choice
         order, growing, shrinking = self.closeness(relaxation)
         # What the decisions not yet opened can still do, at best, with a byte.
-        best_gain = np.append(np.maximum.accumulate(growing[order][::-1])[::-1], 0.0)[1:]
+        best_slope = np.append(np.maximum.accumulate(growing[order][::-1])[::-1], 0.0)[1:]
         least_loss = np.append(np.minimum.accumulate(shrinking[order][::-1])[::-1], np.inf)[1:]
 
         # A state is the room left and the cost, relative to the relaxation's choice.
@@ -90,7 +90,7 @@ class Knapsack:
             fitting = np.where(room >= 0, cost, np.inf)
             if fitting.min() < best:
                 best, best_at = fitting.min(), (step, int(fitting.argmin()))
-            bound = cost - room * np.where(room >= 0, best_gain[step], least_loss[step])
+            bound = cost - room * np.where(room >= 0, best_slope[step], least_loss[step])
             alive = np.flatnonzero(bound < best - tolerance)
             if not len(alive):
                 break

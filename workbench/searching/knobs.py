@@ -65,6 +65,6 @@ class Knobs:
             # At 1 a departure costs more than any KL, so the start is kept wherever the budget allows.
             penalty = follow**8 * sum(float(costs.max()) for costs in result)
             for decision, costs in zip(allocator.space.decisions, result, strict=True):
-                wished = max(self._start.get(layer.name, FULL) for layer in decision.layers)
-                costs += [penalty * ((s.bits != wished.bits) + 0.1 * (s != wished)) for s in decision.schemes]
+                wanted = max(self._start.get(layer.name, FULL) for layer in decision.layers)
+                costs += [penalty * ((s.bits != wanted.bits) + 0.1 * (s != wanted)) for s in decision.schemes]
         return result

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from workbench.console import table
 from workbench.recipe.baselines import Baseline
 from workbench.recipe.recipe import Recipe
-from workbench.rich import Rich
 from workbench.searching.allocator import Allocator
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.sizes import Size
+from workbench.util.console import table
+from workbench.util.html_repr import HtmlRepr
 
 if TYPE_CHECKING:
     import optuna
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, repr=False)
-class SearchResult(Rich):
+class SearchResult(HtmlRepr):
     recipe: Recipe
     study: "optuna.Study | None"  # None when no trials were run.
     baselines: list[Baseline]
@@ -56,7 +56,7 @@ class SearchResult(Rich):
         cells = [(name, f"{size.bytes:,}", f"{size.bpw:.3f}", f"{kl:.4f}") for name, size, kl in rows]
         lines = [
             f"{self.size}: {self.size.bytes / facts['budget_bytes']:.2%} of the budget, {self.recipe.rounding}",
-            table(("recipe", "bytes", "bits a weight", "predicted KL"), cells),
+            table(("recipe", "bytes", "bits per weight", "predicted KL"), cells),
         ]
         if self.measured_kl is not None:
             lines.append(

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError, warn
-from workbench.files import PathLike, digest
+from workbench.model.memory import memory_limit
 from workbench.recipe.baselines import Baselines
 from workbench.recipe.recipe import Recipe
-from workbench.running.memory import memory_limit
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FULL, Assignment, Scheme, rounding_named
 from workbench.searching.allocator import Allocator
 from workbench.searching.result import SearchResult
-from workbench.searching.space import Rules, Space
+from workbench.searching.space import Constraints, Space
 from workbench.sensitivity import cache
 from workbench.sensitivity.table import Sensitivity
+from workbench.util.files import PathLike, digest
 
 if TYPE_CHECKING:
-    from workbench.searching.bench import Bench
+    from workbench.searching.evaluator import TrialEvaluator
     from workbench.searching.studies import Storage
     from workbench.searching.trials import OnTrial
 
@@ -69,8 +69,10 @@ def search(
         if trials == 1:
             raise WorkbenchError("A starting recipe is tried as trial 1. Use at least 2 trials, or 0 to compare only.")
     require_goal(budget, max_kl, trials)
-    rules = Rules(target or "autoround", bits, group_sizes, pins or {}, fuse, tensor_parallel, head, act_bits)
-    space = Space(sensitivity.layout, rules)
+    constraints = Constraints(
+        target or "autoround", bits, group_sizes, pins or {}, fuse, tensor_parallel, head, act_bits
+    )
+    space = Space(sensitivity.layout, constraints)
     rounding, memory = rounding_for(space, rounding, sensitivity), memory_limit(max_memory)
     trials = 0 if sensitivity.statistics.data_free else trials
     limit = None if budget is None else space.budget_bytes(budget)
@@ -84,28 +86,28 @@ def search(
     if not trials:
         return _result(allocator, allocator.solve(estimate), facts | {"budget_bytes": estimate}, None, baselines)
 
-    from workbench.rounding.rounder import Rounder
-    from workbench.searching.bench import Bench
+    from workbench.rounding.quantizer import Quantizer
+    from workbench.searching.evaluator import TrialEvaluator
     from workbench.searching.studies import finished, open_storage, open_study, quiet_optuna
     from workbench.searching.trials import run_trials
 
     with quiet_optuna():
         opened = open_storage(storage)
         source = sensitivity.source(model)
-        rounder = Rounder(source, space.target, rounding, sensitivity, device, trust_remote_code, memory)
+        quantizer = Quantizer(source, space.target, rounding, sensitivity, device, trust_remote_code, memory)
         # The baselines are rounded in the same pass, since the evaluation will want them.
         others = [baseline.assignment for baseline in (*baselines.at(estimate), *baselines.around(estimate))]
-        bench = Bench(allocator, rounder, _options(allocator, limit, others, seeded))
-        limit = limit or _smallest_measured(bench, max_kl or 0.0)
-        problem = {**sensitivity.origin, **asdict(space.rules), "rounding": rounding, "budget_bytes": limit}
+        evaluator = TrialEvaluator(allocator, quantizer, _options(allocator, limit, others, seeded))
+        limit = limit or _smallest_measured(evaluator, max_kl or 0.0)
+        problem = {**sensitivity.origin, **asdict(space.constraints), "rounding": rounding, "budget_bytes": limit}
         problem["start"] = seeded and digest(seeded)
         study = open_study(opened, problem, ["KL on validation text"], seed)
-        winner = run_trials(study, bench, limit, trials, seeded, on_trial)
+        winner = run_trials(study, evaluator, limit, trials, seeded, on_trial)
     facts |= {"budget_bytes": limit, "trials": len(finished(study)), "winning_trial": winner.trial}
     figures = {"measured_kl": winner.kl, "knapsack_kl": winner.knapsack_kl}
-    figures["predicted_kl"] = bench.allocator.predict(winner.choice)  # As it was before any KL was measured.
+    figures["predicted_kl"] = evaluator.allocator.predict(winner.choice)  # As it was before any KL was measured.
     facts |= {name: float(f"{value:.4g}") for name, value in figures.items()}
-    calibrated = bench.calibrated(winner.choice, winner.kl)
+    calibrated = evaluator.calibrated(winner.choice, winner.kl)
     return _result(calibrated, winner.choice, facts, study, baselines)
 
 
@@ -172,21 +174,21 @@ def _options(
     for layer, schemes in options.items():
         schemes |= {assignment.get(layer.name, FULL) for assignment in others}
     for decision in allocator.space.decisions if start else ():
-        wished = max((start or {}).get(layer.name, FULL) for layer in decision.layers)
+        wanted = max((start or {}).get(layer.name, FULL) for layer in decision.layers)
         for layer in decision.layers:
-            options[layer] |= {scheme for scheme in decision.schemes if scheme.bits == wished.bits}
+            options[layer] |= {scheme for scheme in decision.schemes if scheme.bits == wanted.bits}
     return options
 
 
-def _smallest_measured(bench: "Bench", max_kl: float) -> int:
+def _smallest_measured(evaluator: "TrialEvaluator", max_kl: float) -> int:
     """Scale predictions by measurements until the smallest size that really stays under the cap is found."""
-    allocator, passing = bench.allocator, []
+    allocator, passing = evaluator.allocator, []
     largest = allocator.space.largest.bytes
     least, aim = allocator.predict(allocator.solve(largest)), max_kl
     for attempt in range(12):
         size = allocator.smallest_under(max(aim, least))
         choice = allocator.solve(size)
-        measured = max(bench.kl(choice), bench.kl(choice, "confirmation"), 1e-12)
+        measured = max(evaluator.kl(choice), evaluator.kl(choice, "confirmation"), 1e-12)
         if measured <= max_kl:
             passing.append(size)
         if passing and (attempt >= 3 or 0.95 * max_kl < measured <= max_kl):

@@ -7,23 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.amounts import parse_budget
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.console import size_text
 from workbench.errors import WorkbenchError, warn
-from workbench.names import brief, no_match_error
 from workbench.recipe.fitting import group_obstacle, nearest_legal, require_supported, split_error
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FULL, Scheme
 from workbench.targets import target_named
 from workbench.targets.base import require_tensor_parallel
 from workbench.targets.layer_map import selected
 from workbench.targets.sizes import Size, Sizer
+from workbench.util.console import size_text
+from workbench.util.names import brief, no_match_error
+from workbench.util.units import parse_budget
 
 Choice = Sequence[int]  # An option's index for each decision.
 
 
 @dataclass(frozen=True)
-class Rules:
+class Constraints:
     target: str = "autoround"
     bits: Sequence[int] | None = None  # None: the target's usual widths.
     group_sizes: Sequence[int] = DEFAULT_GROUP_SIZES
@@ -53,10 +53,10 @@ class Decision(NamedTuple):
 
 
 class Space:
-    def __init__(self, layout: Layout, rules: Rules) -> None:
-        require_tensor_parallel(rules.tensor_parallel)
-        self.layout, self.rules = layout, rules
-        self.target = target_named(rules.target).with_act_bits(rules.act_bits)
+    def __init__(self, layout: Layout, constraints: Constraints) -> None:
+        require_tensor_parallel(constraints.tensor_parallel)
+        self.layout, self.constraints = layout, constraints
+        self.target = target_named(constraints.target).with_act_bits(constraints.act_bits)
         require_supported(self.target, layout)
         self.sizer = Sizer(layout, self.target)
         self.notes: list[str] = []
@@ -67,9 +67,9 @@ class Space:
         pins = self._pinned_layers()
         self.decisions: list[Decision] = []
         self.fixed_bytes = self.sizer.fixed
-        for name, layers in self.target.decisions(layout, rules.fuse).items():
+        for name, layers in self.target.decisions(layout, constraints.fuse).items():
             widths = {pins[layer.name] for layer in layers if layer.name in pins}
-            searched = self.target.searches(layers[0]) or (rules.head and layers[0].kind == "head")
+            searched = self.target.searches(layers[0]) or (constraints.head and layers[0].kind == "head")
             if searched or widths - {16}:
                 self.decisions.append(self._decision(name, layers, widths, pins))
             else:
@@ -123,7 +123,7 @@ class Space:
             limit = self.fixed_bytes + headers + int(amount * self.weights / 8)
             for end in (self.smallest, self.largest):
                 limit = max(limit, end.bytes) if amount >= end.bpw - 1e-9 else limit
-        ends = (f"{end.bytes:,} bytes ({end.bpw:.3f} bits a weight)" for end in (self.smallest, self.largest))
+        ends = (f"{end.bytes:,} bytes ({end.bpw:.3f} bits per weight)" for end in (self.smallest, self.largest))
         reach = "These widths and pins reach from {} to {}.".format(*ends)
         if limit < self.smallest.bytes:
             raise WorkbenchError(
@@ -134,24 +134,24 @@ class Space:
         return min(limit, self.largest.bytes)
 
     def _usable_bits(self) -> list[int]:
-        target, rules = self.target, self.rules
+        target, constraints = self.target, self.constraints
         offered = f"{target.name} has {', '.join(map(str, (*target.widths, 16)))}"
-        asked = target.default_bits if rules.bits is None else rules.bits
+        asked = target.default_bits if constraints.bits is None else constraints.bits
         usable = sorted({bits for bits in asked if bits in (*target.widths, 16)})
         if not set(usable) - {16}:
             raise WorkbenchError(f"None of the widths {list(asked)} is usable: {offered}. Change --bits.")
         if left_out := sorted(set(asked) - set(usable)):
             self.notes.append(f"The widths {left_out} are left out: {offered}.")
-        if not target.menu(usable, rules.group_sizes):
+        if not target.menu(usable, constraints.group_sizes):
             sizes = ", ".join(map(str, target.group_sizes))
             raise WorkbenchError(f"{target.name} has the group sizes {sizes}. Change --group-sizes.")
-        if rules.head and self.layout.tied and not any(map(target.searches, self.layout.layers[:1])):
+        if constraints.head and self.layout.tied and not any(map(target.searches, self.layout.layers[:1])):
             raise WorkbenchError(f"The head is tied to the embedding, which {target.name} keeps. Drop --head.")
         return usable
 
     def _pinned_layers(self) -> dict[str, int]:
         pins: dict[str, int] = {}
-        for pattern, bits in self.rules.pins.items():
+        for pattern, bits in self.constraints.pins.items():
             if bits not in (*self.target.widths, 16):
                 widths = ", ".join(map(str, self.target.widths))
                 raise WorkbenchError(f"Cannot pin {pattern} at {bits!r} bits. Use {widths} or 16.")
@@ -171,10 +171,10 @@ class Space:
             raise split_error([name], self.sizer.bytes(layers, widest) - own, f"pin them all at {max(widths)}")
         bits = sorted(widths) or self.bits
         schemes = self._legal(layers, bits)
-        asked = self.target.menu(bits, self.rules.group_sizes)
+        asked = self.target.menu(bits, self.constraints.group_sizes)
         reason = None
         if asked and not set(asked) & set(schemes):
-            reason = group_obstacle(self.target, layers, asked[0], self.layout, self.rules.tensor_parallel)
+            reason = group_obstacle(self.target, layers, asked[0], self.layout, self.constraints.tensor_parallel)
         if reason and widths and schemes == [FULL]:
             raise WorkbenchError(f"Cannot pin {name} at {bits[0]} bits: {reason}. Remove the pin.")
         split = np.array([self.sizer.split(layers, scheme) for scheme in schemes], dtype=np.int64)
@@ -186,11 +186,11 @@ class Space:
 
     def _legal(self, layers: list[Layer], bits: Sequence[int]) -> list[Scheme]:
         """The asked-for schemes that fit; for a width at which none does, the nearest that does."""
-        target, layout, tensor_parallel = self.target, self.layout, self.rules.tensor_parallel
+        target, layout, tensor_parallel = self.target, self.layout, self.constraints.tensor_parallel
         shapes = list(layout.tally(layers))
         schemes = [FULL] if 16 in bits else []
         for width in bits:
-            if asked := target.menu([width], self.rules.group_sizes):
+            if asked := target.menu([width], self.constraints.group_sizes):
                 fitting = [s for s in asked if not group_obstacle(target, shapes, s, layout, tensor_parallel)]
                 schemes += fitting or [nearest_legal(target, shapes, asked[0], layout, tensor_parallel)]
         return sorted(set(schemes))

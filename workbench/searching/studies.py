@@ -13,9 +13,9 @@ from urllib.parse import quote
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
-from workbench import ranks
 from workbench.errors import WorkbenchError
-from workbench.files import PathLike, as_path, digest, require_format, require_writable
+from workbench.runtime import distributed as ranks
+from workbench.util.files import PathLike, as_path, digest, require_format, require_writable
 
 FORMAT, FORMAT_VERSION = "workbench-study", 1
 PLANNED = "planned"  # A trial's place among those that are not the sampler's.

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import optuna
 
-from workbench import ranks
-from workbench.console import progress
 from workbench.errors import warn
+from workbench.runtime import distributed as ranks
 from workbench.schemes.scheme import Assignment
-from workbench.searching.bench import Bench
+from workbench.searching.evaluator import TrialEvaluator
 from workbench.searching.knobs import FOLLOW, Knobs
 from workbench.searching.studies import ask, finished
+from workbench.util.console import progress
 
 # Told of each finished trial. Returning True ends the search with the trials that it has.
 OnTrial = Callable[[optuna.Study, optuna.trial.FrozenTrial], bool | None]
@@ -26,15 +26,20 @@ class Winner(NamedTuple):
 
 
 def run_trials(
-    study: optuna.Study, bench: Bench, budget: int, trials: int, start: Assignment | None, on_trial: OnTrial | None
+    study: optuna.Study,
+    evaluator: TrialEvaluator,
+    budget: int,
+    trials: int,
+    start: Assignment | None,
+    on_trial: OnTrial | None,
 ) -> Winner:
     """Bring the study up to `trials` finished trials, and confirm the best."""
-    allocator = bench.allocator
+    allocator = evaluator.allocator
     knobs, plain = Knobs(allocator, budget, start), allocator.solve(budget)
     planned: list[Callable[[], Mapping[str, Any]]] = [lambda: knobs.neutral]
     if start is not None:
         planned.append(lambda: knobs.neutral | {FOLLOW: 1.0})
-    planned.append(lambda: knobs.from_ratios(bench.group_ratios(knobs, plain)))
+    planned.append(lambda: knobs.from_ratios(evaluator.group_ratios(knobs, plain)))
 
     with progress("Searching", trials, "trial") as bar:
         bar.update(min(trials, len(finished(study))))
@@ -42,7 +47,7 @@ def run_trials(
             while len(finished(study)) < trials:
                 stop = False
                 if trial := ask(study, knobs.distributions, planned, trials):
-                    frozen = _measure(study, trial, bench, allocator.solve(budget, knobs.costs(trial.params)))
+                    frozen = _measure(study, trial, evaluator, allocator.solve(budget, knobs.costs(trial.params)))
                     stop = bool(on_trial and on_trial(study, frozen))
                 if not ranks.current().all(not stop):
                     break
@@ -53,19 +58,21 @@ def run_trials(
                 raise
             warn(f"Interrupted: the best of {len(finished(study))} finished trials is kept.")
 
-    best, knapsack_kl = study.best_trial, bench.kl(plain, "confirmation")
+    best, knapsack_kl = study.best_trial, evaluator.kl(plain, "confirmation")
     choice = allocator.solve(budget, knobs.costs(best.params))
-    if (kl := bench.kl(choice, "confirmation")) < knapsack_kl:
+    if (kl := evaluator.kl(choice, "confirmation")) < knapsack_kl:
         return Winner(choice, best.number, kl, knapsack_kl)
     return Winner(plain, finished(study)[0].number, knapsack_kl, knapsack_kl)
 
 
-def _measure(study: optuna.Study, trial: optuna.Trial, bench: Bench, choice: list[int]) -> optuna.trial.FrozenTrial:
-    allocator, measured = bench.allocator, []
+def _measure(
+    study: optuna.Study, trial: optuna.Trial, evaluator: TrialEvaluator, choice: list[int]
+) -> optuna.trial.FrozenTrial:
+    allocator, measured = evaluator.allocator, []
     trial.set_user_attr("bytes", allocator.space.size(choice).bytes)
     trial.set_user_attr("predicted_kl", allocator.predict(choice))
     try:
-        for window, kl in enumerate(bench.windows(allocator.space.assignment(choice))):
+        for window, kl in enumerate(evaluator.windows(allocator.space.assignment(choice))):
             measured.append(kl)
             trial.report(kl, window)
             if window % 2 and window + 1 < len(allocator.sensitivity.text["validation"]) and trial.should_prune():

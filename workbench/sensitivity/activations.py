@@ -17,14 +17,14 @@ from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
-from workbench.console import progress
-from workbench.devices import piece_rows
 from workbench.errors import WorkbenchError
-from workbench.running.runner import Runner
+from workbench.model.runner import Runner
+from workbench.runtime.devices import piece_rows
 from workbench.schemes.floats import float_grid, global_scale
 from workbench.schemes.nearest import rtn_error
 from workbench.schemes.scheme import FLOAT_NOISE, NVFP4_A4
 from workbench.sensitivity.statistics import Statistics
+from workbench.util.console import progress
 
 
 class Inputs(NamedTuple):
@@ -35,25 +35,25 @@ class Inputs(NamedTuple):
 @torch.no_grad()
 def measure_inputs(runner: Runner, tokens: np.ndarray, statistics: Statistics | None = None) -> Inputs:
     """Noise is measured only with the `statistics` of these tokens, which say how much each one counts."""
-    layers = [x for x in runner.layout.layers if (x.in_stack or x.kind == "head") and x.name in runner.modules]
+    layers = [x for x in runner.layout.layers if (x.in_decoder or x.kind == "head") and x.name in runner.modules]
     peaks: dict[object, float] = defaultdict(float)
     sums: dict[str, Tensor] = {}
     seen: dict[str, int] = defaultdict(int)
 
     def record(layer: Layer, _: Any, arguments: tuple[Tensor, ...]) -> None:
         x = arguments[0].flatten(0, -2).float()
-        peak = float(x.abs().amax())
-        if not np.isfinite(peak):
+        absmax = float(x.abs().amax())
+        if not np.isfinite(absmax):
             raise WorkbenchError(f"The inputs of {layer.name} are not finite. Set WORKBENCH_DTYPE=float32.")
-        peak = peaks[_sharing(layer)] = max(peaks[_sharing(layer)], peak)
+        absmax = peaks[_sharing(layer)] = max(peaks[_sharing(layer)], absmax)
         if statistics is None or layer.columns % NVFP4_A4.group_size:
             return
         weights = x.new_ones(len(x))
         if layer.name in statistics.token_weights:
             start, seen[layer.name] = seen[layer.name], seen[layer.name] + len(x)
             weights = x.new_tensor(statistics.token_weights[layer.name].ravel()[start : start + len(x)])
-        # The peak so far will do: a floating-point grid barely changes with its global scale.
-        error = rtn_error(x, float_grid(NVFP4_A4, global_scale(NVFP4_A4, peak)))
+        # The absmax so far will do: a floating-point grid barely changes with its global scale.
+        error = rtn_error(x, float_grid(NVFP4_A4, global_scale(NVFP4_A4, absmax)))
         sums[layer.name] = torch.stack([weights @ error.square_(), weights @ x.square()]) + sums.get(layer.name, 0)
 
     runner.use(runner.original)

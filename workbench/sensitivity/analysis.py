@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench import ranks
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.source import Source, file_hash
-from workbench.devices import choose_device, compute_dtype
 from workbench.errors import WorkbenchError, warn
-from workbench.files import PathLike, cache_folder, digest, require_disk
-from workbench.names import brief
-from workbench.running.memory import memory_limit
-from workbench.running.runner import Runner
-from workbench.running.sampling import own_text
-from workbench.running.skeleton import load_tokenizer, require_runnable
+from workbench.model.memory import memory_limit
+from workbench.model.runner import Runner
+from workbench.model.sampling import own_text
+from workbench.model.skeleton import load_tokenizer, require_runnable
+from workbench.runtime import distributed as ranks
+from workbench.runtime.devices import choose_device, compute_dtype
 from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES
 from workbench.sensitivity import cache as analyses
 from workbench.sensitivity.gradients import BlockGradients
@@ -28,7 +26,9 @@ from workbench.sensitivity.savepoint import Savepoint, discard_savepoints
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
 from workbench.text.documents import Domain, Text, read_domains
-from workbench.text.windows import Windows, deal, split_sizes, split_text
+from workbench.text.windows import Windows, split_sizes, split_text, split_windows
+from workbench.util.files import PathLike, cache_folder, digest, require_disk
+from workbench.util.names import brief
 
 METHOD_VERSION = 1  # Raise it when a change makes cached analyses stale.
 
@@ -48,7 +48,7 @@ def analyze(
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> Sensitivity:
-    """Predict each layer's KL, in nats a token, from one forward and backward pass over `samples` windows.
+    """Predict each layer's KL, in nats per token, from one forward and backward pass over `samples` windows.
 
     `text` is files, folders or strings; by default the model writes its own. More windows are set aside for
     the search and the evaluation. `bits` and `group_sizes` are scored now; others when a search asks for them.
@@ -111,7 +111,7 @@ def _measured(
         require_disk(cache_folder(), runner.forecast(samples * seq_len).spilled, "Spilling activations")
     if splits is None:
         sizes = split_sizes(samples)
-        splits = deal(_own_text(runner, tokenizer, sum(sizes.values()), seq_len, seed, key), sizes)
+        splits = split_windows(_own_text(runner, tokenizer, sum(sizes.values()), seq_len, seed, key), sizes)
     _require_known_tokens(layout, splits)
     kept = BlockGradients(key, "calibration") if cache else None
     statistics = probe(runner, splits["calibration"], seed, key=key, ranks=team, kept=kept)

@@ -9,17 +9,17 @@ from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.source import Source
-from workbench.console import progress
 from workbench.errors import WorkbenchError
-from workbench.names import no_match_error, path_matcher
-from workbench.running.divergence import Reference
-from workbench.running.runner import Runner
-from workbench.running.weights import RoundedWeights
+from workbench.model.divergence import Reference
+from workbench.model.runner import Runner
+from workbench.model.weights import RoundedWeights
 from workbench.schemes.grids import SymmetricGrid
 from workbench.schemes.nearest import rtn
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
+from workbench.util.console import progress
+from workbench.util.names import no_match_error, path_matcher
 
 _TARGET = target_named("autoround")
 
@@ -67,7 +67,7 @@ def _rounded(runner: Runner, layer: Layer, scheme: Scheme) -> Tensor:
 
 def _choose(sensitivity: Sensitivity, wanted: int | str | Sequence[str], seed: int) -> list[Layer]:
     if isinstance(wanted, int):
-        stack = [layer for layer in sensitivity.layers if layer.in_stack]
+        stack = [layer for layer in sensitivity.layers if layer.in_decoder]
         return random.Random(seed).sample(stack, min(max(wanted, 1), len(stack)))
     chosen: dict[Layer, None] = {}
     for pattern in [wanted] if isinstance(wanted, str) else wanted:

@@ -5,8 +5,8 @@ from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from workbench.errors import WorkbenchError
-from workbench.files import cache_folder
 from workbench.sensitivity.table import Sensitivity
+from workbench.util.files import cache_folder
 
 # So that a recipe finds the analysis it came from, even one that was loaded from a file or never cached.
 _in_memory: WeakValueDictionary[str, Sensitivity] = WeakValueDictionary()

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from workbench.bulk import bulk_folder
 from workbench.checkpoint.reader import bytes_of
-from workbench.files import replacing
+from workbench.runtime.cache import bulk_folder
+from workbench.util.files import replacing
 
 
 class BlockGradients:

@@ -27,7 +27,7 @@ def role_priors(layout: Layout) -> Statistics:
         # Routed experts share one role's cost among them.
         return role * ends / layout.blocks / siblings.get((layer.block, layer.role), 1)
 
-    layers = [layer for layer in layout.layers if layer.in_stack or layer.kind in ("embedding", "head")]
+    layers = [layer for layer in layout.layers if layer.in_decoder or layer.kind in ("embedding", "head")]
     rows = dict.fromkeys((layer.name for layer in layers), np.ones(1, np.float32))
     columns = {layer.name: np.full((1, 1), prior(layer), np.float32) for layer in layers}
     return Statistics(rows, columns, {}, dict.fromkeys(rows, 0), ("no text",), (0,))

@@ -18,17 +18,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.bulk import make_room
-from workbench.console import progress
-from workbench.files import digest
-from workbench.ranks import ALONE, Ranks
-from workbench.running.runner import Batch, Runner
-from workbench.running.shelf import Kept
+from workbench.model.activation_store import Kept
+from workbench.model.runner import Batch, Runner
+from workbench.runtime.cache import make_room
+from workbench.runtime.distributed import ALONE, Ranks
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.recorder import Recorder, Sums
 from workbench.sensitivity.savepoint import Arrays, Savepoint, from_bytes, to_bytes
 from workbench.sensitivity.statistics import Statistics
 from workbench.text.windows import Windows
+from workbench.util.console import progress
+from workbench.util.files import digest
 
 MAX_FOLDS = 8
 _SIGN_POOL = 2**20
@@ -81,7 +81,7 @@ def probe(
     runner.use(runner.original)
     if runner.streamed:
         runner.require_blockwise(windows.tokens)
-    sums = runner.shrinking(attempt)
+    sums = runner.retry_on_oom(attempt)
     if ranks.size > 1:
         own_sums, sums = to_bytes(sums.items()), Sums()
         for name, array in (pair for data in ranks.exchange(own_sums) for pair in from_bytes(data)):

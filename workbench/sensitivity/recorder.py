@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.running.experts import Experts
-from workbench.running.runner import Runner
+from workbench.model.experts import Experts
+from workbench.model.runner import Runner
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.statistics import head_key
 

@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from workbench.files import cache_folder, replacing
+from workbench.util.files import cache_folder, replacing
 
 Arrays = Iterable[tuple[str, np.ndarray]]
 

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.layout import Layer
-from workbench.checkpoint.peaks import peaks_of
 from workbench.checkpoint.reader import Reader
-from workbench.console import progress
-from workbench.devices import piece_rows
+from workbench.runtime.devices import piece_rows
 from workbench.schemes.grids import Grid
 from workbench.schemes.nearest import rtn_error
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.statistics import Statistics
 from workbench.targets.base import Target
+from workbench.util.console import progress
 
 
 class Score(NamedTuple):
@@ -32,10 +32,10 @@ def score_layers(
     device: torch.device,
 ) -> dict[tuple[str, Scheme], Score]:
     scores: dict[tuple[str, Scheme], Score] = {}
-    peak = peaks_of(reader)
+    absmax = absmax_of(reader)
     with progress("Scoring schemes", len(wanted), "layer") as bar:
         for layer, schemes in wanted.items():
-            grids = [target.grid(layer, scheme, reader.source.layout, peak) for scheme in schemes]
+            grids = [target.grid(layer, scheme, reader.source.layout, absmax) for scheme in schemes]
             found = _score(reader, statistics, layer, grids, device)
             scores |= {(layer.name, scheme): score for scheme, score in zip(schemes, found, strict=True)}
             bar.update()

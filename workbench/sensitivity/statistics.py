@@ -42,7 +42,7 @@ class Statistics:
         columns = {key: found * scale for key, found in columns.items()}
         token_weights = {key: _compact(found / max(found.mean(), 1e-30)) for key, found in token_weights.items()}
         for layer in layout.layers:
-            if layer.in_stack and layer.name not in rows:
+            if layer.in_decoder and layer.name not in rows:
                 rows[layer.name] = np.full(layer.rows, 1 / layer.rows, dtype=np.float32)
                 level = _rarely_used_level(layer, layout, columns, coverage)
                 columns[layer.name] = np.full((len(folds), layer.columns), level, dtype=np.float32)

@@ -12,10 +12,10 @@ import pydantic
 
 from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError
-from workbench.files import parse_json, replacing, require_format
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.statistics import Statistics
 from workbench.text.windows import SPLITS, Windows
+from workbench.util.files import parse_json, replacing, require_format
 
 FORMAT, FORMAT_VERSION = "workbench-sensitivity", 1
 
@@ -133,7 +133,7 @@ def _require_shapes(fields: Mapping[str, Any]) -> None:
         and all(array.shape == (len(layers), folds) for array in by_fold)
         and not any((array < 0).any() or np.isinf(array).any() for array in by_fold)
         and all(array.shape == (len(layers),) for array in by_layer)
-        and all(layer.name in statistics.rows for layer in layout.layers if layer.in_stack)
+        and all(layer.name in statistics.rows for layer in layout.layers if layer.in_decoder)
         and statistics.rows.keys() == statistics.columns.keys() == statistics.coverage.keys()
         and all(statistics.rows[x.name].shape == (1 if free else x.rows,) for x in layers)
         and all(statistics.columns[x.name].shape == (folds, 1 if free else x.columns) for x in layers)

@@ -10,26 +10,26 @@ import numpy as np
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.source import Source
-from workbench.console import table
 from workbench.errors import WorkbenchError
-from workbench.files import PathLike, as_path
-from workbench.rich import Rich
 from workbench.schemes.scheme import FLOAT_NOISE, FULL, Assignment, Scheme, rounding_named
 from workbench.sensitivity.statistics import Statistics
 from workbench.sensitivity.storage import read_fields, write_fields
 from workbench.targets.base import Target
 from workbench.text.windows import Windows
+from workbench.util.console import table
+from workbench.util.files import PathLike, as_path
+from workbench.util.html_repr import HtmlRepr
 
 if TYPE_CHECKING:
     import pandas as pd
 
 SENSITIVITY_FILE = "sensitivity.npz"  # Where `run` leaves it.
 # A rounding's KL over rtn's, used until a search has measured it on the model at hand.
-TYPICAL_GAIN = {"rtn": 1.0, "weighted": 0.8, "gptq": 0.4}
+TYPICAL_KL_RATIO = {"rtn": 1.0, "weighted": 0.8, "gptq": 0.4}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sensitivity(Rich):
+class Sensitivity(HtmlRepr):
     """Made by `analyze`. Arrays have one row for each of `layers`, and NaN where nothing was scored."""
 
     layout: Layout
@@ -101,7 +101,7 @@ class Sensitivity(Rich):
         return (kl * self._gain(scheme, rounding)[:, None] + inputs) * self.calibration.get(rounding, 1.0)
 
     def kl(self, scheme: Scheme, rounding: str = "rtn") -> np.ndarray:
-        """Predicted KL [layers] in nats a token, of each layer alone."""
+        """Predicted KL [layers] in nats per token, of each layer alone."""
         return self.fold_kl(scheme, rounding) @ self.statistics.fold_shares
 
     def total_kl(self, assignment: Assignment, rounding: str = "rtn") -> float:
@@ -124,7 +124,7 @@ class Sensitivity(Rich):
         gain = np.full(len(self.layers), np.nan)
         for known in _by_likeness((s for name, s in self.gains if name == rounding), scheme):
             gain = np.where(np.isnan(gain), self.gains[rounding, known], gain)
-        return np.where(np.isnan(gain), TYPICAL_GAIN[rounding], gain)
+        return np.where(np.isnan(gain), TYPICAL_KL_RATIO[rounding], gain)
 
     def unscored(self, wanted: Mapping[Layer, Sequence[Scheme]]) -> dict[Layer, list[Scheme]]:
         # Most schemes are scored for all layers or for none, which spares a look-up for each pair.
@@ -142,7 +142,7 @@ class Sensitivity(Rich):
     ) -> "Sensitivity":
         """A copy that also has these schemes, scored from the weights."""
         from workbench.checkpoint.reader import Reader
-        from workbench.devices import choose_device
+        from workbench.runtime.devices import choose_device
         from workbench.sensitivity.scoring import score_layers
 
         found = score_layers(Reader(source), self.statistics, target, self.unscored(wanted), choose_device(device))
@@ -170,7 +170,7 @@ class Sensitivity(Rich):
         if not self.lacks_inputs(schemes):
             return self
         from workbench.checkpoint.reader import Reader
-        from workbench.running.runner import Runner
+        from workbench.model.runner import Runner
         from workbench.sensitivity.activations import Inputs, input_kl, measure_inputs
 
         inputs = Inputs(dict(self.input_peaks), {})
@@ -182,7 +182,7 @@ class Sensitivity(Rich):
         priced = input_kl(Reader(source), self.statistics, self.layers, inputs.noise)
         return replace(self, input_kl={**self.input_kl, **priced}, input_peaks=inputs.peaks)
 
-    def with_gains(self, rounding: str, gains: Mapping[tuple[str, Scheme], float]) -> "Sensitivity":
+    def with_kl_ratios(self, rounding: str, gains: Mapping[tuple[str, Scheme], float]) -> "Sensitivity":
         keyed = {(name, (rounding, scheme)): gain for (name, scheme), gain in gains.items() if name in self.index}
         return replace(self, gains=self._filled(self.gains, keyed))
 
@@ -241,7 +241,7 @@ class Sensitivity(Rich):
         scheme = self.headline_scheme
         folds = self.fold_kl(scheme)
         kl, error = folds @ self.statistics.fold_shares, self.standard_error(folds)
-        order = [i for i in np.argsort(-kl) if self.layers[i].in_stack]
+        order = [i for i in np.argsort(-kl) if self.layers[i].in_decoder]
         worst = [(self.layers[i].name, f"{kl[i]:.2e} ± {error[i]:.0e}") for i in order[:5]]
         basis, figure = f"{sum(self.statistics.fold_tokens):,} tokens of {', '.join(self.domains)}", "predicted KL"
         if self.statistics.data_free:

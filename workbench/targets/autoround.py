@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.families import NOT_LINEAR_WORDS, NUMBERED_PROJECTIONS, family_of
 from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.layout import Layer, Layout, Peak, full_name
+from workbench.checkpoint.layout import Absmax, Layer, Layout, full_name
 from workbench.errors import WorkbenchError, warn
-from workbench.names import brief, regex_matcher
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets import vllm
 from workbench.targets.base import Finding, Target, findings_by, quantization_section, schemes_by_key
@@ -26,7 +25,8 @@ from workbench.targets.layer_map import (
     prefix_list,
     validated,
 )
-from workbench.targets.shards import Piece
+from workbench.targets.shards import TensorSpec
+from workbench.util.names import brief, regex_matcher
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -79,22 +79,22 @@ class AutoRound(Target):
             notes.append(f"The experts of {layout.model_type} are laid out for transformers, and not checked for vLLM.")
         return notes
 
-    def pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
+    def specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
         if layer.kind == "expert" and family_of(layout.model_type).numbered_projections:
             # auto-round finds experts only under the names that transformers gives them in memory.
             parent, _, leaf = layer.name.rpartition(".")
             layer = layer._replace(name=f"{parent}.{NUMBERED_PROJECTIONS.get(leaf, leaf)}")
-        return super().pieces(layer, scheme, layout)
+        return super().specs(layer, scheme, layout)
 
-    def quantized_pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
+    def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
         groups = layer.columns // scheme.group(layer.columns)
         return [
-            Piece(f"{layer.name}.qweight", "I32", (layer.columns * scheme.bits // 32, layer.rows), row_axis=1),
-            Piece(f"{layer.name}.scales", "F16", (groups, layer.rows), row_axis=1),
-            Piece(f"{layer.name}.qzeros", "I32", (groups, layer.rows * scheme.bits // 32), row_axis=1),
+            TensorSpec(f"{layer.name}.qweight", "I32", (layer.columns * scheme.bits // 32, layer.rows), row_axis=1),
+            TensorSpec(f"{layer.name}.scales", "F16", (groups, layer.rows), row_axis=1),
+            TensorSpec(f"{layer.name}.qzeros", "I32", (groups, layer.rows * scheme.bits // 32), row_axis=1),
         ]
 
-    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, peak: Peak) -> Grid:
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
         from workbench.schemes.grids import SymmetricGrid
 
         return SymmetricGrid(scheme)
@@ -233,5 +233,5 @@ class AutoRound(Target):
 
 
 def _matches_inside(key: str, layout: Layout) -> bool:
-    modules = (layer.container or layer.name for layer in layout.layers if layer.in_stack)
+    modules = (layer.container or layer.name for layer in layout.layers if layer.in_decoder)
     return any(key in module and not f".{module}".endswith(f".{key}") for module in modules)

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.checkpoint.families import family_of
 from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.layout import Layer, Layout, Peak
+from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.checkpoint.source import Source
 from workbench.errors import WorkbenchError
-from workbench.files import write_json, write_text
-from workbench.names import brief
 from workbench.schemes.scheme import DEFAULT_BITS, Assignment, Scheme
 from workbench.targets.layer_map import LayerMap, Resolution
-from workbench.targets.shards import Piece, overhead_bytes
+from workbench.targets.shards import TensorSpec, overhead_bytes
+from workbench.util.files import write_json, write_text
+from workbench.util.names import brief
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -80,7 +80,7 @@ class Target(ABC):
 
     def searches(self, layer: Layer) -> bool:
         """Whether a search decides this layer without being asked to."""
-        return layer.in_stack
+        return layer.in_decoder
 
     def refusal(self, layout: Layout) -> str | None:
         """Why this model cannot go to this target at all, with the remedy."""
@@ -119,39 +119,39 @@ class Target(ABC):
     # Sizes and tensors
 
     @abstractmethod
-    def quantized_pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
+    def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
         """The tensors that store a quantized layer."""
 
-    def pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
+    def specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
         if scheme.quantized:
-            return self.quantized_pieces(layer, scheme, layout)
+            return self.quantized_specs(layer, scheme, layout)
         shape = (layer.columns, layer.rows) if layer.transposed else (layer.rows, layer.columns)
         dtype = layout.tower_dtype if layer.kind == "tower" else layout.dtype
-        return [Piece(f"{layer.name}.weight", dtype, shape, row_axis=int(layer.transposed))]
+        return [TensorSpec(f"{layer.name}.weight", dtype, shape, row_axis=int(layer.transposed))]
 
-    def other_piece(self, tensor: TensorInfo, layout: Layout) -> Piece:
+    def other_spec(self, tensor: TensorInfo, layout: Layout) -> TensorSpec:
         """Where a tensor of no layer goes."""
-        return Piece(layout.full_name(tensor.name), tensor.dtype, tensor.shape)
+        return TensorSpec(layout.full_name(tensor.name), tensor.dtype, tensor.shape)
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, layout: Layout) -> tuple[int, int]:
         """Bytes of data, and bytes of header."""
-        pieces = self.pieces(layer, scheme, layout)
-        return sum(piece.nbytes for piece in pieces), sum(piece.header_bytes for piece in pieces)
+        specs = self.specs(layer, scheme, layout)
+        return sum(spec.nbytes for spec in specs), sum(spec.header_bytes for spec in specs)
 
     def fixed_bytes(self, layout: Layout) -> int:
         """Everything that no recipe changes."""
-        pieces = [self.other_piece(tensor, layout) for tensor in layout.others]
-        return overhead_bytes(layout, pieces) + sum(piece.nbytes + piece.header_bytes for piece in pieces)
+        specs = [self.other_spec(tensor, layout) for tensor in layout.others]
+        return overhead_bytes(layout, specs) + sum(spec.nbytes + spec.header_bytes for spec in specs)
 
     @abstractmethod
-    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, peak: Peak) -> Grid:
-        """The grid for all of a layer's rows. `peak` is asked only by grids that have a global scale."""
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
+        """The grid for all of a layer's rows. `absmax` is asked only by grids that have a global scale."""
 
     @abstractmethod
     def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
-        """Tensors for `quantized_pieces`, in their order. Calibrated schemes have an `input_scale`.
+        """Tensors for `quantized_specs`, in their order. Calibrated schemes have an `input_scale`.
 
-        `quantized` may be a run of the layer's rows, a multiple of 32: runs join along each piece's `row_axis`.
+        `quantized` may be a run of the layer's rows, a multiple of 32: runs join along each spec's `row_axis`.
         """
 
     @abstractmethod
@@ -163,11 +163,11 @@ class Target(ABC):
         return stored
 
     def encode_other(self, stored: Tensor, name: str) -> Tensor:
-        """A tensor of no layer, in the shape of its `other_piece`."""
+        """A tensor of no layer, in the shape of its `other_spec`."""
         return stored
 
     def decode_input_scale(self, stored: Tensor) -> float:
-        """From the last piece of a calibrated scheme."""
+        """From the last spec of a calibrated scheme."""
         return float(stored)
 
     @abstractmethod
@@ -215,7 +215,7 @@ class Target(ABC):
         section = self.export_for(layout, assignment)
         return {"config.json": plain_config(layout) | {"quantization_config": section}}
 
-    # Rules beyond failures and fused modules, which `check` applies to every target
+    # Constraints beyond failures and fused modules, which `check` applies to every target
 
     def lookup(self, layer_map: LayerMap) -> Callable[[str], Scheme | None]:
         """The entry that an imported map has for a name, so that fused modules can be checked without a model."""

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from workbench.checkpoint.layout import Layer, Layout, Peak, full_name
+from workbench.checkpoint.layout import Absmax, Layer, Layout, full_name
 from workbench.checkpoint.source import Source
 from workbench.schemes.scheme import FP8, Scheme
 from workbench.targets.base import Finding, findings_by
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from workbench.schemes.grids import Grid, Quantized
 
 
-def weight_grid(layer: Layer, scheme: Scheme, layout: Layout, peak: Peak) -> Grid:
+def weight_grid(layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
     from workbench.schemes.floats import float_grid, global_scale
 
     if scheme == FP8:
         return float_grid(scheme, None)
-    return float_grid(scheme, global_scale(scheme, max(map(peak, layout.joined_with(layer)))))
+    return float_grid(scheme, global_scale(scheme, max(map(absmax, layout.joined_with(layer)))))
 
 
 def encode_nvfp4(quantized: Quantized) -> tuple[Tensor, Tensor, float]:

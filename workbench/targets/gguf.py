@@ -7,14 +7,14 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from workbench.checkpoint.layout import Layer, Layout, Peak
+from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.checkpoint.recognise import is_tower, kind_of, role_of
 from workbench.errors import WorkbenchError
-from workbench.names import brief, regex_matcher
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets.base import Finding, Target, findings_by, schemes_by_key
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Patterns, Resolution, Unmatched
-from workbench.targets.shards import Piece
+from workbench.targets.shards import TensorSpec
+from workbench.util.names import brief, regex_matcher
 
 if TYPE_CHECKING:
     from workbench.schemes.grids import Grid
@@ -85,7 +85,7 @@ class Gguf(Target):
         return [block.scheme for block in TYPES.values() if block.scheme.bits == bits]
 
     def searches(self, layer: Layer) -> bool:
-        return layer.in_stack or layer.kind in _OUTSIDE
+        return layer.in_decoder or layer.kind in _OUTSIDE
 
     def refusal(self, layout: Layout) -> str | None:
         unknown = [layer.name for layer in layout.layers if self.searches(layer) and not gguf_name(layer.name)]
@@ -112,14 +112,16 @@ class Gguf(Target):
 
     # Sizes
 
-    def quantized_pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
+    def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
         block = TYPES[scheme.data_type]
-        return [Piece(gguf_name(layer.name) or "", "U8", (layer.rows, layer.columns // block.weights * block.bytes))]
+        return [
+            TensorSpec(gguf_name(layer.name) or "", "U8", (layer.rows, layer.columns // block.weights * block.bytes))
+        ]
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, layout: Layout) -> tuple[int, int]:
         if layer.kind in ("tower", "extra"):  # Towers go to a file of their own.
             return 0, 0
-        data = 4 * layer.weights if layer.kind == "router" else self.pieces(layer, scheme, layout)[0].nbytes
+        data = 4 * layer.weights if layer.kind == "router" else self.specs(layer, scheme, layout)[0].nbytes
         return data, 0 if layer.expert else _TENSOR_BYTES
 
     def fixed_bytes(self, layout: Layout) -> int:
@@ -129,7 +131,7 @@ class Gguf(Target):
         tensors = sum(tensor._replace(dtype="F32").nbytes + _TENSOR_BYTES for tensor in kept)
         return tensors + _TOKEN_BYTES * tokens + _SETTINGS_BYTES
 
-    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, peak: Peak) -> Grid:
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
         """For pricing. It leaves out how k-quants search for their scales and then round them."""
         from workbench.schemes.grids import AffineGrid, SymmetricGrid
 

@@ -12,9 +12,9 @@ from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.recognise import is_tower
 from workbench.checkpoint.shapes import shapes_of
 from workbench.errors import WorkbenchError
-from workbench.files import digest
-from workbench.names import Matcher, brief, is_plain, no_match_error, path_matcher
 from workbench.schemes.scheme import FULL, Assignment, Scheme
+from workbench.util.files import digest
+from workbench.util.names import Matcher, brief, is_plain, no_match_error, path_matcher
 
 OWN_MATCHING = "workbench"
 MAX_PATTERNS = 10_000
@@ -89,7 +89,7 @@ class LayerMap:
 
     def covers(self, layer: Layer) -> bool:
         """Whether a layer that no key matches takes the default."""
-        return layer.in_stack and (not self.prefixes or layer.name.startswith(self.prefixes))
+        return layer.in_decoder and (not self.prefixes or layer.name.startswith(self.prefixes))
 
 
 def _shared_keys(layout: Layout, assignment: Assignment) -> dict[str, str]:
@@ -134,7 +134,7 @@ def selected(pattern: str, layout: Layout) -> list[Layer]:
     """
     matches = path_matcher(pattern)
     found = [layer for layer in layout.layers if matches(layer.name)]
-    return [layer for layer in found if layer.in_stack] or found
+    return [layer for layer in found if layer.in_decoder] or found
 
 
 def resolve_own(layer_map: LayerMap, layout: Layout) -> Resolution:

@@ -20,7 +20,7 @@ HEADER_FRAME_BYTES = 32  # The opening and the closing brace.
 _WIDEST_OFFSET = 10**12 - 1
 
 
-class Piece(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor to be written, or one slot of a tensor that stacks several layers."""
 
     name: str
@@ -69,6 +69,6 @@ def shard_files(layout: Layout) -> dict[int | None, str]:
     return {block: f"model-{number:05}-of-{count:05}.safetensors" for block, number in numbers.items()}
 
 
-def overhead_bytes(layout: Layout, others: Iterable[Piece]) -> int:
-    files = {*shard_files(layout).values(), *(piece.file for piece in others if piece.file)}
+def overhead_bytes(layout: Layout, others: Iterable[TensorSpec]) -> int:
+    files = {*shard_files(layout).values(), *(spec.file for spec in others if spec.file)}
     return len(files) * (8 + HEADER_FRAME_BYTES)

@@ -6,10 +6,10 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.console import size_text
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets import TARGETS
 from workbench.targets.base import Target
+from workbench.util.console import size_text
 
 
 class Size(NamedTuple):
@@ -17,7 +17,7 @@ class Size(NamedTuple):
     bpw: float  # Over the searched or quantized layers, scales and zero points included.
 
     def __str__(self) -> str:
-        return f"{size_text(self.bytes)}, {self.bpw:.3f} bits a weight"
+        return f"{size_text(self.bytes)}, {self.bpw:.3f} bits per weight"
 
 
 @lru_cache(maxsize=8)
@@ -44,9 +44,9 @@ class Sizer:
 
     def size(self, assignment: Assignment) -> Size:
         total, counted, weights = self.fixed, 0, 0
-        stand_ins = self.layout.stand_ins
+        representatives = self.layout.representatives
         for (name, given), count in Counter(
-            zip(stand_ins.values(), map(assignment.get, stand_ins), strict=True)
+            zip(representatives.values(), map(assignment.get, representatives), strict=True)
         ).items():
             layer, scheme = self.layout.by_name[name], given or FULL
             data, header = self._layer_bytes(layer, scheme)

@@ -7,9 +7,9 @@ from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.recognise import fused_modules
 from workbench.errors import WorkbenchError
-from workbench.names import natural_key
 from workbench.schemes.scheme import Scheme
 from workbench.targets.base import Finding, findings_by
+from workbench.util.names import natural_key
 
 
 def splits_columns(layer: Layer) -> bool:
@@ -46,7 +46,7 @@ def stored_group(columns: int, scales: TensorInfo | None, module: str) -> int:
 
 def parallel_failure(layer: Layer, scheme: Scheme, tensor_parallel: int) -> str | None:
     """Why the layer cannot be cut across GPUs under this scheme."""
-    if tensor_parallel == 1 or not layer.in_stack or layer.role in ("q_a", "kv_a"):  # Those are replicated.
+    if tensor_parallel == 1 or not layer.in_decoder or layer.role in ("q_a", "kv_a"):  # Those are replicated.
         return None
     gpus = f"on {tensor_parallel} GPUs"
     if splits_columns(layer):

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.errors import WorkbenchError, warn
-from workbench.files import NotTextError, PathLike, as_path, list_folder
-from workbench.names import brief
 from workbench.text.formats import TABLES, read_rows, suffix_of
 from workbench.text.hub import data_set_rows, is_data_set
 from workbench.text.rows import Chat, Document, document_of
+from workbench.util.files import NotTextError, PathLike, as_path, list_folder
+from workbench.util.names import brief
 
 Text = PathLike | Iterable[PathLike | Chat | Mapping[str, Any]]
 

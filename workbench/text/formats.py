@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.files import decode_text, parse_json, read_bytes, require_real_file
 from workbench.text.rows import FIELDS, field_name, is_chat
+from workbench.util.files import decode_text, parse_json, read_bytes, require_real_file
 
 _JSON, _CSV, _COLUMNAR = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
 TABLES = (*_JSON, *_CSV, *_COLUMNAR)

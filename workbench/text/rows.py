@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.files import parse_json
+from workbench.util.files import parse_json
 
 Chat = list[dict[str, str]]
 Document = str | Chat

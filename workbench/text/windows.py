@@ -34,7 +34,7 @@ def split_sizes(samples: int) -> dict[str, int]:
     return dict(zip(SPLITS, (samples, held, held, 2 * held), strict=True))
 
 
-def deal(windows: Windows, sizes: Mapping[str, int]) -> dict[str, Windows]:
+def split_windows(windows: Windows, sizes: Mapping[str, int]) -> dict[str, Windows]:
     """Cut windows that take turns by domain into consecutive parts."""
     ends = itertools.accumulate(sizes.values())
     return {name: windows.take(range(end - size, end)) for (name, size), end in zip(sizes.items(), ends, strict=True)}
@@ -68,7 +68,7 @@ def split_text(domains: Sequence[Domain], tokenizer: Any, samples: int, length: 
             f"The text fills {len(windows)} windows of {length} tokens, and {needed} are needed: {samples} to "
             f"calibrate and {needed - samples} held out. Add text, or lower --samples or --seq-len."
         )
-    return deal(windows, sizes)
+    return split_windows(windows, sizes)
 
 
 def chat_text(tokenizer: Any, chat: Chat, reply_next: bool = False) -> str:

@@ -6,22 +6,22 @@ from importlib.metadata import version
 
 from matplotlib.axes import Axes
 
-from workbench.console import size_text
 from workbench.display import plots, tables
 from workbench.display.card import markdown, usage
 from workbench.display.card.markdown import text
 from workbench.display.figures import placed
-from workbench.display.grid import Grid
+from workbench.display.layer_grid import LayerGrid
 from workbench.display.plots.canvas import png
 from workbench.display.plots.charts import domains_height
 from workbench.display.plots.frontiers import HEIGHT
 from workbench.display.plots.maps import map_height
 from workbench.display.wording import counted, is_data_free, nats
 from workbench.evaluation.report import CHECKPOINT, Report
-from workbench.names import brief
 from workbench.recipe.baselines import RULE_OF_THUMB
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets import target_named
+from workbench.util.console import size_text
+from workbench.util.names import brief
 
 PICTURE_FOLDER = "workbench_card"
 FRONTIER, DOMAINS, WIDTHS = (f"{PICTURE_FOLDER}/{name}.png" for name in ("frontier", "domains", "widths"))
@@ -39,7 +39,7 @@ def pictures(report: Report) -> dict[str, bytes]:
     def picture(plot: Callable[..., Axes], height: float) -> bytes:
         return png(lambda figure: plot(report, ax=figure.subplots(), theme="light"), height)
 
-    rows = len(Grid.of_recipes(report.layout, placed(report).assignment).roles)
+    rows = len(LayerGrid.of_recipes(report.layout, placed(report).assignment).roles)
     found = {WIDTHS: picture(plots.bit_map, map_height(rows))}
     if len(report.results) > 1:
         found[FRONTIER] = picture(plots.frontier, HEIGHT)
@@ -55,10 +55,10 @@ def body(report: Report, base_model: str | None, repo_id: str | None, about_sour
     link = f"[{text(name)}](https://huggingface.co/{base_model})" if base_model else text(name)
     made_here = "model" in recipe.provenance  # Else another tool wrote the checkpoint, and we only measured it.
     parts = [
-        f"# {text(name.rpartition('/')[2])} at {ours['bpw']:.2f} bits a weight",
+        f"# {text(name.rpartition('/')[2])} at {ours['bpw']:.2f} bits per weight",
         f"A quantization of {link} in the {recipe.target} format: **{size_text(ours['bytes'])}**, "
         f"{ours['bytes'] / source['bytes']:.0%} of the 16-bit size. On held-out text its KL divergence from the source "
-        f"is **{nats(ours['kl'])}** nats a token, and it picks the same next token {ours['top1']:.1%} of the time.",
+        f"is **{nats(ours['kl'])}** nats per token, and it picks the same next token {ours['top1']:.1%} of the time.",
         text(tables.verdict(report)),
         "## Size and quality",
         *_quality(report),
@@ -81,7 +81,7 @@ def _quality(report: Report) -> list[str]:
     parts = [
         markdown.table(tables.quality_table(report), bold=CHECKPOINT),
         f"Measured on {len(report.domains)} windows of {report.seq_len} held-out tokens of {text(report.text)}. "
-        "KL is in nats a token, and lower is closer to the source. Sizes are of the safetensors files. Bits a weight "
+        "KL is in nats per token, and lower is closer to the source. Sizes are of the safetensors files. Bits per weight "
         "are over the quantizable layers, with scales and zero points.",
     ]
     if len(report.results) > 1:

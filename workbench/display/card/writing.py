@@ -10,7 +10,6 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData
 from huggingface_hub.utils import validate_repo_id
 
-from workbench.core.folder import record_files
 from workbench.display import tables
 from workbench.display.card.body import body, pictures
 from workbench.display.card.markdown import text
@@ -19,9 +18,10 @@ from workbench.display.card.usage import RUNTIMES
 from workbench.display.markup import Html
 from workbench.errors import WorkbenchError
 from workbench.evaluation.report import Report
-from workbench.files import PathLike, as_path, digest, read_text, replacing, require_writable, write_text
 from workbench.recipe.recipe import Recipe
-from workbench.rich import Rich
+from workbench.util.files import PathLike, as_path, digest, read_text, replacing, require_writable, write_text
+from workbench.util.html_repr import HtmlRepr
+from workbench.writer.folder import record_files
 
 CARD, SOURCE_CARD = "README.md", "README.source.md"
 # The last line of our card. Its digest tells an untouched card from one that has been edited since.
@@ -30,7 +30,7 @@ _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_t
 
 
 @dataclass(frozen=True, repr=False)
-class Card(Rich):
+class Card(HtmlRepr):
     """A written model card. It can be used wherever a path can."""
 
     path: Path

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.errors import WorkbenchError
-from workbench.files import PathLike
 from workbench.sensitivity.table import Sensitivity
+from workbench.util.files import PathLike
 
 # Told what is happening, and how far along it is from 0 to 1 (None: unknown).
 Tell = Callable[[str, float | None], None]

@@ -8,34 +8,34 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from workbench.console import size_text
 from workbench.display.explorer import reasons
 from workbench.display.explorer.access import Access
-from workbench.display.explorer.opening import first_plan
-from workbench.display.explorer.plan import Plan, Problem, as_patterns, layers_named
+from workbench.display.explorer.opening import first_solution
+from workbench.display.explorer.solution import Problem, Solution, as_patterns, layers_named
 from workbench.display.explorer.work import Worker, collected_notes
 from workbench.display.wording import counted, kl_name, nats, with_interval
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.report import Interval
-from workbench.files import PathLike, as_path
+from workbench.model.memory import memory_limit
 from workbench.recipe.recipe import Recipe
-from workbench.running.memory import memory_limit
 from workbench.searching.allocator import Allocator
 from workbench.searching.result import SearchResult
 from workbench.searching.search import DEFAULT_TRIALS
-from workbench.searching.space import Rules
+from workbench.searching.space import Constraints
 from workbench.sensitivity import cache
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
 from workbench.targets.base import write_config
 from workbench.targets.sizes import Size
+from workbench.util.console import size_text
+from workbench.util.files import PathLike, as_path
 
 if TYPE_CHECKING:
     import ipywidgets
     import optuna
 
-    from workbench.core.quantization import Checkpoint
     from workbench.display.explorer.view import View
+    from workbench.writer.quantization import Checkpoint
 
 _UNDO_DEPTH = 100
 
@@ -72,13 +72,15 @@ def explore(
     then starts a quarter of the way from the narrowest width to 8 bits. The model is needed only to refine,
     measure and write.
     """
-    rules = _given({"target": target, "bits": bits, "group_sizes": group_sizes, "act_bits": act_bits, "pins": pins})
-    rules |= _given({"fuse": fuse, "tensor_parallel": tensor_parallel, "head": head})
+    constraints = _given(
+        {"target": target, "bits": bits, "group_sizes": group_sizes, "act_bits": act_bits, "pins": pins}
+    )
+    constraints |= _given({"fuse": fuse, "tensor_parallel": tensor_parallel, "head": head})
     running = {"device": device, "trust_remote_code": trust_remote_code, "max_memory": memory_limit(max_memory)}
     access = Access(model, running)
     with collected_notes() as notes:
-        plan = first_plan(sensitivity, budget, rules, rounding, access)
-    return Explorer(plan, Worker(access, seed), notes)
+        solution = first_solution(sensitivity, budget, constraints, rounding, access)
+    return Explorer(solution, Worker(access, seed), notes)
 
 
 def _given(options: Mapping[str, object]) -> dict[str, Any]:
@@ -88,9 +90,9 @@ def _given(options: Mapping[str, object]) -> dict[str, Any]:
 class Explorer:
     """Made by `explore`. A refused change raises WorkbenchError, shows in the widget, and changes nothing."""
 
-    def __init__(self, plan: Plan, worker: Worker, notes: Sequence[str]) -> None:
-        self._plan = self._first = plan
-        self._worker, self._history = worker, list[Plan]()
+    def __init__(self, solution: Solution, worker: Worker, notes: Sequence[str]) -> None:
+        self._solution = self._first = solution
+        self._worker, self._history = worker, list[Solution]()
         self._selected: str | None = None  # A layer's name.
         self._colour = "bits"
         self._message = Message(" ".join(dict.fromkeys(notes)))
@@ -104,35 +106,35 @@ class Explorer:
     @property
     def recipe(self) -> Recipe:
         """Always the current one."""
-        return self._plan.recipe
+        return self._solution.recipe
 
     @property
     def budget(self) -> int:
         """In bytes."""
-        return self._plan.budget
+        return self._solution.budget
 
     @property
     def size(self) -> Size:
-        return self._plan.size
+        return self._solution.size
 
     @property
     def pins(self) -> dict[str, int]:
         """In the form that `search` takes."""
-        return dict(self._rules.pins)
+        return dict(self._constraints.pins)
 
     @property
     def predicted_kl(self) -> float:
-        return self._plan.predicted_kl
+        return self._solution.predicted_kl
 
     @property
     def measured_kl(self) -> float | None:
         """On the confirmation text; None until this very recipe has been measured."""
-        return self._plan.measured_kl
+        return self._solution.measured_kl
 
     @property
     def price(self) -> reasons.Price:
         """What the pins cost in predicted KL, and which modules paid."""
-        return reasons.price(self._plan)
+        return reasons.price(self._solution)
 
     @property
     def sensitivity(self) -> Sensitivity:
@@ -141,7 +143,7 @@ class Explorer:
     @property
     def study(self) -> "optuna.Study | None":
         """Of the search that gave the current recipe."""
-        return self._plan.study
+        return self._solution.study
 
     @property
     def widget(self) -> "ipywidgets.Widget":
@@ -153,7 +155,7 @@ class Explorer:
     def set_budget(self, budget: str | float) -> None:
         """Such as 127300000, "128MB", "30%" or "5.3bpw"."""
         with self._acting("map"):
-            self._go(Plan.solved(self._plan.problem, budget))
+            self._go(Solution.solved(self._solution.problem, budget))
 
     def set_menu(
         self,
@@ -169,20 +171,22 @@ class Explorer:
             if target is not None and not target_named(target).rounds_inputs:
                 act_bits = act_bits or 16
             given = _given({"bits": bits, "target": target, "group_sizes": group_sizes, "act_bits": act_bits})
-            rules, rounding = replace(self._rules, **given), rounding or self._plan.problem.rounding
-            self._solve(Problem.of(self.sensitivity, rules, rounding, self._worker.access, self._tell), "That menu")
+            constraints, rounding = replace(self._constraints, **given), rounding or self._solution.problem.rounding
+            self._solve(
+                Problem.of(self.sensitivity, constraints, rounding, self._worker.access, self._tell), "That menu"
+            )
 
     def pin(self, layers: str, bits: int) -> None:
         """Fix the width of a layer, a fused module or a pattern, and of their fused partners. The rest re-solves."""
         with self._acting("map"):
             named = self._with_partners(layers)
             self._selected = named[0]
-            self._repin(self._plan.problem.pinned_layers() | dict.fromkeys(named, bits), f"{layers} at {bits} bits")
+            self._repin(self._solution.problem.pinned_layers() | dict.fromkeys(named, bits), f"{layers} at {bits} bits")
 
     def unpin(self, layers: str | None = None) -> None:
         """Release some pins, or all."""
         with self._acting("map"):
-            pins = self._plan.problem.pinned_layers()
+            pins = self._solution.problem.pinned_layers()
             released = set(pins if layers is None else self._with_partners(layers))
             if layers is not None and not released & pins.keys():
                 raise WorkbenchError(f"{layers} is not pinned. `pins` lists what is.")
@@ -191,7 +195,7 @@ class Explorer:
     def undo(self) -> None:
         with self._acting("map"):
             if self._history:
-                self._plan = self._history.pop()
+                self._solution = self._history.pop()
 
     def reset(self) -> None:
         """Back to the opening state. This too can be undone."""
@@ -200,14 +204,14 @@ class Explorer:
 
     def why(self, layer: str) -> reasons.Why:
         """Why a layer has its width. The widget shows the same, and opens a block's experts."""
-        problem = self._plan.problem
+        problem = self._solution.problem
         first, *more = problem.numbers_of(layer)
         if more:
             name = problem.space.decisions[first].name
             raise WorkbenchError(f"{layer} matches {1 + len(more)} modules. Name one, such as {name}.")
         self._selected = next(x.name for x in layers_named(layer, problem.space.layout) if x.name in problem.owners)
         self._notify()
-        return reasons.why(self._plan, first)
+        return reasons.why(self._solution, first)
 
     def colour_by(self, what: Literal["bits", "sensitivity"]) -> None:
         if what not in ("bits", "sensitivity"):
@@ -221,8 +225,8 @@ class Explorer:
         """Run measured Optuna trials at this budget. Stopped or repeated, it keeps the trials that finished."""
         with self._acting("actions"):
             self._worker.stopping.clear()
-            self._go(self._worker.refine(self._plan, trials, self._tell))
-            facts: Mapping[str, Any] = self._plan.facts
+            self._go(self._worker.refine(self._solution, trials, self._tell))
+            facts: Mapping[str, Any] = self._solution.facts
             outcome = f"trial {facts['winning_trial']} beat the plain knapsack's {nats(facts['knapsack_kl'])}"
             self._say(
                 f"Measured KL is {nats(facts['measured_kl'])} after {counted(facts['trials'], 'trial')}: "
@@ -236,11 +240,11 @@ class Explorer:
             self._tell("Stopping after the trial in progress…", self._message.progress)
 
     def measure(self) -> Interval:
-        """KL of the current recipe on held-out text, in nats a token, with its 95% interval."""
+        """KL of the current recipe on held-out text, in nats per token, with its 95% interval."""
         with self._acting("actions"):
-            measured = self._worker.measure(self._plan, self._tell)
-            self._plan = replace(self._plan, measured=measured)
-            self._say(f"Measured KL is {with_interval(measured)} nats a token, with its 95% interval.")
+            measured = self._worker.measure(self._solution, self._tell)
+            self._solution = replace(self._solution, measured=measured)
+            self._say(f"Measured KL is {with_interval(measured)} nats per token, with its 95% interval.")
         return measured
 
     def save(self, path: PathLike) -> Path:
@@ -251,15 +255,15 @@ class Explorer:
     def export(self, path: PathLike) -> Path:
         """Write the target's own config."""
         with self._acting("actions"):
-            space = self._plan.problem.space
-            write_config(as_path(path), space.target.export_for(space.layout, space.assignment(self._plan.choice)))
+            space = self._solution.problem.space
+            write_config(as_path(path), space.target.export_for(space.layout, space.assignment(self._solution.choice)))
             self._say(f"Exported the {space.target.name} config as {path}. {space.target.usage(str(path)) or ''}")
         return as_path(path)
 
     def quantize(self, out: PathLike) -> "Checkpoint":
         """Write the checkpoint into the folder `out`."""
         with self._acting("actions"):
-            checkpoint = self._worker.write(self._plan, out, self._tell)
+            checkpoint = self._worker.write(self._solution, out, self._tell)
             self._say(f"Wrote {checkpoint.path}: {checkpoint.size}.")
         return checkpoint
 
@@ -285,26 +289,26 @@ class Explorer:
 
     @property
     def _allocator(self) -> Allocator:
-        return self._plan.problem.allocator
+        return self._solution.problem.allocator
 
     @property
     def _choice(self) -> list[int]:
-        return self._plan.choice
+        return self._solution.choice
 
     @property
-    def _rules(self) -> Rules:
-        return self._plan.problem.space.rules
+    def _constraints(self) -> Constraints:
+        return self._solution.problem.space.constraints
 
     def _with_partners(self, pattern: str) -> list[str]:
-        space = self._plan.problem.space
+        space = self._solution.problem.space
         named = dict.fromkeys(layer.name for layer in layers_named(pattern, space.layout))
-        groups = space.target.decisions(space.layout, space.rules.fuse).values()
+        groups = space.target.decisions(space.layout, space.constraints.fuse).values()
         partners = (x.name for group in groups if any(x.name in named for x in group) for x in group)
         return list(named | dict.fromkeys(partners))
 
     def _repin(self, pins: Mapping[str, int], added: str | None) -> None:
         patterns = as_patterns(pins, self.sensitivity.layout)
-        problem = self._plan.problem.repinned(patterns, self._worker.access, self._tell)
+        problem = self._solution.problem.repinned(patterns, self._worker.access, self._tell)
         self._solve(problem, f"Pinning {added}" if added else "Releasing that pin")
 
     def _solve(self, problem: Problem, change: str) -> None:
@@ -313,12 +317,12 @@ class Explorer:
                 f"{change} needs a budget of {size_text(needed)} ({needed:,} bytes), which is "
                 f"{size_text(needed - self.budget)} more than now. Raise the budget first."
             )
-        self._go(Plan.solved(problem, min(self.budget, problem.reach[1])))
+        self._go(Solution.solved(problem, min(self.budget, problem.reach[1])))
 
-    def _go(self, plan: Plan) -> None:
-        if plan is not self._plan:
-            self._history = [*self._history[1 - _UNDO_DEPTH :], self._plan]
-            self._plan = plan
+    def _go(self, solution: Solution) -> None:
+        if solution is not self._solution:
+            self._history = [*self._history[1 - _UNDO_DEPTH :], self._solution]
+            self._solution = solution
             cache.remember(self.sensitivity)
 
     @contextmanager

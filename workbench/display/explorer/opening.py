@@ -5,31 +5,31 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.display.explorer.access import Access
-from workbench.display.explorer.plan import Plan, Problem
+from workbench.display.explorer.solution import Problem, Solution
 from workbench.errors import WorkbenchError
-from workbench.files import PathLike, as_path
 from workbench.recipe.recipe import Recipe
 from workbench.searching.result import SearchResult
-from workbench.searching.space import Rules, Space
+from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
+from workbench.util.files import PathLike, as_path
 
 
-def first_plan(
+def first_solution(
     opened: Sensitivity | SearchResult | PathLike,
     budget: str | float | None,
     given: Mapping[str, Any],
     rounding: str | None,
     access: Access,
-) -> Plan:
+) -> Solution:
     """`given` holds the rules that the user set."""
     sensitivity, recipe = _contents(opened)
-    rules = replace(_rules_of(recipe), **given)
-    problem = Problem.of(sensitivity, rules, rounding or (recipe.rounding if recipe else None), access)
+    constraints = replace(_constraints_of(recipe), **given)
+    problem = Problem.of(sensitivity, constraints, rounding or (recipe.rounding if recipe else None), access)
     if recipe and not given and rounding is None and budget is None:
-        return Plan.following(problem, recipe, getattr(opened, "study", None))
+        return Solution.following(problem, recipe, getattr(opened, "study", None))
     if budget is None:
         budget = recipe.provenance.get("budget_bytes") if recipe else None
-    return Plan.solved(problem, _telling_budget(problem.space) if budget is None else budget)
+    return Solution.solved(problem, _telling_budget(problem.space) if budget is None else budget)
 
 
 def _contents(opened: Sensitivity | SearchResult | PathLike) -> tuple[Sensitivity, Recipe | None]:
@@ -47,12 +47,12 @@ def _contents(opened: Sensitivity | SearchResult | PathLike) -> tuple[Sensitivit
     return sensitivity, recipe if from_here else None
 
 
-def _rules_of(recipe: Recipe | None) -> Rules:
+def _constraints_of(recipe: Recipe | None) -> Constraints:
     if recipe is None:
-        return Rules()
+        return Constraints()
     recorded = ("bits", "group_sizes", "pins", "head", "act_bits")
     menu = {key: recipe.provenance[key] for key in recorded if key in recipe.provenance}
-    return Rules(recipe.target, fuse=recipe.fuse, tensor_parallel=recipe.tensor_parallel, **menu)
+    return Constraints(recipe.target, fuse=recipe.fuse, tensor_parallel=recipe.tensor_parallel, **menu)
 
 
 def _telling_budget(space: Space) -> int:

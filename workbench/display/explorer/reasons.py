@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from workbench.console import size_text, table
-from workbench.display.explorer.plan import Plan
+from workbench.display.explorer.solution import Solution
 from workbench.display.tables import Table
 from workbench.display.wording import counted, kl_name, nats, size_change, with_error
-from workbench.rich import Rich
 from workbench.schemes.scheme import FULL, Scheme
+from workbench.util.console import size_text, table
+from workbench.util.html_repr import HtmlRepr
 
 _MB = 1e6
 _MOVES_PRINTED = 12
@@ -19,12 +19,12 @@ class Option(NamedTuple):
     bytes: int
     kl: float
     kl_se: float
-    gain: float | None  # Nats a MB, between this option and the chosen one. None for the chosen one.
+    gain: float | None  # Nats per MB, between this option and the chosen one. None for the chosen one.
 
 
 @dataclass(frozen=True, repr=False)
-class Why(Rich):
-    """A module's options, with predicted KL in nats a token, against the budget's cut-off in nats a MB."""
+class Why(HtmlRepr):
+    """A module's options, with predicted KL in nats per token, against the budget's cut-off in nats per MB."""
 
     module: str
     scheme: Scheme
@@ -43,16 +43,19 @@ class Why(Rich):
             (o.scheme.label, size_text(o.bytes), with_error(o.kl, o.kl_se), "now" if o.gain is None else nats(o.gain))
             for o in self.options
         ]
-        return Table(("option", "size", self._kl_name, "nats a MB"), rows)
+        return Table(("option", "size", self._kl_name, "nats per MB"), rows)
 
     def __repr__(self) -> str:
         return f"{self.title}. {self.reason}\n{table(*self.table)}"
 
 
-def why(plan: Plan, number: int) -> Why:
-    problem, chosen = plan.problem, plan.scheme(number)
-    decision, cut_off = problem.space.decisions[number], plan.cut_off * _MB
-    size, kl = int(decision.sizes[plan.choice[number]]), float(problem.allocator.costs[number][plan.choice[number]])
+def why(solution: Solution, number: int) -> Why:
+    problem, chosen = solution.problem, solution.scheme(number)
+    decision, cut_off = problem.space.decisions[number], solution.cut_off * _MB
+    size, kl = (
+        int(decision.sizes[solution.choice[number]]),
+        float(problem.allocator.costs[number][solution.choice[number]]),
+    )
     options, name = [], kl_name(problem.allocator.sensitivity)
     for allocator, index, option in problem.offers(number):
         own, cost = allocator.space.decisions[index], float(allocator.costs[index][option])
@@ -75,7 +78,7 @@ def why(plan: Plan, number: int) -> Why:
         against_the_rule |= (up.gain or 0.0) > cut_off
         words.append(f"Going on to {up.scheme.label} would save {_against(up.gain or 0.0, cut_off)}.")
     if against_the_rule and not decision.pinned:
-        measured = plan.facts.get("winning_trial")
+        measured = solution.facts.get("winning_trial")
         words.append("A measured trial chose otherwise." if measured else "This choice best fills the last bytes.")
     return Why(decision.name, chosen, options, cut_off, " ".join(words), name)
 
@@ -99,7 +102,7 @@ class Move(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Price(Rich):
+class Price(HtmlRepr):
     """Predicted KL with the pins minus that without, at one budget, and the modules that moved."""
 
     kl: float
@@ -114,7 +117,7 @@ class Price(Rich):
         others = [move for move in self.moves if not move.pinned]
         paid, gained = [m for m in others if m.bytes < 0], [m for m in others if m.bytes > 0]
         share = f" ({self.kl / self.unpinned_kl:+.1%})" if self.unpinned_kl > 0 else ""
-        words = [f"{nats(self.kl, '+')} nats a token{share} in {self._kl_name}."]
+        words = [f"{nats(self.kl, '+')} nats per token{share} in {self._kl_name}."]
         if paid:
             words.append(f"{counted(len(paid), 'module')} gave up {size_text(-sum(m.bytes for m in paid))}.")
         if gained:
@@ -140,14 +143,14 @@ class Price(Rich):
         return "\n".join([self.summary, table(header, rows[:_MOVES_PRINTED]), *more]) if rows else self.summary
 
 
-def price(plan: Plan) -> Price:
+def price(solution: Solution) -> Price:
     """Both sides are plain knapsacks, so that a search's own changes are not put down to the pins."""
-    problem, allocator, free = plan.problem, plan.problem.allocator, plan.problem.free
+    problem, allocator, free = solution.problem, solution.problem.allocator, solution.problem.free
     name = kl_name(allocator.sensitivity)
     if free is allocator:
-        return Price(0.0, plan.predicted_kl, [], name)
-    choice = allocator.solve(plan.budget) if plan.facts.get("winning_trial") else plan.choice
-    unpinned = free.solve(max(plan.budget, free.space.smallest.bytes))
+        return Price(0.0, solution.predicted_kl, [], name)
+    choice = allocator.solve(solution.budget) if solution.facts.get("winning_trial") else solution.choice
+    unpinned = free.solve(max(solution.budget, free.space.smallest.bytes))
     moves = []
     for decision, costs, option in zip(allocator.space.decisions, allocator.costs, choice, strict=True):
         if (index := problem.free_numbers.get(decision.name)) is None:  # Searched only because it is pinned.

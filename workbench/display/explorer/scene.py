@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from workbench.checkpoint.layout import Layer
-from workbench.console import size_text
 from workbench.display import palette
 from workbench.display.explorer import reasons
-from workbench.display.explorer.plan import Plan, Problem
+from workbench.display.explorer.solution import Problem, Solution
 from workbench.display.figures import Point, chosen_point, visible
-from workbench.display.grid import Cell
+from workbench.display.layer_grid import Cell
 from workbench.display.wording import counted, kl_name, nats, size_unit, with_error
 from workbench.schemes.scheme import Scheme
+from workbench.util.console import size_text
 
 _MOVES_SHOWN = 60
 
@@ -57,25 +57,29 @@ def catalogue(problem: Problem) -> dict[str, Any]:
     }
 
 
-def scene(plan: Plan, schemes: list[dict[str, Any]], selected: str | None, measured: list[Point]) -> dict[str, Any]:
+def scene(
+    solution: Solution, schemes: list[dict[str, Any]], selected: str | None, measured: list[Point]
+) -> dict[str, Any]:
     """`schemes` are the catalogue's, and `selected` is a layer's name."""
-    problem, price = plan.problem, reasons.price(plan)
+    problem, price = solution.problem, reasons.price(solution)
     numbers = {scheme["label"]: i for i, scheme in enumerate(schemes)}
-    labels = {scheme: numbers[scheme.label] for scheme in {plan.scheme(i) for i in range(len(plan.choice))}}
+    labels = {scheme: numbers[scheme.label] for scheme in {solution.scheme(i) for i in range(len(solution.choice))}}
     moved = {move.module: int(np.sign(move.bytes)) for move in price.moves if not move.pinned}
-    current = chosen_point(problem.allocator, plan.choice)
+    current = chosen_point(problem.allocator, solution.choice)
     header, rows = price.table
     shown = rows[:_MOVES_SHOWN]
     pins = {"summary": price.summary, "header": header, "rows": shown, "more": len(rows) - len(shown)}
     return {
-        "chosen": [labels[plan.scheme(i)] for i in range(len(plan.choice))],
+        "chosen": [labels[solution.scheme(i)] for i in range(len(solution.choice))],
         "pinned": [decision.pinned for decision in problem.space.decisions],
         "moved": [moved.get(decision.name, 0) for decision in problem.space.decisions],
         "current": current._asdict(),
         "curve": [(p.bytes, p.kl) for p in visible(problem.curve, [current, *problem.uniform])],
         "measured": [point._asdict() for point in measured if point.kl > 0 and np.isfinite(point.high)],
-        "price": pins if problem.space.rules.pins else None,
-        "why": _why(plan, problem.space.layout.by_name[selected]) if selected and selected in problem.owners else None,
+        "price": pins if problem.space.constraints.pins else None,
+        "why": _why(solution, problem.space.layout.by_name[selected])
+        if selected and selected in problem.owners
+        else None,
     }
 
 
@@ -93,9 +97,9 @@ def _shape(cell: Cell, members: list[Layer]) -> str:
     return f"{first.rows} × {first.columns}" + (f", fused with {partners}" if partners else "")  # noqa: RUF001
 
 
-def _why(plan: Plan, layer: Layer) -> dict[str, Any]:
-    number = plan.problem.owners[layer.name]
-    found, decision = reasons.why(plan, number), plan.problem.space.decisions[number]
+def _why(solution: Solution, layer: Layer) -> dict[str, Any]:
+    number = solution.problem.owners[layer.name]
+    found, decision = reasons.why(solution, number), solution.problem.space.decisions[number]
     header, rows = found.table
     return {
         "decision": number,
@@ -107,13 +111,13 @@ def _why(plan: Plan, layer: Layer) -> dict[str, Any]:
         "chosen": [option.scheme for option in found.options].index(found.scheme),
         "widths": sorted({option.scheme.bits for option in found.options}),
         "pin": found.scheme.bits if decision.pinned else None,
-        "experts": _experts(plan, decision.layers) if layer.container else None,
+        "experts": _experts(solution, decision.layers) if layer.container else None,
     }
 
 
-def _experts(plan: Plan, layers: list[Layer]) -> dict[str, Any]:
+def _experts(solution: Solution, layers: list[Layer]) -> dict[str, Any]:
     """A folded cell, opened: each expert's KL by projection, and the tokens that reached it."""
-    allocator = plan.problem.allocator
+    allocator = solution.problem.allocator
     sensitivity, scheme = allocator.sensitivity, allocator.sensitivity.headline_scheme
     layers = [layer for layer in layers if layer.name in sensitivity.index]
     folds = sensitivity.fold_kl(scheme, allocator.rounding)[[sensitivity.index[layer.name] for layer in layers]]

@@ -13,18 +13,18 @@ import ipywidgets as w
 import traitlets
 from IPython.display import display
 
-from workbench.console import size_text
 from workbench.display import markup
 from workbench.display.explorer import scene
-from workbench.display.explorer.plan import Plan, Problem
+from workbench.display.explorer.solution import Problem, Solution
 from workbench.display.explorer.still import Still
 from workbench.display.figures import Point
 from workbench.display.wording import caveats, kl_name, nats, size_unit
 from workbench.errors import WorkbenchError
-from workbench.files import as_path
 from workbench.schemes.scheme import ROUNDINGS
 from workbench.searching.search import DEFAULT_TRIALS
 from workbench.targets import TARGETS
+from workbench.util.console import size_text
+from workbench.util.files import as_path
 
 if TYPE_CHECKING:
     from workbench.display.explorer.explorer import Explorer
@@ -48,7 +48,7 @@ class View:
         self._shown: object = None  # What the catalogue was made from.
         self._measured: dict[tuple[str, str, int], Point] = {}
         self._written: set[Path] = set()
-        self._dragged: tuple[float, Plan | None] = (0.0, None)
+        self._dragged: tuple[float, Solution | None] = (0.0, None)
         self._refreshing, self._lock = False, threading.RLock()
         self._refining = False
         self.job: threading.Thread | None = None
@@ -88,7 +88,7 @@ class View:
         self._follow(self.colour, explorer.colour_by)
         self._follow(self.brush, lambda _: self.refresh())
         return [
-            _row(self.budget, self.bpw, _classed(w.Label("bits a weight"), "wb-unit")),
+            _row(self.budget, self.bpw, _classed(w.Label("bits per weight"), "wb-unit")),
             _row(self.target, self.rounding, _row(w.Label("Widths"), self.widths), self.group_menu, self.inputs),
             _row(self.colour, self.brush, _classed(w.Box(), "wb-spacer"), self.undo, self.reset),
         ]
@@ -139,15 +139,15 @@ class View:
         return button
 
     def _on_slider(self, value: float) -> None:
-        explorer, (low, high) = self._explorer, self._explorer._plan.problem.reach
-        if self._slider_shows(explorer._plan):  # The browser's echo of our own value, give or take float noise.
+        explorer, (low, high) = self._explorer, self._explorer._solution.problem.reach
+        if self._slider_shows(explorer._solution):  # The browser's echo of our own value, give or take float noise.
             return
         then, reached = self._dragged
-        continuing = time.monotonic() - then < _DRAG_SECONDS and reached is explorer._plan
+        continuing = time.monotonic() - then < _DRAG_SECONDS and reached is explorer._solution
         explorer.set_budget(min(max(round(value * size_unit(high)[1]), low), high))
         if continuing:
             explorer._history.pop()
-        self._dragged = time.monotonic(), explorer._plan
+        self._dragged = time.monotonic(), explorer._solution
 
     def _on_board(self, event: dict[str, Any]) -> None:
         explorer, kind = self._explorer, event["kind"]
@@ -164,20 +164,20 @@ class View:
 
     def _is_folded(self, layer: str) -> bool:
         """The first click on a block's experts opens them, and only the next pins."""
-        problem, selected = self._explorer._plan.problem, self._explorer._selected
+        problem, selected = self._explorer._solution.problem, self._explorer._selected
         is_open = problem.owners.get(selected or "") == problem.owners.get(layer)
         return bool(problem.space.layout.by_name[layer].container) and not is_open
 
     def _on_cell(self, layer: str) -> None:
-        explorer, plan = self._explorer, self._explorer._plan
-        number, bits = plan.problem.numbers_of(layer)[0], self.brush.value
-        now = plan.scheme(number).bits
-        if plan.problem.space.decisions[number].pinned and bits in (_NEXT, now):
+        explorer, solution = self._explorer, self._explorer._solution
+        number, bits = solution.problem.numbers_of(layer)[0], self.brush.value
+        now = solution.scheme(number).bits
+        if solution.problem.space.decisions[number].pinned and bits in (_NEXT, now):
             explorer._selected = layer
             explorer.unpin(layer)
             return
         if bits == _NEXT:
-            widths = {a.space.decisions[i].schemes[o].bits for a, i, o in plan.problem.offers(number)}
+            widths = {a.space.decisions[i].schemes[o].bits for a, i, o in solution.problem.offers(number)}
             bits = min((width for width in widths if width > now), default=min(widths))
         explorer.pin(layer, bits)
 
@@ -185,7 +185,7 @@ class View:
         self._start(lambda: self._explorer.refine(self.trials.value), stoppable=True)
 
     def _on_export(self) -> None:
-        target = self._explorer._plan.problem.space.target
+        target = self._explorer._solution.problem.space.target
         self._write(self._explorer.export, f"{target.name}-config.{'json' if target.writes_weights else 'txt'}")
 
     def _on_quantize(self) -> None:
@@ -222,13 +222,13 @@ class View:
     def refresh(self) -> None:
         explorer = self._explorer
         with self._lock:
-            plan, self._refreshing = explorer._plan, True
+            solution, self._refreshing = explorer._solution, True
             try:
                 with self.board.hold_sync():
-                    if (plan.problem.free, plan.problem.off_menu) != self._shown:
-                        self._show_problem(plan.problem)
-                    self._show_plan(plan)
-                self._show_controls(plan)
+                    if (solution.problem.free, solution.problem.off_menu) != self._shown:
+                        self._show_problem(solution.problem)
+                    self._show_solution(solution)
+                self._show_controls(solution)
             finally:
                 self._refreshing = False
         self._still.refresh_soon()
@@ -265,19 +265,21 @@ class View:
         for toggle in box.children:
             self._follow(toggle, changed)
 
-    def _show_plan(self, plan: Plan) -> None:
-        explorer, space, message = self._explorer, plan.problem.space, self._explorer._message
-        kind = space.target.name, plan.problem.allocator.rounding
-        numbers = [(size_text(plan.size.bytes), "size"), (f"{plan.size.bpw:.2f}", "bits a weight")]
-        numbers.append((nats(plan.predicted_kl), f"{kl_name(explorer.sensitivity)}, nats a token"))
-        if (kl := plan.measured_kl) is not None:
+    def _show_solution(self, solution: Solution) -> None:
+        explorer, space, message = self._explorer, solution.problem.space, self._explorer._message
+        kind = space.target.name, solution.problem.allocator.rounding
+        numbers = [(size_text(solution.size.bytes), "size"), (f"{solution.size.bpw:.2f}", "bits per weight")]
+        numbers.append((nats(solution.predicted_kl), f"{kl_name(explorer.sensitivity)}, nats per token"))
+        if (kl := solution.measured_kl) is not None:
             numbers.append((nats(kl), "measured KL"))
-            self._measured[*kind, plan.size.bytes] = Point("measured", plan.size.bytes, *(plan.measured or [kl] * 3))
+            self._measured[*kind, solution.size.bytes] = Point(
+                "measured", solution.size.bytes, *(solution.measured or [kl] * 3)
+            )
         self.header.value = markup.page(space.layout.name, markup.figures(*numbers))
 
         measured = [point for key, point in self._measured.items() if key[:2] == kind]
-        schemes = {plan.scheme(number) for number in range(len(plan.choice))}
-        self.board.scene = scene.scene(plan, self.board.catalogue["schemes"], explorer._selected, measured) | {
+        schemes = {solution.scheme(number) for number in range(len(solution.choice))}
+        self.board.scene = scene.scene(solution, self.board.catalogue["schemes"], explorer._selected, measured) | {
             "colour": explorer._colour,
             "hint": self._hint(),
             "busy": message.kind == "busy",
@@ -285,29 +287,29 @@ class View:
             "notes": caveats(explorer.sensitivity) + space.notes + space.target.advice(schemes, space.layout),
         }
 
-    def _slider_place(self, plan: Plan) -> float:
-        """On a step: the browser would snap any other value to one, and send that back as if the user had moved it."""
-        return round(plan.budget / size_unit(plan.problem.reach[1])[1], round(-math.log10(self.budget.step)))
+    def _slider_place(self, solution: Solution) -> float:
+        """On a step: the browser would round any other value to one, and send that back as if the user had moved it."""
+        return round(solution.budget / size_unit(solution.problem.reach[1])[1], round(-math.log10(self.budget.step)))
 
-    def _slider_shows(self, plan: Plan) -> bool:
-        return abs(self.budget.value - self._slider_place(plan)) < self.budget.step / 2
+    def _slider_shows(self, solution: Solution) -> bool:
+        return abs(self.budget.value - self._slider_place(solution)) < self.budget.step / 2
 
     def _hint(self) -> str:
         if self.brush.value == _EXPLAIN:
             return "Click a cell to see why it has its width."
         return "Click a cell to pin it, and again to release it. Shift-click only explains."
 
-    def _show_controls(self, plan: Plan) -> None:
-        explorer, space, message = self._explorer, plan.problem.space, self._explorer._message
-        if not self._slider_shows(plan):
-            self.budget.value = self._slider_place(plan)
+    def _show_controls(self, solution: Solution) -> None:
+        explorer, space, message = self._explorer, solution.problem.space, self._explorer._message
+        if not self._slider_shows(solution):
+            self.budget.value = self._slider_place(solution)
         largest = space.largest
-        self.bpw.value = round(largest.bpw - 8 * max(0, largest.bytes - plan.budget) / space.weights, 2)
-        self.target.value, self.rounding.value = space.target.name, plan.problem.allocator.rounding
+        self.bpw.value = round(largest.bpw - 8 * max(0, largest.bytes - solution.budget) / space.weights, 2)
+        self.target.value, self.rounding.value = space.target.name, solution.problem.allocator.rounding
         self.colour.value = explorer._colour
         _tick(self.widths.children, (*space.target.widths, 16), space.bits)
-        _tick(self.groups.children, space.target.group_sizes, space.rules.group_sizes)
-        self.inputs.value = space.rules.act_bits
+        _tick(self.groups.children, space.target.group_sizes, space.constraints.group_sizes)
+        self.inputs.value = space.constraints.act_bits
         _show(self.inputs, space.target.rounds_inputs)
         _show(self.group_menu, not space.target.menu(space.bits, []))  # Some targets have one size for each width.
 
@@ -317,7 +319,7 @@ class View:
         for control in (*settings, self.inputs, *actions):
             control.disabled = busy
         self.rounding.disabled = self.quantize.disabled = busy or not space.target.writes_weights
-        self.undo.disabled, self.reset.disabled = busy or not explorer._history, busy or plan is explorer._first
+        self.undo.disabled, self.reset.disabled = busy or not explorer._history, busy or solution is explorer._first
         self.stop.disabled = not (busy and self._refining)
         _show(self.progress, busy and message.place == "actions")
         self.progress.value = message.progress or 0.0

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from workbench.display.explorer.access import Access, Tell
-from workbench.display.explorer.plan import Plan, Problem
+from workbench.display.explorer.solution import Problem, Solution
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.evaluation.report import Interval
-from workbench.files import PathLike, digest
 from workbench.searching.search import search
 from workbench.sensitivity.table import Sensitivity
+from workbench.util.files import PathLike, digest
 
 
 class Worker:
@@ -23,16 +23,16 @@ class Worker:
         # For each problem, the costs that its trials were solved on, and how many trials it has.
         self._studies: dict[str, tuple[Sensitivity, int]] = {}
 
-    def refine(self, plan: Plan, trials: int, tell: Tell) -> Plan:
+    def refine(self, solution: Solution, trials: int, tell: Tell) -> Solution:
         """Add `trials` to the study of this budget, menu and pins."""
         import optuna
 
         if trials < 1:
             raise WorkbenchError(f"The number of trials is {trials}. Give 1 or more.")
-        allocator, rules = plan.problem.allocator, plan.problem.space.rules
+        allocator, constraints = solution.problem.allocator, solution.problem.space.constraints
         _require_text(allocator.sensitivity)
-        budget = min(plan.budget, allocator.space.largest.bytes)
-        key = digest(vars(rules), allocator.rounding, budget)
+        budget = min(solution.budget, allocator.space.largest.bytes)
+        key = digest(vars(constraints), allocator.rounding, budget)
         sensitivity, earlier = self._studies.get(key, (allocator.sensitivity, 0))
         self._storage = self._storage or optuna.storages.InMemoryStorage()
 
@@ -47,34 +47,34 @@ class Worker:
         tell("Loading the model and rounding the candidates…", None)
         options: dict[str, Any] = {"rounding": allocator.rounding, "trials": earlier + trials, "seed": self._seed}
         options |= {"storage": self._storage, "on_trial": on_trial, "model": self.access.model}
-        found = search(sensitivity, budget, **vars(rules), **options, **self.access.options)
-        problem = Problem.of(found.sensitivity, rules, plan.problem.rounding, self.access)
-        return Plan.following(problem, found.recipe, found.study)
+        found = search(sensitivity, budget, **vars(constraints), **options, **self.access.options)
+        problem = Problem.of(found.sensitivity, constraints, solution.problem.rounding, self.access)
+        return Solution.following(problem, found.recipe, found.study)
 
-    def measure(self, plan: Plan, tell: Tell) -> Interval:
+    def measure(self, solution: Solution, tell: Tell) -> Interval:
         """On the confirmation text, as a search's own figure is. The test text is left for the report."""
-        from workbench.rounding.rounder import Rounder
-        from workbench.running.divergence import Reference
+        from workbench.model.divergence import Reference
+        from workbench.rounding.quantizer import Quantizer
 
-        allocator = plan.problem.allocator
-        sensitivity, assignment = allocator.sensitivity, allocator.space.assignment(plan.choice)
+        allocator = solution.problem.allocator
+        sensitivity, assignment = allocator.sensitivity, allocator.space.assignment(solution.choice)
         _require_text(sensitivity)
         tell("Loading the model and rounding the layers…", None)
         source, tokens = sensitivity.source(self.access.model), sensitivity.text["confirmation"].tokens
-        rounder = Rounder(source, allocator.space.target, allocator.rounding, sensitivity, **self.access.options)
-        rounder.runner.require_blockwise(tokens)
-        rounder.prepare_for(assignment)
+        quantizer = Quantizer(source, allocator.space.target, allocator.rounding, sensitivity, **self.access.options)
+        quantizer.runner.require_blockwise(tokens)
+        quantizer.prepare_for(assignment)
         tell(f"Measuring on {len(tokens)} x {tokens.shape[1]} held-out tokens…", None)
-        scores = Reference(rounder.runner, tokens).compare(rounder.weights(assignment))
+        scores = Reference(quantizer.runner, tokens).compare(quantizer.weights(assignment))
         return Interval.of(scores.kl.mean(1))
 
-    def write(self, plan: Plan, out: PathLike, tell: Tell) -> Any:
-        from workbench.core.quantization import quantize
+    def write(self, solution: Solution, out: PathLike, tell: Tell) -> Any:
+        from workbench.writer.quantization import quantize
 
-        sensitivity = plan.problem.allocator.sensitivity
+        sensitivity = solution.problem.allocator.sensitivity
         tell("Rounding and writing the checkpoint…", None)
         location = sensitivity.source(self.access.model).location
-        return quantize(location, plan.recipe, out, sensitivity=sensitivity, **self.access.options)
+        return quantize(location, solution.recipe, out, sensitivity=sensitivity, **self.access.options)
 
 
 def _require_text(sensitivity: Sensitivity) -> None:

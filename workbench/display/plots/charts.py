@@ -77,7 +77,7 @@ def kl_by_domain(report: Report, *, ax: Axes | None = None, theme: str | None = 
     ax.tick_params(axis="y", length=0)
     legend(ax, colours, entries)
     subtitle = "Measured on held-out text, with 95% intervals. Lower is closer to the source."
-    label(ax, colours, "KL by kind of text", subtitle, "KL, nats a token")
+    label(ax, colours, "KL by kind of text", subtitle, "KL, nats per token")
     return ax
 
 
@@ -101,7 +101,12 @@ def predicted_vs_measured(result: Any, *, ax: Axes | None = None, theme: str | N
     ax.grid(color=colours.rule)
     legend(ax, colours, [*entries, (diagonal, "equal")])
     label(
-        ax, colours, "Predicted against measured", subtitle, "predicted KL, nats a token", "measured KL, nats a token"
+        ax,
+        colours,
+        "Predicted against measured",
+        subtitle,
+        "predicted KL, nats per token",
+        "measured KL, nats per token",
     )
     return ax
 
@@ -153,5 +158,5 @@ def trial_history(result: Any, *, ax: Axes | None = None, theme: str | None = No
     ax.ticklabel_format(axis="y", style="plain", useOffset=False)
     ax.grid(axis="y", color=colours.rule)
     legend(ax, colours, entries)
-    label(ax, colours, "Trials of the search", "Measured on validation text.", "trial", "KL, nats a token")
+    label(ax, colours, "Trials of the search", "Measured on validation text.", "trial", "KL, nats per token")
     return ax

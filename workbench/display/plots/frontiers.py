@@ -53,7 +53,7 @@ def _measured(report: Report, ax: Axes, theme: Theme) -> Axes:
     ax.margins(x=0.08)
     ax.grid(color=theme.rule)
     subtitle = f"Measured on {len(report.domains)} x {report.seq_len} held-out tokens, with 95% intervals."
-    label(ax, theme, "Size against distance from the source", subtitle, f"size, {unit}", "KL, nats a token")
+    label(ax, theme, "Size against distance from the source", subtitle, f"size, {unit}", "KL, nats per token")
     return ax
 
 
@@ -77,7 +77,7 @@ def _predicted(allocator: Allocator, ours: list[Point], measured: list[Point], a
     subtitle = f"Predicted for {allocator.rounding} rounding, with 95% intervals over the calibration text."
     if allocator.sensitivity.statistics.data_free:
         subtitle = "A data-free estimate, from weight error and role priors."
-    label(ax, theme, "Size against distance from the source", subtitle, f"size, {unit}", "KL, nats a token")
+    label(ax, theme, "Size against distance from the source", subtitle, f"size, {unit}", "KL, nats per token")
     return ax
 
 

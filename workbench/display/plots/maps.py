@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from workbench.display import palette
 from workbench.display.figures import layout_of, pinned_layers
-from workbench.display.grid import Cell, Grid
+from workbench.display.layer_grid import Cell, LayerGrid
 from workbench.display.plots.canvas import (
     TEXT_SIZE,
     Theme,
@@ -50,10 +50,10 @@ def sensitivity_map(
     ax: Axes | None = None,
     theme: str | None = None,
 ) -> Axes:
-    """Predicted KL, in nats a token, of rounding each layer alone to about 4 bits. A block's experts are summed."""
+    """Predicted KL, in nats per token, of rounding each layer alone to about 4 bits. A block's experts are summed."""
     if not isinstance(sensitivity := getattr(sensitivity, "sensitivity", sensitivity), Sensitivity):
         raise unsupported("sensitivity_map", sensitivity, "the result of `analyze`")
-    grid, scheme, rounding = Grid.of_stack(sensitivity), sensitivity.headline_scheme, rounding_named(rounding)
+    grid, scheme, rounding = LayerGrid.of_decoder(sensitivity), sensitivity.headline_scheme, rounding_named(rounding)
     kl = grid.kl(sensitivity, scheme, rounding, domain)
     ax, colours = prepare(ax, theme, map_height(len(grid.roles)))
     _paint(ax, grid, palette.heat_colours(kl), colours)
@@ -62,7 +62,7 @@ def sensitivity_map(
     decimal_ticks(bar.ax.yaxis, *palette.heat_range(kl))
     bar.ax.tick_params(which="both", colors=colours.muted, labelcolor=colours.text, labelsize=TEXT_SIZE)
     bar.ax.spines[:].set_visible(False)
-    bar.set_label(f"{kl_name(sensitivity)}, nats a token", color=colours.text, fontsize=TEXT_SIZE)
+    bar.set_label(f"{kl_name(sensitivity)}, nats per token", color=colours.text, fontsize=TEXT_SIZE)
     text = "" if domain is None else f", on {plain(domain, 24)}"
     text += ": a data-free estimate" * sensitivity.statistics.data_free
     subtitle = f"Each layer alone at {scheme.label}, {rounding} rounding{text}. Darker is more fragile."
@@ -77,14 +77,14 @@ def bit_map(recipe: Any, *, model: Any = None, ax: Axes | None = None, theme: st
     which is a model or its sensitivities.
     """
     layout, loaded, assignment = placed_for("bit_map", recipe, model)
-    grid = Grid.of_recipes(layout, assignment)
+    grid = LayerGrid.of_recipes(layout, assignment)
     schemes = [cell.scheme(assignment) for cell in grid.cells]
     fills = [palette.width_colour(scheme.bits) for scheme in schemes]
     ax, colours = prepare(ax, theme, map_height(len(grid.roles)))
     _paint(ax, grid, fills, colours)
-    subtitle = "Bits a weight, by role and block."
+    subtitle = "Bits per weight, by role and block."
     if _has_room(ax, grid):
-        subtitle = "Bits a weight, with the group size beneath."
+        subtitle = "Bits per weight, with the group size beneath."
         for cell, scheme, fill in zip(grid.cells, schemes, fills, strict=True):
             _write(ax, grid, cell, fill, str(scheme.bits), _group_text(scheme))
     widths = sorted({scheme.bits for scheme in schemes})
@@ -108,7 +108,7 @@ def recipe_difference(
     old, new = (placed_for("recipe_difference", recipe, model) for recipe in (before, after))
     if old.layout.architecture != new.layout.architecture:
         raise WorkbenchError("The two recipes are for different architectures. Compare recipes of one model.")
-    grid = Grid.of_recipes(old.layout, old.assignment, new.assignment)
+    grid = LayerGrid.of_recipes(old.layout, old.assignment, new.assignment)
     pairs = [(cell.scheme(old.assignment), cell.scheme(new.assignment)) for cell in grid.cells]
     changes = [change_between(*pair) for pair in pairs]
     ax, colours = prepare(ax, theme, map_height(len(grid.roles)))
@@ -140,16 +140,16 @@ def _group_text(scheme: Scheme) -> str:
     return "" if not scheme.quantized else "row" if scheme.group_size == -1 else str(scheme.group_size)
 
 
-def _span(grid: Grid, cell: Cell) -> tuple[float, int]:
+def _span(grid: LayerGrid, cell: Cell) -> tuple[float, int]:
     return (-0.5, grid.blocks) if cell.block is None else (cell.block - 0.5, 1)
 
 
-def _box(grid: Grid, cell: Cell) -> Rectangle:
+def _box(grid: LayerGrid, cell: Cell) -> Rectangle:
     x, width = _span(grid, cell)
     return Rectangle((x, cell.row - 0.5), width, 1)
 
 
-def _paint(ax: Axes, grid: Grid, fills: Sequence[str], theme: Theme) -> None:
+def _paint(ax: Axes, grid: LayerGrid, fills: Sequence[str], theme: Theme) -> None:
     boxes = [_box(grid, cell) for cell in grid.cells]
     gap = 1.0 if grid.blocks <= 48 else 0.4
     ax.add_collection(PatchCollection(boxes, facecolors=fills, edgecolors=theme.background, linewidths=gap))
@@ -161,12 +161,12 @@ def _paint(ax: Axes, grid: Grid, fills: Sequence[str], theme: Theme) -> None:
     ax.grid(False)
 
 
-def _has_room(ax: Axes, grid: Grid) -> bool:
+def _has_room(ax: Axes, grid: LayerGrid) -> bool:
     """Whether a cell can hold two lines of digits."""
     return ax.bbox.width / ax.figure.dpi / grid.blocks >= 0.155
 
 
-def _write(ax: Axes, grid: Grid, cell: Cell, fill: str, main: str, beneath: str, size: float = 8) -> None:
+def _write(ax: Axes, grid: LayerGrid, cell: Cell, fill: str, main: str, beneath: str, size: float = 8) -> None:
     x, width = _span(grid, cell)
     style: dict[str, Any] = {"ha": "center", "va": "center", "color": palette.ink_on(fill), "in_layout": False}
     ax.text(x + width / 2, cell.row - (0.14 if beneath else -0.03), main, fontsize=size, fontweight="bold", **style)

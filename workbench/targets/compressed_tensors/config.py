@@ -8,10 +8,10 @@ import pydantic
 
 from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError
-from workbench.names import Matcher, regex_matcher
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets.base import quantization_section
 from workbench.targets.layer_map import OWN_MATCHING, Context, LayerMap, Lowered, Patterns, Resolution, validated
+from workbench.util.names import Matcher, regex_matcher
 
 NAME = "compressed-tensors"
 REGEX = "re:"

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.layout import Layer, Layout, Peak, full_name
+from workbench.checkpoint.layout import Absmax, Layer, Layout, full_name
 from workbench.checkpoint.source import Source
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, NVFP4, NVFP4_A4, Assignment, Scheme
 from workbench.targets import floats, vllm
 from workbench.targets.base import Finding, Target, findings_by, quantization_section, schemes_by_key
 from workbench.targets.compressed_tensors import config as maps
 from workbench.targets.layer_map import LayerMap, Resolution
-from workbench.targets.shards import Piece
+from workbench.targets.shards import TensorSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,28 +59,28 @@ class CompressedTensors(Target):
 
     # Tensors
 
-    def quantized_pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
+    def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
         name, rows, columns = layer.name, layer.rows, layer.columns
         if scheme.data_type == "int":
             return [
-                Piece(f"{name}.weight_packed", "I32", (rows, columns * scheme.bits // 32)),
-                Piece(f"{name}.weight_scale", layout.dtype, (rows, columns // scheme.group(columns))),
-                Piece(f"{name}.weight_shape", "I64", (2,), row_axis=None),
+                TensorSpec(f"{name}.weight_packed", "I32", (rows, columns * scheme.bits // 32)),
+                TensorSpec(f"{name}.weight_scale", layout.dtype, (rows, columns // scheme.group(columns))),
+                TensorSpec(f"{name}.weight_shape", "I64", (2,), row_axis=None),
             ]
         return [
-            Piece(f"{name}.weight_packed", "U8", (rows, columns // 2)),
-            Piece(f"{name}.weight_scale", "F8_E4M3", (rows, columns // _NVFP4_BLOCK)),
-            Piece(f"{name}.weight_global_scale", "F32", (1,), row_axis=None),
-            *[Piece(f"{name}.input_global_scale", "F32", (1,), row_axis=None)] * scheme.calibrated,
+            TensorSpec(f"{name}.weight_packed", "U8", (rows, columns // 2)),
+            TensorSpec(f"{name}.weight_scale", "F8_E4M3", (rows, columns // _NVFP4_BLOCK)),
+            TensorSpec(f"{name}.weight_global_scale", "F32", (1,), row_axis=None),
+            *[TensorSpec(f"{name}.input_global_scale", "F32", (1,), row_axis=None)] * scheme.calibrated,
         ]
 
-    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, peak: Peak) -> Grid:
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
         from workbench.checkpoint.reader import torch_dtype
         from workbench.schemes.grids import SymmetricGrid
 
         if scheme.data_type == "int":
             return SymmetricGrid(scheme, torch_dtype(layout.dtype))
-        return floats.weight_grid(layer, scheme, layout, peak)
+        return floats.weight_grid(layer, scheme, layout, absmax)
 
     def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
         import torch

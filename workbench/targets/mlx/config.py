@@ -8,11 +8,11 @@ import pydantic
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.recognise import is_tower
 from workbench.errors import WorkbenchError
-from workbench.names import brief, no_match_error
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets.base import quantization_section
 from workbench.targets.layer_map import OWN_MATCHING, Context, LayerMap, Lowered, Resolution, Unmatched, validated
 from workbench.targets.mlx.names import mlx_name
+from workbench.util.names import brief, no_match_error
 
 NAME = "mlx"
 _DATA_TYPES = {"affine": "int", "mxfp4": "mx_fp", "mxfp8": "mx_fp", "nvfp4": "nv_fp"}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.layout import Layer, Layout, Peak
+from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.checkpoint.recognise import is_tower
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FULL, Assignment, Scheme
@@ -16,7 +16,7 @@ from workbench.targets.base import Finding, Target, findings_by, plain_config, s
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Resolution
 from workbench.targets.mlx import config as maps
 from workbench.targets.mlx import names
-from workbench.targets.shards import Piece
+from workbench.targets.shards import TensorSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,7 +39,7 @@ class Mlx(Target):
         return [maps.affine(bits, size) for size in group_sizes if size in self.group_sizes]
 
     def searches(self, layer: Layer) -> bool:
-        return layer.in_stack or layer.kind in ("embedding", "head")
+        return layer.in_decoder or layer.kind in ("embedding", "head")
 
     def refusal(self, layout: Layout) -> str | None:
         if layout.model_type in names.RENAMES:
@@ -69,44 +69,44 @@ class Mlx(Target):
 
     # Tensors
 
-    def pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
+    def specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
         if scheme.quantized:
-            return self.quantized_pieces(layer, scheme, layout)
+            return self.quantized_specs(layer, scheme, layout)
         shape = (layer.rows, layer.columns)
         if layer.kind in ("tower", "extra"):
             return [self._aside(TensorInfo(f"{layer.name}.weight", layout.dtype, shape))]
-        return [self._piece(layer, "weight", layout.dtype, layer.columns, layout)]
+        return [self._spec(layer, "weight", layout.dtype, layer.columns, layout)]
 
-    def quantized_pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
+    def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
         groups = layer.columns // scheme.group_size
         return [
-            self._piece(layer, "weight", "U32", layer.columns * scheme.bits // 32, layout),
-            self._piece(layer, "scales", layout.dtype, groups, layout),
-            self._piece(layer, "biases", layout.dtype, groups, layout),
+            self._spec(layer, "weight", "U32", layer.columns * scheme.bits // 32, layout),
+            self._spec(layer, "scales", layout.dtype, groups, layout),
+            self._spec(layer, "biases", layout.dtype, groups, layout),
         ]
 
-    def _piece(self, layer: Layer, leaf: str, dtype: str, width: int, layout: Layout) -> Piece:
-        piece = Piece(f"{names.mlx_name(layout.model_type, layer.name)}.{leaf}", dtype, (layer.rows, width))
+    def _spec(self, layer: Layer, leaf: str, dtype: str, width: int, layout: Layout) -> TensorSpec:
+        spec = TensorSpec(f"{names.mlx_name(layout.model_type, layer.name)}.{leaf}", dtype, (layer.rows, width))
         if layer.container is None:
-            return piece
-        return piece._replace(slot=layer.expert or 0, slots=(layout.fused[layer.container][-1].expert or 0) + 1)
+            return spec
+        return spec._replace(slot=layer.expert or 0, slots=(layout.fused[layer.container][-1].expert or 0) + 1)
 
-    def other_piece(self, tensor: TensorInfo, layout: Layout) -> Piece:
+    def other_spec(self, tensor: TensorInfo, layout: Layout) -> TensorSpec:
         name = layout.full_name(tensor.name)
         if is_tower(name) or layout.is_extra(name):
             return self._aside(tensor)
-        return Piece(names.mlx_name(layout.model_type, name), tensor.dtype, tensor.shape)
+        return TensorSpec(names.mlx_name(layout.model_type, name), tensor.dtype, tensor.shape)
 
-    def _aside(self, tensor: TensorInfo) -> Piece:
+    def _aside(self, tensor: TensorInfo) -> TensorSpec:
         name, dtype, shape = tensor[:3]
         if not is_tower(name):
-            return Piece(name, dtype, shape, file=names.UNUSED_FILE)
+            return TensorSpec(name, dtype, shape, file=names.UNUSED_FILE)
         if names.is_channel_first(name, shape):
             shape = (shape[0], *shape[2:], shape[1])
         dtype = "BF16" if dtype in ("F16", "F32") else dtype
-        return Piece(names.sidecar_name(name), dtype, shape, file=names.VISION_FILE)
+        return TensorSpec(names.sidecar_name(name), dtype, shape, file=names.VISION_FILE)
 
-    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, peak: Peak) -> Grid:
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
         from workbench.checkpoint.reader import torch_dtype
         from workbench.schemes.grids import AffineGrid
 

@@ -11,10 +11,10 @@ import pydantic
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.recognise import fused_modules
 from workbench.errors import WorkbenchError
-from workbench.names import Matcher, is_plain, no_match_error
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Scheme
 from workbench.targets.base import quantization_section
 from workbench.targets.layer_map import OWN_MATCHING, Context, LayerMap, Patterns, Resolution, Unmatched, validated
+from workbench.util.names import Matcher, is_plain, no_match_error
 
 NAME = "modelopt"
 MIXED = "MIXED_PRECISION"
@@ -111,7 +111,7 @@ def resolve(layer_map: LayerMap, layout: Layout) -> Resolution:
 
 def _reaching_into(layout: Layout, keys: Iterable[str]) -> list[str]:
     """The exclusions that could match some experts of a container. The others need not be tried on each."""
-    names = (name for name in set(layout.stand_ins.values()) if layout.by_name[name].container)
+    names = (name for name in set(layout.representatives.values()) if layout.by_name[name].container)
     forms = "\n".join(_NUMBER.sub("0", name) for name in names)
     openings = {key: _NUMBER.sub("0", re.split(r"[*?\[]", key)[0]) for key in keys if key not in layout.fused}
     return [key for key, opening in openings.items() if opening in forms]

@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.layout import Layer, Layout, Peak, full_name
+from workbench.checkpoint.layout import Absmax, Layer, Layout, full_name
 from workbench.checkpoint.source import Source
-from workbench.names import is_plain
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Assignment, Scheme
 from workbench.targets import floats, vllm
 from workbench.targets.base import Finding, Target, findings_by, plain_config, schemes_by_key
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Patterns, Resolution
 from workbench.targets.modelopt import config as maps
-from workbench.targets.shards import Piece
+from workbench.targets.shards import TensorSpec
+from workbench.util.names import is_plain
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,22 +51,22 @@ class ModelOpt(Target):
 
     # Tensors
 
-    def quantized_pieces(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[Piece]:
+    def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
         name, rows, columns = layer.name, layer.rows, layer.columns
         if scheme.bits == 4:
-            pieces = [
-                Piece(f"{name}.weight", "U8", (rows, columns // 2)),
-                Piece(f"{name}.weight_scale", "F8_E4M3", (rows, columns // 16)),
-                Piece(f"{name}.weight_scale_2", "F32", (), row_axis=None),
+            specs = [
+                TensorSpec(f"{name}.weight", "U8", (rows, columns // 2)),
+                TensorSpec(f"{name}.weight_scale", "F8_E4M3", (rows, columns // 16)),
+                TensorSpec(f"{name}.weight_scale_2", "F32", (), row_axis=None),
             ]
         else:
-            scale = Piece(f"{name}.weight_scale", "F32", (rows,))
+            scale = TensorSpec(f"{name}.weight_scale", "F32", (rows,))
             scale = scale if scheme == FP8 else scale._replace(shape=(), row_axis=None)
-            pieces = [Piece(f"{name}.weight", "F8_E4M3", (rows, columns)), scale]
-        return pieces + [Piece(f"{name}.input_scale", "F32", (), row_axis=None)] * scheme.calibrated
+            specs = [TensorSpec(f"{name}.weight", "F8_E4M3", (rows, columns)), scale]
+        return specs + [TensorSpec(f"{name}.input_scale", "F32", (), row_axis=None)] * scheme.calibrated
 
-    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, peak: Peak) -> Grid:
-        return floats.weight_grid(layer, scheme, layout, peak)
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
+        return floats.weight_grid(layer, scheme, layout, absmax)
 
     def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
         import torch
@@ -145,7 +145,7 @@ def _exclusion_findings(layer_map: LayerMap, layout: Layout | None) -> list[Find
     reasons = dict.fromkeys(beaten, "this exclusion also matches a module that the map lists as quantized")
     findings = findings_by("error", reasons, "Write full names, or end the exclusion with `.*`.")
 
-    modules = {*layout.stand_ins.values(), *layout.fused} if layout else set()
+    modules = {*layout.representatives.values(), *layout.fused} if layout else set()
 
     def overreaches(key: str) -> bool:
         """As a substring it matches a name that it does not match part by part."""

@@ -1,0 +1,20 @@
+"""The largest magnitude in a layer, from which global scales follow."""
+
+from functools import cache
+
+import torch
+
+from workbench.checkpoint.layout import Absmax, Layer
+from workbench.checkpoint.reader import Reader
+from workbench.runtime.devices import piece_rows
+
+
+def absmax_of(reader: Reader) -> Absmax:
+    """Reads a layer when it is first asked for, and keeps only the number."""
+
+    @cache
+    def absmax(layer: Layer) -> float:
+        runs = reader.runs(layer, piece_rows(layer.columns, torch.device("cpu")))
+        return max(abs(float(extreme)) for run in runs for extreme in run.aminmax())
+
+    return absmax

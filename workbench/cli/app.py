@@ -1,0 +1,246 @@
+"""The command line: arguments to calls, nothing more."""
+
+import gc
+import io
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import workbench as wb
+from workbench.cli import options as o
+from workbench.cli import torchrun
+from workbench.errors import WorkbenchError, WorkbenchWarning
+from workbench.util.files import as_path, require_writable
+
+app = typer.Typer(
+    help="Measure, search, write and prove mixed-precision quantizations of language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    """Options that were left out take the Python function's default."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _menu(bits: str | None, group_sizes: str | None) -> dict[str, Any]:
+    return _given(bits=o.numbers(bits, "--bits"), group_sizes=o.numbers(group_sizes, "--group-sizes"))
+
+
+def _show(result: Any, as_json: bool) -> None:
+    print(json.dumps(result.to_json(), indent=2) if as_json else repr(result))
+
+
+def _require_replaceable(out: Path, model: str | None, *inputs: str | Path | None) -> None:
+    path = as_path(out)
+    require_writable(path)
+    if any(path.resolve() == as_path(given).resolve() for given in inputs if given):
+        raise WorkbenchError(f"--out {out} is the input file. Give another name.")
+    in_model = model and path.parent.resolve() == as_path(model).resolve()
+    if path.exists() and (in_model or path.suffix == ".safetensors"):
+        raise WorkbenchError(f"--out {out} would replace a file of a model. Give another name.")
+
+
+# fmt: off
+@app.command()
+def run(
+    model: o.Model, out: o.OutFolder, budget: o.Budget = None, max_kl: o.MaxKl = None,
+    text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
+    target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
+    trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
+    tensor_parallel: o.TensorParallel = None, head: o.Head = False, act_bits: o.ActBits = None,
+    eval_text: o.EvalText = None, tasks: o.Tasks = None, task_limit: o.TaskLimit = None, max_memory: o.MaxMemory = None,
+    device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
+) -> None:
+    """Analyze, search, quantize, evaluate and write the model card."""
+    torchrun.require_alone("run")
+    options = _menu(bits, group_sizes) | _given(
+        max_kl=max_kl, text=text, samples=samples, seq_len=seq_len, target=target, rounding=rounding,
+        trials=trials, pins=o.pins(pin), fuse=not no_fuse, tensor_parallel=tensor_parallel, head=head,
+        act_bits=act_bits, eval_text=eval_text, tasks=o.words(tasks), task_limit=task_limit, max_memory=max_memory,
+        device=device, seed=seed, trust_remote_code=trust_remote_code,
+    )
+    _show(wb.run(model, budget, out=out, **options), as_json)
+    print(f"\nThe checkpoint, recipe, sensitivities and report are in {out}", file=sys.stderr)
+
+
+@app.command()
+def inspect(
+    model: o.Model, target: o.Target = None, tensor_parallel: o.TensorParallel = None,
+    gpu_memory: Annotated[str | None, typer.Option(help="Of one card, such as 24GB: gives a weight budget.")] = None,
+    context: Annotated[int | None, typer.Option(help="Tokens of KV cache to leave room for. Default: 8192.")] = None,
+    device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
+) -> None:
+    """List layers, fused groups and reachable sizes, from headers alone."""
+    options = _given(target=target, tensor_parallel=tensor_parallel, gpu_memory=gpu_memory, context=context)
+    _show(wb.inspect(model, **options), as_json)
+
+
+@app.command()
+def analyze(
+    model: o.Model, out: o.OutFile, text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
+    bits: o.Bits = None, group_sizes: o.GroupSizes = None,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Measure again.")] = False,
+    data_free: Annotated[bool, typer.Option("--data-free", help="Estimate from the weights alone.")] = False,
+    max_memory: o.MaxMemory = None,
+    device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
+) -> None:
+    """Measure each layer's sensitivity."""
+    _require_replaceable(out, model, *text or ())
+    options = _menu(bits, group_sizes) | _given(
+        samples=samples, seq_len=seq_len, cache=not no_cache, data_free=data_free, max_memory=max_memory,
+        device=device, seed=seed, trust_remote_code=trust_remote_code,
+    )
+    with torchrun.joined(device) as team:
+        result = wb.analyze(model, text, **options)
+    if team.first:
+        result.save(out)
+        print(result.to_frame().to_json(orient="records", indent=2) if as_json else repr(result))
+
+
+@app.command()
+def search(
+    file: o.SensitivityFile, out: o.OutFile, budget: o.Budget = None, max_kl: o.MaxKl = None,
+    target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
+    trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
+    tensor_parallel: o.TensorParallel = None, head: o.Head = False, act_bits: o.ActBits = None,
+    start: Annotated[str | None, typer.Option(help="A recipe or config to compare with and try as a trial.")] = None,
+    frontier: Annotated[bool, typer.Option("--frontier", help="Study all sizes, then take --budget's.")] = False,
+    storage: o.Storage = None, model: o.ModelOption = None, max_memory: o.MaxMemory = None,
+    device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
+) -> None:
+    """Spend a size budget, and save the recipe."""
+    _require_replaceable(out, model, file, start)
+    options = _menu(bits, group_sizes) | _given(
+        target=target, rounding=rounding, trials=trials, pins=o.pins(pin), fuse=not no_fuse,
+        tensor_parallel=tensor_parallel, head=head, act_bits=act_bits, model=model, max_memory=max_memory,
+        device=device, seed=seed, trust_remote_code=trust_remote_code,
+    )
+    if frontier and (budget is None or max_kl is not None or start is not None):
+        raise WorkbenchError("--frontier takes --budget, and neither --max-kl nor --start.")
+    with torchrun.joined(device) as team:
+        options["storage"] = storage or (out.with_suffix(".study.log") if team.size > 1 else None)
+        if frontier:
+            wb.search(file, budget, **options | {"trials": 0})  # Refuses a bad budget before the long work.
+            result = wb.frontier(file, **options)
+        else:
+            result = wb.search(file, budget, max_kl=max_kl, start=start, **options)
+    if team.first:
+        (result.recipe(budget) if frontier else result.recipe).save(out)
+        _show(result, as_json)
+
+
+@app.command()
+def export(
+    recipe: Annotated[str, typer.Argument(help="A recipe, another tool's config, or a preset.")],
+    out: o.OutFile, target: o.Target = None, model: o.ModelOption = None,
+    no_fuse: o.NoFuse = False, tensor_parallel: o.TensorParallel = None, repair: o.Repair = False,
+    device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
+) -> None:
+    """Write a recipe as a target's own config, converting it if it was made for another."""
+    from workbench.targets import target_named
+    from workbench.targets.base import write_config
+
+    _require_replaceable(out, model, recipe)
+    loaded = wb.Recipe.load(recipe).changed(
+        target=target, fuse=False if no_fuse else None, tensor_parallel=tensor_parallel
+    )
+    chosen = target_named(loaded.target)
+    write_config(as_path(out), loaded.export(model=model, repair=repair))
+    facts = _given(path=str(out), usage=chosen.usage(str(out)))
+    print(json.dumps(facts) if as_json else "Wrote " + "\n".join(facts.values()))
+
+
+@app.command()
+def quantize(
+    model: o.Model, out: o.OutFolder,
+    recipe: Annotated[str, typer.Option(help="A recipe, another tool's config, or w4a16, w8a16, w4a16_mixed.")],
+    target: o.Target = None, rounding: o.Rounding = None, no_fuse: o.NoFuse = False,
+    tensor_parallel: o.TensorParallel = None, repair: o.Repair = False, sensitivity: o.Sensitivities = None,
+    text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None, max_memory: o.MaxMemory = None,
+    drop_shards: Annotated[bool, typer.Option("--drop-shards", help="Fetch a Hub model a shard at a time.")] = False,
+    device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
+) -> None:
+    """Write a checkpoint."""
+    with torchrun.joined(device) as team:
+        result = wb.quantize(
+            model, recipe, out, target=target, rounding=rounding, fuse=False if no_fuse else None,
+            tensor_parallel=tensor_parallel, repair=repair, sensitivity=sensitivity, text=text, samples=samples,
+            seq_len=seq_len, drop_shards=drop_shards, max_memory=max_memory,
+            device=device, seed=seed, trust_remote_code=trust_remote_code,
+        )
+    if team.first:
+        _show(result, as_json)
+
+
+@app.command()
+def check(
+    path: Annotated[str, typer.Argument(help="A recipe, a config or a checkpoint folder.")],
+    model: o.ModelOption = None, tensor_parallel: o.TensorParallel = None,
+    device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
+) -> None:
+    """List what will fail in the target's runtime. Exits with 1 if anything will."""
+    result = wb.check(path, model=model, tensor_parallel=tensor_parallel)
+    _show(result, as_json)
+    raise typer.Exit(0 if result.ok else 1)
+
+
+@app.command()
+def evaluate(
+    model: o.Model, checkpoint: Annotated[Path, typer.Argument(help="The quantized folder.")],
+    text: o.EvalText = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
+    no_baselines: Annotated[bool, typer.Option("--no-baselines", help="Measure the checkpoint alone.")] = False,
+    tasks: o.Tasks = None, task_limit: o.TaskLimit = None, sensitivity: o.Sensitivities = None,
+    out: Annotated[Path | None, typer.Option(help="Save the report here.")] = None, max_memory: o.MaxMemory = None,
+    device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
+) -> None:
+    """Measure a checkpoint on held-out text, beside baselines."""
+    torchrun.require_alone("evaluate")
+    if out:
+        _require_replaceable(out, model, *text or ())
+    options = _given(
+        samples=samples, seq_len=seq_len, baselines=not no_baselines, tasks=o.words(tasks), task_limit=task_limit,
+        sensitivity=sensitivity, max_memory=max_memory, device=device, seed=seed, trust_remote_code=trust_remote_code,
+    )
+    report = wb.evaluate(model, checkpoint, text, **options)
+    if out:
+        report.save(out)
+    _show(report, as_json)
+
+
+@app.command()
+def card(
+    report: Annotated[Path, typer.Argument(help="A report, or the folder of a `run`.")],
+    base_model: Annotated[str | None, typer.Option(help="The source's Hub id, if it was read from a folder.")] = None,
+    repo_id: Annotated[str | None, typer.Option(help="Where you will publish, for the loading examples.")] = None,
+    device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
+) -> None:
+    """Write the model card and its pictures into the checkpoint's folder."""
+    _show(wb.model_card(report, base_model=base_model, repo_id=repo_id), as_json)
+# fmt: on
+
+
+def main() -> None:
+    # Large tensors come and go all the time, and faulting them in by 4 kB pages takes a seventh of a CPU run.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    gc.set_threshold(50_000)  # The headers of a large model are a million small objects, none of them garbage.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has ± or a path's accents.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    usual = warnings.formatwarning
+
+    def as_note(message: Warning | str, category: type[Warning], *place: Any) -> str:
+        return f"note: {message}\n" if category is WorkbenchWarning else usual(message, category, *place)
+
+    warnings.formatwarning = as_note  # type: ignore[assignment]
+    try:
+        app(prog_name="workbench")
+    except (WorkbenchError, OSError) as error:
+        sys.exit(f"error: {error}")

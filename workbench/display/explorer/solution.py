@@ -1,0 +1,215 @@
+"""One state of the explorer, solved. States are immutable, so undo is a stack of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from workbench.checkpoint.layout import Layer, Layout
+from workbench.display.explorer.access import Access, Tell
+from workbench.display.figures import Point, best_curve, uniform_points
+from workbench.display.layer_grid import LayerGrid
+from workbench.errors import WorkbenchError, warn
+from workbench.evaluation.report import Interval
+from workbench.recipe.recipe import Recipe
+from workbench.schemes.scheme import FULL, Scheme
+from workbench.searching.allocator import Allocator
+from workbench.searching.search import rounding_for, scored
+from workbench.searching.space import Constraints, Space
+from workbench.sensitivity.table import Sensitivity
+from workbench.targets.layer_map import selected
+from workbench.targets.sizes import Size
+from workbench.util.names import no_match_error
+
+if TYPE_CHECKING:
+    import optuna
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that does not depend on the budget, so that moving the slider only solves a knapsack."""
+
+    allocator: Allocator
+    free: Allocator  # The same without the pins.
+    rounding: str | None  # As asked for, so that it survives a visit to a target whose own tool rounds.
+    uniform: list[Point]
+
+    @classmethod
+    def of(
+        cls,
+        sensitivity: Sensitivity,
+        constraints: Constraints,
+        rounding: str | None,
+        access: Access,
+        tell: Tell | None = None,
+    ) -> "Problem":
+        space = Space(sensitivity.layout, replace(constraints, pins={}))
+        used = rounding_for(space, rounding, sensitivity)
+        if not space.decisions:
+            raise WorkbenchError(f"{space.target.name} can quantize no layer of this model. Choose another target.")
+        free = Allocator(space, _priced(sensitivity, space, access, tell), used)
+        return cls(free, free, rounding, uniform_points(free)).repinned(constraints.pins, access, tell)
+
+    def repinned(self, pins: Mapping[str, int], access: Access, tell: Tell | None) -> "Problem":
+        free = self.free
+        if not pins:
+            return replace(self, allocator=free)
+        space = Space(free.space.layout, replace(free.space.constraints, pins=pins))
+        sensitivity = _priced(self.allocator.sensitivity, space, access, tell)
+        return replace(self, allocator=Allocator(space, sensitivity, free.rounding))
+
+    @property
+    def space(self) -> Space:
+        return self.allocator.space
+
+    @cached_property
+    def owners(self) -> dict[str, int]:
+        """For each layer, the number of its decision."""
+        return {layer.name: i for i, decision in enumerate(self.space.decisions) for layer in decision.layers}
+
+    @cached_property
+    def free_numbers(self) -> dict[str, int]:
+        return {decision.name: i for i, decision in enumerate(self.free.space.decisions)}
+
+    @cached_property
+    def grid(self) -> LayerGrid:
+        layout = self.space.layout
+        drawn = (x for x in layout.layers if x.name in self.owners and x.kind not in ("tower", "extra"))
+        return LayerGrid.of(drawn, layout.blocks, self.owners)
+
+    @cached_property
+    def curve(self) -> list[Point]:
+        return best_curve(self.allocator)
+
+    @cached_property
+    def off_menu(self) -> dict[str, list[Scheme]]:
+        """What only a pin offers, by decision."""
+        menus = {decision.name: decision.schemes for decision in self.free.space.decisions}
+        pinned = (decision for decision in self.space.decisions if decision.pinned)
+        return {d.name: d.schemes for d in pinned if not set(d.schemes) <= set(menus.get(d.name, ()))}
+
+    @cached_property
+    def reach(self) -> tuple[int, int]:
+        """The sizes that the menu reaches, with the pins or without: the slider keeps its ends as pins change."""
+        spaces = (self.space, self.free.space)
+        return min(space.smallest.bytes for space in spaces), max(space.largest.bytes for space in spaces)
+
+    def offers(self, number: int) -> list[tuple[Allocator, int, int]]:
+        """A decision's options from the smallest up, those that its pin rules out among them.
+
+        Each is an allocator, the decision's number in it, and the option's.
+        """
+        decision = self.space.decisions[number]
+        found: dict[Scheme, tuple[int, Scheme, tuple[Allocator, int, int]]] = {}
+        for allocator, index in ((self.free, self.free_numbers.get(decision.name)), (self.allocator, number)):
+            if index is not None:
+                own = allocator.space.decisions[index]
+                found |= {s: (int(own.sizes[i]), s, (allocator, index, i)) for i, s in enumerate(own.schemes)}
+        return [place for _, _, place in sorted(found.values())]
+
+    def numbers_of(self, pattern: str) -> list[int]:
+        layers = layers_named(pattern, self.space.layout)
+        if not (numbers := list(dict.fromkeys(self.owners[x.name] for x in layers if x.name in self.owners))):
+            raise WorkbenchError(f"{pattern} is not searched, so it stays at 16 bits. Name a layer of the map.")
+        return numbers
+
+    def pinned_layers(self) -> dict[str, int]:
+        """Fused partners included."""
+        pinned = (decision for decision in self.space.decisions if decision.pinned)
+        return {layer.name: decision.schemes[0].bits for decision in pinned for layer in decision.layers}
+
+
+@dataclass(frozen=True)
+class Solution:
+    problem: Problem
+    budget: int
+    choice: list[int]
+    facts: Mapping[str, object] = field(default_factory=dict)  # What a search adds to the provenance.
+    study: "optuna.Study | None" = None
+    measured: Interval | None = None
+
+    @classmethod
+    def solved(cls, problem: Problem, budget: str | float) -> "Solution":
+        # A budget above the largest size is kept as far as the slider goes, for when a pin is released.
+        limit = problem.space.budget_bytes(budget, quiet=isinstance(budget, int) and budget <= problem.reach[1])
+        kept = max(limit, min(budget, problem.reach[1])) if isinstance(budget, int) else limit
+        return cls(problem, kept, problem.allocator.solve(limit))
+
+    @classmethod
+    def following(cls, problem: Problem, recipe: Recipe, study: "optuna.Study | None" = None) -> "Solution":
+        """The very choice of a search, which its trials may have moved away from the plain knapsack."""
+        requested, choice = recipe.requested(problem.space.layout), []
+        for decision in problem.space.decisions:
+            if (scheme := requested.get(decision.layers[0].name, FULL)) not in decision.schemes:
+                raise WorkbenchError(
+                    f"The recipe gives {decision.name} {scheme.label}, which its own menu lacks. "
+                    "Open the sensitivity file instead."
+                )
+            choice.append(decision.schemes.index(scheme))
+        size = problem.space.size(choice).bytes
+        return cls(problem, max(size, recipe.provenance.get("budget_bytes", 0)), choice, recipe.provenance, study)
+
+    @cached_property
+    def size(self) -> Size:
+        return self.problem.space.size(self.choice)
+
+    @property
+    def predicted_kl(self) -> float:
+        return self.problem.allocator.predict(self.choice)
+
+    @property
+    def measured_kl(self) -> float | None:
+        recorded = self.facts.get("measured_kl")
+        return self.measured.mean if self.measured else recorded if isinstance(recorded, float) else None
+
+    @cached_property
+    def cut_off(self) -> float:
+        """Nats saved a byte by the first widening that the budget could not pay for."""
+        return self.problem.allocator.relax(self.budget).price
+
+    def scheme(self, number: int) -> Scheme:
+        return self.problem.space.decisions[number].schemes[self.choice[number]]
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        facts = {"budget": str(self.budget), "budget_bytes": self.budget, "trials": 0, **self.facts}
+        if self.measured:
+            facts["measured_kl"] = float(f"{self.measured.mean:.4g}")
+        return self.problem.allocator.recipe(self.choice, facts)
+
+
+def layers_named(pattern: str, layout: Layout) -> list[Layer]:
+    """A layer, a fused module, or a pattern as `search` reads pins."""
+    if pattern in layout.by_name:
+        return [layout.by_name[pattern]]
+    layers = layout.fused.get(pattern) or selected(pattern, layout)
+    if not layers and pattern == "lm_head" and layout.tied:
+        layers = [layer for layer in layout.layers if layer.kind == "embedding"]
+    if not layers:
+        raise no_match_error(pattern, layout.by_name)
+    return layers
+
+
+def as_patterns(pins: Mapping[str, int], layout: Layout) -> dict[str, int]:
+    """Pins by layer, with each block's experts under one key."""
+    patterns = {}
+    whole = {m: len({pins.get(x.name) for x in members}) == 1 for m, members in layout.fused.items()}
+    for name, bits in pins.items():
+        if (layer := layout.by_name[name]).container and layer.projection:
+            name = layer.container if whole[layer.container] else layer.projection
+        patterns[name] = bits
+    return patterns
+
+
+def _priced(sensitivity: Sensitivity, space: Space, access: Access, tell: Tell | None) -> Sensitivity:
+    missing = {scheme for schemes in sensitivity.unscored(space.options()).values() for scheme in schemes}
+    offered = {scheme for decision in space.decisions for scheme in decision.schemes}
+    if not (missing := missing | {scheme for scheme in offered if sensitivity.lacks_inputs([scheme])}):
+        return sensitivity
+    labels = ", ".join(dict.fromkeys(f"{scheme.bits}-bit" for scheme in sorted(missing)))
+    if (weights := access.weights_at_hand(sensitivity)) is None:
+        warn(f"Some {labels} costs are estimated from other schemes, as the weights are not at hand.")
+        return sensitivity
+    if tell:
+        tell(f"Scoring the new {labels} schemes from the weights…", None)
+    return scored(sensitivity, space, weights, **access.options)

@@ -1,0 +1,60 @@
+"""Measured KL from the source model to a changed one."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from workbench.model.runner import Batch, Runner
+from workbench.model.weights import Weights
+
+
+class TokenScores(NamedTuple):
+    kl: np.ndarray  # [windows, length], nats
+    agrees: np.ndarray  # [windows, length]: the same most likely token
+    loss: np.ndarray  # [windows, length - 1]: -log p of the text's next token
+    source_loss: np.ndarray
+
+
+class Reference:
+    """The source's answers on some windows, kept as hidden states: logits would be a hundred times larger."""
+
+    def __init__(self, runner: Runner, tokens: np.ndarray, advance: Callable[[float], object] | None = None) -> None:
+        self.runner, self.tokens = runner, tokens
+        self._by_batch_size: dict[int, list[Batch]] = {}
+        runner.retry_on_oom(lambda: self._expected(advance))
+
+    def compare(self, weights: Weights, advance: Callable[[float], object] | None = None) -> TokenScores:
+        return self.runner.retry_on_oom(lambda: self._compare(weights, advance))
+
+    def _expected(self, advance: Callable[[float], object] | None = None) -> list[Batch]:
+        runner = self.runner
+        if runner.batch_tokens not in self._by_batch_size:
+            runner.use(runner.original)
+            self._by_batch_size = {runner.batch_tokens: runner.finish(self.tokens, advance)}
+        return self._by_batch_size[runner.batch_tokens]
+
+    @torch.no_grad()
+    def _compare(self, weights: Weights, advance: Callable[[float], object] | None) -> TokenScores:
+        runner, batches = self.runner, self._expected()
+        runner.use(weights)
+        parts = []
+        for expected, changed in zip(batches, runner.finish(self.tokens, advance), strict=True):
+            runner.use(runner.original)
+            log_p = self._log_probabilities(expected)
+            runner.use(weights)
+            parts.append(_scores(log_p, self._log_probabilities(changed), expected.tokens))
+        runner.use(runner.original)
+        return TokenScores(*(torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)))
+
+    def _log_probabilities(self, batch: Batch) -> torch.Tensor:
+        return self.runner.logits(batch).log_softmax(-1, dtype=torch.float32)
+
+
+def _scores(log_p: torch.Tensor, log_q: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    agrees = log_q.gather(-1, log_p.max(-1, keepdim=True).indices)[..., 0] == log_q.amax(-1)
+    loss, source_loss = (-logs[:, :-1].gather(-1, tokens[:, 1:, None])[..., 0] for logs in (log_q, log_p))
+    # Masked logits give -inf minus -inf, where the true term is zero.
+    kl = log_q.neg_().add_(log_p).mul_(log_p.exp_()).nansum(-1)
+    return kl, agrees, loss, source_loss

@@ -1,0 +1,128 @@
+"""What a checkpoint holds and how small it can get, from its config and headers alone."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from workbench.checkpoint.layout import Layer, Layout
+from workbench.checkpoint.source import Source
+from workbench.model.memory import Forecast, forecast, weight_budget
+from workbench.recipe.fitting import fit
+from workbench.schemes.scheme import FULL, Scheme
+from workbench.targets import target_named
+from workbench.targets.base import Target, require_tensor_parallel
+from workbench.targets.sizes import Size, Sizer
+from workbench.util.console import size_text, table
+from workbench.util.files import PathLike
+from workbench.util.html_repr import HtmlRepr
+from workbench.util.names import brief, ranges
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, repr=False)
+class Inspection(HtmlRepr):
+    layout: Layout
+    target: str
+    rows: list[dict[str, Any]]  # One for each run of like layers.
+    sizes: dict[int, Size]  # With every searched layer at one width, in the coarsest groups that fit.
+    memory: Forecast  # For the default text, in float32 on a CPU.
+    weight_budget: int | None  # Bytes that the given GPUs have for weights.
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(self.rows)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "model": self.layout.name,
+            "model_type": self.layout.model_type,
+            "target": self.target,
+            "blocks": self.layout.blocks,
+            "tied": self.layout.tied,
+            "layers": self.rows,
+            "sizes": {str(bits): size._asdict() for bits, size in self.sizes.items()},
+            "dropped": dict(self.layout.dropped),
+            "memory": self.memory._asdict(),
+            "weight_budget": self.weight_budget,
+        }
+
+    def __repr__(self) -> str:
+        layout = self.layout
+        layers = [
+            (
+                *(row["layers"], row["role"], f"{row['rows']} x {row['columns']}", size_text(row["bytes"])),
+                row["fused"] or "-",
+                ",".join(map(str, row["group_sizes"])) or f"16-bit: {row['reason']}",
+            )
+            for row in self.rows
+        ]
+        sizes = [(f"{bits}-bit", f"{size.bytes:,}", f"{size.bpw:.3f}") for bits, size in self.sizes.items()]
+        tied = ", head tied to the embedding" if layout.tied else ""
+        parts = [
+            f"{layout.name}: {layout.model_type}, {layout.blocks} blocks, {len(layout.layers)} layers{tied}",
+            table(("layers", "role", "out x in", "at 16 bits", "fused in", "group sizes"), layers),
+            table((f"uniform, for {self.target}", "bytes", "bits per weight"), sizes),
+        ]
+        resident, streamed, spilled = map(size_text, self.memory)
+        parts.append(
+            f"Forecast for analysis and gptq in float32 (about half in bfloat16): {resident} of memory, or streamed "
+            f"{streamed} and up to {spilled} of disk. gptq also keeps each rounded option on disk."
+        )
+        if self.weight_budget:
+            parts.append(f"After the KV cache and the runtime's own needs: --budget {self.weight_budget}")
+        if layout.dropped:
+            parts.append(f"Not written, as loaders rebuild or share them: {brief(layout.dropped)}")
+        return "\n\n".join(parts)
+
+
+def inspect(
+    model: PathLike,
+    *,
+    target: str = "autoround",
+    tensor_parallel: int = 1,
+    gpu_memory: str | int | None = None,
+    context: int = 8192,
+) -> Inspection:
+    """Layers, fused groups, legal group sizes, exact sizes and memory forecasts. No weights are read or downloaded.
+
+    With the `gpu_memory` of one card, also the budget that leaves room for `context` tokens of KV cache.
+    """
+    require_tensor_parallel(tensor_parallel)
+    chosen = target_named(target)
+    layout = Source(model).layout
+    sizer = Sizer(layout, chosen)
+    alike: dict[tuple[object, ...], list[Layer]] = {}
+    for layer in layout.layers:
+        pattern = ".".join("" if part.isdecimal() else part for part in layer.name.split("."))
+        alike.setdefault((pattern, layer.role, layer.rows, layer.columns), []).append(layer)
+    rows = [_row(layers, sizer, tensor_parallel) for layers in alike.values()]
+    sizes = {bits: _uniform_size(layout, chosen, bits, tensor_parallel) for bits in chosen.widths}
+    budget = None if gpu_memory is None else weight_budget(layout, gpu_memory, context, tensor_parallel)
+    return Inspection(layout, chosen.name, rows, sizes | {16: sizer.size({})}, forecast(layout), budget)
+
+
+def _row(layers: list[Layer], sizer: Sizer, tensor_parallel: int) -> dict[str, Any]:
+    layer, target = layers[0], sizer.target
+    menu = target.menu(target.widths, target.group_sizes)
+    reasons = {scheme: target.obstacle(layer, scheme, sizer.layout, tensor_parallel) for scheme in menu}
+    legal = list(dict.fromkeys(scheme.group_size for scheme in menu if reasons[scheme] is None))
+    return {
+        "layers": ", ".join(ranges(member.name for member in layers)),
+        "count": len(layers),
+        "role": layer.role,
+        "rows": layer.rows,
+        "columns": layer.columns,
+        "bytes": sizer.split(layers, FULL)[0],
+        "fused": layer.fused and layer.fused.rpartition(".")[2],
+        "searched": target.searches(layer),
+        "group_sizes": legal,
+        "reason": None if legal else reasons[menu[0]],
+    }
+
+
+def _uniform_size(layout: Layout, target: Target, bits: int, tensor_parallel: int) -> Size:
+    scheme: Scheme = max(target.menu([bits], target.group_sizes), key=lambda scheme: scheme.group_size)
+    requested = {layer.name: scheme for layer in layout.layers if target.searches(layer)}
+    return fit(requested, layout, target, tensor_parallel=tensor_parallel).size

@@ -1,0 +1,89 @@
+"""The model writes its own calibration text, so that nothing is downloaded or licensed."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+from transformers.cache_utils import DynamicLayer
+
+from workbench.errors import WorkbenchError
+from workbench.model.memory import kv_cache_bytes
+from workbench.model.runner import Runner
+from workbench.runtime.distributed import ALONE, Ranks
+from workbench.text.prompts import prompts
+from workbench.text.windows import Windows
+from workbench.util.console import progress
+
+_ROWS = 64  # A step reads every weight, however few rows it has.
+_FEWEST_ROWS = 8  # These fit in the room that the forecast keeps for the backward pass.
+
+
+class _PreallocatedCacheLayer(DynamicLayer):
+    """Keys and values with room for a whole window. The usual layer copies all of them at every token."""
+
+    def __init__(self, filled: Any, length: int) -> None:
+        self.__dict__.update(vars(filled))
+        self._rooms = [pad(x, (0, 0, 0, length - x.shape[-2])) for x in (filled.keys, filled.values)]
+
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any) -> tuple[Any, Any]:
+        start = self.get_seq_length()
+        end = start + key_states.shape[-2]
+        for room, new in zip(self._rooms, (key_states, value_states), strict=True):
+            room[..., start:end, :] = new
+        self.keys, self.values = (room[..., :end, :] for room in self._rooms)
+        return self.keys, self.values
+
+
+@torch.no_grad()
+def own_text(runner: Runner, tokenizer: Any, count: int, length: int, seed: int, ranks: Ranks = ALONE) -> Windows:
+    """Sample at temperature 1, which is the distribution under which KL is defined."""
+    if runner.streamed:
+        raise WorkbenchError(
+            f"{runner.layout.name} does not fit in memory whole, and writing its own text would read every weight "
+            "for each token. Pass --text, or raise --max-memory."
+        )
+    openings = prompts(tokenizer, count, seed)
+    forced = torch.full((count, length), -1, device="cpu")
+    for row, (_, tokens) in zip(forced, openings, strict=True):
+        kept = tokens[: max(1, length // 2)]
+        row[: len(kept)] = torch.tensor(kept, device="cpu")
+    # Drawn on the CPU beforehand, so that the text depends on neither device nor batch size.
+    draws = torch.rand(count, length, generator=torch.Generator().manual_seed(seed), device="cpu")
+    shared = ranks.share(list(torch.arange(count, device="cpu").split(_ROWS)))
+    own = [rows for batch in shared for rows in batch.split(_rows_that_fit(runner, length))]
+    model, written = runner.whole(), b""
+    with progress("Writing text", length * sum(map(len, own)), "token") as bar:
+        for rows in own:
+            filled = _complete(model, forced[rows].to(runner.device), draws[rows].to(runner.device), bar)
+            written += filled.cpu().numpy().tobytes()
+    gathered = np.frombuffer(b"".join(ranks.exchange(written)), np.int64).reshape(count, length)
+    return Windows(gathered.astype(np.int32), tuple(domain for domain, _ in openings))
+
+
+def _rows_that_fit(runner: Runner, length: int) -> int:
+    try:
+        a_row = kv_cache_bytes(runner.layout, length) * runner.dtype.itemsize // 2
+    except WorkbenchError:  # No attention, so no cache that grows.
+        return _ROWS
+    return max(_FEWEST_ROWS, runner.spare_bytes // max(a_row, 1))
+
+
+def _complete(model: Any, tokens: torch.Tensor, chances: torch.Tensor, bar: Any) -> torch.Tensor:
+    """Fill the places that hold -1. All rows move in step, so none needs padding."""
+    # Newer transformers renamed this argument.
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    memory = None
+    for position in range(1, tokens.shape[1]):
+        output = model(input_ids=tokens[:, position - 1 : position], use_cache=True, **{keyword: memory})
+        memory = getattr(output, keyword)
+        for index, layer in enumerate(getattr(memory, "layers", ())):
+            if type(layer) is DynamicLayer and layer.get_seq_length():
+                memory.layers[index] = _PreallocatedCacheLayer(layer, tokens.shape[1])
+        cumulative = output.logits[:, -1].float().softmax(-1).cumsum(-1)
+        drawn = torch.searchsorted(cumulative, chances[:, position, None] * cumulative[:, -1:])[:, 0]
+        drawn = drawn.clamp_(max=cumulative.shape[1] - 1)
+        tokens[:, position] = torch.where(tokens[:, position] < 0, drawn, tokens[:, position])
+        bar.update(len(tokens))
+    return tokens

@@ -1,8 +1,0 @@
-"""Rich display for results, without importing the display code until a notebook asks."""
-
-
-class Rich:
-    def _repr_html_(self) -> str:
-        from workbench.display.html import render
-
-        return render(self)

@@ -1,0 +1,1 @@
+"""Where and how work runs: device, precision, memory, ranks and the cache."""

@@ -1,0 +1,71 @@
+"""Where tensors live, and in which precision."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from workbench.errors import WorkbenchError
+from workbench.runtime import distributed as ranks
+
+
+def choose_device(name: str | torch.device = "auto") -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    usable = [kind for kind, present in available.items() if present]
+    wanted = str(name).lower()
+    kind, _, index = wanted.partition(":")
+    if wanted == "auto":
+        kind = wanted = usable[0]
+    if wanted == "cuda" and ranks.current().size > 1:
+        index = str(ranks.current().local_rank)
+        wanted = f"cuda:{index}"
+    count = torch.cuda.device_count() if kind == "cuda" else 1
+    if kind not in usable or (index and not (index.isdecimal() and int(index) < count)):
+        raise WorkbenchError(f"The device {wanted!r} is not available. Use auto or {', '.join(usable)}.")
+    return torch.device(wanted)
+
+
+def compute_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where it is fast, else float32. WORKBENCH_DTYPE overrides. Sums are always float32."""
+    if forced := os.environ.get("WORKBENCH_DTYPE"):
+        if forced not in ("float32", "bfloat16"):
+            raise WorkbenchError(f"WORKBENCH_DTYPE is {forced!r}. Set it to float32 or bfloat16.")
+        return getattr(torch, forced)
+    if device.type == "cuda":
+        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        fast = device.type == "cpu" and getattr(torch.cpu, "_is_amx_tile_supported", bool)()
+    return torch.bfloat16 if fast else torch.float32
+
+
+def batch_tokens(device: torch.device) -> int:
+    """Tokens a pass: enough to fill the device's matrix units, few enough that logits stay small."""
+    return 4096 if device.type == "cuda" else 512
+
+
+def piece_rows(columns: int, device: torch.device) -> int:
+    """Rows to work on at a time. On a CPU, a piece that stays in cache through all steps is several times faster."""
+    return max(1, (2**18 if device.type == "cpu" else 2**26) // columns)
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that this process can still take."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # A container's limit, which psutil does not see.
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free // ranks.current().local_size
+
+
+def peak_memory() -> int:
+    """The most that this process has held, in bytes."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,74 @@
+"""Measuring choices on held-out text, with the weights that would really be written."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from workbench.checkpoint.layout import Layer
+from workbench.model.divergence import Reference
+from workbench.rounding.quantizer import Quantizer
+from workbench.runtime import distributed as ranks
+from workbench.schemes.scheme import Assignment, Scheme
+from workbench.searching.allocator import Allocator
+from workbench.searching.knobs import Knobs
+from workbench.searching.space import Choice
+
+_STAGE = 2  # Windows between chances to prune.
+
+
+class TrialEvaluator:
+    def __init__(self, allocator: Allocator, quantizer: Quantizer, options: Mapping[Layer, set[Scheme]]) -> None:
+        """Round `options`. `self.allocator` chooses among those alone, at what they were found to cost."""
+        sensitivity, self._rounder = allocator.sensitivity, quantizer
+        quantizer.runner.require_blockwise(sensitivity.text["validation"].tokens)
+        if (team := ranks.current()).size > 1:  # With a shared cache, each then finds the others' shares done.
+            quantizer.prepare({layer: options[layer] for layer in team.share(list(options))}, measure=True)
+            team.wait()
+        sensitivity = sensitivity.with_kl_ratios(quantizer.rounding, quantizer.prepare(options, measure=True))
+        uncalibrated = {k: v for k, v in sensitivity.calibration.items() if k != quantizer.rounding}
+        space = allocator.space if quantizer.rounding == "rtn" else allocator.space.restricted(options)
+        self.allocator = Allocator(space, replace(sensitivity, calibration=uncalibrated), quantizer.rounding)
+        self._streamed = quantizer.runner.streamed
+        self._references: dict[tuple[str, int], Reference] = {}
+        self._known: dict[tuple[object, ...], list[float]] = {}
+
+    def windows(self, assignment: Assignment, split: str = "validation") -> Iterator[float]:
+        """KL of each window, measured only as it is asked for."""
+        tokens, identity = self.allocator.sensitivity.text[split].tokens, frozenset(assignment.items())
+        stage = len(tokens) if self._streamed else _STAGE  # Each stage reads a streamed model anew.
+        for start in range(0, len(tokens), stage):
+            place = split, start
+            if place not in self._references:
+                self._references[place] = Reference(self._rounder.runner, tokens[start : start + stage])
+            if (place, identity) not in self._known:
+                scores = self._references[place].compare(self._rounder.weights(assignment))
+                self._known[place, identity] = scores.kl.mean(1).tolist()
+            yield from self._known[place, identity]
+
+    def kl(self, choice: Choice, split: str = "validation") -> float:
+        return float(np.mean(list(self.windows(self.allocator.space.assignment(choice), split))))
+
+    def group_ratios(self, knobs: Knobs, choice: Choice) -> dict[str, float]:
+        """Measured over predicted KL with one role, or one third of the depth, rounded at a time.
+
+        That shows a group's bias far more clearly than a trial, in which it is a small change to a large sum.
+        """
+        allocator, ratios = self.allocator, {}
+        whole = allocator.space.assignment(choice)
+        for group in knobs.groups:
+            members = (x for d in allocator.space.decisions if group in knobs.groups_of(d) for x in d.layers)
+            part = {layer.name: whole[layer.name] for layer in members if layer.name in whole}
+            if (predicted := allocator.sensitivity.total_kl(part, allocator.rounding)) > 0.02 * allocator.predict(
+                choice
+            ):
+                measured = np.mean([kl for _, kl in zip(range(2 * _STAGE), self.windows(part), strict=False)])
+                ratios[group] = max(float(measured), 1e-12) / predicted
+        return ratios
+
+    def calibrated(self, choice: Choice, measured: float) -> Allocator:
+        """An allocator whose predictions pass through this measured point."""
+        allocator, predicted = self.allocator, self.allocator.predict(choice)
+        factor = measured / predicted if predicted > 0 and measured > 0 else 1.0
+        calibration = {**allocator.sensitivity.calibration, allocator.rounding: factor}
+        return Allocator(allocator.space, replace(allocator.sensitivity, calibration=calibration), allocator.rounding)

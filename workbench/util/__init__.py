@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of models: files, names, units and terminal output."""

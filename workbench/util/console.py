@@ -1,0 +1,37 @@
+"""Text for terminals and notebook cells: sizes, tables and progress bars."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from workbench.runtime import distributed as ranks
+
+
+def size_text(size: float) -> str:
+    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if abs(size) >= factor:
+            return f"{size / factor:.2f} {unit}"
+    return f"{size:.0f} bytes"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def progress(label: str, total: float, unit: str = "step") -> Any:
+    """A tqdm bar that clears itself. WORKBENCH_PROGRESS=0 hides it."""
+    from tqdm.auto import tqdm
+
+    watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    return tqdm(
+        desc=label,
+        total=total,
+        unit=unit,
+        unit_scale=unit == "B",
+        leave=False,
+        mininterval=0.2 if watched else 30,
+        disable=os.environ.get("WORKBENCH_PROGRESS") == "0" or not ranks.current().first,
+    )

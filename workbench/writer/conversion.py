@@ -1,0 +1,112 @@
+"""Carrying out a plan. Each thread reads, rounds and writes a run of rows, so that the three overlap."""
+
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.reader import bytes_of, torch_dtype
+from workbench.errors import WorkbenchError
+from workbench.recipe.fitting import Fitted
+from workbench.rounding.quantizer import Quantizer
+from workbench.util.console import progress
+from workbench.writer.partial import PartialCheckpoint
+from workbench.writer.plan import Job
+
+
+def write_weights(jobs: Sequence[Job], fitted: Fitted, quantizer: Quantizer, partial: PartialCheckpoint) -> int:
+    """Returns how many bytes an earlier run had already written."""
+    source, resumed, lock = quantizer.source, [], threading.Lock()
+
+    def carry_out(job: Job) -> None:
+        if partial.holds(job):
+            resumed.append(job.nbytes)
+        else:
+            checksum = 0
+            for spec, tensor in zip(job.specs, _on_host(_convert(job, fitted, quantizer)), strict=True):
+                assert tensor.dtype == torch_dtype(spec.dtype), spec
+                partial.write(job, spec, data := bytes_of(tensor))
+                checksum = zlib.crc32(data, checksum)
+            partial.note(job, checksum)
+        with lock:
+            bar.update(job.nbytes)
+
+    def shards(job: Job) -> list[str]:
+        return source.shards_of(job.tensor) if source.drops_shards else []
+
+    stages = [list(stage) for _, stage in groupby(jobs, lambda job: shards(job)[:1])]
+    with progress("Writing", sum(job.nbytes for job in jobs), "B") as bar:
+        for stage in stages:
+            source.drop_shards(keep={shard for job in stage for shard in shards(job)})
+            _in_threads(carry_out, stage, quantizer.device)
+    return sum(resumed)
+
+
+def _in_threads(work: Callable[[Job], None], jobs: Sequence[Job], device: torch.device) -> None:
+    """One job a core beats torch's own threads, whose tensors would not stay in cache."""
+    cores, pending, stop = torch.get_num_threads(), iter(jobs), threading.Event()
+
+    def worker() -> None:
+        torch.set_num_threads(1)
+        try:
+            with _own_stream(device):
+                while not stop.is_set() and (job := next(pending, None)):
+                    work(job)
+        except BaseException:
+            stop.set()
+            raise
+
+    # One more than there are cores, for the time that each waits for the disk. MPS is not thread-safe.
+    count = {"mps": 1, "cuda": min(cores + 1, 8)}.get(device.type, cores + 1)
+    with ThreadPoolExecutor(count) as pool:
+        try:
+            for future in [pool.submit(worker) for _ in range(count)]:
+                future.result()
+        finally:
+            stop.set()
+            pool.shutdown()
+            torch.set_num_threads(cores)
+
+
+@contextmanager
+def _own_stream(device: torch.device) -> Iterator[None]:
+    """So that one thread's copies overlap another's kernels."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
+        yield
+
+
+def _on_host(tensors: list[Tensor]) -> list[Tensor]:
+    copies = [tensor.contiguous().to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
+    if any(tensor.is_cuda for tensor in tensors):
+        torch.cuda.current_stream().synchronize()
+    return copies
+
+
+def _convert(job: Job, fitted: Fitted, quantizer: Quantizer) -> list[Tensor]:
+    content, target, dtype = job.content, fitted.target, torch_dtype(job.specs[0].dtype)
+    if not isinstance(content, Layer):
+        return [target.encode_other(_narrowed(quantizer.reader.plain(job.tensor, job.rows), dtype, job), content.name)]
+    scheme = fitted.assignment.get(content.name)
+    if scheme is None:
+        return [target.encode_plain(_narrowed(quantizer.reader.stored(content, job.rows), dtype, job), content)]
+    quantized = quantizer.quantized(content, scheme, job.rows)
+    if not all(part is None or part.isfinite().all() for part in quantized.scales):
+        raise WorkbenchError(
+            f"{content.tensor} has weights so large that their scales overflow 16 bits. Keep it at 16 bits."
+        )
+    return target.encode(quantized, content, fitted.layout, quantizer.input_scale(content, scheme))
+
+
+def _narrowed(tensor: Tensor, dtype: torch.dtype, job: Job) -> Tensor:
+    if tensor.dtype != dtype and not (tensor := tensor.to(dtype)).isfinite().all():
+        raise WorkbenchError(f"{job.tensor} has values too large for {dtype}. Convert the model to bfloat16 first.")
+    return tensor

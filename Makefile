@@ -5,8 +5,10 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 NOTEBOOKS ?= $(wildcard notebooks/*.ipynb)
 # Jupyter refuses to start as root, which is the usual user in a container.
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
+# One worker for each core, and one thread for each worker: oversubscribed threads are ten times slower.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n logical --maxprocesses 8 --durations 10
 
-.PHONY: demo lab notebooks test lint benchmark gpu-check
+.PHONY: demo lab notebooks test test-slow lint benchmark gpu-check
 
 demo: .venv/installed
 	$(BIN)/workbench run $(MODEL) --budget 127300000 --out out/demo
@@ -24,7 +26,10 @@ notebooks: .venv/installed
 		--TagRemovePreprocessor.remove_single_output_tags=needs-kernel
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q
+	$(PYTEST) --dist loadfile -m "not slow"
+
+test-slow: .venv/installed-dev
+	$(PYTEST) --dist worksteal -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -13,9 +13,8 @@ from pathlib import Path
 from shared import last_json, measure, parser
 
 import workbench as wb
-from workbench.checkpoint.source import Source
-from workbench.model.runner import Runner
-from workbench.model.skeleton import load_tokenizer
+from workbench.model.model import Model, ModelReference
+from workbench.runtime.settings import Runtime
 
 
 def main() -> None:
@@ -31,9 +30,8 @@ def main() -> None:
         print(f"{audit.to_string()}\nRank correlation {correlation:.3f}; median measured over predicted {ratio:.2f}")
         return
 
-    analyze, source = wb.analyze, Source(args.model)
-    tokenizer = load_tokenizer(source, False)
-    Runner(source, "cpu")  # Imports the model's code, and reads no weights.
+    analyze, model = wb.analyze, Model(ModelReference(args.model), Runtime.of("cpu"))
+    tokenizer, _ = model.tokenizer, model.runner  # Imports the model's code, and reads no weights.
     began = time.perf_counter()
     sensitivity = analyze(args.model, **settings, device="cpu", cache=False)
     ours = time.perf_counter() - began

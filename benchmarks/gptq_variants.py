@@ -14,14 +14,15 @@ from shared import parser
 
 import workbench as wb
 from workbench.model.divergence import Reference
+from workbench.model.model import Model
 from workbench.model.runner import Runner
 from workbench.model.sampling import own_text
-from workbench.model.skeleton import load_tokenizer
-from workbench.model.weights import RoundedWeights
+from workbench.model.weights import ReplacedWeights, Weights
 from workbench.rounding.hessians import Hessians
-from workbench.rounding.quantizer import is_two_sided
+from workbench.runtime.settings import Runtime
 from workbench.schemes import gptq
 from workbench.schemes.grids import SymmetricGrid
+from workbench.schemes.roundings import GPTQ
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.util.console import table
@@ -50,19 +51,23 @@ VARIANTS = {
 
 
 def matrices(runner: Runner, sens: wb.Sensitivity, variant: Variant) -> dict:
-    gradients = BlockGradients(sens.provenance["analysis"], "calibration")
+    gradients = BlockGradients(runner.runtime.cache, sens.key, "calibration")
     text = Hessians(runner, sens.text["calibration"].tokens, sens.statistics.token_weights, gradients, variant.temper)
     found = {}
     for block in range(len(runner.blocks)):
         layers = [layer for layer in sens.layers if layer.block == block]
-        two_sided = [layer for layer in layers if variant.two_sided and is_two_sided(layer, GRID.scheme, text.tokens)]
+        two_sided = [
+            layer
+            for layer in layers
+            if variant.two_sided and GPTQ.needs_output_hessian(layer, GRID.scheme, text.tokens)
+        ]
         text.advance(block, layers, two_sided)
-        outputs = {layer: gptq.factorise_rows(text.of_outputs(layer), text.tokens) for layer in two_sided}
-        found |= {layer: (text.of(layer), outputs.get(layer)) for layer in layers}
+        outputs = {layer: gptq.factorise_rows(text.output_hessian(layer), text.tokens) for layer in two_sided}
+        found |= {layer: (text.input_hessian(layer), outputs.get(layer)) for layer in layers}
     return found
 
 
-def rounded(runner: Runner, hessians: dict, variant: Variant) -> RoundedWeights:
+def rounded(runner: Runner, hessians: dict, variant: Variant) -> Weights:
     refit = gptq.refit_scales if variant.refit else lambda weight, levels, scales, *_: scales
     results, alike = {}, {}
     for layer, (_, rows) in hessians.items():
@@ -76,8 +81,7 @@ def rounded(runner: Runner, hessians: dict, variant: Variant) -> RoundedWeights:
             rows = [hessians[layer][1] for layer in layers]
             solved = gptq.two_sided_gptq(*problem, rows) if two_sided else gptq.gptq(*problem)
             results |= dict(zip(layers, solved, strict=True))
-    assignment = {layer.name: GRID.scheme for layer in results}
-    return RoundedWeights(runner.reader, assignment, lambda layer, _: results[layer].values())
+    return ReplacedWeights(runner.reader, {layer.name: quantized.values() for layer, quantized in results.items()})
 
 
 @torch.no_grad()
@@ -87,8 +91,9 @@ def main() -> None:
     options.add_argument("variants", nargs="*", help=f"to set beside one-sided; default: {' '.join(VARIANTS)}")
     args = options.parse_args()
     sens = wb.analyze(args.model, args.data / "wiki.valid.raw", args.samples, group_sizes=(64,))
-    runner = Runner(sens.source(), "cpu")
-    own = own_text(runner, load_tokenizer(runner.source, False), 8, 256, seed=7)
+    model = Model(sens.reference(), Runtime.of("cpu"))
+    runner = model.runner
+    own = own_text(model, 8, 256, seed=7)
     own = own.take([i for i, domain in enumerate(own.domains) if domain != "prose"])
     wiki = sens.text["validation"].tokens[:4]
     domains = np.array(["wiki"] * len(wiki) + list(own.domains))
@@ -101,8 +106,8 @@ def main() -> None:
         began = time.perf_counter()
         if collected != (variant.temper, variant.fed_forward):
             # Fed forward: each layer sees the inputs that the rounded layers before it produce.
-            runner.use(base if variant.fed_forward else runner.original)
-            hessians = matrices(runner, sens, variant._replace(two_sided=base is None))
+            with runner.using(base if variant.fed_forward else Weights(runner.reader)):
+                hessians = matrices(runner, sens, variant._replace(two_sided=base is None))
             collected = variant.temper, variant.fed_forward
         weights = rounded(runner, hessians, variant)
         base = base or weights

@@ -15,12 +15,11 @@ import numpy as np
 import torch
 from shared import Measured, domain_files, last_json, measure, parser
 
-from workbench.checkpoint.source import Source
 from workbench.evaluation.report import Interval
 from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.model.divergence import Reference
-from workbench.model.runner import Runner
-from workbench.model.skeleton import load_tokenizer
+from workbench.model.model import Model, ModelReference
+from workbench.runtime.settings import Runtime
 from workbench.searching.search import DEFAULT_TRIALS
 from workbench.targets.sizes import Sizer
 from workbench.text.documents import read_domains
@@ -133,22 +132,22 @@ class Scorer:
     """Evenly spaced windows of wiki.test.raw, and 6 of each other domain."""
 
     def __init__(self, model: str, files: dict[str, Path], windows: int) -> None:
-        self._source, self._files, self._windows = Source(model), files, windows
+        self._model, self._files, self._windows = Model(ModelReference(model), Runtime.of()), files, windows
         self.domains = np.array([domain for domain in files for _ in range(windows if domain == "wiki" else 6)])
 
     @cached_property
     def _reference(self) -> Reference:
-        tokenizer, wiki = load_tokenizer(self._source, False), self._files["wiki"].read_text(encoding="utf-8")
+        tokenizer, wiki = self._model.tokenizer, self._files["wiki"].read_text(encoding="utf-8")
         starts = [index * (len(wiki) // self._windows) for index in range(self._windows)]
         rows = [tokenizer(wiki[start : start + 12 * 256]).input_ids[:256] for start in starts]
         for path in list(self._files.values())[1:]:
             rows += cut_windows(read_domains(path), tokenizer, 6, 256, seed=0).tokens.tolist()
-        return Reference(Runner(self._source), np.array(rows))
+        return Reference(self._model.runner, np.array(rows))
 
     def score(self, checkpoint: Path) -> dict:
-        written = CheckpointWeights(checkpoint, self._source.layout)
+        written = CheckpointWeights(checkpoint, self._model)
         # By arithmetic, since the peer saves its unquantized tensors in float32 here.
-        size = Sizer(self._source.layout, written.target).size(written.assignment)
+        size = Sizer(self._model.layout, written.target).size(written.assignment)
         return {**size._asdict(), "kl": self._reference.compare(written).kl.mean(1).tolist()}
 
 

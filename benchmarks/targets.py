@@ -15,7 +15,7 @@ from quality import BUDGET, Scorer
 from shared import domain_files, measure, parser
 
 import workbench as wb
-from workbench.checkpoint.source import Source
+from workbench.checkpoint.opening import open_source
 from workbench.evaluation.report import Interval
 from workbench.util.console import table
 
@@ -36,10 +36,10 @@ def written_bytes(checkpoint: Path) -> int:
 
 
 def convert(model: str, options: tuple[str, ...], checkpoint: Path) -> dict:
-    source = Source(model)
-    for file in source.shards:
-        source.fetch(file)
-    paths = ("--hf-path", source.with_side_files(), "--mlx-path", checkpoint)
+    source = open_source(model)
+    for file in (*source.shards.files, *source.side_files):
+        source.repository.fetch(file)
+    paths = ("--hf-path", source.repository.folder, "--mlx-path", checkpoint)
     measure(MLX_PYTHON, "-m", "mlx_lm", "convert", *paths, "--quantize", *options)
     return {}
 

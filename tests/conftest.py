@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import warnings
@@ -9,10 +10,12 @@ from workbench import cli
 
 os.environ["WORKBENCH_PROGRESS"] = "0"
 os.environ["WORKBENCH_DTYPE"] = "float32"
+gc.set_threshold(50_000)  # As the command line does. torch and transformers leave a million objects to walk.
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def private_cache(tmp_path_factory):
+    """One for each file, so that no result depends on which files a worker ran before."""
     os.environ["WORKBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
@@ -42,8 +45,8 @@ def analyses(models):
     return lambda family: wb.analyze(models(family), tiny.TEXT, samples=8, seq_len=32)
 
 
-@pytest.fixture(scope="session")
-def sens(analyses):
+@pytest.fixture(scope="module")
+def sens(analyses, private_cache):
     return analyses("llama")
 
 

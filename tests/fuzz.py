@@ -29,7 +29,8 @@ from tests import tiny
 from tests.mutations import ODD_NUMBERS, damaged_bytes, damaged_json, damaged_name
 from tests.test_imports import CONFIGS, PUBLISHED
 from workbench.checkpoint.header import DTYPES
-from workbench.checkpoint.source import INDEX, Source
+from workbench.checkpoint.opening import open_source
+from workbench.checkpoint.tensor_files import INDEX
 from workbench.cli import options as cli_options
 from workbench.searching.space import Constraints, Space
 from workbench.targets import TARGETS
@@ -269,7 +270,7 @@ class Fuzzer:
 
     @cached_property
     def _space(self):
-        return Space(Source(self.llama).layout, Constraints())
+        return Space(open_source(self.llama).layout, Constraints())
 
     @cached_property
     def _tokenizer(self):
@@ -282,7 +283,7 @@ def _header(entries):
 
 
 def _described(folder):
-    source = Source(folder)
+    source = open_source(folder)
     return source.config, {name: (tensor.dtype, tensor.shape) for name, tensor in source.tensors.items()}
 
 

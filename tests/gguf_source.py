@@ -4,12 +4,12 @@ import json
 
 import gguf
 
+from workbench.checkpoint.opening import open_source
 from workbench.checkpoint.reader import Reader
-from workbench.checkpoint.source import Source
 
 
 def write(model, path):
-    source = Source(model)
+    source = open_source(model)
     config, reader = source.config, Reader(source)
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(path, "llama")
@@ -22,10 +22,10 @@ def write(model, path):
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    _add_tokenizer(writer, json.loads(source.fetch("tokenizer.json").read_text()), config)
+    _add_tokenizer(writer, json.loads(source.repository.fetch("tokenizer.json").read_text()), config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name in source.tensors:
-        tensor = reader.tensor(name)
+        tensor = reader.plain(name)
         if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbouring rows, not a head's two halves.
             tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
         writer.add_tensor(

@@ -14,12 +14,13 @@ from safetensors.torch import load_file, save_file
 import workbench as wb
 from tests import gguf_source, real_loader, tiny
 from tests.mixes import errors_in_transformers, every_scheme
-from workbench.checkpoint.reader import Reader, bytes_of
-from workbench.checkpoint.source import Source
+from workbench.checkpoint.buffers import bytes_of
+from workbench.checkpoint.opening import open_source
+from workbench.checkpoint.reader import Reader
 from workbench.schemes.nearest import rtn_error
 from workbench.schemes.scheme import FULL
 from workbench.targets import TARGETS
-from workbench.targets.base import write_config
+from workbench.targets.config_format import write_config
 from workbench.targets.gguf import TYPES, gguf_name
 from workbench.targets.mlx.names import RENAMES
 
@@ -95,7 +96,7 @@ def tiny_in_mlx(models, tmp_path_factory):
             patch.setitem(tiny.FAMILIES, family, (family, settings))
         sources = [models(family) for family in MLX_FAMILIES]
     mlx = TARGETS["mlx"]
-    schemes = [*reversed(mlx.menu(mlx.widths, (32, 64))), FULL]
+    schemes = [*reversed(mlx.rules.menu(mlx.rules.widths, (32, 64))), FULL]
     pairs = [(s, wb.quantize(s, every_scheme(s, "mlx", schemes), folder / s.name).path) for s in sources]
     return dict(zip(MLX_FAMILIES, mlx_errors(folder, *pairs), strict=True))
 
@@ -111,13 +112,13 @@ def test_llama_quantize_follows_every_type_and_our_prices_are_close(tmp_path):
     shape = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
     model = tiny.build("llama", tmp_path / "wide", **shape)
     recipe = every_scheme(model, "gguf", [block.scheme for block in TYPES.values()] + [FULL])
-    source, tensors = Source(model), quantized_by_llama_cpp(model, recipe, tmp_path)
+    source, tensors = open_source(model), quantized_by_llama_cpp(model, recipe, tmp_path)
     for layer in source.layout.layers:
         scheme, tensor = recipe.requested(source.layout)[layer.name], tensors[gguf_name(layer.name)]
         if scheme.quantized and layer.role not in ("q", "k"):  # Those two are reordered.
             weight = Reader(source).weight(layer)
             real = (torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)) - weight).square().sum()
-            priced = rtn_error(weight, TARGETS["gguf"].grid(layer, scheme, source.layout, None)).square().sum()
+            priced = rtn_error(weight, TARGETS["gguf"].rules.grid(layer, scheme, source.layout, None)).square().sum()
             print(scheme.data_type, f"real over priced error {real / priced:.2f}")
             assert 0.7 < real / priced < 1.1
 
@@ -126,10 +127,10 @@ def quantized_by_llama_cpp(model, recipe, folder):
     """Runs the command that `export` prints, and checks the types and the size."""
     write_config(folder / "types.txt", recipe.export())
     gguf_source.write(model, folder / "model-16bit.gguf")
-    command = shlex.split(TARGETS["gguf"].usage(str(folder / "types.txt")).splitlines()[-1])
+    command = shlex.split(TARGETS["gguf"].config.usage(str(folder / "types.txt")).splitlines()[-1])
     run("llama", *(folder / word if word.endswith(".gguf") else word for word in command), "1")
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(folder / "model-mixed.gguf").tensors}
-    for name, scheme in recipe.requested(Source(model).layout).items():
+    for name, scheme in recipe.requested(open_source(model).layout).items():
         assert tensors[gguf_name(name)].tensor_type.name.lower() == (scheme.data_type if scheme.quantized else "f16")
     written, predicted = (folder / "model-mixed.gguf").stat().st_size, recipe.size(model).bytes
     print(f"GGUF: {written:,} bytes written, {predicted:,} predicted")
@@ -166,7 +167,7 @@ def test_a_real_dense_model_in_mlx_lm(real_search, tmp_path):
 
 
 def test_a_real_mixture_of_experts_in_mlx_lm(tmp_path):
-    recipe = every_scheme(MIXTURE, "mlx", TARGETS["mlx"].menu((4, 5, 6, 8), (64,)))
+    recipe = every_scheme(MIXTURE, "mlx", TARGETS["mlx"].rules.menu((4, 5, 6, 8), (64,)))
     ((error, from_source),) = mlx_errors(tmp_path, (MIXTURE, wb.quantize(MIXTURE, recipe, tmp_path / "out").path))
     print(f"relative error of the logits {error:.1e}; from the source's {from_source:.1e}")
     assert error < 1e-3 < from_source / 10
@@ -185,7 +186,7 @@ def test_a_real_model_fills_its_autoround_budget(real_search, tmp_path):
 
 
 def test_a_real_models_nvfp4_bytes_are_modelopts(real_search, tmp_path):
-    found, source = real_search("modelopt"), Source(DENSE)
+    found, source = real_search("modelopt"), open_source(DENSE)
     ours, layout, reader = tiny.tensors_of(written(found, tmp_path / "out")), source.layout, Reader(source)
     narrow = [layout.by_name[name] for name, scheme in found.recipe.requested(layout).items() if scheme.bits == 4]
     # Given a fused module as one matrix, ModelOpt finds the joint global scale by itself.

@@ -14,10 +14,10 @@ from workbench.targets.layer_map import LayerMap
 def every_scheme(model, target, schemes=None, experts=None):
     """Deals `schemes` out to the searched modules in turn. `experts` is one scheme for all of those."""
     layout, target = wb.inspect(model).layout, target_named(target)
-    deck = itertools.cycle(schemes or target.menu(target.widths, target.group_sizes))
+    deck = itertools.cycle(schemes or target.rules.menu(target.rules.widths, target.rules.group_sizes))
     requested = {}
-    for layers in target.decisions(layout).values():
-        if target.searches(layers[0]):
+    for layers in target.rules.decisions(layout).values():
+        if target.rules.searches(layers[0]):
             scheme = (layers[0].container and experts) or next(deck)
             requested |= {layer.name: scheme for layer in layers}
     return wb.Recipe(LayerMap.explicit(layout, fit(requested, layout, target).assignment), target.name)

@@ -26,14 +26,14 @@ def in_subprocess(*pairs):
 
 
 def expected_logits(source, checkpoint):
-    from workbench.checkpoint.source import Source
     from workbench.model.checkpoint_weights import CheckpointWeights
-    from workbench.model.runner import Runner
+    from workbench.model.model import opened
+    from workbench.runtime.settings import Runtime
 
-    runner = Runner(Source(source), "cpu")
-    original = runner.whole()(input_ids=TOKENS).logits.float()
-    runner.use(CheckpointWeights(Path(checkpoint), runner.layout))
-    return original, runner.whole()(input_ids=TOKENS).logits.float()
+    with opened(source, None, Runtime.of("cpu")) as model:
+        original = model.runner.whole()(input_ids=TOKENS).logits.float()
+        with model.runner.using(CheckpointWeights(Path(checkpoint), model)):
+            return original, model.runner.whole()(input_ids=TOKENS).logits.float()
 
 
 def compare(checkpoint, original, expected):

@@ -8,8 +8,10 @@ import pytest
 
 import workbench as wb
 from tests import tiny
+from workbench.checkpoint.shapes import layout_from
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.searching.knapsack import Knapsack
+from workbench.searching.space import Constraints, Space
 from workbench.util.units import parse_budget
 
 
@@ -89,7 +91,6 @@ def test_no_recipe_exceeds_its_budget_and_more_bytes_never_cost_more(sens):
 
 
 def test_budgets_out_of_range(sens):
-    """Pitfall 4."""
     sizes = wb.inspect(sens.location).sizes
     with pytest.raises(wb.WorkbenchError, match=f"from {sizes[4].bytes:,} bytes .* to {sizes[16].bytes:,} bytes"):
         allocate(sens, sizes[4].bytes - 1)
@@ -98,7 +99,6 @@ def test_budgets_out_of_range(sens):
 
 
 def test_a_pin_carries_to_fused_partners_and_conflicting_pins_are_refused(sens):
-    """Pitfall 1."""
     at = "model.layers.2.self_attn"
     assert schemes_of(allocate(sens, "7bpw", pins={f"{at}.q_proj": 16}))[f"{at}.v_proj"] == FULL
     pins = {f"{at}.q_proj": 4, f"{at}.k_proj": 8}
@@ -109,7 +109,6 @@ def test_a_pin_carries_to_fused_partners_and_conflicting_pins_are_refused(sens):
 
 
 def test_a_pinned_or_searched_head_counts_against_the_budget(sens, tmp_path):
-    """Pitfall 3."""
     budget = wb.inspect(sens.location).sizes[4].bytes - 10_000  # Out of reach with a 16-bit head.
     for name, options in {"pinned": {"pins": {"lm_head": 8}}, "searched": {"head": True}}.items():
         recipe = allocate(sens, budget, **options).recipe
@@ -118,7 +117,6 @@ def test_a_pinned_or_searched_head_counts_against_the_budget(sens, tmp_path):
 
 
 def test_pins_match_whole_path_parts(analyses):
-    """Pitfall 5."""
     deep = analyses("deep")
     schemes = schemes_of(allocate(deep, "7bpw", bits=(4, 8), pins={"layers.1": 16, "layers.[3-4].mlp": 16}))
     kept = {name.split(".")[2] for name, scheme in schemes.items() if scheme == FULL and ".layers." in name}
@@ -145,7 +143,7 @@ def test_impossible_requests_are_refused(sens, options, words):
 
 
 def test_each_layer_gets_a_legal_group_size_with_the_reason(analyses, sens):
-    """Pitfall 6: widths 96 and 136; then 128 columns on two GPUs."""
+    """Widths 96 and 136; then 128 columns on two GPUs."""
     with pytest.warns(wb.WorkbenchWarning, match="above the largest"):
         found = allocate(analyses("odd"), "15bpw", bits=(4,), group_sizes=(64,))
     schemes, notes = schemes_of(found), "\n".join(found.notes)
@@ -197,3 +195,24 @@ def test_close_calls_flip_under_resampling_and_pins_do_not(analyses):
     flips = found.stability().set_index("module")["flips"]
     assert flips["model.layers.5.mlp.down_proj"] == 0
     assert flips.median() == 0 < flips.max()
+
+
+def test_a_large_vocabulary_with_a_pinned_head_stays_within_the_budget(tmp_path):
+    model = tiny.build("llama", tmp_path / "model", vocab_size=32_000)
+    estimate = wb.analyze(model, data_free=True)
+    budget = int(0.77 * tiny.written_bytes(model))
+    recipe = wb.search(estimate, budget, pins={"lm_head": 8}).recipe
+    assert tiny.written_bytes(wb.quantize(model, recipe, tmp_path / "out").path) <= budget
+    assert recipe.layer_map.entries["lm_head"].bits == 8
+
+
+@pytest.mark.parametrize(
+    ("width", "gpus", "scheme"),
+    [(96, 1, Scheme(4, 32)), (576, 1, Scheme(4, 64)), (4304, 1, FULL), (640, 2, Scheme(4, 64))],
+)
+def test_awkward_widths_get_a_legal_group_size_with_the_reason_and_the_bytes(width, gpus, scheme):
+    shapes = {"num_hidden_layers": 1, "hidden_size": 1024, "num_attention_heads": 8, "vocab_size": 320}
+    layout = layout_from(shapes | {"model_type": "llama", "intermediate_size": width})
+    space = Space(layout, Constraints(bits=(4,), group_sizes=(128,), tensor_parallel=gpus))
+    assert space.options()[layout.by_name["model.layers.0.mlp.down_proj"]] == [scheme]
+    assert any(str(width) in note and "at least" in note for note in space.notes)

@@ -1,4 +1,4 @@
-"""Every family goes from analysis to a checkpoint that the real loader reads rightly (pitfall 16)."""
+"""Every family goes from analysis to a checkpoint that the real loader reads rightly."""
 
 import pytest
 import torch
@@ -6,8 +6,6 @@ import transformers
 
 import workbench as wb
 from tests import real_loader, tiny
-from workbench.checkpoint.source import Source
-from workbench.model.runner import Runner
 
 FAMILIES = [family for family in tiny.FAMILIES if family not in ("deep", "many_experts")]
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
@@ -36,11 +34,16 @@ def loaded(models, reports):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "gpt2"])
-def test_every_pass_runs_in_bfloat16_as_on_cuda(models, family, monkeypatch):
-    monkeypatch.setenv("WORKBENCH_DTYPE", "bfloat16")
-    found = wb.search(wb.analyze(models(family), samples=2, seq_len=16), max_kl=1.0, trials=0)
-    measured = wb.search(found.sensitivity, found.size.bytes, trials=1).measured_kl
-    assert 0 < measured < 1
+def test_passes_in_bfloat16_as_on_cuda_give_the_kl_of_float32(models, family, monkeypatch):
+    def search(dtype):
+        monkeypatch.setenv("WORKBENCH_DTYPE", dtype)
+        wb.analyze(models(family), samples=2, seq_len=16)  # The model's own text, which differs by precision.
+        return wb.search(wb.analyze(models(family), tiny.TEXT, 16, 32), "3.7bpw", bits=(3, 4), trials=1)
+
+    wide, narrow = search("float32"), search("bfloat16")
+    assert narrow.measured_kl != wide.measured_kl
+    assert narrow.measured_kl == pytest.approx(wide.measured_kl, rel=0.3)
+    assert narrow.predicted_kl == pytest.approx(wide.predicted_kl, rel=0.3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -48,7 +51,7 @@ def test_our_runner_gives_the_logits_of_transformers(models, family):
     sees = "vision_config" in tiny.config_of(models(family))
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     expected = auto.from_pretrained(models(family), dtype=torch.float32)(input_ids=real_loader.TOKENS).logits
-    runner = Runner(Source(models(family)), "cpu")
+    runner = tiny.opened(models(family)).runner
     (batch,) = runner.finish(real_loader.TOKENS.numpy())
     torch.testing.assert_close(runner.logits(batch), expected, atol=1e-4, rtol=1e-4)
 
@@ -59,7 +62,7 @@ def test_predicted_bytes_are_written_bytes(reports, family):
     facts = report.recipe.provenance
     assert tiny.written_bytes(report.checkpoint) == facts["bytes"] <= facts["budget_bytes"]
     assert wb.check(report.checkpoint).ok
-    assert 0 < report.kl < 1
+    assert report.kl == pytest.approx(facts["measured_kl"], rel=0.75)  # On other text, and little of it.
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -72,7 +75,6 @@ def test_the_real_loader_gives_the_right_logits(loaded, family):
 
 @pytest.mark.parametrize("family", ["idefics3", "gemma3"])
 def test_towers_keep_their_names_and_bytes(models, reports, family):
-    """Pitfall 13."""
     source, written = tiny.tensors_of(models(family)), tiny.tensors_of(reports(family).checkpoint)
     tower = [name for name in source if any(word in name for word in ("vision", "connector", "projector"))]
     assert len(tower) > 10

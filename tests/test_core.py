@@ -8,7 +8,6 @@ import torch
 
 import workbench as wb
 from tests import real_loader, tiny
-from workbench.targets import shards
 from workbench.writer import quantization
 from workbench.writer.folder import staged
 
@@ -25,13 +24,12 @@ def test_the_core_never_builds_the_model(llama, tmp_path, monkeypatch):
 
 
 def test_shards_per_row_scales_and_a_quantized_tower_load_rightly(llama, models, tmp_path, monkeypatch):
-    """Pitfalls 13 and 16."""
     tower = {"format": "workbench-recipe", "format_version": 1, **W4}
     tower["extra_config"] = {"vision_model.encoder": {"bits": 8, "group_size": 32}}
     seeing = wb.quantize(models("idefics3"), tower, tmp_path / "tower").path
     assert "model.vision_model.encoder.layers.0.mlp.fc1.qweight" in tiny.tensors_of(seeing)
 
-    monkeypatch.setattr(shards, "SHARD_WEIGHTS", 80_000)
+    monkeypatch.setattr("workbench.targets.safetensors.SHARD_WEIGHTS", 80_000)
     config = {"bits": 8, "group_size": -1, "extra_config": {r".*1\.mlp.*": {"bits": 4, "group_size": 32}}}
     written = wb.quantize(llama, config, tmp_path / "out")
     index = json.loads((written.path / "model.safetensors.index.json").read_text())["weight_map"]
@@ -45,7 +43,6 @@ def test_shards_per_row_scales_and_a_quantized_tower_load_rightly(llama, models,
 
 
 def test_a_tied_head_is_counted_once_and_written_once(models, tmp_path):
-    """Pitfall 9."""
 
     def with_head(factor):
         return lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"] * factor})
@@ -60,7 +57,6 @@ def test_a_tied_head_is_counted_once_and_written_once(models, tmp_path):
 
 
 def test_every_source_tensor_is_accounted_for(llama, tmp_path):
-    """Pitfall 10."""
     extra = {
         "model.mtp.layers.0.eh_proj.weight": torch.randn(64, 128).bfloat16(),
         "model.layers.3.eh_proj.weight": torch.randn(64, 128).bfloat16(),
@@ -79,7 +75,6 @@ def test_every_source_tensor_is_accounted_for(llama, tmp_path):
 
 
 def test_side_files_are_copied_byte_for_byte(llama, tmp_path):
-    """Pitfall 14."""
     source = shutil.copytree(llama, tmp_path / "my modèle")
     (source / "assets").mkdir()
     for file in ("LICENSE", "modeling_x.py", "assets/unknown.bin", "pytorch_model.bin"):
@@ -95,7 +90,6 @@ def test_side_files_are_copied_byte_for_byte(llama, tmp_path):
     [(UP, torch.nan, "NaN"), (UP, -torch.inf, "NaN"), (UP, 1e7, "overflow"), ("model.norm.weight", torch.nan, "NaN")],
 )
 def test_impossible_weights_are_refused_by_name_and_leave_nothing(llama, tmp_path, name, value, words):
-    """Pitfall 15."""
     source = tiny.altered(llama, tmp_path / "source", lambda tensors: tensors[name].view(-1)[5].fill_(value))
     with pytest.raises(wb.WorkbenchError, match=f"{name} .*{words}"):
         wb.quantize(source, W4, tmp_path / "out")
@@ -120,11 +114,11 @@ def test_a_checkpoint_that_reads_back_wrongly_does_not_replace_the_last(llama, t
     out = wb.quantize(llama, W4, tmp_path / "out").path
     before, write = (out / "model.safetensors").read_bytes(), quantization.write_weights
 
-    def faulty(jobs, fitted, quantizer, draft):
+    def faulty(weights, codec, jobs, partial, runtime):
         packed = [job for job in jobs if len(job.specs) > 1]
-        resumed = write(jobs, fitted, quantizer, draft)
+        resumed = write(weights, codec, jobs, partial, runtime)
         for job in packed:
-            draft.write(job, job.specs[0], bytes(job.specs[0].nbytes))
+            partial.write(job, job.specs[0], bytes(job.specs[0].nbytes))
         return resumed
 
     monkeypatch.setattr(quantization, "write_weights", faulty)
@@ -135,9 +129,16 @@ def test_a_checkpoint_that_reads_back_wrongly_does_not_replace_the_last(llama, t
 
 
 def test_a_full_disk_and_a_second_writer_are_refused(llama, tmp_path, monkeypatch):
-    with staged(tmp_path / "out", llama), pytest.raises(wb.WorkbenchError, match="Another run"):
+    with staged(tmp_path / "out", [llama]), pytest.raises(wb.WorkbenchError, match="Another run"):
         wb.quantize(llama, W4, tmp_path / "out")
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(wb.WorkbenchError, match="1,000 free"):
         wb.quantize(llama, W4, tmp_path / "other")
+
+
+def test_presets_serve_an_unknown_model_type(llama, tmp_path):
+    unknown = tiny.altered(llama, tmp_path / "unknown", model_type="something_new")
+    with pytest.warns(wb.WorkbenchWarning, match="group size"):
+        new, known = (wb.quantize(model, "w4a16", tmp_path / f"out-{model.name}").path for model in (unknown, llama))
+    assert (new / "model.safetensors").read_bytes() == (known / "model.safetensors").read_bytes()

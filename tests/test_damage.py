@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import errors
 
 from tests import tiny
-from workbench.checkpoint.source import INDEX
+from workbench.checkpoint.tensor_files import INDEX
 from workbench.sensitivity import storage
 from workbench.util.files import MAX_JSON_BYTES
 
@@ -105,7 +105,7 @@ MODELS = {
     "only pickled weights": remove("*safetensors*", "pytorch_model.bin"),
     "no .safetensors file": remove("*safetensors*", "model.gguf"),
     "no config.json": remove("config.json"),
-    "merge it into its base model": remove("config.json", "adapter_config.json"),
+    "adapter_config.json is not valid JSON": remove("config.json", "adapter_config.json"),
     "config.json is not valid JSON": cut("config.json", -10),
     "the key 'a' twice": write("config.json", b'{"a": 1, "a": 2}'),
     "nests deeper than 64": write("config.json", b"[" * 100_000),
@@ -152,7 +152,8 @@ def test_hub_models_that_cannot_be_had(refused, monkeypatch, error, words):
         ("a.txt", b" \n", "holds no text"),
         ("a.txt", b"a few words", "Add text"),
         ("a.txt", b"caf\xe9 au lait", "Save it as UTF-8"),
-        ("a.txt", "four bytes each".encode("utf-32"), "Save it as UTF-8"),
+        ("a.txt", bytes(4000), "full of zero bytes"),
+        ("a.txt", "Привет, мир и все".encode("utf-16-le"), "Save it as UTF-8"),
         ("a.pdf", b"%PDF-1.7\n\xe2\xe3", "not UTF-8 or UTF-16 text"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "cut sh', "line 2"),
         ("a.jsonl", b'{"words": "a", "tags": ["b"]}', "only the fields words, tags"),

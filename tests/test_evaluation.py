@@ -26,7 +26,10 @@ def report(llama, checkpoint):
 @torch.no_grad()
 def test_figures_agree_with_a_plain_computation(llama, sens, checkpoint, report):
     model = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32)
-    tokens, written = torch.tensor(sens.text["test"].tokens).long(), CheckpointWeights(checkpoint.path, sens.layout)
+    tokens, written = (
+        torch.tensor(sens.text["test"].tokens).long(),
+        CheckpointWeights(checkpoint.path, tiny.opened(llama)),
+    )
     before = model(tokens, labels=tokens)
     for layer in sens.layout.layers:
         model.get_submodule(layer.name).weight.copy_(written.layer(layer))
@@ -49,7 +52,10 @@ def test_baselines_are_what_the_same_rounding_would_write(llama, sens, report, t
     assert alone.bytes == four.bytes < ours.bytes <= mix.bytes < eight.bytes
     assert alone.kl == pytest.approx(four.kl, rel=1e-3)
     assert report.gain(four)[1:] == pytest.approx(stats.ttest_rel(four.kl, ours.kl).confidence_interval())
-    assert [report.verdict(result) for result in (four, eight, ours)] == ["better", "worse", "no measurable gain"]
+    assert [report.verdict(result) for result in (four, eight)] == ["better", "worse"]
+    # Apart on average, but by less than they vary between windows.
+    noisy = four.model_copy(update={"kl": [kl * (1.5, 0.6)[window % 2] for window, kl in enumerate(ours.kl)]})
+    assert (report.gain(noisy).mean != 0, report.verdict(noisy)) == (True, "no measurable gain")
 
 
 def test_it_is_the_written_files_that_are_measured(llama, checkpoint, report, tmp_path):
@@ -85,12 +91,19 @@ def test_another_models_checkpoint_is_refused(llama, models, checkpoint, tmp_pat
 
 def test_tasks_run_on_source_and_checkpoint(llama, checkpoint, tmp_path):
     rows = [{"text": tiny.OTHER_TEXT[start : start + 60]} for start in range(0, 240, 60)]
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    for row in rows[:3]:  # The source's own answers, so that it gets three of the four right.
+        prompt = torch.tensor([tokenizer(row["text"]).input_ids])
+        written = model.generate(prompt, max_new_tokens=4, do_sample=False)[0, prompt.shape[1] :]
+        row["answer"] = tokenizer.decode(written, skip_special_tokens=True).partition("\n")[0]
+    rows[3]["answer"] = "another"
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     common = {"dataset_path": "json", "test_split": "test"}
     common["dataset_kwargs"] = {"data_files": {"test": str(tmp_path / "rows.jsonl")}, "cache_dir": str(tmp_path / "c")}
     scoring = {"task": "words", "output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"}
     scoring["metric_list"] = [{"metric": "bits_per_byte"}]
-    writing = {"task": "answers", "output_type": "generate_until", "doc_to_text": "text", "doc_to_target": "text"}
+    writing = {"task": "answers", "output_type": "generate_until", "doc_to_text": "text", "doc_to_target": "answer"}
     writing |= {"generation_kwargs": {"until": ["\n"], "max_gen_toks": 4}, "metric_list": [{"metric": "exact_match"}]}
     files = [tmp_path / f"{task['task']}.yaml" for task in (scoring, writing)]
     for file, task in zip(files, (scoring, writing), strict=True):
@@ -98,7 +111,9 @@ def test_tasks_run_on_source_and_checkpoint(llama, checkpoint, tmp_path):
     report = wb.evaluate(llama, checkpoint, tasks=list(map(str, files)), baselines=False)
     scores = report.tasks["words"]["bits_per_byte"]
     assert scores["source"] != scores["checkpoint"] == pytest.approx(scores["source"], rel=0.02)
-    assert report.tasks["answers"]["exact_match"] == {"source": 0, "checkpoint": 0}
+    flipped = tiny.altered(checkpoint.path, tmp_path / "flipped", lambda tensors: tensors["model.norm.weight"].neg_())
+    answers = wb.evaluate(llama, flipped, tasks=[str(files[1])], baselines=False).tasks["answers"]
+    assert answers["exact_match"] == {"source": 0.75, "checkpoint": 0}
     assert "bits_per_byte" in repr(report)
     with pytest.raises(wb.WorkbenchError, match="no task file"):
         wb.evaluate(llama, checkpoint, tasks=["absent.yaml"])

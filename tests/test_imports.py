@@ -105,7 +105,6 @@ def test_mlx_keys_are_exact_and_a_map_that_repeats_its_default_lists_everything(
 
 
 def test_modelopt_exclusions_are_substrings_or_globs(models):
-    """Pitfall 5."""
 
     def kept(*excluded):
         schemes = schemes_of(modelopt(["lm_head", *excluded]), models("deep"))

@@ -7,6 +7,7 @@ import pytest
 import workbench as wb
 from tests import tiny
 from workbench.checkpoint.header import TensorInfo
+from workbench.checkpoint.opening import open_source
 from workbench.checkpoint.recognise import build_layout
 from workbench.util.names import path_matcher, ranges
 
@@ -34,7 +35,6 @@ def test_inspect_shows_roles_fused_groups_and_legal_group_sizes(llama):
 
 
 def test_routers_and_embeddings_are_recognised_under_other_names():
-    """Pitfall 12."""
     kinds = {
         "embed": "embedding",
         "wte": "embedding",
@@ -74,7 +74,7 @@ def test_shards_give_the_same_checkpoint_as_one_file(llama, tmp_path):
 def test_a_hub_model_is_inspected_without_fetching_its_weights(llama, tmp_path, monkeypatch):
     from types import SimpleNamespace
 
-    from workbench.checkpoint.source import Source
+    pass
 
     fetched, snapshot = [], tmp_path / "abc123"
     snapshot.mkdir()
@@ -85,7 +85,7 @@ def test_a_hub_model_is_inspected_without_fetching_its_weights(llama, tmp_path, 
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: [path.name for path in llama.iterdir()])
-    header = SimpleNamespace(tensors=Source(llama).tensors)
+    header = SimpleNamespace(tensors=open_source(llama).tensors)
     monkeypatch.setattr("huggingface_hub.parse_safetensors_file_metadata", lambda *_, **__: header)
     assert wb.inspect("someone/model").sizes == wb.inspect(llama).sizes
     assert fetched == ["config.json"]

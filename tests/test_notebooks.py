@@ -9,6 +9,7 @@ NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=[path.stem for path in NOTEBOOKS])
 
 
+@pytest.mark.slow
 @each_notebook
 def test_it_runs_in_a_fresh_kernel(path, llama, tmp_path, monkeypatch):
     monkeypatch.setenv("WORKBENCH_NOTEBOOK_MODEL", str(llama))

@@ -1,4 +1,5 @@
 import io
+import warnings
 from dataclasses import replace
 from itertools import pairwise
 
@@ -91,7 +92,7 @@ def test_bytes_by_role_add_up_to_the_written_files(report):
 
 
 def test_the_curve_is_what_a_search_finds_at_each_size(found):
-    curve = figures.best_curve(found._allocator)
+    curve = figures.best_curve(found.allocator)
     assert all(a.bytes < b.bytes and a.kl > b.kl for a, b in pairwise(curve))
     for point in curve[::5]:
         searched = wb.search(found.sensitivity, point.bytes, rounding="rtn", trials=0)
@@ -106,7 +107,7 @@ def test_a_reports_frontier_marks_its_measurements(report):
 
 def test_the_difference_counts_changed_layers(sens):
     for after, count in (("w4a16", 0), ("w8a16", 21)):
-        with pytest.warns(wb.WorkbenchWarning):  # The presets' groups of 128 are wider than these layers.
+        with warnings.catch_warnings(action="error"):  # Writing these presets would warn of their group size.
             ax = wb.plots.recipe_difference("w4a16", after, model=sens, ax=axes())
         assert any(text.get_text().startswith(f"{count} layers changed") for text in ax.texts)
 

@@ -14,7 +14,8 @@ import workbench as wb
 from tests import tiny
 from workbench.checkpoint.header import DTYPES, read_header
 from workbench.recipe.fitting import fit
-from workbench.schemes.scheme import FULL, ROUNDINGS
+from workbench.schemes.roundings import ROUNDINGS
+from workbench.schemes.scheme import FULL
 from workbench.targets import TARGETS
 from workbench.targets.layer_map import LayerMap
 from workbench.text.documents import read_domains
@@ -26,7 +27,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarni
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)
 WORDS = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\x1a\ufeff"), min_size=1)
 WORDS = WORDS.filter(str.strip)
-SCHEMES = st.sampled_from([FULL, *(s for t in TARGETS.values() for s in t.menu(t.widths, t.group_sizes))])
+SCHEMES = st.sampled_from(
+    [FULL, *(s for t in TARGETS.values() for s in t.rules.menu(t.rules.widths, t.rules.group_sizes))]
+)
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +64,7 @@ def test_written_bytes_are_the_predicted_ones_and_within_the_budget(sens, folder
 @given(
     st.builds(LayerMap, SCHEMES, st.dictionaries(WORDS, SCHEMES, max_size=5)),
     st.sampled_from(list(TARGETS)),
-    st.sampled_from(ROUNDINGS),
+    st.sampled_from(list(ROUNDINGS)),
     st.booleans(),
     st.integers(1, 8),
 )
@@ -77,9 +80,9 @@ def test_a_saved_recipe_loads_as_itself(folder, layer_map, target, rounding, fus
 @given(family=st.sampled_from(["deep", "tied", "qwen3_moe"]), chance=st.randoms(use_true_random=True))
 def test_an_exported_mix_is_read_back_as_the_same_mix(models, name, family, chance):
     layout, target = wb.inspect(models(family)).layout, TARGETS[name]
-    menu, requested = [*target.menu(target.widths, target.group_sizes), FULL], {}
-    for layers in target.decisions(layout).values():
-        if target.searches(layers[0]):
+    menu, requested = [*target.rules.menu(target.rules.widths, target.rules.group_sizes), FULL], {}
+    for layers in target.rules.decisions(layout).values():
+        if target.rules.searches(layers[0]):
             requested |= dict.fromkeys((layer.name for layer in layers), chance.choice(menu))
     mix = fit(requested, layout, target, repair=True).assignment
     config = wb.Recipe(LayerMap.explicit(layout, mix), name).export(model=models(family))

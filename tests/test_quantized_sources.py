@@ -1,4 +1,4 @@
-"""FP8 and MXFP4 sources give the checkpoint that their decoded weights give (pitfall 11)."""
+"""FP8 and MXFP4 sources give the checkpoint that their decoded weights give."""
 
 import json
 import math
@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 import workbench as wb
 from tests import real_loader, tiny
 from workbench.checkpoint.decoding import decode
+from workbench.checkpoint.opening import open_source
 from workbench.checkpoint.reader import Reader
-from workbench.checkpoint.source import Source
 
 KEPT = "model.layers.1.mlp.down_proj"
 RECIPE = {"bits": 4, "group_size": 32, "extra_config": {KEPT: {"bits": 16}}}
@@ -101,7 +101,7 @@ def test_every_fp8_byte_decodes_as_torch_does(name, dtype):
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_decodes_exactly_and_leaves_no_trace(llama, tmp_path, form):
     folder, values = encoded(llama, tmp_path / "source", *FORMS[form])
-    source = Source(folder)
+    source = open_source(folder)
     for layer in (layer for layer in source.layout.layers if layer.in_decoder):
         assert torch.equal(Reader(source).weight(layer), values[layer.tensor])
         assert torch.equal(
@@ -116,7 +116,7 @@ def test_each_form_decodes_exactly_and_leaves_no_trace(llama, tmp_path, form):
 
 def test_row_blocks_begin_anew_with_each_stacked_expert(models, tmp_path):
     folder, values = encoded(models("granitemoe"), tmp_path / "source", in_blocks, BLOCKS)
-    source = Source(folder)
+    source = open_source(folder)
     experts = [layer for layer in source.layout.layers if layer.kind == "expert"]
     assert any(layer.stack_row for layer in experts)
     for layer in experts:

@@ -111,7 +111,6 @@ def test_presets(models):
 
 
 def test_our_keys_match_whole_parts_and_autorounds_match_as_regexes(models):
-    """Pitfall 5."""
     deep = models("deep")
 
     def widened(recipe):
@@ -129,7 +128,6 @@ def test_our_keys_match_whole_parts_and_autorounds_match_as_regexes(models):
 
 
 def test_embeddings_and_norms_are_understood_and_never_exported(llama):
-    """Pitfall 2."""
     keys = ("model.embed_tokens", ".*embed_tokens.*", "model.norm", "model.layers.0.mlp.down_proj")
     recipe = wb.Recipe.load(config({key: {"bits": 16} for key in keys}))
     with pytest.warns(wb.WorkbenchWarning, match="name no Linear"):
@@ -140,7 +138,6 @@ def test_embeddings_and_norms_are_understood_and_never_exported(llama):
 
 
 def test_split_fused_modules_are_refused_repaired_or_allowed(llama, models, tmp_path):
-    """Pitfall 1."""
     split = config({K: {"bits": 8}})
     with pytest.raises(wb.WorkbenchError, match=r"layers.0.self_attn.qkv_proj .* costs 3,120 more bytes.*--no-fuse"):
         wb.quantize(llama, split, tmp_path / "out")

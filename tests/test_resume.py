@@ -1,10 +1,11 @@
-"""Work that is cut off goes on where it stopped, and ranks share it (pitfall 20)."""
+"""Work that is cut off goes on where it stopped, and ranks share it."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import optuna
@@ -68,7 +69,7 @@ def test_runs_of_rows_give_the_bytes_of_whole_tensors(models, analyses, tmp_path
         whole = wb.quantize(models(family), recipe, tmp_path / "whole").path
         with monkeypatch.context() as patch:
             patch.setattr(plan, "TASK_ELEMENTS", 32 * 64)
-            patch.setattr("workbench.rounding.quantizer.piece_rows", lambda *_: 5)
+            patch.setattr("workbench.rounding.quantizer.chunk_rows", lambda *_: 5)
             assert files_of(wb.quantize(models(family), recipe, tmp_path / "cut").path) == files_of(whole)
 
 
@@ -125,7 +126,8 @@ def test_a_hub_model_is_fetched_a_shard_at_a_time(llama, tmp_path, monkeypatch):
     tiny.sharded(llama, remote)
     cached.mkdir(parents=True)
 
-    def download(name, file, revision=None, local_dir=cached):
+    def download(name, file, revision=None, local_dir=None):
+        local_dir = local_dir or cached
         local_dir.mkdir(parents=True, exist_ok=True)
         shutil.copy(remote / file, local_dir / file)
         seen.append(len(list(local_dir.glob("*.safetensors"))))
@@ -133,7 +135,10 @@ def test_a_hub_model_is_fetched_a_shard_at_a_time(llama, tmp_path, monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: [path.name for path in remote.iterdir()])
-    monkeypatch.setattr("workbench.checkpoint.hub.HubRepo.header", lambda _, file: read_header(remote, file))
+    monkeypatch.setattr(
+        "huggingface_hub.parse_safetensors_file_metadata",
+        lambda _, file, revision: SimpleNamespace(tensors={t.name: t for t in read_header(remote, file)}),
+    )
     written = wb.quantize("someone/model", W4, tmp_path / "out", drop_shards=True).path
     assert (max(seen), seen.count(1)) == (1, len(list(remote.glob("*.safetensors"))))
     assert not list(cached.glob("*.safetensors"))
@@ -143,6 +148,7 @@ def test_a_hub_model_is_fetched_a_shard_at_a_time(llama, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_job_and_a_rerun_writes_the_bytes_of_a_plain_run(llama, tmp_path):
     (tmp_path / "dying.py").write_text(DYING)
     (tmp_path / "config.json").write_text(json.dumps(W4))
@@ -155,6 +161,7 @@ def test_a_dead_rank_ends_the_job_and_a_rerun_writes_the_bytes_of_a_plain_run(ll
     assert files_of(tmp_path / "out") == files_of(wb.quantize(llama, tmp_path / "config.json", tmp_path / "plain").path)
 
 
+@pytest.mark.slow
 def test_two_ranks_share_an_analysis_and_a_search(models, tmp_path):
     model, file, journal = models("qwen3_moe"), tmp_path / "sensitivity.npz", tmp_path / "study.log"
     done = two_ranks("-m", "workbench", "analyze", model, "--samples", 20, "--seq-len", 16, "--no-cache", "--out", file)

@@ -51,7 +51,6 @@ def test_rtn_puts_the_largest_weight_on_the_lowest_code_and_stays_within_a_step(
 
 @pytest.mark.parametrize("value", [0.0, 0.37, -1e-9])
 def test_constant_groups_come_out_finite_and_close(value):
-    """Pitfall 15."""
     weight, hessian = torch.full((48, 160), value), problem()[1]
     results = [rtn(weight, GRID), weighted(weight, GRID, torch.zeros(160))]
     for result in results + gptq([weight], [GRID], [factorise(hessian)]):

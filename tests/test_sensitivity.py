@@ -9,10 +9,7 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.checkpoint.source import Source
-from workbench.model.runner import Runner
 from workbench.model.sampling import own_text
-from workbench.model.skeleton import load_tokenizer
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity import analysis
 from workbench.sensitivity.probe import fisher_direction
@@ -73,16 +70,16 @@ def test_own_text_is_seeded_and_covers_four_domains(llama):
 
 
 def test_own_text_is_what_the_uncached_model_would_write(llama):
-    runner = Runner(Source(llama))
-    tokenizer = load_tokenizer(runner.source, False)
-    text = own_text(runner, tokenizer, 12, 32, 0).tokens
+    model = tiny.opened(llama)
+    runner = model.runner
+    text = own_text(model, 12, 32, 0).tokens
     with torch.no_grad():
         cumulative = runner.whole()(input_ids=runner.on_device(text)).logits.softmax(-1).cumsum(-1)
     draws = torch.rand(12, 32, generator=torch.Generator().manual_seed(0))
     expected = torch.searchsorted(cumulative[:, 15:-1].contiguous(), draws[:, 16:, None].contiguous())[..., 0]
     assert (expected.numpy() == text[:, 16:]).mean() > 0.98
     runner.spare_bytes = 0  # So in two batches.
-    assert (own_text(runner, tokenizer, 12, 32, 0).tokens == text).mean() > 0.9
+    assert (own_text(model, 12, 32, 0).tokens == text).mean() > 0.9
 
 
 def test_batching_does_not_change_the_result(llama, monkeypatch):
@@ -103,7 +100,6 @@ def test_bfloat16_passes_agree_with_float32(llama, sens, monkeypatch):
 
 
 def test_the_cache_goes_by_content(llama, sens, tmp_path, monkeypatch):
-    """Pitfall 22."""
     runs, probe = [], analysis.probe
     monkeypatch.setattr(analysis, "probe", lambda *arguments, **_: runs.append(1) or probe(*arguments))
     moved = shutil.copytree(llama, tmp_path / "a" / "model")
@@ -118,7 +114,6 @@ def test_the_cache_goes_by_content(llama, sens, tmp_path, monkeypatch):
 
 
 def test_unreached_experts_get_finite_scores_a_safe_rounding_and_a_warning(models, tmp_path):
-    """Pitfall 17."""
     model = models("many_experts")
     with pytest.warns(wb.WorkbenchWarning, match=r"No calibration token reached model.layers.\d.mlp.experts"):
         sens = wb.analyze(model, tiny.TEXT, samples=2, seq_len=16)
@@ -136,7 +131,7 @@ def test_a_singular_matrix_falls_back_to_weighted_and_says_so(llama, tmp_path):
     silence = lambda tensors: tensors["model.layers.1.self_attn.v_proj.weight"].zero_()  # noqa: E731
     model = tiny.altered(llama, tmp_path / "model", silence)
     config = {"bits": 4, "group_size": 64, "extra_config": {}}
-    with pytest.warns(wb.WorkbenchWarning, match=r"model.layers.1.self_attn.o_proj: its matrix is singular"):
+    with pytest.warns(wb.WorkbenchWarning, match=r"model.layers.1.self_attn.o_proj.*: its matrix is singular"):
         checkpoint = wb.quantize(model, config, tmp_path / "out", rounding="gptq", text=tiny.TEXT, **SMALL)
     assert wb.evaluate(model, checkpoint, baselines=False).kl < 0.1
 

@@ -1,15 +1,18 @@
 """Models that are run a block at a time, or not at all."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.checkpoint.source import Source
+from workbench.checkpoint.opening import open_source
 from workbench.model import memory
 from workbench.model.activation_store import ActivationStore
 from workbench.model.runner import Runner
+from workbench.runtime.cache import Cache
 
 SMALL = {"text": tiny.TEXT, "samples": 8, "seq_len": 32}
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
@@ -22,7 +25,6 @@ def scores(sensitivity):
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "gemma3", "gpt2"])
 def test_streamed_scores_are_the_resident_ones(models, family):
-    """Pitfall 19."""
     streamed, resident = (wb.analyze(models(family), **SMALL, cache=False, max_memory=most) for most in ("1kB", None))
     assert len(scores(streamed)) == len(resident.layers)
     np.testing.assert_allclose(scores(streamed), scores(resident), rtol=1e-3)
@@ -32,7 +34,6 @@ def test_streamed_scores_are_the_resident_ones(models, family):
 
 
 def test_a_whole_streamed_job_holds_one_block_and_gives_the_resident_result(models, tmp_path, monkeypatch):
-    """Pitfalls 18 and 19."""
     held, load = [], Runner._load
 
     def counting(runner, block):
@@ -51,26 +52,33 @@ def test_a_whole_streamed_job_holds_one_block_and_gives_the_resident_result(mode
 
 
 def test_streaming_is_chosen_when_the_model_will_not_fit(llama, monkeypatch):
-    assert not Runner(Source(llama), "cpu").streamed
-    monkeypatch.setattr("workbench.model.runner.free_memory", lambda _: 1000)
-    assert Runner(Source(llama), "cpu").streamed
-    assert not Runner(Source(llama), "cpu", max_memory=10**12).streamed
+    assert not tiny.opened(llama).runner.streamed
+    monkeypatch.setattr("workbench.runtime.devices.free_memory", lambda *_: 1000)
+    assert tiny.opened(llama).runner.streamed
+    assert not tiny.opened(llama, max_memory=10**12).runner.streamed
     with pytest.raises(wb.WorkbenchError, match="Pass --text"):
         wb.analyze(llama, samples=2, seq_len=8)
     with pytest.raises(wb.WorkbenchError, match="Cannot read --max-memory '30%'"):
         wb.analyze(llama, max_memory="30%")
 
 
-def test_the_shelf_spills_past_its_allowance_and_reuses_freed_places():
-    shelf, tensors = ActivationStore(1000), [torch.randn(200) for _ in range(3)]
-    kept = [shelf.keep(tensor) for tensor in tensors]
-    assert [fetch() is tensor for fetch, tensor in zip(kept, tensors, strict=True)] == [True, False, False]
-    del kept[1]
-    kept.insert(1, shelf.keep(tensors[1]))
-    assert all(torch.equal(fetch(), tensor) for fetch, tensor in zip(kept, tensors, strict=True))
-    assert shelf._file.seek(0, 2) == 1600
-    kept.clear()
-    assert shelf.allowance == 1000
+def test_activations_are_offloaded_past_the_limit_and_freed_places_are_used_again(tmp_path):
+    tensors = [torch.randn(200) for _ in range(3)]
+    with closing(ActivationStore(1000, Cache(tmp_path, 0))) as store:
+        stored = [store.put(tensor) for tensor in tensors]
+        assert [own.get() is tensor for own, tensor in zip(stored, tensors, strict=True)] == [True, False, False]
+        stored[1].release()
+        stored[1] = store.put(tensors[1])
+        assert all(torch.equal(own.get(), tensor) for own, tensor in zip(stored, tensors, strict=True))
+        assert (store.held_bytes, store.file_bytes) == (800, 1600)
+
+
+def test_a_streamed_job_releases_every_activation(models, tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.model.runner.forecast", lambda *_: memory.Forecast(2 * 10**9, 0, 0))
+    model = tiny.opened(models("qwen3_moe"), max_memory=10**9)
+    wb.run(model, "5.5bpw", out=tmp_path / "out", **SMALL, trials=2)
+    assert model.runner.streamed
+    assert (model.runner.activations.held_bytes, model.runner.activations.file_bytes) == (0, 0)
 
 
 def test_running_out_of_memory_shrinks_batches_and_then_streams(llama, sens, monkeypatch):
@@ -98,7 +106,6 @@ def test_running_out_of_memory_shrinks_batches_and_then_streams(llama, sens, mon
 
 
 def test_an_unknown_model_type_goes_from_a_data_free_search_to_a_checkpoint(models, tmp_path):
-    """Pitfall 8."""
     unknown = tiny.altered(models("qwen3_moe"), tmp_path / "unknown", model_type="something_new")
     assert wb.inspect(unknown).layout.blocks == 2
     with pytest.raises(wb.WorkbenchError, match="--data-free"):
@@ -119,8 +126,8 @@ def test_an_unknown_model_type_goes_from_a_data_free_search_to_a_checkpoint(mode
 
 
 def test_forecasts_follow_the_shapes(models):
-    shallow, deep = (memory.forecast(Source(models(name)).layout) for name in ("llama", "deep"))
-    block = 4 * sum(layer.weights for layer in Source(models("llama")).layout.layers if layer.block == 0)
+    shallow, deep = (memory.forecast(open_source(models(name)).layout) for name in ("llama", "deep"))
+    block = 4 * sum(layer.weights for layer in open_source(models("llama")).layout.layers if layer.block == 0)
     assert deep.resident - shallow.resident > 9 * block
     assert deep.streamed - shallow.streamed < 2 * block  # Only the statistics grow.
 
@@ -135,3 +142,18 @@ def test_the_weight_budget_is_what_the_kv_cache_leaves(models, tmp_path):
     assert cache_bytes(models("gemma3_text"), 1000) == 2 * 32 * 2 * 1000  # Its sliding block does not grow.
     with pytest.raises(wb.WorkbenchError, match="no room"):
         wb.inspect(models("llama"), gpu_memory="1GB", context=1000)
+
+
+@pytest.mark.filterwarnings("ignore:Even a block at a time")
+def test_twice_the_depth_holds_no_more_weights_when_streamed(llama, tmp_path, monkeypatch):
+    peaks, load = {}, Runner._load
+
+    def weighing(runner, block):
+        load(runner, block)
+        held = sum(weight.nbytes for module in runner.blocks for weight in module.parameters())
+        peaks[len(runner.blocks)] = max(held, peaks.get(len(runner.blocks), 0))
+
+    monkeypatch.setattr(Runner, "_load", weighing)
+    for model in (llama, tiny.build("llama", tmp_path / "deeper", num_hidden_layers=6)):
+        wb.analyze(model, tiny.TEXT, samples=2, seq_len=16, cache=False, max_memory="1kB")
+    assert peaks[3] == peaks[6] > 0

@@ -1,6 +1,7 @@
 """What is peculiar to each format. The heavier runtimes are in heavy_loaders.py."""
 
 import json
+from pathlib import Path
 
 import gguf
 import pytest
@@ -10,10 +11,10 @@ from safetensors.torch import load_file
 import workbench as wb
 from tests import tiny
 from tests.mixes import errors_in_transformers, every_scheme
-from workbench.checkpoint.source import Source
+from workbench.checkpoint.opening import open_source
 from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.model.divergence import Reference
-from workbench.model.runner import Runner
+from workbench.model.weights import Weights
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Scheme
 from workbench.targets.gguf import TYPES, gguf_name
 
@@ -39,7 +40,6 @@ def test_compressed_tensors_gives_the_right_logits_in_transformers(models, tmp_p
 
 
 def test_mlx_keys_and_tensors_have_mlxs_names_and_towers_go_to_the_sidecar(models, tmp_path):
-    """Pitfalls 7 and 13."""
     model = models("gemma3")
     written = wb.quantize(model, every_scheme(model, "mlx"), tmp_path / "out").path
     config, tensors = tiny.config_of(written), tiny.tensors_of(written)
@@ -112,9 +112,9 @@ def test_modelopt_without_data_is_weight_only_and_writes_both_configs(models, tm
 
 def test_fused_members_share_their_scales_and_input_scales_are_the_peak(analyses, tmp_path):
     sens = analyses("qwen3_moe")
-    source, recipe = Source(sens.location), every_scheme(sens.location, "modelopt", [NVFP4_A4])
+    model, recipe = tiny.opened(sens.location), every_scheme(sens.location, "modelopt", [NVFP4_A4])
     tensors = tiny.tensors_of(wb.quantize(sens.location, recipe, tmp_path / "out", sensitivity=sens).path)
-    original, runner, peaks = tiny.tensors_of(source.folder), Runner(source, "cpu"), []
+    original, runner, peaks = tiny.tensors_of(Path(sens.location)), model.runner, []
     runner.modules[f"{AT}.self_attn.k_proj"].register_forward_pre_hook(lambda _, x: peaks.append(x[0].abs().max()))
     runner.whole()(input_ids=torch.tensor(sens.text["calibration"].tokens).long())
     qkv = [f"{AT}.self_attn.{name}_proj" for name in "qkv"]
@@ -131,18 +131,18 @@ def test_fused_members_share_their_scales_and_input_scales_are_the_peak(analyses
 
 
 def test_rounded_inputs_count_in_prediction_and_in_measurement(sens, llama, tmp_path):
-    runner, measured, predicted = Runner(Source(llama), "cpu"), {}, {}
+    runner, measured, predicted = tiny.opened(llama).runner, {}, {}
     reference = Reference(runner, sens.text["test"].tokens)
     for act_bits in (16, 4):
         found = wb.search(sens, "4.6bpw", (4,), "modelopt", act_bits=act_bits, trials=0, rounding="rtn")
-        written = CheckpointWeights(wb.quantize(llama, found.recipe, tmp_path / str(act_bits)).path, sens.layout)
+        written = CheckpointWeights(wb.quantize(llama, found.recipe, tmp_path / str(act_bits)).path, tiny.opened(llama))
         measured[act_bits], predicted[act_bits] = reference.compare(written).kl.mean(), found.predicted_kl
     assert measured[4] / measured[16] == pytest.approx(predicted[4] / predicted[16], rel=0.25)
     assert measured[4] > 1.5 * measured[16]
-    assert reference.compare(runner.original).kl.max() < 1e-6
+    assert reference.compare(Weights(runner.reader)).kl.max() < 1e-6
     loaded = wb.Sensitivity.load(found.sensitivity.save(tmp_path / "sensitivity.npz"))
     assert loaded.total_kl(written.assignment) == pytest.approx(predicted[4], rel=1e-3)
-    assert loaded.input_peaks == found.sensitivity.input_peaks != {}
+    assert loaded.input_absmax == found.sensitivity.input_absmax != {}
 
 
 def test_fp8_experts_need_calibration(analyses):
@@ -172,7 +172,7 @@ def test_a_mixed_modelopt_map_excludes_nothing_that_is_quantized(models):
 )
 def test_gguf_names_are_those_of_the_gguf_package(models, family, architecture):
     theirs = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture], 3)
-    for layer in Source(models(family)).layout.layers:
+    for layer in open_source(models(family)).layout.layers:
         if layer.kind != "router":
             name = layer.projection.replace(".*.", ".") if layer.projection else layer.name
             assert gguf_name(layer.name) == f"{theirs.get_name(name)}.weight"

@@ -10,17 +10,18 @@ import torch
 import workbench as wb
 from tests import tiny
 from workbench.checkpoint.absmax import absmax_of
-from workbench.checkpoint.reader import Reader, bytes_of
-from workbench.checkpoint.source import Source
+from workbench.checkpoint.buffers import bytes_of
+from workbench.checkpoint.opening import open_source
+from workbench.checkpoint.reader import Reader
 from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.schemes.nearest import rtn
 from workbench.targets import TARGETS
-from workbench.targets.base import write_config
+from workbench.targets.config_format import write_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
 WRITERS = [name for name, target in TARGETS.items() if target.writes_weights]
-SETTINGS = [(name, 16) for name in WRITERS] + [(name, 4) for name in WRITERS if TARGETS[name].rounds_inputs]
+SETTINGS = [(name, 16) for name in WRITERS] + [(name, 4) for name in WRITERS if TARGETS[name].rules.rounds_inputs]
 FAMILIES = ["tied", "odd", "qwen3_moe", "mixtral", "granitemoe", "deepseek_v3", "gemma3", "gpt2"]
 REFUSED = {(target, family) for target in ("compressed-tensors", "modelopt") for family in ("granitemoe", "gpt2")}
 
@@ -78,27 +79,26 @@ def test_each_rounding_beats_the_simpler_one(searched, llama, tmp_path, target, 
 @pytest.mark.parametrize(("target", "act_bits"), SETTINGS)
 def test_trials_measure_what_is_written(searched, llama, tmp_path, target, act_bits):
     from workbench.model.divergence import Reference
-    from workbench.model.runner import Runner
 
     found = searched(target, act_bits=act_bits, trials=1, rounding="gptq")
-    written = CheckpointWeights(wb.quantize(llama, found.recipe, tmp_path / "out").path, found.sensitivity.layout)
-    reference = Reference(Runner(Source(llama), "cpu"), found.sensitivity.text["confirmation"].tokens)
+    written = CheckpointWeights(wb.quantize(llama, found.recipe, tmp_path / "out").path, tiny.opened(llama))
+    reference = Reference(tiny.opened(llama).runner, found.sensitivity.text["confirmation"].tokens)
     assert reference.compare(written).kl.mean() == pytest.approx(found.measured_kl, rel=0.03)
     assert len(wb.evaluate(llama, tmp_path / "out").results) == 4
 
 
 @pytest.mark.parametrize(("name", "act_bits"), SETTINGS)
 def test_runs_of_rows_encode_to_the_bytes_of_the_whole(llama, name, act_bits):
-    target, source = TARGETS[name].with_act_bits(act_bits), Source(llama)
+    target, source = TARGETS[name].with_act_bits(act_bits), open_source(llama)
     layout, reader = source.layout, Reader(source)
     layer = layout.by_name["model.layers.0.mlp.up_proj"]
-    for scheme in target.menu(target.widths, (16, 32, -1)):
-        grid, scale = target.grid(layer, scheme, layout, absmax_of(reader)), 0.25 if scheme.calibrated else None
+    for scheme in target.rules.menu(target.rules.widths, (16, 32, -1)):
+        grid, scale = target.rules.grid(layer, scheme, layout, absmax_of(reader)), 0.25 if scheme.calibrated else None
         quantized = rtn(reader.weight(layer), grid)
-        whole = target.encode(quantized, layer, layout, scale)
-        torch.testing.assert_close(target.decode(whole, scheme), quantized.values())
-        runs = [target.encode(rtn(run, grid), layer, layout, scale) for run in reader.runs(layer, 96)]
-        for spec, expected, *parts in zip(target.specs(layer, scheme, layout), whole, *runs, strict=True):
+        whole = target.codec.encode(quantized, layer, layout, scale)
+        torch.testing.assert_close(target.codec.decode(whole, scheme), quantized.values())
+        runs = [target.codec.encode(rtn(run, grid), layer, layout, scale) for run in reader.runs(layer, 96)]
+        for spec, expected, *parts in zip(target.codec.specs(layer, scheme, layout), whole, *runs, strict=True):
             joined = parts[-1] if spec.row_axis is None else torch.cat(parts, spec.row_axis)
             assert joined.shape == spec.shape
             assert bytes_of(joined.contiguous()) == bytes_of(expected.contiguous())
@@ -106,17 +106,14 @@ def test_runs_of_rows_encode_to_the_bytes_of_the_whole(llama, name, act_bits):
 
 @pytest.mark.parametrize("target", WRITERS)
 def test_zero_and_constant_layers_come_out_finite(searched, llama, tmp_path, target):
-    """Pitfall 15."""
 
     def flatten(tensors):
         tensors["model.layers.0.self_attn.o_proj.weight"].zero_()
         tensors["model.layers.0.mlp.down_proj.weight"].fill_(0.375)
 
-    source = Source(tiny.altered(llama, tmp_path / "flat", flatten))
+    source = tiny.opened(tiny.altered(llama, tmp_path / "flat", flatten))
     for preset in ("w4a16", "w8a16"):
-        written = CheckpointWeights(
-            wb.quantize(source.folder, preset, tmp_path / preset, target=target).path, source.layout
-        )
+        written = CheckpointWeights(wb.quantize(source, preset, tmp_path / preset, target=target).path, source)
         for name, value in (("self_attn.o_proj", 0.0), ("mlp.down_proj", 0.375)):
             decoded = written.layer(source.layout.by_name[f"model.layers.0.{name}"])
             torch.testing.assert_close(decoded, torch.full_like(decoded, value), atol=1e-3, rtol=0)
@@ -124,7 +121,6 @@ def test_zero_and_constant_layers_come_out_finite(searched, llama, tmp_path, tar
 
 @pytest.mark.parametrize("target", WRITERS)
 def test_tensors_that_no_loader_builds_are_kept_and_counted(llama, tmp_path, target):
-    """Pitfall 10."""
     extra = {"mtp.fc.weight": torch.randn(64, 128).bfloat16(), "mtp.norm.weight": torch.randn(64).bfloat16()}
     source = tiny.altered(llama, tmp_path / "mtp", lambda tensors: tensors.update(extra))
     written = wb.quantize(source, "w4a16", tmp_path / "out", target=target)
@@ -149,7 +145,7 @@ def test_conversion_reports_every_change_and_never_narrows(searched, models, ori
         assert all(scheme.bits >= before[name].bits for name, scheme in fitted.assignment.items())
         assert f"Converted from {origin} to {target}" in str(notes[-1].message)
         config = found.recipe.export(target, model=models(family), repair=True)
-        loaded = wb.Recipe.load(TARGETS[target].parse(config) if isinstance(config, str) else config)
+        loaded = wb.Recipe.load(TARGETS[target].config.parse(config) if isinstance(config, str) else config)
         assert wb.check(loaded, model=models(family)).ok
 
 

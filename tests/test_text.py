@@ -10,8 +10,6 @@ import pytest
 
 import workbench as wb
 from tests import tiny
-from workbench.checkpoint.source import Source
-from workbench.model.skeleton import load_tokenizer
 from workbench.text.documents import read_domains
 from workbench.text.windows import cut_windows, split_text
 
@@ -25,7 +23,7 @@ def lines(*rows):
 
 @pytest.fixture(scope="module")
 def tokenizer(llama):
-    return load_tokenizer(Source(llama), False)
+    return tiny.opened(llama).tokenizer
 
 
 FORMS = {
@@ -33,6 +31,10 @@ FORMS = {
     "without a suffix": ("één", ["één"]),
     "strings.json": (json.dumps(PLAIN, indent=1), PLAIN),
     "wrapped.JSON": (json.dumps({"version": 1, "data": [{"Text": text} for text in PLAIN]}, indent=1), PLAIN),
+    "first line ends in a brace.json": ('{"info": {"v": 1}\n, "data": ["a", "b"]}', ["a", "b"]),
+    "first line ends in a bracket.json": (f"[{json.dumps(CHAT)}\n,{json.dumps(CHAT)}]", [CHAT, CHAT]),
+    "indented rows.jsonl": ("".join(json.dumps({"text": text}, indent=1) for text in PLAIN), PLAIN),
+    "joined by copy.jsonl": (lines({"text": "a"}) + "\x1a", ["a"]),
     "split.json": (json.dumps({"train": PLAIN}), PLAIN),
     "columns.json": (json.dumps({"prompt": {"0": "Why?"}, "id": {"0": 7}, "answer": {"0": "Because."}}), [CHAT]),
     "blank rows.jsonl": (lines({"text": PLAIN[0]}, {"id": 1, "text": ""}, {}, None, {"text": PLAIN[1]}), PLAIN),
@@ -67,7 +69,7 @@ FORMS = {
 def test_forms_of_text(tmp_path, file):
     content, documents = FORMS[file]
     path, packed = tmp_path / file, tmp_path / f"{file}.gz"
-    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         path.write_text(content, encoding=encoding, newline="\r\n")
         packed.write_bytes(gzip.compress(path.read_bytes()))
         assert read_domains(path) == read_domains(packed) == [(path.stem, documents)]
@@ -129,6 +131,22 @@ def test_a_misspelt_file_is_not_taken_for_text():
         read_domains("calibratoin.jsonl")
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "sentence", ["For details see README.md", "See docs/index.md", "详情请见README.md", "https://example.org/a.json"]
+)
+def test_a_sentence_that_ends_in_a_file_name_is_text(sentence):
+    assert read_domains(["First sentence.", sentence]) == [("text", ["First sentence.", sentence])]
+
+
+def test_a_misspelt_name_with_spaces_is_refused_in_a_folder_and_pointed_out_among_files(tmp_path):
+    (tmp_path / "my notes.txt").write_text("words")
+    with pytest.raises(wb.WorkbenchError, match="Cannot read"):
+        read_domains(["First sentence.", str(tmp_path / "my ntoes.txt")])
+    with pytest.warns(wb.WorkbenchWarning, match="no file 'my ntoes.txt'"):
+        read_domains([tmp_path / "my notes.txt", "my ntoes.txt"])
+
+
 def test_chats_go_through_the_chat_template(tokenizer, tmp_path):
     (tmp_path / "chat.jsonl").write_text(lines(*[{"messages": CHAT}] * 3))
     (row,) = cut_windows(read_domains(tmp_path / "chat.jsonl"), tokenizer, 1, 32, 0).tokens
@@ -136,7 +154,6 @@ def test_chats_go_through_the_chat_template(tokenizer, tmp_path):
 
 
 def test_a_very_long_document_is_tokenized_only_where_it_is_used(tokenizer):
-    """Pitfall 21."""
     lengths = []
 
     class Counting:

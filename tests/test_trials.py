@@ -36,11 +36,10 @@ def test_trial_0_is_the_knapsack_and_every_trial_keeps_the_budget(sens):
 def test_the_search_measures_what_is_written(sens, llama, tmp_path, rounding):
     from workbench.model.checkpoint_weights import CheckpointWeights
     from workbench.model.divergence import Reference
-    from workbench.model.runner import Runner
 
     found = wb.search(sens, "5.5bpw", rounding=rounding, trials=2)
-    written = CheckpointWeights(wb.quantize(llama, found.recipe, tmp_path / "out").path, sens.layout)
-    kl = Reference(Runner(sens.source()), sens.text["confirmation"].tokens).compare(written).kl.mean()
+    written = CheckpointWeights(wb.quantize(llama, found.recipe, tmp_path / "out").path, tiny.opened(llama))
+    kl = Reference(tiny.opened(llama).runner, sens.text["confirmation"].tokens).compare(written).kl.mean()
     assert kl == pytest.approx(found.measured_kl, rel=1e-3)
     assert found.sensitivity.total_kl(written.assignment, rounding) == pytest.approx(kl, rel=1e-3)
     assert found.predicted_kl == pytest.approx(kl, rel=0.5)
@@ -111,7 +110,9 @@ def test_the_frontier_gives_a_recipe_for_any_size(sens):
     best = frontier.to_frame().query("best")
     assert len(frontier.study.directions) == 2
     assert len(best) >= 5
-    assert best["measured_kl"].is_monotonic_decreasing
+    plain = frontier.to_frame().query("planned == planned")  # The knapsack's own, from the smallest to the widest.
+    assert plain["bytes"].iloc[0] == wb.search(sens, max_kl=1e9, bits=(3, 4, 8), trials=0).size.bytes
+    assert plain["measured_kl"].iloc[0] > 100 * plain["measured_kl"].iloc[-1]
     between = int(best["bytes"].iloc[1:3].mean())
     facts = frontier.recipe(between).provenance
     assert facts["bytes"] <= between
@@ -121,7 +122,7 @@ def test_the_frontier_gives_a_recipe_for_any_size(sens):
 def test_searching_is_quiet_and_leaves_its_arguments_and_optuna_alone(sens, found, capfd):
     level = optuna.logging.get_verbosity()
     assert wb.search(sens, "5.5bpw", trials=5).recipe == found.recipe
-    assert (sens.gains, sens.calibration, optuna.logging.get_verbosity()) == ({}, {}, level)
+    assert (sens.kl_ratios, sens.corrections, optuna.logging.get_verbosity()) == ({}, {}, level)
     assert capfd.readouterr() == ("", "")
 
 

@@ -139,3 +139,11 @@ def sharded(source, folder):
         save_file({name: tensors[name] for name in files if files[name] == file}, folder / file, {"format": "pt"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     return folder
+
+
+def opened(model, **options):
+    """As the stages share it, on the CPU."""
+    from workbench.model.model import Model, ModelReference
+    from workbench.runtime.settings import Runtime
+
+    return Model(ModelReference(model), Runtime.of("cpu", **options))

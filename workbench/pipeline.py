@@ -1,18 +1,22 @@
 """`run`: the whole job in one call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench.checkpoint.source import Source
+from workbench.checkpoint.opening import ModelLike
 from workbench.display.card.writing import model_card
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.evaluate import evaluate
 from workbench.evaluation.report import Report
 from workbench.evaluation.tasks import Tasks
+from workbench.model.model import opened
 from workbench.recipe.recipe import Recipe
-from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, rounding_named
-from workbench.searching.search import DEFAULT_ROUNDING, DEFAULT_TRIALS, require_goal, search
+from workbench.runtime.settings import Runtime
+from workbench.schemes.roundings import rounding_named
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES
+from workbench.searching.pricing import DEFAULT_ROUNDING
+from workbench.searching.search import DEFAULT_TRIALS, Goal, StudySettings, search_space
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.analysis import analyze
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
@@ -25,10 +29,11 @@ STUDY_FILE = "study.db"
 
 
 def run(
-    model: PathLike,
+    model: ModelLike,
     budget: str | float | None = None,
     *,
     out: PathLike,
+    tokenizer: Any = None,
     max_kl: float | None = None,
     text: Text | None = None,
     samples: int = 32,
@@ -55,33 +60,37 @@ def run(
 
     Leaves `sensitivity.npz`, `study.db`, `recipe.json`, `checkpoint/` and `report.json` in `out`.
     """
-    folder, source = as_path(out), Source(model)
-    constraints = Constraints(target, bits, group_sizes, pins or {}, fuse, tensor_parallel, head, act_bits)
-    # Whatever shapes and paths can reveal is raised now, not after the analysis.
-    require_goal(budget, max_kl, trials)
-    rounding_named(rounding or DEFAULT_ROUNDING)
-    space = Space(source.layout, constraints)
-    space.target.require_weights()
-    require_disk(folder, space.smallest.bytes if budget is None else space.budget_bytes(budget, quiet=True))
-    require_free(folder / "checkpoint", source.folder)
-    _require_own_files(folder)
-    if eval_text is not None:
-        read_domains(eval_text)
-    if tasks:
-        Tasks(tasks, task_limit, seed)
+    folder = as_path(out, "the path of a folder to write")
+    constraints = Constraints(
+        target=target, bits=bits, group_sizes=group_sizes, pins=pins or {},
+        fuse=fuse, tensor_parallel=tensor_parallel, head=head, act_bits=act_bits,
+    )  # fmt: skip
+    with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as shared:
+        # Whatever shapes and paths can reveal is raised now, not after the analysis.
+        space = Space(shared.layout, constraints)
+        goal, study = Goal(budget, max_kl), StudySettings(trials, seed, folder / STUDY_FILE)
+        rounding_named(rounding or DEFAULT_ROUNDING)
+        space.target.require_codec()
+        require_disk(folder, space.smallest.bytes if budget is None else space.budget_bytes(budget, quiet=True))
+        require_free(folder / "checkpoint", shared.source.folders)
+        _require_own_files(folder)
+        if eval_text is not None:
+            eval_text = list(eval_text) if isinstance(eval_text, Iterator) else eval_text  # It is read again later.
+            read_domains(eval_text)
+        if tasks:
+            Tasks(tasks, task_limit, seed)
 
-    shared: dict[str, Any] = {"device": device, "trust_remote_code": trust_remote_code, "max_memory": max_memory}
-    sensitivity = analyze(model, text, samples, seq_len, bits=space.bits, group_sizes=group_sizes, seed=seed, **shared)
-    sensitivity.save(folder / SENSITIVITY_FILE)
-    goal: dict[str, Any] = {"max_kl": max_kl, "rounding": rounding, "trials": trials, "seed": seed}
-    found = search(sensitivity, budget, **vars(constraints), **goal, storage=folder / STUDY_FILE, **shared)
-    for note in space.notes:
-        warn(note)
-    found.sensitivity.save(folder / SENSITIVITY_FILE)
-    found.recipe.save(folder / "recipe.json")
-    shared["sensitivity"] = found.sensitivity
-    checkpoint = quantize(model, found.recipe, folder / "checkpoint", **shared)
-    report = evaluate(model, checkpoint, eval_text, tasks=tasks, task_limit=task_limit, seed=seed, **shared)
+        sensitivity = analyze(shared, text, samples, seq_len, bits=space.bits, group_sizes=group_sizes, seed=seed)
+        sensitivity.save(folder / SENSITIVITY_FILE)
+        found = search_space(shared, sensitivity, space, goal, rounding, study)
+        for note in space.notes:
+            warn(note)
+        found.sensitivity.save(folder / SENSITIVITY_FILE)
+        found.recipe.save(folder / "recipe.json")
+        checkpoint = quantize(shared, found.recipe, folder / "checkpoint", sensitivity=found.sensitivity)
+        report = evaluate(
+            shared, checkpoint, eval_text, tasks=tasks, task_limit=task_limit, sensitivity=found.sensitivity, seed=seed
+        )
     report.save(folder / "report.json")
     model_card(report)
     return report

@@ -6,7 +6,7 @@ import torch
 
 from workbench.checkpoint.layout import Absmax, Layer
 from workbench.checkpoint.reader import Reader
-from workbench.runtime.devices import piece_rows
+from workbench.runtime.devices import chunk_rows
 
 
 def absmax_of(reader: Reader) -> Absmax:
@@ -14,7 +14,7 @@ def absmax_of(reader: Reader) -> Absmax:
 
     @cache
     def absmax(layer: Layer) -> float:
-        runs = reader.runs(layer, piece_rows(layer.columns, torch.device("cpu")))
+        runs = reader.runs(layer, chunk_rows(layer.columns, torch.device("cpu")))
         return max(abs(float(extreme)) for run in runs for extreme in run.aminmax())
 
     return absmax

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-_E2M1 = [sign * value for sign in (1, -1) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
-_E2M1_PAIRS = [(_E2M1[byte & 15], _E2M1[byte >> 4]) for byte in range(256)]
+E2M1_LEVELS = [sign * value for sign in (1, -1) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
+_E2M1_PAIRS = [(E2M1_LEVELS[byte & 15], E2M1_LEVELS[byte >> 4]) for byte in range(256)]
 # The smallest magnitude that is NaN or infinite.
 _NOT_FINITE = {"F8_E4M3": 0x7F, "F8_E5M2": 0x7C}
 

@@ -94,7 +94,7 @@ class Layout:
         }
 
     def tally(self, layers: Iterable[Layer]) -> dict[Layer, int]:
-        """How many of `layers` each stand-in stands for."""
+        """How many of `layers` each representative stands for."""
         counts = Counter(map(self.representatives.__getitem__, map(attrgetter("name"), layers)))
         return {self.by_name[name]: count for name, count in counts.items()}
 
@@ -124,7 +124,7 @@ class Layout:
         return str(self.config.get("model_type", "unknown"))
 
     def setting(self, key: str) -> Any:
-        """A value of the text stack's config."""
+        """A value of the text decoder's config."""
         return text_setting(self.config, key)
 
     def full_name(self, tensor: str) -> str:
@@ -136,9 +136,9 @@ class Layout:
         return "mtp" in name.split(".") or (number.isdecimal() and int(number) >= self.blocks)
 
     def to_json(self) -> dict[str, Any]:
-        fields = ("name", "config", "dtype", "tower_dtype", "prefix", "tied", "layers", "dropped")
+        fields = {key: getattr(self, key) for key in _Stored.model_fields}
         others = [(tensor.name, tensor.dtype, tensor.shape) for tensor in self.others]
-        return {field: getattr(self, field) for field in fields} | {"others": others}
+        return fields | {"others": others}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Layout":
@@ -155,6 +155,8 @@ class Layout:
 
 
 class _Stored(pydantic.BaseModel, defer_build=True):
+    """The keys in stored files. A Layer is stored as a list, so a new field goes last, with a default."""
+
     name: str
     config: dict[str, Any]
     dtype: Literal["BF16", "F16"]

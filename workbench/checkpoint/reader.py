@@ -7,39 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.checkpoint.buffers import torch_dtype
 from workbench.checkpoint.decoding import decode, fp8_is_finite, scale_values
 from workbench.checkpoint.encodings import Encoding
-from workbench.checkpoint.header import DTYPES
 from workbench.checkpoint.layout import Layer
-from workbench.checkpoint.source import Source
+from workbench.checkpoint.source import WeightSource
 from workbench.errors import WorkbenchError
 
 _CPU = torch.device("cpu")
 
 
-def torch_dtype(name: str) -> torch.dtype:
-    return getattr(torch, DTYPES[name][0])
-
-
 class Reader:
-    """Reads with plain file calls: a memory map would count whole shards towards the process's memory."""
+    """Gives a source's tensors decoded from FP8 or MXFP4, and refuses values that are not finite."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: WeightSource) -> None:
         self.source = source
-
-    def tensor(self, name: str) -> Tensor:
-        """As stored."""
-        return self.part(name, 0, self.source.tensors[name].shape)
-
-    def part(self, name: str, first_element: int, shape: tuple[int, ...], pinned: bool = False) -> Tensor:
-        """A run of a stored tensor's elements."""
-        path, info = self.source.locate(name)
-        result = torch.empty(shape, dtype=torch_dtype(info.dtype), device=_CPU, pin_memory=pinned)
-        with path.open("rb") as stream:
-            stream.seek(info.start + first_element * result.element_size())
-            if result.nbytes and stream.readinto(bytes_of(result)) != result.nbytes:
-                raise WorkbenchError(f"{info.file} was cut short while being read. Download it again.")
-        return result
 
     def plain(self, name: str, rows: range | None = None) -> Tensor:
         """A tensor in its own dtype, or bfloat16 if it is FP8 or MXFP4. `rows` counts over all axes but the last."""
@@ -60,7 +42,7 @@ class Reader:
     def runs(
         self, layer: Layer, step: int, device: torch.device | None = None, rows: range | None = None
     ) -> Iterator[Tensor]:
-        """`weight` in pieces of `step` rows, each made only when it is asked for."""
+        """`weight` in chunks of `step` rows, each made only when it is asked for."""
         if layer.transposed:
             rows = rows or range(layer.rows)
             yield from self.stored(layer).to(device).T[rows.start : rows.stop].float().contiguous().split(step)
@@ -83,7 +65,9 @@ class Reader:
         batch = step * max(1, 2**22 // max(1, step * width))  # Few large reads, however small the step.
         for start in range(rows.start, max(rows.stop, rows.start + 1), batch):
             read = range(start, min(start + batch, rows.stop))
-            data = self.part(encoding.data, encoding.offset + start * width, (len(read), width), device.type == "cuda")
+            data = self.source.read(
+                encoding.data, encoding.offset + start * width, (len(read), width), device.type == "cuda"
+            )
             if encoding.kind == "slice":
                 require_finite(data, name)
                 yield from data.to(device, non_blocking=device.type == "cuda").split(step)
@@ -92,8 +76,8 @@ class Reader:
                 raise _not_finite(name)
             data = data.view(torch.uint8).to(device, non_blocking=device.type == "cuda")
             scales = self._scales(encoding, shape, read).to(device, non_blocking=device.type == "cuda")
-            for piece, own_scales in zip(data.split(step), scales.split(step), strict=True):
-                yield decode(piece, dtype, own_scales, encoding.block[1])
+            for chunk, own_scales in zip(data.split(step), scales.split(step), strict=True):
+                yield decode(chunk, dtype, own_scales, encoding.block[1])
 
     def _scales(self, encoding: Encoding, shape: tuple[int, ...], rows: range) -> Tensor:
         """float32 [rows, column blocks]. Row blocks begin anew with each matrix of a stack."""
@@ -102,14 +86,9 @@ class Reader:
         matrix, row = np.divmod(np.arange(rows.start, rows.stop), shape[-2])
         index = matrix * tall + row // encoding.block[0]
         first, count = int(index[0]), int(index[-1] - index[0]) + 1
-        scales = scale_values(self.part(encoding.scale, first * wide, (count, wide)))
+        scales = scale_values(self.source.read(encoding.scale, first * wide, (count, wide)))
         require_finite(scales, encoding.scale)
         return scales.index_select(0, torch.from_numpy(index - first))
-
-
-def bytes_of(tensor: Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor, not a copy."""
-    return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
 def require_finite(tensor: Tensor, name: str) -> None:

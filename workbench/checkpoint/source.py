@@ -1,188 +1,96 @@
-"""A checkpoint in a folder or on the Hub, read as far as its config and headers."""
+"""A source of weights: what every later stage knows of a model, wherever its tensors are."""
 
-import fnmatch
-import hashlib
-import json
-import os
-import re
-import shutil
-import threading
-from collections.abc import Collection
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import xxhash
 
 from workbench.checkpoint.encodings import Decoded, decoded_view
-from workbench.checkpoint.header import TensorInfo, read_header
+from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.recognise import build_layout
-from workbench.errors import WorkbenchError
-from workbench.util.files import (
-    LFS_POINTER,
-    PathLike,
-    as_path,
-    cache_folder,
-    digest,
-    list_folder,
-    read_json_object,
-    require_real_file,
-    write_json,
-    write_text,
-)
+from workbench.checkpoint.repository import Repository
+from workbench.checkpoint.side_files import SideFiles
+from workbench.checkpoint.tensor_files import SafetensorsFiles
+from workbench.runtime.cache import Cache
+from workbench.util.files import LFS_POINTER, digest, require_real_file
 
-INDEX = "model.safetensors.index.json"
-PICKLES = ("pytorch_model*.bin", "*.pth", "*.pt", "*.ckpt")
-# The same weights in other formats: copying them would undo the saving.
-OTHER_WEIGHTS = (
-    *("*.safetensors", "*.index.json", "pytorch_model*.bin", "consolidated*", "model*.pt", "*.ckpt"),
-    *("*.h5", "*.msgpack", "*.ot", "*.tflite", "*.gguf", "*.onnx", "*.onnx_data"),
-    *("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*"),
-)
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_HASHED_ELEMENTS = 2**23  # At a time.
 
 
-class Source:
-    def __init__(self, model: PathLike) -> None:
-        path = as_path(model)
-        self._repo = None
-        self._passing: Path | None = None
-        self._headers: dict[str, dict[str, TensorInfo]] = {}
-        self._lock = threading.Lock()
-        if path.is_file():
-            raise WorkbenchError(f"{path} is a file. Give the folder that holds config.json and the weights.")
-        if path.is_dir():
-            self.folder = path.absolute()
-            self.location = str(self.folder)
-            self.name = path.resolve().name
-        elif isinstance(model, os.PathLike) or str(model).startswith((".", "/", "~")):
-            raise WorkbenchError(f"The folder {path} does not exist. Check the path.")
-        else:
-            from workbench.checkpoint.hub import HubRepo
+class Lineage(NamedTuple):
+    """Where weights came from, for the recipe and the card."""
 
-            self._repo = HubRepo(model)
-            self.folder = self._repo.folder
-            self.location = self.name = model
-        if not (self.folder / "config.json").is_file():
-            raise WorkbenchError(f"{self.folder} has no config.json. {_where_else(self.folder)}")
-        self.config = read_json_object(self.folder / "config.json")
+    revision: str | None = None  # The commit of a model or adapter on the Hub.
+    base_model: str | None = None  # What an adapter was merged into, or what a model in memory was loaded from.
+    base_revision: str | None = None
+    form: Literal["adapter", "memory"] | None = None  # None: a checkpoint.
 
-    @cached_property
-    def files(self) -> list[str]:
-        return self._repo.files if self._repo else list_folder(self.folder)
 
-    def fetch(self, file: str) -> Path:
-        if self._repo is None or (self.folder / file).exists():
-            return self.folder / file
-        if self._passing and file in self.shards:
-            return self._repo.fetch_into(self._passing, file)
-        return self._repo.fetch(file)
+class WeightSource(ABC):
+    name: str
+    location: str  # Opens the same weights again. Empty for a model in memory.
+    lineage: Lineage
+    folders: Sequence[Path] = ()  # Those that it reads from, which no output may overlap.
+    shards: SafetensorsFiles | None = None  # The files behind it, which may have yet to be downloaded.
 
-    def locate(self, tensor: str) -> tuple[Path, TensorInfo]:
-        """A stored tensor's file on this machine, and its place there."""
-        info = self.tensors[tensor]
-        if self._repo is None:
-            return self.folder / info.file, info
-        with self._lock:
-            path = self.fetch(info.file)
-            if info.file not in self._headers:  # Those read over the network have no file positions.
-                self._headers[info.file] = {found.name: found for found in read_header(path.parent, path.name)}
-        return path, self._headers[info.file][tensor]
-
-    def shards_of(self, tensor: str) -> list[str]:
-        """Those that a decoded tensor is made from: a scale can lie in another shard than its weight."""
-        encoding = self.decoded.encodings.get(tensor)
-        return [self.tensors[name].file for name in ((encoding.data, encoding.scale) if encoding else [tensor]) if name]
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
 
     @property
-    def unfetched(self) -> dict[str, int]:
-        """Bytes of each shard that is still only on the Hub."""
-        sizes = {shard: 0 for shard in self.shards if not (self.folder / shard).exists()}
-        for tensor in self.tensors.values() if sizes else ():
-            if tensor.file in sizes:
-                sizes[tensor.file] += tensor.nbytes
-        return sizes
-
-    def pass_through(self, folder: Path) -> None:
-        """Download shards into `folder`, from where `drop_shards` deletes them. The Hub's cache is left alone."""
-        self._passing = folder
+    @abstractmethod
+    def config(self) -> dict[str, Any]:
+        """As config.json holds it."""
 
     @property
-    def drops_shards(self) -> bool:
-        return self._passing is not None
+    @abstractmethod
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        """As a checkpoint stores them: under its names, and not decoded."""
 
-    def drop_shards(self, keep: Collection[str]) -> None:
-        if self._passing:
-            for shard in set(self.shards).difference(keep):
-                (self._passing / shard).unlink(missing_ok=True)
+    @abstractmethod
+    def read(self, name: str, start: int, shape: tuple[int, ...], pinned: bool = False) -> Tensor:
+        """A run of one of `tensors`, from element `start`, as a new tensor on the host. Threads call this at once."""
 
-    @cached_property
-    def side_files(self) -> list[str]:
-        """Everything that is neither weights nor config.json."""
-        return [file for file in self.files if file != "config.json" and not _matches(file, OTHER_WEIGHTS)]
-
-    def with_side_files(self) -> Path:
-        """A folder from which transformers can load the config and the tokenizer."""
-        for file in self.side_files:
-            self.fetch(file)
-        try:
-            json.loads((self.folder / "config.json").read_text("utf-8"))
-        except ValueError:  # It reads only UTF-8 without a byte-order mark.
-            folder = cache_folder("configs", digest(self.location, self.stamp))
-            self.copy_side_files(folder)
-            write_json(folder / "config.json", self.config)
-            return folder
-        return self.folder
-
-    def copy_side_files(self, folder: Path, leaving_out: Collection[str] = ()) -> None:
-        for file in (file for file in self.side_files if file not in leaving_out):
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self.fetch(file), folder / file)
+    @property
+    @abstractmethod
+    def side_files(self) -> SideFiles:
+        """Those that a checkpoint of this model needs."""
 
     @cached_property
-    def _index(self) -> dict[str, str]:
-        if INDEX not in self.files:
-            return {}
-        index = read_json_object(self.fetch(INDEX)).get("weight_map")
-        if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
-            raise WorkbenchError(f"{self.name}: {INDEX} has no valid weight_map. Download it again.")
-        for file in set(index.values()):
-            if not file.isprintable():
-                raise WorkbenchError(f"{self.name}: {INDEX} has the invalid file name {file!r}. Download it again.")
-            if PurePosixPath(file).is_absolute() or ".." in file.replace("\\", "/").split("/") or ":" in file:
-                raise WorkbenchError(f"{self.name}: {INDEX} points outside its folder, to {file!r}. Get a clean copy.")
-        return index
+    def fingerprint(self) -> str:
+        """Names config and weights by content. It is part of the key of every analysis."""
+        return digest(self.config, self.weights_hash)
+
+    @property
+    def stamp(self) -> str:
+        """Changes whenever the weights may have, and is cheaper than the fingerprint where it can be."""
+        return self.fingerprint
 
     @cached_property
-    def shards(self) -> list[str]:
-        if self._index:
-            return sorted(set(self._index.values()))
-        if "model.safetensors" in self.files:
-            return ["model.safetensors"]
-        if found := [file for file in self.files if re.fullmatch(r"[^./][^/]*\.safetensors", file)]:
-            if (series := re.search(r"-of-(\d{1,6})\.", found[0])) and len(found) < int(series[1]):
-                raise WorkbenchError(f"{self.name} has {len(found)} of its {int(series[1])} shards. Download the rest.")
-            return found
-        if any(_matches(file, PICKLES) for file in self.files):
-            raise WorkbenchError(
-                f"{self.name} has only pickled weights, which can run code when opened. "
-                "Convert them to safetensors first."
-            )
-        raise WorkbenchError(f"{self.name} has no .safetensors file. Download the weights into the folder.")
+    def weights_hash(self) -> str:
+        """Of the tensors alone, so it is the same for a model in memory and for the folder that it is saved to."""
+        return self._hash_weights()
 
-    @cached_property
-    def tensors(self) -> dict[str, TensorInfo]:
-        found: dict[str, TensorInfo] = {}
-        for shard in self.shards:
-            for tensor in self._repo.header(shard) if self._repo else read_header(self.folder, shard):
-                if tensor.name in found:
-                    raise WorkbenchError(
-                        f"{self.name} holds {tensor.name} twice, in {found[tensor.name].file} and {shard}. "
-                        "Remove the file that does not belong."
-                    )
-                found[tensor.name] = tensor
-        if missing := self._index.keys() - found.keys():
-            raise WorkbenchError(
-                f"{self.name}: {INDEX} lists {min(missing)}, which no shard holds. Download the model again."
-            )
-        return found
+    def _hash_weights(self) -> str:
+        from workbench.checkpoint.buffers import bytes_of
+
+        layout, hashes = self.layout, {}
+        for name, tensor in self.tensors.items():
+            if name not in layout.dropped:
+                state, count = xxhash.xxh3_128(), math.prod(tensor.shape)
+                for start in range(0, count, _HASHED_ELEMENTS):
+                    state.update(bytes_of(self.read(name, start, (min(_HASHED_ELEMENTS, count - start),))))
+                hashes[layout.full_name(name)] = tensor.dtype, tensor.shape, state.hexdigest()
+        return digest(hashes)
 
     @cached_property
     def decoded(self) -> Decoded:
@@ -191,48 +99,59 @@ class Source:
 
     @cached_property
     def layout(self) -> Layout:
-        layout = build_layout(self.name, self.config, self.decoded.tensors.values())
-        for path in filter(Path.is_file, self.folder.glob("tokenizer*")):  # Else a checkpoint would get the pointer.
-            with path.open("rb") as stream:
+        return build_layout(self.name, self.config, self.decoded.tensors.values())
+
+    @property
+    def unfetched(self) -> dict[str, int]:
+        """Bytes of each shard that is still only on the Hub."""
+        return self.shards.unfetched if self.shards else {}
+
+    def shards_of(self, tensor: str) -> list[str]:
+        """Those that a decoded tensor is made from: a scale can lie in another shard than its weight."""
+        encoding = self.decoded.encodings.get(tensor)
+        return [self.tensors[name].file for name in ((encoding.data, encoding.scale) if encoding else [tensor]) if name]
+
+
+class SafetensorsSource(WeightSource):
+    """A checkpoint in a folder or on the Hub. Opening it reads the config, and `layout` the headers."""
+
+    shards: SafetensorsFiles
+
+    def __init__(self, repository: Repository, cache: Cache) -> None:
+        super().__init__(cache)
+        self.repository, self.shards = repository, SafetensorsFiles(repository)
+        self.name, self.location, self.folders = repository.name, repository.location, [repository.folder]
+        self.lineage = Lineage(repository.revision)
+        self._config = repository.config
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self._config
+
+    @cached_property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        tensors = self.shards.tensors
+        for path in filter(Path.is_file, self.repository.folder.glob("tokenizer*")):
+            with path.open("rb") as stream:  # Else a checkpoint would get the pointer.
                 require_real_file(stream.read(len(LFS_POINTER)), path)
-        return layout
+        return tensors
+
+    def read(self, name: str, start: int, shape: tuple[int, ...], pinned: bool = False) -> Tensor:
+        return self.shards.read(name, start, shape, pinned)
+
+    @cached_property
+    def side_files(self) -> SideFiles:
+        return SideFiles.of(self.repository)
 
     @cached_property
     def fingerprint(self) -> str:
-        """Names the weights by content, wherever they lie."""
-        remote = {shard: self._repo.sha256(shard) for shard in self.unfetched} if self._repo else {}
-        return digest(self.config, [remote.get(shard) or file_hash(self.fetch(shard)) for shard in self.shards])
+        """From the files' hashes, which the Hub knows without a download."""
+        return digest(self.config, [self.repository.sha256(shard, self.cache) for shard in self.shards.files])
 
     @property
     def stamp(self) -> str:
-        """Changes whenever the weights may have. Unlike the fingerprint, it reads none."""
-        if self._repo:
-            return self.folder.name  # The commit.
-        states = [(self.folder / shard).stat() for shard in self.shards]
-        return digest(self.config, [(state.st_size, state.st_mtime_ns) for state in states])
+        return digest(self.config, self.repository.stamp(self.shards.files))
 
-
-def _where_else(folder: Path) -> str:
-    if (folder / "adapter_config.json").exists():
-        return "It is an adapter: merge it into its base model first."
-    if inside := [*folder.glob("snapshots/*/config.json"), *folder.glob("*/config.json")]:
-        return f"Give the model's own folder, such as {min(inside).parent}."
-    return "Give a transformers model folder."
-
-
-def _matches(file: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch.fnmatchcase(file, pattern) for pattern in patterns)
-
-
-def file_hash(path: Path) -> str:
-    """SHA-256 of a file. Large ones are hashed once, until they change."""
-    status = path.stat()
-    identity = digest(path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    memo = cache_folder("hashes") / identity
-    if memo.exists():
-        return memo.read_text()
-    with path.open("rb") as stream:
-        value = hashlib.file_digest(stream, "sha256").hexdigest()
-    if status.st_size > 50_000_000:
-        write_text(memo, value)
-    return value
+    def _hash_weights(self) -> str:
+        size = sum(tensor.nbytes for tensor in self.tensors.values())
+        return self.cache.remembered_hash(f"weights-{self.fingerprint}", size, super()._hash_weights)

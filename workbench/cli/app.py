@@ -6,6 +6,8 @@ import json
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +17,10 @@ import workbench as wb
 from workbench.cli import options as o
 from workbench.cli import torchrun
 from workbench.errors import WorkbenchError, WorkbenchWarning
+from workbench.model.model import Model, ModelReference, opened
+from workbench.runtime.settings import Runtime
+from workbench.targets import target_named
+from workbench.targets.config_format import write_config
 from workbench.util.files import as_path, require_writable
 
 app = typer.Typer(
@@ -37,6 +43,13 @@ def _menu(bits: str | None, group_sizes: str | None) -> dict[str, Any]:
 
 def _show(result: Any, as_json: bool) -> None:
     print(json.dumps(result.to_json(), indent=2) if as_json else repr(result))
+
+
+@contextmanager
+def _on_all_ranks(model: ModelReference, runtime: Runtime) -> Iterator[Model]:
+    """Under torchrun, the model carries this process's rank to the function that it is given to."""
+    with torchrun.joined(runtime) as joined, opened(model, None, joined) as shared:
+        yield shared
 
 
 def _require_replaceable(out: Path, model: str | None, *inputs: str | Path | None) -> None:
@@ -95,13 +108,10 @@ def analyze(
 ) -> None:
     """Measure each layer's sensitivity."""
     _require_replaceable(out, model, *text or ())
-    options = _menu(bits, group_sizes) | _given(
-        samples=samples, seq_len=seq_len, cache=not no_cache, data_free=data_free, max_memory=max_memory,
-        device=device, seed=seed, trust_remote_code=trust_remote_code,
-    )
-    with torchrun.joined(device) as team:
-        result = wb.analyze(model, text, **options)
-    if team.first:
+    options = _menu(bits, group_sizes) | _given(samples=samples, seq_len=seq_len, seed=seed)
+    with _on_all_ranks(ModelReference(model), Runtime.of(device, max_memory, trust_remote_code)) as shared:
+        result = wb.analyze(shared, text, cache=not no_cache, data_free=data_free, **options)
+    if shared.runtime.ranks.first:
         result.save(out)
         print(result.to_frame().to_json(orient="records", indent=2) if as_json else repr(result))
 
@@ -121,19 +131,20 @@ def search(
     _require_replaceable(out, model, file, start)
     options = _menu(bits, group_sizes) | _given(
         target=target, rounding=rounding, trials=trials, pins=o.pins(pin), fuse=not no_fuse,
-        tensor_parallel=tensor_parallel, head=head, act_bits=act_bits, model=model, max_memory=max_memory,
-        device=device, seed=seed, trust_remote_code=trust_remote_code,
+        tensor_parallel=tensor_parallel, head=head, act_bits=act_bits, seed=seed,
     )
     if frontier and (budget is None or max_kl is not None or start is not None):
         raise WorkbenchError("--frontier takes --budget, and neither --max-kl nor --start.")
-    with torchrun.joined(device) as team:
-        options["storage"] = storage or (out.with_suffix(".study.log") if team.size > 1 else None)
+    sensitivity = wb.Sensitivity.load(file)
+    with _on_all_ranks(sensitivity.reference(model), Runtime.of(device, max_memory, trust_remote_code)) as shared:
+        ranks = shared.runtime.ranks
+        options |= {"model": shared, "storage": storage or (out.with_suffix(".study.log") if ranks.size > 1 else None)}
         if frontier:
-            wb.search(file, budget, **options | {"trials": 0})  # Refuses a bad budget before the long work.
-            result = wb.frontier(file, **options)
+            wb.search(sensitivity, budget, **options | {"trials": 0})  # Refuses a bad budget before the long work.
+            result = wb.frontier(sensitivity, **options)
         else:
-            result = wb.search(file, budget, max_kl=max_kl, start=start, **options)
-    if team.first:
+            result = wb.search(sensitivity, budget, max_kl=max_kl, start=start, **options)
+    if ranks.first:
         (result.recipe(budget) if frontier else result.recipe).save(out)
         _show(result, as_json)
 
@@ -146,16 +157,13 @@ def export(
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
     """Write a recipe as a target's own config, converting it if it was made for another."""
-    from workbench.targets import target_named
-    from workbench.targets.base import write_config
-
     _require_replaceable(out, model, recipe)
     loaded = wb.Recipe.load(recipe).changed(
         target=target, fuse=False if no_fuse else None, tensor_parallel=tensor_parallel
     )
     chosen = target_named(loaded.target)
     write_config(as_path(out), loaded.export(model=model, repair=repair))
-    facts = _given(path=str(out), usage=chosen.usage(str(out)))
+    facts = _given(path=str(out), usage=chosen.config.usage(str(out)))
     print(json.dumps(facts) if as_json else "Wrote " + "\n".join(facts.values()))
 
 
@@ -170,14 +178,13 @@ def quantize(
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Write a checkpoint."""
-    with torchrun.joined(device) as team:
+    with _on_all_ranks(ModelReference(model), Runtime.of(device, max_memory, trust_remote_code)) as shared:
         result = wb.quantize(
-            model, recipe, out, target=target, rounding=rounding, fuse=False if no_fuse else None,
+            shared, recipe, out, target=target, rounding=rounding, fuse=False if no_fuse else None,
             tensor_parallel=tensor_parallel, repair=repair, sensitivity=sensitivity, text=text, samples=samples,
-            seq_len=seq_len, drop_shards=drop_shards, max_memory=max_memory,
-            device=device, seed=seed, trust_remote_code=trust_remote_code,
+            seq_len=seq_len, drop_shards=drop_shards, seed=seed,
         )
-    if team.first:
+    if shared.runtime.ranks.first:
         _show(result, as_json)
 
 

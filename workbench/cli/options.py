@@ -6,9 +6,15 @@ from typing import Annotated
 from typer import Argument, Option
 
 from workbench.errors import WorkbenchError
+from workbench.schemes.roundings import ROUNDINGS
+from workbench.targets import TARGETS
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A folder or a Hub id.")]
-ModelOption = Annotated[str | None, Option("--model", help="The model: a folder or a Hub id.")]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A model or a PEFT adapter: a folder, or a Hub id with an optional @revision.")
+]
+ModelOption = Annotated[
+    str | None, Option("--model", help="The model or its adapter: a folder, or a Hub id with an optional @revision.")
+]
 SensitivityFile = Annotated[Path, Argument(metavar="FILE", help="Sensitivities from `analyze`.")]
 OutFile = Annotated[Path, Option("--out", help="The file to write.")]
 OutFolder = Annotated[Path, Option("--out", help="The folder to write.")]
@@ -22,18 +28,18 @@ Trust = Annotated[bool, Option("--trust-remote-code", help="Allow running code t
 Text = Annotated[list[Path] | None, Option(help="A file, folder or Hub data set; repeats. Default: the model's own.")]
 EvalText = Annotated[list[Path] | None, Option(help="Text to evaluate on; repeats. Default: text set aside.")]
 Samples = Annotated[int | None, Option(help="Windows of text. Default: 32 to calibrate, 16 to evaluate.")]
-SeqLen = Annotated[int | None, Option(help="Tokens a window. Default: 256.")]
+SeqLen = Annotated[int | None, Option(help="Tokens per window. Default: 256.")]
 Sensitivities = Annotated[Path | None, Option("--sensitivity", help="The analysis, if it is not in the cache.")]
 
 Budget = Annotated[str | None, Option(help="127300000, 128MB, 14.5GiB, 30% or 5.3bpw.")]
 MaxKl = Annotated[float | None, Option(help="In place of a budget: the smallest recipe under this KL.")]
 Target = Annotated[
     str | None,
-    Option(help="autoround, mlx, compressed-tensors, modelopt or gguf. Default: the recipe's own, or autoround."),
+    Option(help=f"{', '.join(TARGETS)}. Default: the recipe's own, or autoround."),
 ]
 Bits = Annotated[str | None, Option(help="Widths to choose from. Default: 4,8,16; for mlx and gguf, from 3.")]
 GroupSizes = Annotated[str | None, Option(help="Group sizes to choose from; -1 is a row. Default: 32,64,128.")]
-Rounding = Annotated[str | None, Option(help="rtn, weighted or gptq. Default: the recipe's own, or gptq.")]
+Rounding = Annotated[str | None, Option(help=f"{', '.join(ROUNDINGS)}. Default: the recipe's own, or gptq.")]
 Trials = Annotated[int | None, Option(help="Measured trials; 0 allocates from predictions alone.")]
 Pins = Annotated[list[str] | None, Option("--pin", metavar="PATTERN=BITS", help="Fix a width; repeats.")]
 NoFuse = Annotated[bool, Option("--no-fuse", help="Let q/k/v and gate/up differ. vLLM cannot load that.")]
@@ -43,7 +49,7 @@ ActBits = Annotated[int | None, Option(help="4 also rounds the inputs of NVFP4 l
 Storage = Annotated[str | None, Option(help="A file or URL that keeps the Optuna study, and resumes it.")]
 Repair = Annotated[bool, Option("--repair", help="Widen fused modules whose members disagree.")]
 Tasks = Annotated[str | None, Option(help="lm-eval task names or YAML files, separated by commas.")]
-TaskLimit = Annotated[int | None, Option(help="Examples a task.", min=1)]
+TaskLimit = Annotated[int | None, Option(help="Examples per task.", min=1)]
 
 
 def words(text: str | None) -> list[str] | None:

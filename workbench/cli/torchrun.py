@@ -6,13 +6,15 @@ Only commands join. A program that calls us on one of its own ranks must not be 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 
 from workbench.errors import WorkbenchError
-from workbench.runtime.distributed import ALONE, Ranks, acting_as
+from workbench.runtime.distributed import Ranks
+from workbench.runtime.settings import Runtime
 
 # Ranks can wait hours for each other. A dead one is noticed by its closed connection, not by this.
-_PATIENCE = timedelta(hours=48)
+_TIMEOUT = timedelta(hours=48)
 
 
 def _launched() -> bool:
@@ -25,21 +27,20 @@ def require_alone(command: str) -> None:
 
 
 @contextmanager
-def joined(device: str) -> Iterator[Ranks]:
+def joined(runtime: Runtime) -> Iterator[Runtime]:
+    """Yield `runtime` with this process's place among the ranks."""
     if not _launched():
-        yield ALONE
+        yield runtime
         return
 
     import torch
     import torch.distributed as distributed
 
-    from workbench.runtime.devices import choose_device
-
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    with acting_as(Ranks(*(int(os.environ.get(name, 1)) for name in names))) as ranks:
-        if (chosen := choose_device(device)).type == "cuda":
-            torch.cuda.set_device(chosen)
-        distributed.init_process_group("nccl" if chosen.type == "cuda" else "gloo", timeout=_PATIENCE)
-        yield ranks
-        ranks.wait()
-        distributed.destroy_process_group()
+    runtime = replace(runtime, ranks=Ranks(*(int(os.environ.get(name, 1)) for name in names)))
+    if runtime.device.type == "cuda":
+        torch.cuda.set_device(runtime.device)
+    distributed.init_process_group("nccl" if runtime.device.type == "cuda" else "gloo", timeout=_TIMEOUT)
+    yield runtime
+    runtime.ranks.wait()
+    distributed.destroy_process_group()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.checkpoint.layout import Layout
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, collected_notes
 from workbench.evaluation.report import Report
 from workbench.recipe.baselines import Baselines
 from workbench.recipe.recipe import Recipe
@@ -41,7 +41,8 @@ def placed(subject: Any, model: Any = None) -> Placed:
     recipe = Recipe.load(getattr(subject, "recipe", subject))
     if (layout := layout_of(subject) or layout_of(model) or recipe.layout_for(model)) is None:
         raise WorkbenchError("A recipe alone has no layer shapes. Pass model=, a model or its sensitivities.")
-    return Placed(layout, recipe, recipe.fitted(layout).assignment)
+    with collected_notes():  # They are for those who write the recipe, not for those who draw it.
+        return Placed(layout, recipe, recipe.fitted(layout).assignment)
 
 
 def layout_of(subject: Any) -> Layout | None:
@@ -50,8 +51,7 @@ def layout_of(subject: Any) -> Layout | None:
 
 def pinned_layers(recipe: Recipe, layout: Layout) -> set[str]:
     """Those that the recipe's search was not free to choose, fused partners included."""
-    pins = recipe.provenance.get("pins")
-    if not (pins and isinstance(pins, dict)):
+    if not (pins := recipe.facts.pins):
         return set()
     try:
         space = Space(layout, Constraints(recipe.target, pins=pins, fuse=recipe.fuse))

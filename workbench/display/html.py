@@ -12,7 +12,7 @@ from workbench.display import palette
 from workbench.display.layer_grid import LayerGrid
 from workbench.display.markup import Html, figures, folded, note, page, table, tag
 from workbench.display.tables import Table, domain_table, gain_table, quality_table, task_table, verdict
-from workbench.display.wording import caveats, counted, is_data_free, kl_name, nats, with_error
+from workbench.display.wording import caveats, counted, kl_name, nats, with_error
 from workbench.util.console import size_text
 from workbench.util.names import brief, ranges
 
@@ -118,9 +118,9 @@ def _coverage(found: Sensitivity) -> Html:
         return Html()
     counts = {name: list(own.values()) for name, own in tokens.items()}
     rows = [(name, len(n), min(n), int(np.median(n)), max(n), n.count(0)) for name, n in counts.items()]
-    summary = f"Tokens an expert: at least {min(row[2] for row in rows):,}"
+    summary = f"Tokens per expert: at least {min(row[2] for row in rows):,}"
     if unreached := sum(row[5] for row in rows):
-        summary = f"Tokens an expert: {counted(unreached, 'expert')} saw none, so their scores are estimates"
+        summary = f"Tokens per expert: {counted(unreached, 'expert')} saw none, so their scores are estimates"
     return folded(summary, table(("module", "experts", "fewest", "median", "most", "unreached"), rows))
 
 
@@ -148,29 +148,29 @@ def _schemes(recipe: Recipe) -> Html:
 
 
 def _recipe(recipe: Recipe) -> Html:
-    facts = recipe.provenance
-    basis = "estimated" if is_data_free(recipe) else "predicted"
-    known: list[tuple[str, Callable[[Any], str], str]] = [
-        ("bytes", size_text, "size"),
-        ("bpw", "{:.3f}".format, "bits per weight"),
-        ("predicted_kl", nats, f"{basis} KL, nats per token"),
-        ("measured_kl", nats, "measured KL, nats per token"),
+    facts = recipe.facts
+    basis = "estimated" if facts.data_free else "predicted"
+    known: list[tuple[float | None, Callable[[Any], str], str]] = [
+        (facts.bytes, size_text, "size"),
+        (facts.bpw, "{:.3f}".format, "bits per weight"),
+        (facts.predicted_kl, nats, f"{basis} KL, nats per token"),
+        (facts.measured_kl, nats, "measured KL, nats per token"),
     ]
-    numbers = [(show(facts[key]), meaning) for key, show, meaning in known if isinstance(facts.get(key), int | float)]
+    numbers = [(show(value), meaning) for value, show, meaning in known if value is not None]
     widths = Counter(scheme.bits for scheme in recipe.layer_map.entries.values())
     counts = ", ".join(f"{count:,} at {bits} bits" for bits, count in sorted(widths.items()))
     return page(
-        f"Recipe for {facts['model']}" if "model" in facts else "Recipe",
+        f"Recipe for {facts.model}" if facts.model else "Recipe",
         note(f"{recipe.target} target, {recipe.rounding} rounding"),
         figures(*numbers),
         folded(f"Modules: {counts}", _schemes(recipe)) if len(recipe.layer_map.entries) > 8 else _schemes(recipe),
-        _provenance(facts),
+        _provenance(recipe.provenance),
     )
 
 
 def _search(found: SearchResult) -> Html:
-    facts, size = found.recipe.provenance, found.size
-    numbers = [(size_text(size.bytes), f"{size.bytes / facts['budget_bytes']:.2%} of the budget")]
+    facts, size = found.recipe.facts, found.size
+    numbers = [(size_text(size.bytes), f"{size.bytes / found.budget:.2%} of the budget")]
     numbers.append((f"{size.bpw:.3f}", "bits per weight"))
     name = kl_name(found.sensitivity)
     remark = f"No trials were run: this is the exact knapsack on {name}."
@@ -179,20 +179,20 @@ def _search(found: SearchResult) -> Html:
     else:
         numbers.append((nats(found.measured_kl), "measured KL, nats per token"))
         remark = (
-            f"Measured on confirmation text. Trial {facts['winning_trial']} of {facts['trials']} won; the plain "
-            f"knapsack has {nats(facts['knapsack_kl'])}. The predictions are scaled to this measurement."
+            f"Measured on confirmation text. Trial {facts.winning_trial} of {facts.trials} won; the plain "
+            f"knapsack has {nats(facts.knapsack_kl or 0.0)}. The predictions are scaled to this measurement."
         )
-    rows = [("this recipe", size, found._allocator.predict(found._choice))]
+    rows = [("this recipe", size, found.allocator.predict(found.choice))]
     rows += [(baseline.name, baseline.size, baseline.predicted_kl or 0.0) for baseline in found.baselines]
     cells = [(name, size_text(own.bytes), f"{own.bpw:.3f}", nats(kl)) for name, own, kl in rows]
     return page(
-        f"Search for {facts['model']}",
+        f"Search for {facts.model}",
         note(f"{found.recipe.target} target, {found.recipe.rounding} rounding"),
         figures(*numbers),
         table(("recipe", "size", "bits per weight", name), cells),
         *map(note, (remark, *found.notes)),
         folded("Schemes", _schemes(found.recipe)),
-        _provenance(facts),
+        _provenance(found.recipe.provenance),
     )
 
 

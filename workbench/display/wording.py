@@ -3,15 +3,8 @@
 import math
 
 from workbench.evaluation.report import Interval
-from workbench.recipe.recipe import Recipe
-from workbench.sensitivity.priors import DATA_FREE
 from workbench.sensitivity.table import Sensitivity
 from workbench.util.console import size_text
-
-
-def is_data_free(recipe: Recipe) -> bool:
-    calibration = recipe.provenance.get("calibration")
-    return isinstance(calibration, dict) and calibration.get("method") == DATA_FREE
 
 
 def kl_name(sensitivity: Sensitivity) -> str:

@@ -3,41 +3,51 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.checkpoint.source import Source
+from workbench.checkpoint.architecture import require_runnable
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.report import CHECKPOINT, Quality, Report
 from workbench.evaluation.tasks import Tasks
 from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.model.divergence import Reference, TokenScores
-from workbench.model.memory import memory_limit
+from workbench.model.model import AnyModel, Model, opened
 from workbench.model.sampling import own_text
-from workbench.model.skeleton import load_tokenizer, require_runnable
 from workbench.recipe.baselines import Baselines
+from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
-from workbench.rounding.calibration import calibrate, known_analysis, needs_analysis, recorded_calibration
+from workbench.rounding.calibration import calibrate, known_analysis, needs_analysis
 from workbench.rounding.quantizer import Quantizer
-from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Assignment
+from workbench.rounding.weights import QuantizedWeights
+from workbench.runtime.settings import Runtime
+from workbench.schemes.roundings import rounding_named
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES
 from workbench.sensitivity.analysis import require_counts
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 from workbench.targets.sizes import Size, Sizer
 from workbench.text.documents import Domain, Text, read_domains
 from workbench.text.windows import Windows, cut_windows
-from workbench.util.console import progress
 from workbench.util.files import PathLike, as_path
+from workbench.writer.quantization import Checkpoint
 
 DEFAULT_WINDOWS = 16
 _FRESH_SEEDS = 1_000_003  # Own text from these seeds is not the text of any likely calibration.
 
 
+class _Entrant(NamedTuple):
+    name: str
+    weights: CheckpointWeights | QuantizedWeights
+    size: Size
+
+
 def evaluate(
-    model: PathLike,
+    model: AnyModel,
     checkpoint: PathLike,
     text: Text | None = None,
     *,
+    tokenizer: Any = None,
     samples: int | None = None,
     seq_len: int | None = None,
     baselines: bool = True,
@@ -56,73 +66,91 @@ def evaluate(
     `tasks` are lm-eval task names or YAML files, each cut to `task_limit` examples.
     """
     domains = None if text is None else read_domains(text)
-    source, folder, memory = Source(model), as_path(checkpoint), memory_limit(max_memory)
-    layout = source.layout
-    require_runnable(layout, trust_remote_code)
-    written, recipe = CheckpointWeights(folder, layout), Recipe.load(folder)
-    if recipe.provenance.get("fingerprint", source.fingerprint) != source.fingerprint:
-        raise WorkbenchError(f"{folder} was made from other weights than those of {source.name}. Give its source.")
-    suite = Tasks([tasks] if isinstance(tasks, str) else tasks, task_limit, seed) if tasks else None
-    tokenizer = load_tokenizer(source, trust_remote_code)
+    folder = as_path(checkpoint, "the result of `quantize`, or the folder of a checkpoint")
+    with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as found:
+        source, layout = found.source, found.layout
+        require_runnable(layout, found.runtime.trust_remote_code)
+        written, recipe = CheckpointWeights(folder, found), _recipe_of(checkpoint)
+        if recipe.facts.is_of_other_weights(source):
+            raise WorkbenchError(f"{folder} was made from other weights than those of {source.name}. Give its source.")
+        suite = Tasks([tasks] if isinstance(tasks, str) else tasks, task_limit, seed) if tasks else None
+        own_tokenizer = found.tokenizer
 
-    analysis = known_analysis(source, recipe, sensitivity) or _beside(folder, recipe)
-    if analysis is None and baselines and needs_analysis(recipe.rounding, written.assignment):
-        counts = dict.fromkeys(("samples", "seq_len", "seed"))
-        options = {"device": device, "trust_remote_code": trust_remote_code, "max_memory": max_memory}
-        analysis = _recalibrate(source, recipe, counts, **options)
-    quantizer = Quantizer(source, written.target, recipe.rounding, analysis, device, trust_remote_code, memory)
-    windows, origin = _held_out(quantizer, tokenizer, domains, analysis, samples, seq_len, seed)
-    if domains and analysis is None and recorded_calibration(recipe):
-        warn("The checkpoint's analysis is not at hand, so overlap with its calibration text was not checked.")
+        analysis = known_analysis(found, recipe, sensitivity) or _beside(folder, recipe)
+        if analysis is None and baselines and needs_analysis(recipe, written.assignment):
+            analysis = _recalibrate(found, recipe)
+        windows, origin = _held_out(found, domains, analysis, samples, seq_len, seed)
+        if domains and analysis is None and recipe.facts.text_calibration:
+            warn("The checkpoint's analysis is not at hand, so overlap with its calibration text was not checked.")
 
-    sizer = Sizer(layout, written.target)
-    entrants: list[tuple[str, Assignment, Size]] = [
-        (CHECKPOINT, written.assignment, sizer.size(written.assignment)._replace(bytes=written.bytes))
-    ]
-    if baselines:
-        facts = recipe.provenance
-        menu = facts.get("bits", written.target.default_bits), facts.get("group_sizes", DEFAULT_GROUP_SIZES)
-        made = Baselines(layout, written.target, *menu, recipe.fuse, recipe.tensor_parallel).at(written.bytes)
-        quantizer.prepare_for(*(baseline.assignment for baseline in made))
-        entrants += [baseline[:3] for baseline in made]
+        sizer = Sizer(layout, written.target)
+        entrants = [_Entrant(CHECKPOINT, written, sizer.size(written.assignment)._replace(bytes=written.files.nbytes))]
+        if baselines:
+            entrants += _baselines(found, recipe, written, analysis)
+        results, original = _measure(found, entrants, windows, analysis, recipe.rounding)
+        scores = suite.compare(found.runner, own_tokenizer, written) if suite else {}
+    unchanged = _quality("16-bit source", sizer.size({}), original, windows, None)
+    length, recipe = windows.tokens.shape[1], replace(recipe, analysis=None)
+    return Report(source.name, folder, recipe, layout, origin, length, windows.domains, unchanged, results, scores)
 
-    quantizer.runner.require_blockwise(windows.tokens)
+
+def _recipe_of(checkpoint: PathLike) -> Recipe:
+    """As the folder has it now. A result of `quantize` also brings the analysis that it was written with."""
+    recipe = Recipe.load(as_path(checkpoint))
+    if isinstance(checkpoint, Checkpoint) and checkpoint.recipe.facts.analysis == recipe.facts.analysis:
+        return replace(recipe, analysis=checkpoint.recipe.analysis)
+    return recipe
+
+
+def _baselines(
+    model: Model, recipe: Recipe, written: CheckpointWeights, analysis: Sensitivity | None
+) -> list[_Entrant]:
+    facts, target = recipe.facts, written.target
+    menu = facts.bits or target.rules.default_bits, facts.group_sizes or DEFAULT_GROUP_SIZES
+    made = Baselines(model.layout, target, *menu, recipe.fuse, recipe.tensor_parallel).at(written.files.nbytes)
+    quantizer = Quantizer(model, target, rounding_named(recipe.rounding), analysis)
+    weights = quantizer.weights_for([baseline.assignment for baseline in made])
+    return [_Entrant(baseline.name, own, baseline.size) for baseline, own in zip(made, weights, strict=True)]
+
+
+def _measure(
+    model: Model, entrants: Sequence[_Entrant], windows: Windows, analysis: Sensitivity | None, rounding: str
+) -> tuple[list[Quality], TokenScores]:
+    """Each entrant's quality, and the scores of the source against itself."""
+    model.runner.require_blockwise(windows.tokens)
     results = []
-    with progress("Evaluating", len(entrants) + 1, "model") as bar:
-        reference = Reference(quantizer.runner, windows.tokens)
+    with model.runtime.progress("Evaluating", len(entrants) + 1, "model") as bar:
+        reference = Reference(model.runner, windows.tokens)
         bar.update()
-        for name, assignment, size in entrants:
-            scores = reference.compare(written if name == CHECKPOINT else quantizer.weights(assignment))
-            predicted = analysis.total_kl(assignment, recipe.rounding) if analysis else None
+        for name, weights, size in entrants:
+            scores = reference.compare(weights)
+            predicted = analysis.total_kl(weights.assignment, rounding) if analysis else None
             results.append(_quality(name, size, scores, windows, predicted))
             bar.update()
-    same = scores._replace(kl=np.zeros_like(scores.kl), agrees=np.ones_like(scores.agrees), loss=scores.source_loss)
-    original = _quality("16-bit source", sizer.size({}), same, windows, None)
-    report = Report(
-        source.name, folder, recipe, layout, origin, windows.tokens.shape[1], windows.domains, original, results
+    reference.release()
+    return results, scores._replace(
+        kl=np.zeros_like(scores.kl), agrees=np.ones_like(scores.agrees), loss=scores.source_loss
     )
-    return replace(report, tasks=suite.compare(quantizer.runner, tokenizer, written)) if suite else report
 
 
 def _beside(folder: Path, recipe: Recipe) -> Sensitivity | None:
     """`run` leaves the analysis next to the checkpoint."""
     path = folder.resolve().parent / SENSITIVITY_FILE
     found = Sensitivity.load(path) if path.is_file() else None
-    return found if found and found.text and found.provenance["analysis"] == recipe.provenance.get("analysis") else None
+    return found if found and found.text and found.key == recipe.facts.analysis else None
 
 
-def _recalibrate(source: Source, recipe: Recipe, counts: dict[str, None], **options: Any) -> Sensitivity:
-    if recorded_calibration(recipe).get("text", "own") != "own":
+def _recalibrate(model: Model, recipe: Recipe) -> Sensitivity:
+    if (recorded := recipe.facts.text_calibration) and recorded.domains:
         raise WorkbenchError(
             "Baselines that are rounded as the checkpoint is need its analysis, which is not at hand. "
             "Pass it with --sensitivity, or pass --no-baselines."
         )
-    return calibrate(source, recipe, None, None, counts, **options)
+    return calibrate(model, recipe, None, None, Calibration())
 
 
 def _held_out(
-    quantizer: Quantizer,
-    tokenizer: Any,
+    model: Model,
     domains: list[Domain] | None,
     analysis: Sensitivity | None,
     samples: int | None,
@@ -132,15 +160,15 @@ def _held_out(
     """The windows, and words for where they came from."""
     reserved = analysis.text.get("test") if analysis else None
     if analysis and reserved and domains is None and samples is None and seq_len is None:
-        own = analysis.provenance["calibration"]["text"] == "own"
+        own = not (analysis.facts.calibration and analysis.facts.calibration.domains)
         return reserved, "the model's own text" if own else ", ".join(dict.fromkeys(reserved.domains))
     count = DEFAULT_WINDOWS if samples is None else samples
     length = seq_len or (reserved.tokens.shape[1] if reserved else 256)
-    require_counts(quantizer.source.layout, count, length, seed)
+    require_counts(model.layout, count, length, seed)
     if domains is None:
-        return own_text(quantizer.runner, tokenizer, count, length, _FRESH_SEEDS + seed), "the model's own text"
+        return own_text(model, count, length, _FRESH_SEEDS + seed), "the model's own text"
     seen = [windows for split, windows in (analysis.text if analysis else {}).items() if split != "test"]
-    windows = cut_windows(domains, tokenizer, count, length, seed, seen)
+    windows = cut_windows(domains, model.tokenizer, count, length, seed, seen)
     if len(windows) < 2:
         raise WorkbenchError(
             f"The text fills {len(windows)} windows of {length} tokens that calibration and search did not see, "

@@ -57,6 +57,8 @@ class Quality(pydantic.BaseModel, frozen=True):
 
 
 class _File(pydantic.BaseModel):
+    """The keys in the file. Those of Quality are stored too."""
+
     model: str
     checkpoint: str = pydantic.Field(pattern=r"^[^\x00]*$")
     text: str
@@ -145,7 +147,7 @@ class Report(HtmlRepr):
     def load(cls, path: "Report | PathLike") -> "Report":
         if isinstance(path, Report):
             return path
-        path = as_path(path)
+        path = as_path(path, "the result of `evaluate` or its file")
         data = read_json_object(path)
         require_format(data, FORMAT, FORMAT_VERSION, path)
         file = validated(_File, data, path)

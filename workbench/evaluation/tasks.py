@@ -30,19 +30,18 @@ class Tasks:
         from lm_eval.models.huggingface import HFLM
 
         scores: dict[str, dict[str, dict[str, float]]] = {}
-        for side, weights in (("source", runner.original), ("checkpoint", written)):
-            runner.use(weights)
-            output = lm_eval.simple_evaluate(
-                model=HFLM(pretrained=runner.whole(), tokenizer=tokenizer, backend="causal", batch_size=4),
-                tasks=list(self._names),
-                task_manager=self._manager,
-                limit=self._limit,
-                log_samples=False,
-                fewshot_random_seed=self._seed,
-            )
+        for side, weights in (("source", Weights(runner.reader, runner.device)), ("checkpoint", written)):
+            with runner.using(weights):
+                output = lm_eval.simple_evaluate(
+                    model=HFLM(pretrained=runner.whole(), tokenizer=tokenizer, backend="causal", batch_size=4),
+                    tasks=list(self._names),
+                    task_manager=self._manager,
+                    limit=self._limit,
+                    log_samples=False,
+                    fewshot_random_seed=self._seed,
+                )
             for task, metrics in output["results"].items():
                 for metric, value in metrics.items():
                     if "," in metric and isinstance(value, int | float):
                         scores.setdefault(task, {}).setdefault(metric.removesuffix(",none"), {})[side] = float(value)
-        runner.use(runner.original)
         return scores

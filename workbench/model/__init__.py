@@ -1,1 +1,1 @@
-"""Running a checkpoint in transformers, a block at a time."""
+"""An opened model, and running it in transformers, whole or a block at a time."""

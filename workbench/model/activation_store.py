@@ -1,58 +1,61 @@
-"""Activations kept in memory up to an allowance, and on disk beyond it."""
+"""Activations held on their device up to a limit, and offloaded to disk beyond it."""
 
 import os
 import tempfile
-import weakref
 from collections.abc import Callable
-from functools import cached_property
-from typing import IO
+from functools import partial
+from typing import IO, NamedTuple
 
 import torch
 from torch import Tensor
 
-from workbench.checkpoint.reader import bytes_of
-from workbench.util.files import cache_folder
+from workbench.checkpoint.buffers import bytes_of
+from workbench.runtime.cache import Cache
 
-Kept = Callable[[], Tensor]
+
+class Activation(NamedTuple):
+    """A stored tensor. Whoever holds it calls `release` once, after which its room is used again."""
+
+    get: Callable[[], Tensor]
+    release: Callable[[], None]
 
 
 class ActivationStore:
-    """A tensor's place is free again as soon as nothing refers to the function that fetches it."""
-
-    def __init__(self, allowance: float) -> None:
-        self.allowance = allowance
+    def __init__(self, limit: float, cache: Cache) -> None:
+        self.limit, self._cache = limit, cache
+        self.held_bytes = self.file_bytes = 0
         self._holes: dict[int, list[int]] = {}  # By size: places in the file that can be used again.
+        self._file: IO[bytes] | None = None
 
-    def keep(self, tensor: Tensor) -> Kept:
-        size, shape, dtype, device = tensor.nbytes, tensor.shape, tensor.dtype, tensor.device
-        if size <= self.allowance or tensor.requires_grad:
+    def put(self, tensor: Tensor) -> Activation:
+        if self.held_bytes + tensor.nbytes > self.limit and not tensor.requires_grad:
+            return self._offloaded(tensor)
+        self._count(tensor.nbytes)
+        return Activation(lambda: tensor, partial(self._count, -tensor.nbytes))
 
-            def held() -> Tensor:
-                return tensor
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
 
-            self._allow(-size)
-            weakref.finalize(held, self._allow, size)
-            return held
+    def _count(self, size: int) -> None:
+        self.held_bytes += size
 
-        holes = self._holes.setdefault(size, [])
-        place = self._file.seek(holes.pop()) if holes else self._file.seek(0, os.SEEK_END)
-        self._file.write(bytes_of(tensor.contiguous().cpu()))
+    def _offloaded(self, tensor: Tensor) -> Activation:
+        # Nameless, so that a killed run leaves nothing. Not in /tmp, which is often memory itself.
+        file = self._file = self._file or tempfile.TemporaryFile(dir=self._cache.folder())  # noqa: SIM115
+        shape, dtype, device, holes = (
+            tensor.shape,
+            tensor.dtype,
+            tensor.device,
+            self._holes.setdefault(tensor.nbytes, []),
+        )
+        place = file.seek(holes.pop()) if holes else file.seek(0, os.SEEK_END)
+        self.file_bytes = max(self.file_bytes, place + file.write(bytes_of(tensor.contiguous().cpu())))
 
-        def spilled() -> Tensor:
+        def get() -> Tensor:
             result = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-            self._file.seek(place)
-            self._file.readinto(bytes_of(result))  # type: ignore[attr-defined]
+            file.seek(place)
+            file.readinto(bytes_of(result))  # type: ignore[attr-defined]
             return result.to(device, non_blocking=device.type == "cuda")
 
-        weakref.finalize(spilled, holes.append, place)
-        return spilled
-
-    def _allow(self, size: int) -> None:
-        self.allowance += size
-
-    @cached_property
-    def _file(self) -> IO[bytes]:
-        """Nameless, so that a killed run leaves nothing. Not in /tmp, which is often memory itself."""
-        file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
-        weakref.finalize(self, file.close)
-        return file
+        return Activation(get, partial(holes.append, place))

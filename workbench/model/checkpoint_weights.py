@@ -6,48 +6,46 @@ from pathlib import Path
 
 from torch import Tensor
 
-from workbench.checkpoint.header import read_header
-from workbench.checkpoint.layout import Layer, Layout
-from workbench.checkpoint.reader import Reader
-from workbench.checkpoint.source import Source
+from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.places import open_repository
 from workbench.errors import WorkbenchError
+from workbench.model.model import Model
 from workbench.model.weights import Weights
+from workbench.recipe.checkpoint_config import checkpoint_config
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.floats import float_grid
 from workbench.schemes.grids import Grid
 from workbench.schemes.scheme import FULL
 from workbench.targets import target_named
-from workbench.targets.shards import TensorSpec
+from workbench.targets.container import TensorSpec
 
 
 class CheckpointWeights(Weights):
     """A checkpoint's weights, decoded, under the names of its source's layout."""
 
-    def __init__(self, folder: Path, layout: Layout) -> None:
-        self.source, self._layout = Source(folder), layout
-        super().__init__(Reader(self.source))
-        self.config = Recipe.from_checkpoint(self.source)
-        self.assignment = {name: s for name, s in self.config.resolved(layout).schemes.items() if s.quantized}
+    def __init__(self, folder: Path, model: Model) -> None:
+        """`model` is the one that the checkpoint was made from."""
+        super().__init__(model.reader)
+        checkpoint, layout = open_repository(folder), model.layout
+        recipe = Recipe.from_json(checkpoint_config(checkpoint), checkpoint.name)
+        self._layout, self._codec = layout, target_named(recipe.target).codec
+        self.files = self._codec.container.open(checkpoint, self._codec.unindexed)
+        self.assignment = {
+            name: s for name, s in recipe.completed(self.files).resolved(layout).schemes.items() if s.quantized
+        }
         schemes = set(self.assignment.values())
-        self.target = target_named(self.config.target).suited_to(schemes)
-        if unknown := sorted(scheme.label for scheme in schemes if not self.target.holds(scheme)):
+        self.target = target_named(recipe.target).suited_to(schemes)
+        if unknown := sorted(scheme.label for scheme in schemes if not self.target.rules.holds(scheme)):
             raise WorkbenchError(f"{folder} holds {unknown[0]}, which we cannot decode. Evaluate it in its runtime.")
-        self._unindexed = [file for file in self.target.unindexed if file in self.source.files]
-        self.tensors = self.source.tensors  # The reader looks here too.
-        self.tensors |= {tensor.name: tensor for file in self._unindexed for tensor in read_header(folder, file)}
-        self._others = {tensor.name: self.target.other_spec(tensor, layout) for tensor in layout.others}
+        self._others = {tensor.name: self._codec.other_spec(tensor, layout) for tensor in layout.others}
         specs = [spec for layer in layout.layers for spec in self._specs(layer)]
         for spec in (*specs, *self._others.values()):
-            found = self.tensors.get(spec.name)
+            found = self.files.tensors.get(spec.name)
             if found is None or found.shape != spec.whole_shape:
                 raise WorkbenchError(
                     f"{folder} is not a quantization of {layout.name} as its config describes: it has no "
                     f"{spec.name} of shape {list(spec.whole_shape)}. Give the model that it was made from."
                 )
-
-    @property
-    def bytes(self) -> int:
-        return sum((self.source.folder / shard).stat().st_size for shard in (*self.source.shards, *self._unindexed))
 
     def tag(self, content: Layer | str) -> Hashable:
         return self
@@ -55,8 +53,8 @@ class CheckpointWeights(Weights):
     def layer(self, layer: Layer) -> Tensor:
         tensors = [self._read(spec) for spec in self._specs(layer)]
         if layer.name in self.assignment:
-            return self.target.decode(tensors, self.assignment[layer.name])
-        stored = self.target.encode_plain(tensors[0], layer)
+            return self._codec.decode(tensors, self.assignment[layer.name])
+        stored = self._codec.encode_plain(tensors[0], layer)
         return stored.T if layer.transposed else stored
 
     def tensor(self, name: str) -> Tensor:
@@ -64,13 +62,11 @@ class CheckpointWeights(Weights):
 
     def input_grid(self, layer: Layer) -> Grid | None:
         scheme = self.assignment.get(layer.name, FULL)
-        scale = self.target.decode_input_scale(self._read(self._specs(layer)[-1])) if scheme.calibrated else None
+        scale = self._codec.decode_input_scale(self._read(self._specs(layer)[-1])) if scheme.calibrated else None
         return float_grid(scheme, scale) if scheme.act_bits < 16 else None
 
     def _specs(self, layer: Layer) -> list[TensorSpec]:
-        return self.target.specs(layer, self.assignment.get(layer.name, FULL), self._layout)
+        return self._codec.specs(layer, self.assignment.get(layer.name, FULL), self._layout)
 
     def _read(self, spec: TensorSpec) -> Tensor:
-        if spec.slots is None:
-            return self.reader.tensor(spec.name)
-        return self.reader.part(spec.name, spec.slot * math.prod(spec.shape), spec.shape)
+        return self.files.read(spec.name, spec.slot * math.prod(spec.shape), spec.shape)

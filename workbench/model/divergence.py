@@ -23,29 +23,35 @@ class Reference:
     def __init__(self, runner: Runner, tokens: np.ndarray, advance: Callable[[float], object] | None = None) -> None:
         self.runner, self.tokens = runner, tokens
         self._by_batch_size: dict[int, list[Batch]] = {}
-        runner.retry_on_oom(lambda: self._expected(advance))
+        runner.retry_on_oom(lambda: self._expected(advance), tokens.shape[1])
 
     def compare(self, weights: Weights, advance: Callable[[float], object] | None = None) -> TokenScores:
-        return self.runner.retry_on_oom(lambda: self._compare(weights, advance))
+        return self.runner.retry_on_oom(lambda: self._compare(weights, advance), self.tokens.shape[1])
+
+    def release(self) -> None:
+        """Free the source's answers. A later comparison works them out again."""
+        for batch in (batch for batches in self._by_batch_size.values() for batch in batches):
+            batch.release()
+        self._by_batch_size = {}
 
     def _expected(self, advance: Callable[[float], object] | None = None) -> list[Batch]:
         runner = self.runner
         if runner.batch_tokens not in self._by_batch_size:
-            runner.use(runner.original)
+            self.release()
             self._by_batch_size = {runner.batch_tokens: runner.finish(self.tokens, advance)}
         return self._by_batch_size[runner.batch_tokens]
 
     @torch.no_grad()
     def _compare(self, weights: Weights, advance: Callable[[float], object] | None) -> TokenScores:
         runner, batches = self.runner, self._expected()
-        runner.use(weights)
+        with runner.using(weights):
+            finished = runner.finish(self.tokens, advance)
         parts = []
-        for expected, changed in zip(batches, runner.finish(self.tokens, advance), strict=True):
-            runner.use(runner.original)
+        for expected, changed in zip(batches, finished, strict=True):
             log_p = self._log_probabilities(expected)
-            runner.use(weights)
-            parts.append(_scores(log_p, self._log_probabilities(changed), expected.tokens))
-        runner.use(runner.original)
+            with runner.using(weights):
+                parts.append(_scores(log_p, self._log_probabilities(changed), expected.tokens))
+            changed.release()
         return TokenScores(*(torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)))
 
     def _log_probabilities(self, batch: Batch) -> torch.Tensor:

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.checkpoint.source import Source
+from workbench.checkpoint.opening import ModelLike, open_source
 from workbench.model.memory import Forecast, forecast, weight_budget
 from workbench.recipe.fitting import fit
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named
-from workbench.targets.base import Target, require_tensor_parallel
+from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.sizes import Size, Sizer
+from workbench.targets.target import Target
 from workbench.util.console import size_text, table
-from workbench.util.files import PathLike
 from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import brief, ranges
 
@@ -78,8 +78,9 @@ class Inspection(HtmlRepr):
 
 
 def inspect(
-    model: PathLike,
+    model: ModelLike,
     *,
+    tokenizer: Any = None,
     target: str = "autoround",
     tensor_parallel: int = 1,
     gpu_memory: str | int | None = None,
@@ -91,22 +92,22 @@ def inspect(
     """
     require_tensor_parallel(tensor_parallel)
     chosen = target_named(target)
-    layout = Source(model).layout
+    layout = open_source(model).layout
     sizer = Sizer(layout, chosen)
     alike: dict[tuple[object, ...], list[Layer]] = {}
     for layer in layout.layers:
         pattern = ".".join("" if part.isdecimal() else part for part in layer.name.split("."))
         alike.setdefault((pattern, layer.role, layer.rows, layer.columns), []).append(layer)
     rows = [_row(layers, sizer, tensor_parallel) for layers in alike.values()]
-    sizes = {bits: _uniform_size(layout, chosen, bits, tensor_parallel) for bits in chosen.widths}
+    sizes = {bits: _uniform_size(layout, chosen, bits, tensor_parallel) for bits in chosen.rules.widths}
     budget = None if gpu_memory is None else weight_budget(layout, gpu_memory, context, tensor_parallel)
     return Inspection(layout, chosen.name, rows, sizes | {16: sizer.size({})}, forecast(layout), budget)
 
 
 def _row(layers: list[Layer], sizer: Sizer, tensor_parallel: int) -> dict[str, Any]:
     layer, target = layers[0], sizer.target
-    menu = target.menu(target.widths, target.group_sizes)
-    reasons = {scheme: target.obstacle(layer, scheme, sizer.layout, tensor_parallel) for scheme in menu}
+    menu = target.rules.menu(target.rules.widths, target.rules.group_sizes)
+    reasons = {scheme: target.rules.why_unsupported(layer, scheme, sizer.layout, tensor_parallel) for scheme in menu}
     legal = list(dict.fromkeys(scheme.group_size for scheme in menu if reasons[scheme] is None))
     return {
         "layers": ", ".join(ranges(member.name for member in layers)),
@@ -116,13 +117,13 @@ def _row(layers: list[Layer], sizer: Sizer, tensor_parallel: int) -> dict[str, A
         "columns": layer.columns,
         "bytes": sizer.split(layers, FULL)[0],
         "fused": layer.fused and layer.fused.rpartition(".")[2],
-        "searched": target.searches(layer),
+        "searched": target.rules.searches(layer),
         "group_sizes": legal,
         "reason": None if legal else reasons[menu[0]],
     }
 
 
 def _uniform_size(layout: Layout, target: Target, bits: int, tensor_parallel: int) -> Size:
-    scheme: Scheme = max(target.menu([bits], target.group_sizes), key=lambda scheme: scheme.group_size)
-    requested = {layer.name: scheme for layer in layout.layers if target.searches(layer)}
+    scheme: Scheme = max(target.rules.menu([bits], target.rules.group_sizes), key=lambda scheme: scheme.group_size)
+    requested = {layer.name: scheme for layer in layout.layers if target.rules.searches(layer)}
     return fit(requested, layout, target, tensor_parallel=tensor_parallel).size

@@ -23,10 +23,6 @@ class Forecast(NamedTuple):
     spilled: int  # Activations that a streamed analysis keeps, on disk if memory is short.
 
 
-def memory_limit(max_memory: str | int | None) -> int | None:
-    return None if max_memory is None else parse_bytes(max_memory, "--max-memory")
-
-
 def forecast(layout: Layout, bytes_a_number: int = 4, batch_tokens: int = 512, tokens: int = 32 * 256) -> Forecast:
     weights, activations, matrices = Counter[int | None](), Counter[int | None](), Counter[int | None]()
     experts = 1 + max((layer.expert or 0 for layer in layout.layers), default=0)

@@ -2,8 +2,7 @@
 
 import gc
 import math
-import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -15,13 +14,13 @@ from torch.utils.hooks import RemovableHandle
 
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
-from workbench.checkpoint.source import Source
-from workbench.errors import PassingError, WorkbenchError, warn
-from workbench.model.activation_store import ActivationStore, Kept
+from workbench.errors import TransientError, WorkbenchError, warn
+from workbench.model.activation_store import Activation, ActivationStore
 from workbench.model.memory import Forecast, forecast
 from workbench.model.skeleton import build_skeleton
 from workbench.model.weights import Weights
-from workbench.runtime.devices import batch_tokens, choose_device, compute_dtype, free_memory
+from workbench.runtime.devices import batch_tokens
+from workbench.runtime.settings import Runtime
 from workbench.schemes.grids import Grid
 from workbench.schemes.nearest import rtn_error
 from workbench.util.console import size_text
@@ -33,18 +32,31 @@ T = TypeVar("T")
 class Batch:
     """Windows on their way through the blocks."""
 
-    def __init__(self, tokens: Tensor, shelf: ActivationStore) -> None:
-        self.tokens, self._shelf = tokens, shelf
-        self.kept: Kept = lambda: tokens
+    def __init__(self, tokens: Tensor, store: ActivationStore) -> None:
+        self.tokens, self._store = tokens, store
+        self._hidden: Activation | None = None
         self.arguments: list[Arguments] = []  # What the model passes each block besides the hidden state.
 
     @property
     def hidden(self) -> Tensor:
-        return self.kept()
+        assert self._hidden is not None
+        return self._hidden.get()
 
     @hidden.setter
     def hidden(self, value: Tensor) -> None:
-        self.kept = self._shelf.keep(value)
+        self.release()
+        self._hidden = self._store.put(value)
+
+    def advance(self, output: Tensor) -> Activation:
+        """Take `output` as the hidden state, and hand over the earlier one instead of releasing it."""
+        earlier, self._hidden = self._hidden, self._store.put(output)
+        assert earlier is not None
+        return earlier
+
+    def release(self) -> None:
+        if self._hidden:
+            self._hidden.release()
+            self._hidden = None
 
 
 class _CapturedError(Exception):
@@ -52,45 +64,49 @@ class _CapturedError(Exception):
 
 
 class Runner:
-    """A model that would not fit in `max_memory` bytes is streamed: a block's weights replace the last one's."""
+    """A model that would not fit the memory limit is streamed: a block's weights replace the last one's."""
 
-    def __init__(
-        self,
-        source: Source,
-        device: str | torch.device = "auto",
-        trust_remote_code: bool = False,
-        max_memory: int | None = None,
-    ) -> None:
-        self.source, self.layout, self.reader = source, source.layout, Reader(source)
-        self.device = choose_device(device)
-        self.dtype = compute_dtype(self.device)
-        self.model, self.blocks, slots, self.modules = build_skeleton(
-            source, self.device, self.dtype, trust_remote_code
-        )
-        self.original = Weights(self.reader, self.device)
-        self._weights = self.original
+    def __init__(self, reader: Reader, runtime: Runtime) -> None:
+        self.reader, self.layout, self.runtime = reader, reader.source.layout, runtime
+        self.device, self.dtype = runtime.device, runtime.dtype
+        self.model, self.blocks, slots, self.modules = build_skeleton(reader.source, runtime)
+        self._weights = Weights(reader, self.device)
         self._slots = {b: [slot for slot in slots if slot.block == b] for b in (None, *range(len(self.blocks)))}
         self._tags: dict[Layer | str, Hashable] = {}
         self._loaded: set[int | None] = set()
         self._input_hooks: dict[Layer, RemovableHandle] = {}
         self._returns_tuple: bool | None = None
         self._runs_blockwise = False
-        self.batch_tokens = self._window = batch_tokens(self.device)
-        limit, needs = max_memory or free_memory(self.device), self.forecast()
+        self.batch_tokens = batch_tokens(self.device)
+        limit, needs = runtime.memory_limit(), self.forecast()
         self.spare_bytes = limit - needs.resident
         self.streamed = self.spare_bytes < 0
-        self.shelf = ActivationStore(max(0, limit - needs.streamed) // 2 if self.streamed else math.inf)
+        room = max(0, limit - needs.streamed) // 2 if self.streamed else math.inf
+        self.activations = ActivationStore(room, runtime.cache)
         if needs.streamed > limit:
             warn(
                 f"Even a block at a time, {self.layout.name} is forecast to need {size_text(needs.streamed)}, "
                 f"more than the {size_text(limit)} at hand."
             )
         for index, block in enumerate(self.blocks):
-            block.register_forward_pre_hook(partial(_load_when_called, weakref.ref(self), index))
+            block.register_forward_pre_hook(partial(self._load_when_called, index))
 
-    def use(self, weights: Weights) -> None:
-        """Run with these weights from now on. Only what differs is loaded, and only when needed."""
-        self._weights = weights
+    @contextmanager
+    def using(self, weights: Weights) -> Iterator[None]:
+        """Run with these weights in place of the source's. Only what differs is loaded, and only when needed."""
+        earlier, self._weights = self._weights, weights
+        try:
+            yield
+        finally:
+            self._weights = earlier
+
+    def unload(self) -> None:
+        """Free all weights. They are read again when they are needed."""
+        self._unload(self._loaded)
+
+    def close(self) -> None:
+        self.unload()
+        self.activations.close()
 
     def whole(self) -> Any:
         """The transformers model, with every weight in place or, if streamed, loaded as its block is called."""
@@ -101,28 +117,27 @@ class Runner:
     def forecast(self, tokens: int = 0) -> Forecast:
         return forecast(self.layout, self.dtype.itemsize, self.batch_tokens, tokens)
 
-    def retry_on_oom(self, work: Callable[[], T]) -> T:
+    def retry_on_oom(self, work: Callable[[], T], seq_len: int) -> T:
         """Do `work`; each time that the device runs out of memory, again with smaller batches, and then streamed."""
         while True:
             with suppress(torch.OutOfMemoryError):
                 return work()
-            if self.batch_tokens > self._window:
+            if self.batch_tokens > seq_len:
                 self.batch_tokens //= 2
-            elif not self.streamed or self.shelf.allowance > 0:
-                self.streamed, self.shelf = True, ActivationStore(0)
-                self._unload(keep=None)
+            elif not self.streamed or self.activations.limit > 0:
+                self.streamed, self.activations.limit = True, 0
+                self._unload(self._loaded - {None})
             else:
-                raise PassingError(
+                raise TransientError(
                     "Out of memory, even with one block and one window at a time. Lower --seq-len, or use --device cpu."
                 )
-            gc.collect()
+            gc.collect()  # The traceback's frames hold the failed attempt's tensors in cycles.
             torch.cuda.empty_cache()
 
     def on_device(self, tokens: np.ndarray) -> Tensor:
         return torch.tensor(tokens, dtype=torch.long, device=self.device)
 
     def batch_rows(self, length: int) -> int:
-        self._window = length
         return max(1, self.batch_tokens // length)
 
     def batches(self, tokens: np.ndarray) -> list[Tensor]:
@@ -131,7 +146,7 @@ class Runner:
     def start(self, tokens: Tensor) -> Batch:
         """Run as far as the first block."""
         self._load(None)
-        batch = Batch(tokens, self.shelf)
+        batch = Batch(tokens, self.activations)
 
         def record(*arguments: Any, **options: Any) -> Any:
             hidden = arguments[0] if arguments else options.pop("hidden_states")
@@ -191,7 +206,9 @@ class Runner:
         expected = self.whole()(input_ids=batch.tokens, use_cache=False).logits.float()
         if not expected.isfinite().all():
             raise WorkbenchError(f"{self.layout.name} gives NaN or infinite logits. Check its weights.")
-        if (self.logits(batch).float() - expected).norm() > 1e-2 * expected.norm():
+        blockwise = self.logits(batch).float()
+        batch.release()
+        if (blockwise - expected).norm() > 1e-2 * expected.norm():
             raise WorkbenchError(
                 f"The blocks of {self.layout.model_type} cannot be run one at a time. "
                 "Keep it in memory whole, with --trials 0 and the rtn or weighted rounding."
@@ -211,8 +228,12 @@ class Runner:
             for block in self.blocks:
                 del block.forward
 
-    def _unload(self, keep: int | None) -> None:
-        for block in self._loaded - {None, keep}:
+    def _load_when_called(self, index: int, block: Any, _: Any) -> None:
+        if self.streamed and "forward" not in vars(block):  # Replaced blocks need no weights.
+            self._load(index)
+
+    def _unload(self, blocks: Collection[int | None]) -> None:
+        for block in list(blocks):
             self._loaded.remove(block)
             for place, _, content, _ in self._slots[block]:
                 place.data = place.new_empty(0)
@@ -220,7 +241,7 @@ class Runner:
 
     def _load(self, block: int | None) -> None:
         if self.streamed and block is not None:
-            self._unload(keep=block)
+            self._unload(self._loaded - {None, block})
         self._loaded.add(block)
         for place, shape, content, _ in self._slots[block]:
             tag = self._weights.tag(content)
@@ -242,12 +263,6 @@ class Runner:
             earlier.remove()
         if grid:
             self._input_hooks[layer] = self.modules[layer.name].register_forward_pre_hook(partial(_on_grid, grid))
-
-
-def _load_when_called(reference: "weakref.ref[Runner]", index: int, block: Any, _: Any) -> None:
-    """The reference is weak so that dropping the runner frees the weights at once."""
-    if (runner := reference()) and runner.streamed and "forward" not in vars(block):  # Replaced blocks need none.
-        runner._load(index)
 
 
 def _on_grid(grid: Grid, _: Any, inputs: tuple[Tensor, ...]) -> Tensor:

@@ -10,11 +10,10 @@ from transformers.cache_utils import DynamicLayer
 
 from workbench.errors import WorkbenchError
 from workbench.model.memory import kv_cache_bytes
+from workbench.model.model import Model
 from workbench.model.runner import Runner
-from workbench.runtime.distributed import ALONE, Ranks
 from workbench.text.prompts import prompts
 from workbench.text.windows import Windows
-from workbench.util.console import progress
 
 _ROWS = 64  # A step reads every weight, however few rows it has.
 _FEWEST_ROWS = 8  # These fit in the room that the forecast keeps for the backward pass.
@@ -37,8 +36,9 @@ class _PreallocatedCacheLayer(DynamicLayer):
 
 
 @torch.no_grad()
-def own_text(runner: Runner, tokenizer: Any, count: int, length: int, seed: int, ranks: Ranks = ALONE) -> Windows:
-    """Sample at temperature 1, which is the distribution under which KL is defined."""
+def own_text(model: Model, count: int, length: int, seed: int) -> Windows:
+    """Sample at temperature 1, which is the distribution under which KL is defined. The ranks share the work."""
+    tokenizer, runner, ranks = model.tokenizer, model.runner, model.runtime.ranks
     if runner.streamed:
         raise WorkbenchError(
             f"{runner.layout.name} does not fit in memory whole, and writing its own text would read every weight "
@@ -49,14 +49,14 @@ def own_text(runner: Runner, tokenizer: Any, count: int, length: int, seed: int,
     for row, (_, tokens) in zip(forced, openings, strict=True):
         kept = tokens[: max(1, length // 2)]
         row[: len(kept)] = torch.tensor(kept, device="cpu")
-    # Drawn on the CPU beforehand, so that the text depends on neither device nor batch size.
+    # Drawn on the CPU beforehand, so that devices and batch sizes differ only where rounding moves a draw.
     draws = torch.rand(count, length, generator=torch.Generator().manual_seed(seed), device="cpu")
     shared = ranks.share(list(torch.arange(count, device="cpu").split(_ROWS)))
     own = [rows for batch in shared for rows in batch.split(_rows_that_fit(runner, length))]
-    model, written = runner.whole(), b""
-    with progress("Writing text", length * sum(map(len, own)), "token") as bar:
+    module, written = runner.whole(), b""
+    with model.runtime.progress("Writing text", length * sum(map(len, own)), "token") as bar:
         for rows in own:
-            filled = _complete(model, forced[rows].to(runner.device), draws[rows].to(runner.device), bar)
+            filled = _complete(module, forced[rows].to(runner.device), draws[rows].to(runner.device), bar)
             written += filled.cpu().numpy().tobytes()
     gathered = np.frombuffer(b"".join(ranks.exchange(written)), np.int64).reshape(count, length)
     return Windows(gathered.astype(np.int32), tuple(domain for domain, _ in openings))

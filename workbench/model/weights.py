@@ -1,15 +1,13 @@
 """The sets of weights that a model can be run with."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Mapping
 
 import torch
 from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
-from workbench.schemes.floats import float_grid
 from workbench.schemes.grids import Grid
-from workbench.schemes.scheme import Assignment, Scheme
 
 
 class Weights:
@@ -34,27 +32,15 @@ class Weights:
         return None
 
 
-class RoundedWeights(Weights):
-    """The source's, with the assigned layers as they would be written."""
+class ReplacedWeights(Weights):
+    """The source's, but for some layers whose values are given."""
 
-    def __init__(
-        self,
-        reader: Reader,
-        assignment: Assignment,
-        values: Callable[[Layer, Scheme], Tensor],
-        input_scale: Callable[[Layer, Scheme], float | None] = lambda *_: None,
-    ) -> None:
-        super().__init__(reader)
-        self.assignment, self.values, self._input_scale = assignment, values, input_scale
+    def __init__(self, reader: Reader, values: Mapping[str, Tensor], device: torch.device | None = None) -> None:
+        super().__init__(reader, device)
+        self._values = values
 
     def tag(self, content: Layer | str) -> Hashable:
-        scheme = self.assignment.get(content.name) if isinstance(content, Layer) else None
-        return scheme and (self.values, scheme)
+        return self if isinstance(content, Layer) and content.name in self._values else None
 
     def layer(self, layer: Layer) -> Tensor:
-        scheme = self.assignment.get(layer.name)
-        return self.values(layer, scheme) if scheme else super().layer(layer)
-
-    def input_grid(self, layer: Layer) -> Grid | None:
-        scheme = self.assignment.get(layer.name)
-        return float_grid(scheme, self._input_scale(layer, scheme)) if scheme and scheme.act_bits < 16 else None
+        return self._values[layer.name] if layer.name in self._values else super().layer(layer)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.recipe.fitting import Fitted, fit
 from workbench.schemes.scheme import FULL, Scheme
-from workbench.targets.base import Target
 from workbench.targets.sizes import Size, Sizer
+from workbench.targets.target import Target
 
 RULE_OF_THUMB = "rule-of-thumb mix"
 START = "the starting recipe"
@@ -39,21 +39,21 @@ class Baselines:
     ) -> None:
         self._given = [Baseline(START, start.assignment, start.size)] if start else []
         self._layout, self._target, self._fuse, self._tensor_parallel = layout, target, fuse, tensor_parallel
-        self._widths = sorted({width for width in bits if width in target.widths} | {16})
+        self._widths = sorted({width for width in bits if width in target.rules.widths} | {16})
         self._group_sizes = group_sizes
         self._uniform: dict[int, Baseline] = {}
 
     def at(self, size: int) -> list[Baseline]:
         """Uniform 4 and 8 bits, a rule-of-thumb mix of at least `size` bytes, and the search's start if it had one."""
-        uniform = [self.uniform(bits) for bits in (4, 8) if bits in self._target.widths]
+        uniform = [self.uniform(bits) for bits in (4, 8) if bits in self._target.rules.widths]
         return [*uniform, self.rule_of_thumb(size), *self._given]
 
     def uniform(self, bits: int) -> Baseline:
         if bits not in self._uniform:
             target = self._target
-            menu = target.menu([bits], self._group_sizes) or target.menu([bits], target.group_sizes)
+            menu = target.rules.menu([bits], self._group_sizes) or target.rules.menu([bits], target.rules.group_sizes)
             scheme = min(menu, key=lambda scheme: abs(scheme.group(2**20) - 64), default=FULL)
-            requested = {layer.name: scheme for layer in self._layout.layers if target.searches(layer)}
+            requested = {layer.name: scheme for layer in self._layout.layers if target.rules.searches(layer)}
             fitted = fit(requested, self._layout, target, fuse=self._fuse, tensor_parallel=self._tensor_parallel)
             self._uniform[bits] = Baseline(f"uniform {bits}-bit", fitted.assignment, fitted.size)
         return self._uniform[bits]
@@ -68,7 +68,7 @@ class Baselines:
         low, high = self.around(size)
         sizer = Sizer(self._layout, self._target)
         schemes, total = dict(low.assignment), low.size.bytes
-        for layers in sorted(self._target.decisions(self._layout, self._fuse).values(), key=self._priority):
+        for layers in sorted(self._target.rules.decisions(self._layout, self._fuse).values(), key=self._priority):
             if total >= size:
                 break
             before, after = (baseline.assignment.get(layers[0].name, FULL) for baseline in (low, high))

@@ -6,16 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.opening import ModelLike
+from workbench.checkpoint.places import names_repository, open_repository
 from workbench.checkpoint.recognise import build_layout
-from workbench.checkpoint.source import Source
+from workbench.checkpoint.repository import Repository
 from workbench.errors import WorkbenchError
-from workbench.recipe.checkpoint_config import checkpoint_config, has_weights, is_checkpoint
+from workbench.recipe.checkpoint_config import checkpoint_config, has_weights
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named, vllm
-from workbench.targets.base import Finding, Target, findings_by, schemes_by_key
+from workbench.targets.config_format import schemes_by_key
+from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import LayerMap, Resolution, Unmatched
-from workbench.util.files import PathLike
+from workbench.targets.target import Target
+from workbench.util.files import PathLike, as_path
 from workbench.util.html_repr import HtmlRepr
 
 
@@ -40,11 +44,17 @@ class Check(HtmlRepr):
 
 
 def check(
-    path: Recipe | PathLike | Mapping[str, Any], *, model: PathLike | None = None, tensor_parallel: int | None = None
+    path: Recipe | PathLike | Mapping[str, Any],
+    *,
+    model: ModelLike | None = None,
+    tokenizer: Any = None,
+    tensor_parallel: int | None = None,
 ) -> Check:
     """List what will fail in the runtime, with remedies. `path` is a recipe, a config or a checkpoint."""
-    if not isinstance(path, Recipe | Mapping) and is_checkpoint(path) and has_weights(source := Source(path)):
-        return _check_checkpoint(source, tensor_parallel)
+    if not isinstance(path, Recipe | Mapping):
+        as_path(path, "a recipe, a config or a checkpoint's folder")
+        if names_repository(path) and has_weights(found := open_repository(path)):
+            return _check_checkpoint(found, tensor_parallel)
     recipe = Recipe.load(path)
     target, layout = target_named(recipe.target), recipe.layout_for(model)
     on_gpus = recipe.changed(tensor_parallel=tensor_parallel)
@@ -59,9 +69,9 @@ def _by_names(recipe: Recipe, target: Target) -> list[Finding]:
     if not (imported or layer_map.is_explicit):
         raise WorkbenchError("This recipe has patterns, which need the model's names. Pass --model (model=).")
     findings = _config_findings(target, layer_map, None)
-    if not target.fuses:
+    if not target.rules.fuses:
         return findings
-    lookup = target.lookup(layer_map) if imported else layer_map.entries.get
+    lookup = target.config.lookup(layer_map) if imported else layer_map.entries.get
     named = vllm.with_partners(key for key in layer_map.entries if re.fullmatch(r"\w+(\.\w+)+", key))
     return findings + vllm.fused_findings({name: lookup(name) or layer_map.default for name in named})
 
@@ -73,51 +83,56 @@ def _by_shapes(recipe: Recipe, target: Target, layout: Layout, resolution: Resol
     findings += [Finding("warning", "the keys", note, "") for note in notes]
     if mistake:
         findings.append(Finding("error", "the keys", str(mistake), ""))
-    if refusal := target.refusal(layout):
-        findings.append(Finding("warning" if imported else "error", "the model", refusal, ""))
-    obstacles = {
-        layer.name: target.failure(layer, schemes[layer.name], layout, recipe.tensor_parallel)
+    if reason := target.rules.why_model_unsupported(layout):
+        findings.append(Finding("warning" if imported else "error", "the model", reason, ""))
+    reasons = {
+        layer.name: target.rules.why_not_runnable(layer, schemes[layer.name], layout, recipe.tensor_parallel)
         for layer in layout.layers
         if schemes[layer.name].quantized
     }
     findings += findings_by(
-        "error", obstacles, "Choose a scheme that fits, or 16 bits: `workbench export --repair` does."
+        "error", reasons, "Choose a scheme that fits, or 16 bits: `workbench export --repair` does."
     )
-    findings += vllm.fused_findings(schemes) if target.fuses else _stack_findings(target, schemes, layout)
-    return findings + target.kernel_findings(schemes, layout, recipe.tensor_parallel)
+    findings += vllm.fused_findings(schemes) if target.rules.fuses else _stack_findings(target, schemes, layout)
+    return findings + target.rules.kernel_findings(schemes, layout, recipe.tensor_parallel)
 
 
 def _config_findings(target: Target, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
-    advice = target.advice(set(schemes_by_key(layer_map).values()), layout)
-    return target.config_findings(layer_map, layout) + [Finding("warning", "the model", note, "") for note in advice]
+    advice = target.rules.advice(set(schemes_by_key(layer_map).values()), layout)
+    return target.config.config_findings(layer_map, layout) + [
+        Finding("warning", "the model", note, "") for note in advice
+    ]
 
 
 def _stack_findings(target: Target, schemes: Mapping[str, Scheme], layout: Layout) -> list[Finding]:
     uneven = {
         name: "these experts are one tensor, and have different schemes"
-        for name, layers in target.decisions(layout).items()
+        for name, layers in target.rules.decisions(layout).items()
         if len({schemes[layer.name] for layer in layers}) > 1
     }
     return findings_by("error", uneven, "Give them one scheme: `workbench export --repair` widens them.")
 
 
-def _check_checkpoint(source: Source, tensor_parallel: int | None) -> Check:
-    recipe = Recipe.from_checkpoint(source).changed(tensor_parallel=tensor_parallel)
+def _check_checkpoint(checkpoint: Repository, tensor_parallel: int | None) -> Check:
+    config = checkpoint_config(checkpoint)
+    recipe = Recipe.from_json(config, checkpoint.name).changed(tensor_parallel=tensor_parallel)
     target = target_named(recipe.target)
-    plain, stored = target.unpacked(checkpoint_config(source), source.tensors)
-    layout = build_layout(source.name, source.config, plain)
+    files = target.codec.container.open(checkpoint)
+    recipe = recipe.completed(files)
+    plain, stored = target.codec.unpacked(config, files.tensors)
+    layout = build_layout(checkpoint.name, checkpoint.config, plain)
     schemes, (notes, mistake) = recipe.resolved(layout)
     # Loaders skip a key that names nothing. If a layer misses it, the tensors show that.
     unmatched = Unmatched([*notes, *map(str, filter(None, [mistake]))])
     findings = _by_shapes(recipe, target, layout, Resolution(schemes, unmatched)) + mismatches(layout, schemes, stored)
-    return Check(target.name, findings + target.tensor_findings(source, layout, schemes), True)
+    return Check(target.name, findings + target.codec.tensor_findings(files, layout, schemes), True)
 
 
-def mismatches(layout: Layout, stated: Mapping[str, Scheme], stored: Mapping[str, Scheme]) -> list[Finding]:
+def mismatches(layout: Layout, configured: Mapping[str, Scheme], stored: Mapping[str, Scheme]) -> list[Finding]:
     """Layers whose tensors are not what the config says. Loaders fill those with garbage, silently."""
     reasons = {}
     for layer in layout.layers:
-        said, found = stated.get(layer.name, FULL), stored.get(layer.name, FULL)
+        said, found = configured.get(layer.name, FULL), stored.get(layer.name, FULL)
         if (said.bits, said.group(layer.columns)) != (found.bits, found.group(layer.columns)):
             reasons[layer.name] = f"the config says {said.label}, and the tensors are {found.label}"
     return findings_by("error", reasons, "Correct the config, or write the checkpoint again.")

@@ -1,4 +1,4 @@
-"""Fitting wished-for schemes to a model's shapes and a target's rules, saying what had to change."""
+"""Fitting requested schemes to a model's shapes and a target's rules, saying what had to change."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,22 +7,22 @@ from typing import NamedTuple
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FULL, Scheme
-from workbench.targets.base import Target
 from workbench.targets.sizes import Size, Sizer
+from workbench.targets.target import Target
 from workbench.util.console import size_text
 from workbench.util.names import brief
 
 
 class Change(NamedTuple):
     layers: tuple[str, ...]
-    wanted: Scheme
+    requested: Scheme
     given: Scheme
     reason: str
     extra_bytes: int
 
     def __str__(self) -> str:
         sign = "+" if self.extra_bytes >= 0 else ""
-        change = f"{self.wanted.label} becomes {self.given.label} ({sign}{size_text(self.extra_bytes)})"
+        change = f"{self.requested.label} becomes {self.given.label} ({sign}{size_text(self.extra_bytes)})"
         return f"{brief(self.layers)}: {change}, since {self.reason}."
 
 
@@ -38,18 +38,18 @@ class Fitted:
 
 
 def require_supported(target: Target, layout: Layout) -> None:
-    if refusal := target.refusal(layout):
-        raise WorkbenchError(refusal)
+    if reason := target.rules.why_model_unsupported(layout):
+        raise WorkbenchError(reason)
 
 
-def group_obstacle(
+def why_group_unsupported(
     target: Target, layers: Sequence[Layer], scheme: Scheme, layout: Layout, tensor_parallel: int
 ) -> str | None:
     if not scheme.quantized:
         return None
-    if not target.holds(scheme):
+    if not target.rules.holds(scheme):
         return f"{target.name} cannot hold {scheme.label}"
-    reasons = (target.obstacle(layer, scheme, layout, tensor_parallel) for layer in layout.tally(layers))
+    reasons = (target.rules.why_unsupported(layer, scheme, layout, tensor_parallel) for layer in layout.tally(layers))
     return next(filter(None, reasons), None)
 
 
@@ -57,7 +57,7 @@ def nearest_legal(
     target: Target, layers: Sequence[Layer], wanted: Scheme, layout: Layout, tensor_parallel: int
 ) -> Scheme:
     """Never fewer bits; then the closest group size, a finer one before a coarser; else 16 bits."""
-    if not group_obstacle(target, layers, wanted, layout, tensor_parallel):
+    if not why_group_unsupported(target, layers, wanted, layout, tensor_parallel):
         return wanted
     columns = max(layer.columns for layer in layers)
 
@@ -65,9 +65,9 @@ def nearest_legal(
         gap = scheme.group(columns) - wanted.group(columns)
         return scheme.bits, gap > 0, abs(gap)
 
-    sizes = [size for size in target.group_sizes if size != -1 or wanted.group_size == -1]
-    menu = sorted(target.menu(range(wanted.bits, 16), sizes), key=distance)
-    legal = (s for s in menu if not group_obstacle(target, layers, s, layout, tensor_parallel))
+    sizes = [size for size in target.rules.group_sizes if size != -1 or wanted.group_size == -1]
+    menu = sorted(target.rules.menu(range(wanted.bits, 16), sizes), key=distance)
+    legal = (s for s in menu if not why_group_unsupported(target, layers, s, layout, tensor_parallel))
     return next(legal, FULL)
 
 
@@ -83,7 +83,7 @@ def fit(
 ) -> Fitted:
     """Members of a fused module that disagree are refused, or with `repair` all take the widest.
 
-    `origin` is the target that the requested were made for. Changes are priced against its bytes.
+    `origin` is the target that the schemes were made for. Changes are priced against its bytes.
     """
     require_supported(target, layout)
     target = target.suited_to(set(requested.values()))
@@ -95,7 +95,7 @@ def fit(
     assignment: dict[str, Scheme] = {}
     changed: dict[tuple[Scheme, Scheme, str], list[Layer]] = {}
     split, repair_bytes = [], 0
-    for module, members in target.decisions(layout, fuse).items():
+    for module, members in target.rules.decisions(layout, fuse).items():
         by_request: dict[Scheme, list[Layer]] = {}
         for layer in members:
             by_request.setdefault(requested.get(layer.name, FULL), []).append(layer)
@@ -104,12 +104,12 @@ def fit(
         given = nearest_legal(target, shapes, widest, layout, tensor_parallel)
         # If the width grows, the reason is what bars the target's own scheme of the wanted width.
         barred = widest
-        if given.bits > widest.bits and not target.holds(widest):
-            barred = next(iter(target.menu([widest.bits], target.group_sizes)), widest)
-        obstacle = group_obstacle(target, shapes, barred, layout, tensor_parallel)
+        if given.bits > widest.bits and not target.rules.holds(widest):
+            barred = next(iter(target.rules.menu([widest.bits], target.rules.group_sizes)), widest)
+        unsupported = why_group_unsupported(target, shapes, barred, layout, tensor_parallel)
         for wanted, layers in by_request.items():
             if wanted != given:
-                reason = (wanted == widest and obstacle) or "a fused module takes one scheme"
+                reason = (wanted == widest and unsupported) or "a fused module takes one scheme"
                 changed.setdefault((wanted, given, reason), []).extend(layers)
         if len(by_request) > 1:
             split.append(module)
@@ -127,7 +127,7 @@ def fit(
 
 
 def _data_bytes(sizer: Sizer, layers: Sequence[Layer], scheme: Scheme) -> int:
-    if not scheme.quantized or sizer.target.holds(scheme):
+    if not scheme.quantized or sizer.target.rules.holds(scheme):
         return sizer.split(layers, scheme)[0]
     # The target has no size for it: count the codes and a 16-bit scale a group.
     return sum(x.weights * scheme.bits // 8 + 2 * x.weights // scheme.group(x.columns) for x in layers)

@@ -3,21 +3,27 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
 
 from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.opening import ModelLike, open_source
+from workbench.checkpoint.places import names_repository, open_repository
+from workbench.checkpoint.repository import Repository
 from workbench.checkpoint.shapes import layout_from, shapes_in
-from workbench.checkpoint.source import Source
+from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.errors import WorkbenchError, warn
-from workbench.recipe.checkpoint_config import checkpoint_config, has_weights, is_checkpoint, read_config
+from workbench.recipe.checkpoint_config import checkpoint_config, read_config
 from workbench.recipe.fitting import Fitted, conversion_cost, fit
 from workbench.recipe.presets import PRESETS
-from workbench.schemes.scheme import FULL, Scheme, rounding_named
+from workbench.recipe.provenance import FIGURES, Provenance, without
+from workbench.schemes.roundings import RTN, rounding_named
+from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named, target_of, vllm
-from workbench.targets.base import Config, require_tensor_parallel
+from workbench.targets.config_format import Config
 from workbench.targets.layer_map import (
     OWN_MATCHING,
     Context,
@@ -29,6 +35,7 @@ from workbench.targets.layer_map import (
     resolve_own,
     validated,
 )
+from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.sizes import Size
 from workbench.util.files import PathLike, as_path, require_format, write_text
 from workbench.util.html_repr import HtmlRepr
@@ -36,24 +43,11 @@ from workbench.util.names import ranges
 
 FORMAT, FORMAT_VERSION = "workbench-recipe", 1
 RECIPE_FILE = "workbench_recipe.json"  # In every checkpoint that we write.
+_NUMERIC = {"bits", "group_sizes", "pins", "head", "act_bits", "budget_bytes", "predicted_kl", "measured_kl"}
 
 
 class _Entry(SchemeFields, extra="forbid"):
     pass
-
-
-class _Provenance(pydantic.BaseModel, extra="allow"):
-    """The records that later stages act on."""
-
-    bits: list[int] = []
-    group_sizes: list[int] = []
-    pins: dict[str, int] = {}
-    head: bool = False
-    act_bits: int = 16
-    budget_bytes: pydantic.PositiveInt = 1
-    calibration: dict[str, int | str | list[str]] = {}
-    predicted_kl: float = 0.0
-    measured_kl: float = 0.0
 
 
 class _File(_Entry):
@@ -71,21 +65,26 @@ class _File(_Entry):
     provenance: dict[str, Any] = {}  # noqa: RUF012
 
 
-def without_figures(provenance: Mapping[str, Any]) -> dict[str, Any]:
-    """For a recipe that is used in another way than the one in which its KL was found."""
-    return {key: value for key, value in provenance.items() if not key.endswith("_kl") or key == "max_kl"}
-
-
 @dataclass(frozen=True, repr=False)
 class Recipe(HtmlRepr):
     """Made by `search`, or by `Recipe.load` from a file or a preset's name."""
 
     layer_map: LayerMap
     target: str = "autoround"
-    rounding: str = "rtn"
+    rounding: str = RTN.name
     fuse: bool = True
     tensor_parallel: int = 1
-    provenance: Mapping[str, Any] = field(default_factory=dict)
+    provenance: Mapping[str, Any] = field(default_factory=dict)  # As it is saved. `facts` is its typed form.
+    # The Sensitivity that it was searched on, for rounding and evaluation in the same process. It is not saved.
+    analysis: Any = field(default=None, compare=False)
+
+    @cached_property
+    def facts(self) -> Provenance:
+        return validated(Provenance, self.provenance, "The recipe's provenance")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies are as small as the file, and like it they find their analysis in the cache."""
+        return vars(self) | {"analysis": None}
 
     @classmethod
     def load(cls, source: "Recipe | PathLike | Mapping[str, Any]") -> "Recipe":
@@ -94,11 +93,14 @@ class Recipe(HtmlRepr):
             return source
         if isinstance(source, Mapping):
             return cls.from_json(source, "The config")
-        path, preset = as_path(source), str(source).strip().lower().replace("-", "_")
+        path, preset = (
+            as_path(source, "a recipe, its file, a config or a preset's name"),
+            str(source).strip().lower().replace("-", "_"),
+        )
         if preset in PRESETS and not path.is_file():
-            return cls(PRESETS[preset], provenance={"preset": preset})
-        if is_checkpoint(source):
-            checkpoint = Source(source)
+            return cls(PRESETS[preset], provenance=Provenance(preset=preset).to_json())
+        if names_repository(source):
+            checkpoint = open_repository(source)
             if RECIPE_FILE not in checkpoint.files:
                 return cls.from_checkpoint(checkpoint)
             path = checkpoint.fetch(RECIPE_FILE)
@@ -107,28 +109,35 @@ class Recipe(HtmlRepr):
         return cls.from_json(read_config(path), path)
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Source) -> "Recipe":
+    def from_checkpoint(cls, checkpoint: Repository) -> "Recipe":
         """The map that a checkpoint's loader would go by."""
         recipe = cls.from_json(checkpoint_config(checkpoint), checkpoint.name)
-        if not has_weights(checkpoint):
+        target = target_named(recipe.target)
+        if not (target.writes_weights and target.codec.container.is_in(checkpoint)):
             return recipe
-        return replace(recipe, layer_map=target_named(recipe.target).completed(recipe.layer_map, checkpoint.tensors))
+        return recipe.completed(target.codec.container.open(checkpoint))
+
+    def completed(self, files: TensorFiles) -> "Recipe":
+        """With what a loader infers from the checkpoint's tensors."""
+        return replace(self, layer_map=target_named(self.target).config.completed(self.layer_map, files.tensors))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any], origin: object) -> "Recipe":
         if not str(data.get("format")).startswith("workbench-"):
             target = target_of(data, origin)
-            layer_map = target.read(data, origin).with_context(shapes=shapes_in(data) or {})
-            return cls(layer_map, target.name, provenance={"imported_from": target.name})
+            layer_map = target.config.read(data, origin).with_context(shapes=shapes_in(data) or {})
+            return cls(layer_map, target.name, provenance=Provenance(imported_from=target.name).to_json())
         require_format(data, FORMAT, FORMAT_VERSION, origin)
         file = validated(_File, data, origin)
         default = file.scheme(Scheme(4, 128))
         entries = {key: entry.scheme(default) for key, entry in file.extra_config.items()}
         matching = file.matching if file.matching == OWN_MATCHING else target_named(file.matching).name
         layer_map = LayerMap(default, entries, prefix_list(file.block_name_to_quantize), matching, file.context)
-        target_name, rounding = target_named(file.target).name, rounding_named(file.rounding)
-        checked = validated(_Provenance, file.provenance, f"{origin}: provenance").model_dump(exclude_unset=True)
-        provenance = {key: checked[key] for key in file.provenance if key in checked}
+        target_name, rounding = target_named(file.target).name, rounding_named(file.rounding).name
+        facts = validated(Provenance, file.provenance, f"{origin}: provenance")
+        # Numbers may have been typed as strings. Everything else stays as it was written.
+        typed = facts.model_dump(include=_NUMERIC, exclude_none=True)
+        provenance = {key: typed.get(key, value) for key, value in file.provenance.items() if value is not None}
         return cls(layer_map, target_name, rounding, file.fuse, file.tensor_parallel, provenance)
 
     def to_json(self) -> dict[str, Any]:
@@ -156,7 +165,9 @@ class Recipe(HtmlRepr):
         write_text(as_path(path), f'{opening},\n  "extra_config": {{{",".join(lines)}\n  }}\n}}\n')
         return as_path(path)
 
-    def export(self, target: str | None = None, *, model: PathLike | None = None, repair: bool = False) -> Config:
+    def export(
+        self, target: str | None = None, *, model: ModelLike | None = None, tokenizer: Any = None, repair: bool = False
+    ) -> Config:
         """The target's own config: a dict, or for gguf the text of the type file.
 
         For another target than the recipe's, each change is given as a warning, with its cost. `model` is needed
@@ -165,15 +176,15 @@ class Recipe(HtmlRepr):
         recipe = self.changed(target=target)
         chosen = target_named(recipe.target)
         if model is None and not repair and recipe._exports_verbatim():
-            return chosen.export(recipe.layer_map)
+            return chosen.config.export(recipe.layer_map)
         fitted = recipe.fitted(recipe._required_layout(model), repair=repair)
-        return chosen.export_for(fitted.layout, fitted.assignment)
+        return chosen.config.export_for(fitted.layout, fitted.assignment)
 
-    def size(self, model: PathLike | None = None, *, repair: bool = False) -> Size:
+    def size(self, model: ModelLike | None = None, *, tokenizer: Any = None, repair: bool = False) -> Size:
         """Bytes and bits per weight under the recipe's target. Without `model`, of the text decoder alone."""
         return self.fitted(self._required_layout(model), repair=repair).size
 
-    def _required_layout(self, model: PathLike | None) -> Layout:
+    def _required_layout(self, model: ModelLike | None) -> Layout:
         if (layout := self.layout_for(model)) is None:
             raise WorkbenchError("This depends on the model's names and shapes. Pass --model (model=).")
         return layout
@@ -185,8 +196,8 @@ class Recipe(HtmlRepr):
             return self.tensor_parallel == 1
         if not layer_map.is_explicit or layer_map.context.made_for or layer_map.context.shapes:
             return False
-        split = target.fuses and self.fuse and vllm.split_modules(layer_map.entries)
-        return not split and all(target.holds(scheme) for scheme in set(layer_map.entries.values()) - {FULL})
+        split = target.rules.fuses and self.fuse and vllm.split_modules(layer_map.entries)
+        return not split and all(target.rules.holds(scheme) for scheme in set(layer_map.entries.values()) - {FULL})
 
     def changed(
         self,
@@ -199,7 +210,7 @@ class Recipe(HtmlRepr):
         """A copy with the given settings in place of the recorded ones."""
         if tensor_parallel is not None:
             require_tensor_parallel(tensor_parallel)
-        target, rounding = target_named(target or self.target).name, rounding_named(rounding or self.rounding)
+        target, rounding = target_named(target or self.target).name, rounding_named(rounding or self.rounding).name
         same = (target, rounding) == (self.target, self.rounding)
         made_for = self.layer_map.context.made_for or self.target
         context = {"made_for": "" if made_for == target else made_for}
@@ -210,7 +221,7 @@ class Recipe(HtmlRepr):
             layer_map=self.layer_map.with_context(**context),
             target=target,
             rounding=rounding,
-            provenance=self.provenance if same else without_figures(self.provenance),
+            provenance=self.provenance if same else without(self.provenance, *FIGURES),
             fuse=self.fuse if fuse is None else fuse,
             tensor_parallel=tensor_parallel or self.tensor_parallel,
         )
@@ -218,7 +229,7 @@ class Recipe(HtmlRepr):
     def resolved(self, layout: Layout) -> Resolution:
         if self.layer_map.matching == OWN_MATCHING:
             return resolve_own(self.layer_map, layout)
-        return target_named(self.layer_map.matching).resolve(self.layer_map, layout)
+        return target_named(self.layer_map.matching).config.resolve(self.layer_map, layout)
 
     def requested(self, layout: Layout) -> dict[str, Scheme]:
         """Every layer's scheme as the keys give it, before any rule of the target is applied."""
@@ -229,9 +240,11 @@ class Recipe(HtmlRepr):
             warn(note)
         return schemes
 
-    def layout_for(self, model: PathLike | None) -> Layout | None:
+    wishes = requested  # Its name in the first release.
+
+    def layout_for(self, model: ModelLike | None) -> Layout | None:
         """The model's layers; without a model, those that the recipe's own copy of config.json gives, if any."""
-        return layout_from(self.layer_map.context.shapes) if model is None else Source(model).layout
+        return layout_from(self.layer_map.context.shapes) if model is None else open_source(model).layout
 
     def fitted(self, layout: Layout, *, repair: bool = False) -> Fitted:
         """What will be written for this model. Each change is given as a warning."""
@@ -241,7 +254,7 @@ class Recipe(HtmlRepr):
                 f"The recipe is for layers under {', '.join(prefixes)}, and {layout.name} has its blocks under "
                 f"{layout.prefix}. Use a recipe made for this architecture."
             )
-        if self.provenance.get("architecture", layout.architecture) != layout.architecture:
+        if self.facts.architecture not in (None, layout.architecture):
             warn(f"The recipe was made for other layer shapes than those of {layout.name}. Search again.")
         context = self.layer_map.context
         origin = target_named(context.made_for or self.target)
@@ -249,7 +262,7 @@ class Recipe(HtmlRepr):
         fitted = fit(requested, layout, target_named(self.target), origin=origin, **rules)
         for change in fitted.changes:
             warn(str(change))
-        if context.made_for and "preset" not in self.provenance:
+        if context.made_for and not self.facts.preset:
             warn(conversion_cost(requested, origin, fitted))
         if context.kv_cache:
             warn("The config also quantizes the KV cache, which we do not calibrate. That setting is left out.")

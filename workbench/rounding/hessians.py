@@ -25,7 +25,7 @@ _PANEL = 256
 
 
 class Hessians:
-    """Some text on its way through the source model. Call `advance` for each block in turn."""
+    """Runs windows through the source model, and holds the matrices of the block that `advance` last ran."""
 
     def __init__(
         self,
@@ -71,12 +71,17 @@ class Hessians:
             for expert, tokens, share in experts.routes(chosen, shares):
                 self._routes[expert] = (inputs, tokens, weights[tokens] * share.float().square() ** self._temper)
 
-    def of(self, layer: Layer) -> Tensor | None:
+    def release(self) -> None:
+        """Free the hidden states."""
+        for batch in self._batches:
+            batch.release()
+
+    def input_hessian(self, layer: Layer) -> Tensor | None:
         """None if no token reached the layer."""
         lower = self._of_expert(layer) if layer.container in self._routed else self._lower.get(layer.name)
         return _symmetric(lower)
 
-    def of_outputs(self, layer: Layer) -> Tensor | None:
+    def output_hessian(self, layer: Layer) -> Tensor | None:
         return _symmetric(self._outputs.get(layer.name))
 
     def _of_expert(self, layer: Layer) -> Tensor | None:

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from workbench.checkpoint.layout import Layer
-from workbench.runtime.cache import bulk_folder
+from workbench.runtime.cache import Cache
 from workbench.schemes.grids import Grid, Quantized, Scales
 from workbench.schemes.packing import pack, unpack
 from workbench.schemes.scheme import Scheme
@@ -17,13 +17,13 @@ from workbench.util.files import digest, replacing
 
 
 class Record(NamedTuple):
-    gain: float | None  # This rounding's KL over rtn's, if it was measured.
-    fallback: str | None  # Why gptq could not be used.
+    kl_ratio: float | None  # This rounding's KL over rtn's, if it was measured.
+    fallback: str | None  # Why the Hessians could not be used.
 
 
 class RoundedLayerCache:
-    def __init__(self, analysis: str, name: str) -> None:
-        self.folder = bulk_folder(analysis, name)
+    def __init__(self, cache: Cache, analysis: str, name: str) -> None:
+        self.folder = cache.evictable_folder(analysis, name)
 
     def record(self, layer: Layer, scheme: Scheme) -> Record | None:
         try:

@@ -1,249 +1,223 @@
-"""Gives any layer under any scheme, exactly as the chosen rounding writes it."""
+"""Applies a rounding to a model's layers: collects what the rounding needs, and caches what it gives."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import cached_property
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
 from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.layout import Layer
-from workbench.checkpoint.reader import Reader
-from workbench.checkpoint.source import Source
-from workbench.errors import PassingError, warn
-from workbench.model.runner import Runner
-from workbench.model.weights import RoundedWeights
+from workbench.errors import TransientError, warn
+from workbench.model.model import Model
+from workbench.recipe.provenance import Calibration
 from workbench.rounding.hessians import Hessians
 from workbench.rounding.layer_cache import Record, RoundedLayerCache
-from workbench.runtime.cache import make_room
-from workbench.runtime.devices import choose_device, piece_rows
+from workbench.rounding.weights import QuantizedWeights
+from workbench.runtime.devices import chunk_rows
 from workbench.schemes.floats import global_scale
-from workbench.schemes.gptq import Factor, factorise, factorise_rows, gptq, two_sided_gptq
 from workbench.schemes.grids import Grid, Quantized, joined
-from workbench.schemes.nearest import rtn, rtn_error, weighted
+from workbench.schemes.nearest import rtn_error
+from workbench.schemes.roundings import Rounding
 from workbench.schemes.scheme import Assignment, Scheme
 from workbench.sensitivity.activations import measure_inputs
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.probe import probe
 from workbench.sensitivity.table import Sensitivity
-from workbench.targets.base import Target
-from workbench.util.console import progress
+from workbench.targets.target import Target
 from workbench.util.files import digest
 from workbench.util.names import brief
 
-ROUNDING_VERSION = 2  # Raise it when a change makes banked layers stale.
+ROUNDING_VERSION = 2  # Raise it when a change makes cached layers stale.
 _BATCH_ELEMENTS = 2**25
 
 Wanted = Mapping[Layer, Collection[Scheme]]
+_Rounded = Iterator[tuple[Layer, Quantized, Record]]
 
 
 class Quantizer:
     """A layer's rounding never depends on the schemes of other layers, so each is done once and reused."""
 
-    def __init__(
-        self,
-        source: Source,
-        target: Target,
-        rounding: str,
-        sensitivity: Sensitivity | None,
-        device: str = "auto",
-        trust_remote_code: bool = False,
-        max_memory: int | None = None,
-    ) -> None:
-        self.source, self.target, self.rounding = source, target, rounding
-        self.reader, self.device = Reader(source), choose_device(device)
-        self._sensitivity, self._running = sensitivity, (trust_remote_code, max_memory)
-        self._absmax = absmax_of(self.reader)
+    def __init__(self, model: Model, target: Target, rounding: Rounding, sensitivity: Sensitivity | None) -> None:
+        """`sensitivity` may be None if neither the rounding nor any scheme needs an analysis."""
+        self.model, self.rounding = model, rounding
+        self._target, self._sensitivity = target, sensitivity
+        self._reader, self._device = model.reader, model.runtime.device
+        self._absmax = absmax_of(model.reader)
+        self._records: dict[tuple[Layer, Scheme], Record] = {}  # Of what is known to be in the cache.
+        self.key = (target.name, rounding.name, sensitivity and sensitivity.key)
 
-    @cached_property
-    def runner(self) -> Runner:
-        return Runner(self.source, self.device, *self._running)
+    def weights(self, assignment: Assignment) -> QuantizedWeights:
+        return self.weights_for([assignment])[0]
 
-    def release_model(self) -> None:
-        vars(self).pop("runner", None)
+    def weights_for(self, assignments: Sequence[Assignment]) -> list[QuantizedWeights]:
+        """Whatever needs the model run is done here, in one pass for all, so that reading the result never does."""
+        wanted: dict[Layer, set[Scheme]] = {}
+        for name, scheme in (pair for assignment in assignments for pair in assignment.items()):
+            wanted.setdefault(layer := self.model.layout.by_name[name], set()).add(scheme)
+            self.input_scale(layer, scheme)
+        if self.rounding.needs_hessians:
+            self._prepare(wanted, measure=False)
+        return [QuantizedWeights(self.model, assignment, self) for assignment in assignments]
+
+    def kl_ratios(self, wanted: Wanted) -> dict[tuple[str, Scheme], float]:
+        """Round these options, and give each one's KL over rtn's, as measured on validation text."""
+        if not self.rounding.needs_analysis:
+            return {}
+        self._prepare(wanted, measure=True)
+        records = ((x.name, s, self._records.get((x, s))) for x in wanted for s in sorted(wanted[x]))
+        return {(name, s): record.kl_ratio for name, s, record in records if record and record.kl_ratio is not None}
+
+    def quantized(self, layer: Layer, scheme: Scheme, rows: range | None = None) -> Quantized:
+        grid = self._grid(layer, scheme)
+        if self.rounding.needs_analysis and (cached := self._cache.get(layer, grid, self._device, rows)):
+            return cached
+        if self._takes_hessians(layer):
+            raise TransientError(f"The rounded {layer.name} vanished from the cache. Run the command again.")
+        runs = self._reader.runs(layer, chunk_rows(layer.columns, self._device), self._device, rows)
+        return joined([self._alone(layer, weight, grid) for weight in runs])
+
+    def input_scale(self, layer: Layer, scheme: Scheme) -> float | None:
+        return global_scale(scheme, self._input_absmax[layer.name]) if scheme.calibrated else None
 
     @property
-    def sensitivity(self) -> Sensitivity:
-        assert self._sensitivity is not None, "only rtn works without statistics"
+    def _analysis(self) -> Sensitivity:
+        assert self._sensitivity is not None, f"{self.rounding.name} and its schemes were said to need no analysis"
         return self._sensitivity
 
     @cached_property
-    def _layer_cache(self) -> RoundedLayerCache:
-        return RoundedLayerCache(
-            self.sensitivity.provenance["analysis"], digest(ROUNDING_VERSION, self.target.name, self.rounding)
-        )
+    def _cache(self) -> RoundedLayerCache:
+        name = digest(ROUNDING_VERSION, self._target.name, self.rounding.name)
+        return RoundedLayerCache(self.model.runtime.cache, self._analysis.key, name)
 
     @cached_property
-    def _input_peaks(self) -> Mapping[str, float]:
-        sensitivity = self.sensitivity
-        return sensitivity.input_peaks or measure_inputs(self.runner, sensitivity.text["calibration"].tokens).peaks
+    def _input_absmax(self) -> Mapping[str, float]:
+        analysis = self._analysis
+        return analysis.input_absmax or measure_inputs(self.model.runner, analysis.text["calibration"].tokens).absmax
 
-    def grid(self, layer: Layer, scheme: Scheme) -> Grid:
-        return self.target.grid(layer, scheme, self.source.layout, self._absmax)
+    def _grid(self, layer: Layer, scheme: Scheme) -> Grid:
+        return self._target.rules.grid(layer, scheme, self.model.layout, self._absmax)
 
-    def input_scale(self, layer: Layer, scheme: Scheme) -> float | None:
-        """For a calibrated scheme, `prepare_for` comes first, unless the analysis has measured the inputs."""
-        return global_scale(scheme, self._input_peaks[layer.name]) if scheme.calibrated else None
-
-    def quantized(self, layer: Layer, scheme: Scheme, rows: range | None = None) -> Quantized:
-        """For gptq, `prepare` comes first."""
-        grid = self.grid(layer, scheme)
-        if self.rounding != "rtn" and (banked := self._layer_cache.get(layer, grid, self.device, rows)):
-            return banked
-        if self._takes_gptq(layer):
-            raise PassingError(f"The rounded {layer.name} vanished from the cache. Run the command again.")
-        runs = self.reader.runs(layer, piece_rows(layer.columns, self.device), self.device, rows)
-        return joined([self._alone(layer, weight, scheme) for weight in runs])
-
-    def values(self, layer: Layer, scheme: Scheme) -> Tensor:
-        return self.quantized(layer, scheme).values()
-
-    def weights(self, assignment: Assignment) -> RoundedWeights:
-        return RoundedWeights(self.reader, assignment, self.values, self.input_scale)
-
-    def prepare_for(self, *assignments: Assignment) -> None:
-        wanted: dict[Layer, set[Scheme]] = {}
-        for assignment in assignments:
-            for name, scheme in assignment.items():
-                wanted.setdefault(self.source.layout.by_name[name], set()).add(scheme)
-        for layer, schemes in wanted.items():
-            for scheme in schemes:  # Now, since finding the first scale may take a pass of the model.
-                self.input_scale(layer, scheme)
-        if self.rounding == "gptq":
-            self.prepare(wanted)
-
-    @torch.no_grad()
-    def prepare(self, wanted: Wanted, measure: bool = False) -> dict[tuple[str, Scheme], float]:
-        """Round into the bank what it lacks, in one pass. With `measure`, return each result's KL over rtn's."""
-        if self.rounding == "rtn":
-            return {}
-        with suppress(torch.OutOfMemoryError):
-            return self._prepare(wanted, measure)
-        return self.runner.retry_on_oom(lambda: self._prepare(wanted, measure))  # What was finished is in the bank.
-
-    def _prepare(self, wanted: Wanted, measure: bool) -> dict[tuple[str, Scheme], float]:
-        pairs = [(layer, s) for layer in wanted if layer.name in self.sensitivity.index for s in sorted(wanted[layer])]
-        records = {pair: self._layer_cache.record(*pair) for pair in pairs if pair[1].quantized}
-        missing: dict[Layer, list[Scheme]] = {}
-        for (layer, scheme), record in records.items():
-            if record is None or (measure and record.gain is None):
-                missing.setdefault(layer, []).append(scheme)
-        needed = sum(x.weights * (s.bits + 2) // 8 for x, schemes in missing.items() for s in schemes)
-        make_room(needed, self.sensitivity.provenance["analysis"])
-        with progress(f"Rounding ({self.rounding})", sum(map(len, missing.values())), "layer") as bar:
-            for layer, quantized, record in self._round(missing, measure):
-                self._layer_cache.put(layer, quantized, record)
-                records[layer, quantized.grid.scheme] = record
-                bar.update()
-        done = {pair: record for pair, record in records.items() if record}
-        for reason in sorted({record.fallback for record in done.values() if record.fallback}):
-            names = (layer.name for (layer, _), record in done.items() if record.fallback == reason)
-            warn(f"{brief(names)}: {reason}, so the weighted rounding was used instead of gptq.")
-        return {(layer.name, s): record.gain for (layer, s), record in done.items() if record.gain is not None}
-
-    def _takes_gptq(self, layer: Layer) -> bool:
-        if self.rounding != "gptq" or layer.name not in self.sensitivity.index:
+    def _takes_hessians(self, layer: Layer) -> bool:
+        if not self.rounding.needs_hessians or layer.name not in self._analysis.index:
             return False
-        return layer.kind != "embedding" or self.source.layout.tied
+        return layer.kind != "embedding" or self.model.layout.tied
 
-    def _alone(self, layer: Layer, weight: Tensor, scheme: Scheme) -> Quantized:
-        """Without error feedback. A layer that no text reached has no importance to go by."""
-        grid = self.grid(layer, scheme)
-        if self.rounding == "rtn" or not self.sensitivity.statistics.coverage.get(layer.name):
-            return rtn(weight, grid)
-        return weighted(weight, grid, self._importance(layer))
+    def _alone(self, layer: Layer, weight: Tensor, grid: Grid) -> Quantized:
+        reached = self.rounding.needs_analysis and self._analysis.statistics.coverage.get(layer.name)
+        return self.rounding.round(weight, grid, self._importance(layer) if reached else None)
 
     def _importance(self, layer: Layer) -> Tensor:
-        return torch.tensor(self.sensitivity.statistics.importance(layer), device=self.device)
+        return torch.tensor(self._analysis.statistics.importance(layer), device=self._device)
 
-    def _round(self, missing: Wanted, measure: bool) -> Iterator[tuple[Layer, Quantized, Record]]:
+    @torch.no_grad()
+    def _prepare(self, wanted: Wanted, measure: bool) -> None:
+        """Round into the cache what it lacks."""
+        with suppress(torch.OutOfMemoryError):  # Apart, since a first try that runs no model must not build one.
+            return self._fill_cache(wanted, measure)
+        seq_len = self._analysis.text["calibration"].tokens.shape[1]
+        return self.model.runner.retry_on_oom(lambda: self._fill_cache(wanted, measure), seq_len)
+
+    def _fill_cache(self, wanted: Wanted, measure: bool) -> None:
+        def serves(record: Record | None) -> TypeGuard[Record]:
+            return record is not None and not (measure and record.kl_ratio is None)
+
+        pairs = [(x, s) for x in wanted if x.name in self._analysis.index for s in sorted(wanted[x]) if s.quantized]
+        found: dict[tuple[Layer, Scheme], Record] = {}
+        missing: dict[Layer, list[Scheme]] = {}
+        for layer, scheme in (pair for pair in pairs if not serves(self._records.get(pair))):
+            if serves(record := self._cache.record(layer, scheme)):
+                found[layer, scheme] = record
+            else:
+                missing.setdefault(layer, []).append(scheme)
+        if missing:
+            runtime, count = self.model.runtime, sum(map(len, missing.values()))
+            needed = sum(x.weights * (s.bits + 2) // 8 for x, schemes in missing.items() for s in schemes)
+            runtime.cache.make_room(needed, self._analysis.key)
+            with runtime.progress(f"Rounding ({self.rounding.name})", count, "layer") as bar:
+                for layer, quantized, record in self._round(missing, measure):
+                    self._cache.put(layer, quantized, record)
+                    found[layer, quantized.grid.scheme] = record
+                    bar.update()
+        self._records |= found
+        for reason in sorted({record.fallback for record in found.values() if record.fallback}):
+            names = (layer.name for (layer, _), record in found.items() if record.fallback == reason)
+            warn(f"{brief(names)}: {reason}, so {self.rounding.name} rounded it without error feedback.")
+
+    def _round(self, missing: Wanted, measure: bool) -> _Rounded:
         by_block: dict[int | None, list[Layer]] = {}
         for layer, schemes in missing.items():
-            if self._takes_gptq(layer):
+            if self._takes_hessians(layer):
                 by_block.setdefault(layer.block, []).append(layer)
             else:
                 yield from self._round_alone(layer, schemes, None)
         if not by_block:
             return
-        sensitivity, runner = self.sensitivity, self.runner
-        runner.use(runner.original)
-        runner.require_blockwise(sensitivity.text["calibration"].tokens)
-        texts = [self._text("calibration")]
-        if measure:  # On the text that it was fitted to, gptq looks two to three times better than it is.
-            texts.append(self._text("validation"))
-        for block in (*range(len(runner.blocks)), None):
-            if not by_block:
-                break
-            layers = by_block.pop(block, [])
-            two_sided = [x for x in layers if any(is_two_sided(x, s, texts[0].tokens) for s in missing[x])]
+        runner, tokens = self.model.runner, self._analysis.text["calibration"].tokens
+        runner.require_blockwise(tokens)
+        with ExitStack() as stack:
+            # On the text that it was fitted to, gptq looks two to three times better than it is.
+            texts = [
+                self._hessians(split) for split in (("calibration", "validation") if measure else ("calibration",))
+            ]
             for text in texts:
-                text.advance(block, layers, two_sided)
-            for alike in _same_shapes(layers):
-                yield from self._round_together({layer: missing[layer] for layer in alike}, *texts)
+                stack.callback(text.release)
+            for block in (*range(len(runner.blocks)), None):
+                if not by_block:
+                    break
+                layers, needs = by_block.pop(block, []), self.rounding.needs_output_hessian
+                two_sided = [x for x in layers if any(needs(x, scheme, tokens.size) for scheme in missing[x])]
+                for text in texts:
+                    text.advance(block, layers, two_sided)
+                for alike in _same_shapes(layers):
+                    yield from self._round_together({layer: missing[layer] for layer in alike}, *texts)
 
-    def _text(self, split: str) -> Hessians:
-        sensitivity, windows = self.sensitivity, self.sensitivity.text[split]
-        gradients = BlockGradients(sensitivity.provenance["analysis"], split)
-        weights, seed = sensitivity.statistics.token_weights, sensitivity.provenance["calibration"]["seed"]
+    def _hessians(self, split: str) -> Hessians:
+        analysis, runner, windows = self._analysis, self.model.runner, self._analysis.text[split]
+        gradients = BlockGradients(self.model.runtime.cache, analysis.key, split)
+        weights, seed = analysis.statistics.token_weights, (analysis.facts.calibration or Calibration()).seed or 0
         if split != "calibration":
-            weights = probe(self.runner, windows, seed + 1, "Weighing validation text", kept=gradients).token_weights
-        elif not gradients.complete(len(self.runner.blocks), len(windows)):
-            probe(self.runner, windows, seed, "Finding the gradients again", kept=gradients)
-        return Hessians(self.runner, windows.tokens, weights, gradients)
+            weights = probe(runner, windows, seed + 1, "Weighing validation text", gradients=gradients).token_weights
+        elif not gradients.complete(len(runner.blocks), len(windows)):
+            probe(runner, windows, seed, "Finding the gradients again", gradients=gradients)
+        return Hessians(runner, windows.tokens, weights, gradients)
 
-    def _round_alone(
-        self, layer: Layer, schemes: Collection[Scheme], fallback: str | None
-    ) -> Iterator[tuple[Layer, Quantized, Record]]:
-        weight = self.reader.weight(layer, self.device)
+    def _round_alone(self, layer: Layer, schemes: Collection[Scheme], fallback: str | None) -> _Rounded:
+        weight = self._reader.weight(layer, self._device)
         for scheme in schemes:
-            quantized = self._alone(layer, weight, scheme)
-            yield (layer, quantized, Record(self._gain(layer, weight, quantized, self._importance(layer)), fallback))
+            quantized = self._alone(layer, weight, self._grid(layer, scheme))
+            yield layer, quantized, Record(self._kl_ratio(layer, weight, quantized, self._importance(layer)), fallback)
 
-    def _round_together(
-        self, wanted: Wanted, fitted: Hessians, held_out: Hessians | None = None
-    ) -> Iterator[tuple[Layer, Quantized, Record]]:
-        factors: dict[Layer, Factor] = {}
-        for layer, schemes in wanted.items():
-            hessian = fitted.of(layer)
-            if hessian is not None and (factor := factorise(hessian)):
-                factors[layer] = factor
-            else:  # The analysis has already warned of layers that no token reached.
-                yield from self._round_alone(layer, schemes, None if hessian is None else "its matrix is singular")
-        weights = {layer: self.reader.weight(layer, self.device) for layer in factors}
-        outputs = {layer: fitted.of_outputs(layer) for layer in factors}
-        rows = {x: found for x, g in outputs.items() if g is not None and (found := factorise_rows(g, fitted.tokens))}
-        judges = {layer: (held_out.of(layer), held_out.of_outputs(layer)) for layer in factors} if held_out else {}
-        batches: dict[tuple[Scheme, bool], list[Layer]] = {}
-        for layer, scheme in ((x, s) for x in factors for s in wanted[x]):
-            batches.setdefault((scheme, layer in rows and is_two_sided(layer, scheme, fitted.tokens)), []).append(layer)
-        for (scheme, two_sided), layers in batches.items():
-            problem = [weights[x] for x in layers], [self.grid(x, scheme) for x in layers], [factors[x] for x in layers]
-            results = two_sided_gptq(*problem, [rows[x] for x in layers]) if two_sided else gptq(*problem)
-            for layer, quantized in zip(layers, results, strict=True):
-                gain = self._gain(layer, weights[layer], quantized, *judges[layer]) if held_out else None
-                yield layer, quantized, Record(gain, None)
+    def _round_together(self, wanted: Wanted, fitted: Hessians, held_out: Hessians | None = None) -> _Rounded:
+        weights = {layer: self._reader.weight(layer, self._device) for layer in wanted}
+        grids = {layer: [self._grid(layer, scheme) for scheme in schemes] for layer, schemes in wanted.items()}
+        judges = {x: (held_out.input_hessian(x), held_out.output_hessian(x)) for x in wanted} if held_out else {}
+        unsolved = dict(wanted)
+        for layer, quantized in self.rounding.round_with_hessians(weights, grids, fitted):
+            unsolved.pop(layer, None)
+            ratio = self._kl_ratio(layer, weights[layer], quantized, *judges[layer]) if held_out else None
+            yield layer, quantized, Record(ratio, None)
+        for layer, schemes in unsolved.items():  # The analysis has already warned of layers that no token reached.
+            reached = fitted.input_hessian(layer) is not None
+            yield from self._round_alone(layer, schemes, "its matrix is singular" if reached else None)
 
-    def _gain(
+    def _kl_ratio(
         self, layer: Layer, weight: Tensor, quantized: Quantized, inputs: Tensor | None, outputs: Tensor | None = None
     ) -> float:
         """This rounding's loss under H and G (or their diagonals), over the loss that the probe predicts for rtn."""
         if inputs is None:
             return 1.0
-        statistics = self.sensitivity.statistics
+        statistics = self._analysis.statistics
         if outputs is None:
-            outputs = torch.tensor(statistics.rows[statistics.keys_of(layer)[-1]], device=self.device)
+            outputs = torch.tensor(statistics.rows[statistics.keys_of(layer)[-1]], device=self._device)
         rows, columns = (matrix if matrix.ndim == 1 else matrix.diagonal() for matrix in (outputs, inputs))
         error = quantized.values() - weight
         right = error * inputs if inputs.ndim == 1 else error @ inputs
         left = error.mul_(outputs[:, None]) if outputs.ndim == 1 else outputs @ error
         plain = float(rows @ rtn_error(weight, quantized.grid).square_() @ columns)
         return max(0.0, float(left.mul_(right).sum())) / plain if plain > 0 else 1.0
-
-
-def is_two_sided(layer: Layer, scheme: Scheme, tokens: int) -> bool:
-    """A gate's outputs are hardly correlated, an expert sees too few tokens, and 8 bits leave too little to gain."""
-    return layer.kind == "linear" and not layer.role.endswith("gate") and scheme.bits < 8 and layer.rows <= tokens
 
 
 def _same_shapes(layers: Collection[Layer]) -> Iterator[list[Layer]]:

@@ -1,6 +1,5 @@
 """Where tensors live, and in which precision."""
 
-import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -9,18 +8,18 @@ import psutil
 import torch
 
 from workbench.errors import WorkbenchError
-from workbench.runtime import distributed as ranks
+from workbench.runtime.distributed import ALONE, Ranks
 
 
-def choose_device(name: str | torch.device = "auto") -> torch.device:
+def choose_device(name: str, ranks: Ranks = ALONE) -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     usable = [kind for kind, present in available.items() if present]
-    wanted = str(name).lower()
+    wanted = name.lower()
     kind, _, index = wanted.partition(":")
     if wanted == "auto":
         kind = wanted = usable[0]
-    if wanted == "cuda" and ranks.current().size > 1:
-        index = str(ranks.current().local_rank)
+    if wanted == "cuda" and ranks.size > 1:
+        index = str(ranks.local_rank)
         wanted = f"cuda:{index}"
     count = torch.cuda.device_count() if kind == "cuda" else 1
     if kind not in usable or (index and not (index.isdecimal() and int(index) < count)):
@@ -28,9 +27,9 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     return torch.device(wanted)
 
 
-def compute_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where it is fast, else float32. WORKBENCH_DTYPE overrides. Sums are always float32."""
-    if forced := os.environ.get("WORKBENCH_DTYPE"):
+def compute_dtype(device: torch.device, forced: str) -> torch.dtype:
+    """bfloat16 where it is fast, else float32. `forced` is the value of WORKBENCH_DTYPE."""
+    if forced:
         if forced not in ("float32", "bfloat16"):
             raise WorkbenchError(f"WORKBENCH_DTYPE is {forced!r}. Set it to float32 or bfloat16.")
         return getattr(torch, forced)
@@ -42,16 +41,16 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 
 
 def batch_tokens(device: torch.device) -> int:
-    """Tokens a pass: enough to fill the device's matrix units, few enough that logits stay small."""
+    """Tokens per pass: enough to fill the device's matrix units, few enough that logits stay small."""
     return 4096 if device.type == "cuda" else 512
 
 
-def piece_rows(columns: int, device: torch.device) -> int:
-    """Rows to work on at a time. On a CPU, a piece that stays in cache through all steps is several times faster."""
+def chunk_rows(columns: int, device: torch.device) -> int:
+    """Rows to work on at a time. On a CPU, a chunk that stays in cache through all steps is several times faster."""
     return max(1, (2**18 if device.type == "cpu" else 2**26) // columns)
 
 
-def free_memory(device: torch.device) -> int:
+def free_memory(device: torch.device, ranks: Ranks) -> int:
     """Bytes that this process can still take."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -59,7 +58,7 @@ def free_memory(device: torch.device) -> int:
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # A container's limit, which psutil does not see.
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free // ranks.current().local_size
+    return free // ranks.local_size
 
 
 def peak_memory() -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
-from workbench.errors import PassingError
+from workbench.errors import TransientError
 
 T = TypeVar("T")
 
@@ -29,7 +29,8 @@ class Ranks(NamedTuple):
             yield data if self.size == 1 else _broadcast(data if sender == self.rank else b"", sender)
 
     def all(self, flag: bool) -> bool:
-        return set(self.exchange(bytes([flag]))) == {b"\x01"}
+        """Whether every rank has set its flag. All ranks must call this."""
+        return flag if self.size == 1 else _all(flag)
 
     def wait(self) -> None:
         self.all(True)
@@ -45,37 +46,38 @@ class Ranks(NamedTuple):
 
 
 ALONE = Ranks()
-_current = ALONE
-
-
-def current() -> Ranks:
-    return _current
 
 
 @contextmanager
-def acting_as(ranks: Ranks) -> Iterator[Ranks]:
-    global _current
-    _current = ranks
+def _collective() -> Iterator[str]:
+    """Yield the device on which the backend communicates."""
+    import torch.distributed as distributed
+
     try:
-        yield ranks
-    finally:
-        _current = ALONE
+        yield "cuda" if distributed.get_backend() == "nccl" else "cpu"
+    except RuntimeError as error:
+        raise TransientError(
+            "Another rank has stopped; see its output for the cause. Finished work is kept: run the same command again."
+        ) from error
+
+
+def _all(flag: bool) -> bool:
+    import torch
+
+    with _collective() as device:
+        lowest = torch.tensor([int(flag)], device=device)
+        torch.distributed.all_reduce(lowest, torch.distributed.ReduceOp.MIN)
+        return bool(lowest)
 
 
 def _broadcast(data: bytes, sender: int) -> bytes:
     """As plain bytes: torch's helpers for objects would unpickle what arrives."""
     import numpy as np
     import torch
-    import torch.distributed as distributed
 
-    device = "cuda" if distributed.get_backend() == "nccl" else "cpu"
-    try:
+    with _collective() as device:
         length = torch.tensor([len(data)], device=device)
-        distributed.broadcast(length, sender)
+        torch.distributed.broadcast(length, sender)
         buffer = torch.tensor(np.frombuffer(data.ljust(int(length) + 1), np.uint8), device=device)
-        distributed.broadcast(buffer, sender)
-    except RuntimeError as error:
-        raise PassingError(
-            "Another rank has stopped; see its output for the cause. Finished work is kept: run the same command again."
-        ) from error
-    return buffer[:-1].cpu().numpy().tobytes()
+        torch.distributed.broadcast(buffer, sender)
+        return buffer[:-1].cpu().numpy().tobytes()

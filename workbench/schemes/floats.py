@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.checkpoint.decoding import E2M1_LEVELS
 from workbench.schemes.grids import Grid, Scales
 from workbench.schemes.scheme import Scheme
 
 E2M1_MAX, E4M3_MAX = 6.0, 448.0
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _SMALLEST_ABSMAX = 1e-20  # An all-zero tensor would give a scale of zero, and NaN codes.
 
 
@@ -71,7 +71,7 @@ class Nvfp4Grid(Grid):
         return rank.add_(levels.signbit(), alpha=8).to(torch.uint8)
 
     def levels(self, codes: Tensor) -> Tensor:
-        table = torch.tensor([*_E2M1, *(-level for level in _E2M1)], device=codes.device)
+        table = torch.tensor(E2M1_LEVELS, device=codes.device)
         return table[codes.int()]
 
 

@@ -42,10 +42,10 @@ def search_scales(weight: Tensor, grid: Grid, importance: Tensor) -> Scales:
 
     The first try is rtn's own scale, so the result is never worse by that measure.
     """
-    # On a CPU, a piece that stays in cache through all the tries is several times faster.
+    # On a CPU, a chunk that stays in cache through all the tries is several times faster.
     rows = max(1, (2**18 if weight.is_cpu else 2**26) // weight.shape[-1])
     importance = grouped(importance / importance.amax().clamp(min=1e-30) + 1e-8, grid)
-    found = [_search_piece(grouped(piece, grid), grid, importance) for piece in weight.split(rows)]
+    found = [_search_chunk(grouped(chunk, grid), grid, importance) for chunk in weight.split(rows)]
     offsets = [scales.offset for scales in found if scales.offset is not None]
     return Scales(torch.cat([scales.scale for scales in found]), torch.cat(offsets) if offsets else None)
 
@@ -58,7 +58,7 @@ def _clip_ratios(grid: Grid) -> list[float]:
     return [1.0] + [smallest + (largest - smallest) * i / (SCALE_TRIES - 2) for i in range(SCALE_TRIES - 1)]
 
 
-def _search_piece(groups: Tensor, grid: Grid, importance: Tensor) -> Scales:
+def _search_chunk(groups: Tensor, grid: Grid, importance: Tensor) -> Scales:
     low, high = extremes(groups)
     clip_ratios = torch.tensor(_clip_ratios(grid), device=groups.device).view(-1, 1, 1, 1)
     tries = grid.fit(low * clip_ratios, high * clip_ratios)

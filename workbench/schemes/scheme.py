@@ -3,9 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from workbench.errors import WorkbenchError
-
-ROUNDINGS = ("rtn", "weighted", "gptq")
 DEFAULT_BITS = (4, 8, 16)
 DEFAULT_GROUP_SIZES = (32, 64, 128)
 
@@ -61,9 +58,3 @@ FLOAT_NOISE = {8: 7e-4, 4: 9e-3}
 
 # A scheme for every quantized layer, by name. Layers that are absent stay at 16 bits.
 Assignment = Mapping[str, Scheme]
-
-
-def rounding_named(name: str) -> str:
-    if name.strip().lower() not in ROUNDINGS:
-        raise WorkbenchError(f"Unknown rounding {name!r}. Use one of {', '.join(ROUNDINGS)}.")
-    return name.strip().lower()

@@ -1,14 +1,15 @@
 """From predicted costs to recipes. The allocator sees costs and sizes, never a model."""
 
-from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError
+from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.recipe.recipe import Recipe
+from workbench.schemes.roundings import RTN
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.searching.knapsack import Arrays, Knapsack, Relaxation
 from workbench.searching.space import Choice, Space
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 class Allocator:
     def __init__(self, space: Space, sensitivity: Sensitivity, rounding: str) -> None:
-        rounding = rounding if space.target.writes_weights else "rtn"  # Then the rounding is not ours to choose.
+        rounding = rounding if space.target.writes_weights else RTN.name  # Then the rounding is not ours to choose.
         self.space, self.sensitivity, self.rounding = space, sensitivity, rounding
         schemes = {scheme for decision in space.decisions for scheme in decision.schemes}
         tables = {scheme: sensitivity.fold_kl(scheme, rounding) for scheme in schemes}
@@ -88,22 +89,27 @@ class Allocator:
         frame = pd.DataFrame({"module": [d.name for d in decisions], "bits": widths, "flips": flips / resamples})
         return frame.sort_values("flips", ascending=False, kind="stable", ignore_index=True)
 
-    def recipe(self, choice: Choice, facts: Mapping[str, Any]) -> Recipe:
+    def recipe(self, choice: Choice, facts: Provenance) -> Recipe:
         """`facts` are added to the provenance."""
         space, constraints, size = self.space, self.space.constraints, self.space.size(choice)
-        provenance = {
-            **self.sensitivity.origin,
-            "bits": space.bits,
-            "group_sizes": list(constraints.group_sizes),
-            "pins": dict(constraints.pins),
-            "head": constraints.head,
-            **({"act_bits": constraints.act_bits} if constraints.act_bits < 16 else {}),
-            "bytes": size.bytes,
-            "bpw": round(size.bpw, 4),
-            "predicted_kl": float(f"{self.predict(choice):.4g}"),
-            **facts,
-        }
-        layer_map = LayerMap.explicit(space.layout, space.assignment(choice))
-        return Recipe(
-            layer_map, space.target.name, self.rounding, constraints.fuse, constraints.tensor_parallel, provenance
+        chosen = Provenance(
+            bits=space.bits,
+            group_sizes=list(constraints.group_sizes),
+            pins=dict(constraints.pins),
+            head=constraints.head,
+            act_bits=constraints.act_bits if constraints.act_bits < 16 else None,
+            bytes=size.bytes,
+            bpw=round(size.bpw, 4),
+            predicted_kl=recorded_kl(self.predict(choice)),
         )
+        provenance = self.sensitivity.facts.updated(chosen).updated(facts).to_json()
+        layer_map = LayerMap.explicit(space.layout, space.assignment(choice))
+        settings = space.target.name, self.rounding, constraints.fuse, constraints.tensor_parallel
+        return Recipe(layer_map, *settings, provenance, self.sensitivity.detached())
+
+
+class Allocation(NamedTuple):
+    """What plots draw of a search, an explorer or a frontier study."""
+
+    allocator: Allocator
+    choice: list[int] | None  # None for a frontier study, which spans all sizes.

@@ -1,14 +1,15 @@
 """Measuring choices on held-out text, with the weights that would really be written."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from contextlib import contextmanager
 
 import numpy as np
 
 from workbench.checkpoint.layout import Layer
 from workbench.model.divergence import Reference
+from workbench.model.model import Model
 from workbench.rounding.quantizer import Quantizer
-from workbench.runtime import distributed as ranks
+from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import Assignment, Scheme
 from workbench.searching.allocator import Allocator
 from workbench.searching.knobs import Knobs
@@ -18,31 +19,27 @@ _STAGE = 2  # Windows between chances to prune.
 
 
 class TrialEvaluator:
-    def __init__(self, allocator: Allocator, quantizer: Quantizer, options: Mapping[Layer, set[Scheme]]) -> None:
-        """Round `options`. `self.allocator` chooses among those alone, at what they were found to cost."""
-        sensitivity, self._rounder = allocator.sensitivity, quantizer
-        quantizer.runner.require_blockwise(sensitivity.text["validation"].tokens)
-        if (team := ranks.current()).size > 1:  # With a shared cache, each then finds the others' shares done.
-            quantizer.prepare({layer: options[layer] for layer in team.share(list(options))}, measure=True)
-            team.wait()
-        sensitivity = sensitivity.with_kl_ratios(quantizer.rounding, quantizer.prepare(options, measure=True))
-        uncalibrated = {k: v for k, v in sensitivity.calibration.items() if k != quantizer.rounding}
-        space = allocator.space if quantizer.rounding == "rtn" else allocator.space.restricted(options)
-        self.allocator = Allocator(space, replace(sensitivity, calibration=uncalibrated), quantizer.rounding)
-        self._streamed = quantizer.runner.streamed
+    def __init__(self, allocator: Allocator, quantizer: Quantizer) -> None:
+        self.allocator, self._quantizer = allocator, quantizer
+        self.runtime, self._runner = quantizer.model.runtime, quantizer.model.runner
         self._references: dict[tuple[str, int], Reference] = {}
         self._known: dict[tuple[object, ...], list[float]] = {}
+
+    def release(self) -> None:
+        """Free the source's answers."""
+        for reference in self._references.values():
+            reference.release()
 
     def windows(self, assignment: Assignment, split: str = "validation") -> Iterator[float]:
         """KL of each window, measured only as it is asked for."""
         tokens, identity = self.allocator.sensitivity.text[split].tokens, frozenset(assignment.items())
-        stage = len(tokens) if self._streamed else _STAGE  # Each stage reads a streamed model anew.
+        stage = len(tokens) if self._runner.streamed else _STAGE  # Each stage reads a streamed model anew.
         for start in range(0, len(tokens), stage):
             place = split, start
             if place not in self._references:
-                self._references[place] = Reference(self._rounder.runner, tokens[start : start + stage])
+                self._references[place] = Reference(self._runner, tokens[start : start + stage])
             if (place, identity) not in self._known:
-                scores = self._references[place].compare(self._rounder.weights(assignment))
+                scores = self._references[place].compare(self._quantizer.weights(assignment))
                 self._known[place, identity] = scores.kl.mean(1).tolist()
             yield from self._known[place, identity]
 
@@ -66,9 +63,32 @@ class TrialEvaluator:
                 ratios[group] = max(float(measured), 1e-12) / predicted
         return ratios
 
-    def calibrated(self, choice: Choice, measured: float) -> Allocator:
+    def corrected(self, choice: Choice, measured: float) -> Allocator:
         """An allocator whose predictions pass through this measured point."""
         allocator, predicted = self.allocator, self.allocator.predict(choice)
         factor = measured / predicted if predicted > 0 and measured > 0 else 1.0
-        calibration = {**allocator.sensitivity.calibration, allocator.rounding: factor}
-        return Allocator(allocator.space, replace(allocator.sensitivity, calibration=calibration), allocator.rounding)
+        return Allocator(
+            allocator.space, allocator.sensitivity.with_correction(allocator.rounding, factor), allocator.rounding
+        )
+
+
+@contextmanager
+def trial_evaluator(
+    model: Model, allocator: Allocator, options: Mapping[Layer, set[Scheme]]
+) -> Iterator[TrialEvaluator]:
+    """Round `options`. The evaluator's allocator chooses among those alone, at what they were found to cost."""
+    space, sensitivity, rounding = allocator.space, allocator.sensitivity, rounding_named(allocator.rounding)
+    quantizer, ranks = Quantizer(model, space.target, rounding, sensitivity), model.runtime.ranks
+    model.runner.require_blockwise(sensitivity.text["validation"].tokens)
+    if ranks.size > 1:  # With a shared cache, each then finds the others' shares done.
+        quantizer.kl_ratios({layer: options[layer] for layer in ranks.share(list(options))})
+        ranks.wait()
+    measured = sensitivity.with_kl_ratios(rounding.name, quantizer.kl_ratios(options)).with_correction(
+        rounding.name, None
+    )
+    offered = space.restricted(options) if rounding.needs_analysis else space
+    evaluator = TrialEvaluator(Allocator(offered, measured, rounding.name), quantizer)
+    try:
+        yield evaluator
+    finally:
+        evaluator.release()

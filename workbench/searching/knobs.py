@@ -4,7 +4,7 @@ The knapsack turns any setting of them into a recipe within the budget. One para
 almost all such recipes miss the budget.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,13 @@ _CALLS = {"as predicted": 1.0, "narrower": 0.6, "wider": 1.6}
 
 
 class Knobs:
-    def __init__(self, allocator: Allocator, budget: int | None, start: Assignment | None = None) -> None:
-        """Close calls belong to one `budget`. `start` is a recipe that trials may lean towards."""
+    def __init__(
+        self, allocator: Allocator, budget: int | None, start: Assignment | None = None, stored: Iterable[str] = ()
+    ) -> None:
+        """Close calls belong to one `budget`. `start` is a recipe that trials may lean towards.
+
+        `stored` are the knobs of a study that is resumed. It keeps its calls, even if others are now the closest.
+        """
         self._allocator, self._start = allocator, start
         decisions = allocator.space.decisions
         widths = sorted({scheme.bits for decision in decisions for scheme in decision.schemes if scheme.bits < 8})
@@ -34,9 +39,9 @@ class Knobs:
         self.neutral: dict[str, Any] = dict.fromkeys(names, 1.0)
         if budget is not None:
             order, _, _ = allocator.knapsack.closeness(allocator.relax(budget))
-            for index in order[:CLOSE_CALLS]:
-                self.distributions[f"call {decisions[index].name}"] = CategoricalDistribution(list(_CALLS))
-                self.neutral[f"call {decisions[index].name}"] = "as predicted"
+            closest = [f"call {decisions[index].name}" for index in order[:CLOSE_CALLS]]
+            for name in [name for name in stored if name.startswith("call ")] or closest:
+                self.distributions[name], self.neutral[name] = CategoricalDistribution(list(_CALLS)), "as predicted"
         if start is not None:
             self.distributions[FOLLOW], self.neutral[FOLLOW] = FloatDistribution(0.0, 1.0), 0.0
 

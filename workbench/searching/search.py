@@ -1,20 +1,24 @@
 """`search`: the best recipe within a budget, or the smallest under a cap on KL."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.layout import Layer
-from workbench.errors import WorkbenchError, warn
-from workbench.model.memory import memory_limit
+from workbench.errors import WorkbenchError
+from workbench.model.model import AnyModel, Model
 from workbench.recipe.baselines import Baselines
+from workbench.recipe.fitting import Fitted
+from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.recipe.recipe import Recipe
-from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FULL, Assignment, Scheme, rounding_named
+from workbench.runtime.settings import Runtime
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FULL, Assignment, Scheme
 from workbench.searching.allocator import Allocator
+from workbench.searching.pricing import priced, rounding_for
 from workbench.searching.result import SearchResult
 from workbench.searching.space import Constraints, Space
-from workbench.sensitivity import cache
+from workbench.sensitivity.cache import keep_for_recipes
 from workbench.sensitivity.table import Sensitivity
 from workbench.util.files import PathLike, digest
 
@@ -24,7 +28,30 @@ if TYPE_CHECKING:
     from workbench.searching.trials import OnTrial
 
 DEFAULT_TRIALS = 8
-DEFAULT_ROUNDING = "gptq"
+
+
+@dataclass(frozen=True)
+class Goal:
+    budget: str | float | None
+    max_kl: float | None
+
+    def __post_init__(self) -> None:
+        if (self.budget is None) == (self.max_kl is None):
+            raise WorkbenchError("Give either a budget (--budget 128MB) or a cap on KL (--max-kl 0.05).")
+        if self.max_kl is not None and not self.max_kl > 0:
+            raise WorkbenchError(f"The cap on KL is {self.max_kl}. Give a number of nats above zero.")
+
+
+@dataclass(frozen=True)
+class StudySettings:
+    trials: int
+    seed: int
+    storage: "Storage" = None
+    on_trial: "OnTrial | None" = None
+
+    def __post_init__(self) -> None:
+        if self.trials < 0:
+            raise WorkbenchError(f"The number of trials is {self.trials}. Give 0 or more.")
 
 
 def search(
@@ -45,7 +72,8 @@ def search(
     start: Recipe | PathLike | None = None,
     storage: "Storage" = None,
     on_trial: "OnTrial | None" = None,
-    model: PathLike | None = None,
+    model: AnyModel | None = None,
+    tokenizer: Any = None,
     max_memory: str | int | None = None,
     device: str = "auto",
     seed: int = 0,
@@ -64,105 +92,75 @@ def search(
     if start is not None:
         recipe = Recipe.load(start).changed(target=target, fuse=fuse, tensor_parallel=tensor_parallel)
         target, given = recipe.target, recipe.fitted(sensitivity.layout, repair=True)
-        act_bits = min(act_bits, given.target.act_bits)
+        act_bits = min(act_bits, given.target.rules.act_bits)
         budget = given.size.bytes if budget is None and max_kl is None else budget
         if trials == 1:
             raise WorkbenchError("A starting recipe is tried as trial 1. Use at least 2 trials, or 0 to compare only.")
-    require_goal(budget, max_kl, trials)
+    goal, study = Goal(budget, max_kl), StudySettings(trials, seed, storage, on_trial)
     constraints = Constraints(
-        target or "autoround", bits, group_sizes, pins or {}, fuse, tensor_parallel, head, act_bits
-    )
+        target=target or "autoround", bits=bits, group_sizes=group_sizes, pins=pins or {},
+        fuse=fuse, tensor_parallel=tensor_parallel, head=head, act_bits=act_bits,
+    )  # fmt: skip
     space = Space(sensitivity.layout, constraints)
-    rounding, memory = rounding_for(space, rounding, sensitivity), memory_limit(max_memory)
-    trials = 0 if sensitivity.statistics.data_free else trials
-    limit = None if budget is None else space.budget_bytes(budget)
-    seeded = given.assignment if given else None
-    sensitivity = scored(sensitivity, space, model, device, trials > 0, trust_remote_code, seeded, memory)
-    allocator = Allocator(space, sensitivity, rounding)
-    baselines = Baselines(space.layout, space.target, space.bits, group_sizes, fuse, tensor_parallel, given)
-    facts: dict[str, Any] = {"budget": str(budget)} if max_kl is None else {"max_kl": max_kl}
-    facts |= {"seed": seed, "trials": 0}
-    estimate = limit or allocator.smallest_under(max_kl or 0.0)
-    if not trials:
-        return _result(allocator, allocator.solve(estimate), facts | {"budget_bytes": estimate}, None, baselines)
-
-    from workbench.rounding.quantizer import Quantizer
-    from workbench.searching.evaluator import TrialEvaluator
-    from workbench.searching.studies import finished, open_storage, open_study, quiet_optuna
-    from workbench.searching.trials import run_trials
-
-    with quiet_optuna():
-        opened = open_storage(storage)
-        source = sensitivity.source(model)
-        quantizer = Quantizer(source, space.target, rounding, sensitivity, device, trust_remote_code, memory)
-        # The baselines are rounded in the same pass, since the evaluation will want them.
-        others = [baseline.assignment for baseline in (*baselines.at(estimate), *baselines.around(estimate))]
-        evaluator = TrialEvaluator(allocator, quantizer, _options(allocator, limit, others, seeded))
-        limit = limit or _smallest_measured(evaluator, max_kl or 0.0)
-        problem = {**sensitivity.origin, **asdict(space.constraints), "rounding": rounding, "budget_bytes": limit}
-        problem["start"] = seeded and digest(seeded)
-        study = open_study(opened, problem, ["KL on validation text"], seed)
-        winner = run_trials(study, evaluator, limit, trials, seeded, on_trial)
-    facts |= {"budget_bytes": limit, "trials": len(finished(study)), "winning_trial": winner.trial}
-    figures = {"measured_kl": winner.kl, "knapsack_kl": winner.knapsack_kl}
-    figures["predicted_kl"] = evaluator.allocator.predict(winner.choice)  # As it was before any KL was measured.
-    facts |= {name: float(f"{value:.4g}") for name, value in figures.items()}
-    calibrated = evaluator.calibrated(winner.choice, winner.kl)
-    return _result(calibrated, winner.choice, facts, study, baselines)
+    with sensitivity.opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as analysed:
+        return search_space(analysed, sensitivity, space, goal, rounding, study, given)
 
 
-def require_goal(budget: object, max_kl: float | None, trials: int) -> None:
-    if (budget is None) == (max_kl is None):
-        raise WorkbenchError("Give either a budget (--budget 128MB) or a cap on KL (--max-kl 0.05).")
-    if max_kl is not None and not max_kl > 0:
-        raise WorkbenchError(f"The cap on KL is {max_kl}. Give a number of nats above zero.")
-    if trials < 0:
-        raise WorkbenchError(f"The number of trials is {trials}. Give 0 or more.")
-
-
-def rounding_for(space: Space, asked: str | None, sensitivity: Sensitivity) -> str:
-    rounding = rounding_named(asked or DEFAULT_ROUNDING)
-    if sensitivity.statistics.data_free:
-        if asked and rounding != "rtn":
-            raise WorkbenchError("A data-free analysis serves the rtn rounding only. Analyze with text.")
-        return "rtn"
-    if space.target.writes_weights:
-        return rounding
-    if asked and rounding != "rtn":
-        warn(f"The {space.target.name} weights are rounded by its own tool, so rtn is priced in place of {rounding}.")
-    return "rtn"
-
-
-def scored(
+def search_space(
+    model: Model,
     sensitivity: Sensitivity,
     space: Space,
-    model: PathLike | None,
-    device: str,
-    needs_model: bool = False,
-    trust_remote_code: bool = False,
-    also: Assignment | None = None,
-    max_memory: int | None = None,
-) -> Sensitivity:
-    """With every option of `space`, and `also`, scored from the weights, or estimated if those are not at hand."""
-    wanted = space.options()
-    for name, scheme in (also or {}).items():
-        layer = space.layout.by_name[name]
-        wanted[layer] = sorted({*wanted.get(layer, ()), scheme})
-    missing = sensitivity.unscored(wanted)
-    schemes = {*(s for decision in space.decisions for s in decision.schemes), *(also or {}).values()}
-    unpriced = {s for found in missing.values() for s in found} | {s for s in schemes if sensitivity.lacks_inputs([s])}
-    if not unpriced:
-        return sensitivity
-    try:
-        source = sensitivity.source(model)
-    except WorkbenchError as error:
-        if needs_model or model is not None:
-            raise
-        labels = ", ".join(scheme.label for scheme in sorted(unpriced))
-        warn(f"The costs of {labels} are estimated from other schemes, as the weights are not at hand. {error}")
-        return sensitivity
-    sensitivity = sensitivity.with_inputs(schemes, source, device, trust_remote_code, max_memory)
-    return sensitivity.with_scores(space.target, missing, source, device)
+    goal: Goal,
+    rounding: str | None,
+    study: StudySettings,
+    start: Fitted | None = None,
+) -> SearchResult:
+    """`search`, once its options are read. The model is opened only if scores are missing or trials are run."""
+    constraints, rounding = space.constraints, rounding_for(space, rounding, sensitivity)
+    limit = None if goal.budget is None else space.budget_bytes(goal.budget)
+    if measuring := study.trials > 0 and not sensitivity.statistics.data_free:
+        sensitivity.require_model(model)
+    seeded = start.assignment if start else None
+    allocator = Allocator(space, priced(model, sensitivity, space, seeded), rounding)
+    menu = space.bits, constraints.group_sizes, constraints.fuse, constraints.tensor_parallel
+    baselines = Baselines(space.layout, space.target, *menu, start)
+    facts = Provenance(
+        budget=None if limit is None else str(goal.budget), max_kl=goal.max_kl, seed=study.seed, trials=0
+    )
+    estimate = limit or allocator.smallest_under(goal.max_kl or 0.0)
+    keep_for_recipes(allocator.sensitivity, model.runtime)
+    if not measuring:
+        return _result(
+            allocator, allocator.solve(estimate), facts.updated(Provenance(budget_bytes=estimate)), None, baselines
+        )
+
+    from workbench.searching.evaluator import trial_evaluator
+    from workbench.searching.studies import finished, open_storage, open_study, problem_of, quiet_optuna
+    from workbench.searching.trials import run_trials
+
+    # The baselines are rounded in the same pass, since the evaluation will want them.
+    others = [baseline.assignment for baseline in (*baselines.at(estimate), *baselines.around(estimate))]
+    with quiet_optuna():
+        storage = open_storage(study.storage)
+        with trial_evaluator(model, allocator, _options(allocator, limit, others, seeded)) as evaluator:
+            limit = limit or _smallest_measured(evaluator, goal.max_kl or 0.0)
+            problem = problem_of(sensitivity, constraints, rounding) | {
+                "budget_bytes": limit,
+                "start": seeded and digest(seeded),
+            }
+            trials = open_study(storage, problem, ["KL on validation text"], study.seed, model.runtime.ranks)
+            winner = run_trials(trials, evaluator, limit, study.trials, seeded, study.on_trial)
+    measured = Provenance(
+        budget_bytes=limit,
+        trials=len(finished(trials)),
+        winning_trial=winner.trial,
+        measured_kl=recorded_kl(winner.kl),
+        knapsack_kl=recorded_kl(winner.knapsack_kl),
+        predicted_kl=recorded_kl(evaluator.allocator.predict(winner.choice)),  # As it was before any KL was measured.
+    )
+    return _result(
+        evaluator.corrected(winner.choice, winner.kl), winner.choice, facts.updated(measured), trials, baselines
+    )
 
 
 def _options(
@@ -170,11 +168,16 @@ def _options(
 ) -> dict[Layer, set[Scheme]]:
     """What to round. Without a budget, any option may turn out to be needed."""
     offered = allocator.space.options()
-    options = allocator.shortlist(budget) if budget else {layer: set(found) for layer, found in offered.items()}
+    options = {layer: set(found) for layer, found in offered.items()}
+    if budget:  # Without what earlier searches measured, so that a resumed study has the options that it had.
+        unmeasured = replace(allocator.sensitivity, kl_ratios={}, corrections={})
+        options = Allocator(allocator.space, unmeasured, allocator.rounding).shortlist(budget)
     for layer, schemes in options.items():
         schemes |= {assignment.get(layer.name, FULL) for assignment in others}
-    for decision in allocator.space.decisions if start else ():
-        wanted = max((start or {}).get(layer.name, FULL) for layer in decision.layers)
+    if not start:
+        return options
+    for decision in allocator.space.decisions:
+        wanted = max(start.get(layer.name, FULL) for layer in decision.layers)
         for layer in decision.layers:
             options[layer] |= {scheme for scheme in decision.schemes if scheme.bits == wanted.bits}
     return options
@@ -200,14 +203,13 @@ def _smallest_measured(evaluator: "TrialEvaluator", max_kl: float) -> int:
 
 
 def _result(
-    allocator: Allocator, choice: list[int], facts: Mapping[str, Any], study: Any, baselines: Baselines
+    allocator: Allocator, choice: list[int], facts: Provenance, study: Any, baselines: Baselines
 ) -> SearchResult:
     space = allocator.space
-    cache.remember(allocator.sensitivity)
     size = space.size(choice)
     predict = partial(allocator.sensitivity.total_kl, rounding=allocator.rounding)
     compared = [b._replace(predicted_kl=predict(b.assignment)) for b in baselines.at(size.bytes)]
-    notes = space.notes + space.target.advice(set(space.assignment(choice).values()), space.layout)
+    notes = space.notes + space.target.rules.advice(set(space.assignment(choice).values()), space.layout)
     if allocator.sensitivity.statistics.data_free:
         notes.append("Data-free: KL is a rough estimate from weight error and role priors, and no trial was run.")
     return SearchResult(allocator.recipe(choice, facts), study, compared, size, notes, allocator, choice)

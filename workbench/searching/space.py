@@ -9,11 +9,11 @@ import numpy as np
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.errors import WorkbenchError, warn
-from workbench.recipe.fitting import group_obstacle, nearest_legal, require_supported, split_error
+from workbench.recipe.fitting import nearest_legal, require_supported, split_error, why_group_unsupported
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FULL, Scheme
 from workbench.targets import target_named
-from workbench.targets.base import require_tensor_parallel
 from workbench.targets.layer_map import selected
+from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.sizes import Size, Sizer
 from workbench.util.console import size_text
 from workbench.util.names import brief, no_match_error
@@ -24,6 +24,8 @@ Choice = Sequence[int]  # An option's index for each decision.
 
 @dataclass(frozen=True)
 class Constraints:
+    """What the user allows a search. A new field needs a default that searches as before: see `problem_of`."""
+
     target: str = "autoround"
     bits: Sequence[int] | None = None  # None: the target's usual widths.
     group_sizes: Sequence[int] = DEFAULT_GROUP_SIZES
@@ -67,9 +69,9 @@ class Space:
         pins = self._pinned_layers()
         self.decisions: list[Decision] = []
         self.fixed_bytes = self.sizer.fixed
-        for name, layers in self.target.decisions(layout, constraints.fuse).items():
+        for name, layers in self.target.rules.decisions(layout, constraints.fuse).items():
             widths = {pins[layer.name] for layer in layers if layer.name in pins}
-            searched = self.target.searches(layers[0]) or (constraints.head and layers[0].kind == "head")
+            searched = self.target.rules.searches(layers[0]) or (constraints.head and layers[0].kind == "head")
             if searched or widths - {16}:
                 self.decisions.append(self._decision(name, layers, widths, pins))
             else:
@@ -135,25 +137,25 @@ class Space:
 
     def _usable_bits(self) -> list[int]:
         target, constraints = self.target, self.constraints
-        offered = f"{target.name} has {', '.join(map(str, (*target.widths, 16)))}"
-        asked = target.default_bits if constraints.bits is None else constraints.bits
-        usable = sorted({bits for bits in asked if bits in (*target.widths, 16)})
+        offered = f"{target.name} has {', '.join(map(str, (*target.rules.widths, 16)))}"
+        asked = target.rules.default_bits if constraints.bits is None else constraints.bits
+        usable = sorted({bits for bits in asked if bits in (*target.rules.widths, 16)})
         if not set(usable) - {16}:
             raise WorkbenchError(f"None of the widths {list(asked)} is usable: {offered}. Change --bits.")
         if left_out := sorted(set(asked) - set(usable)):
             self.notes.append(f"The widths {left_out} are left out: {offered}.")
-        if not target.menu(usable, constraints.group_sizes):
-            sizes = ", ".join(map(str, target.group_sizes))
+        if not target.rules.menu(usable, constraints.group_sizes):
+            sizes = ", ".join(map(str, target.rules.group_sizes))
             raise WorkbenchError(f"{target.name} has the group sizes {sizes}. Change --group-sizes.")
-        if constraints.head and self.layout.tied and not any(map(target.searches, self.layout.layers[:1])):
+        if constraints.head and self.layout.tied and not any(map(target.rules.searches, self.layout.layers[:1])):
             raise WorkbenchError(f"The head is tied to the embedding, which {target.name} keeps. Drop --head.")
         return usable
 
     def _pinned_layers(self) -> dict[str, int]:
         pins: dict[str, int] = {}
         for pattern, bits in self.constraints.pins.items():
-            if bits not in (*self.target.widths, 16):
-                widths = ", ".join(map(str, self.target.widths))
+            if bits not in (*self.target.rules.widths, 16):
+                widths = ", ".join(map(str, self.target.rules.widths))
                 raise WorkbenchError(f"Cannot pin {pattern} at {bits!r} bits. Use {widths} or 16.")
             exact = self.layout.by_name.get(pattern)
             layers = [exact] if exact else selected(pattern, self.layout)
@@ -171,10 +173,10 @@ class Space:
             raise split_error([name], self.sizer.bytes(layers, widest) - own, f"pin them all at {max(widths)}")
         bits = sorted(widths) or self.bits
         schemes = self._legal(layers, bits)
-        asked = self.target.menu(bits, self.constraints.group_sizes)
+        asked = self.target.rules.menu(bits, self.constraints.group_sizes)
         reason = None
         if asked and not set(asked) & set(schemes):
-            reason = group_obstacle(self.target, layers, asked[0], self.layout, self.constraints.tensor_parallel)
+            reason = why_group_unsupported(self.target, layers, asked[0], self.layout, self.constraints.tensor_parallel)
         if reason and widths and schemes == [FULL]:
             raise WorkbenchError(f"Cannot pin {name} at {bits[0]} bits: {reason}. Remove the pin.")
         split = np.array([self.sizer.split(layers, scheme) for scheme in schemes], dtype=np.int64)
@@ -190,7 +192,7 @@ class Space:
         shapes = list(layout.tally(layers))
         schemes = [FULL] if 16 in bits else []
         for width in bits:
-            if asked := target.menu([width], self.constraints.group_sizes):
-                fitting = [s for s in asked if not group_obstacle(target, shapes, s, layout, tensor_parallel)]
+            if asked := target.rules.menu([width], self.constraints.group_sizes):
+                fitting = [s for s in asked if not why_group_unsupported(target, shapes, s, layout, tensor_parallel)]
                 schemes += fitting or [nearest_legal(target, shapes, asked[0], layout, tensor_parallel)]
         return sorted(set(schemes))

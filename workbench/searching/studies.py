@@ -5,6 +5,7 @@ import sqlite3
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,18 @@ from urllib.parse import quote
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
-from workbench.errors import WorkbenchError
-from workbench.runtime import distributed as ranks
+from workbench.errors import WorkbenchError, first_line
+from workbench.runtime.distributed import Ranks
+from workbench.searching.space import Constraints
+from workbench.sensitivity.table import Sensitivity
 from workbench.util.files import PathLike, as_path, digest, require_format, require_writable
 
 FORMAT, FORMAT_VERSION = "workbench-study", 1
 PLANNED = "planned"  # A trial's place among those that are not the sampler's.
 FINISHED = (optuna.trial.TrialState.COMPLETE, optuna.trial.TrialState.PRUNED)
+
+_ANALYSIS_KEYS = ("model", "architecture", "fingerprint", "analysis", "calibration")
+_CONSTRAINT_KEYS = ("target", "bits", "group_sizes", "pins", "fuse", "tensor_parallel", "head", "act_bits")
 
 Storage = PathLike | optuna.storages.BaseStorage | None
 
@@ -69,15 +75,27 @@ def _readable() -> Iterator[None]:
     except WorkbenchError:
         raise
     except Exception as error:  # Optuna replays a journal unchecked, and each database driver has its own errors.
-        reason = str(error).partition("\n")[0]
-        raise WorkbenchError(f"Cannot open the study storage ({reason}). Give a new file, or a sound study.") from error
+        raise WorkbenchError(
+            f"Cannot open the study storage ({first_line(error)}). Give a new file, or a sound study."
+        ) from error
+
+
+def problem_of(sensitivity: Sensitivity, constraints: Constraints, rounding: str) -> dict[str, Any]:
+    """What a study is named after. A change to any value here would leave every stored study behind.
+
+    So version 1's keys are spelled out, and a later constraint counts only when it is not at its default.
+    """
+    facts, given, usual = sensitivity.facts.to_json(), asdict(constraints), asdict(Constraints())
+    later = {key: value for key, value in given.items() if value != usual[key]}
+    first = {key: facts[key] for key in _ANALYSIS_KEYS} | {key: given[key] for key in _CONSTRAINT_KEYS}
+    return first | later | {"rounding": rounding}
 
 
 def open_study(
-    storage: optuna.storages.BaseStorage, problem: Mapping[str, Any], objectives: Sequence[str], seed: int
+    storage: optuna.storages.BaseStorage, problem: Mapping[str, Any], objectives: Sequence[str], seed: int, ranks: Ranks
 ) -> optuna.Study:
     """The study is named after the whole problem, so only the same problem resumes it."""
-    with (team := ranks.current()).in_turn(), _readable():
+    with ranks.in_turn(), _readable():
         study = optuna.create_study(
             storage=storage,
             study_name=f"{problem['model']} {digest(problem, objectives, seed)[:12]}",
@@ -86,7 +104,7 @@ def open_study(
             pruner=optuna.pruners.WilcoxonPruner(p_threshold=0.2),
             load_if_exists=True,
         )
-        if not team.first and not study.user_attrs:
+        if not ranks.first and not study.user_attrs:
             raise WorkbenchError("The ranks do not see one study. Put --storage on a file system that all share.")
         if not study.user_attrs:
             study.set_metric_names(list(objectives))
@@ -95,7 +113,7 @@ def open_study(
     require_format(study.user_attrs, FORMAT, FORMAT_VERSION, "The stored study")
     if not _are_whole(finished(study), len(objectives)):
         raise WorkbenchError("Trials in the stored study are damaged. Delete it, or give another --storage.")
-    own_seed = (seed + len(finished(study))) * team.size + team.rank
+    own_seed = (seed + len(finished(study))) * ranks.size + ranks.rank
     study.sampler = optuna.samplers.TPESampler(n_startup_trials=2, seed=own_seed % 2**32)
     return study
 
@@ -119,20 +137,21 @@ def ask(
     distributions: Mapping[str, optuna.distributions.BaseDistribution],
     planned: Sequence[Callable[[], Mapping[str, Any]]],
     trials: int,
+    ranks: Ranks,
 ) -> optuna.Trial | None:
     """This rank's next trial, if any is left for it. The `planned` settings come first, then the sampler's."""
-    team, done = ranks.current(), finished(study)
+    done = finished(study)
     measured = {trial.user_attrs.get(PLANNED) for trial in done}
-    due = [number for number in range(len(planned)) if number not in measured][team.rank : team.rank + 1]
-    wanted = len(done) + team.rank < trials
+    due = [number for number in range(len(planned)) if number not in measured][ranks.rank : ranks.rank + 1]
+    wanted = len(done) + ranks.rank < trials
     settings = [dict(planned[number]()) for number in due if wanted]
-    with team.in_turn():
+    with ranks.in_turn():
         # A killed run can leave a trial in the queue, which `ask` would take for this one.
-        while team.first and study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.WAITING]):
+        while ranks.first and study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.WAITING]):
             study.tell(study.ask(), state=optuna.trial.TrialState.FAIL)
         for setting in settings:
             study.enqueue_trial(setting, user_attrs={PLANNED: due[0]})
         trial = study.ask(dict(distributions)) if wanted else None
-    if trial and team.size > 1:
-        trial.set_user_attr("rank", team.rank)
+    if trial and ranks.size > 1:
+        trial.set_user_attr("rank", ranks.rank)
     return trial

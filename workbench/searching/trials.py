@@ -7,12 +7,10 @@ import numpy as np
 import optuna
 
 from workbench.errors import warn
-from workbench.runtime import distributed as ranks
 from workbench.schemes.scheme import Assignment
 from workbench.searching.evaluator import TrialEvaluator
 from workbench.searching.knobs import FOLLOW, Knobs
 from workbench.searching.studies import ask, finished
-from workbench.util.console import progress
 
 # Told of each finished trial. Returning True ends the search with the trials that it has.
 OnTrial = Callable[[optuna.Study, optuna.trial.FrozenTrial], bool | None]
@@ -34,22 +32,23 @@ def run_trials(
     on_trial: OnTrial | None,
 ) -> Winner:
     """Bring the study up to `trials` finished trials, and confirm the best."""
-    allocator = evaluator.allocator
-    knobs, plain = Knobs(allocator, budget, start), allocator.solve(budget)
+    allocator, runtime = evaluator.allocator, evaluator.runtime
+    stored = next((trial.params for trial in finished(study)), ())
+    knobs, plain = Knobs(allocator, budget, start, stored), allocator.solve(budget)
     planned: list[Callable[[], Mapping[str, Any]]] = [lambda: knobs.neutral]
     if start is not None:
         planned.append(lambda: knobs.neutral | {FOLLOW: 1.0})
     planned.append(lambda: knobs.from_ratios(evaluator.group_ratios(knobs, plain)))
 
-    with progress("Searching", trials, "trial") as bar:
+    with runtime.progress("Searching", trials, "trial") as bar:
         bar.update(min(trials, len(finished(study))))
         try:
             while len(finished(study)) < trials:
                 stop = False
-                if trial := ask(study, knobs.distributions, planned, trials):
+                if trial := ask(study, knobs.distributions, planned, trials, runtime.ranks):
                     frozen = _measure(study, trial, evaluator, allocator.solve(budget, knobs.costs(trial.params)))
                     stop = bool(on_trial and on_trial(study, frozen))
-                if not ranks.current().all(not stop):
+                if not runtime.ranks.all(not stop):
                     break
                 bar.set_postfix_str(f"best KL {study.best_value:.4f}", refresh=False)
                 bar.update(len(finished(study)) - bar.n)

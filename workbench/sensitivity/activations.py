@@ -1,4 +1,4 @@
-"""Rounded inputs: the peaks that set their scales, and the KL that they add.
+"""Rounded inputs: the largest magnitudes that set their scales, and the KL that they add.
 
 If rounding leaves column j of a layer's input with a noise-to-signal ratio n_j, the output changes as it would
 under a weight error with dW_ij^2 = n_j W_ij^2. So the probe's statistics price it, given n. For FP8, n is a
@@ -6,8 +6,9 @@ constant of the format. For NVFP4 it depends on each column's neighbours, and ta
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,17 +19,18 @@ from torch import Tensor
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
 from workbench.errors import WorkbenchError
+from workbench.model.model import Model
 from workbench.model.runner import Runner
-from workbench.runtime.devices import piece_rows
+from workbench.runtime.devices import chunk_rows
 from workbench.schemes.floats import float_grid, global_scale
 from workbench.schemes.nearest import rtn_error
-from workbench.schemes.scheme import FLOAT_NOISE, NVFP4_A4
+from workbench.schemes.scheme import FLOAT_NOISE, NVFP4_A4, Scheme
 from workbench.sensitivity.statistics import Statistics
-from workbench.util.console import progress
+from workbench.sensitivity.table import Sensitivity
 
 
 class Inputs(NamedTuple):
-    peaks: dict[str, float]  # The largest magnitude, over all layers that share an input scale.
+    absmax: dict[str, float]  # The largest magnitude, over all layers that share an input scale.
     noise: dict[str, np.ndarray]  # [columns], under NVFP4
 
 
@@ -36,7 +38,7 @@ class Inputs(NamedTuple):
 def measure_inputs(runner: Runner, tokens: np.ndarray, statistics: Statistics | None = None) -> Inputs:
     """Noise is measured only with the `statistics` of these tokens, which say how much each one counts."""
     layers = [x for x in runner.layout.layers if (x.in_decoder or x.kind == "head") and x.name in runner.modules]
-    peaks: dict[object, float] = defaultdict(float)
+    largest: dict[object, float] = defaultdict(float)
     sums: dict[str, Tensor] = {}
     seen: dict[str, int] = defaultdict(int)
 
@@ -45,7 +47,7 @@ def measure_inputs(runner: Runner, tokens: np.ndarray, statistics: Statistics | 
         absmax = float(x.abs().amax())
         if not np.isfinite(absmax):
             raise WorkbenchError(f"The inputs of {layer.name} are not finite. Set WORKBENCH_DTYPE=float32.")
-        absmax = peaks[_sharing(layer)] = max(peaks[_sharing(layer)], absmax)
+        absmax = largest[_sharing(layer)] = max(largest[_sharing(layer)], absmax)
         if statistics is None or layer.columns % NVFP4_A4.group_size:
             return
         weights = x.new_ones(len(x))
@@ -56,21 +58,34 @@ def measure_inputs(runner: Runner, tokens: np.ndarray, statistics: Statistics | 
         error = rtn_error(x, float_grid(NVFP4_A4, global_scale(NVFP4_A4, absmax)))
         sums[layer.name] = torch.stack([weights @ error.square_(), weights @ x.square()]) + sums.get(layer.name, 0)
 
-    runner.use(runner.original)
     runner.require_blockwise(tokens)
-    with ExitStack() as stack, progress("Measuring activations", len(tokens), "window") as bar:
+    with ExitStack() as stack, runner.runtime.progress("Measuring activations", len(tokens), "window") as bar:
         for layer in layers:
             stack.callback(runner.modules[layer.name].register_forward_pre_hook(partial(record, layer)).remove)
         for batch in runner.finish(tokens, bar.update):
             if not runner.layout.tied:
                 runner.logits(batch)
+            batch.release()
     noise = {name: (error / signal.clamp(min=1e-30)).cpu().numpy() for name, (error, signal) in sums.items()}
-    return Inputs({layer.name: peaks[_sharing(layer)] for layer in layers}, noise)
+    return Inputs({layer.name: largest[_sharing(layer)] for layer in layers}, noise)
 
 
 def _sharing(layer: Layer) -> object:
     """vLLM takes one input scale for a fused module, and two for all of a block's experts."""
     return layer.fused or layer.name, layer.role == "expert_down"
+
+
+def price_inputs(model: Model, sensitivity: Sensitivity, schemes: Collection[Scheme]) -> Sensitivity:
+    """A copy that also prices the rounded inputs of these schemes. Calibrated ones take a forward pass."""
+    if not sensitivity.lacks_inputs(schemes):
+        return sensitivity
+    inputs, statistics = Inputs(dict(sensitivity.input_absmax), {}), sensitivity.statistics
+    if any(scheme.calibrated for scheme in schemes):
+        if statistics.data_free:
+            raise WorkbenchError("4-bit activations need calibration text. Analyze with text, or drop --act-bits.")
+        inputs = measure_inputs(model.runner, sensitivity.text["calibration"].tokens, statistics)
+    priced = input_kl(model.reader, statistics, sensitivity.layers, inputs.noise)
+    return replace(sensitivity, input_kl={**sensitivity.input_kl, **priced}, input_absmax=inputs.absmax)
 
 
 def input_kl(
@@ -88,6 +103,6 @@ def input_kl(
 
 def _reach(reader: Reader, layer: Layer, rows: np.ndarray) -> np.ndarray:
     """For each column, the squared weights under the rows' importance."""
-    step = piece_rows(layer.columns, torch.device("cpu"))
+    step = chunk_rows(layer.columns, torch.device("cpu"))
     runs = zip(torch.tensor(rows).split(step), reader.runs(layer, step), strict=True)
     return torch.stack([importance @ run.square() for importance, run in runs]).sum(0).numpy()

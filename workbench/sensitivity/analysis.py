@@ -6,41 +6,41 @@ from importlib.metadata import version
 from typing import Any
 
 import numpy as np
-import torch
 
+from workbench.checkpoint.architecture import require_runnable
 from workbench.checkpoint.layout import Layout
-from workbench.checkpoint.source import Source, file_hash
+from workbench.checkpoint.source import Lineage
 from workbench.errors import WorkbenchError, warn
-from workbench.model.memory import memory_limit
-from workbench.model.runner import Runner
+from workbench.model.model import AnyModel, Model, ModelReference, opened
 from workbench.model.sampling import own_text
-from workbench.model.skeleton import load_tokenizer, require_runnable
-from workbench.runtime import distributed as ranks
-from workbench.runtime.devices import choose_device, compute_dtype
+from workbench.recipe.provenance import DATA_FREE, NO_TEXT, OWN_TEXT, Calibration, Provenance, without
+from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES
-from workbench.sensitivity import cache as analyses
+from workbench.sensitivity.cache import store_analysis, stored_analysis
 from workbench.sensitivity.gradients import BlockGradients
-from workbench.sensitivity.priors import DATA_FREE, role_priors
+from workbench.sensitivity.priors import role_priors
 from workbench.sensitivity.probe import probe
 from workbench.sensitivity.savepoint import Savepoint, discard_savepoints
+from workbench.sensitivity.scoring import score_schemes
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
 from workbench.text.documents import Domain, Text, read_domains
 from workbench.text.windows import Windows, split_sizes, split_text, split_windows
-from workbench.util.files import PathLike, cache_folder, digest, require_disk
+from workbench.util.files import digest, require_disk
 from workbench.util.names import brief
 
 METHOD_VERSION = 1  # Raise it when a change makes cached analyses stale.
 
 
 def analyze(
-    model: PathLike,
+    model: AnyModel,
     text: Text | None = None,
     samples: int = 32,
     seq_len: int = 256,
     device: str = "auto",
     cache: bool = True,
     *,
+    tokenizer: Any = None,
     bits: Sequence[int] = DEFAULT_BITS,
     group_sizes: Sequence[int] = DEFAULT_GROUP_SIZES,
     data_free: bool = False,
@@ -55,91 +55,102 @@ def analyze(
     A model that needs more than `max_memory` (by default, what is free) is run one block at a time.
     With `data_free` the model is not run at all: costs are estimated from weight error and role priors.
     """
-    chosen_device, target = choose_device(device), target_named("autoround")
-    menu = target.menu(bits, group_sizes) or target.menu(DEFAULT_BITS, DEFAULT_GROUP_SIZES)
+    target = target_named("autoround")
+    menu = target.rules.menu(bits, group_sizes) or target.rules.menu(DEFAULT_BITS, DEFAULT_GROUP_SIZES)
     if data_free and text is not None:
         raise WorkbenchError("A data-free analysis reads no text. Leave out --text or --data-free.")
-    domains = None if text is None else read_domains(text)
-    limit = memory_limit(max_memory)
-    source = Source(model)
-    layout = source.layout
-    if data_free:
-        key = digest(METHOD_VERSION, source.fingerprint, DATA_FREE)
-        provenance = _provenance(source, key, {"text": "none", "method": DATA_FREE})
-        sensitivity = (cache and analyses.stored(key)) or Sensitivity(layout, role_priors(layout), {}, provenance, "")
-    else:
-        settings = {"samples": samples, "seq_len": seq_len, "seed": seed}
-        sensitivity = _measured(source, domains, settings, chosen_device, cache, trust_remote_code, limit)
-    # The same weights may have been analysed under another name.
-    sensitivity = replace(sensitivity, layout=layout, location=source.location)
+    with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as analysed:
+        runtime = analysed.runtime
+        runtime.require_device()
+        domains = None if text is None else read_domains(text)
+        found = (
+            _estimated(analysed, cache) if data_free else _measured(analysed, domains, samples, seq_len, seed, cache)
+        )
+        sensitivity = _pointing_to(analysed, found)
 
-    # Embeddings are scored too, for the targets that quantize them.
-    fitting = {layer: [s for s in menu if layer.columns % s.group(layer.columns) == 0] for layer in sensitivity.layers}
-    if not any(fitting.values()):
-        fitting = {layer: target.menu(DEFAULT_BITS, [-1]) for layer in fitting}
-    if ranks.current().first and sensitivity.unscored(fitting):
-        sensitivity = sensitivity.with_scores(target, fitting, source, device)
-        analyses.remember(sensitivity, on_disk=cache)
-        discard_savepoints(sensitivity.provenance["analysis"])
+        # Embeddings are scored too, for the targets that quantize them.
+        fitting = {x: [s for s in menu if x.columns % s.group(x.columns) == 0] for x in sensitivity.layers}
+        if not any(fitting.values()):
+            fitting = {layer: target.rules.menu(DEFAULT_BITS, [-1]) for layer in fitting}
+        if runtime.ranks.first and sensitivity.unscored(fitting):
+            sensitivity = score_schemes(analysed, sensitivity, target, fitting)
+            if cache:
+                store_analysis(sensitivity, runtime.cache)
+            discard_savepoints(runtime.cache, sensitivity.key)
     if not data_free:
         _warn_of_unreached(sensitivity)
     return sensitivity
 
 
+def _estimated(model: Model, use_cache: bool) -> Sensitivity:
+    layout, key = model.layout, digest(METHOD_VERSION, model.source.fingerprint, DATA_FREE)
+    if use_cache and (stored := stored_analysis(key, model.runtime.cache)):
+        return stored
+    return Sensitivity(
+        layout, role_priors(layout), {}, _provenance(key, Calibration(text=NO_TEXT, method=DATA_FREE)), ""
+    )
+
+
 def _measured(
-    source: Source,
-    domains: list[Domain] | None,
-    settings: dict[str, int],
-    device: torch.device,
-    cache: bool,
-    trust_remote_code: bool,
-    max_memory: int | None,
+    model: Model, domains: list[Domain] | None, samples: int, seq_len: int, seed: int, use_cache: bool
 ) -> Sensitivity:
-    layout, team = source.layout, ranks.current()
-    require_counts(layout, **settings)
-    require_runnable(layout, trust_remote_code)
-    tokenizer = load_tokenizer(source, trust_remote_code)
-    samples, seq_len, seed = settings.values()
+    layout, runtime = model.layout, model.runtime
+    require_counts(layout, samples, seq_len, seed)
+    require_runnable(layout, runtime.trust_remote_code)
+    tokenizer = model.tokenizer
     splits = None if domains is None else split_text(domains, tokenizer, samples, seq_len, seed)
-    key = digest(METHOD_VERSION, source.fingerprint, _text_key(source, splits), settings, compute_dtype(device))
-    stored = analyses.stored(key) if cache else None
-    if team.all(stored is not None) and stored:
+    # Stored studies are named after this key, so what goes into it changes only with METHOD_VERSION.
+    settings = {"samples": samples, "seq_len": seq_len, "seed": seed}
+    key = digest(METHOD_VERSION, model.source.fingerprint, _text_key(model, splits), settings, runtime.dtype)
+    stored = stored_analysis(key, runtime.cache) if use_cache else None
+    if runtime.ranks.all(stored is not None) and stored:
         return stored
 
-    runner = Runner(source, device, trust_remote_code, max_memory)
+    runner = model.runner
     if runner.streamed:
-        require_disk(cache_folder(), runner.forecast(samples * seq_len).spilled, "Spilling activations")
+        require_disk(runtime.cache.folder(), runner.forecast(samples * seq_len).spilled, "Offloading activations")
     if splits is None:
         sizes = split_sizes(samples)
-        splits = split_windows(_own_text(runner, tokenizer, sum(sizes.values()), seq_len, seed, key), sizes)
+        splits = split_windows(_own_text(model, sum(sizes.values()), seq_len, seed, key), sizes)
     _require_known_tokens(layout, splits)
-    kept = BlockGradients(key, "calibration") if cache else None
-    statistics = probe(runner, splits["calibration"], seed, key=key, ranks=team, kept=kept)
-    text = "own" if domains is None else [domain.name for domain in domains]
-    return Sensitivity(layout, statistics, splits, _provenance(source, key, {"text": text, **settings}), "")
+    gradients = BlockGradients(runtime.cache, key, "calibration") if use_cache else None
+    statistics = probe(runner, splits["calibration"], seed, key=key, ranks=runtime.ranks, gradients=gradients)
+    text = OWN_TEXT if domains is None else [domain.name for domain in domains]
+    calibration = Calibration(text=text, samples=samples, seq_len=seq_len, seed=seed)
+    return Sensitivity(layout, statistics, splits, _provenance(key, calibration), "")
 
 
-def _own_text(runner: Runner, tokenizer: Any, count: int, length: int, seed: int, key: str) -> Windows:
+def _own_text(model: Model, count: int, length: int, seed: int, key: str) -> Windows:
     """Written once: a resumed pass must go on with the very same tokens."""
-    savepoint, team = Savepoint(f"{key}-text"), ranks.current()
+    savepoint = Savepoint(model.runtime.cache, f"{key}-text")
     saved = dict(savepoint.load())
-    if team.all(bool(saved)):
+    if model.runtime.ranks.all(bool(saved)):
         return Windows(saved["tokens"], tuple(saved["domains"].tolist()))
-    windows = own_text(runner, tokenizer, count, length, seed, team)
+    windows = own_text(model, count, length, seed)
     savepoint.save({"tokens": windows.tokens, "domains": np.array(windows.domains)}.items())
     return windows
 
 
-def _provenance(source: Source, key: str, calibration: dict[str, Any]) -> dict[str, Any]:
+def _provenance(key: str, calibration: Calibration) -> dict[str, Any]:
     versions = {name: version(name) for name in ("mixed-precision-workbench", "torch", "transformers")}
-    return {"fingerprint": source.fingerprint, "analysis": key, "calibration": calibration, "versions": versions}
+    return Provenance(analysis=key, calibration=calibration).to_json() | {"versions": versions}
 
 
-def _text_key(source: Source, splits: dict[str, Windows] | None) -> Any:
+def _pointing_to(model: Model, sensitivity: Sensitivity) -> Sensitivity:
+    """A cached analysis may have been made of the same weights under another name, or at another commit."""
+    source, (given, tokenizer, _) = model.source, model.reference
+    identity = Provenance(fingerprint=source.fingerprint, weights_hash=source.weights_hash, **source.lineage._asdict())
+    provenance = without(sensitivity.provenance, *Lineage._fields) | identity.to_json()
+    in_memory = None if source.location and tokenizer is None else ModelReference(source.location or given, tokenizer)
+    return replace(
+        sensitivity, layout=source.layout, provenance=provenance, location=source.location, in_memory=in_memory
+    )
+
+
+def _text_key(model: Model, splits: dict[str, Windows] | None) -> Any:
     if splits is not None:
         return [(windows.tokens.tolist(), windows.domains) for windows in splits.values()]
-    words = ("token", "vocab", "merges", "chat_template")
-    return [file_hash(source.fetch(file)) for file in source.side_files if any(word in file for word in words)]
+    return model.side_files.only("*token*", "*vocab*", "*merges*", "*chat_template*").hashes(model.runtime.cache)
 
 
 def require_counts(layout: Layout, samples: int, seq_len: int, seed: int) -> None:

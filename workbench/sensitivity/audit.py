@@ -2,50 +2,42 @@
 
 import random
 from collections.abc import Sequence
-from functools import partial
 
 import pandas as pd
-from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
-from workbench.checkpoint.source import Source
 from workbench.errors import WorkbenchError
 from workbench.model.divergence import Reference
-from workbench.model.runner import Runner
-from workbench.model.weights import RoundedWeights
+from workbench.model.model import Model
+from workbench.model.weights import ReplacedWeights
 from workbench.schemes.grids import SymmetricGrid
 from workbench.schemes.nearest import rtn
 from workbench.schemes.scheme import Scheme
+from workbench.sensitivity.scoring import score_schemes
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
-from workbench.util.console import progress
 from workbench.util.names import no_match_error, path_matcher
 
 _TARGET = target_named("autoround")
 
 
 def audit(
-    sensitivity: Sensitivity,
-    source: Source,
-    wanted: int | str | Sequence[str],
-    scheme: Scheme,
-    device: str,
-    seed: int,
-    trust_remote_code: bool,
+    model: Model, sensitivity: Sensitivity, wanted: int | str | Sequence[str], scheme: Scheme, seed: int
 ) -> pd.DataFrame:
-    if not _TARGET.holds(scheme):
+    if not _TARGET.rules.holds(scheme):
         raise WorkbenchError(f"Cannot audit {scheme.label}. Use 2 to 6 or 8 bits in groups of 32, 64 or 128.")
     layers = _choose(sensitivity, wanted, seed)
     if unfit := [layer for layer in layers if layer.columns % scheme.group(layer.columns)]:
         raise WorkbenchError(f"{unfit[0].name} is {unfit[0].columns} wide. Choose a group_size that divides that.")
-    sensitivity = sensitivity.with_scores(_TARGET, dict.fromkeys(layers, (scheme,)), source, device)
+    sensitivity.require_model(model)
+    sensitivity = score_schemes(model, sensitivity, _TARGET, dict.fromkeys(layers, (scheme,)))
     folds = sensitivity.scores[scheme][[sensitivity.index[layer.name] for layer in layers]]
-    runner = Runner(source, device, trust_remote_code)
-    reference = Reference(runner, sensitivity.text["validation"].tokens)
+    device, reference = model.runtime.device, Reference(model.runner, sensitivity.text["validation"].tokens)
     measured = []
-    with progress("Auditing", len(layers), "layer") as bar:
+    with model.runtime.progress("Auditing", len(layers), "layer") as bar:
         for layer in layers:
-            weights = RoundedWeights(runner.reader, {layer.name: scheme}, partial(_rounded, runner))
+            rounded = rtn(model.reader.weight(layer, device), SymmetricGrid(scheme)).values()
+            weights = ReplacedWeights(model.reader, {layer.name: rounded}, device)
             measured.append(reference.compare(weights).kl.mean(1))
             bar.update()
     windows = pd.DataFrame(measured)
@@ -61,14 +53,10 @@ def audit(
     )
 
 
-def _rounded(runner: Runner, layer: Layer, scheme: Scheme) -> Tensor:
-    return rtn(runner.reader.weight(layer, runner.device), SymmetricGrid(scheme)).values()
-
-
 def _choose(sensitivity: Sensitivity, wanted: int | str | Sequence[str], seed: int) -> list[Layer]:
     if isinstance(wanted, int):
-        stack = [layer for layer in sensitivity.layers if layer.in_decoder]
-        return random.Random(seed).sample(stack, min(max(wanted, 1), len(stack)))
+        decoder = [layer for layer in sensitivity.layers if layer.in_decoder]
+        return random.Random(seed).sample(decoder, min(max(wanted, 1), len(decoder)))
     chosen: dict[Layer, None] = {}
     for pattern in [wanted] if isinstance(wanted, str) else wanted:
         matches = path_matcher(pattern)

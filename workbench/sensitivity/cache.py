@@ -1,30 +1,46 @@
-"""Finished analyses, found again by the content of model, text and settings."""
+"""Finished analyses in the cache, found again by their key."""
 
 import re
 from contextlib import suppress
-from weakref import WeakValueDictionary
+from pathlib import Path
 
 from workbench.errors import WorkbenchError
+from workbench.runtime.cache import Cache
+from workbench.runtime.settings import Runtime
 from workbench.sensitivity.table import Sensitivity
-from workbench.util.files import cache_folder
 
-# So that a recipe finds the analysis it came from, even one that was loaded from a file or never cached.
-_in_memory: WeakValueDictionary[str, Sensitivity] = WeakValueDictionary()
-
-
-def remember(sensitivity: Sensitivity, on_disk: bool = False) -> None:
-    key = sensitivity.provenance["analysis"]
-    _in_memory[key] = sensitivity
-    if on_disk:
-        sensitivity.save(cache_folder("analyses") / f"{key}.npz")
+_ANALYSED = "analyses"  # What `analyze` measured here.
+_SEARCHED = "searched"  # What a search was given from elsewhere. `analyze` never takes it for its own.
 
 
-def stored(key: str) -> Sensitivity | None:
+def store_analysis(sensitivity: Sensitivity, cache: Cache) -> None:
+    sensitivity.save(_path(cache, _ANALYSED, sensitivity.key))
+
+
+def stored_analysis(key: str, cache: Cache) -> Sensitivity | None:
+    return _load(cache, _ANALYSED, key)
+
+
+def keep_for_recipes(sensitivity: Sensitivity, runtime: Runtime) -> None:
+    """So that a saved recipe finds its analysis, even one that came from a file or was not cached."""
+    if sensitivity.statistics.data_free or not runtime.ranks.first:
+        return
+    with suppress(OSError, WorkbenchError):  # A search needs no cache, and `quantize` says what it lacks.
+        paths = [_path(runtime.cache, folder, sensitivity.key) for folder in (_ANALYSED, _SEARCHED)]
+        if not any(path.exists() for path in paths):
+            sensitivity.save(paths[-1])
+
+
+def analysis_for_recipe(key: str, cache: Cache) -> Sensitivity | None:
+    return _load(cache, _ANALYSED, key) or _load(cache, _SEARCHED, key)
+
+
+def _path(cache: Cache, folder: str, key: str) -> Path:
+    return cache.folder(folder) / f"{key}.npz"
+
+
+def _load(cache: Cache, folder: str, key: str) -> Sensitivity | None:
     if re.fullmatch("[0-9a-f]{1,64}", key):  # Keys also come from recipe files.
         with suppress(WorkbenchError):  # Absent or damaged: it is measured again.
-            return Sensitivity.load(cache_folder("analyses") / f"{key}.npz")
+            return Sensitivity.load(_path(cache, folder, key))
     return None
-
-
-def recall(key: str) -> Sensitivity | None:
-    return _in_memory.get(key) or stored(key)

@@ -7,8 +7,6 @@ import numpy as np
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.sensitivity.statistics import Statistics
 
-DATA_FREE = "data-free: weight error with role priors"
-
 # KL in nats for a unit of squared relative error in all blocks, rounded from an analysis of SmolLM2-135M.
 _BY_ROLE = {"q": 1.5, "k": 1.5, "o": 1.5, "gate": 2.5, "up": 3.5, "gate_up": 6.0, "down": 4.0, "v": 4.0, "qkv": 7.0}
 _OTHER_ROLE, _HEAD, _EMBEDDING = 4.0, 8.0, 1.0

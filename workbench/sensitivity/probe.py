@@ -18,16 +18,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.model.activation_store import Kept
+from workbench.model.activation_store import Activation
 from workbench.model.runner import Batch, Runner
-from workbench.runtime.cache import make_room
 from workbench.runtime.distributed import ALONE, Ranks
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.recorder import Recorder, Sums
 from workbench.sensitivity.savepoint import Arrays, Savepoint, from_bytes, to_bytes
 from workbench.sensitivity.statistics import Statistics
 from workbench.text.windows import Windows
-from workbench.util.console import progress
 from workbench.util.files import digest
 
 MAX_FOLDS = 8
@@ -58,30 +56,31 @@ def probe(
     label: str = "Measuring sensitivity",
     key: str | None = None,
     ranks: Ranks = ALONE,
-    kept: BlockGradients | None = None,
+    gradients: BlockGradients | None = None,
 ) -> Statistics:
     """With a `key`, a pass that is cut off resumes. The `ranks` share the windows, and all get the whole result."""
-    folds = make_folds(windows.domains)
+    runtime, folds = runner.runtime, make_folds(windows.domains)
     own = set(ranks.share([window for fold in folds for window in fold]))
 
     def attempt() -> Sums:
         rows, parts = runner.batch_rows(windows.tokens.shape[1]), []
         for number, fold in enumerate([window for window in fold if window in own] for fold in folds):
             parts += [Part(number, fold[start : start + rows]) for start in range(0, len(fold), rows)]
-        recorder = Recorder(runner, len(folds), windows.tokens.shape, kept)
-        savepoint = Savepoint(key and f"{key}-{digest(parts, runner.streamed)}")
-        with progress(label, 100, "%") as bar, recorder.attached(), torch.enable_grad():
+        recorder = Recorder(runner, len(folds), windows.tokens.shape, gradients)
+        savepoint = Savepoint(runtime.cache, key and f"{key}-{digest(parts, runner.streamed)}")
+        with runtime.progress(label, 100, "%") as bar, recorder.attached(), torch.enable_grad():
             one_pass = _streamed if runner.streamed else _resident
             for done in one_pass(recorder, windows.tokens, parts, seed, savepoint):
                 bar.update(int(100 * done) - bar.n)
         return recorder.sums
 
-    if kept:
-        make_room(runner.forecast(windows.tokens.size).spilled * 2 // runner.dtype.itemsize, kept.analysis)
-    runner.use(runner.original)
+    if gradients:
+        runtime.cache.make_room(
+            runner.forecast(windows.tokens.size).spilled * 2 // runner.dtype.itemsize, gradients.analysis
+        )
     if runner.streamed:
         runner.require_blockwise(windows.tokens)
-    sums = runner.retry_on_oom(attempt)
+    sums = runner.retry_on_oom(attempt, windows.tokens.shape[1])
     if ranks.size > 1:
         own_sums, sums = to_bytes(sums.items()), Sums()
         for name, array in (pair for data in ranks.exchange(own_sums) for pair in from_bytes(data)):
@@ -106,12 +105,12 @@ def _resident(
             stack.callback(block.register_forward_hook(functools.partial(_watch_output, recorder, index)).remove)
         for done in range(int(recorder.sums.pop(_DONE, 0)), len(parts)):
             part = parts[done]
-            recorder.expect(*part)
+            recorder.begin_part(*part)
             logits = model(input_ids=runner.on_device(tokens[part.windows]), use_cache=False).logits
             logits.backward(fisher_direction(logits.detach(), part.windows, seed))
             del logits
-            recorder.settle()
-            savepoint.offer(functools.partial(state, done + 1))
+            recorder.flush()
+            savepoint.save_if_due(functools.partial(state, done + 1))
             yield (done + 1) / len(parts)
 
 
@@ -120,57 +119,61 @@ def _streamed(
 ) -> Iterator[float]:
     """All parts go through one block at a time, and then back, each block being run again from its kept inputs."""
     runner, depth = recorder.runner, len(recorder.runner.blocks)
-    gradients: list[Kept] = []
+    gradients: list[Activation] = []
     for name, array in savepoint.load():
         if name == _GRADIENT:
-            gradients.append(runner.shelf.keep(torch.from_numpy(array).to(runner.device, runner.dtype)))
+            gradients.append(runner.activations.put(torch.from_numpy(array).to(runner.device, runner.dtype)))
         else:
             recorder.sums[name] = array
     remaining = depth - int(recorder.sums.pop(_DONE, 0))
 
     def state(done: int) -> Arrays:
         yield from (*recorder.sums.items(), (_DONE, np.array(done)))
-        yield from ((_GRADIENT, gradient().float().cpu().numpy()) for gradient in gradients)
+        yield from ((_GRADIENT, gradient.get().float().cpu().numpy()) for gradient in gradients)
 
     with torch.no_grad():
         batches = [runner.start(runner.on_device(tokens[part.windows])) for part in parts]
     inputs = []
     for index in range(remaining):
-        inputs.append([batch.kept for batch in batches])
         with torch.no_grad(), runner.block(index) as run:
-            for batch in batches:
-                batch.hidden = run(batch)
+            inputs.append([batch.advance(run(batch)) for batch in batches])
         yield (index + 1) / depth / 3
 
-    for part, batch in zip(parts, batches, strict=True) if remaining == depth else ():
-        recorder.expect(*part)
-        hidden = batch.hidden = batch.hidden.requires_grad_()
-        logits = runner.logits(batch)
-        logits.backward(fisher_direction(logits.detach(), part.windows, seed))
-        gradients.append(_gradient_of(hidden, batch, runner))
-        del logits
+    if remaining == depth:  # Else the savepoint gave the gradients.
+        for part, batch in zip(parts, batches, strict=True):
+            recorder.begin_part(*part)
+            hidden = batch.hidden = batch.hidden.requires_grad_()
+            logits = runner.logits(batch)
+            logits.backward(fisher_direction(logits.detach(), part.windows, seed))
+            gradients.append(_gradient_of(hidden, batch, runner))
+            del logits
     for index in reversed(range(remaining)):
         with runner.block(index) as run:
-            for number, (part, batch, kept) in enumerate(zip(parts, batches, inputs.pop(), strict=True)):
-                recorder.expect(*part)
-                hidden = batch.hidden = kept().detach().requires_grad_()
-                run(batch).backward(recorder.between_blocks(index, gradients[number]()))
+            for number, (part, batch, stored) in enumerate(zip(parts, batches, inputs.pop(), strict=True)):
+                recorder.begin_part(*part)
+                hidden = batch.hidden = stored.get().detach().requires_grad_()
+                stored.release()
+                run(batch).backward(recorder.between_blocks(index, gradients[number].get()))
+                gradients[number].release()
                 recorder.keep_gradients()
                 gradients[number] = _gradient_of(hidden, batch, runner)
-        recorder.settle()
-        savepoint.offer(functools.partial(state, depth - index))
+        recorder.flush()
+        savepoint.save_if_due(functools.partial(state, depth - index))
         yield 1 - 2 / 3 * index / depth
     for part, batch, gradient in zip(parts, batches, gradients, strict=True):
-        recorder.expect(*part)
-        runner.start(batch.tokens).hidden.backward(gradient())
-    recorder.settle()
+        recorder.begin_part(*part)
+        embedded = runner.start(batch.tokens)
+        embedded.hidden.backward(gradient.get())
+        embedded.release()
+        gradient.release()
+    recorder.flush()
 
 
-def _gradient_of(hidden: Tensor, batch: Batch, runner: Runner) -> Kept:
-    """Shelve the gradient, and let go of the hidden state."""
+def _gradient_of(hidden: Tensor, batch: Batch, runner: Runner) -> Activation:
+    """Store the gradient, and release the hidden state."""
     assert hidden.grad is not None
-    batch.hidden = batch.tokens
-    return runner.shelf.keep(hidden.grad)
+    batch.release()
+    return runner.activations.put(hidden.grad)
 
 
 def _watch_output(recorder: Recorder, block: int, _: Any, __: Any, output: Any) -> None:

@@ -33,31 +33,31 @@ class Sums(dict[str, np.ndarray]):
 
 
 class Recorder:
-    def __init__(self, runner: Runner, folds: int, shape: tuple[int, ...], kept: BlockGradients | None) -> None:
-        self.runner, self._folds, self._shape, self._kept = runner, folds, shape, kept
+    def __init__(self, runner: Runner, folds: int, shape: tuple[int, ...], gradients: BlockGradients | None) -> None:
+        self.runner, self._folds, self._shape, self._gradients = runner, folds, shape, gradients
         self._to_keep: list[tuple[int, Sequence[int], Tensor]] = []
         self.sums = Sums()
         self._on_device: dict[str, Tensor] = {}
         self._coverage = Counter[str]()
-        self.expect(0, [])
+        self.begin_part(0, [])
 
-    def expect(self, fold: int, windows: Sequence[int]) -> None:
-        """Say whose gradients come next."""
+    def begin_part(self, fold: int, windows: Sequence[int]) -> None:
+        """Set the fold and the windows to which the next backward pass is credited."""
         self._fold, self._numbers = fold, windows
         self._windows = torch.tensor(windows, dtype=torch.long, device=self.runner.device)
 
     def between_blocks(self, block: int, gradient: Tensor) -> Tensor:
         """The gradient that goes on into `block`."""
         gradient = capped(gradient)
-        if self._kept:
+        if self._gradients:
             self._to_keep.append((block, self._numbers, gradient))
         return gradient
 
     def keep_gradients(self) -> None:
-        while self._kept and self._to_keep:
-            self._kept.put(*self._to_keep.pop())
+        while self._gradients and self._to_keep:
+            self._gradients.put(*self._to_keep.pop())
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Move what was recorded from the device into `sums`."""
         self.keep_gradients()
         for name, tensor in self._on_device.items():

@@ -7,7 +7,8 @@ from typing import IO
 
 import numpy as np
 
-from workbench.util.files import cache_folder, replacing
+from workbench.runtime.cache import Cache
+from workbench.util.files import replacing
 
 Arrays = Iterable[tuple[str, np.ndarray]]
 
@@ -16,10 +17,10 @@ _TIME_SHARE = 0.05  # Of a run, at most, goes to saving.
 
 
 class Savepoint:
-    """Without a key, nothing is kept."""
+    """A file from which an interrupted pass resumes. If `key` is None, it saves and loads nothing."""
 
-    def __init__(self, key: str | None) -> None:
-        self._path = cache_folder("unfinished") / key if key else None
+    def __init__(self, cache: Cache, key: str | None) -> None:
+        self._path = cache.folder("unfinished") / key if key else None
         self._due = time.monotonic() + INTERVAL_SECONDS
 
     def load(self) -> Iterator[tuple[str, np.ndarray]]:
@@ -34,13 +35,13 @@ class Savepoint:
                 _write(stream, arrays)
         self._due = time.monotonic() + max(INTERVAL_SECONDS, (time.monotonic() - began) / _TIME_SHARE)
 
-    def offer(self, arrays: Callable[[], Arrays]) -> None:
+    def save_if_due(self, arrays: Callable[[], Arrays]) -> None:
         if time.monotonic() >= self._due:
             self.save(arrays())
 
 
-def discard_savepoints(prefix: str) -> None:
-    for path in cache_folder("unfinished").glob(f"{prefix}*"):
+def discard_savepoints(cache: Cache, prefix: str) -> None:
+    for path in cache.folder("unfinished").glob(f"{prefix}*"):
         path.unlink(missing_ok=True)
 
 

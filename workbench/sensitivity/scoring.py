@@ -10,13 +10,14 @@ import torch
 from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
-from workbench.runtime.devices import piece_rows
+from workbench.model.model import Model
+from workbench.runtime.devices import chunk_rows
 from workbench.schemes.grids import Grid
 from workbench.schemes.nearest import rtn_error
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.statistics import Statistics
-from workbench.targets.base import Target
-from workbench.util.console import progress
+from workbench.sensitivity.table import Sensitivity
+from workbench.targets.target import Target
 
 
 class Score(NamedTuple):
@@ -24,28 +25,27 @@ class Score(NamedTuple):
     weight_error: float  # |dW| / |W|
 
 
-def score_layers(
-    reader: Reader,
-    statistics: Statistics,
-    target: Target,
-    wanted: Mapping[Layer, Sequence[Scheme]],
-    device: torch.device,
-) -> dict[tuple[str, Scheme], Score]:
-    scores: dict[tuple[str, Scheme], Score] = {}
-    absmax = absmax_of(reader)
-    with progress("Scoring schemes", len(wanted), "layer") as bar:
-        for layer, schemes in wanted.items():
-            grids = [target.grid(layer, scheme, reader.source.layout, absmax) for scheme in schemes]
-            found = _score(reader, statistics, layer, grids, device)
-            scores |= {(layer.name, scheme): score for scheme, score in zip(schemes, found, strict=True)}
+def score_schemes(
+    model: Model, sensitivity: Sensitivity, target: Target, wanted: Mapping[Layer, Sequence[Scheme]]
+) -> Sensitivity:
+    """A copy that also has these schemes."""
+    kl: dict[tuple[str, Scheme], np.ndarray] = {}
+    errors: dict[tuple[str, Scheme], float] = {}
+    absmax, missing = absmax_of(model.reader), sensitivity.unscored(wanted)
+    with model.runtime.progress("Scoring schemes", len(missing), "layer") as bar:
+        for layer, schemes in missing.items():
+            grids = [target.rules.grid(layer, scheme, model.layout, absmax) for scheme in schemes]
+            scores = _score(model.reader, sensitivity.statistics, layer, grids, model.runtime.device)
+            for scheme, score in zip(schemes, scores, strict=True):
+                kl[layer.name, scheme], errors[layer.name, scheme] = score
             bar.update()
-    return scores
+    return sensitivity.with_scores(kl, errors)
 
 
 def _score(
     reader: Reader, statistics: Statistics, layer: Layer, grids: Sequence[Grid], device: torch.device
 ) -> Iterator[Score]:
-    keys, step = [] if statistics.data_free else statistics.keys_of(layer), piece_rows(layer.columns, device)
+    keys, step = [] if statistics.data_free else statistics.keys_of(layer), chunk_rows(layer.columns, device)
     # One more row, of ones, gives the plain squared error from the same product.
     rows = np.stack([*(statistics.rows[key] for key in keys), np.ones(layer.rows, np.float32)])
     sums = torch.zeros(len(grids), len(rows), layer.columns, device=device)

@@ -12,12 +12,17 @@ import pydantic
 
 from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError
+from workbench.recipe.provenance import Calibration, Provenance
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.statistics import Statistics
 from workbench.text.windows import SPLITS, Windows
 from workbench.util.files import parse_json, replacing, require_format
 
 FORMAT, FORMAT_VERSION = "workbench-sensitivity", 1
+
+# From the keys in the file, which never change, to the fields of Sensitivity.
+_ARRAYS = {"scores": "scores", "weight_errors": "weight_errors", "gains": "kl_ratios", "input_kl": "input_kl"}
+_VALUES = {"location": "location", "calibration": "corrections", "input_peaks": "input_absmax"}
 
 _Count = Annotated[int, pydantic.Field(ge=0, lt=2**48)]
 _Factor = Annotated[float, pydantic.Field(ge=0, lt=1e30)]
@@ -37,10 +42,12 @@ class _Arrays(pydantic.BaseModel):
     input_kl: list[tuple[int, _Shape]] = []
 
 
-class _Provenance(pydantic.BaseModel):
+class _Provenance(Provenance, frozen=True):
+    """With the keys that every analysis has."""
+
     fingerprint: str
     analysis: str = pydantic.Field(pattern="^[0-9a-f]+$")  # It names a file in the cache.
-    calibration: dict[str, str | int | list[str]]
+    calibration: Calibration
 
 
 class _Description(pydantic.BaseModel):
@@ -58,15 +65,22 @@ class _Description(pydantic.BaseModel):
 
 def write_fields(path: Path, fields: Mapping[str, Any]) -> None:
     statistics: Statistics = fields["statistics"]
-    groups = {name: getattr(statistics, name) for name in ("rows", "columns", "token_weights")}
-    groups |= {name: fields[name] for name in ("scores", "weight_errors", "gains", "input_kl")}
+    groups: dict[str, Any] = {
+        "rows": statistics.rows,
+        "columns": statistics.columns,
+        "token_weights": statistics.token_weights,
+    }
+    groups |= {key: fields[name] for key, name in _ARRAYS.items()}
     groups["text"] = {split: windows.tokens for split, windows in fields["text"].items()}
     description = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "layout": fields["layout"].to_json(),
-        **{name: fields[name] for name in ("provenance", "location", "calibration", "input_peaks")},
-        **{name: getattr(statistics, name) for name in ("coverage", "fold_domains", "fold_tokens")},
+        "provenance": fields["provenance"],
+        **{key: fields[name] for key, name in _VALUES.items()},
+        "coverage": statistics.coverage,
+        "fold_domains": statistics.fold_domains,
+        "fold_tokens": statistics.fold_tokens,
         "text_domains": {split: windows.domains for split, windows in fields["text"].items()},
         "arrays": {name: [(key, array.shape) for key, array in group.items()] for name, group in groups.items()},
     }
@@ -115,8 +129,8 @@ def _fields(described: _Description, groups: Mapping[str, dict[Any, np.ndarray]]
         "layout": Layout.from_json(described.layout),
         "statistics": Statistics(*sums, described.coverage, described.fold_domains, described.fold_tokens),
         "text": {split: Windows(rows, described.text_domains[split]) for split, rows in groups["text"].items()},
-        **{name: getattr(described, name) for name in ("location", "calibration", "input_peaks")},
-        **{name: groups[name] for name in ("scores", "weight_errors", "gains", "input_kl")},
+        **{name: getattr(described, key) for key, name in _VALUES.items()},
+        **{name: groups[key] for key, name in _ARRAYS.items()},
     }
 
 
@@ -125,7 +139,7 @@ def _require_shapes(fields: Mapping[str, Any]) -> None:
     layers = [layer for layer in layout.layers if layer.name in statistics.rows]
     folds, free = len(statistics.fold_tokens), statistics.data_free
     by_fold = (*fields["scores"].values(), *fields["input_kl"].values())
-    by_layer = (*fields["weight_errors"].values(), *fields["gains"].values())
+    by_layer = (*fields["weight_errors"].values(), *fields["kl_ratios"].values())
     if not (
         fields["scores"]
         and fields["scores"].keys() == fields["weight_errors"].keys()

@@ -1,6 +1,7 @@
 """The result of an analysis: what each layer loses under each scheme."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,12 +10,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.checkpoint.source import Source
+from workbench.checkpoint.opening import ModelLike
 from workbench.errors import WorkbenchError
-from workbench.schemes.scheme import FLOAT_NOISE, FULL, Assignment, Scheme, rounding_named
+from workbench.model.model import AnyModel, Model, ModelReference, opened
+from workbench.recipe.provenance import Provenance
+from workbench.runtime.settings import Runtime
+from workbench.schemes.roundings import rounding_named
+from workbench.schemes.scheme import FLOAT_NOISE, FULL, Assignment, Scheme
 from workbench.sensitivity.statistics import Statistics
 from workbench.sensitivity.storage import read_fields, write_fields
-from workbench.targets.base import Target
 from workbench.text.windows import Windows
 from workbench.util.console import table
 from workbench.util.files import PathLike, as_path
@@ -24,8 +28,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 SENSITIVITY_FILE = "sensitivity.npz"  # Where `run` leaves it.
-# A rounding's KL over rtn's, used until a search has measured it on the model at hand.
-TYPICAL_KL_RATIO = {"rtn": 1.0, "weighted": 0.8, "gptq": 0.4}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,13 +38,16 @@ class Sensitivity(HtmlRepr):
     statistics: Statistics
     text: Mapping[str, Windows]  # By split: the tokens are kept so that later stages need no files.
     provenance: Mapping[str, Any]
-    location: str  # Where the model was, as a hint.
+    location: str  # Where the model was, as a hint. Empty if it was in memory.
     scores: Mapping[Scheme, np.ndarray] = field(default_factory=dict)  # [layers, folds]: KL under rtn
     weight_errors: Mapping[Scheme, np.ndarray] = field(default_factory=dict)  # [layers]
-    gains: Mapping[tuple[str, Scheme], np.ndarray] = field(default_factory=dict)  # [layers]: over rtn's KL
-    calibration: Mapping[str, float] = field(default_factory=dict)  # By rounding: measured over predicted KL
+    # By rounding and scheme, [layers]: the rounding's measured KL over rtn's.
+    kl_ratios: Mapping[tuple[str, Scheme], np.ndarray] = field(default_factory=dict)
+    corrections: Mapping[str, float] = field(default_factory=dict)  # By rounding: measured over predicted KL
     input_kl: Mapping[int, np.ndarray] = field(default_factory=dict)  # [layers, folds], by the width of the inputs
-    input_peaks: Mapping[str, float] = field(default_factory=dict)
+    input_absmax: Mapping[str, float] = field(default_factory=dict)
+    # The way back to a model or tokenizer that was given as an object. It is not saved.
+    in_memory: ModelReference | None = None
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -56,11 +61,16 @@ class Sensitivity(HtmlRepr):
     def domains(self) -> list[str]:
         return list(dict.fromkeys(self.statistics.fold_domains))
 
+    @cached_property
+    def facts(self) -> Provenance:
+        """The typed form of `provenance`, and what a recipe records of the analysis behind it."""
+        named = {"model": self.layout.name, "architecture": self.layout.architecture}
+        return Provenance.model_validate({**self.provenance, **named})
+
     @property
-    def origin(self) -> dict[str, Any]:
-        """What a recipe records of the analysis behind it."""
-        model = {"model": self.layout.name, "architecture": self.layout.architecture}
-        return model | {key: self.provenance[key] for key in ("fingerprint", "analysis", "calibration")}
+    def key(self) -> str:
+        """Names the analysis in the cache."""
+        return self.provenance["analysis"]
 
     def save(self, path: PathLike) -> Path:
         write_fields(as_path(path), {name: getattr(self, name) for name in self.__dataclass_fields__})
@@ -69,19 +79,43 @@ class Sensitivity(HtmlRepr):
     @classmethod
     def load(cls, path: "Sensitivity | PathLike") -> "Sensitivity":
         """Needs no model."""
-        return path if isinstance(path, Sensitivity) else cls(**read_fields(as_path(path)))
+        return (
+            path
+            if isinstance(path, Sensitivity)
+            else cls(**read_fields(as_path(path, "the result of `analyze` or its file")))
+        )
 
-    def source(self, model: PathLike | Source | None = None) -> Source:
-        """The analysed model, here or at another place."""
-        if model is None and Path(self.location).is_absolute() and not Path(self.location).is_dir():
-            raise WorkbenchError(f"The analysed model is no longer at {self.location}. Pass --model (model=).")
-        source = model if isinstance(model, Source) else Source(model or self.location)
-        if source.fingerprint != self.provenance["fingerprint"]:
+    def reference(self, model: ModelLike | None = None, tokenizer: Any = None) -> ModelReference:
+        """The given model, or else the analysed one."""
+        if model is not None:
+            return ModelReference(model, tokenizer)
+        own = self.in_memory or ModelReference(self.location)
+        return ModelReference(own.model, own.tokenizer if tokenizer is None else tokenizer, implied=True)
+
+    @contextmanager
+    def opened(self, model: AnyModel | None, tokenizer: Any, runtime: Runtime) -> Iterator[Model]:
+        """As `opened` of model.py, with the analysed model as the default. `require_model` comes before any use."""
+        with opened(model if isinstance(model, Model) else self.reference(model, tokenizer), None, runtime) as found:
+            yield found
+
+    def detached(self) -> "Sensitivity":
+        """Without its hold on a model in memory, which a recipe should not keep alive."""
+        return replace(self, in_memory=None) if self.in_memory else self
+
+    def require_model(self, model: Model) -> None:
+        """Refuse a model that is not at hand, or has other weights than those that were analysed."""
+        if model.reference.implied and isinstance(place := model.reference.model, str):
+            if not place:
+                raise WorkbenchError(
+                    "The analysed model was in memory. Pass it, or its saved folder, as --model (model=)."
+                )
+            if Path(place).is_absolute() and not Path(place).is_dir():
+                raise WorkbenchError(f"The analysed model is no longer at {place}. Pass --model (model=).")
+        if self.facts.is_of_other_weights(model.source):
             raise WorkbenchError(
-                f"The sensitivities were measured on other weights than those of {source.name}. "
+                f"The sensitivities were measured on other weights than those of {model.source.name}. "
                 "Analyze this model, or give the one that they came from."
             )
-        return source
 
     def fold_kl(self, scheme: Scheme, rounding: str = "rtn") -> np.ndarray:
         """Predicted KL [layers, folds]. Where a scheme was not scored, it is scaled from the nearest that was."""
@@ -98,7 +132,7 @@ class Sensitivity(HtmlRepr):
         kl = np.nan_to_num(kl)
         # Until it is measured, rounding inputs is taken to cost what rounding weights to the same grid does.
         inputs = self.input_kl.get(scheme.act_bits, kl) if scheme.act_bits < 16 else 0.0
-        return (kl * self._gain(scheme, rounding)[:, None] + inputs) * self.calibration.get(rounding, 1.0)
+        return (kl * self._kl_ratio(scheme, rounding)[:, None] + inputs) * self.corrections.get(rounding, 1.0)
 
     def kl(self, scheme: Scheme, rounding: str = "rtn") -> np.ndarray:
         """Predicted KL [layers] in nats per token, of each layer alone."""
@@ -120,11 +154,11 @@ class Sensitivity(HtmlRepr):
                 variance += spread.var(-1, ddof=1) * np.square(shares[own]).sum()
         return np.sqrt(variance)
 
-    def _gain(self, scheme: Scheme, rounding: str) -> np.ndarray:
-        gain = np.full(len(self.layers), np.nan)
-        for known in _by_likeness((s for name, s in self.gains if name == rounding), scheme):
-            gain = np.where(np.isnan(gain), self.gains[rounding, known], gain)
-        return np.where(np.isnan(gain), TYPICAL_KL_RATIO[rounding], gain)
+    def _kl_ratio(self, scheme: Scheme, rounding: str) -> np.ndarray:
+        ratio = np.full(len(self.layers), np.nan)
+        for known in _by_likeness((s for name, s in self.kl_ratios if name == rounding), scheme):
+            ratio = np.where(np.isnan(ratio), self.kl_ratios[rounding, known], ratio)
+        return np.where(np.isnan(ratio), rounding_named(rounding).typical_kl_ratio, ratio)
 
     def unscored(self, wanted: Mapping[Layer, Sequence[Scheme]]) -> dict[Layer, list[Scheme]]:
         # Most schemes are scored for all layers or for none, which spares a look-up for each pair.
@@ -138,53 +172,27 @@ class Sensitivity(HtmlRepr):
         return {layer: schemes for layer, schemes in missing.items() if schemes}
 
     def with_scores(
-        self, target: Target, wanted: Mapping[Layer, Sequence[Scheme]], source: Source, device: str = "auto"
+        self, kl: Mapping[tuple[str, Scheme], np.ndarray], errors: Mapping[tuple[str, Scheme], float]
     ) -> "Sensitivity":
-        """A copy that also has these schemes, scored from the weights."""
-        from workbench.checkpoint.reader import Reader
-        from workbench.runtime.devices import choose_device
-        from workbench.sensitivity.scoring import score_layers
-
-        found = score_layers(Reader(source), self.statistics, target, self.unscored(wanted), choose_device(device))
-        kl = {key: score.kl for key, score in found.items()}
-        errors = {key: score.weight_error for key, score in found.items()}
+        """A copy that also has these values, by layer and scheme."""
         return replace(
             self, scores=self._filled(self.scores, kl), weight_errors=self._filled(self.weight_errors, errors)
         )
 
     def lacks_inputs(self, schemes: Iterable[Scheme]) -> bool:
         return any(
-            (s.act_bits < 16 and s.act_bits not in self.input_kl) or (s.calibrated and not self.input_peaks)
+            (s.act_bits < 16 and s.act_bits not in self.input_kl) or (s.calibrated and not self.input_absmax)
             for s in schemes
         )
 
-    def with_inputs(
-        self,
-        schemes: Collection[Scheme],
-        source: Source,
-        device: str = "auto",
-        trust_remote_code: bool = False,
-        max_memory: int | None = None,
-    ) -> "Sensitivity":
-        """A copy that also prices the rounded inputs of these schemes. Calibrated ones take a forward pass."""
-        if not self.lacks_inputs(schemes):
-            return self
-        from workbench.checkpoint.reader import Reader
-        from workbench.model.runner import Runner
-        from workbench.sensitivity.activations import Inputs, input_kl, measure_inputs
+    def with_kl_ratios(self, rounding: str, ratios: Mapping[tuple[str, Scheme], float]) -> "Sensitivity":
+        keyed = {(name, (rounding, scheme)): ratio for (name, scheme), ratio in ratios.items() if name in self.index}
+        return replace(self, kl_ratios=self._filled(self.kl_ratios, keyed))
 
-        inputs = Inputs(dict(self.input_peaks), {})
-        if any(scheme.calibrated for scheme in schemes):
-            if self.statistics.data_free:
-                raise WorkbenchError("4-bit activations need calibration text. Analyze with text, or drop --act-bits.")
-            runner = Runner(source, device, trust_remote_code, max_memory)
-            inputs = measure_inputs(runner, self.text["calibration"].tokens, self.statistics)
-        priced = input_kl(Reader(source), self.statistics, self.layers, inputs.noise)
-        return replace(self, input_kl={**self.input_kl, **priced}, input_peaks=inputs.peaks)
-
-    def with_kl_ratios(self, rounding: str, gains: Mapping[tuple[str, Scheme], float]) -> "Sensitivity":
-        keyed = {(name, (rounding, scheme)): gain for (name, scheme), gain in gains.items() if name in self.index}
-        return replace(self, gains=self._filled(self.gains, keyed))
+    def with_correction(self, rounding: str, factor: float | None) -> "Sensitivity":
+        """A copy whose predictions for a rounding are scaled by `factor`; with None, not at all."""
+        others = {name: value for name, value in self.corrections.items() if name != rounding}
+        return replace(self, corrections=others if factor is None else others | {rounding: factor})
 
     def _filled(self, arrays: Mapping[Any, np.ndarray], values: Mapping[tuple[str, Any], Any]) -> dict[Any, np.ndarray]:
         filled = {key: array.copy() for key, array in arrays.items()}
@@ -203,7 +211,7 @@ class Sensitivity(HtmlRepr):
         layers = layers.rename(columns={"name": "layer"}).astype({"block": "Int64", "expert": "Int64"})
         layers["tokens"] = [statistics.coverage[layer.name] for layer in self.layers]
         for scheme in sorted(self.scores):
-            folds = self.fold_kl(scheme, rounding_named(rounding))
+            folds = self.fold_kl(scheme, rounding_named(rounding).name)
             frame = layers.assign(scheme=scheme.label, bits=scheme.bits, group_size=scheme.group_size)
             frame["weight_error"] = self.weight_errors[scheme]
             frame["kl"], frame["kl_se"] = folds @ statistics.fold_shares, self.standard_error(folds)
@@ -219,7 +227,8 @@ class Sensitivity(HtmlRepr):
         *,
         bits: int = 4,
         group_size: int = 64,
-        model: PathLike | None = None,
+        model: ModelLike | None = None,
+        tokenizer: Any = None,
         device: str = "auto",
         seed: int = 0,
         trust_remote_code: bool = False,
@@ -230,7 +239,8 @@ class Sensitivity(HtmlRepr):
         """
         from workbench.sensitivity.audit import audit
 
-        return audit(self, self.source(model), layers, Scheme(bits, group_size), device, seed, trust_remote_code)
+        with self.opened(model, tokenizer, Runtime.of(device, None, trust_remote_code)) as analysed:
+            return audit(analysed, self, layers, Scheme(bits, group_size), seed)
 
     @property
     def headline_scheme(self) -> Scheme:

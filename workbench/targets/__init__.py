@@ -1,17 +1,18 @@
-"""One module a format: its legal schemes, byte costs, rules, configs and tensors."""
+"""The formats that we write for. Each has its rules, its config format and its tensor codec."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.targets.autoround import AutoRound
-from workbench.targets.base import Target, quantization_section
-from workbench.targets.compressed_tensors.target import CompressedTensors
-from workbench.targets.gguf import Gguf
-from workbench.targets.mlx.target import Mlx
-from workbench.targets.modelopt.target import ModelOpt
+from workbench.targets.autoround import AUTOROUND
+from workbench.targets.compressed_tensors.target import COMPRESSED_TENSORS
+from workbench.targets.config_format import quantization_section
+from workbench.targets.gguf import GGUF
+from workbench.targets.mlx.target import MLX
+from workbench.targets.modelopt.target import MODELOPT
+from workbench.targets.target import Target
 
-TARGETS: dict[str, Target] = {t.name: t for t in (AutoRound(), Mlx(), CompressedTensors(), ModelOpt(), Gguf())}
+TARGETS: dict[str, Target] = {t.name: t for t in (AUTOROUND, MLX, COMPRESSED_TENSORS, MODELOPT, GGUF)}
 
 
 def target_named(name: str) -> Target:
@@ -27,7 +28,7 @@ def target_named(name: str) -> Target:
 def target_of(data: Mapping[str, Any], origin: object) -> Target:
     """The target whose config this is."""
     for target in TARGETS.values():
-        if target.recognises(data):
+        if target.config.recognises(data):
             return target
     method = quantization_section(data).get("quant_method")
     cause = f"has the unknown quant_method {method!r}" if method else "holds no quantization config"

@@ -13,7 +13,10 @@ from workbench.checkpoint.layout import Absmax, Layer, Layout, full_name
 from workbench.errors import WorkbenchError, warn
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets import vllm
-from workbench.targets.base import Finding, Target, findings_by, quantization_section, schemes_by_key
+from workbench.targets.codec import TensorCodec
+from workbench.targets.config_format import ConfigFormat, quantization_section, schemes_by_key
+from workbench.targets.container import TensorSpec
+from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import (
     OWN_MATCHING,
     Context,
@@ -25,7 +28,9 @@ from workbench.targets.layer_map import (
     prefix_list,
     validated,
 )
-from workbench.targets.shards import TensorSpec
+from workbench.targets.loading import VLLM, Loading, in_transformers
+from workbench.targets.rules import SchemeRules
+from workbench.targets.target import Target
 from workbench.util.names import brief, regex_matcher
 
 if TYPE_CHECKING:
@@ -55,16 +60,16 @@ def _names_no_linear(key: str) -> bool:
     return bool(words and "|" not in key and words[-1] != "unembed" and _NOT_LINEAR.search(words[-1]))
 
 
-class AutoRound(Target):
+class AutoRoundRules(SchemeRules):
     name = "autoround"
     widths = (2, 3, 4, 5, 6, 8)
     group_sizes = (32, 64, 128, -1)
 
-    def refusal(self, layout: Layout) -> str | None:
+    def why_model_unsupported(self, layout: Layout) -> str | None:
         return None
 
-    def failure(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
-        return vllm.failure(layer, scheme, tensor_parallel)
+    def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
+        return vllm.why_not_runnable(layer, scheme, tensor_parallel)
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
         unusual = sorted({scheme.bits for scheme in schemes} - {4, 8, 16})
@@ -79,65 +84,16 @@ class AutoRound(Target):
             notes.append(f"The experts of {layout.model_type} are laid out for transformers, and not checked for vLLM.")
         return notes
 
-    def specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
-        if layer.kind == "expert" and family_of(layout.model_type).numbered_projections:
-            # auto-round finds experts only under the names that transformers gives them in memory.
-            parent, _, leaf = layer.name.rpartition(".")
-            layer = layer._replace(name=f"{parent}.{NUMBERED_PROJECTIONS.get(leaf, leaf)}")
-        return super().specs(layer, scheme, layout)
-
-    def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
-        groups = layer.columns // scheme.group(layer.columns)
-        return [
-            TensorSpec(f"{layer.name}.qweight", "I32", (layer.columns * scheme.bits // 32, layer.rows), row_axis=1),
-            TensorSpec(f"{layer.name}.scales", "F16", (groups, layer.rows), row_axis=1),
-            TensorSpec(f"{layer.name}.qzeros", "I32", (groups, layer.rows * scheme.bits // 32), row_axis=1),
-        ]
-
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
         from workbench.schemes.grids import SymmetricGrid
 
         return SymmetricGrid(scheme)
 
-    def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
-        import torch
+    def kernel_findings(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> list[Finding]:
+        return vllm.kernel_findings(schemes, layout, tensor_parallel)
 
-        from workbench.schemes.packing import pack
 
-        bits, scales = quantized.grid.scheme.bits, quantized.scales.scale[..., 0].T
-        stored_zero = quantized.codes.new_full((scales.shape[1],), (1 << (bits - 1)) - 1)  # Zero point minus one.
-        zeros = pack(stored_zero, bits).view(torch.int32).expand(len(scales), -1)
-        return [pack(quantized.codes, bits).view(torch.int32).T, scales.half(), zeros]
-
-    def decode(self, tensors: Sequence[Tensor], scheme: Scheme) -> Tensor:
-        from workbench.schemes.packing import unpack
-
-        packed, scales, zeros = tensors
-        codes = unpack(packed.T, scheme.bits).float().unflatten(1, (len(scales), -1))
-        zero_points = unpack(zeros, scheme.bits).float().T + 1
-        return codes.sub_(zero_points[..., None]).mul_(scales.float().T[..., None]).flatten(1)
-
-    def unpacked(
-        self, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
-    ) -> tuple[list[TensorInfo], dict[str, Scheme]]:
-        plain, schemes = [], {}
-        for name, tensor in tensors.items():
-            module, _, leaf = name.rpartition(".")
-            if leaf == "qweight":
-                scales, zeros = tensors.get(f"{module}.scales"), tensors.get(f"{module}.qzeros")
-                if not (scales and zeros and all(len(t.shape) == 2 and t.nbytes for t in (tensor, scales, zeros))):
-                    raise WorkbenchError(f"{module} lacks valid scales or zero points. Write it again.")
-                groups, rows = scales.shape
-                bits = max(1, 32 * zeros.shape[1] // rows)
-                packed_along_rows = tensor.shape[1] != rows  # As AWQ's packing is.
-                columns = tensor.shape[0] if packed_along_rows else 32 * tensor.shape[0] // bits
-                shape = (columns, rows) if family_of(config.get("model_type")).conv1d else (rows, columns)
-                plain.append(TensorInfo(f"{module}.weight", "BF16", shape))
-                schemes[full_name(config, module)] = Scheme(bits, -(-columns // groups))
-            elif leaf not in ("scales", "qzeros", "g_idx"):
-                plain.append(tensor)
-        return plain, schemes
-
+class AutoRoundConfig(ConfigFormat):
     def recognises(self, data: Mapping[str, Any]) -> bool:
         section = quantization_section(data)
         if method := section.get("quant_method"):
@@ -151,7 +107,7 @@ class AutoRound(Target):
         default = config.scheme(Scheme(4, 128))
         entries = {key: fields.scheme(default) for key, fields in config.extra_config.items()}
         context = Context(packing="" if config.packing_format == PACKING else config.packing_format)
-        return LayerMap(default, entries, prefix_list(config.block_name_to_quantize), self.name, context)
+        return LayerMap(default, entries, prefix_list(config.block_name_to_quantize), self.rules.name, context)
 
     def resolve(self, layer_map: LayerMap, layout: Layout) -> Resolution:
         """An exact name wins; every other key is an unanchored regex, and the first match wins."""
@@ -207,7 +163,7 @@ class AutoRound(Target):
     def config_findings(self, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
         entries, packing = layer_map.entries, layer_map.context.packing
         reason = f"has rules under {packing} that we do not know" if packing else "does not load under this packing"
-        unheld = {key: f"{s.label} {reason}" for key, s in schemes_by_key(layer_map).items() if not self.holds(s)}
+        unheld = {key: f"{s.label} {reason}" for key, s in schemes_by_key(layer_map).items() if not self.rules.holds(s)}
         remedy = "Use symmetric integers in groups of 32, 64 or 128."
         findings = findings_by("warning" if packing else "error", unheld, remedy)
         harmful = dict.fromkeys(filter(_names_no_linear, entries), "this is no Linear, and older vLLM fails on it")
@@ -228,10 +184,71 @@ class AutoRound(Target):
         }
         return findings + findings_by("error", ambiguous, "Write full names: `workbench export --model` does.")
 
-    def kernel_findings(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> list[Finding]:
-        return vllm.kernel_findings(schemes, layout, tensor_parallel)
+
+class AutoRoundCodec(TensorCodec):
+    def specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
+        if layer.kind == "expert" and family_of(layout.model_type).numbered_projections:
+            # auto-round finds experts only under the names that transformers gives them in memory.
+            parent, _, leaf = layer.name.rpartition(".")
+            layer = layer._replace(name=f"{parent}.{NUMBERED_PROJECTIONS.get(leaf, leaf)}")
+        return super().specs(layer, scheme, layout)
+
+    def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
+        groups = layer.columns // scheme.group(layer.columns)
+        return [
+            TensorSpec(f"{layer.name}.qweight", "I32", (layer.columns * scheme.bits // 32, layer.rows), row_axis=1),
+            TensorSpec(f"{layer.name}.scales", "F16", (groups, layer.rows), row_axis=1),
+            TensorSpec(f"{layer.name}.qzeros", "I32", (groups, layer.rows * scheme.bits // 32), row_axis=1),
+        ]
+
+    def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
+        import torch
+
+        from workbench.schemes.packing import pack
+
+        bits, scales = quantized.grid.scheme.bits, quantized.scales.scale[..., 0].T
+        stored_zero = quantized.codes.new_full((scales.shape[1],), (1 << (bits - 1)) - 1)  # Zero point minus one.
+        zeros = pack(stored_zero, bits).view(torch.int32).expand(len(scales), -1)
+        return [pack(quantized.codes, bits).view(torch.int32).T, scales.half(), zeros]
+
+    def decode(self, tensors: Sequence[Tensor], scheme: Scheme) -> Tensor:
+        from workbench.schemes.packing import unpack
+
+        packed, scales, zeros = tensors
+        codes = unpack(packed.T, scheme.bits).float().unflatten(1, (len(scales), -1))
+        zero_points = unpack(zeros, scheme.bits).float().T + 1
+        return codes.sub_(zero_points[..., None]).mul_(scales.float().T[..., None]).flatten(1)
+
+    def unpacked(
+        self, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
+    ) -> tuple[list[TensorInfo], dict[str, Scheme]]:
+        plain, schemes = [], {}
+        for name, tensor in tensors.items():
+            module, _, leaf = name.rpartition(".")
+            if leaf == "qweight":
+                scales, zeros = tensors.get(f"{module}.scales"), tensors.get(f"{module}.qzeros")
+                if not (scales and zeros and all(len(t.shape) == 2 and t.nbytes for t in (tensor, scales, zeros))):
+                    raise WorkbenchError(f"{module} lacks valid scales or zero points. Write it again.")
+                groups, rows = scales.shape
+                bits = max(1, 32 * zeros.shape[1] // rows)
+                packed_along_rows = tensor.shape[1] != rows  # As AWQ's packing is.
+                columns = tensor.shape[0] if packed_along_rows else 32 * tensor.shape[0] // bits
+                shape = (columns, rows) if family_of(config.get("model_type")).conv1d else (rows, columns)
+                plain.append(TensorInfo(f"{module}.weight", "BF16", shape))
+                schemes[full_name(config, module)] = Scheme(bits, -(-columns // groups))
+            elif leaf not in ("scales", "qzeros", "g_idx"):
+                plain.append(tensor)
+        return plain, schemes
 
 
 def _matches_inside(key: str, layout: Layout) -> bool:
     modules = (layer.container or layer.name for layer in layout.layers if layer.in_decoder)
     return any(key in module and not f".{module}".endswith(f".{key}") for module in modules)
+
+
+AUTOROUND = Target.of(
+    AutoRoundRules(),
+    AutoRoundConfig,
+    AutoRoundCodec,
+    Loading("transformers", ("auto-round",), (in_transformers("auto-round"), VLLM)),
+)

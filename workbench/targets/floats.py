@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.layout import Absmax, Layer, Layout, full_name
-from workbench.checkpoint.source import Source
+from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.schemes.scheme import FP8, Scheme
-from workbench.targets.base import Finding, findings_by
+from workbench.targets.findings import Finding, findings_by
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,17 +48,17 @@ def decode_nvfp4(packed: Tensor, block_scales: Tensor, global_scale: float, sche
 
 
 def scale_findings(
-    source: Source, layout: Layout, stated: Mapping[str, Scheme], weight_leaf: str, input_leaf: str
+    files: TensorFiles, layout: Layout, configured: Mapping[str, Scheme], weight_leaf: str, input_leaf: str
 ) -> list[Finding]:
     """Input scales that are missing, and global scales that differ within a fused module."""
-    on_hub = source.unfetched  # A check downloads no weights.
-    tensors = {full_name(source.config, name): tensor for name, tensor in source.tensors.items()}
+    on_hub = files.unfetched  # A check downloads no weights.
+    tensors = {full_name(files.repository.config, name): tensor for name, tensor in files.tensors.items()}
 
     def scalar(layer: Layer) -> float | None:
         tensor = tensors.get(f"{layer.name}.{weight_leaf}")
         if tensor is None or tensor.dtype != "F32" or tensor.nbytes != 4 or tensor.file in on_hub:
             return None
-        path, located = source.locate(tensor.name)
+        path, located = files.locate(tensor.name)
         with path.open("rb") as stream:
             stream.seek(located.start)
             return struct.unpack("<f", stream.read(4))[0]
@@ -66,7 +66,7 @@ def scale_findings(
     missing, unequal = {}, {}
     reason = f"the members differ in {weight_leaf}, and vLLM applies one value to all, which corrupts the weights"
     for layer in layout.layers:
-        if stated[layer.name].calibrated and f"{layer.name}.{input_leaf}" not in tensors:
+        if configured[layer.name].calibrated and f"{layer.name}.{input_leaf}" not in tensors:
             missing[layer.name] = f"the config rounds this layer's inputs, and there is no {input_leaf}"
         joined = layout.joined_with(layer)
         if joined[1:] and layer == joined[0] and len(set(map(scalar, joined)) - {None}) > 1:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.checkpoint.recognise import is_tower, kind_of, role_of
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FULL, Scheme
-from workbench.targets.base import Finding, Target, findings_by, schemes_by_key
+from workbench.targets.codec import ByteCosts
+from workbench.targets.config_format import ConfigFormat, schemes_by_key
+from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Patterns, Resolution, Unmatched
-from workbench.targets.shards import TensorSpec
+from workbench.targets.rules import SchemeRules
+from workbench.targets.target import Target
 from workbench.util.names import brief, regex_matcher
 
 if TYPE_CHECKING:
@@ -72,13 +75,12 @@ def gguf_name(module: str) -> str | None:
     return name and f"blk.{block[1]}.{name}.weight"
 
 
-class Gguf(Target):
+class GgufRules(SchemeRules):
     name = "gguf"
     widths = (2, 3, 4, 5, 6, 8)
     group_sizes = (16, 32)
     fuses = False
     default_bits = (3, 4, 5, 6, 8, 16)
-    writes_weights = False
 
     def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
         """Each type has its own block size, so `group_sizes` has no say."""
@@ -87,49 +89,24 @@ class Gguf(Target):
     def searches(self, layer: Layer) -> bool:
         return layer.in_decoder or layer.kind in _OUTSIDE
 
-    def refusal(self, layout: Layout) -> str | None:
+    def why_model_unsupported(self, layout: Layout) -> str | None:
         unknown = [layer.name for layer in layout.layers if self.searches(layer) and not gguf_name(layer.name)]
         if unknown:
             return f"The GGUF names of {brief(unknown)} are not known. Use another target."
-        return super().refusal(layout)
+        return super().why_model_unsupported(layout)
 
-    def reservation(self, layer: Layer, scheme: Scheme) -> str | None:
+    def why_not_written(self, layer: Layer, scheme: Scheme) -> str | None:
         if not self.searches(layer):
             return "llama-quantize takes only the text decoder's Linears and embeddings"
         if layer.role == "kv_b":
             return "the converter splits and transposes kv_b_proj"
         return None
 
-    def failure(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
+    def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
         block = TYPES.get(scheme.data_type)
         if block and layer.columns % block.weights:
             return f"width {layer.columns} is no multiple of the {block.weights} weights in a {scheme.data_type} block"
         return None
-
-    def usage(self, file: str) -> str:
-        command = f"llama-quantize --tensor-type-file {shlex.quote(file)} model-16bit.gguf model-mixed.gguf"
-        return f"Convert the model with llama.cpp's convert_hf_to_gguf.py, then run:\n  {command} {BASE_TYPE.upper()}"
-
-    # Sizes
-
-    def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
-        block = TYPES[scheme.data_type]
-        return [
-            TensorSpec(gguf_name(layer.name) or "", "U8", (layer.rows, layer.columns // block.weights * block.bytes))
-        ]
-
-    def layer_bytes(self, layer: Layer, scheme: Scheme, layout: Layout) -> tuple[int, int]:
-        if layer.kind in ("tower", "extra"):  # Towers go to a file of their own.
-            return 0, 0
-        data = 4 * layer.weights if layer.kind == "router" else self.specs(layer, scheme, layout)[0].nbytes
-        return data, 0 if layer.expert else _TENSOR_BYTES
-
-    def fixed_bytes(self, layout: Layout) -> int:
-        """Norms and biases are float32 here, and the tokenizer is inside the file."""
-        kept = [t for t in layout.others if not is_tower(t.name) and not layout.is_extra(layout.full_name(t.name))]
-        tokens = max((layer.rows for layer in layout.layers if layer.kind == "embedding"), default=0)
-        tensors = sum(tensor._replace(dtype="F32").nbytes + _TENSOR_BYTES for tensor in kept)
-        return tensors + _TOKEN_BYTES * tokens + _SETTINGS_BYTES
 
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
         """For pricing. It leaves out how k-quants search for their scales and then round them."""
@@ -137,12 +114,11 @@ class Gguf(Target):
 
         return SymmetricGrid(scheme) if scheme.sym else AffineGrid(scheme)
 
-    def _no_weights(self, *_: Any, **__: Any) -> NoReturn:
-        raise WorkbenchError("GGUF weights are llama.cpp's to write and read. Use its tools on them.")
 
-    encode = decode = unpacked = _no_weights
-
-    # The type file
+class GgufConfig(ConfigFormat):
+    def usage(self, file: str) -> str:
+        command = f"llama-quantize --tensor-type-file {shlex.quote(file)} model-16bit.gguf model-mixed.gguf"
+        return f"Convert the model with llama.cpp's convert_hf_to_gguf.py, then run:\n  {command} {BASE_TYPE.upper()}"
 
     def parse(self, text: str) -> dict[str, Any] | None:
         opening = text.split(maxsplit=1)
@@ -160,20 +136,19 @@ class Gguf(Target):
             if name not in known:
                 raise WorkbenchError(f"{origin}: cannot read {item!r}. Write REGEX=TYPE, with {', '.join(known)}.")
             entries.setdefault(pattern, known[name])
-        return LayerMap(TYPES[BASE_TYPE].scheme, entries, (), self.name)
+        return LayerMap(TYPES[BASE_TYPE].scheme, entries, (), self.rules.name)
 
     def resolve(self, layer_map: LayerMap, layout: Layout) -> Resolution:
         """Every key is an unanchored regex over GGUF's names, and the first match wins."""
         patterns = Patterns(layer_map.entries, regex_matcher)
-        names = {layer.name: gguf_name(layer.name) for layer in layout.layers if self.searches(layer)}
+        names = {layer.name: gguf_name(layer.name) for layer in layout.layers if self.rules.searches(layer)}
         keys = {name: patterns.first_key(name) for name in set(names.values()) if name}
         used = set(keys.values())
         idle = [key for key in layer_map.entries if key not in used]
         schemes = {name: layer_map.entries[key] if key else layer_map.default for name, key in keys.items()}
         found = {layer.name: schemes.get(names.get(layer.name) or "", FULL) for layer in layout.layers}
-        return Resolution(
-            found, Unmatched([f"Patterns that decide no tensor are ignored: {brief(idle)}."] * bool(idle))
-        )
+        notes = [f"Patterns that decide no tensor are ignored: {brief(idle)}."] if idle else []
+        return Resolution(found, Unmatched(notes))
 
     def export(self, layer_map: LayerMap) -> str:
         """One anchored pattern a tensor, so that the base type decides nothing."""
@@ -186,6 +161,29 @@ class Gguf(Target):
 
     def config_findings(self, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
         unheld = {
-            key: f"{s.label} is no GGUF type" for key, s in schemes_by_key(layer_map).items() if not self.holds(s)
+            key: f"{s.label} is no GGUF type" for key, s in schemes_by_key(layer_map).items() if not self.rules.holds(s)
         }
         return findings_by("error", unheld, "Convert it with `workbench export --model`.")
+
+
+class GgufSizes(ByteCosts):
+    def layer_bytes(self, layer: Layer, scheme: Scheme, layout: Layout) -> tuple[int, int]:
+        if layer.kind in ("tower", "extra"):  # Towers go to a file of their own.
+            return 0, 0
+        if layer.kind == "router":
+            data = 4 * layer.weights
+        elif scheme.quantized:
+            data = layer.weights // TYPES[scheme.data_type].weights * TYPES[scheme.data_type].bytes
+        else:
+            data = 2 * layer.weights
+        return data, 0 if layer.expert else _TENSOR_BYTES
+
+    def fixed_bytes(self, layout: Layout) -> int:
+        """Norms and biases are float32 here, and the tokenizer is inside the file."""
+        kept = [t for t in layout.others if not is_tower(t.name) and not layout.is_extra(layout.full_name(t.name))]
+        tokens = max((layer.rows for layer in layout.layers if layer.kind == "embedding"), default=0)
+        tensors = sum(tensor._replace(dtype="F32").nbytes + _TENSOR_BYTES for tensor in kept)
+        return tensors + _TOKEN_BYTES * tokens + _SETTINGS_BYTES
+
+
+GGUF = Target(GgufRules(), GgufConfig(GgufRules()), GgufSizes())

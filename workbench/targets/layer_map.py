@@ -182,7 +182,8 @@ class Patterns:
         """A plain name that matches nothing is a mistake; a pattern may be meant for another model."""
         modules = [layout.full_name(name).rpartition(".")[0] for name in layout.dropped]
         modules += [layout.full_name(tensor.name).rpartition(".")[0] for tensor in layout.others]
-        modules += ["lm_head"] * layout.tied
+        if layout.tied:
+            modules.append("lm_head")
         left_alone, idle = [], []
         for key, matches in self._unused.items():
             if any(map(matches, layout.by_name)):

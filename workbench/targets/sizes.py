@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.schemes.scheme import FULL, Assignment, Scheme
-from workbench.targets import TARGETS
-from workbench.targets.base import Target
+from workbench.targets.codec import ByteCosts
+from workbench.targets.target import Target
 from workbench.util.console import size_text
 
 
 class Size(NamedTuple):
-    bytes: int  # Of all safetensors files, headers included.
+    bytes: int  # Of all files of tensors, headers included.
     bpw: float  # Over the searched or quantized layers, scales and zero points included.
 
     def __str__(self) -> str:
@@ -21,15 +21,15 @@ class Size(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def _remembered(layout: Layout, target: Target) -> tuple[int, Callable[[Layer, Scheme], tuple[int, int]]]:
+def _remembered(layout: Layout, sizes: ByteCosts) -> tuple[int, Callable[[Layer, Scheme], tuple[int, int]]]:
     """Shared by all sizers of a model, since every search, fit and click in the explorer makes one."""
-    return target.fixed_bytes(layout), cache(lambda layer, scheme: target.layer_bytes(layer, scheme, layout))
+    return sizes.fixed_bytes(layout), cache(lambda layer, scheme: sizes.layer_bytes(layer, scheme, layout))
 
 
 class Sizer:
     def __init__(self, layout: Layout, target: Target) -> None:
         self.layout, self.target = layout, target
-        self.fixed, self._layer_bytes = _remembered(layout, TARGETS[target.name])
+        self.fixed, self._layer_bytes = _remembered(layout, target.sizes)
 
     def split(self, layers: Iterable[Layer], scheme: Scheme) -> tuple[int, int]:
         """Bytes of data and of header for these layers."""
@@ -51,6 +51,6 @@ class Sizer:
             layer, scheme = self.layout.by_name[name], given or FULL
             data, header = self._layer_bytes(layer, scheme)
             total += count * (data + header)
-            if scheme.quantized or self.target.searches(layer):
+            if scheme.quantized or self.target.rules.searches(layer):
                 counted, weights = counted + count * data, weights + count * layer.weights
         return Size(total, 8 * counted / max(weights, 1))

@@ -8,7 +8,7 @@ from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.recognise import fused_modules
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import Scheme
-from workbench.targets.base import Finding, findings_by
+from workbench.targets.findings import Finding, findings_by
 from workbench.util.names import natural_key
 
 
@@ -16,7 +16,7 @@ def splits_columns(layer: Layer) -> bool:
     return layer.role.rpartition("_")[2] in ("o", "down")
 
 
-def refusal(target: str, layout: Layout) -> str | None:
+def why_model_unsupported(target: str, layout: Layout) -> str | None:
     """For the formats whose loaders look for plain Linears. They leave these others random, without an error."""
     for layer in layout.layers:
         if layer.transposed or (layer.stack_row is not None and layer.tensor.endswith("input_linear.weight")):
@@ -25,7 +25,7 @@ def refusal(target: str, layout: Layout) -> str | None:
     return None
 
 
-def failure(layer: Layer, scheme: Scheme, tensor_parallel: int) -> str | None:
+def why_not_runnable(layer: Layer, scheme: Scheme, tensor_parallel: int) -> str | None:
     multiple = 32 if scheme.data_type == "int" else 16
     if layer.kind in ("embedding", "router"):
         return f"the loaders keep every {layer.kind} at 16 bits"
@@ -33,7 +33,7 @@ def failure(layer: Layer, scheme: Scheme, tensor_parallel: int) -> str | None:
         return f"the shape {layer.rows} x {layer.columns} is not in multiples of {multiple}"
     if layer.columns % scheme.group(layer.columns):
         return f"width {layer.columns} is no multiple of the group size {scheme.group_size}"
-    return parallel_failure(layer, scheme, tensor_parallel)
+    return why_not_splittable(layer, scheme, tensor_parallel)
 
 
 def stored_group(columns: int, scales: TensorInfo | None, module: str) -> int:
@@ -44,7 +44,7 @@ def stored_group(columns: int, scales: TensorInfo | None, module: str) -> int:
     return -1 if groups == 1 else -(-columns // groups)
 
 
-def parallel_failure(layer: Layer, scheme: Scheme, tensor_parallel: int) -> str | None:
+def why_not_splittable(layer: Layer, scheme: Scheme, tensor_parallel: int) -> str | None:
     """Why the layer cannot be cut across GPUs under this scheme."""
     if tensor_parallel == 1 or not layer.in_decoder or layer.role in ("q_a", "kv_a"):  # Those are replicated.
         return None

@@ -1,6 +1,7 @@
 """Users' text, wherever they keep it."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ Text = PathLike | Iterable[PathLike | Chat | Mapping[str, Any]]
 _SUFFIXES = (".txt", ".raw", ".md", *TABLES)
 # What a data set's folder holds about itself.
 _DESCRIPTIONS = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "state")
+_LONGEST_NAME = 250
+_BARE_PATH = re.compile(r"([A-Za-z]:)?[\w./\\~+=-]+", re.ASCII)  # No spaces, and no script that does without them.
 
 
 class Domain(NamedTuple):
@@ -30,8 +33,10 @@ def read_domains(text: Text) -> list[Domain]:
     """Each item is a path or a data set's name, or else the text itself: a string, a row or a conversation."""
     items: list[Any] = [text] if isinstance(text, str | Mapping) or not isinstance(text, Iterable) else list(text)
     domains: dict[str, list[Document]] = {}
+    given = []
     for number, item in enumerate(items, 1):
         if not _means_path(item, alone=len(items) == 1):
+            given.append(item)
             if document := document_of(item, f"Item {number} of the text"):
                 domains.setdefault("text", []).append(document)
             continue
@@ -39,13 +44,15 @@ def read_domains(text: Text) -> list[Domain]:
         if not documents:
             raise WorkbenchError(f"{item} holds no text. Give a file with text in it.")
         domains[name if name not in domains else f"{name} ({len(domains) + 1})"] = documents
+    if given and all(map(_ends_in_file_name, given)):  # Beside no other sentence, it may well be a misspelt name.
+        warn(f"There is no file {given[0]!r}, so those words are taken as text. Pass a Path if a file is meant.")
     if not domains:
         raise WorkbenchError("No text was given. Pass files or strings, or None for the model's own text.")
     return [Domain(name, documents) for name, documents in domains.items()]
 
 
 def _means_path(item: object, alone: bool) -> bool:
-    """A misspelt file name must be reported as one, not taken for a very short text."""
+    """A misspelt file name must be reported as one, and a sentence that ends in a file name is text."""
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
     if "\n" in item or "\0" in item or not item.strip():
@@ -53,7 +60,16 @@ def _means_path(item: object, alone: bool) -> bool:
     path = as_path(item)
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a long name)
         return alone or any(map(str.isalnum, item))  # Among many lines of text, "." and "/" are text.
-    return len(item) < 250 and (suffix_of(path) in _SUFFIXES or (alone and is_data_set(path)))
+    if not _ends_in_file_name(item):
+        return alone and len(item) < _LONGEST_NAME and is_data_set(path)
+    in_a_folder = len(path.parts) > 1 and os.path.isdir(path.parent)  # noqa: PTH112
+    return in_a_folder or bool(_BARE_PATH.fullmatch(item))
+
+
+def _ends_in_file_name(item: object) -> bool:
+    return (
+        isinstance(item, str) and len(item) < _LONGEST_NAME and "\n" not in item and suffix_of(Path(item)) in _SUFFIXES
+    )
 
 
 def _read_place(path: Path) -> tuple[str, list[Document]]:

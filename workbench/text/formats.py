@@ -6,13 +6,13 @@ import io
 import itertools
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, first_line
 from workbench.text.rows import FIELDS, field_name, is_chat
-from workbench.util.files import decode_text, parse_json, read_bytes, require_real_file
+from workbench.util.files import NotTextError, decode_text, parse_json_values, read_bytes
 
 _JSON, _CSV, _COLUMNAR = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
 TABLES = (*_JSON, *_CSV, *_COLUMNAR)
@@ -32,17 +32,12 @@ def read_rows(path: Path) -> Iterable[Any]:
             raise WorkbenchError(f"{path} is a damaged gzip file ({error}). Download or copy it again.") from None
     if suffix in _COLUMNAR:
         return _columnar_rows(data, path)
-    text = decode_text(data, path)
-    return _json_rows(text, path) if suffix in _JSON else _csv_rows(text, path) if suffix in _CSV else [text]
-
-
-def _json_rows(text: str, path: Path) -> Iterator[Any]:
-    # Files that were joined with `cat` keep their byte-order marks.
-    stripped = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
-    lines = [(number, line) for number, line in enumerate(stripped, 1) if line]
-    if lines and lines[0][1][0] + lines[0][1][-1] not in ("{}", "[]", '""'):
-        return iter(_unwrapped(parse_json(text, path)))
-    return (row for number, line in lines for row in _unwrapped(parse_json(line, f"{path}, line {number},")))
+    text = decode_text(data, path).removesuffix("\x1a")  # Windows' `copy` ends joined files with that mark.
+    if suffix in _JSON:
+        return (row for value in parse_json_values(text, path) for row in _unwrapped(value))
+    if 20 * text.count("\0") > len(text):  # Scraped text can have a few.
+        raise NotTextError(f"{path} is full of zero bytes, so it holds no words to calibrate on. Save it as UTF-8.")
+    return _csv_rows(text, path) if suffix in _CSV else [text]
 
 
 def _unwrapped(value: Any) -> list[Any]:
@@ -106,7 +101,6 @@ def _by_name(names: list[str], cells: list[str], separator: str, place: str) -> 
 
 
 def _columnar_rows(data: bytes, path: Path) -> list[Any]:
-    require_real_file(data, path)
     try:
         import pyarrow
         import pyarrow.parquet
@@ -119,5 +113,4 @@ def _columnar_rows(data: bytes, path: Path) -> list[Any]:
         table.validate(full=True)  # Arrow trusts a stream's offsets.
         return table.to_pylist()
     except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
-        reason = str(error).partition("\n")[0]
-        raise WorkbenchError(f"{path} is damaged ({reason}). Download or copy it again.") from None
+        raise WorkbenchError(f"{path} is damaged ({first_line(error)}). Download or copy it again.") from None

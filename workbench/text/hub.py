@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import PassingError, WorkbenchError
+from workbench.errors import TransientError, WorkbenchError
 
 MAX_ROWS = 10_000  # Streamed from the start, since data sets can be terabytes.
 
@@ -31,7 +31,7 @@ def data_set_rows(spec: str) -> list[Any]:
             return list(itertools.islice(splits[split].decode(False), MAX_ROWS))
     except Exception as error:  # Each file format and HTTP client behind `datasets` has errors of its own.
         reason = " ".join(str(error).split()).partition(" Example of usage")[0][:400]
-        raise PassingError(
+        raise TransientError(
             f"{spec} is no file or folder, and reading it from the Hub failed ({reason}). Check the name, written "
             "OWNER/NAME[:CONFIG[:SPLIT]], and the connection; for a gated data set, run `hf auth login`."
         ) from error

@@ -1,11 +1,8 @@
 """Text for terminals and notebook cells: sizes, tables and progress bars."""
 
-import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
-
-from workbench.runtime import distributed as ranks
 
 
 def size_text(size: float) -> str:
@@ -21,8 +18,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def progress(label: str, total: float, unit: str = "step") -> Any:
-    """A tqdm bar that clears itself. WORKBENCH_PROGRESS=0 hides it."""
+def progress_bar(label: str, total: float, unit: str, shown: bool) -> Any:
+    """A tqdm bar that clears itself."""
     from tqdm.auto import tqdm
 
     watched = sys.stderr.isatty() or "ipykernel" in sys.modules
@@ -33,5 +30,5 @@ def progress(label: str, total: float, unit: str = "step") -> Any:
         unit_scale=unit == "B",
         leave=False,
         mininterval=0.2 if watched else 30,
-        disable=os.environ.get("WORKBENCH_PROGRESS") == "0" or not ranks.current().first,
+        disable=not shown,
     )

@@ -1,9 +1,10 @@
 """Reading files as people save them, and writing them whole or not at all."""
 
-import codecs
 import hashlib
+import io
 import json
 import os
+import re
 import shutil
 import uuid
 from collections import Counter
@@ -20,6 +21,7 @@ PathLike = str | os.PathLike[str]
 MAX_JSON_BYTES = 100_000_000
 MAX_JSON_DEPTH = 64
 _NESTING = (dict, list)
+_JSON_VALUE = re.compile(r"[^\s\ufeff]")  # Files that were joined with `cat` keep their byte-order marks.
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -27,15 +29,11 @@ class NotTextError(WorkbenchError):
     """A binary file, or text in an encoding that we would have to guess."""
 
 
-def as_path(path: PathLike) -> Path:
+def as_path(path: PathLike, wanted: str = "a path") -> Path:
+    """`wanted` is what the error asks for, if `path` is of another type."""
+    if not isinstance(path, str | os.PathLike):
+        raise WorkbenchError(f"Expected {wanted}, and got an object of type {type(path).__name__}.")
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown ~user)
-
-
-def cache_folder(*parts: str) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mixed-precision-workbench"
-    folder = as_path(os.environ.get("WORKBENCH_CACHE") or default).joinpath(*parts)
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 def digest(*values: object) -> str:
@@ -49,29 +47,22 @@ def require_real_file(opening: bytes, origin: object) -> None:
 
 
 def decode_text(data: bytes, origin: object) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark; line ends become LF."""
-    require_real_file(data, origin)
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    """Unicode in any of the forms that the standard library tells apart. Line ends become LF."""
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise NotTextError(f"{origin} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8.") from None
-    if 20 * text.count("\0") > len(text):  # Scraped text can have a few.
-        raise NotTextError(f"{origin} is not UTF-8 or UTF-16 text (it is full of zero bytes). Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")  # Windows' `copy` adds that mark.
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeError:
+        raise NotTextError(f"{origin} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
 
 
 def read_bytes(path: Path, limit: int | None = None) -> bytes:
     try:
         if limit is not None and path.stat().st_size > limit:
             raise WorkbenchError(f"{path} is larger than {limit:,} bytes. Check that it is the right file.")
-        return path.read_bytes()
+        data = path.read_bytes()
     except OSError as error:
         raise WorkbenchError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    require_real_file(data, path)
+    return data
 
 
 def read_text(path: Path, limit: int | None = None) -> str:
@@ -79,25 +70,50 @@ def read_text(path: Path, limit: int | None = None) -> str:
 
 
 def parse_json(text: str, origin: object) -> Any:
+    with _json_errors(origin):
+        return _within_depth(_json_decoder(origin).decode(text), origin)
+
+
+def parse_json_values(text: str, origin: object) -> Iterator[Any]:
+    """One value or several in a row, so that JSON and JSON Lines need not be told apart."""
+    decoder, end = _json_decoder(origin), 0
+    while start := _JSON_VALUE.search(text, end):
+        with _json_errors(origin):
+            value, end = decoder.raw_decode(text, start.start())
+        yield _within_depth(value, origin)
+
+
+def _json_decoder(origin: object) -> json.JSONDecoder:
     def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(result := dict(pairs)) < len(pairs):
             key = Counter(key for key, _ in pairs).most_common(1)[0][0]
             raise WorkbenchError(f"{origin} has the key {key!r} twice. Keep one of them.")
         return result
 
-    too_deep = WorkbenchError(f"{origin} nests deeper than {MAX_JSON_DEPTH} levels. Check the file.")
+    return json.JSONDecoder(object_pairs_hook=without_duplicates)
+
+
+@contextmanager
+def _json_errors(origin: object) -> Iterator[None]:
     try:
-        value = json.loads(text, object_pairs_hook=without_duplicates)
+        yield
     except RecursionError:
-        raise too_deep from None
+        raise _too_deep(origin) from None
     except ValueError as error:
         raise WorkbenchError(f"{origin} is not valid JSON: {error}. Fix or replace it.") from None
+
+
+def _within_depth(value: Any, origin: object) -> Any:
     level = [value] if type(value) in _NESTING else []
     for _ in range(MAX_JSON_DEPTH):
         children = chain.from_iterable(item.values() if type(item) is dict else item for item in level)
         if not (level := [child for child in children if type(child) in _NESTING]):
             return value
-    raise too_deep
+    raise _too_deep(origin)
+
+
+def _too_deep(origin: object) -> WorkbenchError:
+    return WorkbenchError(f"{origin} nests deeper than {MAX_JSON_DEPTH} levels. Check the file.")
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

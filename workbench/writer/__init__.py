@@ -1,1 +1,1 @@
-"""The quantization core: safetensors in, safetensors out."""
+"""Writing a checkpoint: plan every byte, convert in threads, resume, read back, rename."""

@@ -10,26 +10,28 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from workbench.checkpoint.buffers import bytes_of, torch_dtype
 from workbench.checkpoint.layout import Layer
-from workbench.checkpoint.reader import bytes_of, torch_dtype
 from workbench.errors import WorkbenchError
-from workbench.recipe.fitting import Fitted
-from workbench.rounding.quantizer import Quantizer
-from workbench.util.console import progress
+from workbench.rounding.weights import QuantizedWeights
+from workbench.runtime.settings import Runtime
+from workbench.targets.codec import TensorCodec
 from workbench.writer.partial import PartialCheckpoint
 from workbench.writer.plan import Job
 
 
-def write_weights(jobs: Sequence[Job], fitted: Fitted, quantizer: Quantizer, partial: PartialCheckpoint) -> int:
+def write_weights(
+    weights: QuantizedWeights, codec: TensorCodec, jobs: Sequence[Job], partial: PartialCheckpoint, runtime: Runtime
+) -> int:
     """Returns how many bytes an earlier run had already written."""
-    source, resumed, lock = quantizer.source, [], threading.Lock()
+    source, resumed, lock = weights.reader.source, [], threading.Lock()
 
     def carry_out(job: Job) -> None:
         if partial.holds(job):
             resumed.append(job.nbytes)
         else:
             checksum = 0
-            for spec, tensor in zip(job.specs, _on_host(_convert(job, fitted, quantizer)), strict=True):
+            for spec, tensor in zip(job.specs, _on_host(_convert(job, weights, codec)), strict=True):
                 assert tensor.dtype == torch_dtype(spec.dtype), spec
                 partial.write(job, spec, data := bytes_of(tensor))
                 checksum = zlib.crc32(data, checksum)
@@ -37,14 +39,17 @@ def write_weights(jobs: Sequence[Job], fitted: Fitted, quantizer: Quantizer, par
         with lock:
             bar.update(job.nbytes)
 
+    dropping = source.shards if source.shards and source.shards.drops_shards else None
+
     def shards(job: Job) -> list[str]:
-        return source.shards_of(job.tensor) if source.drops_shards else []
+        return source.shards_of(job.tensor) if dropping else []
 
     stages = [list(stage) for _, stage in groupby(jobs, lambda job: shards(job)[:1])]
-    with progress("Writing", sum(job.nbytes for job in jobs), "B") as bar:
+    with runtime.progress("Writing", sum(job.nbytes for job in jobs), "B") as bar:
         for stage in stages:
-            source.drop_shards(keep={shard for job in stage for shard in shards(job)})
-            _in_threads(carry_out, stage, quantizer.device)
+            if dropping:
+                dropping.drop(keep={shard for job in stage for shard in shards(job)})
+            _in_threads(carry_out, stage, runtime.device)
     return sum(resumed)
 
 
@@ -91,19 +96,17 @@ def _on_host(tensors: list[Tensor]) -> list[Tensor]:
     return copies
 
 
-def _convert(job: Job, fitted: Fitted, quantizer: Quantizer) -> list[Tensor]:
-    content, target, dtype = job.content, fitted.target, torch_dtype(job.specs[0].dtype)
+def _convert(job: Job, weights: QuantizedWeights, codec: TensorCodec) -> list[Tensor]:
+    content, reader, dtype = job.content, weights.reader, torch_dtype(job.specs[0].dtype)
     if not isinstance(content, Layer):
-        return [target.encode_other(_narrowed(quantizer.reader.plain(job.tensor, job.rows), dtype, job), content.name)]
-    scheme = fitted.assignment.get(content.name)
-    if scheme is None:
-        return [target.encode_plain(_narrowed(quantizer.reader.stored(content, job.rows), dtype, job), content)]
-    quantized = quantizer.quantized(content, scheme, job.rows)
+        return [codec.encode_other(_narrowed(reader.plain(job.tensor, job.rows), dtype, job), content.name)]
+    if (quantized := weights.quantized(content, job.rows)) is None:
+        return [codec.encode_plain(_narrowed(reader.stored(content, job.rows), dtype, job), content)]
     if not all(part is None or part.isfinite().all() for part in quantized.scales):
         raise WorkbenchError(
             f"{content.tensor} has weights so large that their scales overflow 16 bits. Keep it at 16 bits."
         )
-    return target.encode(quantized, content, fitted.layout, quantizer.input_scale(content, scheme))
+    return codec.encode(quantized, content, reader.source.layout, weights.input_scale(content))
 
 
 def _narrowed(tensor: Tensor, dtype: torch.dtype, job: Job) -> Tensor:

@@ -1,13 +1,13 @@
 """An output folder that appears whole or not at all, and never replaces anyone's files."""
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from workbench.errors import PassingError, WorkbenchError
+from workbench.errors import TransientError, WorkbenchError
 from workbench.util.files import list_folder, read_json_object, require_writable, write_json
 from workbench.writer.partial import WORK
 
@@ -27,10 +27,10 @@ def _recorded(folder: Path) -> dict[str, int]:
     return {}
 
 
-def require_free(out: Path, source: Path) -> None:
-    """`out` must be new, empty, or an unchanged checkpoint of ours."""
+def require_free(out: Path, sources: Iterable[Path]) -> None:
+    """`out` must be new, empty, or an unchanged checkpoint of ours, and apart from the `sources` folders."""
     resolved = out.resolve()
-    if resolved.is_relative_to(source.resolve()) or source.resolve().is_relative_to(resolved):
+    if any(resolved.is_relative_to(s.resolve()) or s.resolve().is_relative_to(resolved) for s in sources):
         raise WorkbenchError(f"The output {out} overlaps the source model's folder. Choose another folder.")
     if out.is_file():
         raise WorkbenchError(f"The output {out} is a file. Give a new folder.")
@@ -50,12 +50,12 @@ def partial_folder(out: Path) -> Path:
 
 def partial_bytes(out: Path) -> int:
     """The disk that an unfinished run into `out` already holds. Its files have holes where nothing is written."""
-    states = (path.stat() for path in partial_folder(out).rglob("*.safetensors"))
+    states = (path.stat() for path in partial_folder(out).rglob("*") if path.is_file())
     return sum(512 * getattr(state, "st_blocks", state.st_size // 512) for state in states)
 
 
 @contextmanager
-def staged(out: Path, source: Path) -> Iterator[Path]:
+def staged(out: Path, sources: Sequence[Path]) -> Iterator[Path]:
     """Yield a hidden folder beside `out`, which becomes `out` if the block ends well.
 
     If the block is cut off, the folder stays for the next run. If the input proves bad, it goes, unless it holds
@@ -75,7 +75,7 @@ def staged(out: Path, source: Path) -> Iterator[Path]:
             partial.mkdir(exist_ok=True)
             yield partial
             worth_keeping = True
-            require_free(out, source)
+            require_free(out, sources)
             shutil.rmtree(partial / WORK, ignore_errors=True)
             record_files(partial, list_folder(partial))
             if out.exists():
@@ -83,7 +83,7 @@ def staged(out: Path, source: Path) -> Iterator[Path]:
             partial.replace(out)
             shutil.rmtree(old, ignore_errors=True)
         except WorkbenchError as error:
-            if not ((worth_keeping or isinstance(error, PassingError)) and (partial / WORK).exists()):
+            if not ((worth_keeping or isinstance(error, TransientError)) and (partial / WORK).exists()):
                 shutil.rmtree(partial, ignore_errors=True)
             raise
         finally:

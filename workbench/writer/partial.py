@@ -10,7 +10,7 @@ from pathlib import Path
 
 from workbench.errors import WorkbenchError
 from workbench.runtime.distributed import Ranks
-from workbench.targets.shards import TensorSpec
+from workbench.targets.container import TensorSpec
 from workbench.util.files import list_folder
 from workbench.writer.plan import Job, WritePlan
 
@@ -33,13 +33,13 @@ class PartialCheckpoint:
     def _lay_out(self, mark: Path) -> None:
         if not mark.exists():
             shutil.rmtree(self.folder)
-        for file in set(list_folder(self.folder)) - self._plan.headers.keys():
+        for file in set(list_folder(self.folder)) - self._plan.files.headers.keys():
             (self.folder / file).unlink()
-        for file, size in self._plan.file_sizes.items():
+        for file, size in self._plan.files.sizes.items():
             (self.folder / file).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / file).touch()
             with (self.folder / file).open("r+b") as stream:
-                stream.write(self._plan.headers[file])
+                stream.write(self._plan.files.headers[file])
                 stream.truncate(size)
         mark.parent.mkdir(exist_ok=True)
         mark.touch()

@@ -2,33 +2,35 @@
 
 import time
 from collections.abc import Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from workbench.checkpoint.reader import Reader
-from workbench.checkpoint.source import INDEX, Source
+from workbench.checkpoint.repository import CONFIG
+from workbench.checkpoint.source import WeightSource
 from workbench.errors import WorkbenchError, warn
-from workbench.model.memory import memory_limit
+from workbench.model.model import AnyModel, Model, opened
 from workbench.recipe.fitting import Fitted
-from workbench.recipe.recipe import RECIPE_FILE, Recipe, without_figures
+from workbench.recipe.provenance import Calibration
+from workbench.recipe.recipe import RECIPE_FILE, Recipe
 from workbench.rounding.calibration import calibrate, needs_analysis
 from workbench.rounding.quantizer import Quantizer
-from workbench.runtime import distributed as ranks
-from workbench.runtime.devices import choose_device, peak_memory
+from workbench.runtime.devices import peak_memory
+from workbench.runtime.settings import Runtime
+from workbench.schemes.roundings import rounding_named
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import TARGETS, target_named
-from workbench.targets.layer_map import LayerMap
 from workbench.targets.sizes import Size
 from workbench.text.documents import Text
 from workbench.util.console import size_text
 from workbench.util.files import PathLike, as_path, digest, require_disk, write_json
 from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import brief
+from workbench.writer.applied import as_applied
 from workbench.writer.conversion import write_weights
 from workbench.writer.folder import partial_bytes, partial_folder, require_free, staged
 from workbench.writer.partial import WORK, PartialCheckpoint
@@ -64,10 +66,11 @@ class Checkpoint(HtmlRepr):
 
 
 def quantize(
-    model: PathLike,
+    model: AnyModel,
     recipe: Recipe | PathLike | Mapping[str, Any],
     out: PathLike,
     *,
+    tokenizer: Any = None,
     target: str | None = None,
     rounding: str | None = None,
     fuse: bool | None = None,
@@ -89,90 +92,100 @@ def quantize(
     if it is at hand, and otherwise analyze this model as the recipe records, or on `text`.
     A run that was cut off goes on where it stopped. With `drop_shards`, a Hub model is fetched a shard at a time.
     """
-    began, folder, limit = time.perf_counter(), as_path(out), memory_limit(max_memory)
-    choose_device(device)
+    began, folder = time.perf_counter(), as_path(out, "the path of a folder to write")
     recipe = Recipe.load(recipe).changed(target=target, rounding=rounding, fuse=fuse, tensor_parallel=tensor_parallel)
-    target_named(recipe.target).require_weights()
-    source = Source(model)
-    require_free(folder, source.folder)
-    fitted = recipe.fitted(source.layout, repair=repair)
-    plan, team = make_plan(fitted, source.decoded.tensors), ranks.current()
-    calibrated = needs_analysis(recipe.rounding, fitted.assignment)
-    if drop_shards and calibrated:
-        raise WorkbenchError("--drop-shards reads each shard once, which is too few to calibrate. Use --rounding rtn.")
-    _require_room(source, folder, fitted.size.bytes, drop_shards)
-    for note in fitted.target.advice(set(fitted.assignment.values()), fitted.layout):
-        warn(note)
-    if unused := [file for file in source.files if file.endswith(".safetensors") and file not in source.shards]:
-        warn(f"Not copied, as they are no part of the model's index: {brief(unused)}.")
+    target_named(recipe.target).require_codec()
+    with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as found, ExitStack() as stack:
+        found.runtime.require_device()
+        source, ranks = found.source, found.runtime.ranks
+        require_free(folder, source.folders)
+        fitted = recipe.fitted(source.layout, repair=repair)
+        plan, calibrated = make_plan(fitted, source.decoded.tensors), needs_analysis(recipe, fitted.assignment)
+        if drop_shards and calibrated:
+            raise WorkbenchError(
+                "--drop-shards reads each shard once, which is too few to calibrate. Use --rounding rtn."
+            )
+        _require_room(source, folder, fitted.size.bytes, drop_shards)
+        _warn_before_writing(found, recipe, fitted)
 
-    with staged(folder, source.folder) if team.first else nullcontext(partial_folder(folder)) as hidden:
-        if drop_shards and source.unfetched:
-            source.pass_through(hidden / WORK / f"shards-{source.stamp}-{team.rank}")
-        if team.first:
-            _require_true_tie(source)
-        analysis = None
-        if calibrated:
-            counts = {"samples": samples, "seq_len": seq_len, "seed": seed}
-            options = {"device": device, "trust_remote_code": trust_remote_code, "max_memory": max_memory}
-            analysis = calibrate(source, recipe, sensitivity, text, counts, **options)
-        quantizer = Quantizer(source, fitted.target, recipe.rounding, analysis, device, trust_remote_code, limit)
-        applied, jobs = _as_applied(recipe, fitted, source, analysis), plan.share(team)
-        partial = PartialCheckpoint(hidden, plan, _identity(source, plan, applied), team)
-        own = {job.content.name for job in jobs}
-        quantizer.prepare_for({name: scheme for name, scheme in fitted.assignment.items() if name in own})
-        quantizer.release_model()
-        resumed = sum(map(int, team.exchange(b"%d" % write_weights(jobs, fitted, quantizer, partial))))
-        if team.first:
-            _write_side_files(source, plan, fitted, applied, hidden)
-            read_back(hidden, plan, jobs, fitted, quantizer)
+        hidden = stack.enter_context(staged(folder, source.folders)) if ranks.first else partial_folder(folder)
+        if drop_shards and source.shards and source.unfetched:
+            stack.enter_context(source.shards.downloading_into(hidden / WORK / f"shards-{source.stamp}-{ranks.rank}"))
+        if ranks.first:
+            _require_true_tie(found)
+        asked = Calibration(samples=samples, seq_len=seq_len, seed=seed)
+        analysis = calibrate(found, recipe, sensitivity, text, asked) if calibrated else None
+        applied = as_applied(recipe, fitted, source, analysis)
+        resumed = _write(found, applied, fitted, plan, hidden)
     return Checkpoint(folder, applied, fitted.size, time.perf_counter() - began, peak_memory(), resumed)
 
 
-def _require_room(source: Source, folder: Path, size: int, drop_shards: bool) -> None:
+def _write(model: Model, recipe: Recipe, fitted: Fitted, plan: WritePlan, folder: Path) -> int:
+    """This rank's share. Returns how many bytes an earlier run had already written."""
+    ranks, codec = model.runtime.ranks, fitted.target.codec
+    partial = PartialCheckpoint(folder, plan, _identity(model.source, plan, recipe), ranks)
+    jobs = plan.share(ranks)
+    own = {job.content.name for job in jobs}
+    quantizer = Quantizer(model, fitted.target, rounding_named(recipe.rounding), recipe.analysis)
+    weights = quantizer.weights({name: scheme for name, scheme in fitted.assignment.items() if name in own})
+    model.unload()
+    resumed = sum(map(int, ranks.exchange(b"%d" % write_weights(weights, codec, jobs, partial, model.runtime))))
+    if ranks.first:
+        _write_side_files(model, recipe, fitted, plan, folder)
+        read_back(folder, model, fitted, plan, weights)
+    return resumed
+
+
+def _require_room(source: WeightSource, folder: Path, size: int, drop_shards: bool) -> None:
     downloads = sorted(source.unfetched.values())
-    if not drop_shards:
-        require_disk(source.folder, sum(downloads), "Without --drop-shards, the download")
+    if source.shards and not drop_shards:
+        require_disk(source.shards.repository.folder, sum(downloads), "Without --drop-shards, the download")
     # A weight's scale can lie in a second shard.
     require_disk(folder, size - partial_bytes(folder) + (sum(downloads[-2:]) if drop_shards else 0))
 
 
-def _identity(source: Source, plan: WritePlan, applied: Recipe) -> str:
+def _warn_before_writing(model: Model, recipe: Recipe, fitted: Fitted) -> None:
+    source = model.source
+    for name, recorded, read in recipe.facts.moved_commits(source):
+        warn(
+            f"The recipe was made on {name} at commit {recorded}, and this is {read}. "
+            f"For that one, give {name}@{recorded}."
+        )
+    for note in fitted.target.rules.advice(set(fitted.assignment.values()), fitted.layout):
+        warn(note)
+    if shards := source.shards:
+        unused = [
+            file for file in shards.repository.files if file.endswith(".safetensors") and file not in shards.files
+        ]
+        if unused:
+            warn(f"Not copied, as they are no part of the model's index: {brief(unused)}.")
+    if not model.side_files.has_tokenizer and source.lineage.form == "memory":
+        warn(f"No tokenizer was found for {source.name}, so the checkpoint has none. Pass tokenizer=.")
+
+
+def _identity(source: WeightSource, plan: WritePlan, applied: Recipe) -> str:
     """Runs of one identity write the same bytes to the same places."""
     release = version("mixed-precision-workbench")
-    return digest(release, source.stamp, plan.file_sizes, len(plan.jobs), applied.to_json())
+    return digest(release, source.stamp, plan.files.sizes, len(plan.jobs), applied.to_json())
 
 
-def _require_true_tie(source: Source) -> None:
+def _require_true_tie(model: Model) -> None:
     """A config can claim a tie that the weights do not have, and dropping the head would then lose it."""
-    layout, reader, tensors = source.layout, Reader(source), source.decoded.tensors
+    layout, reader, tensors = model.layout, model.reader, model.source.decoded.tensors
     for name in (name for name in layout.dropped if layout.tied and len(tensors[name].shape) == 2):
         embedding = next(layer for layer in layout.layers if layer.kind == "embedding")
-        specs = (reader.runs(layer, 1024) for layer in (embedding, embedding._replace(tensor=name)))
-        if tensors[name].shape != (embedding.rows, embedding.columns) or not all(map(torch.equal, *specs)):
+        runs = (reader.runs(layer, 1024) for layer in (embedding, embedding._replace(tensor=name)))
+        if tensors[name].shape != (embedding.rows, embedding.columns) or not all(map(torch.equal, *runs)):
             raise WorkbenchError(
                 f"config.json ties {name} to the embedding, but their weights differ. Set tie_word_embeddings to false."
             )
 
 
-def _as_applied(recipe: Recipe, fitted: Fitted, source: Source, analysis: Sensitivity | None) -> Recipe:
-    """The recipe with every layer named, and without figures that belong to other weights or settings."""
-    provenance, layout = dict(recipe.provenance), source.layout
-    facts = {"model": layout.name, "architecture": layout.architecture, "bytes": fitted.size.bytes}
-    facts |= {"bpw": round(fitted.size.bpw, 4), **(analysis.origin if analysis else {})}
-    if "fingerprint" in provenance and provenance["fingerprint"] != source.fingerprint:
-        provenance["searched_on"] = provenance.get("searched_on", provenance.get("model"))
-        provenance = {key: value for key, value in provenance.items() if key not in ("fingerprint", "analysis")}
-    if "searched_on" in provenance or any(provenance.get(key) != facts[key] for key in facts if key != "model"):
-        provenance = without_figures(provenance)
-    return replace(recipe, layer_map=LayerMap.explicit(layout, fitted.assignment), provenance=provenance | facts)
-
-
-def _write_side_files(source: Source, plan: WritePlan, fitted: Fitted, applied: Recipe, folder: Path) -> None:
-    source.copy_side_files(folder, {target.config_file for target in TARGETS.values()})
-    applied.save(folder / RECIPE_FILE)
-    if len(plan.headers) > 1:
-        write_json(folder / INDEX, plan.index(fitted.target.unindexed))
-    configs = fitted.target.config_files(fitted.layout, fitted.assignment)
-    for file in sorted(configs, key="config.json".__eq__):  # Last: loaders take it as the mark of a model.
-        write_json(folder / file, configs[file])
+def _write_side_files(model: Model, recipe: Recipe, fitted: Fitted, plan: WritePlan, folder: Path) -> None:
+    target = fitted.target
+    model.side_files.without(*(known.config.config_file for known in TARGETS.values())).copy_to(folder)
+    recipe.save(folder / RECIPE_FILE)
+    files = target.codec.container.index_files(plan.files, target.codec.unindexed)
+    files |= target.config.config_files(fitted.layout, fitted.assignment)
+    for file in sorted(files, key=CONFIG.__eq__):  # Last: loaders take it as the mark of a model.
+        write_json(folder / file, files[file])

@@ -1,7 +1,7 @@
 """The card's words and pictures."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib.metadata import version
 
 from matplotlib.axes import Axes
@@ -15,9 +15,12 @@ from workbench.display.plots.canvas import png
 from workbench.display.plots.charts import domains_height
 from workbench.display.plots.frontiers import HEIGHT
 from workbench.display.plots.maps import map_height
-from workbench.display.wording import counted, is_data_free, nats
+from workbench.display.wording import counted, nats
 from workbench.evaluation.report import CHECKPOINT, Report
 from workbench.recipe.baselines import RULE_OF_THUMB
+from workbench.recipe.provenance import Calibration, Provenance
+from workbench.recipe.recipe import Recipe
+from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets import target_named
 from workbench.util.console import size_text
@@ -25,12 +28,6 @@ from workbench.util.names import brief
 
 PICTURE_FOLDER = "workbench_card"
 FRONTIER, DOMAINS, WIDTHS = (f"{PICTURE_FOLDER}/{name}.png" for name in ("frontier", "domains", "widths"))
-
-_ROUNDINGS = {
-    "rtn": "`rtn`: each weight goes to the nearest point of its grid, without data",
-    "weighted": "`weighted`: each group's scale is searched under the measured importance of its inputs",
-    "gptq": "`gptq`: rounding errors are fed forward to the weights not yet rounded, under measured statistics",
-}
 
 
 def pictures(report: Report) -> dict[str, bytes]:
@@ -53,7 +50,7 @@ def body(report: Report, base_model: str | None, repo_id: str | None, about_sour
     source, ours = report.rows()[:2]
     name = base_model or report.model
     link = f"[{text(name)}](https://huggingface.co/{base_model})" if base_model else text(name)
-    made_here = "model" in recipe.provenance  # Else another tool wrote the checkpoint, and we only measured it.
+    made_here = recipe.facts.model is not None  # Else another tool wrote the checkpoint, and we only measured it.
     parts = [
         f"# {text(name.rpartition('/')[2])} at {ours['bpw']:.2f} bits per weight",
         f"A quantization of {link} in the {recipe.target} format: **{size_text(ours['bytes'])}**, "
@@ -64,9 +61,9 @@ def body(report: Report, base_model: str | None, repo_id: str | None, about_sour
         *_quality(report),
         "## Use",
         *usage.loading(report, repo_id),
-        *map(text, target_named(recipe.target).advice(set(assignment.values()), report.layout)),
+        *map(text, target_named(recipe.target).rules.advice(set(assignment.values()), report.layout)),
         "## Method",
-        _method(report) if made_here else "Another tool wrote this checkpoint. Its config gives these widths.",
+        _method(recipe) if made_here else "Another tool wrote this checkpoint. Its config gives these widths.",
         f"![The width of each layer, by role and block]({WIDTHS})",
         markdown.table(_schemes(report, assignment)),
         *(["## Reproduce", *usage.reproducing(recipe, name)] if made_here else []),
@@ -81,8 +78,8 @@ def _quality(report: Report) -> list[str]:
     parts = [
         markdown.table(tables.quality_table(report), bold=CHECKPOINT),
         f"Measured on {len(report.domains)} windows of {report.seq_len} held-out tokens of {text(report.text)}. "
-        "KL is in nats per token, and lower is closer to the source. Sizes are of the safetensors files. Bits per weight "
-        "are over the quantizable layers, with scales and zero points.",
+        "KL is in nats per token, and lower is closer to the source. Sizes are of the safetensors files. "
+        "Bits per weight are over the quantizable layers, with scales and zero points.",
     ]
     if len(report.results) > 1:
         words = f"The baselines use the same `{report.recipe.rounding}` rounding, so only the choice of widths differs."
@@ -100,36 +97,58 @@ def _quality(report: Report) -> list[str]:
     return parts
 
 
-def _method(report: Report) -> str:
-    recipe, facts = report.recipe, report.recipe.provenance
-    if "budget_bytes" in facts:
-        basis = "predicted from one forward and backward pass"
-        basis = "estimated without data, from weight error and role priors" if is_data_free(recipe) else basis
-        widths = (
-            f"each layer's cost in KL was {basis}, and an exact knapsack spent "
-            f"{facts['budget_bytes']:,} bytes on widths of {text(', '.join(map(str, facts.get('bits', ()))))} bits."
-        )
-        if trials := facts.get("trials"):
-            widths += f" Optuna then measured {counted(trials, 'recipe')} on validation text."
-        if (winner := facts.get("winning_trial")) is not None:
-            widths += f" Trial {text(winner)} won." if winner else " None beat the knapsack's own."
-        if "searched_on" in facts:
-            widths += f" The search was made on {text(facts['searched_on'])}, and replayed on this model."
-    else:
-        widths = f"the preset {text(facts['preset'])}." if "preset" in facts else "given by a recipe, without a search."
-    lines = [f"- **Widths:** {widths}"]
-    for bits in sorted(set(facts.get("pins", {}).values())):
-        pinned = brief((name for name, own in facts["pins"].items() if own == bits), 12)
+def _method(recipe: Recipe) -> str:
+    facts, rounding = recipe.facts, rounding_named(recipe.rounding)
+    lines = [f"- **Source:** {origin}"] if (origin := _origin(facts)) else []
+    lines.append(f"- **Widths:** {_widths(facts)}")
+    pins = facts.pins or {}
+    for bits in sorted(set(pins.values())):
+        pinned = brief((name for name, own in pins.items() if own == bits), 12)
         lines.append(f"- **Pinned at {text(bits)} bits:** {text(pinned)}.")
-    lines.append(f"- **Rounding:** {_ROUNDINGS[recipe.rounding]}.")
-    calibration = facts.get("calibration")
-    if isinstance(calibration, Mapping) and not is_data_free(recipe):
-        origin = "text that the model wrote itself" if calibration["text"] == "own" else ", ".join(calibration["text"])
-        counts = f"{calibration['samples']} windows of {calibration['seq_len']} tokens"
-        lines.append(f"- **Calibration:** {text(counts)} of {text(origin)}, seed {text(calibration['seed'])}.")
-    else:
-        lines.append("- **Calibration:** none.")
+    lines.append(f"- **Rounding:** `{rounding.name}`: {rounding.summary}.")
+    lines.append(f"- **Calibration:** {_calibration(facts.text_calibration)}.")
     return "\n".join(lines)
+
+
+def _origin(facts: Provenance) -> str | None:
+    def at(name: str | None, revision: str | None) -> str:
+        return text(f"{name} at commit {revision}" if revision else name)
+
+    if facts.form == "adapter":
+        return (
+            f"the adapter {at(facts.model, facts.revision)}, merged into {at(facts.base_model, facts.base_revision)}."
+        )
+    if facts.form == "memory":
+        loaded = f", first loaded from {at(facts.base_model, facts.base_revision)}" if facts.base_model else ""
+        return f"a model in memory{loaded}."
+    return f"{at(facts.model, facts.revision)}." if facts.revision else None
+
+
+def _widths(facts: Provenance) -> str:
+    if facts.budget_bytes is None:
+        return f"the preset {text(facts.preset)}." if facts.preset else "given by a recipe, without a search."
+    basis = "predicted from one forward and backward pass"
+    basis = "estimated without data, from weight error and role priors" if facts.data_free else basis
+    words = (
+        f"each layer's cost in KL was {basis}, and an exact knapsack spent "
+        f"{facts.budget_bytes:,} bytes on widths of {', '.join(map(str, facts.bits or ()))} bits."
+    )
+    if facts.trials:
+        words += f" Optuna then measured {counted(facts.trials, 'recipe')} on validation text."
+    if facts.winning_trial is not None:
+        words += f" Trial {facts.winning_trial} won." if facts.winning_trial else " None beat the knapsack's own."
+    if facts.searched_on:
+        words += f" The search was made on {text(facts.searched_on)}, and replayed on this model."
+    return words
+
+
+def _calibration(calibration: Calibration | None) -> str:
+    if calibration is None:
+        return "none"
+    origin = text(", ".join(calibration.domains) or "text that the model wrote itself")
+    if None in (calibration.samples, calibration.seq_len, calibration.seed):
+        return origin
+    return f"{calibration.samples} windows of {calibration.seq_len} tokens of {origin}, seed {calibration.seed}"
 
 
 def _schemes(report: Report, assignment: Assignment) -> tables.Table:

@@ -2,48 +2,18 @@
 
 import json
 import shlex
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from workbench.display.card import markdown
-from workbench.display.wording import is_data_free
 from workbench.evaluation.report import Report
+from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import RECIPE_FILE, Recipe
+from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES
+from workbench.targets import target_named
+from workbench.targets.loading import VLLM
 
-HERE = "path/to/this-model"
-
-
-class Runtime(NamedTuple):
-    library: str | None  # The Hub's `library_name`.
-    tag: str
-    steps: tuple[tuple[str, str, str], ...]  # A sentence, a language, and code that holds {shell} or {python}.
-
-
-_TRANSFORMERS = """from transformers import {loader}, AutoTokenizer
-
-model = {loader}.from_pretrained({python}, device_map="auto")
-tokenizer = AutoTokenizer.from_pretrained({python})"""
-_MLX = """from mlx_lm import generate, load
-
-model, tokenizer = load({python})
-print(generate(model, tokenizer, prompt="Hello"))"""
-_VLLM = ("With vLLM:", "bash", "vllm serve {shell}{parallel}")
-
-RUNTIMES = {
-    "autoround": Runtime(
-        "transformers",
-        "auto-round",
-        (("With transformers, after `pip install auto-round accelerate`:", "python", _TRANSFORMERS), _VLLM),
-    ),
-    "compressed-tensors": Runtime(
-        "transformers",
-        "compressed-tensors",
-        (_VLLM, ("With transformers, after `pip install compressed-tensors accelerate`:", "python", _TRANSFORMERS)),
-    ),
-    "mlx": Runtime("mlx", "mlx", (("With MLX, after `pip install mlx-lm`:", "python", _MLX),)),
-    "modelopt": Runtime(None, "modelopt", (_VLLM,)),
-}
+HERE, SAVED_SOURCE = "path/to/this-model", "path/to/saved-source"
 
 
 def loading(report: Report, repo_id: str | None) -> list[str]:
@@ -56,9 +26,9 @@ def loading(report: Report, repo_id: str | None) -> list[str]:
         "parallel": f" --tensor-parallel-size {recipe.tensor_parallel}" if recipe.tensor_parallel > 1 else "",
     }
     parts = []
-    for step in RUNTIMES[recipe.target].steps:
-        sentence, language, source = step
-        if step is _VLLM and not recipe.fuse:
+    for snippet in target_named(recipe.target).loading.snippets:
+        sentence, language, source = snippet
+        if snippet is VLLM and not recipe.fuse:
             parts.append("vLLM may refuse this checkpoint: the members of its fused modules were allowed to differ.")
         else:
             parts += [sentence, markdown.code(source.format(**fields), language)]
@@ -66,17 +36,23 @@ def loading(report: Report, repo_id: str | None) -> list[str]:
 
 
 def reproducing(recipe: Recipe, model: str) -> list[str]:
-    facts = recipe.provenance
+    facts, calibration = recipe.facts, recipe.facts.text_calibration
     source = f"./{model}" if model.startswith("-") else model
-    calibration = {} if is_data_free(recipe) else facts.get("calibration") or {}
-    names = calibration.get("text", "own")
-    texts = [] if names == "own" else [("--text", f"path/to/{name}") for name in names]
-    rebuild = [("--recipe", RECIPE_FILE), *(texts if recipe.rounding != "rtn" else ()), ("--out", "rebuilt")]
+    if facts.revision and model == facts.model:
+        source += f"@{facts.revision}"
+    elif facts.form == "memory" and model == facts.model:
+        source = SAVED_SOURCE
+    texts = [("--text", f"path/to/{name}") for name in (calibration.domains if calibration else ())]
+    rebuild = [
+        ("--recipe", RECIPE_FILE),
+        *(texts if rounding_named(recipe.rounding).needs_analysis else ()),
+        ("--out", "rebuilt"),
+    ]
     parts = [
         f"`{RECIPE_FILE}` in this folder names the scheme of every layer. To write the same checkpoint from it:",
         _command("quantize", source, rebuild),
     ]
-    if ("budget" in facts or "max_kl" in facts) and "searched_on" not in facts and calibration:
+    if (facts.budget or facts.max_kl) and not facts.searched_on and calibration:
         options = [*_search_options(recipe, calibration), *texts, ("--out", "out")]
         parts += ["To repeat the analysis, the search and the evaluation:", _command("run", source, options)]
     if texts:
@@ -84,22 +60,26 @@ def reproducing(recipe: Recipe, model: str) -> list[str]:
     return parts
 
 
-def _search_options(recipe: Recipe, calibration: Mapping[str, Any]) -> list[tuple[object, ...]]:
-    facts = recipe.provenance
+def _search_options(recipe: Recipe, calibration: Calibration) -> list[tuple[object, ...]]:
+    facts = recipe.facts
     options: list[tuple[object, ...]] = [
-        ("--max-kl", facts["max_kl"]) if "max_kl" in facts else ("--budget", facts["budget"]),
+        ("--max-kl", facts.max_kl) if facts.max_kl else ("--budget", facts.budget),
         ("--target", recipe.target),
-        ("--bits", ",".join(map(str, facts.get("bits", DEFAULT_BITS)))),
+        ("--bits", ",".join(map(str, facts.bits or DEFAULT_BITS))),
         # With an equals sign, since -1 would be taken for an option.
-        ("--group-sizes=" + ",".join(map(str, facts.get("group_sizes", DEFAULT_GROUP_SIZES))),),
+        ("--group-sizes=" + ",".join(map(str, facts.group_sizes or DEFAULT_GROUP_SIZES)),),
         ("--rounding", recipe.rounding),
-        ("--trials", facts.get("trials", 0)),
-        *((f"--{key.replace('_', '-')}", calibration[key]) for key in ("samples", "seq_len", "seed")),
-        *(("--pin", f"{pattern}={bits}") for pattern, bits in facts.get("pins", {}).items()),
+        ("--trials", facts.trials or 0),
+        ("--samples", calibration.samples),
+        ("--seq-len", calibration.seq_len),
+        ("--seed", calibration.seed),
+        *(("--pin", f"{pattern}={bits}") for pattern, bits in (facts.pins or {}).items()),
+        *([] if recipe.fuse else [("--no-fuse",)]),
+        *([("--head",)] if facts.head else []),
+        ("--act-bits", facts.act_bits),
+        ("--tensor-parallel", recipe.tensor_parallel if recipe.tensor_parallel > 1 else None),
     ]
-    options += [("--no-fuse",)] * (not recipe.fuse) + [("--head",)] * bool(facts.get("head"))
-    options += [("--act-bits", facts["act_bits"])] if "act_bits" in facts else []
-    return options + [("--tensor-parallel", recipe.tensor_parallel)] * (recipe.tensor_parallel > 1)
+    return [option for option in options if option[-1] is not None]
 
 
 def _command(name: str, model: str, options: list[Any]) -> str:

@@ -14,11 +14,11 @@ from workbench.display import tables
 from workbench.display.card.body import body, pictures
 from workbench.display.card.markdown import text
 from workbench.display.card.preview import preview
-from workbench.display.card.usage import RUNTIMES
 from workbench.display.markup import Html
 from workbench.errors import WorkbenchError
 from workbench.evaluation.report import Report
 from workbench.recipe.recipe import Recipe
+from workbench.targets import target_named
 from workbench.util.files import PathLike, as_path, digest, read_text, replacing, require_writable, write_text
 from workbench.util.html_repr import HtmlRepr
 from workbench.writer.folder import record_files
@@ -59,7 +59,8 @@ def model_card(report: Report | PathLike, *, base_model: str | None = None, repo
     is kept as README.source.md, and a card that you have edited as README.edited.md.
     """
     if not isinstance(report, Report):
-        report = Report.load(as_path(report) / "report.json" if as_path(report).is_dir() else report)
+        path = as_path(report, "the result of `evaluate`, its file, or the folder of a `run`")
+        report = Report.load(path / "report.json" if path.is_dir() else path)
     folder = report.checkpoint
     for option, value in (("base_model", base_model), ("repo_id", repo_id)):
         if value is not None and not _is_hub_id(value):
@@ -73,28 +74,27 @@ def model_card(report: Report | PathLike, *, base_model: str | None = None, repo
     is_sources = (folder / CARD).exists() and not seal and not (folder / SOURCE_CARD).exists()
     source_card = present if is_sources else _contents(folder / SOURCE_CARD)
     earlier = _metadata(present, []).get("base_model") if seal else None
-    # A folder's name never has a slash, so a name with one came from the Hub.
+    # The name of a folder or of a model in memory never has a slash, so a name with one came from the Hub.
     base_model = base_model or (report.model if "/" in report.model else earlier)
     base_model = base_model if base_model and _is_hub_id(base_model) else None
     if base_model is None:
-        notes.append("The source was a folder, so the card names no base_model. Pass base_model='owner/name'.")
+        notes.append(
+            "The source was not read from the Hub, so the card names no base_model. Pass base_model='owner/name'."
+        )
     inherited = {key: value for key, value in _metadata(source_card, notes).items() if key in _INHERITED}
     if "license" not in inherited:
         notes.append("The source's card states no licence, so neither does this one. Check it before publishing.")
 
-    runtime = RUNTIMES[report.recipe.target]
+    loading = target_named(report.recipe.target).loading
     data = ModelCardData(
         base_model=base_model,
         base_model_relation="quantized",
-        library_name=runtime.library,
-        tags=["quantized", "mixed-precision", runtime.tag],
+        library_name=loading.library,
+        tags=["quantized", "mixed-precision", *loading.tags],
         **inherited,
     )
     about = _about_source(inherited, is_sources or (folder / SOURCE_CARD).exists())
-    try:
-        words = body(report, base_model, repo_id, about)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise WorkbenchError(f"The recipe's provenance is damaged ({error!r}). Write the checkpoint again.") from error
+    words = body(report, base_model, repo_id, about)
     content, drawn = f"---\n{data.to_yaml()}\n---\n\n{words}", pictures(report)
 
     files = [CARD, *drawn]
@@ -161,5 +161,5 @@ def _about_source(inherited: dict[str, Any], has_card: bool) -> list[str]:
 
 
 def _free_name(folder: Path) -> Path:
-    names = (folder / f"README.edited{f'-{number}' * (number > 1)}.md" for number in itertools.count(1))
-    return next(path for path in names if not path.exists())
+    names = (folder / f"README.edited-{number}.md" for number in itertools.count(2))
+    return next(path for path in itertools.chain([folder / "README.edited.md"], names) if not path.exists())

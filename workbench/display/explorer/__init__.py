@@ -1,1 +1,1 @@
-"""The explorer: state in plain Python (`solution`, `explorer`), and a thin view of it (`view`, `scene`, board.js)."""
+"""The explorer: state in plain Python (`solution`, `state`), its methods, and a thin view (`view`, board.js)."""

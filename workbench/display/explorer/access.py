@@ -1,34 +1,40 @@
 """How the explorer reaches the model, which it needs only for new schemes and for the slow actions."""
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.errors import WorkbenchError
+from workbench.model.model import Model, ModelReference, opened
+from workbench.runtime.settings import Runtime
 from workbench.sensitivity.table import Sensitivity
-from workbench.util.files import PathLike
 
 # Told what is happening, and how far along it is from 0 to 1 (None: unknown).
 Tell = Callable[[str, float | None], None]
 
 
 class Access(NamedTuple):
-    model: PathLike | None
-    options: Mapping[str, Any]  # For whatever runs the model: the device, and so on.
+    """The model is opened for each action, so that it takes no memory while the user only looks."""
 
-    def weights_at_hand(self, sensitivity: Sensitivity) -> PathLike | None:
-        """The given model, or the analysed one if it is on this disk. Ticking a width must never start a download."""
-        from huggingface_hub import try_to_load_from_cache
+    reference: ModelReference
+    runtime: Runtime
 
-        if self.model is not None:
-            return self.model
-        folder = Path(sensitivity.location)
+    def opened(self) -> AbstractContextManager[Model]:
+        return opened(self.reference, None, self.runtime)
+
+    def at_hand(self, sensitivity: Sensitivity) -> Model | None:
+        """The given model, or the analysed one if it is on this machine. Ticking a width never starts a download."""
+        from workbench.checkpoint.hub import cached_snapshot
+
+        if not self.reference.implied:
+            return Model(self.reference, self.runtime)
         with suppress(WorkbenchError, ValueError, OSError):
-            if not folder.is_absolute():
-                config = try_to_load_from_cache(sensitivity.location, "config.json")
-                if not isinstance(config, str):
-                    return None
-                folder = Path(config).parent
-            return sensitivity.source(folder).folder
+            place: Any = self.reference.model
+            if isinstance(place, str) and not Path(place).is_absolute() and not (place := cached_snapshot(place)):
+                return None
+            model = Model(self.reference._replace(model=place), self.runtime)
+            if not model.source.unfetched:
+                sensitivity.require_model(model)
+                return model
         return None

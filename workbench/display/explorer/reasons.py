@@ -69,7 +69,7 @@ def why(solution: Solution, number: int) -> Why:
     words = ["You pinned it."] if decision.pinned else []
     if not (up or down):
         return Why(decision.name, chosen, options, cut_off, " ".join([*words, "Nothing else on the menu fits."]), name)
-    words.append(f"At this budget a MB must save {nats(cut_off)} nats." if cut_off else "The budget pays for all.")
+    words.append(f"At this budget each MB must save {nats(cut_off)} nats." if cut_off else "The budget pays for all.")
     against_the_rule = False
     if down:
         against_the_rule |= (down.gain or 0.0) < cut_off
@@ -78,7 +78,7 @@ def why(solution: Solution, number: int) -> Why:
         against_the_rule |= (up.gain or 0.0) > cut_off
         words.append(f"Going on to {up.scheme.label} would save {_against(up.gain or 0.0, cut_off)}.")
     if against_the_rule and not decision.pinned:
-        measured = solution.facts.get("winning_trial")
+        measured = solution.facts.winning_trial
         words.append("A measured trial chose otherwise." if measured else "This choice best fills the last bytes.")
     return Why(decision.name, chosen, options, cut_off, " ".join(words), name)
 
@@ -88,8 +88,10 @@ def _against(gain: float, cut_off: float) -> str:
         return "nothing"
     ratio = gain / cut_off if cut_off else None
     if ratio is not None and ratio < 0.01:
-        return f"{nats(gain)} a MB, under a hundredth of the cut-off"
-    return f"{nats(gain)} a MB" + ("" if ratio is None else f", {ratio:,.{0 if ratio >= 10 else 2}f} times the cut-off")
+        return f"{nats(gain)} per MB, under a hundredth of the cut-off"
+    return f"{nats(gain)} per MB" + (
+        "" if ratio is None else f", {ratio:,.{0 if ratio >= 10 else 2}f} times the cut-off"
+    )
 
 
 class Move(NamedTuple):
@@ -128,7 +130,7 @@ class Price(HtmlRepr):
     def table(self) -> Table:
         rows = [
             (
-                m.module + " (pinned)" * m.pinned,
+                f"{m.module} (pinned)" if m.pinned else m.module,
                 f"{m.before.label} → {m.after.label}",
                 size_change(m.bytes),
                 nats(m.kl, "+"),
@@ -139,7 +141,7 @@ class Price(HtmlRepr):
 
     def __repr__(self) -> str:
         header, rows = self.table
-        more = [f"and {len(rows) - _MOVES_PRINTED:,} more"] * (len(rows) > _MOVES_PRINTED)
+        more = [f"and {len(rows) - _MOVES_PRINTED:,} more"] if len(rows) > _MOVES_PRINTED else []
         return "\n".join([self.summary, table(header, rows[:_MOVES_PRINTED]), *more]) if rows else self.summary
 
 
@@ -149,7 +151,7 @@ def price(solution: Solution) -> Price:
     name = kl_name(allocator.sensitivity)
     if free is allocator:
         return Price(0.0, solution.predicted_kl, [], name)
-    choice = allocator.solve(solution.budget) if solution.facts.get("winning_trial") else solution.choice
+    choice = allocator.solve(solution.budget) if solution.facts.winning_trial else solution.choice
     unpinned = free.solve(max(solution.budget, free.space.smallest.bytes))
     moves = []
     for decision, costs, option in zip(allocator.space.decisions, allocator.costs, choice, strict=True):

@@ -1,6 +1,7 @@
-"""One state of the explorer, solved. States are immutable, so undo is a stack of them."""
+"""The explorer's problem, and its solution at one budget. Solutions are immutable, so undo is a stack of them."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -9,16 +10,19 @@ from workbench.checkpoint.layout import Layer, Layout
 from workbench.display.explorer.access import Access, Tell
 from workbench.display.figures import Point, best_curve, uniform_points
 from workbench.display.layer_grid import LayerGrid
+from workbench.display.wording import counted, kl_name, nats
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.report import Interval
+from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.scheme import FULL, Scheme
-from workbench.searching.allocator import Allocator
-from workbench.searching.search import rounding_for, scored
+from workbench.searching.allocator import Allocation, Allocator
+from workbench.searching.pricing import priced, rounding_for, unpriced
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.layer_map import selected
 from workbench.targets.sizes import Size
+from workbench.util.console import size_text
 from workbench.util.names import no_match_error
 
 if TYPE_CHECKING:
@@ -124,7 +128,7 @@ class Solution:
     problem: Problem
     budget: int
     choice: list[int]
-    facts: Mapping[str, object] = field(default_factory=dict)  # What a search adds to the provenance.
+    facts: Provenance = field(default_factory=Provenance)  # What a search adds to the provenance.
     study: "optuna.Study | None" = None
     measured: Interval | None = None
 
@@ -147,7 +151,7 @@ class Solution:
                 )
             choice.append(decision.schemes.index(scheme))
         size = problem.space.size(choice).bytes
-        return cls(problem, max(size, recipe.provenance.get("budget_bytes", 0)), choice, recipe.provenance, study)
+        return cls(problem, max(size, recipe.facts.budget_bytes or 0), choice, recipe.facts, study)
 
     @cached_property
     def size(self) -> Size:
@@ -159,12 +163,11 @@ class Solution:
 
     @property
     def measured_kl(self) -> float | None:
-        recorded = self.facts.get("measured_kl")
-        return self.measured.mean if self.measured else recorded if isinstance(recorded, float) else None
+        return self.measured.mean if self.measured else self.facts.measured_kl
 
     @cached_property
     def cut_off(self) -> float:
-        """Nats saved a byte by the first widening that the budget could not pay for."""
+        """Nats saved per byte by the first widening that the budget could not pay for."""
         return self.problem.allocator.relax(self.budget).price
 
     def scheme(self, number: int) -> Scheme:
@@ -172,10 +175,27 @@ class Solution:
 
     @cached_property
     def recipe(self) -> Recipe:
-        facts = {"budget": str(self.budget), "budget_bytes": self.budget, "trials": 0, **self.facts}
+        facts = Provenance(budget=str(self.budget), budget_bytes=self.budget, trials=0).updated(self.facts)
         if self.measured:
-            facts["measured_kl"] = float(f"{self.measured.mean:.4g}")
+            facts = facts.updated(Provenance(measured_kl=recorded_kl(self.measured.mean)))
         return self.problem.allocator.recipe(self.choice, facts)
+
+    @property
+    def sensitivity(self) -> Sensitivity:
+        return self.problem.allocator.sensitivity
+
+    @property
+    def allocation(self) -> Allocation:
+        return Allocation(self.problem.allocator, self.choice)
+
+    @property
+    def summary(self) -> str:
+        measured = "" if self.measured_kl is None else f", measured {nats(self.measured_kl)}"
+        pins = counted(len(self.problem.space.constraints.pins), "pin")
+        return (
+            f"Explorer of {self.sensitivity.layout.name}: {self.size}, within {size_text(self.budget)}; "
+            f"{kl_name(self.sensitivity)} {nats(self.predicted_kl)}{measured}; {pins}"
+        )
 
 
 def layers_named(pattern: str, layout: Layout) -> list[Layer]:
@@ -202,14 +222,13 @@ def as_patterns(pins: Mapping[str, int], layout: Layout) -> dict[str, int]:
 
 
 def _priced(sensitivity: Sensitivity, space: Space, access: Access, tell: Tell | None) -> Sensitivity:
-    missing = {scheme for schemes in sensitivity.unscored(space.options()).values() for scheme in schemes}
-    offered = {scheme for decision in space.decisions for scheme in decision.schemes}
-    if not (missing := missing | {scheme for scheme in offered if sensitivity.lacks_inputs([scheme])}):
+    if not (missing := unpriced(sensitivity, space.options())):
         return sensitivity
-    labels = ", ".join(dict.fromkeys(f"{scheme.bits}-bit" for scheme in sorted(missing)))
-    if (weights := access.weights_at_hand(sensitivity)) is None:
+    labels = ", ".join(dict.fromkeys(f"{scheme.bits}-bit" for scheme in missing))
+    if (model := access.at_hand(sensitivity)) is None:
         warn(f"Some {labels} costs are estimated from other schemes, as the weights are not at hand.")
         return sensitivity
     if tell:
         tell(f"Scoring the new {labels} schemes from the weights…", None)
-    return scored(sensitivity, space, weights, **access.options)
+    with closing(model):
+        return priced(model, sensitivity, space)

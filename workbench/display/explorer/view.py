@@ -1,4 +1,4 @@
-"""ipywidgets controls around the board. They hold no state: each calls the explorer, and `refresh` reads it back."""
+"""ipywidgets controls around the board. Each calls the explorer, and shows the state that is published."""
 
 import math
 import threading
@@ -16,11 +16,12 @@ from IPython.display import display
 from workbench.display import markup
 from workbench.display.explorer import scene
 from workbench.display.explorer.solution import Problem, Solution
+from workbench.display.explorer.state import ExplorerState, StateStore
 from workbench.display.explorer.still import Still
 from workbench.display.figures import Point
 from workbench.display.wording import caveats, kl_name, nats, size_unit
-from workbench.errors import WorkbenchError
-from workbench.schemes.scheme import ROUNDINGS
+from workbench.errors import WorkbenchError, collected_notes
+from workbench.schemes.roundings import ROUNDINGS
 from workbench.searching.search import DEFAULT_TRIALS
 from workbench.targets import TARGETS
 from workbench.util.console import size_text
@@ -43,8 +44,8 @@ class Board(anywidget.AnyWidget):
 
 
 class View:
-    def __init__(self, explorer: "Explorer") -> None:
-        self._explorer, self._still = explorer, Still(explorer)
+    def __init__(self, explorer: "Explorer", store: StateStore) -> None:
+        self._explorer, self._store, self._still = explorer, store, Still(store)
         self._shown: object = None  # What the catalogue was made from.
         self._measured: dict[tuple[str, str, int], Point] = {}
         self._written: set[Path] = set()
@@ -57,8 +58,8 @@ class View:
         self.board = Board()
         self.board.on_msg(lambda _, event, __: self._attempt(lambda: self._on_board(event)))
         self.box = _classed(w.VBox([self.header, *self._controls(), self.board, *self._actions()]), "wb-explorer")
-        explorer._listeners.append(self.refresh)
-        self.refresh()
+        store.subscribe(self._refresh)
+        self._refresh()
 
     def display(self) -> None:
         """Two outputs. The live one hides the picture, which is what remains without a kernel."""
@@ -72,7 +73,7 @@ class View:
         self.budget = _classed(w.FloatSlider(description="Budget"), "wb-budget")
         self.bpw = w.FloatText(step=0.05, layout={"width": "76px"})
         self.target = _picker("Target", list(TARGETS))
-        self.rounding = _picker("Rounding", ROUNDINGS)
+        self.rounding = _picker("Rounding", list(ROUNDINGS))
         self.widths, self.groups = _classed(w.HBox(), "wb-toggles"), _classed(w.HBox(), "wb-toggles")
         self.group_menu = _row(w.Label("Groups"), self.groups)
         self.inputs = _picker("Inputs", (("16-bit", 16), ("4-bit", 4)))
@@ -86,7 +87,7 @@ class View:
         self._follow(self.rounding, lambda name: explorer.set_menu(rounding=name))
         self._follow(self.inputs, lambda bits: explorer.set_menu(act_bits=bits))
         self._follow(self.colour, explorer.colour_by)
-        self._follow(self.brush, lambda _: self.refresh())
+        self._follow(self.brush, lambda _: self._refresh())
         return [
             _row(self.budget, self.bpw, _classed(w.Label("bits per weight"), "wb-unit")),
             _row(self.target, self.rounding, _row(w.Label("Widths"), self.widths), self.group_menu, self.inputs),
@@ -113,16 +114,11 @@ class View:
     # From the controls to the explorer
 
     def _attempt(self, action: Callable[[], object]) -> None:
-        explorer = self._explorer
-        explorer._reporting.quietly = True
         try:
-            action()
+            with collected_notes():  # The state's message has them, and there is no cell to warn in.
+                action()
         except (WorkbenchError, OSError) as error:
-            if not explorer._busy.locked():
-                explorer._message = explorer._message._replace(text=str(error), kind="error")
-            self.refresh()
-        finally:
-            explorer._reporting.quietly = False
+            self._store.refuse(str(error))
 
     def _follow(self, control: w.Widget, action: Callable[[Any], object]) -> None:
         def changed(change: Any) -> None:
@@ -139,15 +135,17 @@ class View:
         return button
 
     def _on_slider(self, value: float) -> None:
-        explorer, (low, high) = self._explorer, self._explorer._solution.problem.reach
-        if self._slider_shows(explorer._solution):  # The browser's echo of our own value, give or take float noise.
+        explorer, (low, high) = self._explorer, self._store.state.solution.problem.reach
+        if self._slider_shows(
+            self._store.state.solution
+        ):  # The browser's echo of our own value, give or take float noise.
             return
         then, reached = self._dragged
-        continuing = time.monotonic() - then < _DRAG_SECONDS and reached is explorer._solution
+        continuing = time.monotonic() - then < _DRAG_SECONDS and reached is self._store.state.solution
         explorer.set_budget(min(max(round(value * size_unit(high)[1]), low), high))
         if continuing:
-            explorer._history.pop()
-        self._dragged = time.monotonic(), explorer._solution
+            self._store.join_last_steps()
+        self._dragged = time.monotonic(), self._store.state.solution
 
     def _on_board(self, event: dict[str, Any]) -> None:
         explorer, kind = self._explorer, event["kind"]
@@ -164,16 +162,16 @@ class View:
 
     def _is_folded(self, layer: str) -> bool:
         """The first click on a block's experts opens them, and only the next pins."""
-        problem, selected = self._explorer._solution.problem, self._explorer._selected
+        problem, selected = self._store.state.solution.problem, self._store.state.selected
         is_open = problem.owners.get(selected or "") == problem.owners.get(layer)
         return bool(problem.space.layout.by_name[layer].container) and not is_open
 
     def _on_cell(self, layer: str) -> None:
-        explorer, solution = self._explorer, self._explorer._solution
+        explorer, solution = self._explorer, self._store.state.solution
         number, bits = solution.problem.numbers_of(layer)[0], self.brush.value
         now = solution.scheme(number).bits
         if solution.problem.space.decisions[number].pinned and bits in (_NEXT, now):
-            explorer._selected = layer
+            self._store.change(selected=layer)
             explorer.unpin(layer)
             return
         if bits == _NEXT:
@@ -185,7 +183,7 @@ class View:
         self._start(lambda: self._explorer.refine(self.trials.value), stoppable=True)
 
     def _on_export(self) -> None:
-        target = self._explorer._solution.problem.space.target
+        target = self._store.state.solution.problem.space.target
         self._write(self._explorer.export, f"{target.name}-config.{'json' if target.writes_weights else 'txt'}")
 
     def _on_quantize(self) -> None:
@@ -207,7 +205,7 @@ class View:
         self.job.start()
 
     def _path(self, name: str) -> Path:
-        self._explorer._say("")  # So that a refusal is shown beside the buttons.
+        self._store.say("")  # So that a refusal is shown beside the buttons.
         return as_path(self.folder.value.strip() or ".") / name
 
     def _write(self, action: Callable[[Path], Path], name: str) -> None:
@@ -219,19 +217,18 @@ class View:
 
     # From the explorer to the controls
 
-    def refresh(self) -> None:
-        explorer = self._explorer
-        with self._lock:
-            solution, self._refreshing = explorer._solution, True
+    def _refresh(self, _: ExplorerState | None = None) -> None:
+        with self._lock:  # The newest state, since another thread may have published while this one waited.
+            state, self._refreshing = self._store.state, True
+            problem = state.solution.problem
             try:
                 with self.board.hold_sync():
-                    if (solution.problem.free, solution.problem.off_menu) != self._shown:
-                        self._show_problem(solution.problem)
-                    self._show_solution(solution)
-                self._show_controls(solution)
+                    if (problem.free, problem.off_menu) != self._shown:
+                        self._show_problem(problem)
+                    self._show_solution(state)
+                self._show_controls(state)
             finally:
                 self._refreshing = False
-        self._still.refresh_soon()
 
     def _show_problem(self, problem: Problem) -> None:
         self._shown, space = (problem.free, problem.off_menu), problem.space
@@ -244,8 +241,8 @@ class View:
             self.budget.max = math.ceil(high * 10**digits) / 10**digits
         self.budget.step, self.budget.readout_format = 10**-digits, f".{digits}f"
         self.budget.description = f"Budget, {unit}"
-        self._toggles(self.widths, (*space.target.widths, 16), "bits")
-        self._toggles(self.groups, space.target.group_sizes, "group_sizes")
+        self._toggles(self.widths, (*space.target.rules.widths, 16), "bits")
+        self._toggles(self.groups, space.target.rules.group_sizes, "group_sizes")
         brushes = [("pins at the next width", _NEXT), *((f"pins at {bits} bits", bits) for bits in space.bits)]
         brush, self.brush.options = self.brush.value, [*brushes, ("only explains", _EXPLAIN)]
         self.brush.value = brush if brush in (*space.bits, _EXPLAIN) else _NEXT
@@ -265,11 +262,11 @@ class View:
         for toggle in box.children:
             self._follow(toggle, changed)
 
-    def _show_solution(self, solution: Solution) -> None:
-        explorer, space, message = self._explorer, solution.problem.space, self._explorer._message
+    def _show_solution(self, state: ExplorerState) -> None:
+        solution, space, message = state.solution, state.solution.problem.space, state.message
         kind = space.target.name, solution.problem.allocator.rounding
         numbers = [(size_text(solution.size.bytes), "size"), (f"{solution.size.bpw:.2f}", "bits per weight")]
-        numbers.append((nats(solution.predicted_kl), f"{kl_name(explorer.sensitivity)}, nats per token"))
+        numbers.append((nats(solution.predicted_kl), f"{kl_name(solution.sensitivity)}, nats per token"))
         if (kl := solution.measured_kl) is not None:
             numbers.append((nats(kl), "measured KL"))
             self._measured[*kind, solution.size.bytes] = Point(
@@ -279,12 +276,12 @@ class View:
 
         measured = [point for key, point in self._measured.items() if key[:2] == kind]
         schemes = {solution.scheme(number) for number in range(len(solution.choice))}
-        self.board.scene = scene.scene(solution, self.board.catalogue["schemes"], explorer._selected, measured) | {
-            "colour": explorer._colour,
+        self.board.scene = scene.scene(solution, self.board.catalogue["schemes"], state.selected, measured) | {
+            "colour": state.colour,
             "hint": self._hint(),
             "busy": message.kind == "busy",
             "message": message._asdict() if message.place == "map" else None,
-            "notes": caveats(explorer.sensitivity) + space.notes + space.target.advice(schemes, space.layout),
+            "notes": caveats(solution.sensitivity) + space.notes + space.target.rules.advice(schemes, space.layout),
         }
 
     def _slider_place(self, solution: Solution) -> float:
@@ -299,19 +296,21 @@ class View:
             return "Click a cell to see why it has its width."
         return "Click a cell to pin it, and again to release it. Shift-click only explains."
 
-    def _show_controls(self, solution: Solution) -> None:
-        explorer, space, message = self._explorer, solution.problem.space, self._explorer._message
+    def _show_controls(self, state: ExplorerState) -> None:
+        solution, space, message = state.solution, state.solution.problem.space, state.message
         if not self._slider_shows(solution):
             self.budget.value = self._slider_place(solution)
         largest = space.largest
         self.bpw.value = round(largest.bpw - 8 * max(0, largest.bytes - solution.budget) / space.weights, 2)
         self.target.value, self.rounding.value = space.target.name, solution.problem.allocator.rounding
-        self.colour.value = explorer._colour
-        _tick(self.widths.children, (*space.target.widths, 16), space.bits)
-        _tick(self.groups.children, space.target.group_sizes, space.constraints.group_sizes)
+        self.colour.value = state.colour
+        _tick(self.widths.children, (*space.target.rules.widths, 16), space.bits)
+        _tick(self.groups.children, space.target.rules.group_sizes, space.constraints.group_sizes)
         self.inputs.value = space.constraints.act_bits
-        _show(self.inputs, space.target.rounds_inputs)
-        _show(self.group_menu, not space.target.menu(space.bits, []))  # Some targets have one size for each width.
+        _show(self.inputs, space.target.rules.rounds_inputs)
+        _show(
+            self.group_menu, not space.target.rules.menu(space.bits, [])
+        )  # Some targets have one size for each width.
 
         busy = message.kind == "busy"
         settings = (self.budget, self.bpw, self.target, *self.widths.children, *self.groups.children)
@@ -319,7 +318,7 @@ class View:
         for control in (*settings, self.inputs, *actions):
             control.disabled = busy
         self.rounding.disabled = self.quantize.disabled = busy or not space.target.writes_weights
-        self.undo.disabled, self.reset.disabled = busy or not explorer._history, busy or solution is explorer._first
+        self.undo.disabled, self.reset.disabled = busy or not state.history, busy or solution is state.first
         self.stop.disabled = not (busy and self._refining)
         _show(self.progress, busy and message.place == "actions")
         self.progress.value = message.progress or 0.0

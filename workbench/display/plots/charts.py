@@ -26,7 +26,9 @@ from workbench.evaluation.report import Report
 _AUDIT_COLUMNS = ("role", "predicted_kl", "predicted_se", "measured_kl", "measured_se")
 
 
-def bytes_by_role(recipe: Any, *, model: Any = None, ax: Axes | None = None, theme: str | None = None) -> Axes:
+def bytes_by_role(
+    recipe: Any, *, model: Any = None, tokenizer: Any = None, ax: Axes | None = None, theme: str | None = None
+) -> Axes:
     """Where the bytes of the written files go. `recipe` and `model` are as for `bit_map`."""
     roles = figures.bytes_by_role(placed_for("bytes_by_role", recipe, model))
     totals = np.array([widths.total() for widths in roles.values()])

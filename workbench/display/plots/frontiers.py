@@ -19,7 +19,7 @@ from workbench.display.plots.canvas import (
 )
 from workbench.display.wording import size_unit
 from workbench.evaluation.report import Report
-from workbench.searching.allocator import Allocator
+from workbench.searching.allocator import Allocation, Allocator
 
 HEIGHT = 3.7
 
@@ -32,12 +32,12 @@ def frontier(result: Any, *, ax: Axes | None = None, theme: str | None = None) -
     """
     if isinstance(result, Report):
         return _measured(result, *prepare(ax, theme, HEIGHT))
-    if not hasattr(result, "_allocator"):
+    if not isinstance(getattr(result, "allocation", None), Allocation):
         raise unsupported("frontier", result, "a report, a search result, an explorer or a frontier study")
-    allocator, ours, measured = result._allocator, [], []
-    if hasattr(result, "_choice"):
-        ours = [chosen_point(allocator, result._choice)]
-        if (kl := result.recipe.provenance.get("measured_kl")) is not None:
+    (allocator, choice), ours, measured = result.allocation, [], []
+    if choice is not None:
+        ours = [chosen_point(allocator, choice)]
+        if (kl := result.recipe.facts.measured_kl) is not None:
             measured = [Point("", ours[0].bytes, kl, kl, kl)]
     else:
         measured = [Point("", p.bytes, *[p.measured_kl] * 3) for p in result.to_frame().itertuples()]

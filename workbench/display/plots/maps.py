@@ -26,7 +26,8 @@ from workbench.display.plots.canvas import (
 )
 from workbench.display.wording import counted, kl_name
 from workbench.errors import WorkbenchError
-from workbench.schemes.scheme import Scheme, rounding_named
+from workbench.schemes.roundings import rounding_named
+from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.table import Sensitivity
 
 _CHANGES = {
@@ -53,7 +54,11 @@ def sensitivity_map(
     """Predicted KL, in nats per token, of rounding each layer alone to about 4 bits. A block's experts are summed."""
     if not isinstance(sensitivity := getattr(sensitivity, "sensitivity", sensitivity), Sensitivity):
         raise unsupported("sensitivity_map", sensitivity, "the result of `analyze`")
-    grid, scheme, rounding = LayerGrid.of_decoder(sensitivity), sensitivity.headline_scheme, rounding_named(rounding)
+    grid, scheme, rounding = (
+        LayerGrid.of_decoder(sensitivity),
+        sensitivity.headline_scheme,
+        rounding_named(rounding).name,
+    )
     kl = grid.kl(sensitivity, scheme, rounding, domain)
     ax, colours = prepare(ax, theme, map_height(len(grid.roles)))
     _paint(ax, grid, palette.heat_colours(kl), colours)
@@ -70,7 +75,9 @@ def sensitivity_map(
     return ax
 
 
-def bit_map(recipe: Any, *, model: Any = None, ax: Axes | None = None, theme: str | None = None) -> Axes:
+def bit_map(
+    recipe: Any, *, model: Any = None, tokenizer: Any = None, ax: Axes | None = None, theme: str | None = None
+) -> Axes:
     """The width of every layer.
 
     `recipe` is a search result, an explorer or a report; or a recipe, file or preset together with `model`,
@@ -101,7 +108,13 @@ def bit_map(recipe: Any, *, model: Any = None, ax: Axes | None = None, theme: st
 
 
 def recipe_difference(
-    before: Any, after: Any, *, model: Any = None, ax: Axes | None = None, theme: str | None = None
+    before: Any,
+    after: Any,
+    *,
+    model: Any = None,
+    tokenizer: Any = None,
+    ax: Axes | None = None,
+    theme: str | None = None,
 ) -> Axes:
     """Where `after` differs from `before`. Each is given as for `bit_map`."""
     model = layout_of(before) or layout_of(after) or model

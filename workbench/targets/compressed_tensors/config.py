@@ -9,7 +9,7 @@ import pydantic
 from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FULL, Scheme
-from workbench.targets.base import quantization_section
+from workbench.targets.config_format import quantization_section
 from workbench.targets.layer_map import OWN_MATCHING, Context, LayerMap, Lowered, Patterns, Resolution, validated
 from workbench.util.names import Matcher, regex_matcher
 

@@ -7,13 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Absmax, Layer, Layout, full_name
-from workbench.checkpoint.source import Source
+from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, NVFP4, NVFP4_A4, Assignment, Scheme
 from workbench.targets import floats, vllm
-from workbench.targets.base import Finding, Target, findings_by, quantization_section, schemes_by_key
+from workbench.targets.codec import TensorCodec
 from workbench.targets.compressed_tensors import config as maps
+from workbench.targets.config_format import ConfigFormat, quantization_section, schemes_by_key
+from workbench.targets.container import TensorSpec
+from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import LayerMap, Resolution
-from workbench.targets.shards import TensorSpec
+from workbench.targets.loading import VLLM, Loading, in_transformers
+from workbench.targets.rules import SchemeRules
+from workbench.targets.target import Target
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,7 +29,7 @@ _NVFP4_BLOCK = 16
 _COMPANIONS = ("_scale", "_zero_point", "weight_shape", "weight_g_idx")
 
 
-class CompressedTensors(Target):
+class CompressedTensorsRules(SchemeRules):
     name = maps.NAME
     widths = (4, 8)
     group_sizes = (_NVFP4_BLOCK, 32, 64, 128, -1)
@@ -35,19 +40,21 @@ class CompressedTensors(Target):
         if bits == 4 and self.act_bits == 4:
             return [NVFP4_A4]
         sizes = [size for size in group_sizes if size in self.group_sizes[1:]]
+        if _NVFP4_BLOCK not in group_sizes:
+            return [Scheme(bits, size) for size in sizes]
         if bits == 4:
-            return [NVFP4] * (_NVFP4_BLOCK in group_sizes) + [Scheme(4, size) for size in sizes]
-        return [Scheme(bits, size) for size in sizes or DEFAULT_GROUP_SIZES * (_NVFP4_BLOCK in group_sizes)]
+            return [NVFP4, *(Scheme(4, size) for size in sizes)]
+        return [Scheme(bits, size) for size in sizes or DEFAULT_GROUP_SIZES]
 
     def holds(self, scheme: Scheme) -> bool:
         integers = (Scheme(bits, size) for bits in self.widths for size in self.group_sizes[1:])
         return scheme in (NVFP4, NVFP4_A4, *integers)
 
-    def refusal(self, layout: Layout) -> str | None:
-        return super().refusal(layout) or vllm.refusal(self.name, layout)
+    def why_model_unsupported(self, layout: Layout) -> str | None:
+        return super().why_model_unsupported(layout) or vllm.why_model_unsupported(self.name, layout)
 
-    def failure(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
-        return vllm.failure(layer, scheme, tensor_parallel)
+    def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
+        return vllm.why_not_runnable(layer, scheme, tensor_parallel)
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
         if layout is None or not any(layer.kind == "expert" for layer in layout.layers):
@@ -57,8 +64,44 @@ class CompressedTensors(Target):
             "mix. For transformers, pin the experts to one width and group size, or use the autoround target."
         ]
 
-    # Tensors
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
+        from workbench.checkpoint.buffers import torch_dtype
+        from workbench.schemes.grids import SymmetricGrid
 
+        if scheme.data_type == "int":
+            return SymmetricGrid(scheme, torch_dtype(layout.dtype))
+        return floats.weight_grid(layer, scheme, layout, absmax)
+
+    def kernel_findings(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> list[Finding]:
+        return vllm.kernel_findings(schemes, layout, tensor_parallel)
+
+
+class CompressedTensorsConfig(ConfigFormat):
+    def recognises(self, data: Mapping[str, Any]) -> bool:
+        return str(quantization_section(data).get("quant_method")).lower().replace("_", "-") == self.rules.name
+
+    def read(self, data: Mapping[str, Any], origin: object) -> LayerMap:
+        return maps.read(data, origin)
+
+    def resolve(self, layer_map: LayerMap, layout: Layout) -> Resolution:
+        return maps.resolve(layer_map, layout)
+
+    def export(self, layer_map: LayerMap) -> dict[str, Any]:
+        return maps.export(layer_map, self.rules.holds)
+
+    def lookup(self, layer_map: LayerMap) -> Callable[[str], Scheme | None]:
+        return maps.name_lookup(layer_map.entries)
+
+    def config_findings(self, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
+        used = schemes_by_key(layer_map)
+        unknown = {
+            key: f"{s.label} has rules that we do not know" for key, s in used.items() if not self.rules.holds(s)
+        }
+        findings = findings_by("warning", unknown, "Only its shapes and fused modules are checked.")
+        return findings + _overlap_findings(layer_map.entries)
+
+
+class CompressedTensorsCodec(TensorCodec):
     def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
         name, rows, columns = layer.name, layer.rows, layer.columns
         if scheme.data_type == "int":
@@ -67,25 +110,19 @@ class CompressedTensors(Target):
                 TensorSpec(f"{name}.weight_scale", layout.dtype, (rows, columns // scheme.group(columns))),
                 TensorSpec(f"{name}.weight_shape", "I64", (2,), row_axis=None),
             ]
-        return [
+        specs = [
             TensorSpec(f"{name}.weight_packed", "U8", (rows, columns // 2)),
             TensorSpec(f"{name}.weight_scale", "F8_E4M3", (rows, columns // _NVFP4_BLOCK)),
             TensorSpec(f"{name}.weight_global_scale", "F32", (1,), row_axis=None),
-            *[TensorSpec(f"{name}.input_global_scale", "F32", (1,), row_axis=None)] * scheme.calibrated,
         ]
-
-    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
-        from workbench.checkpoint.reader import torch_dtype
-        from workbench.schemes.grids import SymmetricGrid
-
-        if scheme.data_type == "int":
-            return SymmetricGrid(scheme, torch_dtype(layout.dtype))
-        return floats.weight_grid(layer, scheme, layout, absmax)
+        if scheme.calibrated:
+            specs.append(TensorSpec(f"{name}.input_global_scale", "F32", (1,), row_axis=None))
+        return specs
 
     def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
         import torch
 
-        from workbench.checkpoint.reader import torch_dtype
+        from workbench.checkpoint.buffers import torch_dtype
         from workbench.schemes.packing import pack
 
         scheme = quantized.grid.scheme
@@ -111,15 +148,15 @@ class CompressedTensors(Target):
     def unpacked(
         self, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
     ) -> tuple[list[TensorInfo], dict[str, Scheme]]:
-        stated = self.read(config, "config.json")
-        lookup, plain, schemes = maps.name_lookup(stated.entries), [], {}
+        configured = self.config.read(config, "config.json")
+        lookup, plain, schemes = maps.name_lookup(configured.entries), [], {}
         for name, tensor in tensors.items():
             module, _, leaf = name.rpartition(".")
             narrow = leaf == "weight" and tensor.dtype in ("I8", "F8_E4M3")
             if len(tensor.shape) == 2 and (leaf == "weight_packed" or narrow):
                 bits, word = (8, 8) if narrow else (4, 8)
                 if tensor.dtype == "I32":  # A header does not tell how many codes a word holds.
-                    said = lookup(full_name(config, module)) or stated.default
+                    said = lookup(full_name(config, module)) or configured.default
                     bits, word = said.bits if said.quantized else 4, 32
                 shape = (tensor.shape[0], tensor.shape[1] * word // bits)
                 plain.append(TensorInfo(f"{module}.weight", "BF16", shape))
@@ -129,34 +166,8 @@ class CompressedTensors(Target):
                 plain.append(tensor)
         return plain, schemes
 
-    # Configs
-
-    def recognises(self, data: Mapping[str, Any]) -> bool:
-        return str(quantization_section(data).get("quant_method")).lower().replace("_", "-") == self.name
-
-    def read(self, data: Mapping[str, Any], origin: object) -> LayerMap:
-        return maps.read(data, origin)
-
-    def resolve(self, layer_map: LayerMap, layout: Layout) -> Resolution:
-        return maps.resolve(layer_map, layout)
-
-    def export(self, layer_map: LayerMap) -> dict[str, Any]:
-        return maps.export(layer_map, self.holds)
-
-    def lookup(self, layer_map: LayerMap) -> Callable[[str], Scheme | None]:
-        return maps.name_lookup(layer_map.entries)
-
-    def config_findings(self, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
-        used = schemes_by_key(layer_map)
-        unknown = {key: f"{s.label} has rules that we do not know" for key, s in used.items() if not self.holds(s)}
-        findings = findings_by("warning", unknown, "Only its shapes and fused modules are checked.")
-        return findings + _overlap_findings(layer_map.entries)
-
-    def kernel_findings(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> list[Finding]:
-        return vllm.kernel_findings(schemes, layout, tensor_parallel)
-
-    def tensor_findings(self, source: Source, layout: Layout, schemes: Assignment) -> list[Finding]:
-        return floats.scale_findings(source, layout, schemes, "weight_global_scale", "input_global_scale")
+    def tensor_findings(self, files: TensorFiles, layout: Layout, schemes: Assignment) -> list[Finding]:
+        return floats.scale_findings(files, layout, schemes, "weight_global_scale", "input_global_scale")
 
 
 def _overlap_findings(entries: Mapping[str, Scheme]) -> list[Finding]:
@@ -172,3 +183,11 @@ def _overlap_findings(entries: Mapping[str, Scheme]) -> list[Finding]:
         elif lookup(key) not in (None, scheme):
             reasons[key] = "an earlier regex gives another scheme, which vLLM follows and transformers does not"
     return findings_by("error", reasons, "Keep the targets of different groups apart.")
+
+
+COMPRESSED_TENSORS = Target.of(
+    CompressedTensorsRules(),
+    CompressedTensorsConfig,
+    CompressedTensorsCodec,
+    Loading("transformers", (maps.NAME,), (VLLM, in_transformers("compressed-tensors"))),
+)

@@ -9,7 +9,7 @@ from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.recognise import is_tower
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FULL, Scheme
-from workbench.targets.base import quantization_section
+from workbench.targets.config_format import quantization_section
 from workbench.targets.layer_map import OWN_MATCHING, Context, LayerMap, Lowered, Resolution, Unmatched, validated
 from workbench.targets.mlx.names import mlx_name
 from workbench.util.names import brief, no_match_error
@@ -58,7 +58,8 @@ def read(data: Mapping[str, Any], origin: object) -> LayerMap:
             entries[key] = default if value else FULL
         elif isinstance(value, Mapping):
             entries[key] = scheme(value, f"{origin}: {key}")
-            sixteen += [key] * (not entries[key].quantized)
+            if not entries[key].quantized:
+                sixteen.append(key)
         elif key not in _SETTINGS and value is not None:
             raise WorkbenchError(f"{origin}: {key} must be false, or hold bits and group_size. Correct that entry.")
     return LayerMap(default, entries, (), NAME, Context(written_as_16_bits=sixteen))
@@ -99,4 +100,4 @@ def resolve(layer_map: LayerMap, layout: Layout) -> Resolution:
     idle = [key for key in entries if key not in known and not key.endswith(_MADE_AT_LOAD) and not is_tower(key)]
     if wrong := [key for key in idle if entries[key].quantized]:
         return Resolution(found, Unmatched(mistake=no_match_error(wrong[0], set(names.values()))))
-    return Resolution(found, Unmatched([f"Keys that name no layer are ignored: {brief(idle)}."] * bool(idle)))
+    return Resolution(found, Unmatched([f"Keys that name no layer are ignored: {brief(idle)}."] if idle else []))

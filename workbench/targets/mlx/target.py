@@ -12,11 +12,16 @@ from workbench.checkpoint.recognise import is_tower
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets import vllm
-from workbench.targets.base import Finding, Target, findings_by, plain_config, schemes_by_key
+from workbench.targets.codec import TensorCodec
+from workbench.targets.config_format import ConfigFormat, plain_config, schemes_by_key
+from workbench.targets.container import TensorSpec
+from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Resolution
+from workbench.targets.loading import Loading, Snippet
 from workbench.targets.mlx import config as maps
 from workbench.targets.mlx import names
-from workbench.targets.shards import TensorSpec
+from workbench.targets.rules import SchemeRules
+from workbench.targets.target import Target
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,13 +32,12 @@ if TYPE_CHECKING:
 _ALSO_RUNS = (Scheme(4, 32, "mx_fp"), Scheme(8, 32, "mx_fp"), Scheme(4, 16, "nv_fp"))
 
 
-class Mlx(Target):
+class MlxRules(SchemeRules):
     name = maps.NAME
     widths = (2, 3, 4, 5, 6, 8)
     group_sizes = (32, 64, 128)
     fuses = False
     default_bits = (3, 4, 5, 6, 8, 16)
-    unindexed = (names.UNUSED_FILE,)
 
     def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
         return [maps.affine(bits, size) for size in group_sizes if size in self.group_sizes]
@@ -41,7 +45,7 @@ class Mlx(Target):
     def searches(self, layer: Layer) -> bool:
         return layer.in_decoder or layer.kind in ("embedding", "head")
 
-    def refusal(self, layout: Layout) -> str | None:
+    def why_model_unsupported(self, layout: Layout) -> str | None:
         if layout.model_type in names.RENAMES:
             return None
         return (
@@ -49,25 +53,79 @@ class Mlx(Target):
             f"error. The known types are {', '.join(sorted(names.RENAMES))}. Use another target."
         )
 
-    def reservation(self, layer: Layer, scheme: Scheme) -> str | None:
+    def why_not_written(self, layer: Layer, scheme: Scheme) -> str | None:
         if layer.kind in ("tower", "extra"):
             return "mlx-lm builds only the text decoder"
         if layer.role == "kv_b":
             return "mlx-lm splits kv_b_proj when loading, and would round it a second time"
         return None
 
-    def failure(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
+    def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
         if layer.kind == "router" and layout.model_type in ("deepseek_v3", "kimi_k2"):
             return "mlx-lm cannot quantize this router"
         if layer.columns % scheme.group(layer.columns):
             return f"width {layer.columns} is no multiple of the group size {scheme.group_size}"
-        return vllm.parallel_failure(layer, scheme, tensor_parallel)
+        return vllm.why_not_splittable(layer, scheme, tensor_parallel)
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
         needs_optiq = layout is not None and layout.model_type == "mage_vl"
-        return ["mlx-lm loads mage_vl only with mlx-optiq installed."] * needs_optiq
+        return ["mlx-lm loads mage_vl only with mlx-optiq installed."] if needs_optiq else []
 
-    # Tensors
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
+        from workbench.checkpoint.buffers import torch_dtype
+        from workbench.schemes.grids import AffineGrid
+
+        return AffineGrid(scheme, torch_dtype(layout.dtype))
+
+
+class MlxConfig(ConfigFormat):
+    def recognises(self, data: Mapping[str, Any]) -> bool:
+        return maps.section_of(data) is not None
+
+    def read(self, data: Mapping[str, Any], origin: object) -> LayerMap:
+        return maps.read(data, origin)
+
+    def completed(self, layer_map: LayerMap, tensors: Mapping[str, TensorInfo]) -> LayerMap:
+        """An unlisted module is quantized if it has scales."""
+        weights = (name for name, tensor in tensors.items() if name.endswith(".weight") and len(tensor.shape) > 1)
+        modules = (name.removesuffix(".weight") for name in weights)
+        found = {module: layer_map.default if f"{module}.scales" in tensors else FULL for module in modules}
+        return replace(layer_map, entries=found | dict(layer_map.entries))
+
+    def resolve(self, layer_map: LayerMap, layout: Layout) -> Resolution:
+        return maps.resolve(layer_map, layout)
+
+    def export(self, layer_map: LayerMap) -> dict[str, Any]:
+        return maps.export(layer_map)
+
+    def config_files(self, layout: Layout, assignment: Assignment) -> dict[str, dict[str, Any]]:
+        config = names.readable_config(plain_config(layout), layout.tied)
+        config |= self.export(LayerMap.explicit(layout, assignment))
+        count = sum(is_tower(tensor.name) for tensor in layout.others) + sum(x.kind == "tower" for x in layout.layers)
+        if count:
+            sidecar = {"sidecar": names.VISION_FILE, "dtype": "bfloat16", "n_tensors": count}
+            config["optiq_vision"] = sidecar | {"base_model": layout.name}
+        return {"config.json": config}
+
+    def config_findings(self, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
+        def runs(scheme: Scheme) -> bool:
+            return scheme in _ALSO_RUNS or self.rules.holds(scheme._replace(bits=max(scheme.bits, 2)))
+
+        used = schemes_by_key(layer_map)
+        unheld = {key: f"MLX has no {scheme.label}" for key, scheme in used.items() if not runs(scheme)}
+        findings = findings_by("error", unheld, "Use affine 2 to 6 or 8 bits, in groups of 32, 64 or 128.")
+        sixteen = dict.fromkeys(layer_map.context.written_as_16_bits, "MLX raises on 16 bits")
+        findings += findings_by("error", sixteen, "Write `false` for the entry: `workbench export` does.")
+        if layer_map.matching == OWN_MATCHING:
+            return findings
+        unrenamed = (key for key in used if key.startswith("model.language_model.") or ".experts." in key)
+        skipped = dict.fromkeys(unrenamed, "MLX has no module of this name, and skips the key")
+        remedy = "Use the names that MLX has after loading, such as `language_model.model.` and `switch_mlp`."
+        return findings + findings_by("error", skipped, remedy)
+
+
+class MlxCodec(TensorCodec):
+    unindexed = (names.UNUSED_FILE,)
 
     def specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
         if scheme.quantized:
@@ -106,16 +164,10 @@ class Mlx(Target):
         dtype = "BF16" if dtype in ("F16", "F32") else dtype
         return TensorSpec(names.sidecar_name(name), dtype, shape, file=names.VISION_FILE)
 
-    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
-        from workbench.checkpoint.reader import torch_dtype
-        from workbench.schemes.grids import AffineGrid
-
-        return AffineGrid(scheme, torch_dtype(layout.dtype))
-
     def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
         import torch
 
-        from workbench.checkpoint.reader import torch_dtype
+        from workbench.checkpoint.buffers import torch_dtype
         from workbench.schemes.packing import pack
 
         packed = pack(quantized.codes, quantized.grid.scheme.bits).cpu().view(torch.uint32)
@@ -138,7 +190,7 @@ class Mlx(Target):
         self, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
     ) -> tuple[list[TensorInfo], dict[str, Scheme]]:
         model_type = str(config.get("model_type"))
-        stated = self.completed(self.read(config, "config.json"), tensors)
+        configured = self.config.completed(self.config.read(config, "config.json"), tensors)
         plain: list[TensorInfo] = []
         schemes: dict[str, Scheme] = {}
         for name, tensor in tensors.items():
@@ -151,11 +203,11 @@ class Mlx(Target):
             *stack, rows, columns = tensor.shape
             scheme = FULL
             if tensor.dtype == "U32":
-                scales, said = tensors.get(f"{module}.scales"), stated.entries[module]
+                scales, said = tensors.get(f"{module}.scales"), configured.entries[module]
                 if not (scales and scales.shape and scales.nbytes):
                     raise WorkbenchError(f"{module} lacks valid scales. Write it again.")
                 # Shapes fix only the product of width and group size, so the config has to give one of them.
-                group = said.group_size if said.quantized else stated.default.group_size
+                group = said.group_size if said.quantized else configured.default.group_size
                 words, columns = columns, scales.shape[-1] * group
                 scheme = maps.affine(max(1, 32 * words // columns), group)
             ours = names.our_name(model_type, module)
@@ -168,48 +220,14 @@ class Mlx(Target):
             schemes |= dict.fromkeys(members, scheme)
         return plain, schemes
 
-    # Configs
 
-    def recognises(self, data: Mapping[str, Any]) -> bool:
-        return maps.section_of(data) is not None
+_SNIPPET = """from mlx_lm import generate, load
 
-    def read(self, data: Mapping[str, Any], origin: object) -> LayerMap:
-        return maps.read(data, origin)
-
-    def completed(self, layer_map: LayerMap, tensors: Mapping[str, TensorInfo]) -> LayerMap:
-        """An unlisted module is quantized if it has scales."""
-        weights = (name for name, tensor in tensors.items() if name.endswith(".weight") and len(tensor.shape) > 1)
-        modules = (name.removesuffix(".weight") for name in weights)
-        found = {module: layer_map.default if f"{module}.scales" in tensors else FULL for module in modules}
-        return replace(layer_map, entries=found | dict(layer_map.entries))
-
-    def resolve(self, layer_map: LayerMap, layout: Layout) -> Resolution:
-        return maps.resolve(layer_map, layout)
-
-    def export(self, layer_map: LayerMap) -> dict[str, Any]:
-        return maps.export(layer_map)
-
-    def config_files(self, layout: Layout, assignment: Assignment) -> dict[str, dict[str, Any]]:
-        config = names.readable_config(plain_config(layout), layout.tied)
-        config |= self.export(LayerMap.explicit(layout, assignment))
-        count = sum(is_tower(tensor.name) for tensor in layout.others) + sum(x.kind == "tower" for x in layout.layers)
-        if count:
-            sidecar = {"sidecar": names.VISION_FILE, "dtype": "bfloat16", "n_tensors": count}
-            config["optiq_vision"] = sidecar | {"base_model": layout.name}
-        return {"config.json": config}
-
-    def config_findings(self, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
-        def runs(scheme: Scheme) -> bool:
-            return scheme in _ALSO_RUNS or self.holds(scheme._replace(bits=max(scheme.bits, 2)))
-
-        used = schemes_by_key(layer_map)
-        unheld = {key: f"MLX has no {scheme.label}" for key, scheme in used.items() if not runs(scheme)}
-        findings = findings_by("error", unheld, "Use affine 2 to 6 or 8 bits, in groups of 32, 64 or 128.")
-        sixteen = dict.fromkeys(layer_map.context.written_as_16_bits, "MLX raises on 16 bits")
-        findings += findings_by("error", sixteen, "Write `false` for the entry: `workbench export` does.")
-        if layer_map.matching == OWN_MATCHING:
-            return findings
-        unrenamed = (key for key in used if key.startswith("model.language_model.") or ".experts." in key)
-        skipped = dict.fromkeys(unrenamed, "MLX has no module of this name, and skips the key")
-        remedy = "Use the names that MLX has after loading, such as `language_model.model.` and `switch_mlp`."
-        return findings + findings_by("error", skipped, remedy)
+model, tokenizer = load({python})
+print(generate(model, tokenizer, prompt="Hello"))"""
+MLX = Target.of(
+    MlxRules(),
+    MlxConfig,
+    MlxCodec,
+    Loading("mlx", ("mlx",), (Snippet("With MLX, after `pip install mlx-lm`:", "python", _SNIPPET),)),
+)

@@ -12,7 +12,7 @@ from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.recognise import fused_modules
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Scheme
-from workbench.targets.base import quantization_section
+from workbench.targets.config_format import quantization_section
 from workbench.targets.layer_map import OWN_MATCHING, Context, LayerMap, Patterns, Resolution, Unmatched, validated
 from workbench.util.names import Matcher, is_plain, no_match_error
 

@@ -8,13 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Absmax, Layer, Layout, full_name
-from workbench.checkpoint.source import Source
+from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Assignment, Scheme
 from workbench.targets import floats, vllm
-from workbench.targets.base import Finding, Target, findings_by, plain_config, schemes_by_key
+from workbench.targets.codec import TensorCodec
+from workbench.targets.config_format import ConfigFormat, plain_config, schemes_by_key
+from workbench.targets.container import TensorSpec
+from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Patterns, Resolution
+from workbench.targets.loading import VLLM, Loading
 from workbench.targets.modelopt import config as maps
-from workbench.targets.shards import TensorSpec
+from workbench.targets.rules import SchemeRules
+from workbench.targets.target import Target
 from workbench.util.names import is_plain
 
 if TYPE_CHECKING:
@@ -25,12 +30,11 @@ if TYPE_CHECKING:
 _SCALES = ("weight_scale", "weight_scale_2", "input_scale", "pre_quant_scale", "k_scale", "v_scale")
 
 
-class ModelOpt(Target):
+class ModelOptRules(SchemeRules):
     name = maps.NAME
     widths = (4, 8)
     group_sizes = (16, -1)
     rounds_inputs = True
-    config_file = "hf_quant_config.json"
 
     def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
         """Each width has its own block size, so `group_sizes` has no say."""
@@ -41,16 +45,51 @@ class ModelOpt(Target):
     def holds(self, scheme: Scheme) -> bool:
         return scheme in (NVFP4, NVFP4_A4, FP8, FP8_STATIC)
 
-    def refusal(self, layout: Layout) -> str | None:
-        return super().refusal(layout) or vllm.refusal(self.name, layout)
+    def why_model_unsupported(self, layout: Layout) -> str | None:
+        return super().why_model_unsupported(layout) or vllm.why_model_unsupported(self.name, layout)
 
-    def failure(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
+    def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
         if scheme == FP8 and layer.kind == "expert":
             return "vLLM runs FP8 experts only with calibrated input scales (--act-bits 4)"
-        return vllm.failure(layer, scheme, tensor_parallel)
+        return vllm.why_not_runnable(layer, scheme, tensor_parallel)
 
-    # Tensors
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
+        return floats.weight_grid(layer, scheme, layout, absmax)
 
+
+class ModelOptConfig(ConfigFormat):
+    config_file = "hf_quant_config.json"
+
+    def recognises(self, data: Mapping[str, Any]) -> bool:
+        return maps.section_of(data) is not None
+
+    def read(self, data: Mapping[str, Any], origin: object) -> LayerMap:
+        return maps.read(data, origin)
+
+    def resolve(self, layer_map: LayerMap, layout: Layout) -> Resolution:
+        return maps.resolve(layer_map, layout)
+
+    def export(self, layer_map: LayerMap) -> dict[str, Any]:
+        return maps.export(layer_map)
+
+    def config_files(self, layout: Layout, assignment: Assignment) -> dict[str, dict[str, Any]]:
+        file = self.export(LayerMap.explicit(layout, assignment))
+        config = plain_config(layout) | {"quantization_config": maps.flattened(file)}
+        return {self.config_file: file, "config.json": config}
+
+    def lookup(self, layer_map: LayerMap) -> Callable[[str], Scheme | None]:
+        excluded = Patterns(dict.fromkeys(maps.exclusions(layer_map), FULL), maps.exclusion_matcher)
+        return lambda name: excluded.first(name) or layer_map.entries.get(name)
+
+    def config_findings(self, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
+        runs = [scheme for scheme in maps.ALGORITHMS.values() if scheme.data_type != "int"]
+        used = schemes_by_key(layer_map)
+        unheld = {key: f"vLLM has no ModelOpt kernel for {s.label}" for key, s in used.items() if s not in runs}
+        findings = findings_by("error", unheld, "Use NVFP4 in blocks of 16, or FP8.")
+        return findings if layer_map.matching == OWN_MATCHING else findings + _exclusion_findings(layer_map, layout)
+
+
+class ModelOptCodec(TensorCodec):
     def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
         name, rows, columns = layer.name, layer.rows, layer.columns
         if scheme.bits == 4:
@@ -63,10 +102,9 @@ class ModelOpt(Target):
             scale = TensorSpec(f"{name}.weight_scale", "F32", (rows,))
             scale = scale if scheme == FP8 else scale._replace(shape=(), row_axis=None)
             specs = [TensorSpec(f"{name}.weight", "F8_E4M3", (rows, columns)), scale]
-        return specs + [TensorSpec(f"{name}.input_scale", "F32", (), row_axis=None)] * scheme.calibrated
-
-    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
-        return floats.weight_grid(layer, scheme, layout, absmax)
+        if scheme.calibrated:
+            specs.append(TensorSpec(f"{name}.input_scale", "F32", (), row_axis=None))
+        return specs
 
     def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
         import torch
@@ -99,41 +137,11 @@ class ModelOpt(Target):
                 plain.append(tensor)
         return plain, schemes
 
-    # Configs
-
-    def recognises(self, data: Mapping[str, Any]) -> bool:
-        return maps.section_of(data) is not None
-
-    def read(self, data: Mapping[str, Any], origin: object) -> LayerMap:
-        return maps.read(data, origin)
-
-    def resolve(self, layer_map: LayerMap, layout: Layout) -> Resolution:
-        return maps.resolve(layer_map, layout)
-
-    def export(self, layer_map: LayerMap) -> dict[str, Any]:
-        return maps.export(layer_map)
-
-    def config_files(self, layout: Layout, assignment: Assignment) -> dict[str, dict[str, Any]]:
-        file = self.export(LayerMap.explicit(layout, assignment))
-        config = plain_config(layout) | {"quantization_config": maps.flattened(file)}
-        return {self.config_file: file, "config.json": config}
-
-    def lookup(self, layer_map: LayerMap) -> Callable[[str], Scheme | None]:
-        excluded = Patterns(dict.fromkeys(maps.exclusions(layer_map), FULL), maps.exclusion_matcher)
-        return lambda name: excluded.first(name) or layer_map.entries.get(name)
-
-    def config_findings(self, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
-        runs = [scheme for scheme in maps.ALGORITHMS.values() if scheme.data_type != "int"]
-        used = schemes_by_key(layer_map)
-        unheld = {key: f"vLLM has no ModelOpt kernel for {s.label}" for key, s in used.items() if s not in runs}
-        findings = findings_by("error", unheld, "Use NVFP4 in blocks of 16, or FP8.")
-        return findings if layer_map.matching == OWN_MATCHING else findings + _exclusion_findings(layer_map, layout)
-
-    def tensor_findings(self, source: Source, layout: Layout, schemes: Assignment) -> list[Finding]:
-        findings = floats.scale_findings(source, layout, schemes, "weight_scale_2", "input_scale")
+    def tensor_findings(self, files: TensorFiles, layout: Layout, schemes: Assignment) -> list[Finding]:
+        findings = floats.scale_findings(files, layout, schemes, "weight_scale_2", "input_scale")
         used = set(schemes.values()) - {FULL}
-        if not self.recognises(source.config) and (NVFP4 in used or len(used) > 1):
-            problem = f"vLLM rejects weight-only and mixed maps when only {self.config_file} states them."
+        if not self.config.recognises(files.repository.config) and (NVFP4 in used or len(used) > 1):
+            problem = f"vLLM rejects weight-only and mixed maps when only {self.config.config_file} states them."
             findings.append(Finding("error", "config.json", problem, "Add a quantization_config to it."))
         return findings
 
@@ -169,3 +177,6 @@ def _exclusion_findings(layer_map: LayerMap, layout: Layout | None) -> list[Find
         }
         findings += findings_by("error", unnamed, "Add the container to the exclusions.")
     return findings
+
+
+MODELOPT = Target.of(ModelOptRules(), ModelOptConfig, ModelOptCodec, Loading(None, ("modelopt",), (VLLM,)))

@@ -1,0 +1,113 @@
+"""A model's parameters with its PEFT adapters merged, one module at a time. The model itself is only read."""
+
+import copy
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.errors import WorkbenchError, first_line
+
+# Given a parameter that only holds a place, its value; None for any other.
+Loader = Callable[[Tensor], Tensor | None]
+
+
+class MergedState:
+    def __init__(self, model: Any, load: Loader = lambda _: None) -> None:
+        """`model` is a transformers model, in which PEFT may have wrapped modules."""
+        self.model, self._load = model, load
+        self._wrappers = dict(_wrappers_in(model))
+        self.owners: dict[str, str] = {}  # For each parameter inside a wrapper, the wrapper's path.
+        # Unmerged, under the names that the model has without PEFT.
+        inside = tuple(f"{path}." for path in self._wrappers)
+        self.parameters = {n: t for n, t in model.state_dict(keep_vars=True).items() if not n.startswith(inside)}
+        for path, wrapper in self._wrappers.items():
+            for name, tensor in _wrapped(wrapper).state_dict(prefix=f"{path}.", keep_vars=True).items():
+                self.parameters[name], self.owners[name] = tensor, path
+        self._merged = lru_cache(maxsize=3)(self._merge)  # Threads read neighbouring layers in runs of rows.
+        self._lock = threading.Lock()
+
+    def value(self, name: str) -> Tensor:
+        """It may be the model's own tensor, so it must not be changed."""
+        if name not in self.owners:
+            loaded = self._load(self.parameters[name])
+            return self.parameters[name].detach() if loaded is None else loaded
+        with self._lock:
+            return self._merged(self.owners[name])[name]
+
+    def ties(self) -> dict[str, bool]:
+        """For each parameter that the config ties to another, whether their values still agree."""
+        found = {}
+        for name, other in self.model.all_tied_weights_keys.items():
+            if name in self.parameters and other in self.parameters:
+                shared = self.parameters[name] is self.parameters[other] and not {name, other} & self.owners.keys()
+                found[name] = shared or torch.equal(self.value(name).cpu(), self.value(other).cpu())
+        return found
+
+    def _merge(self, path: str) -> dict[str, Tensor]:
+        """By PEFT's own code, on a copy, so that the values are those of `merge_and_unload`."""
+        wrapper = self._wrappers[path]
+        loaded = ((parameter, self._load(parameter)) for parameter in wrapper.parameters())
+        copies = {id(parameter): nn.Parameter(value, False) for parameter, value in loaded if value is not None}
+        try:
+            # The mode may be the caller's, whose autocast would round the product.
+            with torch.no_grad(), torch.autocast(next(wrapper.parameters()).device.type, enabled=False):
+                module = _merged_module(copy.deepcopy(wrapper, copies))
+        except (NotImplementedError, ValueError, TypeError) as error:
+            raise WorkbenchError(
+                f"PEFT cannot merge the adapter into {path} ({first_line(error)}). Use an adapter that can be merged."
+            ) from error
+        return {name: t.to(self.parameters[name].dtype) for name, t in module.state_dict(prefix=f"{path}.").items()}
+
+
+def require_mergeable(config: Any, adapter: str) -> None:
+    """`config` is PEFT's."""
+    if config.is_prompt_learning or config.is_adaption_prompt or getattr(config, "alora_invocation_tokens", None):
+        raise WorkbenchError(
+            f"{adapter} acts on prompts or on some tokens only, so it cannot be merged into weights. "
+            "Pass the base model, and use the adapter with its checkpoint."
+        )
+
+
+def untied(config: Mapping[str, Any]) -> dict[str, Any]:
+    """For a model whose head has come to differ from its embedding."""
+    text = config.get("text_config")
+    return {**config, "tie_word_embeddings": False} | ({"text_config": untied(text)} if isinstance(text, dict) else {})
+
+
+def _wrappers_in(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
+    if "peft" not in sys.modules:
+        return
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    for name, child in module.named_children():
+        if isinstance(child, BaseTunerLayer | AuxiliaryTrainingWrapper):
+            yield path + name, child
+        else:
+            yield from _wrappers_in(child, f"{path}{name}.")
+
+
+def _wrapped(wrapper: Any) -> nn.Module:
+    """The module that takes the wrapper's place after a merge."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    if isinstance(wrapper, BaseTunerLayer):
+        return wrapper.get_base_layer()
+    trained = getattr(wrapper, "modules_to_save", {})
+    active = [name for name in wrapper.active_adapters if name in trained and not wrapper.disable_adapters]
+    return trained[active[0]] if active else wrapper.original_module
+
+
+def _merged_module(wrapper: Any) -> nn.Module:
+    """Changes `wrapper`."""
+    merge = not (wrapper.disable_adapters or (getattr(type(wrapper), "merged", None) and wrapper.merged))
+    if hasattr(type(wrapper), "unload_and_optionally_merge_module"):
+        return wrapper.unload_and_optionally_merge_module(merge=merge, safe_merge=False, adapter_names=None)
+    if merge:
+        wrapper.merge()
+    return wrapper.get_base_layer()

@@ -1,0 +1,91 @@
+"""The opened model that the stages share. Importing this does not import torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Union
+
+from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.opening import ModelLike, open_source
+from workbench.checkpoint.side_files import SideFiles
+from workbench.checkpoint.source import WeightSource
+from workbench.model.tokenizer import load_tokenizer, tokenizer_files
+from workbench.runtime.settings import Runtime
+
+if TYPE_CHECKING:
+    from workbench.checkpoint.reader import Reader
+    from workbench.model.runner import Runner
+
+
+class ModelReference(NamedTuple):
+    """A model and a tokenizer as the user gave them."""
+
+    model: ModelLike
+    tokenizer: Any = None  # None: the model's own.
+    implied: bool = False  # The user gave no model, and this is the one that an analysis remembers.
+
+
+class Model:
+    """Weights, tokenizer and runner. Each is made once, when it is first needed."""
+
+    def __init__(self, reference: ModelReference, runtime: Runtime) -> None:
+        self.reference, self.runtime = reference, runtime
+        self._runner: Runner | None = None
+
+    @cached_property
+    def source(self) -> WeightSource:
+        return open_source(self.reference.model, self.runtime)
+
+    @property
+    def layout(self) -> Layout:
+        return self.source.layout
+
+    @cached_property
+    def reader(self) -> Reader:
+        from workbench.checkpoint.reader import Reader
+
+        return Reader(self.source)
+
+    @cached_property
+    def side_files(self) -> SideFiles:
+        """The source's, with the given tokenizer in place of its own."""
+        given = self.reference.tokenizer
+        return self.source.side_files if given is None else self.source.side_files.updated(tokenizer_files(given))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """Loaded from the files that a checkpoint gets, so a given one is never called or changed."""
+        return load_tokenizer(self.source, self.side_files, self.runtime.trust_remote_code)
+
+    @property
+    def runner(self) -> Runner:
+        from workbench.model.runner import Runner
+
+        self._runner = self._runner or Runner(self.reader, self.runtime)
+        return self._runner
+
+    def unload(self) -> None:
+        """Free the weights on the device. They are read again if the model is run again."""
+        if self._runner:
+            self._runner.unload()
+
+    def close(self) -> None:
+        if self._runner:
+            self._runner.close()
+            self._runner = None
+
+
+AnyModel = Union[Model, ModelLike]  # noqa: UP007 (ModelLike holds a forward reference)
+
+
+@contextmanager
+def opened(model: AnyModel | ModelReference, tokenizer: Any, runtime: Runtime) -> Iterator[Model]:
+    """How public functions take a model. One that is already open keeps its own runtime, and stays open."""
+    if isinstance(model, Model):
+        yield model
+        return
+    reference = model if isinstance(model, ModelReference) else ModelReference(model, tokenizer)
+    with closing(Model(reference, runtime)) as own:
+        yield own

@@ -1,0 +1,134 @@
+"""Provenance: what a recipe or an analysis records of how it was made.
+
+Users and files hold it as plain JSON, which may have keys of their own. Our code reads and writes it through
+these types, whose field names are the stored keys.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Self, TypeVar
+
+import pydantic
+
+from workbench.checkpoint.source import WeightSource
+
+OWN_TEXT, NO_TEXT = "own", "none"  # In place of the names of the calibration files.
+DATA_FREE = "data-free: weight error with role priors"
+# True only of the weights, target and rounding that they were found with.
+FIGURES = ("predicted_kl", "measured_kl", "knapsack_kl")
+# Name the weights, and the analysis of them.
+IDENTITY = ("fingerprint", "weights_hash", "analysis")
+
+
+def _or_none(value: Any, validate: Callable[[Any], Any]) -> Any:
+    try:
+        return validate(value)
+    except pydantic.ValidationError:
+        return None
+
+
+T = TypeVar("T")
+# Version 1 lets users put anything under these keys. A value of another type stays in the file, and is not acted on.
+Lenient = Annotated[T | None, pydantic.WrapValidator(_or_none)]
+
+
+class _Record(pydantic.BaseModel, frozen=True):
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+    def updated(self, other: Self) -> Self:
+        return self.model_copy(update={key: value for key, value in other if value is not None})
+
+
+class Calibration(_Record, frozen=True):
+    text: str | list[str] | None = None  # OWN_TEXT, NO_TEXT, or the name of each domain.
+    method: Lenient[str] = None
+    samples: Lenient[int] = None
+    seq_len: Lenient[int] = None
+    seed: Lenient[int] = None
+
+    @property
+    def data_free(self) -> bool:
+        return self.method == DATA_FREE
+
+    @property
+    def domains(self) -> list[str]:
+        """The user's texts. Empty for the model's own text."""
+        if isinstance(self.text, list):
+            return self.text
+        return [] if self.text in (None, OWN_TEXT, NO_TEXT) else [str(self.text)]
+
+
+class Provenance(_Record, frozen=True):
+    # The model
+    model: Lenient[str] = None
+    revision: Lenient[str] = None  # These four are a source's `Lineage`.
+    base_model: Lenient[str] = None
+    base_revision: Lenient[str] = None
+    form: Lenient[str] = None
+    architecture: Lenient[str] = None
+    fingerprint: Lenient[str] = None
+    weights_hash: Lenient[str] = None
+    # The analysis
+    analysis: Lenient[str] = None  # Its key in the cache.
+    calibration: Calibration | None = None
+    # The menu
+    bits: list[int] | None = None
+    group_sizes: list[int] | None = None
+    pins: dict[str, int] | None = None
+    head: bool | None = None
+    act_bits: int | None = None
+    # The search and its result
+    bytes: Lenient[int] = None
+    bpw: Lenient[float] = None
+    predicted_kl: float | None = None
+    budget: Lenient[str | int | float] = None
+    max_kl: Lenient[float] = None
+    seed: Lenient[int] = None
+    trials: Lenient[int] = None
+    budget_bytes: pydantic.PositiveInt | None = None
+    winning_trial: Lenient[int] = None
+    measured_kl: float | None = None
+    knapsack_kl: Lenient[float] = None
+    # Other origins
+    preset: Lenient[str] = None
+    imported_from: Lenient[str] = None
+    searched_on: Lenient[str] = None  # The model of the search, if the recipe was replayed on another.
+
+    @classmethod
+    def of_source(cls, source: WeightSource) -> "Provenance":
+        """What is known without reading any weights."""
+        return cls(model=source.name, architecture=source.layout.architecture, **source.lineage._asdict())
+
+    @property
+    def data_free(self) -> bool:
+        return self.calibration is not None and self.calibration.data_free
+
+    @property
+    def text_calibration(self) -> Calibration | None:
+        """None unless text was run."""
+        return self.calibration if self.calibration and self.calibration.text and not self.data_free else None
+
+    def is_of_other_weights(self, source: WeightSource) -> bool:
+        """False if no weights are recorded. The same weights may be in memory once, and in a folder later."""
+        if self.fingerprint is None or self.fingerprint == source.fingerprint:
+            return False
+        return self.weights_hash is None or bool(source.unfetched) or self.weights_hash != source.weights_hash
+
+    def moved_commits(self, source: WeightSource) -> list[tuple[str, str, str]]:
+        """Each Hub repository that is recorded at one commit and was now read at another, with the two commits."""
+        recorded = {self.model: self.revision, self.base_model: self.base_revision}
+        read = {source.name: source.lineage.revision, source.lineage.base_model: source.lineage.base_revision}
+        return [
+            (name, then, now)
+            for name, now in read.items()
+            if name and now and (then := recorded.get(name)) and then != now
+        ]
+
+
+def recorded_kl(kl: float) -> float:
+    """To the four digits that a recipe records."""
+    return float(f"{kl:.4g}")
+
+
+def without(provenance: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in provenance.items() if key not in keys}

@@ -1,0 +1,69 @@
+"""The runtime settings as one value. Importing this does not import torch."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from workbench.runtime.cache import Cache
+from workbench.runtime.distributed import ALONE, Ranks
+from workbench.util.console import progress_bar
+from workbench.util.units import parse_bytes
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Made once, at the top of each public function. Nothing below reads our environment variables."""
+
+    device_name: str
+    dtype_name: str  # Empty: the fastest that the device has.
+    max_memory: int | None  # Bytes. None: what is free.
+    trust_remote_code: bool
+    cache: Cache
+    shows_progress: bool
+    ranks: Ranks = ALONE
+
+    @classmethod
+    def of(
+        cls, device: object = "auto", max_memory: str | int | None = None, trust_remote_code: bool = False
+    ) -> Runtime:
+        """From the public options and the environment."""
+        return cls(
+            str(device),
+            os.environ.get("WORKBENCH_DTYPE", ""),
+            None if max_memory is None else parse_bytes(max_memory, "--max-memory"),
+            trust_remote_code,
+            Cache.from_environment(),
+            os.environ.get("WORKBENCH_PROGRESS") != "0",
+        )
+
+    @cached_property
+    def device(self) -> torch.device:
+        from workbench.runtime.devices import choose_device
+
+        return choose_device(self.device_name, self.ranks)
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """Of the model's passes. Sums are always float32."""
+        from workbench.runtime.devices import compute_dtype
+
+        return compute_dtype(self.device, self.dtype_name)
+
+    def require_device(self) -> None:
+        """Refuse a device or a precision that is not available, before long work."""
+        _ = self.dtype
+
+    def memory_limit(self) -> int:
+        """Bytes that this process may still take on the device."""
+        from workbench.runtime.devices import free_memory
+
+        return self.max_memory or free_memory(self.device, self.ranks)
+
+    def progress(self, label: str, total: float, unit: str = "step") -> Any:
+        return progress_bar(label, total, unit, self.shows_progress and self.ranks.first)

@@ -1,0 +1,102 @@
+"""How a format states its per-layer map: reading, matching, writing and checking it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from workbench.checkpoint.header import TensorInfo
+from workbench.checkpoint.layout import Layout
+from workbench.schemes.scheme import Assignment, Scheme
+from workbench.targets.findings import Finding
+from workbench.targets.layer_map import LayerMap, Resolution
+from workbench.targets.rules import SchemeRules
+from workbench.util.files import write_json, write_text
+
+Config = dict[str, Any] | str  # JSON, or the text of a file in another form.
+
+
+class ConfigFormat(ABC):
+    config_file = "config.json"  # Where a checkpoint states its map if config.json has no section for it.
+
+    def __init__(self, rules: SchemeRules) -> None:
+        self.rules = rules
+
+    def parse(self, text: str) -> dict[str, Any] | None:
+        """For a format whose files are not JSON: what `recognises` and `read` take, if this is such a file."""
+        return None
+
+    @abstractmethod
+    def recognises(self, data: Mapping[str, Any]) -> bool:
+        """Whether a JSON file, or the quantization section of one, is in this format."""
+
+    @abstractmethod
+    def read(self, data: Mapping[str, Any], origin: object) -> LayerMap:
+        """Import a file that `recognises` accepts, keeping its keys as they are."""
+
+    def completed(self, layer_map: LayerMap, tensors: Mapping[str, TensorInfo]) -> LayerMap:
+        """A checkpoint's map, with what its loader infers from the tensors."""
+        return layer_map
+
+    @abstractmethod
+    def resolve(self, layer_map: LayerMap, layout: Layout) -> Resolution:
+        """Every layer's scheme, by the matching rules of this format's own tool."""
+
+    @abstractmethod
+    def export(self, layer_map: LayerMap) -> Config:
+        """The config for a map that is explicit, or was read from this format."""
+
+    def export_for(self, layout: Layout, assignment: Assignment) -> Config:
+        """The config for one model."""
+        return self.export(LayerMap.explicit(layout, assignment))
+
+    def usage(self, file: str) -> str | None:
+        """What to run on an exported file, where that is not plain."""
+        return None
+
+    def config_files(self, layout: Layout, assignment: Assignment) -> dict[str, dict[str, Any]]:
+        """The JSON files of a written checkpoint, config.json among them."""
+        section = self.export_for(layout, assignment)
+        return {"config.json": plain_config(layout) | {"quantization_config": section}}
+
+    def lookup(self, layer_map: LayerMap) -> Callable[[str], Scheme | None]:
+        """The entry that an imported map has for a name, so that fused modules can be checked without a model."""
+        return layer_map.entries.get
+
+    @abstractmethod
+    def config_findings(self, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
+        """Schemes that do not run, and keys that the runtime reads otherwise than they were meant."""
+
+
+def write_config(path: Path, config: Config) -> None:
+    if isinstance(config, str):
+        write_text(path, config)
+    else:
+        write_json(path, config)
+
+
+def plain_config(layout: Layout) -> dict[str, Any]:
+    """The source's config with the written dtype, and no trace of an earlier quantization."""
+    dtype = {"BF16": "bfloat16", "F16": "float16"}[layout.dtype]
+
+    def cleaned(config: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in config.items() if key != "quantization_config"}
+        return kept | {key: dtype for key in ("dtype", "torch_dtype") if key in kept}
+
+    config = cleaned(layout.config)
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = cleaned(config["text_config"])
+    return config if "torch_dtype" in config else config | {"dtype": dtype}
+
+
+def quantization_section(data: Mapping[str, Any]) -> Mapping[str, Any]:
+    """People pass a whole config.json as often as its quantization section."""
+    for config in (data, data.get("text_config")):
+        if isinstance(config, Mapping) and isinstance(section := config.get("quantization_config"), Mapping):
+            return section
+    return data
+
+
+def schemes_by_key(layer_map: LayerMap) -> dict[str, Scheme]:
+    """The quantized entries, with the default among them."""
+    return {key: s for key, s in {"the default": layer_map.default, **layer_map.entries}.items() if s.quantized}

@@ -1,0 +1,67 @@
+"""The files that hold a checkpoint's tensors.
+
+A checkpoint's size must be an exact sum over its tensors, which the allocator relies on. So a container says what
+each tensor adds besides its data, and what the files take whatever the recipe.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from workbench.checkpoint.header import DTYPES, TensorInfo
+from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.repository import Repository
+from workbench.checkpoint.tensor_files import TensorFiles
+
+
+class TensorSpec(NamedTuple):
+    """A tensor to be written, or one slot of a tensor that stacks several layers."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    slot: int = 0
+    slots: int | None = None
+    file: str | None = None  # A file of its own, outside the shards.
+    row_axis: int | None = 0  # Along which runs of the layer's rows join. None: every run gives the whole tensor.
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype][1]
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.shape if self.slots is None else (self.slots, *self.shape)
+
+
+class FileLayout(NamedTuple):
+    headers: dict[str, bytes]  # By file: all that comes before its first tensor.
+    tensors: dict[str, TensorInfo]  # As they will lie in the files.
+    sizes: dict[str, int]  # By file. Bytes that no header or tensor takes are zeros.
+
+
+class Container(ABC):
+    @abstractmethod
+    def entry_bytes(self, spec: TensorSpec) -> int:
+        """What a tensor takes besides its data: its entry in a header, and any padding."""
+
+    @abstractmethod
+    def frame_bytes(self, layout: Layout, others: Iterable[TensorSpec]) -> int:
+        """What the files take besides their tensors and entries. `others` are the tensors of no layer."""
+
+    @abstractmethod
+    def lay_out(self, layout: Layout, specs: Iterable[tuple[int | None, TensorSpec]]) -> FileLayout:
+        """Give a place to each tensor. Each comes with its block, and a stacked one comes once."""
+
+    def index_files(self, files: FileLayout, unindexed: Collection[str]) -> dict[str, Any]:
+        """By name, the JSON files that tell loaders where the tensors are."""
+        return {}
+
+    @abstractmethod
+    def is_in(self, repository: Repository) -> bool:
+        """Whether a checkpoint has files of this kind."""
+
+    @abstractmethod
+    def open(self, repository: Repository, unindexed: Iterable[str] = ()) -> TensorFiles:
+        """For reading what was written."""

@@ -1,0 +1,26 @@
+"""How users load a checkpoint, as its model card tells them."""
+
+from typing import NamedTuple
+
+
+class Snippet(NamedTuple):
+    sentence: str
+    language: str
+    code: str  # May hold {shell} or {python} for the checkpoint, {loader} for its class, and {parallel}.
+
+
+class Loading(NamedTuple):
+    library: str | None = None  # The Hub's `library_name`.
+    tags: tuple[str, ...] = ()
+    snippets: tuple[Snippet, ...] = ()
+
+
+VLLM = Snippet("With vLLM:", "bash", "vllm serve {shell}{parallel}")
+_TRANSFORMERS = """from transformers import {loader}, AutoTokenizer
+
+model = {loader}.from_pretrained({python}, device_map="auto")
+tokenizer = AutoTokenizer.from_pretrained({python})"""
+
+
+def in_transformers(package: str) -> Snippet:
+    return Snippet(f"With transformers, after `pip install {package} accelerate`:", "python", _TRANSFORMERS)

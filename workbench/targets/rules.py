@@ -1,0 +1,89 @@
+"""Which schemes a runtime can run on which layers. Importing this does not import torch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from workbench.checkpoint.families import family_of
+from workbench.checkpoint.layout import Absmax, Layer, Layout
+from workbench.errors import WorkbenchError
+from workbench.schemes.scheme import DEFAULT_BITS, Assignment, Scheme
+from workbench.targets.findings import Finding
+
+if TYPE_CHECKING:
+    from workbench.schemes.grids import Grid
+
+
+class SchemeRules(ABC):
+    name: str
+    widths: tuple[int, ...]  # Below 16 bits.
+    group_sizes: tuple[int, ...]
+    fuses = True  # Whether the runtime needs one scheme for each of vLLM's fused modules.
+    default_bits: tuple[int, ...] = DEFAULT_BITS
+    rounds_inputs = False  # Whether it has schemes with 4-bit activations.
+    act_bits = 16  # Which of them `schemes` offers.
+
+    def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
+        """The target's schemes of one of its widths."""
+        return [Scheme(bits, size) for size in group_sizes if size in self.group_sizes]
+
+    def menu(self, bits: Iterable[int], group_sizes: Sequence[int]) -> list[Scheme]:
+        return [scheme for b in sorted(set(bits) & set(self.widths)) for scheme in self.schemes(b, group_sizes)]
+
+    def holds(self, scheme: Scheme) -> bool:
+        return scheme in self.menu([scheme.bits], self.group_sizes)
+
+    def searches(self, layer: Layer) -> bool:
+        """Whether a search decides this layer without being asked to."""
+        return layer.in_decoder
+
+    def why_model_unsupported(self, layout: Layout) -> str | None:
+        """Why this model cannot go to this target at all, with the remedy."""
+        if family_of(layout.model_type).plain_stacks or all(layer.stack_row is None for layer in layout.layers):
+            return None
+        return f"How {self.name} lays out the experts of {layout.model_type} is not known. Use the autoround target."
+
+    @abstractmethod
+    def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
+        """Why the runtime cannot run this layer under this scheme."""
+
+    def why_not_written(self, layer: Layer, scheme: Scheme) -> str | None:
+        """Why we do not write this layer under this scheme, although the runtime could run it."""
+        unreached = scheme.calibrated and layer.kind in ("tower", "extra")
+        return "no calibration text reaches it to give an input scale" if unreached else None
+
+    def why_unsupported(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
+        """Why this layer cannot take a scheme that the target holds; None if it can."""
+        return self.why_not_written(layer, scheme) or self.why_not_runnable(layer, scheme, layout, tensor_parallel)
+
+    def decisions(self, layout: Layout, fuse: bool = True) -> dict[str, list[Layer]]:
+        """All layers, in groups that must share a scheme. A block's routed experts do, at least by projection."""
+        return _grouped(layout, ("fused" if fuse else "container") if self.fuses else "projection")
+
+    def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
+        """What users should know about running these schemes."""
+        return []
+
+    @abstractmethod
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
+        """The grid for all of a layer's rows. `absmax` is called only by grids that have a global scale."""
+
+    def kernel_findings(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> list[Finding]:
+        """Layers that miss the runtime's fast kernels."""
+        return []
+
+
+@lru_cache(maxsize=4)
+def _grouped(layout: Layout, by: str) -> dict[str, list[Layer]]:
+    groups: dict[str, list[Layer]] = {}
+    for layer in layout.layers:
+        groups.setdefault(getattr(layer, by) or layer.name, []).append(layer)
+    return groups
+
+
+def require_tensor_parallel(size: int) -> None:
+    if size < 1:
+        raise WorkbenchError(f"The tensor-parallel size is {size}. Give the number of GPUs, 1 or more.")

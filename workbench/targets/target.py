@@ -1,0 +1,62 @@
+"""A target format, as the parts that do its jobs."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from workbench.errors import WorkbenchError
+from workbench.schemes.scheme import Scheme
+from workbench.targets.codec import ByteCosts, TensorCodec
+from workbench.targets.config_format import ConfigFormat
+from workbench.targets.loading import Loading
+from workbench.targets.rules import SchemeRules
+
+
+@dataclass(frozen=True)
+class Target:
+    rules: SchemeRules
+    config: ConfigFormat
+    sizes: ByteCosts  # A TensorCodec, if we write the weights.
+    loading: Loading = Loading()  # noqa: RUF009 (a tuple)
+
+    @classmethod
+    def of(cls, rules: SchemeRules, config: type[ConfigFormat], codec: type[TensorCodec], loading: Loading) -> "Target":
+        """One whose weights we write."""
+        config_format = config(rules)
+        return cls(rules, config_format, codec(config_format), loading)
+
+    @property
+    def name(self) -> str:
+        return self.rules.name
+
+    @property
+    def writes_weights(self) -> bool:
+        """False: the runtime's own tool rounds and writes them, from our config."""
+        return isinstance(self.sizes, TensorCodec)
+
+    @property
+    def codec(self) -> TensorCodec:
+        return self.require_codec()
+
+    def require_codec(self) -> TensorCodec:
+        if not isinstance(self.sizes, TensorCodec):
+            raise WorkbenchError(
+                f"We do not write {self.name} weights. Run `workbench search`, then `workbench export`, "
+                "which prints the command that does."
+            )
+        return self.sizes
+
+    def with_act_bits(self, act_bits: int) -> "Target":
+        """A copy that offers the schemes with inputs of this width."""
+        if act_bits != 16 and not (act_bits == 4 and self.rules.rounds_inputs):
+            raise WorkbenchError(
+                f"{self.name} has no {act_bits}-bit activations. "
+                "--act-bits is 16, or 4 for the modelopt and compressed-tensors targets."
+            )
+        rules = copy.copy(self.rules)
+        rules.act_bits = act_bits
+        return replace(self, rules=rules)
+
+    def suited_to(self, schemes: Iterable[Scheme]) -> "Target":
+        """Offering 4-bit activations if any of `schemes` has them."""
+        return self.with_act_bits(4 if self.rules.rounds_inputs and any(s.act_bits == 4 for s in schemes) else 16)

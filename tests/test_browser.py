@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 import workbench as wb
 from tests.jupyter_lab import CHROMIUM, PATIENCE_SECONDS, jupyter_lab
 
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on the PATH")
+pytestmark = pytest.mark.slow
 expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 
 NAME = "<img src=x> **$a_b$**"
@@ -17,6 +17,7 @@ OPEN = "import workbench as wb\nexplorer = wb.explore('sensitivity.npz', '4.6bpw
 
 
 def test_the_slider_and_a_click_reach_the_python_recipe(sens, tmp_path):
+    assert CHROMIUM, "This test needs Chromium or Chrome on the PATH."
     named = replace(sens, layout=replace(sens.layout, name=NAME), location=str(tmp_path / "gone"))
     first = wb.explore(named.save(tmp_path / "sensitivity.npz"), "4.6bpw")
     with jupyter_lab(tmp_path) as lab:

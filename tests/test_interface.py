@@ -3,6 +3,7 @@
 import ast
 import inspect
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,8 +24,7 @@ def parameters(function):
     return [f"{'*' * (p.kind is p.KEYWORD_ONLY)}{p.name}{'=' * (p.default is not p.empty)}" for p in found]
 
 
-def interface():
-    """Names with their parameters: `*a` is keyword-only, and `a=` is optional."""
+def public_names():
     from workbench.display.explorer.explorer import Explorer
 
     owners = {"wb": wb, "plots": wb.plots}
@@ -35,7 +35,12 @@ def interface():
         wb.Report: "load save to_frame",
         Explorer: "set_budget set_menu pin unpin why colour_by undo reset refine stop measure save export quantize",
     }
-    public |= {f"{c.__name__}.{name}": getattr(c, name) for c, names in members.items() for name in names.split()}
+    return public | {f"{c.__name__}.{name}": getattr(c, name) for c, names in members.items() for name in names.split()}
+
+
+def interface():
+    """Names with their parameters: `*a` is keyword-only, and `a=` is optional."""
+    public = public_names()
     found = {name: parameters(value) if inspect.isroutine(value) else [] for name, value in public.items()}
     for name, command in typer.main.get_command(app).commands.items():
         found[f"workbench {name}"] = [f"{p.opts[0]}{'=' * (not p.required)}" for p in command.params]
@@ -63,3 +68,13 @@ def test_work_on_headers_and_recipes_does_not_import_torch(llama):
     script += "; wb.Recipe.load('w8a16').export(model=sys.argv[1])"
     script += "; import workbench.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script, llama], check=False).returncode == 0
+
+
+def test_the_architecture_page_lists_every_top_level_module_in_that_order():
+    page = (PACKAGE.parent / "docs" / "architecture.md").read_text(encoding="utf-8")
+    table = page.partition("## Modules")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)(?:/|\.py)`", table, re.MULTILINE) == [*ORDER, "__init__"]
+    assert {path.stem for path in (*PACKAGE.glob("*.py"), *(p.parent for p in PACKAGE.glob("*/__init__.py")))} == {
+        *ORDER,
+        "__init__",
+    }

@@ -21,6 +21,7 @@ from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.analysis import analyze
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 from workbench.text.documents import Text, read_domains
+from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path, require_disk, require_writable
 from workbench.writer.folder import require_free
 from workbench.writer.quantization import quantize
@@ -28,6 +29,7 @@ from workbench.writer.quantization import quantize
 STUDY_FILE = "study.db"
 
 
+@with_shared_options
 def run(
     model: ModelLike,
     budget: str | float | None = None,
@@ -56,9 +58,22 @@ def run(
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> Report:
-    """Analyze, search, quantize, evaluate and write the model card. Options are those of the functions.
+    """Analyze, search, quantize, evaluate and write the model card. The same call again resumes it.
 
-    Leaves `sensitivity.npz`, `study.db`, `recipe.json`, `checkpoint/` and `report.json` in `out`.
+    Args:
+        out: The folder for `sensitivity.npz`, `study.db`, `recipe.json`, `checkpoint/` and `report.json`.
+        eval_text: Text to evaluate on. By default, the part of the calibration text that was set aside.
+
+    Returns:
+        The `Report`, with KL in nats per token.
+
+    Raises:
+        WorkbenchError: As the stages do. Mistakes in the budget, the menu and `out` are found before the analysis.
+
+    Example:
+        >>> report = wb.run(model, "6bpw", out="out/run", samples=4, seq_len=32, rounding="rtn", trials=0)
+        >>> report.checkpoint.name
+        'checkpoint'
     """
     folder = as_path(out, "the path of a folder to write")
     constraints = Constraints(

@@ -1,4 +1,4 @@
-"""What model families call things. A new family should need rows here, and no code."""
+"""What model families call things. Names that differ only for one target are in that target's module."""
 
 from typing import NamedTuple
 

@@ -11,7 +11,7 @@ from workbench.util.files import LFS_POINTER, parse_json, require_real_file
 MAX_HEADER_BYTES = 100_000_000
 MAX_NAME_LENGTH = 1000
 
-# Safetensors name: (torch name, bytes an element).
+# Safetensors name: (torch name, bytes per element).
 DTYPES = {
     "BOOL": ("bool", 1),
     "U8": ("uint8", 1),

@@ -42,7 +42,7 @@ class LayerGrid(NamedTuple):
 
     @classmethod
     def of(cls, layers: Iterable[Layer], blocks: int, groups: Mapping[str, object] | None = None) -> "LayerGrid":
-        """A block's experts fold into one cell, or into one a projection if `groups` tells them apart."""
+        """A block's experts fold into one cell, or into one per projection if `groups` tells them apart."""
         layers = list(layers)
         kinds = {(x.container, (groups or {}).get(x.name)) for x in layers if x.container}
         folded = len(kinds) == len({container for container, _ in kinds})

@@ -29,6 +29,7 @@ from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 from workbench.targets.sizes import Size, Sizer
 from workbench.text.documents import Domain, Text, read_domains
 from workbench.text.windows import Windows, cut_windows
+from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
 from workbench.writer.quantization import Checkpoint
 
@@ -42,6 +43,7 @@ class _Entrant(NamedTuple):
     size: Size
 
 
+@with_shared_options
 def evaluate(
     model: AnyModel,
     checkpoint: PathLike,
@@ -59,11 +61,27 @@ def evaluate(
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> Report:
-    """Measure KL, top-1 agreement and perplexity of the weights in `checkpoint`, on held-out text.
+    """Measure KL, top-1 agreement and perplexity of a checkpoint against its source, on held-out text.
 
-    Without `text`, that is the part which the analysis set aside, or else new text by the model. Windows of
-    `text` that calibration or search saw are passed over. Baselines use the checkpoint's own rounding.
-    `tasks` are lm-eval task names or YAML files, each cut to `task_limit` examples.
+    Args:
+        checkpoint: The result of `quantize`, or the folder of a checkpoint of `model`.
+        text: Text to measure on. Windows that calibration or search saw are passed over. By default, the part that
+            the analysis set aside, or else new text by the model.
+        samples: Windows to measure on. By default those set aside, or else 16.
+        seq_len: Tokens per window. By default the analysis's, or else 256.
+        baselines: Also measure uniform widths and a rule-of-thumb mix, under the checkpoint's own rounding.
+        sensitivity: The checkpoint's analysis or its file, if it is not in the cache.
+
+    Returns:
+        A `Report`, with KL in nats per token.
+
+    Raises:
+        WorkbenchError: If the checkpoint is of other weights or cannot be decoded, or the text is too short.
+
+    Example:
+        >>> report = wb.evaluate(model, checkpoint, baselines=False)
+        >>> list(report.to_frame()["name"])
+        ['16-bit source', 'this checkpoint']
     """
     domains = None if text is None else read_domains(text)
     folder = as_path(checkpoint, "the result of `quantize`, or the folder of a checkpoint")

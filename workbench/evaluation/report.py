@@ -121,6 +121,18 @@ class Report(HtmlRepr):
         return rows
 
     def to_frame(self, by_domain: bool = False) -> "pd.DataFrame":
+        """One row each for the source, the checkpoint and its baselines.
+
+        `kl` and its 95% interval are in nats per token, `bpw` is bits per weight, and `top1` is the share of tokens
+        with the source's most likely successor. A baseline's `gain` is its KL minus the checkpoint's.
+
+        Args:
+            by_domain: Give those rows for each kind of text.
+
+        Example:
+            >>> list(report.to_frame()["name"][:2])
+            ['16-bit source', 'this checkpoint']
+        """
         import pandas as pd
 
         domains = dict.fromkeys(self.domains) if by_domain else [None]
@@ -133,6 +145,18 @@ class Report(HtmlRepr):
         return names | {"kl": self.kl, "results": self.rows(), "by_domain": by_domain, "tasks": self.tasks}
 
     def save(self, path: PathLike) -> Path:
+        """Write everything as JSON. The checkpoint's place is kept relative to the file.
+
+        Args:
+            path: The file to write. It appears whole or not at all.
+
+        Raises:
+            WorkbenchError: If `path` cannot be written.
+
+        Example:
+            >>> report.save("out/report.json").name
+            'report.json'
+        """
         path = as_path(path)
         fields = {name: getattr(self, name) for name in _File.model_fields}
         # Relative, so that a report moves with its checkpoint.
@@ -145,6 +169,18 @@ class Report(HtmlRepr):
 
     @classmethod
     def load(cls, path: "Report | PathLike") -> "Report":
+        """Read a report. This needs neither model nor checkpoint.
+
+        Args:
+            path: A file that `save`, `workbench evaluate --out` or `workbench run` wrote.
+
+        Raises:
+            WorkbenchError: If it is absent or damaged, or has a newer format version.
+
+        Example:
+            >>> wb.Report.load(report.save("out/report.json")).kl == report.kl
+            True
+        """
         if isinstance(path, Report):
             return path
         path = as_path(path, "the result of `evaluate` or its file")

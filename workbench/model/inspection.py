@@ -13,6 +13,7 @@ from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.sizes import Size, Sizer
 from workbench.targets.target import Target
 from workbench.util.console import size_text, table
+from workbench.util.docstrings import with_shared_options
 from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import brief, ranges
 
@@ -77,6 +78,7 @@ class Inspection(HtmlRepr):
         return "\n\n".join(parts)
 
 
+@with_shared_options
 def inspect(
     model: ModelLike,
     *,
@@ -86,9 +88,22 @@ def inspect(
     gpu_memory: str | int | None = None,
     context: int = 8192,
 ) -> Inspection:
-    """Layers, fused groups, legal group sizes, exact sizes and memory forecasts. No weights are read or downloaded.
+    """List layers, fused groups, legal group sizes, exact sizes and memory forecasts, from headers alone.
 
-    With the `gpu_memory` of one card, also the budget that leaves room for `context` tokens of KV cache.
+    Args:
+        gpu_memory: The memory of one card, in bytes or such as "24GB". With it, the result has a budget for weights.
+        context: Tokens of KV cache that this budget leaves room for.
+
+    Returns:
+        An inspection, with `.to_frame()`, `.sizes` by width, and `.memory` and `.weight_budget` in bytes.
+
+    Raises:
+        WorkbenchError: If the model is damaged or already packed to integers, or the KV cache leaves no room.
+
+    Example:
+        >>> sizes = wb.inspect(model, target="mlx").sizes
+        >>> sizes[4].bytes < sizes[8].bytes < sizes[16].bytes
+        True
     """
     require_tensor_parallel(tensor_parallel)
     chosen = target_named(target)

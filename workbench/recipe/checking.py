@@ -19,6 +19,7 @@ from workbench.targets.config_format import schemes_by_key
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import LayerMap, Resolution, Unmatched
 from workbench.targets.target import Target
+from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
 from workbench.util.html_repr import HtmlRepr
 
@@ -43,6 +44,7 @@ class Check(HtmlRepr):
         return "\n".join([*map(str, self.findings), verdict + scope])
 
 
+@with_shared_options
 def check(
     path: Recipe | PathLike | Mapping[str, Any],
     *,
@@ -50,7 +52,23 @@ def check(
     tokenizer: Any = None,
     tensor_parallel: int | None = None,
 ) -> Check:
-    """List what will fail in the runtime, with remedies. `path` is a recipe, a config or a checkpoint."""
+    """List what will fail in the target's runtime, with remedies.
+
+    Args:
+        path: A recipe, another tool's config, or the folder or Hub id of a checkpoint.
+        model: The model that a recipe or config is for, in any form that `analyze` takes. Without it, only names
+            are checked unless the recipe holds the shapes.
+
+    Returns:
+        A result with `.ok` and `.findings`. Faults in the recipe or checkpoint are findings, not errors.
+
+    Raises:
+        WorkbenchError: If `path` cannot be read, or has patterns and no model is given.
+
+    Example:
+        >>> wb.check(checkpoint).ok
+        True
+    """
     if not isinstance(path, Recipe | Mapping):
         as_path(path, "a recipe, a config or a checkpoint's folder")
         if names_repository(path) and has_weights(found := open_repository(path)):

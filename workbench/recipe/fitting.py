@@ -129,7 +129,7 @@ def fit(
 def _data_bytes(sizer: Sizer, layers: Sequence[Layer], scheme: Scheme) -> int:
     if not scheme.quantized or sizer.target.rules.holds(scheme):
         return sizer.split(layers, scheme)[0]
-    # The target has no size for it: count the codes and a 16-bit scale a group.
+    # The target has no size for it: count the codes and a 16-bit scale per group.
     return sum(x.weights * scheme.bits // 8 + 2 * x.weights // scheme.group(x.columns) for x in layers)
 
 

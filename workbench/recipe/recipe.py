@@ -37,6 +37,7 @@ from workbench.targets.layer_map import (
 )
 from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.sizes import Size
+from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path, require_format, write_text
 from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import ranges
@@ -67,7 +68,11 @@ class _File(_Entry):
 
 @dataclass(frozen=True, repr=False)
 class Recipe(HtmlRepr):
-    """Made by `search`, or by `Recipe.load` from a file or a preset's name."""
+    """Which scheme each layer gets. Made by `search`, or by `Recipe.load` from a file or a preset's name.
+
+    `.provenance` is a dict of how it was made: the model and its Hub commit, the calibration, the menu, `bytes`,
+    `bpw` (bits per weight), and `predicted_kl` and `measured_kl` in nats per token.
+    """
 
     layer_map: LayerMap
     target: str = "autoround"
@@ -88,7 +93,19 @@ class Recipe(HtmlRepr):
 
     @classmethod
     def load(cls, source: "Recipe | PathLike | Mapping[str, Any]") -> "Recipe":
-        """Read our recipe, another tool's config, that of a checkpoint here or on the Hub, or a preset's name."""
+        """Read a recipe.
+
+        Args:
+            source: Our recipe's file, another tool's config as a file or a dict, the folder or Hub id of a
+                checkpoint, or a preset's name.
+
+        Raises:
+            WorkbenchError: If it is none of those, is damaged, or has a newer format version.
+
+        Example:
+            >>> wb.Recipe.load("w4a16").rounding
+            'rtn'
+        """
         if isinstance(source, Recipe):
             return source
         if isinstance(source, Mapping):
@@ -158,20 +175,40 @@ class Recipe(HtmlRepr):
         }
 
     def save(self, path: PathLike) -> Path:
-        """Write JSON with one line a layer, so that two recipes diff well."""
+        """Write JSON with one line per layer, so that two recipes diff well.
+
+        Args:
+            path: The file to write. It appears whole or not at all.
+
+        Raises:
+            WorkbenchError: If `path` cannot be written.
+
+        Example:
+            >>> wb.Recipe.load(found.recipe.save("out/recipe.json")) == found.recipe
+            True
+        """
         data = self.to_json()
         lines = [f"\n    {json.dumps(key)}: {json.dumps(value)}" for key, value in data.pop("extra_config").items()]
         opening = json.dumps(data, indent=2).removesuffix("\n}")
         write_text(as_path(path), f'{opening},\n  "extra_config": {{{",".join(lines)}\n  }}\n}}\n')
         return as_path(path)
 
+    @with_shared_options
     def export(
         self, target: str | None = None, *, model: ModelLike | None = None, tokenizer: Any = None, repair: bool = False
     ) -> Config:
         """The target's own config: a dict, or for gguf the text of the type file.
 
-        For another target than the recipe's, each change is given as a warning, with its cost. `model` is needed
-        only where names or shapes must be resolved and the recipe does not hold them.
+        Args:
+            target: By default the recipe's own. For another, each change is given as a warning, with its cost.
+            model: The model, in any form that `analyze` takes. Needed only if the recipe does not hold its shapes.
+
+        Raises:
+            WorkbenchError: If the model is needed and not given, or fused modules disagree without `repair`.
+
+        Example:
+            >>> found.recipe.export()["quant_method"]
+            'auto-round'
         """
         recipe = self.changed(target=target)
         chosen = target_named(recipe.target)
@@ -180,8 +217,20 @@ class Recipe(HtmlRepr):
         fitted = recipe.fitted(recipe._required_layout(model), repair=repair)
         return chosen.config.export_for(fitted.layout, fitted.assignment)
 
+    @with_shared_options
     def size(self, model: ModelLike | None = None, *, tokenizer: Any = None, repair: bool = False) -> Size:
-        """Bytes and bits per weight under the recipe's target. Without `model`, of the text decoder alone."""
+        """The `.bytes` and bits per weight (`.bpw`) under the recipe's target.
+
+        Args:
+            model: The model, in any form that `analyze` takes. Without it, the size is of the text decoder alone.
+
+        Raises:
+            WorkbenchError: If the model is needed and not given, or fused modules disagree without `repair`.
+
+        Example:
+            >>> found.recipe.size(model) == found.size
+            True
+        """
         return self.fitted(self._required_layout(model), repair=repair).size
 
     def _required_layout(self, model: ModelLike | None) -> Layout:

@@ -39,7 +39,7 @@ def e4m3_levels(codes: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Nvfp4Grid(Grid):
-    """E2M1 levels in blocks of 16, under an FP8 scale a block and one global scale."""
+    """E2M1 levels in blocks of 16, under an FP8 scale per block and one global scale."""
 
     global_scale: float
 

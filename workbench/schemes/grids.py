@@ -31,7 +31,7 @@ class Grid(ABC):
     scheme: Scheme
 
     def clip_ratios(self) -> tuple[float, float]:
-        """The least and most by which a search scales a group's range. The coarser the grid, the more to clip."""
+        """The least and most by which a search scales per group's range. The coarser the grid, the more to clip."""
         return 1 - min(0.6, 1.1 * 2 ** (-self.scheme.bits / 2)), 1.1
 
     @abstractmethod

@@ -9,7 +9,7 @@ DEFAULT_GROUP_SIZES = (32, 64, 128)
 
 class Scheme(NamedTuple):
     bits: int
-    group_size: int = -1  # Along the input; -1 is one group a row.
+    group_size: int = -1  # Along the input; -1 is one group per row.
     data_type: str = "int"
     sym: bool = True
     act_bits: int = 16

@@ -23,6 +23,7 @@ from workbench.searching.studies import Storage, ask, finished, open_storage, op
 from workbench.sensitivity.cache import keep_for_recipes
 from workbench.sensitivity.table import Sensitivity
 from workbench.util.console import table
+from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike
 from workbench.util.html_repr import HtmlRepr
 
@@ -76,6 +77,7 @@ class Frontier(HtmlRepr):
         return table(("bytes", "bits per weight", "KL measured on validation text"), rows)
 
 
+@with_shared_options
 def frontier(
     sensitivity: Sensitivity | PathLike,
     bits: Sequence[int] | None = None,
@@ -97,7 +99,23 @@ def frontier(
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> Frontier:
-    """Measure recipes from the smallest size up to the widest quantized one. Options are as for `search`."""
+    """Measure recipes from the smallest size up to the widest quantized one, in one study of size against KL.
+
+    Args:
+        trials: Measured trials in the study, at least 2.
+        model: The analysed model, if it is no longer where it was.
+
+    Returns:
+        A frontier with `.study`, `.to_frame()` in bytes and nats per token, and `.recipe(budget)` for any size.
+
+    Raises:
+        WorkbenchError: If the analysis is data-free, or the model is not at hand or has other weights.
+
+    Example:
+        >>> curve = wb.frontier(sens, rounding="rtn", trials=2)
+        >>> curve.recipe("6bpw").provenance["bpw"] <= 6
+        True
+    """
     if trials < 2:
         raise WorkbenchError("A frontier needs at least 2 trials. Raise --trials.")
     sensitivity = Sensitivity.load(sensitivity)

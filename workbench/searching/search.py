@@ -20,6 +20,7 @@ from workbench.searching.result import SearchResult
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.cache import keep_for_recipes
 from workbench.sensitivity.table import Sensitivity
+from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, digest
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class StudySettings:
             raise WorkbenchError(f"The number of trials is {self.trials}. Give 0 or more.")
 
 
+@with_shared_options
 def search(
     sensitivity: Sensitivity | PathLike,
     budget: str | float | None = None,
@@ -79,14 +81,29 @@ def search(
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> SearchResult:
-    """Give each fused group a width and a group size, within `budget` or under `max_kl` nats.
+    """Give each fused group a width and a group size, within `budget` or under `max_kl`.
 
-    Trial 0 is the exact knapsack on predicted KL; with `trials=0` that is the answer, and no model is run.
-    Trials are measured on validation text, and the best replaces trial 0 only if it also wins on fresh text.
-    `pins` maps patterns to bits, `head` also searches an untied head, and `act_bits=4` rounds NVFP4's inputs too.
-    `start` is a recipe or another tool's config to compare with and to try as a trial; its target and size are
-    the defaults. Otherwise the target is autoround, and `bits` are the target's usual widths.
-    `storage` is a file or URL for the study: the same search resumes it, up to `trials` in all.
+    Trial 0 is the exact knapsack on predicted KL. Trials are measured on validation text, and the best replaces
+    trial 0 only if it also wins on fresh text. Ctrl-C keeps the trials that have finished.
+
+    Args:
+        start: A recipe or another tool's config, to compare with and to try as trial 1. Its target and size become
+            the defaults; otherwise the target is autoround.
+        on_trial: Called with the Optuna study and each finished trial. Returning True ends the search.
+        model: The analysed model, if it is no longer where it was.
+
+    Returns:
+        A result with `.recipe`, `.size`, `.baselines`, `.study`, `.sensitivity`, and `.predicted_kl` and
+        `.measured_kl` in nats per token.
+
+    Raises:
+        WorkbenchError: If the goal is out of reach, a pin matches no layer, or trials need a model that is not at
+            hand or has other weights.
+
+    Example:
+        >>> found = wb.search(sens, "6bpw", pins={"layers.0.mlp": 8}, trials=0)
+        >>> found.size.bpw <= 6
+        True
     """
     sensitivity, given = Sensitivity.load(sensitivity), None
     if start is not None:

@@ -26,12 +26,14 @@ from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
 from workbench.text.documents import Domain, Text, read_domains
 from workbench.text.windows import Windows, split_sizes, split_text, split_windows
+from workbench.util.docstrings import with_shared_options
 from workbench.util.files import digest, require_disk
 from workbench.util.names import brief
 
 METHOD_VERSION = 1  # Raise it when a change makes cached analyses stale.
 
 
+@with_shared_options
 def analyze(
     model: AnyModel,
     text: Text | None = None,
@@ -48,12 +50,24 @@ def analyze(
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> Sensitivity:
-    """Predict each layer's KL, in nats per token, from one forward and backward pass over `samples` windows.
+    """Predict each layer's KL, in nats per token, from one forward and one backward pass.
 
-    `text` is files, folders or strings; by default the model writes its own. More windows are set aside for
-    the search and the evaluation. `bits` and `group_sizes` are scored now; others when a search asks for them.
-    A model that needs more than `max_memory` (by default, what is free) is run one block at a time.
-    With `data_free` the model is not run at all: costs are estimated from weight error and role priors.
+    Args:
+        cache: False measures again, even if this model and text were analysed before.
+        bits: The widths to score now. Others are scored when a search asks for them.
+        group_sizes: The group sizes to score now; -1 is a whole row.
+        data_free: Do not run the model, and estimate costs from weight error and role priors.
+
+    Returns:
+        A `Sensitivity`. It refers to a model that was given in memory, so later stages need no `model=`.
+
+    Raises:
+        WorkbenchError: If the model cannot be read or run, or the text is unreadable or too short.
+
+    Example:
+        >>> sens = wb.analyze(model, samples=4, seq_len=32)
+        >>> sens.domains
+        ['prose', 'chat', 'code', 'maths']
     """
     target = target_named("autoround")
     menu = target.rules.menu(bits, group_sizes) or target.rules.menu(DEFAULT_BITS, DEFAULT_GROUP_SIZES)

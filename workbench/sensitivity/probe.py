@@ -41,7 +41,7 @@ class Part(NamedTuple):
 
 
 def make_folds(domains: Sequence[str]) -> list[list[int]]:
-    """Window numbers in folds of one domain each, at least two folds a domain where there are windows enough."""
+    """Window numbers in folds of one domain each, at least two folds per domain where there are windows enough."""
     by_domain: dict[str, list[int]] = defaultdict(list)
     for index, domain in enumerate(domains):
         by_domain[domain].append(index)

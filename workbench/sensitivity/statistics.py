@@ -74,7 +74,7 @@ def _compact(weights: np.ndarray) -> np.ndarray:
 def _rarely_used_level(
     layer: Layer, layout: Layout, columns: Mapping[str, np.ndarray], coverage: Mapping[str, int]
 ) -> float:
-    """An expert that no token reached is priced as if one had, at its siblings' cost a token."""
+    """An expert that no token reached is priced as if one had, at its siblings' cost per token."""
     siblings = [x.name for x in layout.fused.get(layer.fused or "", ()) if x.role == layer.role]
     reached = [name for name in siblings if coverage.get(name)]
     return sum(float(columns[name].mean()) for name in reached) / max(1, sum(coverage[name] for name in reached))

@@ -21,6 +21,7 @@ from workbench.sensitivity.statistics import Statistics
 from workbench.sensitivity.storage import read_fields, write_fields
 from workbench.text.windows import Windows
 from workbench.util.console import table
+from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
 from workbench.util.html_repr import HtmlRepr
 
@@ -73,12 +74,35 @@ class Sensitivity(HtmlRepr):
         return self.provenance["analysis"]
 
     def save(self, path: PathLike) -> Path:
+        """Write the analysis. The file holds the tokens of its text, and no weights.
+
+        Args:
+            path: The file to write. It appears whole or not at all.
+
+        Raises:
+            WorkbenchError: If `path` cannot be written.
+
+        Example:
+            >>> sens.save("out/sensitivity.npz").name
+            'sensitivity.npz'
+        """
         write_fields(as_path(path), {name: getattr(self, name) for name in self.__dataclass_fields__})
         return as_path(path)
 
     @classmethod
     def load(cls, path: "Sensitivity | PathLike") -> "Sensitivity":
-        """Needs no model."""
+        """Read an analysis. This needs no model.
+
+        Args:
+            path: A file that `save` or `workbench analyze` wrote.
+
+        Raises:
+            WorkbenchError: If it is absent or damaged, or has a newer format version.
+
+        Example:
+            >>> wb.Sensitivity.load(sens.save("out/sensitivity.npz")).domains == sens.domains
+            True
+        """
         return (
             path
             if isinstance(path, Sensitivity)
@@ -203,7 +227,18 @@ class Sensitivity(HtmlRepr):
         return filled
 
     def to_frame(self, rounding: str = "rtn") -> "pd.DataFrame":
-        """A row for each scored layer and scheme: predicted `kl` in nats, its error, and its value by domain."""
+        """One row per scored layer and scheme: predicted `kl` in nats per token, its `kl_se`, and its value by domain.
+
+        Args:
+            rounding: "rtn", "weighted" or "gptq": the rounding to predict for.
+
+        Raises:
+            WorkbenchError: If the rounding is unknown.
+
+        Example:
+            >>> sorted(set(sens.to_frame()["bits"]))
+            [4, 8]
+        """
         import pandas as pd
 
         statistics, frames = self.statistics, []
@@ -221,6 +256,7 @@ class Sensitivity(HtmlRepr):
             frames.append(frame[np.isfinite(self.scores[scheme][:, 0])])
         return pd.concat(frames, ignore_index=True)
 
+    @with_shared_options
     def audit(
         self,
         layers: int | str | Sequence[str] = 8,
@@ -233,9 +269,24 @@ class Sensitivity(HtmlRepr):
         seed: int = 0,
         trust_remote_code: bool = False,
     ) -> "pd.DataFrame":
-        """Round layers one at a time and measure KL directly on validation text, beside the prediction.
+        """Round layers one at a time with rtn, and measure KL directly on validation text.
 
-        `layers` is a pattern, several patterns, or how many to draw at random.
+        Args:
+            layers: A pattern, several patterns, or how many layers to draw at random.
+            bits: The width to round to.
+            group_size: The number of weights that share a scale.
+            model: The analysed model, if it is no longer where it was.
+            seed: Seeds the draw of layers.
+
+        Returns:
+            A DataFrame with `predicted_kl` and `measured_kl` in nats per token, and their standard errors.
+
+        Raises:
+            WorkbenchError: If a pattern matches no layer, the scheme does not fit, or the model is not at hand.
+
+        Example:
+            >>> list(sens.audit("layers.0.mlp")["role"])
+            ['gate', 'up', 'down']
         """
         from workbench.sensitivity.audit import audit
 

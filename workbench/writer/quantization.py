@@ -27,6 +27,7 @@ from workbench.targets import TARGETS, target_named
 from workbench.targets.sizes import Size
 from workbench.text.documents import Text
 from workbench.util.console import size_text
+from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path, digest, require_disk, write_json
 from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import brief
@@ -65,6 +66,7 @@ class Checkpoint(HtmlRepr):
         return f"{self.recipe!r}\nWrote {self.path}: {self.size}, in {costs}"
 
 
+@with_shared_options
 def quantize(
     model: AnyModel,
     recipe: Recipe | PathLike | Mapping[str, Any],
@@ -86,11 +88,30 @@ def quantize(
     seed: int | None = None,
     trust_remote_code: bool = False,
 ) -> Checkpoint:
-    """Write `model` under `recipe` (ours, another tool's config, or a preset's name) into the folder `out`.
+    """Write a checkpoint. A run that was cut off goes on where it stopped.
 
-    Options left at None are the recipe's own. `weighted` and `gptq` use the analysis that the recipe came from
-    if it is at hand, and otherwise analyze this model as the recipe records, or on `text`.
-    A run that was cut off goes on where it stopped. With `drop_shards`, a Hub model is fetched a shard at a time.
+    Options left at None are the recipe's own. `weighted` and `gptq` use the analysis that the recipe came from if
+    it is at hand, and otherwise analyze this model as the recipe records.
+
+    Args:
+        recipe: A `Recipe`, or anything that `Recipe.load` takes.
+        out: A folder that is new, empty, or an earlier checkpoint of ours.
+        rounding: "rtn", "weighted" or "gptq".
+        sensitivity: The analysis to round with, or its file.
+        text: Text to analyze this model on, in place of the recipe's.
+        drop_shards: Fetch a Hub model a shard at a time, and delete each when it is done. For rtn only.
+
+    Returns:
+        A checkpoint with `.path`, `.size` and `.recipe`. It can be used wherever a path can.
+
+    Raises:
+        WorkbenchError: If the recipe does not fit the model, its calibration text is not at hand, weights are not
+            finite, `out` holds other files, or the disk is too small.
+
+    Example:
+        >>> written = wb.quantize(model, "w8a16", "out/w8a16")
+        >>> (written.path / "config.json").exists()
+        True
     """
     began, folder = time.perf_counter(), as_path(out, "the path of a folder to write")
     recipe = Recipe.load(recipe).changed(target=target, rounding=rounding, fuse=fuse, tensor_parallel=tensor_parallel)

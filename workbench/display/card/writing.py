@@ -54,9 +54,22 @@ class Card(HtmlRepr):
 def model_card(report: Report | PathLike, *, base_model: str | None = None, repo_id: str | None = None) -> Card:
     """Write README.md and its pictures into the folder of the checkpoint that `report` measured.
 
-    `report` is a Report, its file, or the folder of a `run`. `base_model` is the source's Hub id, needed only if
-    it was read from a folder. `repo_id` is where you will publish, for the loading examples. The source's own card
-    is kept as README.source.md, and a card that you have edited as README.edited.md.
+    The source's own card is kept as README.source.md, and a card that you have edited as README.edited.md.
+
+    Args:
+        report: A `Report`, its file, or the folder of a `run`.
+        base_model: The source's Hub id, if it was not read from the Hub.
+        repo_id: Where you will publish, for the loading examples.
+
+    Returns:
+        A card with `.path`, `.text`, `.metadata` and `.notes`. It can be used wherever a path can.
+
+    Raises:
+        WorkbenchError: If the checkpoint has moved or was written again since the report, or an id is no Hub id.
+
+    Example:
+        >>> wb.model_card(report, base_model="owner/source").metadata["base_model_relation"]
+        'quantized'
     """
     if not isinstance(report, Report):
         path = as_path(report, "the result of `evaluate`, its file, or the folder of a `run`")

@@ -226,7 +226,7 @@ function frontier({ uniform, unit, figure }, { curve, current, measured }, width
   }
   axes.push(s("text", { x: (left + width - right) / 2, y: height - 4, "text-anchor": "middle" }, `size, ${unit.name}`));
   const upright = `translate(11 ${(top + height - bottom) / 2}) rotate(-90)`;
-  axes.push(s("text", { transform: upright, "text-anchor": "middle" }, `${figure}, nats a token`));
+  axes.push(s("text", { transform: upright, "text-anchor": "middle" }, `${figure}, nats per token`));
 
   const reach = (point, kind) =>
     s("line", { class: kind, x1: x(point.bytes), x2: x(point.bytes), y1: y(point.low), y2: y(point.high) });

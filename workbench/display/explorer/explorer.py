@@ -28,6 +28,7 @@ from workbench.targets import target_named
 from workbench.targets.config_format import write_config
 from workbench.targets.sizes import Size
 from workbench.util.console import size_text
+from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from workbench.writer.quantization import Checkpoint
 
 
+@with_shared_options
 def explore(
     sensitivity: Sensitivity | SearchResult | PathLike,
     budget: str | float | None = None,
@@ -58,11 +60,24 @@ def explore(
     seed: int = 0,
     trust_remote_code: bool = False,
 ) -> "Explorer":
-    """Open the explorer on an analysis or its file, a search result, or the folder of a `run`.
+    """Open the explorer, which shows as a widget in Jupyter. Only refining, measuring and writing need the model.
 
-    Options are as for `search`. Left out, they are those of the given search, or else the defaults; the budget
-    then starts a quarter of the way from the narrowest width to 8 bits. The model is needed only to refine,
-    measure and write.
+    Options that are left out are those of the given search, or else the defaults of `search`. The budget then
+    starts a quarter of the way from the narrowest width to 8 bits.
+
+    Args:
+        sensitivity: An analysis or its file, a search result, or the folder of a `run`.
+        model: The analysed model, if it is no longer where it was.
+
+    Returns:
+        An explorer. Each of its controls is a method, and `.recipe` is always the current one.
+
+    Raises:
+        WorkbenchError: If the budget is below the smallest size, or a pin matches no layer.
+
+    Example:
+        >>> wb.explore(sens, "6bpw").size.bpw <= 6
+        True
     """
     constraints = _given(
         {"target": target, "bits": bits, "group_sizes": group_sizes, "act_bits": act_bits, "pins": pins}
@@ -144,11 +159,24 @@ class Explorer:
 
     # Changes
 
+    @with_shared_options
     def set_budget(self, budget: str | float) -> None:
-        """Such as 127300000, "128MB", "30%" or "5.3bpw"."""
+        """Solve the knapsack at another size.
+
+        Args:
+
+        Raises:
+            WorkbenchError: If the budget is unreadable or below the smallest size.
+
+        Example:
+            >>> explorer.set_budget("7bpw")
+            >>> explorer.size.bpw <= 7
+            True
+        """
         with self._store.acting("map"):
             self._store.go(Solution.solved(self._solution.problem, budget))
 
+    @with_shared_options
     def set_menu(
         self,
         bits: Sequence[int] | None = None,
@@ -158,7 +186,20 @@ class Explorer:
         rounding: str | None = None,
         act_bits: int | None = None,
     ) -> None:
-        """Change what the search may choose from. The budget and the pins stay."""
+        """Change what the search may choose from. The budget, the pins and options left at None stay.
+
+        Args:
+            bits: The widths to choose from.
+            rounding: "rtn", "weighted" or "gptq".
+
+        Raises:
+            WorkbenchError: If the target lacks those widths, or they need a larger budget.
+
+        Example:
+            >>> explorer.set_menu(bits=[4, 5, 8])
+            >>> explorer.recipe.provenance["bits"]
+            [4, 5, 8]
+        """
         with self._store.acting("map"):
             if target is not None and not target_named(target).rules.rounds_inputs:
                 act_bits = act_bits or 16
@@ -169,14 +210,39 @@ class Explorer:
             )
 
     def pin(self, layers: str, bits: int) -> None:
-        """Fix the width of a layer, a fused module or a pattern, and of their fused partners. The rest re-solves."""
+        """Fix a width, and solve the rest again.
+
+        Args:
+            layers: A layer, a fused module or a pattern. Their fused partners are pinned too.
+            bits: The width.
+
+        Raises:
+            WorkbenchError: If nothing matches, the target lacks the width, or the pin needs a larger budget.
+
+        Example:
+            >>> explorer.pin("layers.0.mlp.down_proj", 8)
+            >>> explorer.pins
+            {'model.layers.0.mlp.down_proj': 8}
+        """
         with self._store.acting("map"):
             named = self._with_partners(layers)
             self._store.change(selected=named[0])
             self._repin(self._solution.problem.pinned_layers() | dict.fromkeys(named, bits), f"{layers} at {bits} bits")
 
     def unpin(self, layers: str | None = None) -> None:
-        """Release some pins, or all."""
+        """Release pins, and solve again.
+
+        Args:
+            layers: A layer, a fused module or a pattern. None releases all.
+
+        Raises:
+            WorkbenchError: If nothing that matches is pinned.
+
+        Example:
+            >>> explorer.unpin()
+            >>> explorer.pins
+            {}
+        """
         with self._store.acting("map"):
             pins = self._solution.problem.pinned_layers()
             released = set(pins if layers is None else self._with_partners(layers))
@@ -185,16 +251,52 @@ class Explorer:
             self._repin({name: bits for name, bits in pins.items() if name not in released}, None)
 
     def undo(self) -> None:
+        """Take back the last change, if there is one. The last 100 are kept.
+
+        Raises:
+            WorkbenchError: While another action is running.
+
+        Example:
+            >>> before = explorer.budget
+            >>> explorer.set_budget("7bpw")
+            >>> explorer.undo()
+            >>> explorer.budget == before
+            True
+        """
         with self._store.acting("map"):
             self._store.go_back()
 
     def reset(self) -> None:
-        """Back to the opening state. This too can be undone."""
+        """Go back to the opening state. This too can be undone.
+
+        Raises:
+            WorkbenchError: While another action is running.
+
+        Example:
+            >>> explorer.pin("layers.0.mlp.down_proj", 8)
+            >>> explorer.reset()
+            >>> explorer.pins
+            {}
+        """
         with self._store.acting("map"):
             self._store.go(self._store.state.first)
 
     def why(self, layer: str) -> reasons.Why:
-        """Why a layer has its width. The widget shows the same, and opens a block's experts."""
+        """Why a layer has its width. The widget shows the same, and opens a block's experts.
+
+        Args:
+            layer: A layer or a fused module.
+
+        Returns:
+            Each option's bytes and predicted KL in nats per token, against the budget's cut-off in nats per MB.
+
+        Raises:
+            WorkbenchError: If it matches no searched module, or several.
+
+        Example:
+            >>> explorer.why("layers.0.self_attn.k_proj").module
+            'model.layers.0.self_attn.qkv_proj'
+        """
         problem = self._solution.problem
         first, *more = problem.numbers_of(layer)
         if more:
@@ -206,6 +308,17 @@ class Explorer:
         return reasons.why(self._solution, first)
 
     def colour_by(self, what: Literal["bits", "sensitivity"]) -> None:
+        """Choose what the colours of the map show.
+
+        Args:
+            what: "bits" or "sensitivity".
+
+        Raises:
+            WorkbenchError: For any other value.
+
+        Example:
+            >>> explorer.colour_by("sensitivity")
+        """
         if what not in ("bits", "sensitivity"):
             raise WorkbenchError(f"Cannot colour by {what!r}. Use 'bits' or 'sensitivity'.")
         self._store.publish(colour=what)
@@ -213,7 +326,19 @@ class Explorer:
     # Actions
 
     def refine(self, trials: int = DEFAULT_TRIALS) -> None:
-        """Run measured Optuna trials at this budget. Stopped or repeated, it keeps the trials that finished."""
+        """Run measured Optuna trials at this budget. Stopped or repeated, it keeps the trials that finished.
+
+        Args:
+            trials: How many to add.
+
+        Raises:
+            WorkbenchError: If the analysis is data-free, or the model is not at hand.
+
+        Example:
+            >>> explorer.refine(1)
+            >>> len(explorer.study.trials)
+            1
+        """
         with self._store.acting("actions"):
             self._worker.stopping.clear()
             self._store.go(self._worker.refine(self._solution, trials, self._store.tell))
@@ -225,13 +350,28 @@ class Explorer:
             )
 
     def stop(self) -> None:
-        """End `refine` after the trial in progress."""
+        """End `refine`, running in another thread, after the trial in progress.
+
+        Example:
+            >>> explorer.stop()
+        """
         self._worker.stopping.set()
         if self._store.state.message.kind == "busy":
             self._store.tell("Stopping after the trial in progress…", self._store.state.message.progress)
 
     def measure(self) -> Interval:
-        """KL of the current recipe on held-out text, in nats per token, with its 95% interval."""
+        """Measure the current recipe on held-out text.
+
+        Returns:
+            KL in nats per token, as `.mean`, and `.low` and `.high` of its 95% interval.
+
+        Raises:
+            WorkbenchError: If the analysis is data-free, or the model is not at hand.
+
+        Example:
+            >>> explorer.measure().mean == explorer.measured_kl
+            True
+        """
         with self._store.acting("actions"):
             measured = self._worker.measure(self._solution, self._store.tell)
             self._store.change(solution=replace(self._solution, measured=measured))
@@ -239,12 +379,35 @@ class Explorer:
         return measured
 
     def save(self, path: PathLike) -> Path:
+        """Write the current recipe.
+
+        Args:
+            path: The file to write. It appears whole or not at all.
+
+        Raises:
+            WorkbenchError: If `path` cannot be written.
+
+        Example:
+            >>> wb.Recipe.load(explorer.save("out/recipe.json")) == explorer.recipe
+            True
+        """
         with self._store.acting("actions"):
             self._store.say(f"Saved the recipe as {self.recipe.save(path)}.")
         return as_path(path)
 
     def export(self, path: PathLike) -> Path:
-        """Write the target's own config."""
+        """Write the target's own config.
+
+        Args:
+            path: The file to write. It appears whole or not at all.
+
+        Raises:
+            WorkbenchError: If `path` cannot be written.
+
+        Example:
+            >>> explorer.export("out/config.json").name
+            'config.json'
+        """
         with self._store.acting("actions"):
             space = self._solution.problem.space
             write_config(
@@ -256,7 +419,18 @@ class Explorer:
         return as_path(path)
 
     def quantize(self, out: PathLike) -> "Checkpoint":
-        """Write the checkpoint into the folder `out`."""
+        """Write the checkpoint of the current recipe, as `wb.quantize` does.
+
+        Args:
+            out: A folder that is new, empty, or an earlier checkpoint of ours.
+
+        Raises:
+            WorkbenchError: If the model is not at hand, or `out` holds other files.
+
+        Example:
+            >>> explorer.quantize("out/explored").size == explorer.size
+            True
+        """
         with self._store.acting("actions"):
             checkpoint = self._worker.write(self._solution, out, self._store.tell)
             self._store.say(f"Wrote {checkpoint.path}: {checkpoint.size}.")

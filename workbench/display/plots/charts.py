@@ -22,14 +22,30 @@ from workbench.display.plots.canvas import (
 from workbench.display.wording import counted, nats, size_unit
 from workbench.errors import WorkbenchError
 from workbench.evaluation.report import Report
+from workbench.util.docstrings import with_shared_options
 
 _AUDIT_COLUMNS = ("role", "predicted_kl", "predicted_se", "measured_kl", "measured_se")
 
 
+@with_shared_options
 def bytes_by_role(
     recipe: Any, *, model: Any = None, tokenizer: Any = None, ax: Axes | None = None, theme: str | None = None
 ) -> Axes:
-    """Where the bytes of the written files go. `recipe` and `model` are as for `bit_map`."""
+    """Where the bytes of the written files go.
+
+    Args:
+        recipe: A recipe, its file or a preset, or a search result, an explorer or a report.
+        model: The model or its analysis, where the recipe does not hold its shapes.
+
+    Returns:
+        The Axes.
+
+    Raises:
+        WorkbenchError: If the layers' shapes are not known, or an argument is of another kind.
+
+    Example:
+        >>> ax = wb.plots.bytes_by_role("w8a16", model=model)
+    """
     roles = figures.bytes_by_role(placed_for("bytes_by_role", recipe, model))
     totals = np.array([widths.total() for widths in roles.values()])
     unit, scale = size_unit(totals.sum())
@@ -57,8 +73,22 @@ def domains_height(report: Report) -> float:
     return 1.3 + max(1.0, len(set(report.domains)) * (0.18 * len(report.results) + 0.14))
 
 
+@with_shared_options
 def kl_by_domain(report: Report, *, ax: Axes | None = None, theme: str | None = None) -> Axes:
-    """Measured KL of the checkpoint and its baselines on each kind of text, with 95% intervals."""
+    """Measured KL of the checkpoint and its baselines on each kind of text, in nats per token, with 95% intervals.
+
+    Args:
+        report: The result of `evaluate`.
+
+    Returns:
+        The Axes.
+
+    Raises:
+        WorkbenchError: If the argument is of another kind.
+
+    Example:
+        >>> ax = wb.plots.kl_by_domain(report)
+    """
     if not isinstance(report, Report):
         raise unsupported("kl_by_domain", report, "the report from `evaluate`")
     domains = list(dict.fromkeys(report.domains))
@@ -83,8 +113,22 @@ def kl_by_domain(report: Report, *, ax: Axes | None = None, theme: str | None = 
     return ax
 
 
+@with_shared_options
 def predicted_vs_measured(result: Any, *, ax: Axes | None = None, theme: str | None = None) -> Axes:
-    """Predictions against measurements: of single layers from `Sensitivity.audit`, or of a report's recipes."""
+    """Predicted against measured KL, in nats per token.
+
+    Args:
+        result: The table from `Sensitivity.audit` for single layers, or a report for whole recipes.
+
+    Returns:
+        The Axes.
+
+    Raises:
+        WorkbenchError: If the argument is of another kind, or no KL was both predicted and measured.
+
+    Example:
+        >>> ax = wb.plots.predicted_vs_measured(report)
+    """
     groups, subtitle = _paired(result)
     values = [value for rows in groups.values() for row in rows for value in (row[0], row[2]) if value > 0]
     if not values:
@@ -128,8 +172,22 @@ def _paired(result: Any) -> tuple[dict[str, list[tuple[float, ...]]], str]:
     return groups, f"{counted(len(result), 'layer')}, each rounded alone. Bars are one standard error."
 
 
+@with_shared_options
 def trial_history(result: Any, *, ax: Axes | None = None, theme: str | None = None) -> Axes:
-    """Measured KL of each trial. `result` is a search result, an explorer or an Optuna study."""
+    """Measured KL of each trial, in nats per token.
+
+    Args:
+        result: A search result, an explorer or an Optuna study.
+
+    Returns:
+        The Axes.
+
+    Raises:
+        WorkbenchError: If the argument is of another kind, or no trial has been measured.
+
+    Example:
+        >>> ax = wb.plots.trial_history(found)
+    """
     study = getattr(result, "study", result)
     if study is not None and not hasattr(study, "get_trials"):
         raise unsupported("trial_history", result, "a search result, an explorer or an Optuna study")

@@ -20,15 +20,27 @@ from workbench.display.plots.canvas import (
 from workbench.display.wording import size_unit
 from workbench.evaluation.report import Report
 from workbench.searching.allocator import Allocation, Allocator
+from workbench.util.docstrings import with_shared_options
 
 HEIGHT = 3.7
 
 
+@with_shared_options
 def frontier(result: Any, *, ax: Axes | None = None, theme: str | None = None) -> Axes:
-    """Size against KL, beside the baselines, with 95% intervals.
+    """Size against KL in nats per token, beside the baselines, with 95% intervals.
 
-    A report gives measured points. A search result, an explorer or a frontier study gives the predicted curve,
-    and whatever has been measured along it.
+    Args:
+        result: A report gives measured points. A search result, an explorer or a frontier study gives the predicted
+            curve, and whatever has been measured along it.
+
+    Returns:
+        The Axes.
+
+    Raises:
+        WorkbenchError: If the argument is of another kind.
+
+    Example:
+        >>> ax = wb.plots.frontier(found)
     """
     if isinstance(result, Report):
         return _measured(result, *prepare(ax, theme, HEIGHT))

@@ -29,6 +29,7 @@ from workbench.errors import WorkbenchError
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.table import Sensitivity
+from workbench.util.docstrings import with_shared_options
 
 _CHANGES = {
     "more bits": "#2166ac",
@@ -43,6 +44,7 @@ def map_height(rows: int) -> float:
     return 1.15 + 0.31 * max(rows, 4)
 
 
+@with_shared_options
 def sensitivity_map(
     sensitivity: Sensitivity,
     *,
@@ -51,7 +53,21 @@ def sensitivity_map(
     ax: Axes | None = None,
     theme: str | None = None,
 ) -> Axes:
-    """Predicted KL, in nats per token, of rounding each layer alone to about 4 bits. A block's experts are summed."""
+    """Predicted KL of each layer alone at 4 bits, in nats per token, by role and block.
+
+    Args:
+        domain: One kind of text. By default, all of them.
+        rounding: "rtn", "weighted" or "gptq": the rounding to predict for.
+
+    Returns:
+        The Axes.
+
+    Raises:
+        WorkbenchError: If the domain or the rounding is unknown.
+
+    Example:
+        >>> ax = wb.plots.sensitivity_map(sens, theme="dark")
+    """
     if not isinstance(sensitivity := getattr(sensitivity, "sensitivity", sensitivity), Sensitivity):
         raise unsupported("sensitivity_map", sensitivity, "the result of `analyze`")
     grid, scheme, rounding = (
@@ -75,13 +91,24 @@ def sensitivity_map(
     return ax
 
 
+@with_shared_options
 def bit_map(
     recipe: Any, *, model: Any = None, tokenizer: Any = None, ax: Axes | None = None, theme: str | None = None
 ) -> Axes:
-    """The width of every layer.
+    """The width and group size of each layer, by role and block.
 
-    `recipe` is a search result, an explorer or a report; or a recipe, file or preset together with `model`,
-    which is a model or its sensitivities.
+    Args:
+        recipe: A recipe, its file or a preset, or a search result, an explorer or a report.
+        model: The model or its analysis, where the recipe does not hold its shapes.
+
+    Returns:
+        The Axes.
+
+    Raises:
+        WorkbenchError: If the layers' shapes are not known, or an argument is of another kind.
+
+    Example:
+        >>> ax = wb.plots.bit_map(found)
     """
     layout, loaded, assignment = placed_for("bit_map", recipe, model)
     grid = LayerGrid.of_recipes(layout, assignment)
@@ -107,6 +134,7 @@ def bit_map(
     return ax
 
 
+@with_shared_options
 def recipe_difference(
     before: Any,
     after: Any,
@@ -116,7 +144,22 @@ def recipe_difference(
     ax: Axes | None = None,
     theme: str | None = None,
 ) -> Axes:
-    """Where `after` differs from `before`. Each is given as for `bit_map`."""
+    """The layers whose scheme differs between two recipes.
+
+    Args:
+        before: A recipe, in any form that `bit_map` takes.
+        after: The other one.
+        model: The model or its analysis, where the recipe does not hold its shapes.
+
+    Returns:
+        The Axes.
+
+    Raises:
+        WorkbenchError: If the layers' shapes are not known, or an argument is of another kind.
+
+    Example:
+        >>> ax = wb.plots.recipe_difference("w8a16", found, model=sens)
+    """
     model = layout_of(before) or layout_of(after) or model
     old, new = (placed_for("recipe_difference", recipe, model) for recipe in (before, after))
     if old.layout.architecture != new.layout.architecture:

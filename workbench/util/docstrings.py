@@ -1,0 +1,61 @@
+"""The options that several public functions share, each described once and added to their docstrings."""
+
+import inspect
+import re
+import textwrap
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+SHARED_OPTIONS = {
+    "model": "A folder or a Hub id (`owner/name`, `owner/name@revision`) of a model or of a PEFT adapter, or a "
+    "transformers or PEFT model in memory, which is only read.",
+    "tokenizer": "A tokenizer or processor, or its folder or Hub id, in place of the model's own. It is used "
+    "wherever text is read or a checkpoint is written.",
+    "sensitivity": "The result of `analyze`, or its file.",
+    "text": "Calibration text: files, folders, Hub data sets, strings, rows or conversations. By default the model "
+    "writes its own.",
+    "samples": "Windows of calibration text. More are set aside for the search and the evaluation.",
+    "seq_len": "Tokens per window.",
+    "budget": 'A size: bytes (127300000, "128MB", "14.5GiB"), a share of the 16-bit size ("30%"), or bits per weight '
+    '("5.3bpw").',
+    "max_kl": "In place of a budget: find the smallest recipe whose KL stays under this many nats per token.",
+    "target": 'The format: "autoround", "compressed-tensors", "mlx", "modelopt" or "gguf".',
+    "bits": "The widths to choose from. By default 4, 8 and 16; for mlx and gguf, from 3.",
+    "group_sizes": "The numbers of weights that may share a scale; -1 is a whole row.",
+    "rounding": '"rtn", "weighted" or "gptq". By default gptq.',
+    "trials": "Measured trials in the study, those of an earlier search included. With 0 the model is not run.",
+    "pins": 'Fixed widths by pattern, such as {"layers.0": 8}. Where patterns overlap, the later wins.',
+    "fuse": "False lets q, k and v, and gate and up, have different schemes, which vLLM cannot load.",
+    "tensor_parallel": "The number of GPUs that the model will be split across.",
+    "head": "Also search an untied `lm_head`.",
+    "act_bits": "4 also rounds the inputs of NVFP4 layers; 16 leaves all inputs alone.",
+    "storage": "A `.db` or `.log` file, a database URL or an Optuna storage. The same search resumes its study.",
+    "repair": "Give the members of a fused module that disagree the widest of their schemes, instead of refusing.",
+    "tasks": "lm-eval task names or YAML files, on which source and checkpoint are scored.",
+    "task_limit": "The most examples per task.",
+    "max_memory": 'Bytes, or a size such as "24GB". A model that needs more is run a block at a time. By default, '
+    "what is free on the device.",
+    "device": '"auto", "cuda", "cuda:N", "mps" or "cpu".',
+    "seed": "Seeds the choice of text and the sampler.",
+    "trust_remote_code": "Allow running code that the model ships.",
+    "ax": "The Axes to draw on. By default a new figure is made.",
+    "theme": '"light" or "dark". By default it follows the background of the axes.',
+}
+
+
+def with_shared_options(function: Function) -> Function:
+    """Complete the `Args:` section with each shared option that it does not describe itself, in signature order."""
+    before, heading, rest = inspect.cleandoc(function.__doc__ or "").partition("Args:\n")
+    if not heading:  # Python was told to drop docstrings.
+        return function
+    section, _, after = f"\n{rest}".partition("\n\n")
+    own = dict(re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", section, re.MULTILINE))
+    entries = (
+        textwrap.fill(" ".join(f"{name}: {text}".split()), 100, initial_indent=" " * 4, subsequent_indent=" " * 8)
+        for name in inspect.signature(function).parameters
+        if (text := own.get(name) or SHARED_OPTIONS.get(name))
+    )
+    function.__doc__ = before + heading + "\n".join(entries) + "\n\n" + after
+    return function

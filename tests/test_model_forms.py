@@ -1,16 +1,22 @@
 """Models as people have them: in memory, with an adapter, as an adapter's folder, and at a revision on the Hub."""
 
 import copy
+import gc
 import json
 import pickle
 import shutil
+import sys
+import weakref
+from functools import partial
 from types import SimpleNamespace
 
+import huggingface_hub
 import peft
 import pytest
 import torch
 import transformers
 from huggingface_hub import errors
+from safetensors.torch import save_file
 
 import workbench as wb
 from tests import tiny
@@ -144,13 +150,16 @@ def test_an_adapter_on_a_tied_head_unties_it_and_keeps_the_trained_logits(models
         assert (found - expected).norm() < 0.03 * expected.norm()
 
 
-def test_an_adapter_with_added_tokens_brings_its_embedding_and_tokenizer(llama, tmp_path):
+@pytest.mark.parametrize(
+    "options", [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [tiny.VOCABULARY]}]
+)
+def test_an_adapter_with_added_tokens_brings_its_embedding_and_tokenizer(llama, tmp_path, options):
     model, tokenizer = load(llama), tiny.tokenizer()
     tokenizer.add_tokens(["<new>"])
     model.resize_token_embeddings(tiny.VOCABULARY + 32, mean_resizing=False)
     with pytest.raises(wb.WorkbenchError, match=r"has no tokenizer\. Pass tokenizer="):
         wb.analyze(model, **SMALL)  # The one in its folder lacks the new token.
-    forms = forms_of(adapted(model, **ATTENTION), tmp_path, tokenizer)
+    forms = forms_of(adapted(model, **ATTENTION, **options), tmp_path, tokenizer)
     tokenizer.save_pretrained(forms["adapter"])
     saved, adapter = (wb.quantize(forms[name], W4, tmp_path / f"out-{name}").path for name in ("saved", "adapter"))
     assert (weights_of(adapter), tiny.config_of(adapter)) == (weights_of(saved), tiny.config_of(saved))
@@ -167,6 +176,59 @@ def test_an_adapter_that_is_merged_or_switched_off_counts_as_the_model_runs(llam
         assert written(model) == written(llama) != expected
     model.merge_adapter()
     assert written(model) == written(torch.nn.DataParallel(model)) == written(torch.compile(model)) == expected
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_an_adapter_that_transformers_loaded_itself_is_merged_too(models, tmp_path, family):
+    forms, model = forms_of(adapted(load(models(family)), **ATTENTION), tmp_path), load(models(family))
+    model.load_adapter(forms["adapter"])
+    found, expected = (tiny.opened(form) for form in (model, forms["saved"]))
+    assert found.source.tensors.keys() == expected.source.tensors.keys()
+    for layer in expected.layout.layers:  # It loads the adapter in bfloat16.
+        torch.testing.assert_close(found.reader.weight(layer), expected.reader.weight(layer), atol=3e-3, rtol=0.01)
+
+
+@torch.no_grad()
+def test_adapters_of_two_kinds_on_one_layer_are_both_merged(llama):
+    model = peft.get_peft_model(load(llama).float(), peft.LoraConfig(**ATTENTION, init_lora_weights=False), mixed=True)
+    model.add_adapter("second", peft.LoHaConfig(**ATTENTION, init_weights=False))
+    model.set_adapter(["default", "second"])
+    tokens = torch.arange(5, 25)[None]
+    found = tiny.opened(model).runner.whole()(input_ids=tokens).logits
+    torch.testing.assert_close(found, model(input_ids=tokens).logits, atol=1e-3, rtol=1e-3)
+
+
+def test_compiled_blocks_and_the_callers_modes_change_nothing(llama, tmp_path):
+    model, expected = load(llama), wb.analyze(llama, **SMALL).to_frame()
+    for number, block in enumerate(model.model.layers):
+        model.model.layers[number] = torch.compile(block)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert wb.analyze(model, **SMALL).to_frame().equals(expected)
+
+
+def test_the_same_tensors_under_another_config_are_another_model(llama, sens, tmp_path):
+    assert wb.search(sens, "6bpw", rounding="rtn", trials=1, model=load(llama)).measured_kl > 0
+    other = tiny.altered(llama, tmp_path / "other", hidden_act="gelu")
+    for form in (other, load(other)):
+        with pytest.raises(wb.WorkbenchError, match="other weights"):
+            wb.search(sens, "6bpw", model=form)
+
+
+def test_a_model_from_a_trainers_folder_brings_its_licence_and_no_training_state(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "checkpoint-500")
+    for file in ("LICENSE", "optimizer.pt", "trainer_state.json"):
+        (folder / file).write_text("{}")
+    files = {path.name for path in wb.quantize(load(folder), W4, tmp_path / "out").path.iterdir()}
+    assert files & {"LICENSE", "optimizer.pt", "trainer_state.json"} == {"LICENSE"}
+
+
+def test_out_never_replaces_a_file_of_an_adapters_base(workbench, llama, tmp_path):
+    adapted(load(shutil.copytree(llama, tmp_path / "base")), **ATTENTION).save_pretrained(tmp_path / "adapter")
+    assert "would replace a file of a model" in workbench("export w4a16 --model adapter --out base/config.json")[0]
+    assert workbench("quantize adapter --recipe w4a16 --out base/out")[0].startswith(
+        "error: The output base/out overlaps"
+    )
+    assert workbench("quantize adapter --recipe w4a16 --out out")[0] == 0
 
 
 def test_an_adapters_folder_streams_without_holding_the_base_model(llama, tmp_path):
@@ -216,8 +278,9 @@ def test_a_model_made_in_memory_takes_a_tokenizer_and_leaves_it_alone(llama, tmp
         wb.quantize(model, W4, tmp_path / "bare")
     tokenizer.backend_tokenizer.enable_truncation(7)
     before = tokenizer.backend_tokenizer.to_str()
-    written = wb.explore(wb.analyze(model, **SMALL, tokenizer=tokenizer), "5.5bpw").quantize(tmp_path / "out")
-    assert transformers.AutoTokenizer.from_pretrained(written.path).chat_template == tiny.CHAT_TEMPLATE
+    explorer = wb.explore(wb.analyze(model, **SMALL, tokenizer=tokenizer), "5.5bpw", rounding="rtn")
+    for written in (explorer.quantize(tmp_path / "explored"), wb.quantize(model, explorer.recipe, tmp_path / "out")):
+        assert transformers.AutoTokenizer.from_pretrained(written.path).chat_template == tiny.CHAT_TEMPLATE
     assert tokenizer.backend_tokenizer.to_str() == before
 
 
@@ -238,6 +301,45 @@ def test_a_run_reads_the_headers_and_builds_the_model_once(llama, tmp_path, monk
     monkeypatch.setattr(skeleton, "empty_model", lambda *arguments: built.append(1) or build(*arguments))
     wb.run(llama, "5.5bpw", out=tmp_path / "out", samples=2, seq_len=16, trials=2)
     assert (headers.count(llama), len(built)) == (1, 1)
+
+
+def test_no_result_and_no_cycle_keeps_the_callers_model_alive(llama, tmp_path):
+    model = adapted(load(llama), **ATTENTION)
+    wb.run(model, "5.5bpw", out=tmp_path / "first", trials=0, **SMALL)  # Imports leave cycles that hold their callers.
+    gc.collect()
+    held = weakref.ref(model.get_base_model())
+    references = sys.getrefcount(held())
+    gc.disable()
+    try:
+        report = wb.run(model, "5.5bpw", out=tmp_path / "second", trials=1, **SMALL | {"samples": 2})
+        after = sys.getrefcount(held())
+    finally:
+        gc.enable()
+    assert (after, report.kl > 0) == (references, True)
+
+
+def test_an_adapter_from_before_experts_were_stacked_is_merged_into_each(models, tmp_path):
+    source, generator = models("qwen3_moe"), torch.Generator().manual_seed(0)
+    lora = {}
+
+    def merge(tensors):
+        for name in (name for name in tensors if ".experts." in name):
+            rows, columns = tensors[name].shape
+            # Small whole numbers, so that the order of the sums cannot matter.
+            a, b = (torch.randint(-2, 3, shape, generator=generator) / 16 for shape in ((2, columns), (rows, 2)))
+            lora.update({f"base_model.model.{name[:-7]}.lora_{side}.weight": t for side, t in (("A", a), ("B", b))})
+            tensors[name] = (tensors[name] + 2 * b @ a).bfloat16()
+
+    merged = tiny.altered(source, tmp_path / "merged", merge)
+    config = peft.LoraConfig(
+        r=2, lora_alpha=4, target_modules=["gate_proj", "up_proj", "down_proj"], base_model_name_or_path=str(source)
+    )
+    config.save_pretrained(tmp_path / "adapter")
+    save_file(lora, tmp_path / "adapter" / "adapter_model.safetensors")
+    found, expected = (
+        wb.quantize(form, W4, tmp_path / f"out-{form.name}").path for form in (tmp_path / "adapter", merged)
+    )
+    assert weights_of(found) == weights_of(expected)
 
 
 def test_a_saved_recipe_finds_an_analysis_that_came_from_a_file_and_is_gone(llama, tmp_path, monkeypatch):
@@ -276,21 +378,25 @@ def hub(llama, tmp_path, monkeypatch):
 def test_the_commit_is_recorded_in_recipe_and_card_and_a_replay_warns_when_it_differs(hub, tmp_path, recwarn):
     report = wb.run("someone/model@v1", "5.5bpw", out=tmp_path / "run", rounding="rtn", trials=0, **SMALL)
     recipe, card = tmp_path / "run" / "recipe.json", (report.checkpoint / "README.md").read_text()
-    assert wb.Recipe.load(recipe).provenance["revision"] == report.recipe.provenance["revision"] == FIRST
+    assert (
+        wb.Recipe.load(recipe).provenance["lineage"]["revision"]
+        == report.recipe.provenance["lineage"]["revision"]
+        == FIRST
+    )
     assert f"workbench quantize someone/model@{FIRST}" in card
     assert "base_model: someone/model\n" in card
     wb.quantize("someone/model@refs/pr/1", recipe, tmp_path / "same")
     assert not [note for note in recwarn if "commit" in str(note.message)]
     with pytest.warns(wb.WorkbenchWarning, match=f"at commit {FIRST}, and this is {SECOND}"):
         replayed = wb.quantize("someone/model", recipe, tmp_path / "newer")
-    assert replayed.recipe.provenance["revision"] == SECOND
-    assert wb.quantize("someone/model", "w8a16", tmp_path / "preset").recipe.provenance["revision"] == SECOND
+    assert replayed.recipe.provenance["lineage"]["revision"] == SECOND
+    assert wb.quantize("someone/model", "w8a16", tmp_path / "preset").recipe.provenance["lineage"]["revision"] == SECOND
 
 
 def test_a_search_goes_back_to_the_analysed_commit_after_the_branch_has_moved(hub):
     sens = wb.analyze("someone/model", **SMALL)
     hub.refs[None] = FIRST
-    assert wb.search(sens, "5.5bpw", rounding="rtn", trials=1).recipe.provenance["revision"] == SECOND
+    assert wb.search(sens, "5.5bpw", rounding="rtn", trials=1).recipe.provenance["lineage"]["revision"] == SECOND
 
 
 def test_an_adapter_on_the_hub_is_merged_into_the_revision_that_it_names(hub, llama, tmp_path):
@@ -299,11 +405,29 @@ def test_an_adapter_on_the_hub_is_merged_into_the_revision_that_it_names(hub, ll
     hub.commits["someone/adapter", SECOND] = forms["adapter"]
     written = wb.quantize("someone/adapter", W4, tmp_path / "out")
     assert weights_of(written.path) == weights_of(wb.quantize(forms["saved"], W4, tmp_path / "plain").path)
-    lineage = [written.recipe.provenance[key] for key in ("model", "revision", "base_model", "base_revision")]
-    assert lineage == ["someone/adapter", SECOND, "someone/model", FIRST]
+    lineage = {"revision": SECOND, "base_model": "someone/model", "base_revision": FIRST, "form": "adapter"}
+    assert (written.recipe.provenance["model"], written.recipe.provenance["lineage"]) == ("someone/adapter", lineage)
     hub.refs["v1"] = SECOND
     with pytest.warns(wb.WorkbenchWarning, match=f"someone/model at commit {FIRST}"):
         wb.quantize("someone/adapter", written.recipe, tmp_path / "again")
+
+
+def test_a_model_in_memory_takes_its_files_from_the_hub_only_if_it_came_from_there(hub, llama, tmp_path, monkeypatch):
+    model, cache = load(llama), tmp_path / "hub cache"
+    model.config.name_or_path = "someone/model"  # Perhaps a folder that has since been deleted.
+    monkeypatch.setattr("huggingface_hub.scan_cache_dir", partial(huggingface_hub.scan_cache_dir, cache))
+    written = wb.quantize(model, W4, tmp_path / "out")
+    assert (written.recipe.provenance["lineage"], list(written.path.glob("tok*"))) == ({"form": "memory"}, [])
+    shutil.copytree(llama, cache / "models--someone--model" / "snapshots" / FIRST)
+    written = wb.quantize(model, W4, tmp_path / "out")
+    assert written.recipe.provenance["lineage"]["base_revision"] == FIRST
+    assert (written.path / "tokenizer.json").exists()
+
+
+def test_a_users_own_provenance_reaches_the_checkpoint(llama, tmp_path):
+    own = {"base_model": "me/base", "revision": 3, "seed": "lucky"}
+    recipe = {"format": "workbench-recipe", "format_version": 1, "bits": 8, "provenance": own}
+    assert own.items() <= wb.Recipe.load(wb.quantize(llama, recipe, tmp_path / "out")).provenance.items()
 
 
 def test_a_checkpoints_recipe_loads_from_a_revision(hub, llama, tmp_path):
@@ -343,6 +467,7 @@ def packed(llama):
 OBJECTS = {
     "of type NoneType. Pass a folder, a Hub id, or a transformers or PEFT model": lambda _: None,
     "of type OrderedDict": lambda llama: load(llama).state_dict(),
+    "of type type": lambda _: transformers.LlamaForCausalLM,
     "of type Linear": lambda _: torch.nn.Linear(2, 2),
     "no language-model head": lambda llama: load(llama).model,
     "already quantized. Pass the folder": quantized,

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 import workbench as wb
 from tests import real_loader, tiny
+from tests.test_model_forms import adapted, load, weights_of
 from workbench.checkpoint.decoding import decode
 from workbench.checkpoint.opening import open_source
 from workbench.checkpoint.reader import Reader
@@ -172,3 +173,22 @@ def test_fp8_and_mxfp4_models_run_and_load_with_the_right_logits(llama, tmp_path
     for result in real_loader.in_subprocess(*pairs):
         assert result["complaints"] == []
         assert result["error"] < result["error_from_source"] / 4
+
+
+def test_an_adapter_is_merged_into_the_decoded_weights(llama, tmp_path):
+    source, values = encoded(llama, tmp_path / "fp8", *FORMS["blocks"])
+    plain = tiny.altered(
+        llama, tmp_path / "plain", lambda own: own.update({n: v.bfloat16() for n, v in values.items()})
+    )
+    written = []
+    for base in (source, plain):
+        model = adapted(load(llama), target_modules=["up_proj"])
+        model.peft_config["default"].base_model_name_or_path = str(base)
+        model.save_pretrained(tmp_path / "adapter")
+        written.append(wb.quantize(tmp_path / "adapter", RECIPE, tmp_path / f"out-{base.name}").path)
+    assert (
+        weights_of(written[0])
+        == weights_of(written[1])
+        != weights_of(wb.quantize(plain, RECIPE, tmp_path / "base").path)
+    )
+    assert tiny.config_of(written[0]) == tiny.config_of(written[1])

@@ -8,7 +8,7 @@ import dataclasses
 import re
 import warnings
 from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from workbench.checkpoint.layout import text_setting
 from workbench.checkpoint.merged_state import MergedState, require_mergeable, untied
 from workbench.checkpoint.places import open_repository
 from workbench.checkpoint.reader import Reader
+from workbench.checkpoint.recent import Recent
 from workbench.checkpoint.recognise import is_tower
 from workbench.checkpoint.repository import ADAPTER_CONFIG, Repository
 from workbench.checkpoint.saved_state import SavedState
@@ -49,7 +50,9 @@ class AdapterSource(WeightSource):
         self._base = base = _open_base(self._settings, self.name, runtime.cache)
         self._reader = Reader(base)
         self.folders, self.shards = [repository.folder, *base.folders], base.shards
-        self.lineage = Lineage(repository.revision, base.name, base.lineage.revision, "adapter")
+        self.lineage = Lineage(
+            revision=repository.revision, base_model=base.name, base_revision=base.lineage.revision, form="adapter"
+        )
 
         require_runnable(base.layout, runtime.trust_remote_code)
         self._config = _with_vocabulary(base.config, saved)
@@ -74,7 +77,7 @@ class AdapterSource(WeightSource):
                 self._config = untied(self._config)
         self._saved = SavedState(state, sorted(changed))
         self._merged = self._names_in_base(changed)
-        self._decoded = lru_cache(maxsize=3)(self._reader.plain)
+        self._decoded = Recent[str, Tensor](3)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -95,7 +98,7 @@ class AdapterSource(WeightSource):
             value = self._saved.value(self._merged[name]).to(torch_dtype(self.tensors[name].dtype))
             return copied_run(value, start, shape, pinned)
         if name in self._base.decoded.encodings:
-            return copied_run(self._decoded(name), start, shape, pinned)
+            return copied_run(self._decoded.get(name, self._reader.plain), start, shape, pinned)
         return self._base.read(name, start, shape, pinned)
 
     def shards_of(self, tensor: str) -> list[str]:
@@ -208,7 +211,7 @@ def _with_vocabulary(config: dict[str, Any], saved: Iterable[TensorInfo]) -> dic
     tables = (
         t
         for t in saved
-        if re.search(rf"\.({'|'.join(EMBEDDINGS)})(\.base_layer)?\.weight$", t.name) and not is_tower(t.name)
+        if re.search(rf"\.({'|'.join(EMBEDDINGS)})(\.(?!lora_)\w+)*\.weight$", t.name) and not is_tower(t.name)
     )
     if (table := next(tables, None)) is None or not table.shape or table.shape[0] == text_setting(config, "vocab_size"):
         return config
@@ -246,5 +249,7 @@ def _load_adapter(model: Any, config: Any, repository: Repository, base: str) ->
             outcome = set_peft_model_state_dict(wrapped, saved, low_cpu_mem_usage=True)
     except Exception as error:  # Each PEFT method checks its targets and shapes in its own way.
         raise WorkbenchError(f"{misfit} ({' '.join(str(error).split())[:300]}). {remedy}") from error
-    if odd := [*outcome.unexpected_keys, *(name for name, tensor in model.named_parameters() if tensor.is_meta)]:
+    # With its embeddings, PEFT saves a second copy of each trained module, under a name that it never reads.
+    unused = [name for name in outcome.unexpected_keys if ".modules_to_save." not in name]
+    if odd := [*unused, *(name for name, tensor in model.named_parameters() if tensor.is_meta)]:
         raise WorkbenchError(f"{misfit}: only one of them has {odd[0]}. {remedy}")

@@ -3,7 +3,7 @@
 import copy
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,12 @@ from workbench.checkpoint.source import WeightSource
 from workbench.errors import WorkbenchError, first_line
 from workbench.util.files import write_json
 from workbench.util.names import natural_key
+
+# Saving and training change these.
+_WITHOUT_BEARING = (
+    *("_name_or_path", "architectures", "transformers_version", "dtype", "torch_dtype", "use_cache"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+)
 
 
 @contextmanager
@@ -39,6 +45,19 @@ def loadable_folder(config: Mapping[str, Any], files: SideFiles) -> Iterator[Pat
         write_json(folder / CONFIG, config)
         files.copy_to(folder)
         yield folder
+
+
+def effective_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """With defaults filled in and old keys renamed, and without the keys that change no logit."""
+    from transformers import CONFIG_MAPPING
+
+    def bearing(section: Mapping[str, Any]) -> dict[str, Any]:
+        kept = ((str(key), value) for key, value in section.items() if key not in _WITHOUT_BEARING)
+        return {key: bearing(value) if isinstance(value, Mapping) else value for key, value in kept}
+
+    with suppress(Exception), quiet_transformers():  # An unknown or invalid config stands for itself.
+        config = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config))).to_dict()
+    return bearing(config)
 
 
 def require_runnable(layout: Layout, trust_remote_code: bool) -> None:

@@ -111,3 +111,13 @@ def cached_snapshot(place: str) -> Path | None:
     name, revision = split_revision(place)
     found = (hub.try_to_load_from_cache(name, file, revision=revision) for file in (CONFIG, ADAPTER_CONFIG))
     return next((Path(path).parent for path in found if isinstance(path, str)), None)
+
+
+def cached_commits(name: str) -> list[str]:
+    """Those of a model repository that are in the Hub's cache on this disk."""
+    try:
+        repositories = hub.scan_cache_dir().repos
+    except errors.CacheNotFound:
+        return []
+    own = (found for found in repositories if (found.repo_type, found.repo_id) == ("model", name))
+    return [revision.commit_hash for found in own for revision in found.revisions]

@@ -2,14 +2,13 @@
 
 import copy
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from workbench.checkpoint.recent import Recent
 from workbench.errors import WorkbenchError, first_line
 
 # Given a parameter that only holds a place, its value; None for any other.
@@ -20,24 +19,23 @@ class MergedState:
     def __init__(self, model: Any, load: Loader = lambda _: None) -> None:
         """`model` is a transformers model, in which PEFT may have wrapped modules."""
         self.model, self._load = model, load
-        self._wrappers = dict(_wrappers_in(model))
+        self._wrappers = {_plain(path): wrapper for path, wrapper in _wrappers_in(model)}
         self.owners: dict[str, str] = {}  # For each parameter inside a wrapper, the wrapper's path.
         # Unmerged, under the names that the model has without PEFT.
         inside = tuple(f"{path}." for path in self._wrappers)
-        self.parameters = {n: t for n, t in model.state_dict(keep_vars=True).items() if not n.startswith(inside)}
+        named = ((_plain(name), tensor) for name, tensor in model.state_dict(keep_vars=True).items())
+        self.parameters = {name: tensor for name, tensor in named if not name.startswith(inside)}
         for path, wrapper in self._wrappers.items():
             for name, tensor in _wrapped(wrapper).state_dict(prefix=f"{path}.", keep_vars=True).items():
                 self.parameters[name], self.owners[name] = tensor, path
-        self._merged = lru_cache(maxsize=3)(self._merge)  # Threads read neighbouring layers in runs of rows.
-        self._lock = threading.Lock()
+        self._merged = Recent[str, dict[str, Tensor]](3)
 
     def value(self, name: str) -> Tensor:
         """It may be the model's own tensor, so it must not be changed."""
         if name not in self.owners:
             loaded = self._load(self.parameters[name])
             return self.parameters[name].detach() if loaded is None else loaded
-        with self._lock:
-            return self._merged(self.owners[name])[name]
+        return self._merged.get(self.owners[name], self._merge)[name]
 
     def ties(self) -> dict[str, bool]:
         """For each parameter that the config ties to another, whether their values still agree."""
@@ -54,12 +52,11 @@ class MergedState:
         loaded = ((parameter, self._load(parameter)) for parameter in wrapper.parameters())
         copies = {id(parameter): nn.Parameter(value, False) for parameter, value in loaded if value is not None}
         try:
-            # The mode may be the caller's, whose autocast would round the product.
-            with torch.no_grad(), torch.autocast(next(wrapper.parameters()).device.type, enabled=False):
+            with torch.no_grad():
                 module = _merged_module(copy.deepcopy(wrapper, copies))
-        except (NotImplementedError, ValueError, TypeError) as error:
+        except (RuntimeError, ValueError, TypeError) as error:
             raise WorkbenchError(
-                f"PEFT cannot merge the adapter into {path} ({first_line(error)}). Use an adapter that can be merged."
+                f"PEFT cannot merge the adapter into {path} ({first_line(error)}). Check the adapter's config."
             ) from error
         return {name: t.to(self.parameters[name].dtype) for name, t in module.state_dict(prefix=f"{path}.").items()}
 
@@ -77,6 +74,11 @@ def untied(config: Mapping[str, Any]) -> dict[str, Any]:
     """For a model whose head has come to differ from its embedding."""
     text = config.get("text_config")
     return {**config, "tie_word_embeddings": False} | ({"text_config": untied(text)} if isinstance(text, dict) else {})
+
+
+def _plain(name: str) -> str:
+    """Without the part that torch.compile adds to the names inside a compiled module."""
+    return name.replace("._orig_mod", "")
 
 
 def _wrappers_in(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -108,6 +110,8 @@ def _merged_module(wrapper: Any) -> nn.Module:
     merge = not (wrapper.disable_adapters or (getattr(type(wrapper), "merged", None) and wrapper.merged))
     if hasattr(type(wrapper), "unload_and_optionally_merge_module"):
         return wrapper.unload_and_optionally_merge_module(merge=merge, safe_merge=False, adapter_names=None)
+    if hasattr(wrapper.base_layer, "base_layer"):  # Adapters of several kinds wrap one another.
+        wrapper.base_layer = _merged_module(wrapper.base_layer)
     if merge:
         wrapper.merge()
     return wrapper.get_base_layer()

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -14,17 +13,20 @@ from torch import Tensor, nn
 from workbench.checkpoint.buffers import copied_run, info_of
 from workbench.checkpoint.families import PACKED_SUFFIXES
 from workbench.checkpoint.header import TensorInfo
+from workbench.checkpoint.hub import cached_commits
 from workbench.checkpoint.layout import text_setting
 from workbench.checkpoint.merged_state import MergedState, require_mergeable, untied
 from workbench.checkpoint.places import open_repository
 from workbench.checkpoint.repository import Repository
 from workbench.checkpoint.saved_state import SavedState
-from workbench.checkpoint.side_files import TOKENIZER_FILES, SideFiles
+from workbench.checkpoint.side_files import PROCESSOR_FILES, TOKENIZER_FILES, SideFiles
 from workbench.checkpoint.source import Lineage, WeightSource
 from workbench.errors import WorkbenchError, warn
 from workbench.runtime.cache import Cache
 
 MODEL_FORMS = "a folder, a Hub id, or a transformers or PEFT model"
+# Not all of the origin's files: it may be a trainer's folder.
+_INHERITED = (*TOKENIZER_FILES, *PROCESSOR_FILES, "*.py", "README.md", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
 
 
 class ModuleSource(WeightSource):
@@ -42,8 +44,10 @@ class ModuleSource(WeightSource):
             self._model
         ).__name__
         self.folders = [Path(self._origin)] if is_folder else []
-        from_hub = bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self._origin)) and not is_folder
-        self.lineage = Lineage(base_model=self._origin if from_hub else None, form="memory")
+        # A folder that has since gone looks like a Hub id too, so only the Hub's cache can tell.
+        commits = cached_commits(self._origin) if self._origin and not is_folder else []
+        commit = commits[0] if len(commits) == 1 else None  # transformers does not record which it loaded.
+        self.lineage = Lineage(base_model=self._origin if commits else None, base_revision=commit, form="memory")
 
         state = MergedState(self._model)
         _require_plain_weights(self._model, state.parameters)
@@ -70,10 +74,10 @@ class ModuleSource(WeightSource):
     @cached_property
     def side_files(self) -> SideFiles:
         """Those of the folder or Hub repository that the model was loaded from, with its own generation settings."""
-        files = SideFiles()
+        files, commit = SideFiles(), self.lineage.base_revision
         try:
             if self.folders or self.lineage.base_model:
-                files = self._inherited(open_repository(self._origin))
+                files = self._inherited(open_repository(f"{self._origin}@{commit}" if commit else self._origin))
         except WorkbenchError as error:
             warn(f"The tokenizer, licence and other files of {self._origin} are not at hand. {error}")
         if (settings := getattr(self._model, "generation_config", None)) is None:
@@ -81,7 +85,7 @@ class ModuleSource(WeightSource):
         return files.updated(SideFiles({"generation_config.json": settings.to_json_string().encode()}))
 
     def _inherited(self, origin: Repository) -> SideFiles:
-        files = SideFiles.of(origin).without("adapter_*")
+        files = SideFiles.of(origin).only(*_INHERITED)
         if text_setting(origin.config, "vocab_size") in (None, text_setting(self.config, "vocab_size")):
             return files
         return files.without(*TOKENIZER_FILES)  # Tokens were added since, and only the caller's tokenizer has them.
@@ -92,7 +96,7 @@ def _transformers_model(model: Any) -> Any:
     from transformers import PreTrainedModel
 
     given = type(model).__name__
-    while hasattr(model, "named_modules") and not isinstance(model, PreTrainedModel):
+    while issubclass(type(model), nn.Module) and not isinstance(model, PreTrainedModel):
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module
         elif "_orig_mod" in model._modules:

@@ -1,12 +1,14 @@
 """From a model as people have it to a source of weights. Only adapters and models in memory import torch."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Union
 
 from workbench.checkpoint.places import open_repository
 from workbench.checkpoint.repository import ADAPTER_CONFIG, CONFIG, Repository
 from workbench.checkpoint.source import SafetensorsSource, WeightSource
 from workbench.runtime.settings import Runtime
+from workbench.util.files import PathLike, as_path, read_json_object
 
 if TYPE_CHECKING:
     from torch import nn
@@ -34,3 +36,11 @@ def _is_adapter(repository: Repository) -> bool:
         return (repository.folder / ADAPTER_CONFIG).is_file()
     weights = [file for file in repository.files if file.endswith(".safetensors") and "/" not in file]
     return ADAPTER_CONFIG in repository.files and all(file.startswith("adapter_model") for file in weights)
+
+
+def local_folders(model: PathLike) -> list[Path]:
+    """The model's folder, and for an adapter also its base model's. Nothing is opened or fetched."""
+    folders = [as_path(model)]
+    if (folders[0] / ADAPTER_CONFIG).is_file():
+        folders.append(as_path(str(read_json_object(folders[0] / ADAPTER_CONFIG).get("base_model_name_or_path"))))
+    return folders

@@ -1,13 +1,13 @@
 """Parameters in memory as `save_pretrained` would write them, converted a module at a time."""
 
-import threading
+import copy
 from collections.abc import Iterable
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from workbench.checkpoint.merged_state import MergedState
+from workbench.checkpoint.recent import Recent
 
 
 class SavedState:
@@ -30,17 +30,15 @@ class SavedState:
         for group in map(tuple, groups.values()):
             saved = self._as_saved({name: shapes[name] for name in group})
             self._converted |= dict.fromkeys(saved, group)
-        self._convert = lru_cache(maxsize=2)(self._convert_group)
-        self._lock = threading.Lock()
+        self._recent = Recent[tuple[str, ...], dict[str, Tensor]](2)
 
     def value(self, name: str) -> Tensor:
         """It may be the model's own tensor, so it must not be changed."""
         if name in self._renamed:
             return self._state.value(self._renamed[name])
-        with self._lock:
-            return self._convert(self._converted[name])[name]
+        return self._recent.get(self._converted[name], self._convert)[name]
 
-    def _convert_group(self, group: tuple[str, ...]) -> dict[str, Tensor]:
+    def _convert(self, group: tuple[str, ...]) -> dict[str, Tensor]:
         """On the host, since a block of experts may not fit on the device twice."""
         saved = self._as_saved({name: self._state.value(name).cpu() for name in group})
         return {name: tensor.contiguous() for name, tensor in saved.items()}
@@ -48,4 +46,8 @@ class SavedState:
     def _as_saved(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
         from transformers.core_model_loading import revert_weight_conversion
 
-        return revert_weight_conversion(self._state.model, parameters)
+        model = self._state.model
+        if getattr(model, "_hf_peft_config_loaded", False):  # `load_adapter` leaves the adapter's conversions behind.
+            model = copy.copy(model)
+            model._weight_conversions = None
+        return revert_weight_conversion(model, parameters)

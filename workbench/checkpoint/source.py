@@ -7,8 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
+import pydantic
 import xxhash
 
 from workbench.checkpoint.encodings import Decoded, decoded_view
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 _HASHED_ELEMENTS = 2**23  # At a time.
 
 
-class Lineage(NamedTuple):
+class Lineage(pydantic.BaseModel, frozen=True):
     """Where weights came from, for the recipe and the card."""
 
     revision: str | None = None  # The commit of a model or adapter on the Hub.
@@ -68,7 +69,7 @@ class WeightSource(ABC):
     @cached_property
     def fingerprint(self) -> str:
         """Names config and weights by content. It is part of the key of every analysis."""
-        return digest(self.config, self.weights_hash)
+        return digest(self.config, self._tensors_hash)
 
     @property
     def stamp(self) -> str:
@@ -76,11 +77,17 @@ class WeightSource(ABC):
         return self.fingerprint
 
     @cached_property
-    def weights_hash(self) -> str:
-        """Of the tensors alone, so it is the same for a model in memory and for the folder that it is saved to."""
-        return self._hash_weights()
+    def content_hash(self) -> str:
+        """Of the tensors and of what the config means, so a model in memory and its saved folder share it."""
+        from workbench.checkpoint.architecture import effective_config
 
-    def _hash_weights(self) -> str:
+        return digest(effective_config(self.config), self._tensors_hash)
+
+    @cached_property
+    def _tensors_hash(self) -> str:
+        return self._hash_tensors()
+
+    def _hash_tensors(self) -> str:
         from workbench.checkpoint.buffers import bytes_of
 
         layout, hashes = self.layout, {}
@@ -121,7 +128,7 @@ class SafetensorsSource(WeightSource):
         super().__init__(cache)
         self.repository, self.shards = repository, SafetensorsFiles(repository)
         self.name, self.location, self.folders = repository.name, repository.location, [repository.folder]
-        self.lineage = Lineage(repository.revision)
+        self.lineage = Lineage(revision=repository.revision)
         self._config = repository.config
 
     @property
@@ -152,6 +159,6 @@ class SafetensorsSource(WeightSource):
     def stamp(self) -> str:
         return digest(self.config, self.repository.stamp(self.shards.files))
 
-    def _hash_weights(self) -> str:
+    def _hash_tensors(self) -> str:
         size = sum(tensor.nbytes for tensor in self.tensors.values())
-        return self.cache.remembered_hash(f"weights-{self.fingerprint}", size, super()._hash_weights)
+        return self.cache.remembered_hash(f"weights-{self.fingerprint}", size, super()._hash_tensors)

@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import typer
 
 import workbench as wb
+from workbench.checkpoint.opening import local_folders
 from workbench.cli import options as o
 from workbench.cli import torchrun
 from workbench.errors import WorkbenchError, WorkbenchWarning
@@ -57,7 +58,7 @@ def _require_replaceable(out: Path, model: str | None, *inputs: str | Path | Non
     require_writable(path)
     if any(path.resolve() == as_path(given).resolve() for given in inputs if given):
         raise WorkbenchError(f"--out {out} is the input file. Give another name.")
-    in_model = model and path.parent.resolve() == as_path(model).resolve()
+    in_model = model and path.parent.resolve() in [folder.resolve() for folder in local_folders(model)]
     if path.exists() and (in_model or path.suffix == ".safetensors"):
         raise WorkbenchError(f"--out {out} would replace a file of a model. Give another name.")
 

@@ -18,7 +18,7 @@ from workbench.model.sampling import own_text
 from workbench.recipe.baselines import Baselines
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
-from workbench.rounding.calibration import calibrate, known_analysis, needs_analysis
+from workbench.rounding.calibration import calibrate, inherit_tokenizer, known_analysis, needs_analysis
 from workbench.rounding.quantizer import Quantizer
 from workbench.rounding.weights import QuantizedWeights
 from workbench.runtime.settings import Runtime
@@ -92,6 +92,7 @@ def evaluate(
         if recipe.facts.is_of_other_weights(source):
             raise WorkbenchError(f"{folder} was made from other weights than those of {source.name}. Give its source.")
         suite = Tasks([tasks] if isinstance(tasks, str) else tasks, task_limit, seed) if tasks else None
+        inherit_tokenizer(found, recipe)
         own_tokenizer = found.tokenizer
 
         analysis = known_analysis(found, recipe, sensitivity) or _beside(folder, recipe)

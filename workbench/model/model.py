@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
@@ -66,6 +67,11 @@ class Model:
         self._runner = self._runner or Runner(self.reader, self.runtime)
         return self._runner
 
+    def default_to_tokenizer(self, tokenizer: Any) -> None:
+        """Use this one unless the user gave another. It must come before the first use of either."""
+        if self.reference.tokenizer is None:
+            self.reference = self.reference._replace(tokenizer=tokenizer)
+
     def unload(self) -> None:
         """Free the weights on the device. They are read again if the model is run again."""
         if self._runner:
@@ -87,5 +93,16 @@ def opened(model: AnyModel | ModelReference, tokenizer: Any, runtime: Runtime) -
         yield model
         return
     reference = model if isinstance(model, ModelReference) else ModelReference(model, tokenizer)
-    with closing(Model(reference, runtime)) as own:
+    with _in_default_modes(), closing(Model(reference, runtime)) as own:
         yield own
+
+
+@contextmanager
+def _in_default_modes() -> Iterator[None]:
+    """The caller may be inside inference mode, where the probe has no gradients, or autocast, which rounds our sums."""
+    with ExitStack() as stack:
+        if torch := sys.modules.get("torch"):
+            stack.enter_context(torch.inference_mode(False))
+            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        yield

@@ -88,8 +88,10 @@ class Runner:
                 f"Even a block at a time, {self.layout.name} is forecast to need {size_text(needs.streamed)}, "
                 f"more than the {size_text(limit)} at hand."
             )
-        for index, block in enumerate(self.blocks):
+        self._load_hooks = [
             block.register_forward_pre_hook(partial(self._load_when_called, index))
+            for index, block in enumerate(self.blocks)
+        ]
 
     @contextmanager
     def using(self, weights: Weights) -> Iterator[None]:
@@ -107,6 +109,8 @@ class Runner:
     def close(self) -> None:
         self.unload()
         self.activations.close()
+        for hook in self._load_hooks:  # They refer to this runner, and so to the source.
+            hook.remove()
 
     def whole(self) -> Any:
         """The transformers model, with every weight in place or, if streamed, loaded as its block is called."""

@@ -20,7 +20,11 @@ _FEWEST_ROWS = 8  # These fit in the room that the forecast keeps for the backwa
 
 
 class _PreallocatedCacheLayer(DynamicLayer):
-    """Keys and values with room for a whole window. The usual layer copies all of them at every token."""
+    """Keys and values with room for a whole window. The usual layer copies all of them at every token.
+
+    Transformers' `StaticCache` attends over the empty room too. It is slower here, and its sums round differently, so
+    it samples other text than stored analyses were measured on.
+    """
 
     def __init__(self, filled: Any, length: int) -> None:
         self.__dict__.update(vars(filled))

@@ -9,14 +9,14 @@ from typing import Annotated, Any, Self, TypeVar
 
 import pydantic
 
-from workbench.checkpoint.source import WeightSource
+from workbench.checkpoint.source import Lineage, WeightSource
 
 OWN_TEXT, NO_TEXT = "own", "none"  # In place of the names of the calibration files.
 DATA_FREE = "data-free: weight error with role priors"
 # True only of the weights, target and rounding that they were found with.
 FIGURES = ("predicted_kl", "measured_kl", "knapsack_kl")
 # Name the weights, and the analysis of them.
-IDENTITY = ("fingerprint", "weights_hash", "analysis")
+IDENTITY = ("fingerprint", "content_hash", "analysis")
 
 
 def _or_none(value: Any, validate: Callable[[Any], Any]) -> Any:
@@ -61,13 +61,10 @@ class Calibration(_Record, frozen=True):
 class Provenance(_Record, frozen=True):
     # The model
     model: Lenient[str] = None
-    revision: Lenient[str] = None  # These four are a source's `Lineage`.
-    base_model: Lenient[str] = None
-    base_revision: Lenient[str] = None
-    form: Lenient[str] = None
+    lineage: Lenient[Lineage] = None
     architecture: Lenient[str] = None
     fingerprint: Lenient[str] = None
-    weights_hash: Lenient[str] = None
+    content_hash: Lenient[str] = None
     # The analysis
     analysis: Lenient[str] = None  # Its key in the cache.
     calibration: Calibration | None = None
@@ -97,7 +94,11 @@ class Provenance(_Record, frozen=True):
     @classmethod
     def of_source(cls, source: WeightSource) -> "Provenance":
         """What is known without reading any weights."""
-        return cls(model=source.name, architecture=source.layout.architecture, **source.lineage._asdict())
+        return cls(
+            model=source.name,
+            architecture=source.layout.architecture,
+            lineage=None if source.lineage == Lineage() else source.lineage,
+        )
 
     @property
     def data_free(self) -> bool:
@@ -112,11 +113,12 @@ class Provenance(_Record, frozen=True):
         """False if no weights are recorded. The same weights may be in memory once, and in a folder later."""
         if self.fingerprint is None or self.fingerprint == source.fingerprint:
             return False
-        return self.weights_hash is None or bool(source.unfetched) or self.weights_hash != source.weights_hash
+        return self.content_hash is None or bool(source.unfetched) or self.content_hash != source.content_hash
 
     def moved_commits(self, source: WeightSource) -> list[tuple[str, str, str]]:
         """Each Hub repository that is recorded at one commit and was now read at another, with the two commits."""
-        recorded = {self.model: self.revision, self.base_model: self.base_revision}
+        lineage = self.lineage or Lineage()
+        recorded = {self.model: lineage.revision, lineage.base_model: lineage.base_revision}
         read = {source.name: source.lineage.revision, source.lineage.base_model: source.lineage.base_revision}
         return [
             (name, then, now)

@@ -17,6 +17,13 @@ def needs_analysis(recipe: Recipe, assignment: Assignment) -> bool:
     return rounding_named(recipe.rounding).needs_analysis or any(s.calibrated for s in set(assignment.values()))
 
 
+def inherit_tokenizer(model: Model, recipe: Recipe) -> None:
+    """A tokenizer that was given to `analyze` goes on to the later stages of the same weights."""
+    given = recipe.analysis.reference().tokenizer if recipe.analysis else None
+    if given is not None and not recipe.facts.is_of_other_weights(model.source):
+        model.default_to_tokenizer(given)
+
+
 def known_analysis(model: Model, recipe: Recipe, given: Sensitivity | PathLike | None) -> Sensitivity | None:
     """The given analysis; else, for the weights that the recipe was made on, the recipe's own or the cache's."""
     if given is not None:

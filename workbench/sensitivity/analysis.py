@@ -9,7 +9,6 @@ import numpy as np
 
 from workbench.checkpoint.architecture import require_runnable
 from workbench.checkpoint.layout import Layout
-from workbench.checkpoint.source import Lineage
 from workbench.errors import WorkbenchError, warn
 from workbench.model.model import AnyModel, Model, ModelReference, opened
 from workbench.model.sampling import own_text
@@ -153,8 +152,9 @@ def _provenance(key: str, calibration: Calibration) -> dict[str, Any]:
 def _pointing_to(model: Model, sensitivity: Sensitivity) -> Sensitivity:
     """A cached analysis may have been made of the same weights under another name, or at another commit."""
     source, (given, tokenizer, _) = model.source, model.reference
-    identity = Provenance(fingerprint=source.fingerprint, weights_hash=source.weights_hash, **source.lineage._asdict())
-    provenance = without(sensitivity.provenance, *Lineage._fields) | identity.to_json()
+    lineage = Provenance.of_source(source).lineage
+    identity = Provenance(fingerprint=source.fingerprint, content_hash=source.content_hash, lineage=lineage)
+    provenance = without(sensitivity.provenance, "lineage") | identity.to_json()
     in_memory = None if source.location and tokenizer is None else ModelReference(source.location or given, tokenizer)
     return replace(
         sensitivity, layout=source.layout, provenance=provenance, location=source.location, in_memory=in_memory

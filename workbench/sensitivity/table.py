@@ -73,6 +73,11 @@ class Sensitivity(HtmlRepr):
         """Names the analysis in the cache."""
         return self.provenance["analysis"]
 
+    # Three fields under their names in the first release.
+    gains = property(lambda self: self.kl_ratios)
+    calibration = property(lambda self: self.corrections)
+    input_peaks = property(lambda self: self.input_absmax)
+
     def save(self, path: PathLike) -> Path:
         """Write the analysis. The file holds the tokens of its text, and no weights.
 
@@ -124,7 +129,7 @@ class Sensitivity(HtmlRepr):
 
     def detached(self) -> "Sensitivity":
         """Without its hold on a model in memory, which a recipe should not keep alive."""
-        return replace(self, in_memory=None) if self.in_memory else self
+        return replace(self, in_memory=self.in_memory._replace(model=self.location)) if self.in_memory else self
 
     def require_model(self, model: Model) -> None:
         """Refuse a model that is not at hand, or has other weights than those that were analysed."""

@@ -83,7 +83,7 @@ def _csv_header(text: str, path: Path) -> tuple[str, int, list[str]]:
     """The separator, the number of lines down to the header, and its cells."""
     for number, line in enumerate(itertools.islice(io.StringIO(text), _HEADER_LINES), 1):
         for separator in sorted(",;\t|", key=re.sub(r'"[^"]*"', "", line).count, reverse=True):
-            cells = re.findall(rf'(?:^|[{separator}])( *"[^"]*" *|[^{separator}]*)', line.rstrip("\n"))
+            cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator))
             if any(field_name(cell.strip().strip('"')) in FIELDS for cell in cells):
                 return separator, number, cells
     raise WorkbenchError(f"{path} has no column of text. Name that column `text` in the header row.")

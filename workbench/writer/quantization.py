@@ -17,7 +17,7 @@ from workbench.model.model import AnyModel, Model, opened
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import RECIPE_FILE, Recipe
-from workbench.rounding.calibration import calibrate, needs_analysis
+from workbench.rounding.calibration import calibrate, inherit_tokenizer, needs_analysis
 from workbench.rounding.quantizer import Quantizer
 from workbench.runtime.devices import peak_memory
 from workbench.runtime.settings import Runtime
@@ -127,6 +127,7 @@ def quantize(
                 "--drop-shards reads each shard once, which is too few to calibrate. Use --rounding rtn."
             )
         _require_room(source, folder, fitted.size.bytes, drop_shards)
+        inherit_tokenizer(found, recipe)
         _warn_before_writing(found, recipe, fitted)
 
         hidden = stack.enter_context(staged(folder, source.folders)) if ranks.first else partial_folder(folder)

@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from matplotlib.axes import Axes
 
+from workbench.checkpoint.source import Lineage
 from workbench.display import plots, tables
 from workbench.display.card import markdown, usage
 from workbench.display.card.markdown import text
@@ -114,14 +115,14 @@ def _origin(facts: Provenance) -> str | None:
     def at(name: str | None, revision: str | None) -> str:
         return text(f"{name} at commit {revision}" if revision else name)
 
-    if facts.form == "adapter":
-        return (
-            f"the adapter {at(facts.model, facts.revision)}, merged into {at(facts.base_model, facts.base_revision)}."
-        )
-    if facts.form == "memory":
-        loaded = f", first loaded from {at(facts.base_model, facts.base_revision)}" if facts.base_model else ""
+    lineage = facts.lineage or Lineage()
+    if lineage.form == "adapter":
+        base = at(lineage.base_model, lineage.base_revision)
+        return f"the adapter {at(facts.model, lineage.revision)}, merged into {base}."
+    if lineage.form == "memory":
+        loaded = f", first loaded from {at(lineage.base_model, lineage.base_revision)}" if lineage.base_model else ""
         return f"a model in memory{loaded}."
-    return f"{at(facts.model, facts.revision)}." if facts.revision else None
+    return f"{at(facts.model, lineage.revision)}." if lineage.revision else None
 
 
 def _widths(facts: Provenance) -> str:

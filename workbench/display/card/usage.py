@@ -4,6 +4,7 @@ import json
 import shlex
 from typing import Any
 
+from workbench.checkpoint.source import Lineage
 from workbench.display.card import markdown
 from workbench.evaluation.report import Report
 from workbench.recipe.provenance import Calibration
@@ -38,9 +39,10 @@ def loading(report: Report, repo_id: str | None) -> list[str]:
 def reproducing(recipe: Recipe, model: str) -> list[str]:
     facts, calibration = recipe.facts, recipe.facts.text_calibration
     source = f"./{model}" if model.startswith("-") else model
-    if facts.revision and model == facts.model:
-        source += f"@{facts.revision}"
-    elif facts.form == "memory" and model == facts.model:
+    lineage = facts.lineage or Lineage()
+    if lineage.revision and model == facts.model:
+        source += f"@{lineage.revision}"
+    elif lineage.form == "memory" and model == facts.model:
         source = SAVED_SOURCE
     texts = [("--text", f"path/to/{name}") for name in (calibration.domains if calibration else ())]
     rebuild = [

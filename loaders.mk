@@ -1,7 +1,10 @@
-# The runtimes that are too heavy for every CI run, or that clash with .venv. Each has an environment of its own.
+# The runtimes that are too heavy for .venv, or that clash with it. Each has an environment of its own.
 MICROMAMBA ?= micromamba
 
-.PHONY: test-loaders benchmark-targets
+.PHONY: test-loaders test-loaders-tiny benchmark-targets
+
+test-loaders-tiny: .venv/installed-dev .venv-mlx/installed .venv-llama/installed
+	$(BIN)/pytest -q tests/heavy_loaders.py -k "not test_a_real"
 
 test-loaders: .venv/installed-dev .venv-mlx/installed .venv-modelopt/installed .venv-llama/installed
 	$(BIN)/pytest -q tests/heavy_loaders.py

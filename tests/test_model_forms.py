@@ -1,25 +1,21 @@
-"""Models as people have them: in memory, with an adapter, as an adapter's folder, and at a revision on the Hub."""
+"""Models as people have them: in memory, with an adapter, and as an adapter's folder."""
 
-import copy
 import gc
 import json
 import pickle
 import shutil
 import sys
 import weakref
-from functools import partial
-from types import SimpleNamespace
 
-import huggingface_hub
 import peft
 import pytest
 import torch
 import transformers
-from huggingface_hub import errors
 from safetensors.torch import save_file
 
 import workbench as wb
 from tests import tiny
+from tests.fine_tunes import ATTENTION, EXPERTS, SMALL, W4, adapted, forms_of, load, state_of, weights_of
 from workbench.checkpoint import repository
 from workbench.checkpoint.header import read_header
 from workbench.model import skeleton
@@ -28,53 +24,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning"),
     pytest.mark.filterwarnings("ignore::UserWarning:peft"),
 ]
-
-SMALL = {"text": tiny.TEXT, "samples": 4, "seq_len": 32}
-W4 = {"bits": 4, "group_size": 32, "extra_config": {}}
-ATTENTION = {"target_modules": ["q_proj", "v_proj", "o_proj"]}
-EXPERTS = ATTENTION | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-
-
-def load(folder):
-    sees = "vision_config" in tiny.config_of(folder)
-    return (transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM).from_pretrained(
-        folder
-    )
-
-
-def adapted(model, config=None, **options):
-    """With an adapter whose every parameter has moved, as training would leave it."""
-    torch.manual_seed(1)
-    model = peft.get_peft_model(model, config or peft.LoraConfig(**{"r": 4, "lora_alpha": 6} | options))
-    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    return model
-
-
-def forms_of(model, folder, tokenizer=None):
-    """One fine-tune in every form. PEFT's own merge, saved by transformers, is the judge."""
-    model.save_pretrained(folder / "adapter")
-    merged = copy.deepcopy(model).merge_and_unload()
-    merged.save_pretrained(folder / "merged")
-    (tokenizer or tiny.tokenizer()).save_pretrained(folder / "merged")
-    return {"saved": folder / "merged", "memory": merged, "peft": model, "adapter": folder / "adapter"}
-
-
-def weights_of(folder):
-    return (folder / "model.safetensors").read_bytes()
-
-
-def state_of(model):
-    """All that a call could have changed."""
-    tensors = {
-        n: (t.data_ptr(), t.dtype, t.requires_grad, t.grad is None, t.float().sum().item())
-        for n, t in model.state_dict(keep_vars=True).items()
-    }
-    modules = {
-        n: (type(m), m.training, len(m._forward_hooks), len(m._forward_pre_hooks), sorted(vars(m)))
-        for n, m in model.named_modules()
-    }
-    return tensors, modules, repr(vars(model.config))
 
 
 @pytest.mark.parametrize(("family", "options"), [("llama", {"target_modules": "all-linear"}), ("qwen3_moe", EXPERTS)])
@@ -350,189 +299,3 @@ def test_a_saved_recipe_finds_an_analysis_that_came_from_a_file_and_is_gone(llam
 
 
 # The Hub
-
-FIRST, SECOND = "a" * 40, "b" * 40
-
-
-@pytest.fixture
-def hub(llama, tmp_path, monkeypatch):
-    """`hub.commits` are the folders by repository and commit, and `hub.refs` the branches and tags."""
-    second = tiny.altered(llama, tmp_path / "second", lambda tensors: tensors["model.norm.weight"].mul_(2))
-    commits = {("someone/model", FIRST): llama, ("someone/model", SECOND): second}
-    refs, response = {None: SECOND, "v1": FIRST, "refs/pr/1": FIRST}, SimpleNamespace(headers={}, request=None)
-
-    def download(name, file, revision=None, local_dir=None):
-        if (name, commit := refs.get(revision, revision)) not in commits:
-            raise errors.RevisionNotFoundError("404", response=response)
-        if not (commits[name, commit] / file).exists():
-            raise errors.RemoteEntryNotFoundError("404", response=response)
-        return shutil.copytree(commits[name, commit], tmp_path / "hub" / name / commit, dirs_exist_ok=True) / file
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    monkeypatch.setattr(
-        "huggingface_hub.list_repo_files", lambda name, revision: [p.name for p in commits[name, revision].iterdir()]
-    )
-    return SimpleNamespace(commits=commits, refs=refs)
-
-
-def test_the_commit_is_recorded_in_recipe_and_card_and_a_replay_warns_when_it_differs(hub, tmp_path, recwarn):
-    report = wb.run("someone/model@v1", "5.5bpw", out=tmp_path / "run", rounding="rtn", trials=0, **SMALL)
-    recipe, card = tmp_path / "run" / "recipe.json", (report.checkpoint / "README.md").read_text()
-    assert (
-        wb.Recipe.load(recipe).provenance["lineage"]["revision"]
-        == report.recipe.provenance["lineage"]["revision"]
-        == FIRST
-    )
-    assert f"workbench quantize someone/model@{FIRST}" in card
-    assert "base_model: someone/model\n" in card
-    wb.quantize("someone/model@refs/pr/1", recipe, tmp_path / "same")
-    assert not [note for note in recwarn if "commit" in str(note.message)]
-    with pytest.warns(wb.WorkbenchWarning, match=f"at commit {FIRST}, and this is {SECOND}"):
-        replayed = wb.quantize("someone/model", recipe, tmp_path / "newer")
-    assert replayed.recipe.provenance["lineage"]["revision"] == SECOND
-    assert wb.quantize("someone/model", "w8a16", tmp_path / "preset").recipe.provenance["lineage"]["revision"] == SECOND
-
-
-def test_a_search_goes_back_to_the_analysed_commit_after_the_branch_has_moved(hub):
-    sens = wb.analyze("someone/model", **SMALL)
-    hub.refs[None] = FIRST
-    assert wb.search(sens, "5.5bpw", rounding="rtn", trials=1).recipe.provenance["lineage"]["revision"] == SECOND
-
-
-def test_an_adapter_on_the_hub_is_merged_into_the_revision_that_it_names(hub, llama, tmp_path):
-    forms = forms_of(adapted(load(llama), **ATTENTION), tmp_path)
-    change_settings(forms["adapter"], base_model_name_or_path="someone/model", revision="v1")
-    hub.commits["someone/adapter", SECOND] = forms["adapter"]
-    written = wb.quantize("someone/adapter", W4, tmp_path / "out")
-    assert weights_of(written.path) == weights_of(wb.quantize(forms["saved"], W4, tmp_path / "plain").path)
-    lineage = {"revision": SECOND, "base_model": "someone/model", "base_revision": FIRST, "form": "adapter"}
-    assert (written.recipe.provenance["model"], written.recipe.provenance["lineage"]) == ("someone/adapter", lineage)
-    hub.refs["v1"] = SECOND
-    with pytest.warns(wb.WorkbenchWarning, match=f"someone/model at commit {FIRST}"):
-        wb.quantize("someone/adapter", written.recipe, tmp_path / "again")
-
-
-def test_a_model_in_memory_takes_its_files_from_the_hub_only_if_it_came_from_there(hub, llama, tmp_path, monkeypatch):
-    model, cache = load(llama), tmp_path / "hub cache"
-    model.config.name_or_path = "someone/model"  # Perhaps a folder that has since been deleted.
-    monkeypatch.setattr("huggingface_hub.scan_cache_dir", partial(huggingface_hub.scan_cache_dir, cache))
-    written = wb.quantize(model, W4, tmp_path / "out")
-    assert (written.recipe.provenance["lineage"], list(written.path.glob("tok*"))) == ({"form": "memory"}, [])
-    shutil.copytree(llama, cache / "models--someone--model" / "snapshots" / FIRST)
-    written = wb.quantize(model, W4, tmp_path / "out")
-    assert written.recipe.provenance["lineage"]["base_revision"] == FIRST
-    assert (written.path / "tokenizer.json").exists()
-
-
-def test_a_users_own_provenance_reaches_the_checkpoint(llama, tmp_path):
-    own = {"base_model": "me/base", "revision": 3, "seed": "lucky"}
-    recipe = {"format": "workbench-recipe", "format_version": 1, "bits": 8, "provenance": own}
-    assert own.items() <= wb.Recipe.load(wb.quantize(llama, recipe, tmp_path / "out")).provenance.items()
-
-
-def test_a_checkpoints_recipe_loads_from_a_revision(hub, llama, tmp_path):
-    written = wb.quantize(llama, W4, tmp_path / "out")
-    hub.commits["someone/quantized", FIRST] = written.path
-    assert wb.Recipe.load("someone/quantized@v1") == written.recipe
-    assert wb.check("someone/quantized@refs/pr/1").ok
-
-
-@pytest.mark.parametrize(("revision", "words"), [("v9", "has no revision 'v9'"), ("", "no revision after the @")])
-def test_a_wrong_revision_is_named(hub, revision, words):
-    with pytest.raises(wb.WorkbenchError, match=words):
-        wb.inspect(f"someone/model@{revision}")
-
-
-# Bad input
-
-
-def change_settings(adapter, **changes):
-    path = adapter / "adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes), "utf-8-sig")  # As Notepad saves it.
-
-
-def quantized(llama):
-    model = load(llama)
-    model.config.quantization_config = {"quant_method": "bitsandbytes"}
-    return model
-
-
-def packed(llama):
-    model = load(llama)
-    layer = model.model.layers[0].mlp.up_proj
-    layer.weight = torch.nn.Parameter(layer.weight.to(torch.int8), requires_grad=False)
-    return model
-
-
-OBJECTS = {
-    "of type NoneType. Pass a folder, a Hub id, or a transformers or PEFT model": lambda _: None,
-    "of type OrderedDict": lambda llama: load(llama).state_dict(),
-    "of type type": lambda _: transformers.LlamaForCausalLM,
-    "of type Linear": lambda _: torch.nn.Linear(2, 2),
-    "no language-model head": lambda llama: load(llama).model,
-    "already quantized. Pass the folder": quantized,
-    "for QLoRA, save the adapter": lambda llama: adapted(packed(llama), **ATTENTION),
-    "offloaded": lambda llama: load(llama).to("meta"),
-    "acts on prompts": lambda llama: adapted(
-        load(llama), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    ),
-}
-
-
-@pytest.mark.parametrize("words", OBJECTS)
-def test_an_object_that_is_no_usable_model_is_refused_with_what_to_pass(llama, tmp_path, words):
-    model = OBJECTS[words](llama)
-    for call in (
-        wb.inspect,
-        wb.analyze,
-        lambda m: wb.run(m, "6bpw", out=tmp_path / "a"),
-        lambda m: wb.quantize(m, W4, tmp_path / "b"),
-    ):
-        with pytest.raises(wb.WorkbenchError, match=words):
-            call(model)
-    assert not list(tmp_path.iterdir())
-
-
-def test_other_arguments_of_the_wrong_type_are_refused_with_what_to_pass(llama, sens, tmp_path):
-    model = load(llama)
-    for words, call in {
-        "the result of `analyze`": lambda: wb.search(model, "6bpw"),
-        "a recipe, its file": lambda: wb.quantize(llama, sens, tmp_path / "out"),
-        "the result of `quantize`": lambda: wb.evaluate(llama, model),
-        "the result of `evaluate`": lambda: wb.model_card(sens),
-        "a recipe, a config or a checkpoint": lambda: wb.check(model),
-        "The tokenizer is an object of type int": lambda: wb.analyze(llama, tokenizer=5),
-        "holds no tokenizer": lambda: wb.analyze(llama, tokenizer=tmp_path),
-    }.items():
-        with pytest.raises(wb.WorkbenchError, match=words):
-            call()
-
-
-@pytest.mark.parametrize(
-    ("words", "changes"),
-    [
-        ("names no base model. Set base_model_name_or_path", {"base_model_name_or_path": None}),
-        (
-            "base model of the adapter .* does not exist.* Set base_model_name_or_path",
-            {"base_model_name_or_path": "/gone"},
-        ),
-        ("does not fit", {"r": 8}),
-        ("only one of them has", {"target_modules": ["q_proj"]}),
-        ("only one of them has", {"target_modules": ["q_proj", "v_proj", "o_proj", "k_proj"]}),
-        ("changes the base model itself", {"init_lora_weights": "pissa"}),
-        ("does not know the peft_type", {"peft_type": "NEW"}),
-        ("uses use_something_new", {"use_something_new": True}),
-        ("adapter for SEQ_CLS", {"task_type": "SEQ_CLS"}),
-    ],
-)
-def test_an_adapter_that_cannot_be_merged_rightly_is_refused(llama, tmp_path, words, changes):
-    adapted(load(llama), **ATTENTION).save_pretrained(tmp_path)
-    change_settings(tmp_path, **changes)
-    with pytest.raises(wb.WorkbenchError, match=words):
-        wb.inspect(tmp_path)
-
-
-def test_a_pickled_adapter_is_never_opened(llama, tmp_path):
-    adapted(load(llama), **ATTENTION).save_pretrained(tmp_path, safe_serialization=False)
-    with pytest.raises(wb.WorkbenchError, match="only pickled weights"):
-        wb.inspect(tmp_path)

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import workbench as wb
 from tests import real_loader, tiny
-from tests.test_model_forms import adapted, load, weights_of
+from tests.fine_tunes import adapted, load, weights_of
 from workbench.checkpoint.decoding import decode
 from workbench.checkpoint.opening import open_source
 from workbench.checkpoint.reader import Reader

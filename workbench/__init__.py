@@ -15,7 +15,7 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "check": "recipe.checking",
     "run": "pipeline",
-    "explore": "display.explorer.explorer",
+    "explore": "display.explorer.opening",
     "model_card": "display.card.writing",
     "Sensitivity": "sensitivity.table",
     "Recipe": "recipe.recipe",

@@ -1,4 +1,4 @@
-"""`explore`: the recipe as something to push around. Every control in the widget calls a method here."""
+"""`Explorer`: the recipe as something to push around. Every control in the widget calls a method here."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,23 +6,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from workbench.checkpoint.opening import ModelLike
 from workbench.display.explorer import reasons
-from workbench.display.explorer.access import Access
-from workbench.display.explorer.opening import contents_of, first_solution
 from workbench.display.explorer.solution import Problem, Solution, as_patterns, layers_named
-from workbench.display.explorer.state import ExplorerState, Message, StateStore
+from workbench.display.explorer.state import StateStore
 from workbench.display.explorer.work import Worker
 from workbench.display.wording import counted, nats, with_interval
-from workbench.errors import WorkbenchError, collected_notes
+from workbench.errors import WorkbenchError
 from workbench.evaluation.report import Interval
 from workbench.recipe.recipe import Recipe
-from workbench.runtime.settings import Runtime
 from workbench.searching.allocator import Allocation
-from workbench.searching.result import SearchResult
 from workbench.searching.search import DEFAULT_TRIALS
 from workbench.searching.space import Constraints
-from workbench.sensitivity.cache import keep_for_recipes
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
 from workbench.targets.config_format import write_config
@@ -39,61 +33,7 @@ if TYPE_CHECKING:
     from workbench.writer.quantization import Checkpoint
 
 
-@with_shared_options
-def explore(
-    sensitivity: Sensitivity | SearchResult | PathLike,
-    budget: str | float | None = None,
-    bits: Sequence[int] | None = None,
-    target: str | None = None,
-    *,
-    group_sizes: Sequence[int] | None = None,
-    rounding: str | None = None,
-    pins: Mapping[str, int] | None = None,
-    fuse: bool | None = None,
-    tensor_parallel: int | None = None,
-    head: bool | None = None,
-    act_bits: int | None = None,
-    model: ModelLike | None = None,
-    tokenizer: Any = None,
-    max_memory: str | int | None = None,
-    device: str = "auto",
-    seed: int = 0,
-    trust_remote_code: bool = False,
-) -> "Explorer":
-    """Open the explorer, which shows as a widget in Jupyter. Only refining, measuring and writing need the model.
-
-    Options that are left out are those of the given search, or else the defaults of `search`. The budget then
-    starts a quarter of the way from the narrowest width to 8 bits.
-
-    Args:
-        sensitivity: An analysis or its file, a search result, or the folder of a `run`.
-        model: The analysed model, if it is no longer where it was.
-
-    Returns:
-        An explorer. Each of its controls is a method, and `.recipe` is always the current one.
-
-    Raises:
-        WorkbenchError: If the budget is below the smallest size, or a pin matches no layer.
-
-    Example:
-        >>> wb.explore(sens, "6bpw").size.bpw <= 6
-        True
-    """
-    constraints = _given(
-        {"target": target, "bits": bits, "group_sizes": group_sizes, "act_bits": act_bits, "pins": pins}
-    )
-    constraints |= _given({"fuse": fuse, "tensor_parallel": tensor_parallel, "head": head})
-    opened = contents_of(sensitivity)
-    access = Access(opened.sensitivity.reference(model, tokenizer), Runtime.of(device, max_memory, trust_remote_code))
-    with collected_notes() as notes:
-        solution = first_solution(opened, budget, constraints, rounding, access)
-    keep_for_recipes(solution.sensitivity, access.runtime)
-    return Explorer(
-        StateStore(ExplorerState(solution, solution, message=Message(" ".join(notes)))), Worker(access, seed)
-    )
-
-
-def _given(options: Mapping[str, object]) -> dict[str, Any]:
+def options_given(options: Mapping[str, object]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 
@@ -203,7 +143,7 @@ class Explorer:
         with self._store.acting("map"):
             if target is not None and not target_named(target).rules.rounds_inputs:
                 act_bits = act_bits or 16
-            given = _given({"bits": bits, "target": target, "group_sizes": group_sizes, "act_bits": act_bits})
+            given = options_given({"bits": bits, "target": target, "group_sizes": group_sizes, "act_bits": act_bits})
             constraints, rounding = replace(self._constraints, **given), rounding or self._solution.problem.rounding
             self._solve(
                 Problem.of(self.sensitivity, constraints, rounding, self._worker.access, self._store.tell), "That menu"

@@ -1,17 +1,24 @@
-"""The explorer's first state, from whatever it was opened on."""
+"""`explore`: the explorer's first state, from whatever it was opened on."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from workbench.checkpoint.opening import ModelLike
 from workbench.display.explorer.access import Access
+from workbench.display.explorer.explorer import Explorer, options_given
 from workbench.display.explorer.solution import Problem, Solution
-from workbench.errors import WorkbenchError
+from workbench.display.explorer.state import ExplorerState, Message, StateStore
+from workbench.display.explorer.work import Worker
+from workbench.errors import WorkbenchError, collected_notes
 from workbench.recipe.recipe import Recipe
+from workbench.runtime.settings import Runtime
 from workbench.searching.result import SearchResult
 from workbench.searching.space import Constraints, Space
+from workbench.sensitivity.cache import keep_for_recipes
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
+from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
 
 
@@ -21,7 +28,61 @@ class Opened(NamedTuple):
     study: Any = None
 
 
-def first_solution(
+@with_shared_options
+def explore(
+    sensitivity: Sensitivity | SearchResult | PathLike,
+    budget: str | float | None = None,
+    bits: Sequence[int] | None = None,
+    target: str | None = None,
+    *,
+    group_sizes: Sequence[int] | None = None,
+    rounding: str | None = None,
+    pins: Mapping[str, int] | None = None,
+    fuse: bool | None = None,
+    tensor_parallel: int | None = None,
+    head: bool | None = None,
+    act_bits: int | None = None,
+    model: ModelLike | None = None,
+    tokenizer: Any = None,
+    max_memory: str | int | None = None,
+    device: str = "auto",
+    seed: int = 0,
+    trust_remote_code: bool = False,
+) -> Explorer:
+    """Open the explorer, which shows as a widget in Jupyter. Only refining, measuring and writing need the model.
+
+    Options that are left out are those of the given search, or else the defaults of `search`. The budget then
+    starts a quarter of the way from the narrowest width to 8 bits.
+
+    Args:
+        sensitivity: An analysis or its file, a search result, or the folder of a `run`.
+        model: The analysed model, if it is no longer where it was.
+
+    Returns:
+        An explorer. Each of its controls is a method, and `.recipe` is always the current one.
+
+    Raises:
+        WorkbenchError: If the budget is below the smallest size, or a pin matches no layer.
+
+    Example:
+        >>> wb.explore(sens, "6bpw").size.bpw <= 6
+        True
+    """
+    constraints = options_given(
+        {"target": target, "bits": bits, "group_sizes": group_sizes, "act_bits": act_bits, "pins": pins}
+    )
+    constraints |= options_given({"fuse": fuse, "tensor_parallel": tensor_parallel, "head": head})
+    opened = _contents_of(sensitivity)
+    access = Access(opened.sensitivity.reference(model, tokenizer), Runtime.of(device, max_memory, trust_remote_code))
+    with collected_notes() as notes:
+        solution = _first_solution(opened, budget, constraints, rounding, access)
+    keep_for_recipes(solution.sensitivity, access.runtime)
+    return Explorer(
+        StateStore(ExplorerState(solution, solution, message=Message(" ".join(notes)))), Worker(access, seed)
+    )
+
+
+def _first_solution(
     opened: Opened, budget: str | float | None, given: Mapping[str, Any], rounding: str | None, access: Access
 ) -> Solution:
     """`given` holds the constraints that the user set."""
@@ -35,7 +96,7 @@ def first_solution(
     return Solution.solved(problem, _telling_budget(problem.space) if budget is None else budget)
 
 
-def contents_of(subject: Sensitivity | SearchResult | PathLike) -> Opened:
+def _contents_of(subject: Sensitivity | SearchResult | PathLike) -> Opened:
     if isinstance(subject, SearchResult):
         return Opened(subject.sensitivity, subject.recipe, subject.study)
     if isinstance(subject, Sensitivity):

@@ -38,12 +38,11 @@ class ModuleSource(WeightSource):
         super().__init__(cache)
         self._model = _transformers_model(model)
         self._origin = str(self._model.config.name_or_path or "")
-        is_folder = bool(self._origin) and Path(self._origin).is_dir()
+        path = Path(self._origin)
+        is_folder = bool(self._origin) and path.is_dir()
         # Without an owner, since training may have made it another model than the one on the Hub.
-        self.name = (Path(self._origin).resolve() if is_folder else Path(self._origin)).name or type(
-            self._model
-        ).__name__
-        self.folders = [Path(self._origin)] if is_folder else []
+        self.name = (path.resolve() if is_folder else path).name or type(self._model).__name__
+        self.folders = [path] if is_folder else []
         # A folder that has since gone looks like a Hub id too, so only the Hub's cache can tell.
         commits = cached_commits(self._origin) if self._origin and not is_folder else []
         commit = commits[0] if len(commits) == 1 else None  # transformers does not record which it loaded.

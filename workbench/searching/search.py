@@ -184,11 +184,11 @@ def _options(
     allocator: Allocator, budget: int | None, others: Sequence[Assignment], start: Assignment | None
 ) -> dict[Layer, set[Scheme]]:
     """What to round. Without a budget, any option may turn out to be needed."""
-    offered = allocator.space.options()
-    options = {layer: set(found) for layer, found in offered.items()}
     if budget:  # Without what earlier searches measured, so that a resumed study has the options that it had.
         unmeasured = replace(allocator.sensitivity, kl_ratios={}, corrections={})
         options = Allocator(allocator.space, unmeasured, allocator.rounding).shortlist(budget)
+    else:
+        options = {layer: set(found) for layer, found in allocator.space.options().items()}
     for layer, schemes in options.items():
         schemes |= {assignment.get(layer.name, FULL) for assignment in others}
     if not start:

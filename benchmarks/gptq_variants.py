@@ -25,6 +25,7 @@ from workbench.schemes.grids import SymmetricGrid
 from workbench.schemes.roundings import GPTQ
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.gradients import BlockGradients
+from workbench.text.windows import Windows
 from workbench.util.console import table
 
 GRID = SymmetricGrid(Scheme(4, 64))
@@ -97,7 +98,7 @@ def main() -> None:
     own = own.take([i for i, domain in enumerate(own.domains) if domain != "prose"])
     wiki = sens.text["validation"].tokens[:4]
     domains = np.array(["wiki"] * len(wiki) + list(own.domains))
-    reference = Reference(runner, np.concatenate([wiki, own.tokens]))
+    reference = Reference(runner, Windows(np.concatenate([wiki, own.tokens]), tuple(domains)))
 
     rows, hessians, collected, base = [], {}, None, None
     for name, variant in VARIANTS.items():

@@ -23,7 +23,7 @@ from workbench.runtime.settings import Runtime
 from workbench.searching.search import DEFAULT_TRIALS
 from workbench.targets.sizes import Sizer
 from workbench.text.documents import read_domains
-from workbench.text.windows import cut_windows
+from workbench.text.windows import Windows, cut_windows
 from workbench.util.console import table
 
 BUDGET, BUDGET_BPW, UNIFORM_4_BPW = 127_300_000, 5.31, 4.3125
@@ -142,7 +142,7 @@ class Scorer:
         rows = [tokenizer(wiki[start : start + 12 * 256]).input_ids[:256] for start in starts]
         for path in list(self._files.values())[1:]:
             rows += cut_windows(read_domains(path), tokenizer, 6, 256, seed=0).tokens.tolist()
-        return Reference(self._model.runner, np.array(rows))
+        return Reference(self._model.runner, Windows(np.array(rows), ("held out",) * len(rows)))
 
     def score(self, checkpoint: Path) -> dict:
         written = CheckpointWeights(checkpoint, self._model)

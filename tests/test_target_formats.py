@@ -132,7 +132,7 @@ def test_fused_members_share_their_scales_and_input_scales_are_the_peak(analyses
 
 def test_rounded_inputs_count_in_prediction_and_in_measurement(sens, llama, tmp_path):
     runner, measured, predicted = tiny.opened(llama).runner, {}, {}
-    reference = Reference(runner, sens.text["test"].tokens)
+    reference = Reference(runner, sens.text["test"])
     for act_bits in (16, 4):
         found = wb.search(sens, "4.6bpw", (4,), "modelopt", act_bits=act_bits, trials=0, rounding="rtn")
         written = CheckpointWeights(wb.quantize(llama, found.recipe, tmp_path / str(act_bits)).path, tiny.opened(llama))

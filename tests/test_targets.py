@@ -82,7 +82,7 @@ def test_trials_measure_what_is_written(searched, llama, tmp_path, target, act_b
 
     found = searched(target, act_bits=act_bits, trials=1, rounding="gptq")
     written = CheckpointWeights(wb.quantize(llama, found.recipe, tmp_path / "out").path, tiny.opened(llama))
-    reference = Reference(tiny.opened(llama).runner, found.sensitivity.text["confirmation"].tokens)
+    reference = Reference(tiny.opened(llama).runner, found.sensitivity.text["confirmation"])
     assert reference.compare(written).kl.mean() == pytest.approx(found.measured_kl, rel=0.03)
     assert len(wb.evaluate(llama, tmp_path / "out").results) == 4
 

@@ -39,7 +39,7 @@ def test_the_search_measures_what_is_written(sens, llama, tmp_path, rounding):
 
     found = wb.search(sens, "5.5bpw", rounding=rounding, trials=2)
     written = CheckpointWeights(wb.quantize(llama, found.recipe, tmp_path / "out").path, tiny.opened(llama))
-    kl = Reference(tiny.opened(llama).runner, sens.text["confirmation"].tokens).compare(written).kl.mean()
+    kl = Reference(tiny.opened(llama).runner, sens.text["confirmation"]).compare(written).kl.mean()
     assert kl == pytest.approx(found.measured_kl, rel=1e-3)
     assert found.sensitivity.total_kl(written.assignment, rounding) == pytest.approx(kl, rel=1e-3)
     assert found.predicted_kl == pytest.approx(kl, rel=0.5)

@@ -136,10 +136,10 @@ def _measure(
     model: Model, entrants: Sequence[_Entrant], windows: Windows, analysis: Sensitivity | None, rounding: str
 ) -> tuple[list[Quality], TokenScores]:
     """Each entrant's quality, and the scores of the source against itself."""
-    model.runner.require_blockwise(windows.tokens)
+    model.runner.require_blockwise(windows)
     results = []
     with model.runtime.progress("Evaluating", len(entrants) + 1, "model") as bar:
-        reference = Reference(model.runner, windows.tokens)
+        reference = Reference(model.runner, windows)
         bar.update()
         for name, weights, size in entrants:
             scores = reference.compare(weights)

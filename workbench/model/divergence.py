@@ -8,6 +8,7 @@ import torch
 
 from workbench.model.runner import Batch, Runner
 from workbench.model.weights import Weights
+from workbench.text.windows import Windows
 
 
 class TokenScores(NamedTuple):
@@ -20,10 +21,10 @@ class TokenScores(NamedTuple):
 class Reference:
     """The source's answers on some windows, kept as hidden states: logits would be a hundred times larger."""
 
-    def __init__(self, runner: Runner, tokens: np.ndarray, advance: Callable[[float], object] | None = None) -> None:
-        self.runner, self.tokens = runner, tokens
+    def __init__(self, runner: Runner, windows: Windows, advance: Callable[[float], object] | None = None) -> None:
+        self.runner, self.tokens = runner, windows.tokens
         self._by_batch_size: dict[int, list[Batch]] = {}
-        runner.retry_on_oom(lambda: self._expected(advance), tokens.shape[1])
+        runner.retry_on_oom(lambda: self._expected(advance), self.tokens.shape[1])
 
     def compare(self, weights: Weights, advance: Callable[[float], object] | None = None) -> TokenScores:
         return self.runner.retry_on_oom(lambda: self._compare(weights, advance), self.tokens.shape[1])

@@ -23,6 +23,7 @@ from workbench.runtime.devices import batch_tokens
 from workbench.runtime.settings import Runtime
 from workbench.schemes.grids import Grid
 from workbench.schemes.nearest import rtn_error
+from workbench.text.windows import Windows
 from workbench.util.console import size_text
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -202,11 +203,11 @@ class Runner:
         return batches
 
     @torch.no_grad()
-    def require_blockwise(self, tokens: np.ndarray) -> None:
+    def require_blockwise(self, windows: Windows) -> None:
         """Refuse a model whose blocks pass each other more than the hidden state."""
         if self._runs_blockwise:
             return
-        (batch,) = self.finish(tokens[:1, :8])
+        (batch,) = self.finish(windows.tokens[:1, :8])
         expected = self.whole()(input_ids=batch.tokens, use_cache=False).logits.float()
         if not expected.isfinite().all():
             raise WorkbenchError(f"{self.layout.name} gives NaN or infinite logits. Check its weights.")

@@ -95,7 +95,7 @@ class Quantizer:
     @cached_property
     def _input_absmax(self) -> Mapping[str, float]:
         analysis = self._analysis
-        return analysis.input_absmax or measure_inputs(self.model.runner, analysis.text["calibration"].tokens).absmax
+        return analysis.input_absmax or measure_inputs(self.model.runner, analysis.text["calibration"]).absmax
 
     def _grid(self, layer: Layer, scheme: Scheme) -> Grid:
         return self._target.rules.grid(layer, scheme, self.model.layout, self._absmax)
@@ -156,7 +156,7 @@ class Quantizer:
         if not by_block:
             return
         runner, tokens = self.model.runner, self._analysis.text["calibration"].tokens
-        runner.require_blockwise(tokens)
+        runner.require_blockwise(self._analysis.text["calibration"])
         with ExitStack() as stack:
             # On the text that it was fitted to, gptq looks two to three times better than it is.
             texts = [

@@ -32,12 +32,12 @@ class TrialEvaluator:
 
     def windows(self, assignment: Assignment, split: str = "validation") -> Iterator[float]:
         """KL of each window, measured only as it is asked for."""
-        tokens, identity = self.allocator.sensitivity.text[split].tokens, frozenset(assignment.items())
-        stage = len(tokens) if self._runner.streamed else _STAGE  # Each stage reads a streamed model anew.
-        for start in range(0, len(tokens), stage):
+        text, identity = self.allocator.sensitivity.text[split], frozenset(assignment.items())
+        stage = len(text) if self._runner.streamed else _STAGE  # Each stage reads a streamed model anew.
+        for start in range(0, len(text), stage):
             place = split, start
             if place not in self._references:
-                self._references[place] = Reference(self._runner, tokens[start : start + stage])
+                self._references[place] = Reference(self._runner, text.take(range(len(text))[start : start + stage]))
             if (place, identity) not in self._known:
                 scores = self._references[place].compare(self._quantizer.weights(assignment))
                 self._known[place, identity] = scores.kl.mean(1).tolist()
@@ -79,7 +79,7 @@ def trial_evaluator(
     """Round `options`. The evaluator's allocator chooses among those alone, at what they were found to cost."""
     space, sensitivity, rounding = allocator.space, allocator.sensitivity, rounding_named(allocator.rounding)
     quantizer, ranks = Quantizer(model, space.target, rounding, sensitivity), model.runtime.ranks
-    model.runner.require_blockwise(sensitivity.text["validation"].tokens)
+    model.runner.require_blockwise(sensitivity.text["validation"])
     if ranks.size > 1:  # With a shared cache, each then finds the others' shares done.
         quantizer.kl_ratios({layer: options[layer] for layer in ranks.share(list(options))})
         ranks.wait()

@@ -27,6 +27,7 @@ from workbench.schemes.nearest import rtn_error
 from workbench.schemes.scheme import FLOAT_NOISE, NVFP4_A4, Scheme
 from workbench.sensitivity.statistics import Statistics
 from workbench.sensitivity.table import Sensitivity
+from workbench.text.windows import Windows
 
 
 class Inputs(NamedTuple):
@@ -35,7 +36,7 @@ class Inputs(NamedTuple):
 
 
 @torch.no_grad()
-def measure_inputs(runner: Runner, tokens: np.ndarray, statistics: Statistics | None = None) -> Inputs:
+def measure_inputs(runner: Runner, windows: Windows, statistics: Statistics | None = None) -> Inputs:
     """Noise is measured only with the `statistics` of these tokens, which say how much each one counts."""
     layers = [x for x in runner.layout.layers if (x.in_decoder or x.kind == "head") and x.name in runner.modules]
     largest: dict[object, float] = defaultdict(float)
@@ -58,11 +59,11 @@ def measure_inputs(runner: Runner, tokens: np.ndarray, statistics: Statistics | 
         error = rtn_error(x, float_grid(NVFP4_A4, global_scale(NVFP4_A4, absmax)))
         sums[layer.name] = torch.stack([weights @ error.square_(), weights @ x.square()]) + sums.get(layer.name, 0)
 
-    runner.require_blockwise(tokens)
-    with ExitStack() as stack, runner.runtime.progress("Measuring activations", len(tokens), "window") as bar:
+    runner.require_blockwise(windows)
+    with ExitStack() as stack, runner.runtime.progress("Measuring activations", len(windows), "window") as bar:
         for layer in layers:
             stack.callback(runner.modules[layer.name].register_forward_pre_hook(partial(record, layer)).remove)
-        for batch in runner.finish(tokens, bar.update):
+        for batch in runner.finish(windows.tokens, bar.update):
             if not runner.layout.tied:
                 runner.logits(batch)
             batch.release()
@@ -83,7 +84,7 @@ def price_inputs(model: Model, sensitivity: Sensitivity, schemes: Collection[Sch
     if any(scheme.calibrated for scheme in schemes):
         if statistics.data_free:
             raise WorkbenchError("4-bit activations need calibration text. Analyze with text, or drop --act-bits.")
-        inputs = measure_inputs(model.runner, sensitivity.text["calibration"].tokens, statistics)
+        inputs = measure_inputs(model.runner, sensitivity.text["calibration"], statistics)
     priced = input_kl(model.reader, statistics, sensitivity.layers, inputs.noise)
     return replace(sensitivity, input_kl={**sensitivity.input_kl, **priced}, input_absmax=inputs.absmax)
 

@@ -32,7 +32,7 @@ def audit(
     sensitivity.require_model(model)
     sensitivity = score_schemes(model, sensitivity, _TARGET, dict.fromkeys(layers, (scheme,)))
     folds = sensitivity.scores[scheme][[sensitivity.index[layer.name] for layer in layers]]
-    device, reference = model.runtime.device, Reference(model.runner, sensitivity.text["validation"].tokens)
+    device, reference = model.runtime.device, Reference(model.runner, sensitivity.text["validation"])
     measured = []
     with model.runtime.progress("Auditing", len(layers), "layer") as bar:
         for layer in layers:

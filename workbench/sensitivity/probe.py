@@ -79,7 +79,7 @@ def probe(
             runner.forecast(windows.tokens.size).spilled * 2 // runner.dtype.itemsize, gradients.analysis
         )
     if runner.streamed:
-        runner.require_blockwise(windows.tokens)
+        runner.require_blockwise(windows)
     sums = runner.retry_on_oom(attempt, windows.tokens.shape[1])
     if ranks.size > 1:
         own_sums, sums = to_bytes(sums.items()), Sums()

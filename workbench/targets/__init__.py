@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.targets.autoround import AUTOROUND
+from workbench.targets.autoround.target import AUTOROUND
 from workbench.targets.compressed_tensors.target import COMPRESSED_TENSORS
 from workbench.targets.config_format import quantization_section
 from workbench.targets.gguf import GGUF

@@ -21,12 +21,15 @@ _CHARACTERS_A_TOKEN = 6  # Generous, so that most pieces fill a window.
 class Windows:
     tokens: np.ndarray  # int32 [windows, length]
     domains: tuple[str, ...]  # Of each window.
+    pictures: tuple[tuple[bytes, ...], ...] = ()  # The image files in each window. Empty if none has any.
 
     def __len__(self) -> int:
         return len(self.domains)
 
     def take(self, indices: Sequence[int]) -> "Windows":
-        return Windows(self.tokens[list(indices)], tuple(self.domains[i] for i in indices))
+        pictures = tuple(self.pictures[i] for i in indices) if self.pictures else ()
+        domains = tuple(self.domains[i] for i in indices)
+        return Windows(self.tokens[list(indices)], domains, pictures if any(pictures) else ())
 
 
 def split_sizes(samples: int) -> dict[str, int]:

@@ -58,14 +58,14 @@ class Worker:
         sensitivity, allocator = solution.sensitivity, solution.problem.allocator
         _require_text(sensitivity)
         tell("Loading the model and rounding the layers…", None)
-        tokens = sensitivity.text["confirmation"].tokens
+        text = sensitivity.text["confirmation"]
         with self.access.opened() as model:
             sensitivity.require_model(model)
-            model.runner.require_blockwise(tokens)
+            model.runner.require_blockwise(text)
             quantizer = Quantizer(model, allocator.space.target, rounding_named(allocator.rounding), sensitivity)
             weights = quantizer.weights(allocator.space.assignment(solution.choice))
-            tell(f"Measuring on {len(tokens)} x {tokens.shape[1]} held-out tokens…", None)
-            return Interval.of(Reference(model.runner, tokens).compare(weights).kl.mean(1))
+            tell(f"Measuring on {len(text)} x {text.tokens.shape[1]} held-out tokens…", None)
+            return Interval.of(Reference(model.runner, text).compare(weights).kl.mean(1))
 
     def write(self, solution: Solution, out: PathLike, tell: Tell) -> Any:
         from workbench.writer.quantization import quantize

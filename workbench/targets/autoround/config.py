@@ -1,21 +1,17 @@
-"""AutoRound's `auto_round:auto_gptq` format, within what both transformers and vLLM accept."""
+"""AutoRound's `extra_config`, in and out."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from workbench.checkpoint.families import NOT_LINEAR_WORDS, NUMBERED_PROJECTIONS, family_of
-from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.layout import Absmax, Layer, Layout, full_name
+from workbench.checkpoint.families import NOT_LINEAR_WORDS, family_of
+from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError, warn
-from workbench.schemes.scheme import FULL, Assignment, Scheme
-from workbench.targets import vllm
-from workbench.targets.codec import TensorCodec
+from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets.config_format import ConfigFormat, quantization_section, schemes_by_key
-from workbench.targets.container import TensorSpec
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import (
     OWN_MATCHING,
@@ -28,15 +24,10 @@ from workbench.targets.layer_map import (
     prefix_list,
     validated,
 )
-from workbench.targets.loading import VLLM, Loading, in_transformers
-from workbench.targets.rules import SchemeRules
-from workbench.targets.target import Target
 from workbench.util.names import brief, regex_matcher
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
-    from workbench.schemes.grids import Grid, Quantized
+    pass
 
 PACKING = "auto_round:auto_gptq"
 _MOE_IN_MEMORY = (".block_sparse_moe.", ".mlp.")
@@ -58,39 +49,6 @@ def _names_no_linear(key: str) -> bool:
     """Whether the last name in a key, plain or regex, is an embedding, norm, convolution or rotary module."""
     words = re.findall(r"[A-Za-z]\w+", key)
     return bool(words and "|" not in key and words[-1] != "unembed" and _NOT_LINEAR.search(words[-1]))
-
-
-class AutoRoundRules(SchemeRules):
-    name = "autoround"
-    widths = (2, 3, 4, 5, 6, 8)
-    group_sizes = (32, 64, 128, -1)
-
-    def why_model_unsupported(self, layout: Layout) -> str | None:
-        return None
-
-    def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
-        return vllm.why_not_runnable(layer, scheme, tensor_parallel)
-
-    def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
-        unusual = sorted({scheme.bits for scheme in schemes} - {4, 8, 16})
-        widths = ", ".join(map(str, unusual))
-        notes = [f"vLLM needs its separate humming kernels for {widths}-bit layers."] if unusual else []
-        if layout and family_of(layout.model_type).numbered_projections:
-            notes.append(
-                f"The experts are named as transformers with auto-round needs. vLLM's loader for {layout.model_type} "
-                "expects w1, w2 and w3: use the compressed-tensors target for it."
-            )
-        if layout and not family_of(layout.model_type).plain_stacks:
-            notes.append(f"The experts of {layout.model_type} are laid out for transformers, and not checked for vLLM.")
-        return notes
-
-    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
-        from workbench.schemes.grids import SymmetricGrid
-
-        return SymmetricGrid(scheme)
-
-    def kernel_findings(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> list[Finding]:
-        return vllm.kernel_findings(schemes, layout, tensor_parallel)
 
 
 class AutoRoundConfig(ConfigFormat):
@@ -185,70 +143,6 @@ class AutoRoundConfig(ConfigFormat):
         return findings + findings_by("error", ambiguous, "Write full names: `workbench export --model` does.")
 
 
-class AutoRoundCodec(TensorCodec):
-    def specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
-        if layer.kind == "expert" and family_of(layout.model_type).numbered_projections:
-            # auto-round finds experts only under the names that transformers gives them in memory.
-            parent, _, leaf = layer.name.rpartition(".")
-            layer = layer._replace(name=f"{parent}.{NUMBERED_PROJECTIONS.get(leaf, leaf)}")
-        return super().specs(layer, scheme, layout)
-
-    def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
-        groups = layer.columns // scheme.group(layer.columns)
-        return [
-            TensorSpec(f"{layer.name}.qweight", "I32", (layer.columns * scheme.bits // 32, layer.rows), row_axis=1),
-            TensorSpec(f"{layer.name}.scales", "F16", (groups, layer.rows), row_axis=1),
-            TensorSpec(f"{layer.name}.qzeros", "I32", (groups, layer.rows * scheme.bits // 32), row_axis=1),
-        ]
-
-    def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
-        import torch
-
-        from workbench.schemes.packing import pack
-
-        bits, scales = quantized.grid.scheme.bits, quantized.scales.scale[..., 0].T
-        stored_zero = quantized.codes.new_full((scales.shape[1],), (1 << (bits - 1)) - 1)  # Zero point minus one.
-        zeros = pack(stored_zero, bits).view(torch.int32).expand(len(scales), -1)
-        return [pack(quantized.codes, bits).view(torch.int32).T, scales.half(), zeros]
-
-    def decode(self, tensors: Sequence[Tensor], scheme: Scheme) -> Tensor:
-        from workbench.schemes.packing import unpack
-
-        packed, scales, zeros = tensors
-        codes = unpack(packed.T, scheme.bits).float().unflatten(1, (len(scales), -1))
-        zero_points = unpack(zeros, scheme.bits).float().T + 1
-        return codes.sub_(zero_points[..., None]).mul_(scales.float().T[..., None]).flatten(1)
-
-    def unpacked(
-        self, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
-    ) -> tuple[list[TensorInfo], dict[str, Scheme]]:
-        plain, schemes = [], {}
-        for name, tensor in tensors.items():
-            module, _, leaf = name.rpartition(".")
-            if leaf == "qweight":
-                scales, zeros = tensors.get(f"{module}.scales"), tensors.get(f"{module}.qzeros")
-                if not (scales and zeros and all(len(t.shape) == 2 and t.nbytes for t in (tensor, scales, zeros))):
-                    raise WorkbenchError(f"{module} lacks valid scales or zero points. Write it again.")
-                groups, rows = scales.shape
-                bits = max(1, 32 * zeros.shape[1] // rows)
-                packed_along_rows = tensor.shape[1] != rows  # As AWQ's packing is.
-                columns = tensor.shape[0] if packed_along_rows else 32 * tensor.shape[0] // bits
-                shape = (columns, rows) if family_of(config.get("model_type")).conv1d else (rows, columns)
-                plain.append(TensorInfo(f"{module}.weight", "BF16", shape))
-                schemes[full_name(config, module)] = Scheme(bits, -(-columns // groups))
-            elif leaf not in ("scales", "qzeros", "g_idx"):
-                plain.append(tensor)
-        return plain, schemes
-
-
 def _matches_inside(key: str, layout: Layout) -> bool:
     modules = (layer.container or layer.name for layer in layout.layers if layer.in_decoder)
     return any(key in module and not f".{module}".endswith(f".{key}") for module in modules)
-
-
-AUTOROUND = Target.of(
-    AutoRoundRules(),
-    AutoRoundConfig,
-    AutoRoundCodec,
-    Loading("transformers", ("auto-round",), (in_transformers("auto-round"), VLLM)),
-)

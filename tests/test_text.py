@@ -175,3 +175,10 @@ def test_splits_share_no_text_and_too_little_is_refused(tokenizer):
     assert len(set(words)) > 0.95 * len(words) > 150  # A few words are cut in two.
     with pytest.raises(wb.WorkbenchError, match=r"fills \d+ windows of 512 tokens, and 16 are needed"):
         split_text(domains, tokenizer, 8, 512, 0)
+
+
+def test_windows_are_passed_over_by_a_predicate(tokenizer):
+    domains = read_domains(tiny.TEXT * 5)
+    first, *rest = cut_windows(domains, tokenizer, 4, 32, 0).tokens.tolist()
+    kept = cut_windows(domains, tokenizer, 3, 32, 0, unseen=lambda one: one.tokens.tolist() != [first])
+    assert kept.tokens.tolist() == rest

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,16 +44,28 @@ def split_windows(windows: Windows, sizes: Mapping[str, int]) -> dict[str, Windo
 
 
 def cut_windows(
-    domains: Sequence[Domain], tokenizer: Any, count: int, length: int, seed: int, avoid: Sequence[Windows] = ()
+    domains: Sequence[Domain],
+    tokenizer: Any,
+    count: int,
+    length: int,
+    seed: int,
+    avoid: Sequence[Windows] = (),
+    unseen: Callable[[Windows], bool] | None = None,
 ) -> Windows:
-    """Up to `count` windows, the domains taking turns. Those that mostly repeat `avoid` are passed over."""
+    """Up to `count` windows, the domains taking turns.
+
+    Those that mostly repeat `avoid` are passed over, and so are those that `unseen` finds false, given one at a time.
+    """
     seen = {run for windows in avoid for row in windows.tokens.tolist() for run in _runs(row)}
     streams = {domain.name: _stream(domain.documents, tokenizer, length, seed) for domain in domains}
     rows: list[list[int]] = []
     names: list[str] = []
     while streams and len(rows) < count:
         for name, stream in list(streams.items()):
-            row = next((row for row in stream if not _mostly_in(row, seen)), None)
+            fresh = (row for row in stream if not _mostly_in(row, seen))
+            row = next(
+                (row for row in fresh if not unseen or unseen(Windows(np.array([row], np.int32), (name,)))), None
+            )
             if row is None:
                 del streams[name]
             elif len(rows) < count:

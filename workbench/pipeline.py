@@ -20,6 +20,7 @@ from workbench.searching.search import DEFAULT_TRIALS, Goal, StudySettings, sear
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.analysis import analyze
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
+from workbench.targets.capability import OLDEST, Capability, capability_from
 from workbench.text.documents import Text, read_domains
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path, require_disk, require_writable
@@ -48,6 +49,7 @@ def run(
     pins: Mapping[str, int] | None = None,
     fuse: bool = True,
     tensor_parallel: int = 1,
+    capability: Capability = OLDEST,
     head: bool = False,
     act_bits: int = 16,
     eval_text: Text | None = None,
@@ -79,6 +81,7 @@ def run(
     constraints = Constraints(
         target=target, bits=bits, group_sizes=group_sizes, pins=pins or {},
         fuse=fuse, tensor_parallel=tensor_parallel, head=head, act_bits=act_bits,
+        capability=capability_from(capability),
     )  # fmt: skip
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as shared:
         # Whatever shapes and paths can reveal is raised now, not after the analysis.

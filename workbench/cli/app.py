@@ -70,7 +70,8 @@ def run(
     text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
     target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
-    tensor_parallel: o.TensorParallel = None, head: o.Head = False, act_bits: o.ActBits = None,
+    tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
+    head: o.Head = False, act_bits: o.ActBits = None,
     eval_text: o.EvalText = None, tasks: o.Tasks = None, task_limit: o.TaskLimit = None, max_memory: o.MaxMemory = None,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
@@ -80,7 +81,7 @@ def run(
         max_kl=max_kl, text=text, samples=samples, seq_len=seq_len, target=target, rounding=rounding,
         trials=trials, pins=o.pins(pin), fuse=not no_fuse, tensor_parallel=tensor_parallel, head=head,
         act_bits=act_bits, eval_text=eval_text, tasks=o.words(tasks), task_limit=task_limit, max_memory=max_memory,
-        device=device, seed=seed, trust_remote_code=trust_remote_code,
+        capability=capability, device=device, seed=seed, trust_remote_code=trust_remote_code,
     )
     _show(wb.run(model, budget, out=out, **options), as_json)
     print(f"\nThe checkpoint, recipe, sensitivities and report are in {out}", file=sys.stderr)
@@ -88,13 +89,15 @@ def run(
 
 @app.command()
 def inspect(
-    model: o.Model, target: o.Target = None, tensor_parallel: o.TensorParallel = None,
+    model: o.Model, target: o.Target = None, tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
     gpu_memory: Annotated[str | None, typer.Option(help="Of one card, such as 24GB: gives a weight budget.")] = None,
     context: Annotated[int | None, typer.Option(help="Tokens of KV cache to leave room for. Default: 8192.")] = None,
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
     """List layers, fused groups and reachable sizes, from headers alone."""
-    options = _given(target=target, tensor_parallel=tensor_parallel, gpu_memory=gpu_memory, context=context)
+    options = _given(
+        target=target, tensor_parallel=tensor_parallel, capability=capability, gpu_memory=gpu_memory, context=context
+    )
     _show(wb.inspect(model, **options), as_json)
 
 
@@ -122,7 +125,8 @@ def search(
     file: o.SensitivityFile, out: o.OutFile, budget: o.Budget = None, max_kl: o.MaxKl = None,
     target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
-    tensor_parallel: o.TensorParallel = None, head: o.Head = False, act_bits: o.ActBits = None,
+    tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
+    head: o.Head = False, act_bits: o.ActBits = None,
     start: Annotated[str | None, typer.Option(help="A recipe or config to compare with and try as a trial.")] = None,
     frontier: Annotated[bool, typer.Option("--frontier", help="Study all sizes, then take --budget's.")] = False,
     storage: o.Storage = None, model: o.ModelOption = None, max_memory: o.MaxMemory = None,
@@ -132,7 +136,7 @@ def search(
     _require_replaceable(out, model, file, start)
     options = _menu(bits, group_sizes) | _given(
         target=target, rounding=rounding, trials=trials, pins=o.pins(pin), fuse=not no_fuse,
-        tensor_parallel=tensor_parallel, head=head, act_bits=act_bits, seed=seed,
+        tensor_parallel=tensor_parallel, capability=capability, head=head, act_bits=act_bits, seed=seed,
     )
     if frontier and (budget is None or max_kl is not None or start is not None):
         raise WorkbenchError("--frontier takes --budget, and neither --max-kl nor --start.")
@@ -154,13 +158,13 @@ def search(
 def export(
     recipe: Annotated[str, typer.Argument(help="A recipe, another tool's config, or a preset.")],
     out: o.OutFile, target: o.Target = None, model: o.ModelOption = None,
-    no_fuse: o.NoFuse = False, tensor_parallel: o.TensorParallel = None, repair: o.Repair = False,
-    device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
+    no_fuse: o.NoFuse = False, tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
+    repair: o.Repair = False, device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
     """Write a recipe as a target's own config, converting it if it was made for another."""
     _require_replaceable(out, model, recipe)
     loaded = wb.Recipe.load(recipe).changed(
-        target=target, fuse=False if no_fuse else None, tensor_parallel=tensor_parallel
+        target=target, fuse=False if no_fuse else None, tensor_parallel=tensor_parallel, capability=capability
     )
     chosen = target_named(loaded.target)
     write_config(as_path(out), loaded.export(model=model, repair=repair))
@@ -173,7 +177,8 @@ def quantize(
     model: o.Model, out: o.OutFolder,
     recipe: Annotated[str, typer.Option(help="A recipe, another tool's config, or w4a16, w8a16, w4a16_mixed.")],
     target: o.Target = None, rounding: o.Rounding = None, no_fuse: o.NoFuse = False,
-    tensor_parallel: o.TensorParallel = None, repair: o.Repair = False, sensitivity: o.Sensitivities = None,
+    tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
+    repair: o.Repair = False, sensitivity: o.Sensitivities = None,
     text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None, max_memory: o.MaxMemory = None,
     drop_shards: Annotated[bool, typer.Option("--drop-shards", help="Fetch a Hub model a shard at a time.")] = False,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
@@ -182,8 +187,8 @@ def quantize(
     with _on_all_ranks(ModelReference(model), Runtime.of(device, max_memory, trust_remote_code)) as shared:
         result = wb.quantize(
             shared, recipe, out, target=target, rounding=rounding, fuse=False if no_fuse else None,
-            tensor_parallel=tensor_parallel, repair=repair, sensitivity=sensitivity, text=text, samples=samples,
-            seq_len=seq_len, drop_shards=drop_shards, seed=seed,
+            tensor_parallel=tensor_parallel, capability=capability, repair=repair, sensitivity=sensitivity, text=text,
+            samples=samples, seq_len=seq_len, drop_shards=drop_shards, seed=seed,
         )
     if shared.runtime.ranks.first:
         _show(result, as_json)
@@ -192,11 +197,11 @@ def quantize(
 @app.command()
 def check(
     path: Annotated[str, typer.Argument(help="A recipe, a config or a checkpoint folder.")],
-    model: o.ModelOption = None, tensor_parallel: o.TensorParallel = None,
+    model: o.ModelOption = None, tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
     """List what will fail in the target's runtime. Exits with 1 if anything will."""
-    result = wb.check(path, model=model, tensor_parallel=tensor_parallel)
+    result = wb.check(path, model=model, tensor_parallel=tensor_parallel, capability=capability)
     _show(result, as_json)
     raise typer.Exit(0 if result.ok else 1)
 

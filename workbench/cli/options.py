@@ -44,6 +44,7 @@ Trials = Annotated[int | None, Option(help="Measured trials; 0 allocates from pr
 Pins = Annotated[list[str] | None, Option("--pin", metavar="PATTERN=BITS", help="Fix a width; repeats.")]
 NoFuse = Annotated[bool, Option("--no-fuse", help="Let q/k/v and gate/up differ. vLLM cannot load that.")]
 TensorParallel = Annotated[int | None, Option(help="GPUs that the model will be split across. Default: 1.")]
+Capability = Annotated[str | None, Option(help="The oldest GPU to serve, as 8.9. Default: the recipe's, or 8.0.")]
 Head = Annotated[bool, Option("--head", help="Also search an untied lm_head.")]
 ActBits = Annotated[int | None, Option(help="4 also rounds the inputs of NVFP4 layers. Default: 16.")]
 Storage = Annotated[str | None, Option(help="A file or URL that keeps the Optuna study, and resumes it.")]

@@ -9,6 +9,7 @@ from workbench.model.memory import Forecast, forecast, weight_budget
 from workbench.recipe.fitting import fit
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named
+from workbench.targets.capability import OLDEST, Capability
 from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.sizes import Size, Sizer
 from workbench.targets.target import Target
@@ -85,6 +86,7 @@ def inspect(
     tokenizer: Any = None,
     target: str = "autoround",
     tensor_parallel: int = 1,
+    capability: Capability = OLDEST,
     gpu_memory: str | int | None = None,
     context: int = 8192,
 ) -> Inspection:
@@ -106,7 +108,7 @@ def inspect(
         True
     """
     require_tensor_parallel(tensor_parallel)
-    chosen = target_named(target)
+    chosen = target_named(target).with_capability(capability)
     layout = open_source(model).layout
     sizer = Sizer(layout, chosen)
     alike: dict[tuple[object, ...], list[Layer]] = {}

@@ -12,9 +12,10 @@ from workbench.checkpoint.recognise import build_layout
 from workbench.checkpoint.repository import Repository
 from workbench.errors import WorkbenchError
 from workbench.recipe.checkpoint_config import checkpoint_config, has_weights
-from workbench.recipe.recipe import Recipe
+from workbench.recipe.recipe import RECIPE_FILE, Recipe
 from workbench.schemes.scheme import FULL, Scheme
-from workbench.targets import target_named, vllm
+from workbench.targets import vllm
+from workbench.targets.capability import Capability
 from workbench.targets.config_format import schemes_by_key
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import LayerMap, Resolution, Unmatched
@@ -51,6 +52,7 @@ def check(
     model: ModelLike | None = None,
     tokenizer: Any = None,
     tensor_parallel: int | None = None,
+    capability: Capability | None = None,
 ) -> Check:
     """List what will fail in the target's runtime, with remedies.
 
@@ -72,10 +74,10 @@ def check(
     if not isinstance(path, Recipe | Mapping):
         as_path(path, "a recipe, a config or a checkpoint's folder")
         if names_repository(path) and has_weights(found := open_repository(path)):
-            return _check_checkpoint(found, tensor_parallel)
+            return _check_checkpoint(found, tensor_parallel, capability)
     recipe = Recipe.load(path)
-    target, layout = target_named(recipe.target), recipe.layout_for(model)
-    on_gpus = recipe.changed(tensor_parallel=tensor_parallel)
+    on_gpus = recipe.changed(tensor_parallel=tensor_parallel, capability=capability)
+    target, layout = on_gpus.configured_target, recipe.layout_for(model)
     if layout is None:
         return Check(target.name, _by_names(recipe, target), False)
     return Check(target.name, _by_shapes(on_gpus, target, layout, recipe.resolved(layout)), True)
@@ -86,7 +88,7 @@ def _by_names(recipe: Recipe, target: Target) -> list[Finding]:
     imported = layer_map.matching == target.name
     if not (imported or layer_map.is_explicit):
         raise WorkbenchError("This recipe has patterns, which need the model's names. Pass --model (model=).")
-    findings = _config_findings(target, layer_map, None)
+    findings = _config_findings(target, layer_map, None) + target.rules.name_findings(layer_map)
     if not target.rules.fuses:
         return findings
     lookup = target.config.lookup(layer_map) if imported else layer_map.entries.get
@@ -98,6 +100,8 @@ def _by_shapes(recipe: Recipe, target: Target, layout: Layout, resolution: Resol
     schemes, (notes, mistake) = resolution
     imported = recipe.layer_map.matching == target.name
     findings = _config_findings(target, recipe.layer_map if imported else LayerMap.explicit(layout, schemes), layout)
+    if imported:
+        findings += target.rules.key_findings(recipe.layer_map, layout, schemes)
     findings += [Finding("warning", "the keys", note, "") for note in notes]
     if mistake:
         findings.append(Finding("error", "the keys", str(mistake), ""))
@@ -131,10 +135,12 @@ def _stack_findings(target: Target, schemes: Mapping[str, Scheme], layout: Layou
     return findings_by("error", uneven, "Give them one scheme: `workbench export --repair` widens them.")
 
 
-def _check_checkpoint(checkpoint: Repository, tensor_parallel: int | None) -> Check:
+def _check_checkpoint(checkpoint: Repository, tensor_parallel: int | None, capability: Capability | None) -> Check:
     config = checkpoint_config(checkpoint)
-    recipe = Recipe.from_json(config, checkpoint.name).changed(tensor_parallel=tensor_parallel)
-    target = target_named(recipe.target)
+    if capability is None and RECIPE_FILE in checkpoint.files:  # It is held to the GPUs that it was written for.
+        capability = _recorded_capability(checkpoint)
+    recipe = Recipe.from_json(config, checkpoint.name).changed(tensor_parallel=tensor_parallel, capability=capability)
+    target = recipe.configured_target
     files = target.codec.container.open(checkpoint)
     recipe = recipe.completed(files)
     plain, stored = target.codec.unpacked(config, files.tensors)
@@ -144,6 +150,13 @@ def _check_checkpoint(checkpoint: Repository, tensor_parallel: int | None) -> Ch
     unmatched = Unmatched([*notes, *map(str, filter(None, [mistake]))])
     findings = _by_shapes(recipe, target, layout, Resolution(schemes, unmatched)) + mismatches(layout, schemes, stored)
     return Check(target.name, findings + target.codec.tensor_findings(files, layout, schemes), True)
+
+
+def _recorded_capability(checkpoint: Repository) -> float | None:
+    try:
+        return Recipe.load(checkpoint.fetch(RECIPE_FILE)).capability
+    except WorkbenchError:  # No loader reads that file, so the check goes on, for all GPUs.
+        return None
 
 
 def mismatches(layout: Layout, configured: Mapping[str, Scheme], stored: Mapping[str, Scheme]) -> list[Finding]:

@@ -10,6 +10,8 @@ from typing import Annotated, Any, Self, TypeVar
 import pydantic
 
 from workbench.checkpoint.source import Lineage, WeightSource
+from workbench.errors import WorkbenchError
+from workbench.targets.capability import capability_from
 
 OWN_TEXT, NO_TEXT = "own", "none"  # In place of the names of the calibration files.
 DATA_FREE = "data-free: weight error with role priors"
@@ -22,7 +24,7 @@ IDENTITY = ("fingerprint", "content_hash", "analysis")
 def _or_none(value: Any, validate: Callable[[Any], Any]) -> Any:
     try:
         return validate(value)
-    except pydantic.ValidationError:
+    except (pydantic.ValidationError, WorkbenchError):
         return None
 
 
@@ -74,6 +76,7 @@ class Provenance(_Record, frozen=True):
     pins: dict[str, int] | None = None
     head: bool | None = None
     act_bits: int | None = None
+    capability: Lenient[Annotated[float, pydantic.BeforeValidator(capability_from)]] = None  # If not the default.
     # The search and its result
     bytes: Lenient[int] = None
     bpw: Lenient[float] = None

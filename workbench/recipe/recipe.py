@@ -23,6 +23,7 @@ from workbench.recipe.provenance import FIGURES, Provenance, without
 from workbench.schemes.roundings import RTN, rounding_named
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named, target_of, vllm
+from workbench.targets.capability import OLDEST, Capability, capability_from
 from workbench.targets.config_format import Config
 from workbench.targets.layer_map import (
     OWN_MATCHING,
@@ -37,6 +38,7 @@ from workbench.targets.layer_map import (
 )
 from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.sizes import Size
+from workbench.targets.target import Target
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path, require_format, write_text
 from workbench.util.html_repr import HtmlRepr
@@ -86,6 +88,16 @@ class Recipe(HtmlRepr):
     @cached_property
     def facts(self) -> Provenance:
         return validated(Provenance, self.provenance, "The recipe's provenance")
+
+    @property
+    def capability(self) -> float:
+        """Of the oldest GPU to serve."""
+        return self.facts.capability or OLDEST
+
+    @property
+    def configured_target(self) -> Target:
+        """The recipe's target, with rules for the GPUs that it is to serve."""
+        return target_named(self.target).with_capability(self.capability)
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies are as small as the file, and like it they find their analysis in the cache."""
@@ -195,7 +207,13 @@ class Recipe(HtmlRepr):
 
     @with_shared_options
     def export(
-        self, target: str | None = None, *, model: ModelLike | None = None, tokenizer: Any = None, repair: bool = False
+        self,
+        target: str | None = None,
+        *,
+        model: ModelLike | None = None,
+        tokenizer: Any = None,
+        capability: Capability | None = None,
+        repair: bool = False,
     ) -> Config:
         """The target's own config: a dict, or for gguf the text of the type file.
 
@@ -210,7 +228,7 @@ class Recipe(HtmlRepr):
             >>> found.recipe.export()["quant_method"]
             'auto-round'
         """
-        recipe = self.changed(target=target)
+        recipe = self.changed(target=target, capability=capability)
         chosen = target_named(recipe.target)
         if model is None and not repair and recipe._exports_verbatim():
             return chosen.config.export(recipe.layer_map)
@@ -240,7 +258,7 @@ class Recipe(HtmlRepr):
 
     def _exports_verbatim(self) -> bool:
         """Whether the keys can go into the target's config as they are, unfitted."""
-        layer_map, target = self.layer_map, target_named(self.target)
+        layer_map, target = self.layer_map, self.configured_target
         if layer_map.matching == target.name:
             return self.tensor_parallel == 1
         if not layer_map.is_explicit or layer_map.context.made_for or layer_map.context.shapes:
@@ -255,6 +273,7 @@ class Recipe(HtmlRepr):
         rounding: str | None = None,
         fuse: bool | None = None,
         tensor_parallel: int | None = None,
+        capability: Capability | None = None,
     ) -> "Recipe":
         """A copy with the given settings in place of the recorded ones."""
         if tensor_parallel is not None:
@@ -263,14 +282,18 @@ class Recipe(HtmlRepr):
         same = (target, rounding) == (self.target, self.rounding)
         made_for = self.layer_map.context.made_for or self.target
         context = {"made_for": "" if made_for == target else made_for}
-        if tensor_parallel not in (None, self.tensor_parallel):
+        provenance = self.provenance if same else without(self.provenance, *FIGURES)
+        floor = self.capability if capability is None else capability_from(capability)
+        if floor != self.capability:
+            provenance = without(provenance, "capability") | ({} if floor == OLDEST else {"capability": floor})
+        if tensor_parallel not in (None, self.tensor_parallel) or floor < self.capability:
             context["keys"] = ""  # The schemes have to be fitted again.
         return replace(
             self,
             layer_map=self.layer_map.with_context(**context),
             target=target,
             rounding=rounding,
-            provenance=self.provenance if same else without(self.provenance, *FIGURES),
+            provenance=provenance,
             fuse=self.fuse if fuse is None else fuse,
             tensor_parallel=tensor_parallel or self.tensor_parallel,
         )
@@ -308,7 +331,7 @@ class Recipe(HtmlRepr):
         context = self.layer_map.context
         origin = target_named(context.made_for or self.target)
         rules: dict[str, Any] = {"fuse": self.fuse, "tensor_parallel": self.tensor_parallel, "repair": repair}
-        fitted = fit(requested, layout, target_named(self.target), origin=origin, **rules)
+        fitted = fit(requested, layout, self.configured_target, origin=origin, **rules)
         for change in fitted.changes:
             warn(str(change))
         if context.made_for and not self.facts.preset:

@@ -14,6 +14,7 @@ from workbench.schemes.scheme import FULL, Scheme
 from workbench.searching.knapsack import Arrays, Knapsack, Relaxation
 from workbench.searching.space import Choice, Space
 from workbench.sensitivity.table import Sensitivity
+from workbench.targets.capability import OLDEST
 from workbench.targets.layer_map import LayerMap
 
 if TYPE_CHECKING:
@@ -98,6 +99,7 @@ class Allocator:
             pins=dict(constraints.pins),
             head=constraints.head,
             act_bits=constraints.act_bits if constraints.act_bits < 16 else None,
+            capability=None if constraints.capability == OLDEST else constraints.capability,
             bytes=size.bytes,
             bpw=round(size.bpw, 4),
             predicted_kl=recorded_kl(self.predict(choice)),

@@ -22,6 +22,7 @@ from workbench.searching.space import Constraints, Space
 from workbench.searching.studies import Storage, ask, finished, open_storage, open_study, problem_of, quiet_optuna
 from workbench.sensitivity.cache import keep_for_recipes
 from workbench.sensitivity.table import Sensitivity
+from workbench.targets.capability import OLDEST, Capability, capability_from
 from workbench.util.console import table
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike
@@ -89,6 +90,7 @@ def frontier(
     pins: Mapping[str, int] | None = None,
     fuse: bool = True,
     tensor_parallel: int = 1,
+    capability: Capability = OLDEST,
     head: bool = False,
     act_bits: int = 16,
     storage: Storage = None,
@@ -122,8 +124,9 @@ def frontier(
     constraints = Constraints(
         target=target, bits=bits, group_sizes=group_sizes, pins=pins or {},
         fuse=fuse, tensor_parallel=tensor_parallel, head=head, act_bits=act_bits,
+        capability=capability_from(capability),
     )  # fmt: skip
-    space = Space(sensitivity.layout, constraints)
+    space = Space(sensitivity.layout, constraints, sensitivity.statistics.data_free)
     if sensitivity.statistics.data_free:
         raise WorkbenchError("A frontier is measured on text, and this analysis is data-free. Analyze with text.")
     rounding, runtime = rounding_for(space, rounding, sensitivity), Runtime.of(device, max_memory, trust_remote_code)

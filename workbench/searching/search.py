@@ -20,6 +20,7 @@ from workbench.searching.result import SearchResult
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.cache import keep_for_recipes
 from workbench.sensitivity.table import Sensitivity
+from workbench.targets.capability import OLDEST, Capability, capability_from
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, digest
 
@@ -69,6 +70,7 @@ def search(
     pins: Mapping[str, int] | None = None,
     fuse: bool = True,
     tensor_parallel: int = 1,
+    capability: Capability | None = None,
     head: bool = False,
     act_bits: int = 16,
     start: Recipe | PathLike | None = None,
@@ -87,8 +89,8 @@ def search(
     trial 0 only if it also wins on fresh text. Ctrl-C keeps the trials that have finished.
 
     Args:
-        start: A recipe or another tool's config, to compare with and to try as trial 1. Its target and size become
-            the defaults; otherwise the target is autoround.
+        start: A recipe or another tool's config, to compare with and to try as trial 1. Its target, capability and
+            size become the defaults; otherwise the target is autoround.
         on_trial: Called with the Optuna study and each finished trial. Returning True ends the search.
         model: The analysed model, if it is no longer where it was.
 
@@ -107,8 +109,10 @@ def search(
     """
     sensitivity, given = Sensitivity.load(sensitivity), None
     if start is not None:
-        recipe = Recipe.load(start).changed(target=target, fuse=fuse, tensor_parallel=tensor_parallel)
-        target, given = recipe.target, recipe.fitted(sensitivity.layout, repair=True)
+        recipe = Recipe.load(start).changed(
+            target=target, fuse=fuse, tensor_parallel=tensor_parallel, capability=capability
+        )
+        target, capability, given = recipe.target, recipe.capability, recipe.fitted(sensitivity.layout, repair=True)
         act_bits = min(act_bits, given.target.rules.act_bits)
         budget = given.size.bytes if budget is None and max_kl is None else budget
         if trials == 1:
@@ -117,8 +121,9 @@ def search(
     constraints = Constraints(
         target=target or "autoround", bits=bits, group_sizes=group_sizes, pins=pins or {},
         fuse=fuse, tensor_parallel=tensor_parallel, head=head, act_bits=act_bits,
+        capability=OLDEST if capability is None else capability_from(capability),
     )  # fmt: skip
-    space = Space(sensitivity.layout, constraints)
+    space = Space(sensitivity.layout, constraints, sensitivity.statistics.data_free)
     with sensitivity.opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as analysed:
         return search_space(analysed, sensitivity, space, goal, rounding, study, given)
 

@@ -12,6 +12,7 @@ from workbench.errors import WorkbenchError, warn
 from workbench.recipe.fitting import nearest_legal, require_supported, split_error, why_group_unsupported
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FULL, Scheme
 from workbench.targets import target_named
+from workbench.targets.capability import OLDEST
 from workbench.targets.layer_map import selected
 from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.sizes import Size, Sizer
@@ -34,6 +35,7 @@ class Constraints:
     tensor_parallel: int = 1
     head: bool = False
     act_bits: int = 16
+    capability: float = OLDEST
 
 
 class Decision(NamedTuple):
@@ -55,10 +57,12 @@ class Decision(NamedTuple):
 
 
 class Space:
-    def __init__(self, layout: Layout, constraints: Constraints) -> None:
+    def __init__(self, layout: Layout, constraints: Constraints, data_free: bool = False) -> None:
+        """`data_free`: the analysis ran no text, so it gives no input scales."""
         require_tensor_parallel(constraints.tensor_parallel)
-        self.layout, self.constraints = layout, constraints
-        self.target = target_named(constraints.target).with_act_bits(constraints.act_bits)
+        self.layout, self.constraints, self.data_free = layout, constraints, data_free
+        target = target_named(constraints.target).with_capability(constraints.capability)
+        self.target = target.with_act_bits(constraints.act_bits)
         require_supported(self.target, layout)
         self.sizer = Sizer(layout, self.target)
         self.notes: list[str] = []

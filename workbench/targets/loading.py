@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Snippet(NamedTuple):
-    sentence: str
+    sentence: str  # May hold {capability}, that of the oldest GPU to serve.
     language: str
     code: str  # May hold {shell} or {python} for the checkpoint, {loader} for its class, and {parallel}.
 

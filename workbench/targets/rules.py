@@ -11,7 +11,9 @@ from workbench.checkpoint.families import family_of
 from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import DEFAULT_BITS, Assignment, Scheme
+from workbench.targets.capability import OLDEST
 from workbench.targets.findings import Finding
+from workbench.targets.layer_map import LayerMap
 
 if TYPE_CHECKING:
     from workbench.schemes.grids import Grid
@@ -25,6 +27,7 @@ class SchemeRules(ABC):
     default_bits: tuple[int, ...] = DEFAULT_BITS
     rounds_inputs = False  # Whether it has schemes with 4-bit activations.
     act_bits = 16  # Which of them `schemes` offers.
+    capability = OLDEST  # Of the oldest GPU to serve. Every later one is served too.
 
     def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
         """The target's schemes of one of its widths."""
@@ -73,6 +76,14 @@ class SchemeRules(ABC):
 
     def kernel_findings(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> list[Finding]:
         """Layers that miss the runtime's fast kernels."""
+        return []
+
+    def key_findings(self, layer_map: LayerMap, layout: Layout, schemes: Assignment) -> list[Finding]:
+        """Keys of a config in this format that the runtime reads otherwise than the format's own tool does."""
+        return []
+
+    def name_findings(self, layer_map: LayerMap) -> list[Finding]:
+        """What `why_not_runnable` and `key_findings` can tell from a map alone, when no model is at hand."""
         return []
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import Scheme
+from workbench.targets.capability import Capability, capability_from
 from workbench.targets.codec import ByteCosts, TensorCodec
 from workbench.targets.config_format import ConfigFormat
 from workbench.targets.loading import Loading
@@ -55,6 +56,12 @@ class Target:
             )
         rules = copy.copy(self.rules)
         rules.act_bits = act_bits
+        return replace(self, rules=rules)
+
+    def with_capability(self, capability: Capability) -> "Target":
+        """A copy whose rules leave out the GPUs that are older than this."""
+        rules = copy.copy(self.rules)
+        rules.capability = capability_from(capability)
         return replace(self, rules=rules)
 
     def suited_to(self, schemes: Iterable[Scheme]) -> "Target":

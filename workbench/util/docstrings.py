@@ -29,6 +29,8 @@ SHARED_OPTIONS = {
     "pins": 'Fixed widths by pattern, such as {"layers.0": 8}. Where patterns overlap, the later wins.',
     "fuse": "False lets q, k and v, and gate and up, have different schemes, which vLLM cannot load.",
     "tensor_parallel": "The number of GPUs that the model will be split across.",
+    "capability": 'The compute capability of the oldest GPU to serve with vLLM, such as 8.9 or "sm_90". By default a '
+    "checkpoint must load on all from 8.0 to 10.0.",
     "head": "Also search an untied `lm_head`.",
     "act_bits": "4 also rounds the inputs of NVFP4 layers; 16 leaves all inputs alone.",
     "storage": "A `.db` or `.log` file, a database URL or an Optuna storage. The same search resumes its study.",

@@ -24,6 +24,7 @@ from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import TARGETS, target_named
+from workbench.targets.capability import Capability
 from workbench.targets.sizes import Size
 from workbench.text.documents import Text
 from workbench.util.console import size_text
@@ -77,6 +78,7 @@ def quantize(
     rounding: str | None = None,
     fuse: bool | None = None,
     tensor_parallel: int | None = None,
+    capability: Capability | None = None,
     repair: bool = False,
     sensitivity: Sensitivity | PathLike | None = None,
     text: Text | None = None,
@@ -114,7 +116,9 @@ def quantize(
         True
     """
     began, folder = time.perf_counter(), as_path(out, "the path of a folder to write")
-    recipe = Recipe.load(recipe).changed(target=target, rounding=rounding, fuse=fuse, tensor_parallel=tensor_parallel)
+    recipe = Recipe.load(recipe).changed(
+        target=target, rounding=rounding, fuse=fuse, tensor_parallel=tensor_parallel, capability=capability
+    )
     target_named(recipe.target).require_codec()
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as found, ExitStack() as stack:
         found.runtime.require_device()

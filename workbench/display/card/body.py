@@ -23,7 +23,6 @@ from workbench.recipe.provenance import Calibration, Provenance
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FULL, Assignment, Scheme
-from workbench.targets import target_named
 from workbench.util.console import size_text
 from workbench.util.names import brief
 
@@ -62,7 +61,7 @@ def body(report: Report, base_model: str | None, repo_id: str | None, about_sour
         *_quality(report),
         "## Use",
         *usage.loading(report, repo_id),
-        *map(text, target_named(recipe.target).rules.advice(set(assignment.values()), report.layout)),
+        *map(text, recipe.configured_target.rules.advice(set(assignment.values()), report.layout)),
         "## Method",
         _method(recipe) if made_here else "Another tool wrote this checkpoint. Its config gives these widths.",
         f"![The width of each layer, by role and block]({WIDTHS})",

@@ -25,6 +25,7 @@ def loading(report: Report, repo_id: str | None) -> list[str]:
         "shell": shlex.quote(place),
         "loader": "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM",
         "parallel": f" --tensor-parallel-size {recipe.tensor_parallel}" if recipe.tensor_parallel > 1 else "",
+        "capability": str(recipe.capability),
     }
     parts = []
     for snippet in target_named(recipe.target).loading.snippets:
@@ -32,7 +33,7 @@ def loading(report: Report, repo_id: str | None) -> list[str]:
         if snippet is VLLM and not recipe.fuse:
             parts.append("vLLM may refuse this checkpoint: the members of its fused modules were allowed to differ.")
         else:
-            parts += [sentence, markdown.code(source.format(**fields), language)]
+            parts += [sentence.format(**fields), markdown.code(source.format(**fields), language)]
     return parts
 
 
@@ -45,9 +46,10 @@ def reproducing(recipe: Recipe, model: str) -> list[str]:
     elif lineage.form == "memory" and model == facts.model:
         source = SAVED_SOURCE
     texts = [("--text", f"path/to/{name}") for name in (calibration.domains if calibration else ())]
+    scaled_inputs = any(scheme.calibrated for scheme in recipe.layer_map.entries.values())
     rebuild = [
         ("--recipe", RECIPE_FILE),
-        *(texts if rounding_named(recipe.rounding).needs_analysis else ()),
+        *(texts if scaled_inputs or rounding_named(recipe.rounding).needs_analysis else ()),
         ("--out", "rebuilt"),
     ]
     parts = [
@@ -80,6 +82,7 @@ def _search_options(recipe: Recipe, calibration: Calibration) -> list[tuple[obje
         *([("--head",)] if facts.head else []),
         ("--act-bits", facts.act_bits),
         ("--tensor-parallel", recipe.tensor_parallel if recipe.tensor_parallel > 1 else None),
+        ("--capability", facts.capability),
     ]
     return [option for option in options if option[-1] is not None]
 

@@ -18,6 +18,7 @@ from workbench.searching.result import SearchResult
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.cache import keep_for_recipes
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
+from workbench.targets.capability import Capability, capability_from
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
 
@@ -40,6 +41,7 @@ def explore(
     pins: Mapping[str, int] | None = None,
     fuse: bool | None = None,
     tensor_parallel: int | None = None,
+    capability: Capability | None = None,
     head: bool | None = None,
     act_bits: int | None = None,
     model: ModelLike | None = None,
@@ -72,6 +74,8 @@ def explore(
         {"target": target, "bits": bits, "group_sizes": group_sizes, "act_bits": act_bits, "pins": pins}
     )
     constraints |= options_given({"fuse": fuse, "tensor_parallel": tensor_parallel, "head": head})
+    if capability is not None:
+        constraints["capability"] = capability_from(capability)
     opened = _contents_of(sensitivity)
     access = Access(opened.sensitivity.reference(model, tokenizer), Runtime.of(device, max_memory, trust_remote_code))
     with collected_notes() as notes:
@@ -114,7 +118,9 @@ def _constraints_of(recipe: Recipe | None) -> Constraints:
     if recipe is None:
         return Constraints()
     menu = recipe.facts.model_dump(include={"bits", "group_sizes", "pins", "head", "act_bits"}, exclude_none=True)
-    return Constraints(recipe.target, fuse=recipe.fuse, tensor_parallel=recipe.tensor_parallel, **menu)
+    return Constraints(
+        recipe.target, fuse=recipe.fuse, tensor_parallel=recipe.tensor_parallel, capability=recipe.capability, **menu
+    )
 
 
 def _telling_budget(space: Space) -> int:

@@ -47,7 +47,7 @@ class Problem:
         access: Access,
         tell: Tell | None = None,
     ) -> "Problem":
-        space = Space(sensitivity.layout, replace(constraints, pins={}))
+        space = Space(sensitivity.layout, replace(constraints, pins={}), sensitivity.statistics.data_free)
         used = rounding_for(space, rounding, sensitivity)
         if not space.decisions:
             raise WorkbenchError(f"{space.target.name} can quantize no layer of this model. Choose another target.")
@@ -58,7 +58,7 @@ class Problem:
         free = self.free
         if not pins:
             return replace(self, allocator=free)
-        space = Space(free.space.layout, replace(free.space.constraints, pins=pins))
+        space = Space(free.space.layout, replace(free.space.constraints, pins=pins), free.space.data_free)
         sensitivity = _priced(self.allocator.sensitivity, space, access, tell)
         return replace(self, allocator=Allocator(space, sensitivity, free.rounding))
 

@@ -1,19 +1,28 @@
 """One commit of a repository on the Hugging Face Hub."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.utils import http_backoff
 
 from workbench.checkpoint.header import TensorInfo, checked_tensor
 from workbench.checkpoint.repository import ADAPTER_CONFIG, CONFIG, Repository
 from workbench.errors import TransientError, WorkbenchError, first_line
 from workbench.runtime.cache import Cache
 from workbench.util.files import list_folder
+
+T = TypeVar("T")
+_ROUNDS = 3  # Of the library's back-off, for one header or hash.
+
+
+class _UnreachableError(TransientError):
+    """The Hub gave no answer at all."""
 
 
 class HubRepository(Repository):
@@ -31,18 +40,29 @@ class HubRepository(Repository):
         """Fetching one file settles the commit for all others."""
         try:
             return Path(hub.hf_hub_download(self.name, CONFIG, revision=self.revision)).parent
-        except errors.EntryNotFoundError:
-            with suppress(errors.EntryNotFoundError):
-                return Path(hub.hf_hub_download(self.name, ADAPTER_CONFIG, revision=self.revision)).parent
+        except errors.EntryNotFoundError as error:
+            if _busy_response(error) is None:
+                with suppress(errors.EntryNotFoundError):
+                    return Path(hub.hf_hub_download(self.name, ADAPTER_CONFIG, revision=self.revision)).parent
             raise
 
     @cached_property
-    def files(self) -> list[str]:
+    def _listing(self) -> list[str] | None:
+        """None if the Hub cannot be reached. An answer of "not now" is an error: the cache may lack any file."""
         try:
             with self._explained():
                 return hub.list_repo_files(self.name, revision=self.revision)
-        except WorkbenchError:  # Offline: what was fetched before is all there is.
-            return list_folder(self.folder)
+        except _UnreachableError:
+            return None
+
+    @cached_property
+    def files(self) -> list[str]:
+        """Offline, what was fetched before is all there is."""
+        return list_folder(self.folder) if self._listing is None else self._listing
+
+    @property
+    def offline(self) -> bool:
+        return self._listing is None
 
     def fetch(self, file: str, into: Path | None = None) -> Path:
         if not self.is_remote(file):
@@ -59,18 +79,23 @@ class HubRepository(Repository):
         if not self.is_remote(file):
             return super().header(file)
         with self._explained():
-            found = hub.parse_safetensors_file_metadata(self.name, file, revision=self.revision)
+            found = _with_backoff(lambda: hub.parse_safetensors_file_metadata(self.name, file, revision=self.revision))
         origin = f"{file} of {self.name}"
         return [checked_tensor(origin, name, info.dtype, info.shape, file) for name, info in found.tensors.items()]
 
     def sha256(self, file: str, cache: Cache) -> str:
         """The Hub knows it for large files, so they need no download."""
-        if self.is_remote(file):
-            with self._explained():
-                etag = hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file, revision=self.revision)).etag
-            if etag and re.fullmatch("[0-9a-f]{64}", etag):
-                return etag
+        if self.is_remote(file) and (etag := self._metadata(file).etag) and re.fullmatch("[0-9a-f]{64}", etag):
+            return etag
         return super().sha256(file, cache)
+
+    def size(self, file: str) -> int:
+        return (self.is_remote(file) and self._metadata(file).size) or super().size(file)
+
+    def _metadata(self, file: str) -> "hub.HfFileMetadata":
+        url = hub.hf_hub_url(self.name, file, revision=self.revision)
+        with self._explained():
+            return _with_backoff(lambda: hub.get_hf_file_metadata(url))
 
     def stamp(self, files: Iterable[str]) -> str:
         return self.folder.name
@@ -93,10 +118,36 @@ class HubRepository(Repository):
                 f"{self.name} has no revision {self.revision!r}. After the @, give a branch, a tag or a commit."
             ) from None
         except Exception as error:  # The HTTP client behind huggingface_hub differs between its versions.
-            raise TransientError(
+            if (busy := _busy_response(error)) is not None:
+                raise TransientError(
+                    f"The Hub keeps answering {busy.status_code} to requests for {self.name}. Run the command again "
+                    "later. `hf auth login` raises a rate limit, and HF_HUB_OFFLINE=1 uses the cached files alone."
+                ) from error
+            raise _UnreachableError(
                 f"{self.name} is not a folder, and fetching it from the Hub failed ({first_line(error)}). "
                 "Check the name and the connection, or pass a local folder."
             ) from error
+
+
+def _with_backoff(call: Callable[[], T]) -> T:
+    """For the calls that huggingface_hub does not retry by itself, as it does downloads and listings."""
+    for _ in range(_ROUNDS):
+        try:
+            return call()
+        except errors.HfHubHTTPError as error:
+            if (busy := _busy_response(error)) is None:
+                raise
+            # Returns once the refused request is served, and raises if it never is.
+            http_backoff(busy.request.method, str(busy.request.url), headers=busy.request.headers, timeout=10)
+    return call()
+
+
+def _busy_response(error: BaseException) -> Any:
+    """The 429 or 5xx behind an error, if any. A download reports it as the cause of a file that is not cached."""
+    for response in (getattr(found, "response", None) for found in (error, error.__cause__)):
+        if (status := getattr(response, "status_code", 0)) == 429 or status >= 500:
+            return response
+    return None
 
 
 def split_revision(place: str) -> tuple[str, str | None]:

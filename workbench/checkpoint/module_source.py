@@ -21,7 +21,7 @@ from workbench.checkpoint.repository import Repository
 from workbench.checkpoint.saved_state import SavedState
 from workbench.checkpoint.side_files import PROCESSOR_FILES, TOKENIZER_FILES, SideFiles
 from workbench.checkpoint.source import Lineage, WeightSource
-from workbench.errors import WorkbenchError, warn
+from workbench.errors import TransientError, WorkbenchError, warn
 from workbench.runtime.cache import Cache
 
 MODEL_FORMS = "a folder, a Hub id, or a transformers or PEFT model"
@@ -77,6 +77,8 @@ class ModuleSource(WeightSource):
         try:
             if self.folders or self.lineage.base_model:
                 files = self._inherited(open_repository(f"{self._origin}@{commit}" if commit else self._origin))
+        except TransientError:
+            raise
         except WorkbenchError as error:
             warn(f"The tokenizer, licence and other files of {self._origin} are not at hand. {error}")
         if (settings := getattr(self._model, "generation_config", None)) is None:

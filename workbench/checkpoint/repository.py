@@ -40,6 +40,14 @@ class Repository:
         """Whether the file has yet to be downloaded."""
         return False
 
+    @property
+    def offline(self) -> bool:
+        """Whether `files` are only those that were downloaded earlier."""
+        return False
+
+    def size(self, file: str) -> int:
+        return self.fetch(file).stat().st_size
+
     def header(self, file: str) -> list[TensorInfo]:
         """Of a safetensors file. That of a remote one has no file positions."""
         return read_header(self.folder, file)

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from workbench.checkpoint.repository import CONFIG, Repository, matches
+from workbench.checkpoint.repository import ADAPTER_CONFIG, CONFIG, Repository, matches
+from workbench.errors import TransientError, warn
 from workbench.runtime.cache import Cache
 from workbench.util.files import list_folder
 
@@ -21,6 +22,24 @@ TOKENIZER_FILES = (
     *("chat_template.jinja", "additional_chat_templates/*", "*.model", "*.tiktoken"),
 )
 PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "vocab*", "tekken.json", "*.model", "*.tiktoken")
+
+MAX_SIDE_FILE_BYTES = 10_000_000
+_AT_ANY_SIZE = (
+    *(*TOKENIZER_FILES, *PROCESSOR_FILES, "generation_config.json"),
+    *("*.py", "README.md", "LICENSE*", ".gitattributes"),
+)
+_TRAINING_FOLDERS = (
+    *("checkpoint-*/*", "checkpoints/*", "global_step*/*", "optimizer_*/*", "pytorch_model_fsdp*/*"),
+    *("runs/*", "logs/*", "wandb/*", "mlruns/*"),
+)
+_TRAINING_STATE = (
+    *("optimizer*.pt*", "optimizer*.bin", "scheduler*.pt", "scheduler*.bin", "scaler.pt", "rng_state*"),
+    *("random_states*", "latest", "zero_to_fp32.py", "trainer_state.json", "trainer_log.jsonl", "training_args.*"),
+    *("*.log", "*events.out.tfevents*", "all_results.json", "train_results.json", "eval_results.json"),
+    *_TRAINING_FOLDERS,
+)
+_MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -55,6 +74,27 @@ class SideFiles:
         kept = self.without(*TOKENIZER_FILES) if other.has_tokenizer else self
         return SideFiles(dict(sorted({**kept.places, **other.places}.items())))
 
+    def for_checkpoint(self) -> "SideFiles":
+        """Without what a trainer left beside the model. A note names that."""
+        reasons = {file: _why_left_out(file, place) for file, place in self.places.items()}
+        for reason in sorted(set(filter(None, reasons.values()))):
+            own = (file for file in reasons if reasons[file] == reason)
+            names = sorted({f"{file.partition('/')[0]}/" if matches(file, _TRAINING_FOLDERS) else file for file in own})
+            more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+            warn(f"Not copied into the checkpoint, as {reason}: {', '.join(names[:_MOST_NAMED])}{more}.")
+        return SideFiles({file: place for file, place in self.places.items() if not reasons[file]})
+
+    def require_tokenizer_if_offline(self, repository: Repository) -> None:
+        """Without the Hub's list of files, one that is not in the cache looks like one that never was."""
+        if not repository.offline:
+            return
+        if not any(matches(file, _VOCABULARIES) for file in self if "/" not in file):
+            raise TransientError(
+                f"The Hub cannot be reached, and the tokenizer of {repository.name} is not in its cache. "
+                "Run the command again when online, or pass a folder with the tokenizer as tokenizer=."
+            )
+        warn(f"The Hub cannot be reached, so the checkpoint gets only the cached files of {repository.name}.")
+
     def copy_to(self, folder: Path) -> None:
         for file, place in self.places.items():
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
@@ -68,3 +108,15 @@ class SideFiles:
             hashlib.sha256(place).hexdigest() if isinstance(place, bytes) else cache.file_hash(place.fetch(file))
             for file, place in self.places.items()
         ]
+
+
+def _why_left_out(file: str, place: Repository | bytes) -> str | None:
+    if isinstance(place, bytes):
+        return None
+    if matches(file, _TRAINING_STATE):
+        return "training state"
+    if matches(file.rpartition("/")[2], (ADAPTER_CONFIG, "adapter_model.*")):
+        return "an adapter's files make loaders look for its base model"
+    if not matches(file, _AT_ANY_SIZE) and place.size(file) > MAX_SIDE_FILE_BYTES:
+        return f"larger than {MAX_SIDE_FILE_BYTES // 10**6} MB"
+    return None

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from workbench.checkpoint.repository import CONFIG
+from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
 from workbench.errors import WorkbenchError, warn
 from workbench.model.model import AnyModel, Model, opened
@@ -132,6 +133,7 @@ def quantize(
             )
         _require_room(source, folder, fitted.size.bytes, drop_shards)
         inherit_tokenizer(found, recipe)
+        side_files = _side_files(found)
         _warn_before_writing(found, recipe, fitted)
 
         hidden = stack.enter_context(staged(folder, source.folders)) if ranks.first else partial_folder(folder)
@@ -142,11 +144,11 @@ def quantize(
         asked = Calibration(samples=samples, seq_len=seq_len, seed=seed)
         analysis = calibrate(found, recipe, sensitivity, text, asked) if calibrated else None
         applied = as_applied(recipe, fitted, source, analysis)
-        resumed = _write(found, applied, fitted, plan, hidden)
+        resumed = _write(found, applied, fitted, plan, side_files, hidden)
     return Checkpoint(folder, applied, fitted.size, time.perf_counter() - began, peak_memory(), resumed)
 
 
-def _write(model: Model, recipe: Recipe, fitted: Fitted, plan: WritePlan, folder: Path) -> int:
+def _write(model: Model, recipe: Recipe, fitted: Fitted, plan: WritePlan, side_files: SideFiles, folder: Path) -> int:
     """This rank's share. Returns how many bytes an earlier run had already written."""
     ranks, codec = model.runtime.ranks, fitted.target.codec
     partial = PartialCheckpoint(folder, plan, _identity(model.source, plan, recipe), ranks)
@@ -157,7 +159,7 @@ def _write(model: Model, recipe: Recipe, fitted: Fitted, plan: WritePlan, folder
     model.unload()
     resumed = sum(map(int, ranks.exchange(b"%d" % write_weights(weights, codec, jobs, partial, model.runtime))))
     if ranks.first:
-        _write_side_files(model, recipe, fitted, plan, folder)
+        _write_side_files(side_files, recipe, fitted, plan, folder)
         read_back(folder, model, fitted, plan, weights)
     return resumed
 
@@ -168,6 +170,12 @@ def _require_room(source: WeightSource, folder: Path, size: int, drop_shards: bo
         require_disk(source.shards.repository.folder, sum(downloads), "Without --drop-shards, the download")
     # A weight's scale can lie in a second shard.
     require_disk(folder, size - partial_bytes(folder) + (sum(downloads[-2:]) if drop_shards else 0))
+
+
+def _side_files(model: Model) -> SideFiles:
+    if shards := model.source.shards:
+        model.side_files.require_tokenizer_if_offline(shards.repository)
+    return model.side_files.without(*(known.config.config_file for known in TARGETS.values())).for_checkpoint()
 
 
 def _warn_before_writing(model: Model, recipe: Recipe, fitted: Fitted) -> None:
@@ -207,9 +215,9 @@ def _require_true_tie(model: Model) -> None:
             )
 
 
-def _write_side_files(model: Model, recipe: Recipe, fitted: Fitted, plan: WritePlan, folder: Path) -> None:
+def _write_side_files(side_files: SideFiles, recipe: Recipe, fitted: Fitted, plan: WritePlan, folder: Path) -> None:
     target = fitted.target
-    model.side_files.without(*(known.config.config_file for known in TARGETS.values())).copy_to(folder)
+    side_files.copy_to(folder)
     recipe.save(folder / RECIPE_FILE)
     files = target.codec.container.index_files(plan.files, target.codec.unindexed)
     files |= target.config.config_files(fitted.layout, fitted.assignment)

@@ -53,7 +53,7 @@ VARIANTS = {
 
 def matrices(runner: Runner, sens: wb.Sensitivity, variant: Variant) -> dict:
     gradients = BlockGradients(runner.runtime.cache, sens.key, "calibration")
-    text = Hessians(runner, sens.text["calibration"].tokens, sens.statistics.token_weights, gradients, variant.temper)
+    text = Hessians(runner, sens.text["calibration"], sens.statistics.token_weights, gradients, variant.temper)
     found = {}
     for block in range(len(runner.blocks)):
         layers = [layer for layer in sens.layers if layer.block == block]

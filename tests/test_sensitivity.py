@@ -74,7 +74,7 @@ def test_own_text_is_what_the_uncached_model_would_write(llama):
     runner = model.runner
     text = own_text(model, 12, 32, 0).tokens
     with torch.no_grad():
-        cumulative = runner.whole()(input_ids=runner.on_device(text)).logits.softmax(-1).cumsum(-1)
+        cumulative = runner.whole()(input_ids=torch.tensor(text).long()).logits.softmax(-1).cumsum(-1)
     draws = torch.rand(12, 32, generator=torch.Generator().manual_seed(0))
     expected = torch.searchsorted(cumulative[:, 15:-1].contiguous(), draws[:, 16:, None].contiguous())[..., 0]
     assert (expected.numpy() == text[:, 16:]).mean() > 0.98

@@ -82,15 +82,15 @@ def test_a_streamed_job_releases_every_activation(models, tmp_path, monkeypatch)
 
 
 def test_running_out_of_memory_shrinks_batches_and_then_streams(llama, sens, monkeypatch):
-    runs, on_device = [], Runner.on_device
+    runs, start = [], Runner.start
 
     def short_of_memory(runner, tokens):
         runs.append((len(tokens), runner.streamed))
         if len(tokens) > 1 or not runner.streamed:
             raise torch.OutOfMemoryError
-        return on_device(runner, tokens)
+        return start(runner, tokens)
 
-    monkeypatch.setattr(Runner, "on_device", short_of_memory)
+    monkeypatch.setattr(Runner, "start", short_of_memory)
     monkeypatch.setattr("workbench.sensitivity.probe.MAX_FOLDS", 2)
     found = wb.analyze(llama, **SMALL, cache=False)
     assert runs[0] == (4, False)
@@ -100,7 +100,7 @@ def test_running_out_of_memory_shrinks_batches_and_then_streams(llama, sens, mon
     def never(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Runner, "on_device", never)
+    monkeypatch.setattr(Runner, "start", never)
     with pytest.raises(wb.WorkbenchError, match=r"Out of memory.*--seq-len"):
         wb.analyze(llama, **SMALL, cache=False)
 

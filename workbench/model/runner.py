@@ -2,22 +2,23 @@
 
 import gc
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import groupby
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
-from workbench.errors import TransientError, WorkbenchError, warn
-from workbench.model.activation_store import Activation, ActivationStore
+from workbench.errors import TransientError, WorkbenchError, first_line, warn
+from workbench.model.activation_store import ActivationStore
 from workbench.model.memory import Forecast, forecast
-from workbench.model.skeleton import build_skeleton
+from workbench.model.replay import Batch, Handover, Replay
+from workbench.model.skeleton import TOWERS, Slot, build_skeleton
 from workbench.model.weights import Weights
 from workbench.runtime.devices import batch_tokens
 from workbench.runtime.settings import Runtime
@@ -26,57 +27,29 @@ from workbench.schemes.nearest import rtn_error
 from workbench.text.windows import Windows
 from workbench.util.console import size_text
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# From a window's tokens [length] and its image files to the model's other arguments, for a batch of one.
+PictureInputs = Callable[[Tensor, tuple[bytes, ...]], Mapping[str, Tensor]]
 T = TypeVar("T")
-
-
-class Batch:
-    """Windows on their way through the blocks."""
-
-    def __init__(self, tokens: Tensor, store: ActivationStore) -> None:
-        self.tokens, self._store = tokens, store
-        self._hidden: Activation | None = None
-        self.arguments: list[Arguments] = []  # What the model passes each block besides the hidden state.
-
-    @property
-    def hidden(self) -> Tensor:
-        assert self._hidden is not None
-        return self._hidden.get()
-
-    @hidden.setter
-    def hidden(self, value: Tensor) -> None:
-        self.release()
-        self._hidden = self._store.put(value)
-
-    def advance(self, output: Tensor) -> Activation:
-        """Take `output` as the hidden state, and hand over the earlier one instead of releasing it."""
-        earlier, self._hidden = self._hidden, self._store.put(output)
-        assert earlier is not None
-        return earlier
-
-    def release(self) -> None:
-        if self._hidden:
-            self._hidden.release()
-            self._hidden = None
-
-
-class _CapturedError(Exception):
-    """Ends a forward pass once the last block's arguments are known."""
+_WITHOUT_RUNNING = "`inspect`, `analyze --data-free` and `quantize` with rtn rounding work without running it."
+_TRIAL_SHAPE = (3, 7)  # Windows and tokens. No other axis of a hidden state is likely to have these sizes.
 
 
 class Runner:
     """A model that would not fit the memory limit is streamed: a block's weights replace the last one's."""
 
-    def __init__(self, reader: Reader, runtime: Runtime) -> None:
+    def __init__(self, reader: Reader, runtime: Runtime, picture_inputs: PictureInputs | None = None) -> None:
         self.reader, self.layout, self.runtime = reader, reader.source.layout, runtime
         self.device, self.dtype = runtime.device, runtime.dtype
         self.model, self.blocks, slots, self.modules = build_skeleton(reader.source, runtime)
+        self._replay, self._picture_inputs = Replay(self.model, self.blocks), picture_inputs
         self._weights = Weights(reader, self.device)
-        self._slots = {b: [slot for slot in slots if slot.block == b] for b in (None, *range(len(self.blocks)))}
+        self._slots: dict[int | None, list[Slot]] = {b: [] for b in (None, TOWERS, *range(len(self.blocks)))}
+        for slot in slots:
+            self._slots[slot.block].append(slot)
         self._tags: dict[Layer | str, Hashable] = {}
-        self._loaded: set[int | None] = set()
+        self._loaded: dict[int | None, Weights | None] = {}  # With whose weights, once all are in place.
         self._input_hooks: dict[Layer, RemovableHandle] = {}
-        self._returns_tuple: bool | None = None
+        self._axes = (0, 1)  # Of windows and tokens in a hidden state.
         self._runs_blockwise = False
         self.batch_tokens = batch_tokens(self.device)
         limit, needs = runtime.memory_limit(), self.forecast()
@@ -115,7 +88,7 @@ class Runner:
 
     def whole(self) -> Any:
         """The transformers model, with every weight in place or, if streamed, loaded as its block is called."""
-        for block in [None] if self.streamed else self._slots:
+        for block in [None] if self.streamed else (None, *range(len(self.blocks))):
             self._load(block)
         return self.model
 
@@ -131,7 +104,7 @@ class Runner:
                 self.batch_tokens //= 2
             elif not self.streamed or self.activations.limit > 0:
                 self.streamed, self.activations.limit = True, 0
-                self._unload(self._loaded - {None})
+                self._unload(self._loaded.keys() - {None})
             else:
                 raise TransientError(
                     "Out of memory, even with one block and one window at a time. Lower --seq-len, or use --device cpu."
@@ -139,99 +112,133 @@ class Runner:
             gc.collect()  # The traceback's frames hold the failed attempt's tensors in cycles.
             torch.cuda.empty_cache()
 
-    def on_device(self, tokens: np.ndarray) -> Tensor:
-        return torch.tensor(tokens, dtype=torch.long, device=self.device)
+    def together(self, windows: Windows, numbers: Sequence[int]) -> list[list[int]]:
+        """These windows, in order, in groups that go through the model at once. One with pictures goes alone."""
+        rows, groups = max(1, self.batch_tokens // windows.tokens.shape[1]), []
+        for pictured, run in groupby(numbers, lambda number: bool(windows.pictures and windows.pictures[number])):
+            alike, step = list(run), 1 if pictured else rows
+            groups += [alike[start : start + step] for start in range(0, len(alike), step)]
+        return groups
 
-    def batch_rows(self, length: int) -> int:
-        return max(1, self.batch_tokens // length)
+    def start(self, windows: Windows) -> Batch:
+        """One of the groups of `together`, before the first block."""
+        tokens, inputs = torch.tensor(windows.tokens, dtype=torch.long, device=self.device), {}
+        if windows.pictures and windows.pictures[0]:
+            assert self._picture_inputs is not None
+            for name, value in self._picture_inputs(tokens[0].cpu(), windows.pictures[0]).items():
+                inputs[name] = value.to(self.device, self.dtype if value.is_floating_point() else None)
+        return Batch(tokens, inputs, self.activations)
 
-    def batches(self, tokens: np.ndarray) -> list[Tensor]:
-        return list(self.on_device(tokens).split(self.batch_rows(tokens.shape[1])))
+    def batches(self, windows: Windows) -> list[Batch]:
+        return [self.start(windows.take(group)) for group in self.together(windows, range(len(windows)))]
 
-    def start(self, tokens: Tensor) -> Batch:
-        """Run as far as the first block."""
-        self._load(None)
-        batch = Batch(tokens, self.activations)
+    def counted(self, batch: Batch) -> Tensor | None:
+        """[windows, length]: false at a picture's placeholders, whose predictions nobody reads. None: all count."""
+        placeholder = getattr(self.model.config, "image_token_id", None) if batch.inputs else None
+        return None if placeholder is None else batch.tokens != placeholder
 
-        def record(*arguments: Any, **options: Any) -> Any:
-            hidden = arguments[0] if arguments else options.pop("hidden_states")
-            if not batch.arguments:
-                batch.hidden = hidden
-            batch.arguments.append((arguments[1:], options))
-            if self._returns_tuple is None:
-                with self.block(0):
-                    block = self.blocks[0]
-                    output = type(block).forward(block, hidden, *arguments[1:], **options)
-                self._returns_tuple = isinstance(output, tuple)
-            if len(batch.arguments) == len(self.blocks):
-                raise _CapturedError
-            return self._as_output(hidden)
+    def forward(self, batch: Batch) -> Tensor:
+        """The logits, from the model's own pass through all blocks."""
+        self._load_outside(batch)
+        return self.whole()(input_ids=batch.tokens, **batch.inputs, use_cache=False).logits
 
-        with self._blocks_replaced(record), suppress(_CapturedError):
-            self.model(input_ids=tokens, use_cache=False)
-        return batch
+    def run(self, batch: Batch, index: int) -> Tensor | None:
+        """One block's output from the batch's hidden state. None if the model passes it by."""
+        if (result := self._run(batch, index)) is None:
+            return None
+        batch.handovers[index] = result[1].detached()
+        return result[0]
 
-    @contextmanager
-    def block(self, index: int) -> Iterator[Callable[[Batch], Tensor]]:
-        """With this block's weights in place, yield a function from a batch to its next hidden state."""
-        self._load(index)
-
-        def run(batch: Batch) -> Tensor:
-            arguments, options = batch.arguments[index]
-            output = self.blocks[index](batch.hidden, *arguments, **options)
-            return output[0] if isinstance(output, tuple) else output
-
-        yield run
+    def run_back(self, batch: Batch, index: int, gradient: Tensor) -> None:
+        """Run a block again, and take back through it `gradient` and what later blocks took from its handover."""
+        if (previous := batch.last_before(index)) is not None:
+            for tensor in batch.handovers[previous].tensors:
+                tensor.requires_grad_()
+        result = self._run(batch, index)
+        assert result is not None
+        pairs = zip(result[1].tensors, batch.handovers.pop(index).tensors, strict=True)
+        handed = [(new, old.grad) for new, old in pairs if new.grad_fn and old.grad is not None]
+        torch.autograd.backward(*zip((result[0], gradient), *handed, strict=True))
 
     def logits(self, batch: Batch) -> Tensor:
         """From the last block's hidden state, through the model's own norm, head and logit scaling."""
-        self._load(None)
-        hidden = batch.hidden
-        with self._blocks_replaced(lambda *_, **__: self._as_output(hidden)):
-            return self.model(input_ids=batch.tokens, use_cache=False).logits
+        self._load_outside(batch)
+        return self._replay.logits(batch)
 
     @torch.no_grad()
-    def finish(self, tokens: np.ndarray, advance: Callable[[float], object] | None = None) -> list[Batch]:
+    def finish(self, windows: Windows, advance: Callable[[float], object] | None = None) -> list[Batch]:
         """Take windows through all blocks. `advance` is told each share of a window that is done."""
-        batches = [self.start(rows) for rows in self.batches(tokens)]
-        for index in range(len(self.blocks)):
-            with self.block(index) as run:
-                for batch in batches:
-                    batch.hidden = run(batch)
-            if advance:
-                advance(len(tokens) / len(self.blocks))
-        return batches
+        self.require_blockwise()
+        return self._through_blocks(self.batches(windows), advance)
+
+    def by_window(self, hidden: Tensor) -> Tensor:
+        """A view of a hidden state, or of its gradient, as [windows, length, ...]."""
+        return hidden.movedim(self._axes, (0, 1))
+
+    def as_hidden(self, by_window: Tensor) -> Tensor:
+        return by_window.movedim((0, 1), self._axes)
 
     @torch.no_grad()
-    def require_blockwise(self, windows: Windows) -> None:
-        """Refuse a model whose blocks pass each other more than the hidden state."""
+    def require_blockwise(self, windows: Windows | None = None) -> None:
+        """Learn what the blocks pass each other, and refuse a model that a block at a time would mismeasure."""
         if self._runs_blockwise:
             return
-        (batch,) = self.finish(windows.tokens[:1, :8])
-        expected = self.whole()(input_ids=batch.tokens, use_cache=False).logits.float()
-        if not expected.isfinite().all():
-            raise WorkbenchError(f"{self.layout.name} gives NaN or infinite logits. Check its weights.")
-        blockwise = self.logits(batch).float()
-        batch.release()
-        if (blockwise - expected).norm() > 1e-2 * expected.norm():
-            raise WorkbenchError(
-                f"The blocks of {self.layout.model_type} cannot be run one at a time. "
-                "Keep it in memory whole, with --trials 0 and the rtn or weighted rounding."
-            )
-        self._runs_blockwise = True
-
-    def _as_output(self, hidden: Tensor) -> Any:
-        return (hidden, None, None) if self._returns_tuple else hidden
-
-    @contextmanager
-    def _blocks_replaced(self, forward: Callable[..., Any]) -> Iterator[None]:
-        for block in self.blocks:
-            block.forward = forward
+        name, count = self.layout.name, math.prod(_TRIAL_SHAPE)
+        tokens = torch.arange(5, 5 + count, device=self.device).view(_TRIAL_SHAPE)
         try:
-            yield
+            expected = self.forward(Batch(tokens, {}, self.activations)).float()
+        except (WorkbenchError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # Each architecture fails in its own way.
+            raise WorkbenchError(
+                f"transformers cannot run {name} on text alone ({type(error).__name__}: {first_line(error)}). "
+                f"{_WITHOUT_RUNNING}"
+            ) from error
+        if not expected.softmax(-1).isfinite().all():
+            raise WorkbenchError(f"{name} gives NaN or infinite logits. Check its weights.")
+        for self._replay.keeps_extras in (False, True):
+            if self._gives(expected, Batch(tokens, {}, self.activations)):
+                self._runs_blockwise = True
+                return
+        raise WorkbenchError(
+            f"The blocks of {self.layout.model_type} cannot be run one at a time, which measuring needs. "
+            f"{_WITHOUT_RUNNING}"
+        )
+
+    def _gives(self, expected: Tensor, batch: Batch) -> bool:
+        try:
+            self._through_blocks([batch], None)
+            assert batch.hidden is not None
+            windows, length = map(batch.hidden.shape.index, _TRIAL_SHAPE)
+            self._axes, finite = (windows, length), expected.isfinite()
+            return bool((self.logits(batch).float() - expected)[finite].norm() <= 1e-2 * expected[finite].norm())
+        except (WorkbenchError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # A block missed something that an earlier one gives.
+            return False
         finally:
-            for block in self.blocks:
-                del block.forward
+            batch.release()
+
+    def _through_blocks(self, batches: list[Batch], advance: Callable[[float], object] | None) -> list[Batch]:
+        for index in range(len(self.blocks)):
+            for batch in batches:
+                if (output := self.run(batch, index)) is not None:
+                    batch.hidden = output
+            if advance:
+                advance(sum(len(batch.tokens) for batch in batches) / len(self.blocks))
+        for batch in batches:  # Shared keys and values would stay on the device for as long as the batch does.
+            batch.handovers = {index: Handover(left.extras, {}) for index, left in batch.handovers.items()}
+        return batches
+
+    def _run(self, batch: Batch, index: int) -> tuple[Tensor, Handover] | None:
+        self._load_outside(batch)
+        self._load(index)
+        return self._replay.run(batch, index)
+
+    def _load_outside(self, batch: Batch) -> None:
+        self._load(None)
+        if batch.inputs:
+            self._load(TOWERS)
 
     def _load_when_called(self, index: int, block: Any, _: Any) -> None:
         if self.streamed and "forward" not in vars(block):  # Replaced blocks need no weights.
@@ -239,15 +246,17 @@ class Runner:
 
     def _unload(self, blocks: Collection[int | None]) -> None:
         for block in list(blocks):
-            self._loaded.remove(block)
+            del self._loaded[block]
             for place, _, content, _ in self._slots[block]:
                 place.data = place.new_empty(0)
                 self._tags.pop(content, None)
 
     def _load(self, block: int | None) -> None:
-        if self.streamed and block is not None:
-            self._unload(self._loaded - {None, block})
-        self._loaded.add(block)
+        if self._loaded.get(block) is self._weights:
+            return
+        if self.streamed and block not in (None, TOWERS):
+            self._unload(self._loaded.keys() - {None, TOWERS, block})
+        self._loaded[block] = None
         for place, shape, content, _ in self._slots[block]:
             tag = self._weights.tag(content)
             if content in self._tags and self._tags[content] == tag:
@@ -262,11 +271,12 @@ class Runner:
                 raise WorkbenchError(f"{content} does not have the shape {list(shape)} that config.json gives it.")
             place.data = value.to(self.device, place.dtype).reshape(shape).contiguous()
             self._tags[content] = tag
+        self._loaded[block] = self._weights
 
     def _round_inputs(self, layer: Layer, grid: Grid | None) -> None:
         if earlier := self._input_hooks.pop(layer, None):
             earlier.remove()
-        if grid:
+        if grid and layer.name in self.modules:
             self._input_hooks[layer] = self.modules[layer.name].register_forward_pre_hook(partial(_on_grid, grid))
 
 

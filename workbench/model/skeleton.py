@@ -13,6 +13,8 @@ from workbench.errors import WorkbenchError
 from workbench.model.experts import Experts
 from workbench.runtime.settings import Runtime
 
+TOWERS = -1  # In place of a block's number: what only pictures need.
+
 
 class Slot(NamedTuple):
     """A parameter or buffer of the model, and what fills it: a layer, or a source tensor's name."""
@@ -59,7 +61,10 @@ def build_skeleton(source: WeightSource, runtime: Runtime) -> Skeleton:
         elif content is None:
             continue
         setattr(module, attribute, place)
-        if is_tower(name) or (layout.tied and module is head and attribute == "weight"):
+        if is_tower(name):
+            slots += [Slot(place, tensor.shape, content, TOWERS)] if content else []
+            continue
+        if layout.tied and module is head and attribute == "weight":
             continue
         _require_fit(layout, name, tensor.shape, content)
         inside = name.startswith(f"{blocks_path}.")

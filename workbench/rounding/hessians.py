@@ -18,6 +18,7 @@ from workbench.model.experts import Experts
 from workbench.model.runner import Runner
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.statistics import head_key
+from workbench.text.windows import Windows
 
 # Token weights |g|^2 are heavy-tailed. A power below 1 lets more tokens count.
 TEMPER = 0.5
@@ -30,14 +31,14 @@ class Hessians:
     def __init__(
         self,
         runner: Runner,
-        tokens: np.ndarray,
+        windows: Windows,
         token_weights: Mapping[str, np.ndarray],
         gradients: BlockGradients,
         temper: float = TEMPER,
     ) -> None:
-        self.tokens, self._gradients = tokens.size, gradients
+        self.tokens, self._gradients = windows.tokens.size, gradients
         self._runner, self._token_weights, self._temper = runner, token_weights, temper
-        self._batches = [runner.start(rows) for rows in runner.batches(tokens)]
+        self._batches = runner.batches(windows)
         self._span = slice(0, 0)
         self._tempered: dict[str, Tensor] = {}
         self._lower: dict[str, Tensor] = {}
@@ -54,15 +55,15 @@ class Hessians:
             for layer in two_sided:
                 hook = runner.modules[layer.name].register_forward_hook(partial(self._watch_output, layer.name))
                 stack.callback(hook.remove)
-            run = runner.logits if block is None else stack.enter_context(runner.block(block))
             for batch in self._batches:
                 self._span = slice(self._span.stop, self._span.stop + len(batch.tokens))
-                output = run(batch)
                 if block is None:
-                    continue
-                if output.requires_grad:
-                    output.backward(self._gradients.get(block, range(self._span.start, self._span.stop), output))
-                batch.hidden = output.detach()
+                    runner.logits(batch)
+                elif (output := runner.run(batch, block)) is not None:
+                    if output.requires_grad:
+                        windows = range(self._span.start, self._span.stop)
+                        output.backward(runner.as_hidden(self._gradients.get(block, windows, output)))
+                    batch.hidden = output.detach()
         for container, parts in self._routed.items():
             experts = runner.modules[container]
             assert isinstance(experts, Experts)
@@ -121,6 +122,8 @@ class Hessians:
         self._lower[name] = _add_products(self._lower.get(name), x, self._weights(key, x))
 
     def _watch_output(self, name: str, _: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():  # Some parts, such as a sparse attention's indexer, always run so.
+            return output
         sizes = torch.linalg.vector_norm(inputs[0].detach().flatten(0, -2), dim=1, dtype=torch.float32)
 
         def add(gradient: Tensor) -> None:

@@ -156,7 +156,7 @@ class Quantizer:
         if not by_block:
             return
         runner, tokens = self.model.runner, self._analysis.text["calibration"].tokens
-        runner.require_blockwise(self._analysis.text["calibration"])
+        runner.require_blockwise()
         with ExitStack() as stack:
             # On the text that it was fitted to, gptq looks two to three times better than it is.
             texts = [
@@ -182,7 +182,7 @@ class Quantizer:
             weights = probe(runner, windows, seed + 1, "Weighing validation text", gradients=gradients).token_weights
         elif not gradients.complete(len(runner.blocks), len(windows)):
             probe(runner, windows, seed, "Finding the gradients again", gradients=gradients)
-        return Hessians(runner, windows.tokens, weights, gradients)
+        return Hessians(runner, windows, weights, gradients)
 
     def _round_alone(self, layer: Layer, schemes: Collection[Scheme], fallback: str | None) -> _Rounded:
         weight = self._reader.weight(layer, self._device)

@@ -59,11 +59,11 @@ def measure_inputs(runner: Runner, windows: Windows, statistics: Statistics | No
         error = rtn_error(x, float_grid(NVFP4_A4, global_scale(NVFP4_A4, absmax)))
         sums[layer.name] = torch.stack([weights @ error.square_(), weights @ x.square()]) + sums.get(layer.name, 0)
 
-    runner.require_blockwise(windows)
+    runner.require_blockwise()
     with ExitStack() as stack, runner.runtime.progress("Measuring activations", len(windows), "window") as bar:
         for layer in layers:
             stack.callback(runner.modules[layer.name].register_forward_pre_hook(partial(record, layer)).remove)
-        for batch in runner.finish(windows.tokens, bar.update):
+        for batch in runner.finish(windows, bar.update):
             if not runner.layout.tied:
                 runner.logits(batch)
             batch.release()

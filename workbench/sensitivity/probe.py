@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from workbench.model.activation_store import Activation
-from workbench.model.runner import Batch, Runner
+from workbench.model.replay import Batch
+from workbench.model.runner import Runner
 from workbench.runtime.distributed import ALONE, Ranks
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.recorder import Recorder, Sums
@@ -30,6 +31,7 @@ from workbench.util.files import digest
 
 MAX_FOLDS = 8
 _SIGN_POOL = 2**20
+_SAVEPOINT_VERSION = 2
 _DONE, _GRADIENT = "done", "gradient"  # Names in a savepoint, beside the sums.
 
 
@@ -63,14 +65,14 @@ def probe(
     own = set(ranks.share([window for fold in folds for window in fold]))
 
     def attempt() -> Sums:
-        rows, parts = runner.batch_rows(windows.tokens.shape[1]), []
+        parts = []
         for number, fold in enumerate([window for window in fold if window in own] for fold in folds):
-            parts += [Part(number, fold[start : start + rows]) for start in range(0, len(fold), rows)]
+            parts += [Part(number, group) for group in runner.together(windows, fold)]
         recorder = Recorder(runner, len(folds), windows.tokens.shape, gradients)
-        savepoint = Savepoint(runtime.cache, key and f"{key}-{digest(parts, runner.streamed)}")
+        savepoint = Savepoint(runtime.cache, key and f"{key}-{digest(parts, runner.streamed, _SAVEPOINT_VERSION)}")
         with runtime.progress(label, 100, "%") as bar, recorder.attached(), torch.enable_grad():
             one_pass = _streamed if runner.streamed else _resident
-            for done in one_pass(recorder, windows.tokens, parts, seed, savepoint):
+            for done in one_pass(recorder, windows, parts, seed, savepoint):
                 bar.update(int(100 * done) - bar.n)
         return recorder.sums
 
@@ -78,8 +80,7 @@ def probe(
         runtime.cache.make_room(
             runner.forecast(windows.tokens.size).spilled * 2 // runner.dtype.itemsize, gradients.analysis
         )
-    if runner.streamed:
-        runner.require_blockwise(windows)
+    runner.retry_on_oom(runner.require_blockwise, windows.tokens.shape[1])
     sums = runner.retry_on_oom(attempt, windows.tokens.shape[1])
     if ranks.size > 1:
         own_sums, sums = to_bytes(sums.items()), Sums()
@@ -91,10 +92,10 @@ def probe(
 
 
 def _resident(
-    recorder: Recorder, tokens: np.ndarray, parts: list[Part], seed: int, savepoint: Savepoint
+    recorder: Recorder, windows: Windows, parts: list[Part], seed: int, savepoint: Savepoint
 ) -> Iterator[float]:
     """Each part goes through the whole model and back. Yields the share that is done."""
-    runner, model = recorder.runner, recorder.runner.whole()
+    runner = recorder.runner
     recorder.sums.update(savepoint.load())
 
     def state(done: int) -> Arrays:
@@ -106,16 +107,15 @@ def _resident(
         for done in range(int(recorder.sums.pop(_DONE, 0)), len(parts)):
             part = parts[done]
             recorder.begin_part(*part)
-            logits = model(input_ids=runner.on_device(tokens[part.windows]), use_cache=False).logits
-            logits.backward(fisher_direction(logits.detach(), part.windows, seed))
-            del logits
+            batch = runner.start(windows.take(part.windows))
+            _backward(runner.forward(batch), runner.counted(batch), part, seed)
             recorder.flush()
             savepoint.save_if_due(functools.partial(state, done + 1))
             yield (done + 1) / len(parts)
 
 
 def _streamed(
-    recorder: Recorder, tokens: np.ndarray, parts: list[Part], seed: int, savepoint: Savepoint
+    recorder: Recorder, windows: Windows, parts: list[Part], seed: int, savepoint: Savepoint
 ) -> Iterator[float]:
     """All parts go through one block at a time, and then back, each block being run again from its kept inputs."""
     runner, depth = recorder.runner, len(recorder.runner.blocks)
@@ -131,53 +131,65 @@ def _streamed(
         yield from (*recorder.sums.items(), (_DONE, np.array(done)))
         yield from ((_GRADIENT, gradient.get().float().cpu().numpy()) for gradient in gradients)
 
-    with torch.no_grad():
-        batches = [runner.start(runner.on_device(tokens[part.windows])) for part in parts]
-    inputs = []
+    batches = [runner.start(windows.take(part.windows)) for part in parts]
+    inputs: list[dict[int, Activation | None]] = []  # For each block, of the batches that go through it.
     for index in range(remaining):
-        with torch.no_grad(), runner.block(index) as run:
-            inputs.append([batch.advance(run(batch)) for batch in batches])
+        with torch.no_grad():
+            outputs = ((number, runner.run(batch, index)) for number, batch in enumerate(batches))
+            inputs.append({number: batches[number].advance(x) for number, x in outputs if x is not None})
         yield (index + 1) / depth / 3
 
     if remaining == depth:  # Else the savepoint gave the gradients.
         for part, batch in zip(parts, batches, strict=True):
             recorder.begin_part(*part)
-            hidden = batch.hidden = batch.hidden.requires_grad_()
-            logits = runner.logits(batch)
-            logits.backward(fisher_direction(logits.detach(), part.windows, seed))
+            hidden = _as_leaf(batch, batch.hidden)
+            _backward(runner.logits(batch), runner.counted(batch), part, seed)
             gradients.append(_gradient_of(hidden, batch, runner))
-            del logits
     for index in reversed(range(remaining)):
-        with runner.block(index) as run:
-            for number, (part, batch, stored) in enumerate(zip(parts, batches, inputs.pop(), strict=True)):
-                recorder.begin_part(*part)
-                hidden = batch.hidden = stored.get().detach().requires_grad_()
+        for number, stored in inputs.pop().items():
+            batch = batches[number]
+            recorder.begin_part(*parts[number])
+            # The first block has no stored input: its gradient goes on into the embedding.
+            hidden = _as_leaf(batch, stored.get() if stored else None)
+            runner.run_back(batch, index, recorder.between_blocks(index, gradients[number].get()))
+            recorder.keep_gradients()
+            if stored:
                 stored.release()
-                run(batch).backward(recorder.between_blocks(index, gradients[number].get()))
                 gradients[number].release()
-                recorder.keep_gradients()
                 gradients[number] = _gradient_of(hidden, batch, runner)
         recorder.flush()
-        savepoint.save_if_due(functools.partial(state, depth - index))
+        if not any(map(_holds_gradients, batches)):  # A savepoint has those of hidden states only.
+            savepoint.save_if_due(functools.partial(state, depth - index))
         yield 1 - 2 / 3 * index / depth
-    for part, batch, gradient in zip(parts, batches, gradients, strict=True):
-        recorder.begin_part(*part)
-        embedded = runner.start(batch.tokens)
-        embedded.hidden.backward(gradient.get())
-        embedded.release()
+    for gradient in gradients:
         gradient.release()
-    recorder.flush()
 
 
-def _gradient_of(hidden: Tensor, batch: Batch, runner: Runner) -> Activation:
+def _backward(logits: Tensor, counted: Tensor | None, part: Part, seed: int) -> None:
+    direction = fisher_direction(logits.detach(), part.windows, seed)
+    if counted is not None:  # KL is a mean over the places that count.
+        direction *= (counted / counted.float().mean().sqrt())[..., None]
+    logits.backward(direction)
+
+
+def _as_leaf(batch: Batch, hidden: Tensor | None) -> Tensor | None:
+    batch.hidden = leaf = None if hidden is None else hidden.detach().requires_grad_()
+    return leaf
+
+
+def _holds_gradients(batch: Batch) -> bool:
+    return any(tensor.grad is not None for handover in batch.handovers.values() for tensor in handover.tensors)
+
+
+def _gradient_of(hidden: Tensor | None, batch: Batch, runner: Runner) -> Activation:
     """Store the gradient, and release the hidden state."""
-    assert hidden.grad is not None
+    assert hidden is not None and hidden.grad is not None
     batch.release()
     return runner.activations.put(hidden.grad)
 
 
 def _watch_output(recorder: Recorder, block: int, _: Any, __: Any, output: Any) -> None:
-    hidden = output[0] if isinstance(output, tuple) else output
+    hidden = output[0] if isinstance(output, tuple | list) else output
     if hidden.requires_grad:
         hidden.register_hook(functools.partial(recorder.between_blocks, block))
 

@@ -48,10 +48,10 @@ class Recorder:
 
     def between_blocks(self, block: int, gradient: Tensor) -> Tensor:
         """The gradient that goes on into `block`."""
-        gradient = capped(gradient)
+        gradient = capped(self.runner.by_window(gradient))
         if self._gradients:
             self._to_keep.append((block, self._numbers, gradient))
-        return gradient
+        return self.runner.as_hidden(gradient)
 
     def keep_gradients(self) -> None:
         while self._gradients and self._to_keep:
@@ -128,9 +128,9 @@ def capped(gradient: Tensor) -> Tensor:
     return gradient * factors.view(*factors.shape, *[1] * (gradient.ndim - 2)).to(gradient.dtype)
 
 
-def _start_graph(_: Any, __: Any, output: Tensor) -> None:
-    """No parameter needs a gradient, so the graph has to start at the embedding's output."""
-    output.requires_grad_(torch.is_grad_enabled())
+def _start_graph(_: Any, __: Any, output: Tensor) -> Tensor:
+    """No parameter needs a gradient, so the graph starts here. A copy, since the model may change it in place."""
+    return output.requires_grad_().clone() if torch.is_grad_enabled() else output
 
 
 def _on_gradient(record: Callable[[Tensor, Tensor], None], _: Any, inputs: Any, output: Tensor) -> None:

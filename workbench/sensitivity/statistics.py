@@ -74,7 +74,12 @@ def _compact(weights: np.ndarray) -> np.ndarray:
 def _rarely_used_level(
     layer: Layer, layout: Layout, columns: Mapping[str, np.ndarray], coverage: Mapping[str, int]
 ) -> float:
-    """An expert that no token reached is priced as if one had, at its siblings' cost per token."""
+    """An expert that no token reached is priced as if one had, at its siblings' cost per token.
+
+    Nothing is known of another layer that no gradient reached, such as an indexer's. It is priced as the dearest one.
+    """
+    if layer.kind != "expert":
+        return max((float(columns[x.name].mean()) for x in layout.layers if coverage.get(x.name)), default=1.0)
     siblings = [x.name for x in layout.fused.get(layer.fused or "", ()) if x.role == layer.role]
     reached = [name for name in siblings if coverage.get(name)]
     return sum(float(columns[name].mean()) for name in reached) / max(1, sum(coverage[name] for name in reached))

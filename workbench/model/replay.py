@@ -1,0 +1,136 @@
+"""Reaching one block of a model without running the others.
+
+The model's own forward pass is run with stand-ins for its blocks, which give back what the real ones gave earlier. So
+masks, positions, picture features and whatever else the model does between blocks are its own work, in any family.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from workbench.model.activation_store import Activation, ActivationStore
+
+
+class Handover(NamedTuple):
+    """What a block leaves for later ones besides its hidden state."""
+
+    extras: tuple[Any, ...] | None  # The rest of the tuple that it returns. None if it returns a bare tensor.
+    shared: dict[int | str, dict[Any, Any]]  # Mappings that blocks fill, such as shared keys and values, by argument.
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves(tuple(self)) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+
+    def detached(self) -> "Handover":
+        """A tensor that is only passed on stays the same object, in which the gradients of all its users add up."""
+        return Handover(*tree_map_only(Tensor, lambda x: x.detach() if x.grad_fn else x, tuple(self)))
+
+
+class Batch:
+    """Windows on their way through the blocks."""
+
+    def __init__(self, tokens: Tensor, inputs: Mapping[str, Tensor], store: ActivationStore) -> None:
+        """`inputs` are the model's other arguments, which a window with pictures has."""
+        self.tokens, self.inputs, self._store = tokens, inputs, store
+        self.handovers: dict[int, Handover] = {}  # Of each block that has run.
+        self.picture_features: dict[int, Any] = {}
+        self._hidden: Activation | None = None
+
+    @property
+    def hidden(self) -> Tensor | None:
+        """None before the first block."""
+        return self._hidden.get() if self._hidden else None
+
+    @hidden.setter
+    def hidden(self, value: Tensor | None) -> None:
+        self.release()
+        self._hidden = None if value is None else self._store.put(value)
+
+    def advance(self, output: Tensor) -> Activation | None:
+        """Take `output` as the hidden state, and hand over the earlier one instead of releasing it."""
+        earlier, self._hidden = self._hidden, self._store.put(output)
+        return earlier
+
+    def release(self) -> None:
+        if self._hidden:
+            self._hidden.release()
+            self._hidden = None
+
+    def last_before(self, block: int) -> int | None:
+        return max((index for index in self.handovers if index < block), default=None)
+
+
+class _ReachedError(Exception):
+    """Ends a forward pass at the block that is wanted."""
+
+
+class Replay:
+    def __init__(self, model: Any, blocks: nn.ModuleList) -> None:
+        self._model, self._blocks = model, blocks
+        # Most extras are attention maps, which are large and which no later block reads.
+        self.keeps_extras = False
+        self._seeing = [module for module in (model, *model.children()) if hasattr(module, "get_image_features")]
+
+    def run(self, batch: Batch, index: int) -> tuple[Tensor, Handover] | None:
+        """One block, on the batch's hidden state. None if the model passes it by for this batch."""
+        calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+        with suppress(_ReachedError):
+            self._forward(batch, index, calls)
+        if not calls:
+            return None
+        ((arguments, options),) = calls
+        given: list[tuple[int | str, Any]] = [*enumerate(arguments), *options.items()]
+        shared = {key: value for key, value in given if isinstance(value, MutableMapping) and not value}
+        if (previous := batch.last_before(index)) is not None:
+            for key, mapping in shared.items():
+                mapping.update(batch.handovers[previous].shared.get(key, {}))
+        output, extras = self._blocks[index](*arguments, **options), None
+        if isinstance(output, tuple | list):
+            output, extras = output[0], tuple(extra if self.keeps_extras else None for extra in output[1:])
+        return output, Handover(extras, {key: dict(mapping) for key, mapping in shared.items()})
+
+    def logits(self, batch: Batch) -> Tensor:
+        """From the last block's hidden state, through the model's own norm, head and logit scaling."""
+        return self._forward(batch, len(self._blocks), []).logits
+
+    def _forward(self, batch: Batch, stop: int, calls: list[Any]) -> Any:
+        previous, hidden = batch.last_before(stop), batch.hidden
+        scratch = None if hidden is None else hidden.detach().clone()  # The model may change it in place.
+
+        def stand_in(index: int, *arguments: Any, **options: Any) -> Any:
+            if index >= stop:
+                calls.extend([(arguments, options)] * (index == stop))
+                raise _ReachedError
+            assert hidden is not None
+            value, extras = hidden.clone() if index == previous else scratch, batch.handovers[index].extras
+            return value if extras is None else (value, *extras)
+
+        forwards = [(block, "forward", partial(stand_in, index)) for index, block in enumerate(self._blocks)]
+        towers = [
+            (module, "get_image_features", partial(_once, batch.picture_features, key, module.get_image_features))
+            for key, module in enumerate(self._seeing if batch.inputs else ())
+        ]
+        with _replaced([*forwards, *towers]):
+            return self._model(input_ids=batch.tokens, **batch.inputs, use_cache=False)
+
+
+def _once(results: dict[int, Any], key: int, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Else the vision tower would run again for each block."""
+    if key not in results:
+        results[key] = function(*arguments, **options)
+    return results[key]
+
+
+@contextmanager
+def _replaced(methods: list[tuple[Any, str, Any]]) -> Iterator[None]:
+    for module, name, replacement in methods:
+        vars(module)[name] = replacement
+    try:
+        yield
+    finally:
+        for module, name, _ in methods:
+            del vars(module)[name]

@@ -54,7 +54,7 @@ def description_of(path):
 
 @pytest.mark.parametrize("module", [recipe, storage, studies, report])
 def test_the_newest_version_of_every_format_is_stated_by_a_sample(module):
-    stated = []
+    stated = [description_of(path)[0] for path in SAMPLES.glob("sensitivity-v*.npz")]
     for run in SAMPLES.glob("run-v*"):
         stated += [json.loads((run / name).read_text()) for name in ("recipe.json", "report.json")]
         stated.append(description_of(run / "sensitivity.npz")[0])

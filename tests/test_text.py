@@ -10,7 +10,7 @@ import pytest
 
 import workbench as wb
 from tests import tiny
-from workbench.text.documents import read_domains
+from workbench.text.documents import Domain, read_domains
 from workbench.text.windows import cut_windows, split_text
 
 PLAIN = ["één; twee", "三, 四"]
@@ -72,12 +72,12 @@ def test_forms_of_text(tmp_path, file):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         path.write_text(content, encoding=encoding, newline="\r\n")
         packed.write_bytes(gzip.compress(path.read_bytes()))
-        assert read_domains(path) == read_domains(packed) == [(path.stem, documents)]
+        assert read_domains(path) == read_domains(packed) == [Domain(path.stem, documents)]
 
 
 def test_strings_rows_and_conversations_in_python():
-    assert read_domains(iter([*PLAIN, "", ".", "and/or"])) == [("text", [*PLAIN, ".", "and/or"])]
-    assert read_domains([{"text": PLAIN[0]}, CHAT]) == [("text", [PLAIN[0], CHAT])]
+    assert read_domains(iter([*PLAIN, "", ".", "and/or"])) == [Domain("text", [*PLAIN, ".", "and/or"])]
+    assert read_domains([{"text": PLAIN[0]}, CHAT]) == [Domain("text", [PLAIN[0], CHAT])]
     with pytest.raises(wb.WorkbenchError, match="Item 2 of the text is neither"):
         read_domains(["a", 5])
 
@@ -90,7 +90,10 @@ def test_a_folder_is_read_without_what_is_not_its_text(tmp_path):
     for file, content in {"README.md": b"About", "logo.png": b"\x89PNG", "data/._rows.parquet": b"\0"}.items():
         (tmp_path / file).write_bytes(content)
     with pytest.warns(wb.WorkbenchWarning, match="passed over: logo.png"):
-        assert read_domains(["some words", str(tmp_path)]) == [("text", ["some words"]), (tmp_path.name, PLAIN)]
+        assert read_domains(["some words", str(tmp_path)]) == [
+            Domain("text", ["some words"]),
+            Domain(tmp_path.name, PLAIN),
+        ]
 
 
 def test_a_data_set_in_memory_or_saved_to_disk(tmp_path):
@@ -116,7 +119,7 @@ def test_a_data_set_on_the_hub_is_streamed(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", lambda name, *more, **options: load(local[name], *more, **options))
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr("workbench.text.hub.MAX_ROWS", 2)
-    assert read_domains("someone/words:en") == [("words:en", ["b", "c"])]
+    assert read_domains("someone/words:en") == [Domain("words:en", ["b", "c"])]
     assert read_domains(Path("someone/words:en:test"))[0].documents == ["a"]
     for name, words in {"words": r"\['en', 'nl'\]", "words:en:dev": "one of test, train_sft", "x": "no file"}.items():
         with pytest.raises(wb.WorkbenchError, match=words):
@@ -136,7 +139,7 @@ def test_a_misspelt_file_is_not_taken_for_text():
     "sentence", ["For details see README.md", "See docs/index.md", "详情请见README.md", "https://example.org/a.json"]
 )
 def test_a_sentence_that_ends_in_a_file_name_is_text(sentence):
-    assert read_domains(["First sentence.", sentence]) == [("text", ["First sentence.", sentence])]
+    assert read_domains(["First sentence.", sentence]) == [Domain("text", ["First sentence.", sentence])]
 
 
 def test_a_misspelt_name_with_spaces_is_refused_in_a_folder_and_pointed_out_among_files(tmp_path):

@@ -11,6 +11,7 @@ from workbench.evaluation.evaluate import evaluate
 from workbench.evaluation.report import Report
 from workbench.evaluation.tasks import Tasks
 from workbench.model.model import opened
+from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
@@ -18,7 +19,7 @@ from workbench.schemes.scheme import DEFAULT_GROUP_SIZES
 from workbench.searching.pricing import DEFAULT_ROUNDING
 from workbench.searching.search import DEFAULT_TRIALS, Goal, StudySettings, search_space
 from workbench.searching.space import Constraints, Space
-from workbench.sensitivity.analysis import analyze
+from workbench.sensitivity.analysis import analyze_as, as_resumed
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 from workbench.targets.capability import OLDEST, Capability, capability_from
 from workbench.text.documents import Text, read_domains
@@ -98,7 +99,8 @@ def run(
         if tasks:
             Tasks(tasks, task_limit, seed)
 
-        sensitivity = analyze(shared, text, samples, seq_len, bits=space.bits, group_sizes=group_sizes, seed=seed)
+        asked = as_resumed(Calibration(samples=samples, seq_len=seq_len, seed=seed), shared, folder / SENSITIVITY_FILE)
+        sensitivity = analyze_as(shared, text, asked, space.bits, group_sizes)
         sensitivity.save(folder / SENSITIVITY_FILE)
         found = search_space(shared, sensitivity, space, goal, rounding, study)
         for note in space.notes:

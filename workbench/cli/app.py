@@ -54,9 +54,11 @@ def _on_all_ranks(model: ModelReference, runtime: Runtime) -> Iterator[Model]:
 
 
 def _require_replaceable(out: Path, model: str | None, *inputs: str | Path | None) -> None:
+    from workbench.text.documents import without_label
+
     path = as_path(out)
     require_writable(path)
-    if any(path.resolve() == as_path(given).resolve() for given in inputs if given):
+    if any(path.resolve() == as_path(without_label(given)).resolve() for given in inputs if given):
         raise WorkbenchError(f"--out {out} is the input file. Give another name.")
     in_model = model and path.parent.resolve() in [folder.resolve() for folder in local_folders(model)]
     if path.exists() and (in_model or path.suffix == ".safetensors"):

@@ -25,8 +25,9 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Seed = Annotated[int | None, Option(help="Seeds the choice of text and the search. Default: 0.", min=0)]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Allow running code that the model ships.")]
 
-Text = Annotated[list[Path] | None, Option(help="A file, folder or Hub data set; repeats. Default: the model's own.")]
-EvalText = Annotated[list[Path] | None, Option(help="Text to evaluate on; repeats. Default: text set aside.")]
+_DOMAIN = "A file, folder or Hub data set, or NAME[:WEIGHT]=PATH; repeats."
+Text = Annotated[list[Path] | None, Option(help=f"{_DOMAIN} Default: the model's own text.")]
+EvalText = Annotated[list[Path] | None, Option(help=f"To evaluate on. {_DOMAIN} Default: text set aside.")]
 Samples = Annotated[int | None, Option(help="Windows of text. Default: 32 to calibrate, 16 to evaluate.")]
 SeqLen = Annotated[int | None, Option(help="Tokens per window. Default: 256.")]
 Sensitivities = Annotated[Path | None, Option("--sensitivity", help="The analysis, if it is not in the cache.")]

@@ -187,7 +187,7 @@ def _held_out(
     if domains is None:
         return own_text(model, count, length, _FRESH_SEEDS + seed), "the model's own text"
     seen = [windows for split, windows in (analysis.text if analysis else {}).items() if split != "test"]
-    windows = cut_windows(domains, model.tokenizer, count, length, seed, seen)
+    windows = cut_windows(domains, model.tokenizer, count, length, seed, seen, processor=model.processor)
     if len(windows) < 2:
         raise WorkbenchError(
             f"The text fills {len(windows)} windows of {length} tokens that calibration and search did not see, "

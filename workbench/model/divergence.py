@@ -55,7 +55,7 @@ class Reference:
             with runner.using(weights):
                 scores = _scores(log_p, self._log_probabilities(changed), expected.tokens)
             changed.release()
-            parts.append(_over_text(scores, runner.counted(expected)))
+            parts.append(_over_text(scores, expected.counted))
         found = TokenScores(*(torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)))
         if np.isnan(found.source_loss).any():
             raise WorkbenchError(f"{runner.layout.name} gives NaN or infinite logits on this text. Check its weights.")

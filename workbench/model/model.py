@@ -12,11 +12,15 @@ from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.opening import ModelLike, open_source
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
+from workbench.errors import WorkbenchError
 from workbench.model.tokenizer import load_tokenizer, tokenizer_files
 from workbench.runtime.settings import Runtime
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from workbench.checkpoint.reader import Reader
+    from workbench.model.pictures import Processor
     from workbench.model.runner import Runner
 
 
@@ -60,11 +64,19 @@ class Model:
         """Loaded from the files that a checkpoint gets, so a given one is never called or changed."""
         return load_tokenizer(self.source, self.side_files, self.runtime.trust_remote_code)
 
+    @cached_property
+    def processor(self) -> Processor | None:
+        """None for a model that reads text alone."""
+        from workbench.model.pictures import Processor, sees_pictures
+
+        sees = sees_pictures(self.source)
+        return Processor(self.source, self.side_files, self.runtime.trust_remote_code) if sees else None
+
     @property
     def runner(self) -> Runner:
         from workbench.model.runner import Runner
 
-        self._runner = self._runner or Runner(self.reader, self.runtime)
+        self._runner = self._runner or Runner(self.reader, self.runtime, self._picture_inputs)
         return self._runner
 
     def default_to_tokenizer(self, tokenizer: Any) -> None:
@@ -81,6 +93,11 @@ class Model:
         if self._runner:
             self._runner.close()
             self._runner = None
+
+    def _picture_inputs(self, tokens: Tensor, pictures: tuple[bytes, ...]) -> dict[str, Tensor]:
+        if not self.processor:
+            raise WorkbenchError(f"The analysis has pictures, and {self.source.name} reads none. Analyze it again.")
+        return self.processor.inputs(tokens, pictures)
 
 
 AnyModel = Union[Model, ModelLike]  # noqa: UP007 (ModelLike holds a forward reference)

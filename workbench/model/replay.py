@@ -36,6 +36,7 @@ class Batch:
     def __init__(self, tokens: Tensor, inputs: Mapping[str, Tensor], store: ActivationStore) -> None:
         """`inputs` are the model's other arguments, which a window with pictures has."""
         self.tokens, self.inputs, self._store = tokens, inputs, store
+        self.counted: Tensor | None = None  # [windows, length]: false at pictures and padding. None: all count.
         self.handovers: dict[int, Handover] = {}  # Of each block that has run.
         self.picture_features: dict[int, Any] = {}
         self._hidden: Activation | None = None

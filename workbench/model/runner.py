@@ -127,15 +127,13 @@ class Runner:
             assert self._picture_inputs is not None
             for name, value in self._picture_inputs(tokens[0].cpu(), windows.pictures[0]).items():
                 inputs[name] = value.to(self.device, self.dtype if value.is_floating_point() else None)
-        return Batch(tokens, inputs, self.activations)
+        batch = Batch(tokens, inputs, self.activations)
+        if inputs and windows.counted is not None:
+            batch.counted = torch.tensor(windows.counted, device=self.device)
+        return batch
 
     def batches(self, windows: Windows) -> list[Batch]:
         return [self.start(windows.take(group)) for group in self.together(windows, range(len(windows)))]
-
-    def counted(self, batch: Batch) -> Tensor | None:
-        """[windows, length]: false at a picture's placeholders, whose predictions nobody reads. None: all count."""
-        placeholder = getattr(self.model.config, "image_token_id", None) if batch.inputs else None
-        return None if placeholder is None else batch.tokens != placeholder
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits, from the model's own pass through all blocks."""

@@ -12,7 +12,7 @@ from workbench.errors import WorkbenchError
 from workbench.model.memory import kv_cache_bytes
 from workbench.model.model import Model
 from workbench.model.runner import Runner
-from workbench.text.prompts import prompts
+from workbench.text.prompts import OWN_TEXT_VERSION, prompts
 from workbench.text.windows import Windows
 
 _ROWS = 64  # A step reads every weight, however few rows it has.
@@ -40,7 +40,7 @@ class _PreallocatedCacheLayer(DynamicLayer):
 
 
 @torch.no_grad()
-def own_text(model: Model, count: int, length: int, seed: int) -> Windows:
+def own_text(model: Model, count: int, length: int, seed: int, version: int = OWN_TEXT_VERSION) -> Windows:
     """Sample at temperature 1, which is the distribution under which KL is defined. The ranks share the work."""
     tokenizer, runner, ranks = model.tokenizer, model.runner, model.runtime.ranks
     if runner.streamed:
@@ -48,11 +48,10 @@ def own_text(model: Model, count: int, length: int, seed: int) -> Windows:
             f"{runner.layout.name} does not fit in memory whole, and writing its own text would read every weight "
             "for each token. Pass --text, or raise --max-memory."
         )
-    openings = prompts(tokenizer, count, seed)
+    openings = prompts(tokenizer, count, length, seed, version)
     forced = torch.full((count, length), -1, device="cpu")
     for row, (_, tokens) in zip(forced, openings, strict=True):
-        kept = tokens[: max(1, length // 2)]
-        row[: len(kept)] = torch.tensor(kept, device="cpu")
+        row[: len(tokens)] = torch.tensor(tokens, device="cpu")
     # Drawn on the CPU beforehand, so that devices and batch sizes differ only where rounding moves a draw.
     draws = torch.rand(count, length, generator=torch.Generator().manual_seed(seed), device="cpu")
     shared = ranks.share(list(torch.arange(count, device="cpu").split(_ROWS)))

@@ -3,6 +3,8 @@
 import copy
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,16 +37,23 @@ def tokenizer_files(tokenizer: Any) -> SideFiles:
         return SideFiles.read_from(Path(folder))
 
 
+@contextmanager
+def tokenizer_folder(source: WeightSource, files: SideFiles) -> Iterator[Path]:
+    """What transformers needs to load a tokenizer or a processor."""
+    from workbench.checkpoint.architecture import loadable_folder, quiet_transformers
+
+    needed = files.without("*/*", *_UNRELATED).updated(files.only("additional_chat_templates/*"))
+    with loadable_folder(source.config, needed) as folder, quiet_transformers():
+        yield folder
+
+
 def load_tokenizer(source: WeightSource, files: SideFiles, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
-
-    from workbench.checkpoint.architecture import loadable_folder, quiet_transformers
 
     remedy = "Pass tokenizer=" if source.lineage.form == "memory" else "Put its tokenizer files in the folder"
     remedy += "; if it has its own code, pass --trust-remote-code."
     absent = f"{source.name} has no tokenizer"
-    needed = files.without("*/*", *_UNRELATED).updated(files.only("additional_chat_templates/*"))
-    with loadable_folder(source.config, needed) as folder, quiet_transformers():
+    with tokenizer_folder(source, files) as folder:
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         except Exception as error:  # The tokenizers library raises plain Exceptions.
@@ -52,6 +61,6 @@ def load_tokenizer(source: WeightSource, files: SideFiles, trust_remote_code: bo
             raise WorkbenchError(f"{cause if files.has_tokenizer else absent}. {remedy}") from error
         if len(tokenizer) < 16:  # Without files, transformers makes an empty tokenizer.
             raise WorkbenchError(f"{absent}. {remedy}")
-        if not tokenizer.chat_template and (folder / "chat_template.json").exists():
+        if not getattr(tokenizer, "chat_template", None) and (folder / "chat_template.json").exists():
             tokenizer.chat_template = read_json_object(folder / "chat_template.json").get("chat_template")
     return tokenizer

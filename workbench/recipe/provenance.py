@@ -47,6 +47,8 @@ class Calibration(_Record, frozen=True):
     samples: Lenient[int] = None
     seq_len: Lenient[int] = None
     seed: Lenient[int] = None
+    weights: Lenient[dict[str, Annotated[float, pydantic.Field(ge=1e-6, le=1e6)]]] = None  # By domain.
+    text_version: Lenient[int] = None  # Of the prompts for the model's own text. None is the first.
 
     @property
     def data_free(self) -> bool:

@@ -2,11 +2,11 @@
 
 from workbench.errors import WorkbenchError
 from workbench.model.model import Model
-from workbench.recipe.provenance import Calibration, without
+from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import Assignment
-from workbench.sensitivity.analysis import analyze
+from workbench.sensitivity.analysis import analyze_as
 from workbench.sensitivity.cache import analysis_for_recipe
 from workbench.sensitivity.table import Sensitivity
 from workbench.text.documents import Text
@@ -53,5 +53,4 @@ def calibrate(
             f"The recipe was calibrated on {recorded.domains}, which is not at hand for this model. Pass that text "
             "with --text or its analysis with --sensitivity. Without input scales, --rounding rtn needs neither."
         )
-    counts = without(settings.to_json(), "text", "method")
-    return analyze(model, text, bits=(4,), group_sizes=(64,), **counts)
+    return analyze_as(model, text, settings, bits=(4,), group_sizes=(64,))

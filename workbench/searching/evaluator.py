@@ -31,7 +31,7 @@ class TrialEvaluator:
             reference.release()
 
     def windows(self, assignment: Assignment, split: str = "validation") -> Iterator[float]:
-        """KL of each window, measured only as it is asked for."""
+        """KL of each window, times what it counts for by its domain's weight, measured only as it is asked for."""
         text, identity = self.allocator.sensitivity.text[split], frozenset(assignment.items())
         stage = len(text) if self._runner.streamed else _STAGE  # Each stage reads a streamed model anew.
         for start in range(0, len(text), stage):
@@ -40,7 +40,7 @@ class TrialEvaluator:
                 self._references[place] = Reference(self._runner, text.take(range(len(text))[start : start + stage]))
             if (place, identity) not in self._known:
                 scores = self._references[place].compare(self._quantizer.weights(assignment))
-                self._known[place, identity] = scores.kl.mean(1).tolist()
+                self._known[place, identity] = (scores.kl.mean(1) * text.factors[start : start + stage]).tolist()
             yield from self._known[place, identity]
 
     def kl(self, choice: Choice, split: str = "validation") -> float:

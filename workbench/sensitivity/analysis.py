@@ -1,14 +1,17 @@
 """`analyze`: from a model and some text to a Sensitivity."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from workbench.checkpoint.architecture import require_runnable
 from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.side_files import PROCESSOR_FILES
 from workbench.errors import WorkbenchError, warn
 from workbench.model.model import AnyModel, Model, ModelReference, opened
 from workbench.model.sampling import own_text
@@ -23,13 +26,15 @@ from workbench.sensitivity.savepoint import Savepoint, discard_savepoints
 from workbench.sensitivity.scoring import score_schemes
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
-from workbench.text.documents import Domain, Text, read_domains
+from workbench.text.documents import Domain, Text, read_domains, weights_of, with_weights
+from workbench.text.prompts import OWN_TEXT_VERSION
 from workbench.text.windows import Windows, split_sizes, split_text, split_windows
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import digest, require_disk
 from workbench.util.names import brief
 
 METHOD_VERSION = 1  # Raise it when a change makes cached analyses stale.
+_USUAL = {"samples": 32, "seq_len": 256, "seed": 0}
 
 
 @with_shared_options
@@ -64,35 +69,53 @@ def analyze(
         WorkbenchError: If the model cannot be read or run, or the text is unreadable or too short.
 
     Example:
-        >>> sens = wb.analyze(model, samples=4, seq_len=32)
+        >>> sens = wb.analyze(model, samples=5, seq_len=32)
         >>> sens.domains
-        ['prose', 'chat', 'code', 'maths']
+        ['prose', 'chat', 'code', 'maths', 'languages']
     """
-    target = target_named("autoround")
-    menu = target.rules.menu(bits, group_sizes) or target.rules.menu(DEFAULT_BITS, DEFAULT_GROUP_SIZES)
     if data_free and text is not None:
         raise WorkbenchError("A data-free analysis reads no text. Leave out --text or --data-free.")
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as analysed:
-        runtime = analysed.runtime
-        runtime.require_device()
-        domains = None if text is None else read_domains(text)
-        found = (
-            _estimated(analysed, cache) if data_free else _measured(analysed, domains, samples, seq_len, seed, cache)
-        )
-        sensitivity = _pointing_to(analysed, found)
+        asked = Calibration(method=DATA_FREE if data_free else None, samples=samples, seq_len=seq_len, seed=seed)
+        return analyze_as(analysed, text, asked, bits, group_sizes, cache)
 
-        # Embeddings are scored too, for the targets that quantize them.
-        fitting = {x: [s for s in menu if x.columns % s.group(x.columns) == 0] for x in sensitivity.layers}
-        if not any(fitting.values()):
-            fitting = {layer: target.rules.menu(DEFAULT_BITS, [-1]) for layer in fitting}
-        if runtime.ranks.first and sensitivity.unscored(fitting):
-            sensitivity = score_schemes(analysed, sensitivity, target, fitting)
-            if cache:
-                store_analysis(sensitivity, runtime.cache)
-            discard_savepoints(runtime.cache, sensitivity.key)
-    if not data_free:
+
+def analyze_as(
+    model: Model,
+    text: Text | None,
+    asked: Calibration,
+    bits: Sequence[int],
+    group_sizes: Sequence[int],
+    cache: bool = True,
+) -> Sensitivity:
+    """`asked` may be what a recipe recorded, whose weights and version of the model's own text then hold again."""
+    target, runtime = target_named("autoround"), model.runtime
+    menu = target.rules.menu(bits, group_sizes) or target.rules.menu(DEFAULT_BITS, DEFAULT_GROUP_SIZES)
+    runtime.require_device()
+    domains = None if text is None else with_weights(read_domains(text), asked.weights or {})
+    found = _estimated(model, cache) if asked.data_free else _measured(model, domains, asked, cache)
+    sensitivity = _pointing_to(model, found)
+
+    # Embeddings are scored too, for the targets that quantize them.
+    fitting = {x: [s for s in menu if x.columns % s.group(x.columns) == 0] for x in sensitivity.layers}
+    if not any(fitting.values()):
+        fitting = {layer: target.rules.menu(DEFAULT_BITS, [-1]) for layer in fitting}
+    if runtime.ranks.first and sensitivity.unscored(fitting):
+        sensitivity = score_schemes(model, sensitivity, target, fitting)
+        if cache:
+            store_analysis(sensitivity, runtime.cache)
+        discard_savepoints(runtime.cache, sensitivity.key)
+    if not asked.data_free:
         _warn_of_unreached(sensitivity)
     return sensitivity
+
+
+def as_resumed(asked: Calibration, model: Model, file: Path) -> Calibration:
+    """If `file` holds this very analysis of the model's own text, with the version of that text which it had."""
+    facts = Sensitivity.load(file).facts if file.exists() else Provenance()
+    earlier = facts.calibration
+    same = earlier and earlier.text == OWN_TEXT and earlier.updated(asked) == earlier
+    return earlier if earlier and same and not facts.is_of_other_weights(model.source) else asked
 
 
 def _estimated(model: Model, use_cache: bool) -> Sensitivity:
@@ -104,17 +127,17 @@ def _estimated(model: Model, use_cache: bool) -> Sensitivity:
     )
 
 
-def _measured(
-    model: Model, domains: list[Domain] | None, samples: int, seq_len: int, seed: int, use_cache: bool
-) -> Sensitivity:
+def _measured(model: Model, domains: list[Domain] | None, asked: Calibration, use_cache: bool) -> Sensitivity:
     layout, runtime = model.layout, model.runtime
+    settings = _USUAL | asked.model_dump(include=set(_USUAL), exclude_none=True)
+    samples, seq_len, seed = settings.values()
     require_counts(layout, samples, seq_len, seed)
     require_runnable(layout, runtime.trust_remote_code)
-    tokenizer = model.tokenizer
-    splits = None if domains is None else split_text(domains, tokenizer, samples, seq_len, seed)
-    # Stored studies are named after this key, so what goes into it changes only with METHOD_VERSION.
-    settings = {"samples": samples, "seq_len": seq_len, "seed": seed}
-    key = digest(METHOD_VERSION, model.source.fingerprint, _text_key(model, splits), settings, runtime.dtype)
+    tokenizer, prompts_version = model.tokenizer, _own_text_version(asked)
+    splits = None if domains is None else split_text(domains, tokenizer, samples, seq_len, seed, model.processor)
+    # Stored studies are named after this key, so for the same windows it changes only with METHOD_VERSION.
+    text_key = _own_text_key(model, prompts_version) if splits is None else _text_key(model, splits)
+    key = digest(METHOD_VERSION, model.source.fingerprint, text_key, settings, runtime.dtype)
     stored = stored_analysis(key, runtime.cache) if use_cache else None
     if runtime.ranks.all(stored is not None) and stored:
         return stored
@@ -124,22 +147,35 @@ def _measured(
         require_disk(runtime.cache.folder(), runner.forecast(samples * seq_len).spilled, "Offloading activations")
     if splits is None:
         sizes = split_sizes(samples)
-        splits = split_windows(_own_text(model, sum(sizes.values()), seq_len, seed, key), sizes)
+        splits = split_windows(_own_text(model, sum(sizes.values()), seq_len, seed, prompts_version, key), sizes)
     _require_known_tokens(layout, splits)
     gradients = BlockGradients(runtime.cache, key, "calibration") if use_cache else None
     statistics = probe(runner, splits["calibration"], seed, key=key, ranks=runtime.ranks, gradients=gradients)
-    text = OWN_TEXT if domains is None else [domain.name for domain in domains]
-    calibration = Calibration(text=text, samples=samples, seq_len=seq_len, seed=seed)
-    return Sensitivity(layout, statistics, splits, _provenance(key, calibration), "")
+    if domains is None:
+        source = Calibration(text=OWN_TEXT, text_version=prompts_version if prompts_version > 1 else None)
+    else:
+        source = Calibration(text=[domain.name for domain in domains], weights=weights_of(domains) or None)
+    provenance = _provenance(key, source.updated(Calibration.model_validate(settings)))
+    return Sensitivity(layout, statistics.weighted(splits["calibration"]), splits, provenance, "")
 
 
-def _own_text(model: Model, count: int, length: int, seed: int, key: str) -> Windows:
+def _own_text_version(asked: Calibration) -> int:
+    found = (asked.text_version or 1) if asked.text == OWN_TEXT else OWN_TEXT_VERSION
+    if not 1 <= found <= OWN_TEXT_VERSION:
+        raise WorkbenchError(
+            f"The recipe was calibrated on version {found} of the model's own text, and this release writes up to "
+            f"{OWN_TEXT_VERSION}. Upgrade mixed-precision-workbench, or pass --text."
+        )
+    return found
+
+
+def _own_text(model: Model, count: int, length: int, seed: int, prompts_version: int, key: str) -> Windows:
     """Written once: a resumed pass must go on with the very same tokens."""
     savepoint = Savepoint(model.runtime.cache, f"{key}-text")
     saved = dict(savepoint.load())
     if model.runtime.ranks.all(bool(saved)):
         return Windows(saved["tokens"], tuple(saved["domains"].tolist()))
-    windows = own_text(model, count, length, seed)
+    windows = own_text(model, count, length, seed, prompts_version)
     savepoint.save({"tokens": windows.tokens, "domains": np.array(windows.domains)}.items())
     return windows
 
@@ -161,10 +197,21 @@ def _pointing_to(model: Model, sensitivity: Sensitivity) -> Sensitivity:
     )
 
 
-def _text_key(model: Model, splits: dict[str, Windows] | None) -> Any:
-    if splits is not None:
-        return [(windows.tokens.tolist(), windows.domains) for windows in splits.values()]
-    return model.side_files.only("*token*", "*vocab*", "*merges*", "*chat_template*").hashes(model.runtime.cache)
+def _text_key(model: Model, splits: dict[str, Windows]) -> list[Any]:
+    key: list[Any] = [(windows.tokens.tolist(), windows.domains) for windows in splits.values()]
+    if weights := splits["calibration"].weights:
+        key.append(weights)
+    if files := [file for windows in splits.values() for shown in windows.pictures for file in shown]:
+        key += [hashlib.sha256(file).hexdigest() for file in files]
+        key += model.side_files.only(*PROCESSOR_FILES).hashes(model.runtime.cache)
+    return key
+
+
+def _own_text_key(model: Model, prompts_version: int) -> list[Any]:
+    files = model.side_files.only("*token*", "*vocab*", "*merges*", "*chat_template*")
+    if prompts_version == 1:
+        return files.hashes(model.runtime.cache)
+    return [prompts_version, *files.hashes(model.runtime.cache)]
 
 
 def require_counts(layout: Layout, samples: int, seq_len: int, seed: int) -> None:

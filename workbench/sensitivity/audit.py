@@ -38,7 +38,7 @@ def audit(
         for layer in layers:
             rounded = rtn(model.reader.weight(layer, device), SymmetricGrid(scheme)).values()
             weights = ReplacedWeights(model.reader, {layer.name: rounded}, device)
-            measured.append(reference.compare(weights).kl.mean(1))
+            measured.append(reference.compare(weights).kl.mean(1) * sensitivity.text["validation"].factors)
             bar.update()
     windows = pd.DataFrame(measured)
     return pd.DataFrame(

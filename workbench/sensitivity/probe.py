@@ -68,7 +68,7 @@ def probe(
         parts = []
         for number, fold in enumerate([window for window in fold if window in own] for fold in folds):
             parts += [Part(number, group) for group in runner.together(windows, fold)]
-        recorder = Recorder(runner, len(folds), windows.tokens.shape, gradients)
+        recorder = Recorder(runner, len(folds), windows, gradients)
         savepoint = Savepoint(runtime.cache, key and f"{key}-{digest(parts, runner.streamed, _SAVEPOINT_VERSION)}")
         with runtime.progress(label, 100, "%") as bar, recorder.attached(), torch.enable_grad():
             one_pass = _streamed if runner.streamed else _resident
@@ -108,7 +108,7 @@ def _resident(
             part = parts[done]
             recorder.begin_part(*part)
             batch = runner.start(windows.take(part.windows))
-            _backward(runner.forward(batch), runner.counted(batch), part, seed)
+            _backward(runner.forward(batch), batch.counted, part, seed)
             recorder.flush()
             savepoint.save_if_due(functools.partial(state, done + 1))
             yield (done + 1) / len(parts)
@@ -143,7 +143,7 @@ def _streamed(
         for part, batch in zip(parts, batches, strict=True):
             recorder.begin_part(*part)
             hidden = _as_leaf(batch, batch.hidden)
-            _backward(runner.logits(batch), runner.counted(batch), part, seed)
+            _backward(runner.logits(batch), batch.counted, part, seed)
             gradients.append(_gradient_of(hidden, batch, runner))
     for index in reversed(range(remaining)):
         for number, stored in inputs.pop().items():

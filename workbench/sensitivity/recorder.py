@@ -14,6 +14,7 @@ from workbench.model.experts import Experts
 from workbench.model.runner import Runner
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.statistics import head_key
+from workbench.text.windows import Windows
 
 # Neighbouring tokens push a weight the same way. Summing over runs of this many counts that, at about 5% more work.
 RUN = 32
@@ -33,8 +34,9 @@ class Sums(dict[str, np.ndarray]):
 
 
 class Recorder:
-    def __init__(self, runner: Runner, folds: int, shape: tuple[int, ...], gradients: BlockGradients | None) -> None:
-        self.runner, self._folds, self._shape, self._gradients = runner, folds, shape, gradients
+    def __init__(self, runner: Runner, folds: int, windows: Windows, gradients: BlockGradients | None) -> None:
+        self.runner, self._folds, self._shape, self._gradients = runner, folds, windows.tokens.shape, gradients
+        self._counted = None if windows.counted is None else torch.tensor(windows.counted, device=runner.device)
         self._to_keep: list[tuple[int, Sequence[int], Tensor]] = []
         self.sums = Sums()
         self._on_device: dict[str, Tensor] = {}
@@ -48,7 +50,8 @@ class Recorder:
 
     def between_blocks(self, block: int, gradient: Tensor) -> Tensor:
         """The gradient that goes on into `block`."""
-        gradient = capped(self.runner.by_window(gradient))
+        counted = None if self._counted is None else self._counted[self._windows]
+        gradient = capped(self.runner.by_window(gradient), counted)
         if self._gradients:
             self._to_keep.append((block, self._numbers, gradient))
         return self.runner.as_hidden(gradient)
@@ -122,9 +125,11 @@ class Recorder:
         self._add(key, rows + rows.mean(), squares.sum(0), len(squares))
 
 
-def capped(gradient: Tensor) -> Tensor:
+def capped(gradient: Tensor, counted: Tensor | None = None) -> Tensor:
+    """The median is that of the places that count. Padding has no gradient, and would make it zero."""
     squares = gradient.float().square().flatten(2).sum(2).clamp_(min=1e-30)
-    factors = (CAP * squares.median(1, keepdim=True).values / squares).clamp_(max=1).sqrt_()
+    usual = squares.median(1, True) if counted is None else squares.where(counted, torch.nan).nanmedian(1, True)
+    factors = (CAP * usual.values / squares).clamp_(max=1).sqrt_()
     return gradient * factors.view(*factors.shape, *[1] * (gradient.ndim - 2)).to(gradient.dtype)
 
 

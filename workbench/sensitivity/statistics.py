@@ -1,7 +1,7 @@
 """What the probe keeps of each layer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class Statistics:
     coverage: Mapping[str, int]  # Tokens that reached each layer.
     fold_domains: tuple[str, ...]
     fold_tokens: tuple[int, ...]
+    weights: Mapping[str, float] = field(default_factory=dict)  # By domain. Empty if all tokens count alike.
 
     @classmethod
     def from_sums(
@@ -56,7 +57,20 @@ class Statistics:
 
     @property
     def fold_shares(self) -> np.ndarray:
-        return np.ones(1) if self.data_free else np.array(self.fold_tokens) / sum(self.fold_tokens)
+        if self.data_free:
+            return np.ones(1)
+        shares, domains = np.array(self.fold_tokens, dtype=float), np.array(self.fold_domains)
+        for domain in self.weights.keys() & set(self.fold_domains):
+            shares[domains == domain] *= self.weights[domain] / shares[domains == domain].sum()
+        return shares / shares.sum()
+
+    def weighted(self, windows: Windows) -> "Statistics":
+        """Under the weights of the domains of the windows that were probed."""
+        if not windows.weights:
+            return self
+        factors = windows.factors[:, None]
+        token_weights = {key: _compact(found * factors) for key, found in self.token_weights.items()}
+        return replace(self, token_weights=token_weights, weights=windows.weights)
 
     def keys_of(self, layer: Layer) -> list[str]:
         return [key for key in (layer.name, head_key(layer.name)) if key in self.rows]

@@ -4,6 +4,7 @@ import json
 import math
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +19,7 @@ from workbench.sensitivity.statistics import Statistics
 from workbench.text.windows import SPLITS, Windows
 from workbench.util.files import parse_json, replacing, require_format
 
-FORMAT, FORMAT_VERSION = "workbench-sensitivity", 1
+FORMAT, FORMAT_VERSION = "workbench-sensitivity", 2  # Version 2 adds weights of domains, and pictures.
 
 # From the keys in the file, which never change, to the fields of Sensitivity.
 _ARRAYS = {"scores": "scores", "weight_errors": "weight_errors", "gains": "kl_ratios", "input_kl": "input_kl"}
@@ -40,6 +41,8 @@ class _Arrays(pydantic.BaseModel):
     weight_errors: list[tuple[Scheme, _Shape]]
     gains: list[tuple[tuple[str, Scheme], _Shape]]
     input_kl: list[tuple[int, _Shape]] = []
+    counted: list[tuple[str, _Shape]] = []
+    pictures: list[tuple[tuple[str, _Count, _Count], _Shape]] = []  # By split, window and place in it.
 
 
 class _Provenance(Provenance, frozen=True):
@@ -72,9 +75,18 @@ def write_fields(path: Path, fields: Mapping[str, Any]) -> None:
     }
     groups |= {key: fields[name] for key, name in _ARRAYS.items()}
     groups["text"] = {split: windows.tokens for split, windows in fields["text"].items()}
+    if with_pictures := {split: windows for split, windows in fields["text"].items() if windows.pictures}:
+        groups["counted"] = {split: windows.counted.astype(np.int8) for split, windows in with_pictures.items()}
+        groups["pictures"] = {
+            (split, window, number): np.frombuffer(file, np.int8)
+            for split, windows in with_pictures.items()
+            for window, files in enumerate(windows.pictures)
+            for number, file in enumerate(files)
+        }
     description = {
         "format": FORMAT,
-        "format_version": FORMAT_VERSION,
+        # The oldest version that holds it, so that an earlier release opens what it can read rightly.
+        "format_version": FORMAT_VERSION if with_pictures or statistics.weights else 1,
         "layout": fields["layout"].to_json(),
         "provenance": fields["provenance"],
         **{key: fields[name] for key, name in _VALUES.items()},
@@ -125,10 +137,20 @@ def _cut(flat: np.ndarray, parts: list[tuple[Any, list[int]]]) -> dict[Any, np.n
 
 def _fields(described: _Description, groups: Mapping[str, dict[Any, np.ndarray]]) -> dict[str, Any]:
     sums = groups["rows"], groups["columns"], groups["token_weights"]
+    weights = described.provenance.calibration.weights or {}
+    text = {}
+    for split, rows in groups["text"].items():
+        pictures: list[tuple[bytes, ...]] = [()] * len(rows)
+        for (own, window, _), file in groups["pictures"].items():
+            if own == split:
+                pictures[window] += (file.tobytes(),)
+        text[split] = Windows(rows, described.text_domains[split], weights=weights)
+        if any(pictures):
+            text[split] = replace(text[split], pictures=tuple(pictures), counted=groups["counted"][split] != 0)
     return {
         "layout": Layout.from_json(described.layout),
-        "statistics": Statistics(*sums, described.coverage, described.fold_domains, described.fold_tokens),
-        "text": {split: Windows(rows, described.text_domains[split]) for split, rows in groups["text"].items()},
+        "statistics": Statistics(*sums, described.coverage, described.fold_domains, described.fold_tokens, weights),
+        "text": text,
         **{name: getattr(described, key) for key, name in _VALUES.items()},
         **{name: groups[key] for key, name in _ARRAYS.items()},
     }
@@ -154,5 +176,9 @@ def _require_shapes(fields: Mapping[str, Any]) -> None:
         and len(statistics.fold_domains) == folds
         and (folds == 1 if free else all(statistics.fold_tokens) and text.keys() == set(SPLITS))
         and all(part.tokens.shape[:-1] == (len(part),) for part in text.values())
+        and all(
+            x.counted is None or (x.counted.shape == x.tokens.shape and x.counted.any(1).all()) for x in text.values()
+        )
+        and all(not part.weights or part.weights.keys() >= set(part.domains) for part in text.values())
     ):
         raise ValueError("the arrays do not fit the layers")

@@ -1,54 +1,173 @@
 """Users' text, wherever they keep it."""
 
+import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.errors import WorkbenchError, warn
 from workbench.text.formats import TABLES, read_rows, suffix_of
 from workbench.text.hub import data_set_rows, is_data_set
-from workbench.text.rows import Chat, Document, document_of
+from workbench.text.pictures import PICTURE_SUFFIXES
+from workbench.text.rows import FIELDS, Document, document_of
+from workbench.text.turns import Chat, Origin, field_name, is_chat
 from workbench.util.files import NotTextError, PathLike, as_path, list_folder
 from workbench.util.names import brief
 
-Text = PathLike | Iterable[PathLike | Chat | Mapping[str, Any]]
+Text = PathLike | Iterable[PathLike | Sequence[Mapping[str, Any]] | Mapping[str, Any]] | Mapping[str, Any]
+
+MAX_WEIGHT = 1e6
 
 _SUFFIXES = (".txt", ".raw", ".md", *TABLES)
 # What a data set's folder holds about itself.
 _DESCRIPTIONS = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "state")
 _LONGEST_NAME = 250
+_NAME = re.compile(r"[^:=/\\\x00-\x1f]{1,100}")
+_LABELLED = re.compile(rf"(?P<name>{_NAME.pattern})(:(?P<weight>[^=/\\]{{0,30}}))?=(?P<path>.+)")
 _BARE_PATH = re.compile(r"([A-Za-z]:)?[\w./\\~+=-]+", re.ASCII)  # No spaces, and no script that does without them.
 
 
 class Domain(NamedTuple):
-    """One file, folder or data set, or all the strings and rows. Results are reported for each."""
+    """One file, folder or data set, all the strings and rows, or what was given one name. Each has its own figures."""
 
     name: str
     documents: list[Document]
+    weight: float | None = None
+
+
+class _Item(NamedTuple):
+    """A path or a data set's name, or else the text itself: a string, a row or a conversation."""
+
+    value: Any
+    place: str
+    is_path: bool
+    name: str | None = None
+    weight: float | None = None
 
 
 def read_domains(text: Text) -> list[Domain]:
-    """Each item is a path or a data set's name, or else the text itself: a string, a row or a conversation."""
-    items: list[Any] = [text] if isinstance(text, str | Mapping) or not isinstance(text, Iterable) else list(text)
-    domains: dict[str, list[Document]] = {}
-    given = []
-    for number, item in enumerate(items, 1):
-        if not _means_path(item, alone=len(items) == 1):
-            given.append(item)
-            if document := document_of(item, f"Item {number} of the text"):
-                domains.setdefault("text", []).append(document)
-            continue
-        name, documents = _read_place(as_path(item))
-        if not documents:
-            raise WorkbenchError(f"{item} holds no text. Give a file with text in it.")
-        domains[name if name not in domains else f"{name} ({len(domains) + 1})"] = documents
+    """`text` is an item or several, or a mapping from each domain's name to those or to (those, weight)."""
+    domains: dict[str, Domain] = {}
+    items, in_memory = list(_items(text)), Origin()
+    named = {item.name for item in items}
+    for item in items:
+        if item.is_path:
+            name, documents = _read_place(as_path(item.value))
+            if not documents:
+                raise WorkbenchError(f"{item.value} holds no text. Give a file with text in it.")
+            name = item.name or (f"{name} ({len(domains) + 1})" if name in {*domains, *named} else name)
+        else:
+            name, documents = item.name or "text", list(filter(None, [document_of(item.value, item.place, in_memory)]))
+        if documents:
+            domain = domains.setdefault(name, Domain(name, []))
+            if None not in (domain.weight, item.weight) and domain.weight != item.weight:
+                raise WorkbenchError(
+                    f"The domain {name} has the weights {domain.weight:g} and {item.weight:g}. Give one."
+                )
+            domain.documents.extend(documents)
+            domains[name] = domain._replace(weight=domain.weight or item.weight)
+    given = [item.value for item in items if not item.is_path]
     if given and all(map(_ends_in_file_name, given)):  # Beside no other sentence, it may well be a misspelt name.
         warn(f"There is no file {given[0]!r}, so those words are taken as text. Pass a Path if a file is meant.")
+    if empty := [name for name in named if name and name not in domains]:
+        raise WorkbenchError(f"The domain {min(empty)} has no text. Give it some, or leave it out.")
     if not domains:
         raise WorkbenchError("No text was given. Pass files or strings, or None for the model's own text.")
-    return [Domain(name, documents) for name, documents in domains.items()]
+    _warn_of_left_out(in_memory, "the rows given")
+    return list(domains.values())
+
+
+def weights_of(domains: Iterable[Domain]) -> dict[str, float]:
+    """Empty unless one has a weight. Those without then have 1."""
+    given = {domain.name: domain.weight for domain in domains}
+    return {name: weight or 1.0 for name, weight in given.items()} if any(given.values()) else {}
+
+
+def with_weights(domains: Sequence[Domain], recorded: Mapping[str, float]) -> list[Domain]:
+    """Domains of the recorded names take the recorded weights, unless they were given any."""
+    if weights_of(domains) or not recorded:
+        return list(domains)
+    if {domain.name for domain in domains} != recorded.keys():
+        warn(f"The recorded weights are not used, since the domains are no longer {', '.join(recorded)}.")
+        return list(domains)
+    return [domain._replace(weight=recorded[domain.name]) for domain in domains]
+
+
+def without_label(item: PathLike) -> PathLike:
+    """The path in `NAME[:WEIGHT]=PATH`."""
+    return found["path"] if (found := _label(item)) else item
+
+
+def _items(text: Any) -> Iterator[_Item]:
+    if not isinstance(text, Mapping) or _is_row(text):
+        for number, (value, alone) in enumerate(_listed(text), 1):
+            if found := _label(value, alone):
+                name, weight = _name(found["name"]), found["weight"]
+                yield _Item(found["path"], "", True, name, None if weight is None else _weight(weight, name))
+            else:
+                yield _Item(value, f"Item {number} of the text", _means_path(value, alone))
+        return
+    for key, own in text.items():
+        name = _name(key)
+        own, weight = (own[0], _weight(own[1], name)) if _is_weighted(own) else (own, None)
+        for number, (value, alone) in enumerate(_listed(own) or [(None, True)], 1):
+            yield _Item(value, f"Item {number} of {name}", _means_path(value, alone), name, weight)
+
+
+def _listed(text: Any) -> list[tuple[Any, bool]]:
+    """Each item, and whether it is the only one."""
+    items = [text] if isinstance(text, str | Mapping) or not isinstance(text, Iterable) else list(text)
+    return [(item, len(items) == 1) for item in items]
+
+
+def _is_weighted(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[1], Real)
+
+
+def _is_row(text: Mapping[Any, Any]) -> bool:
+    """A domain may be called `code` or `text` too, but then holds more than a conversation or the words themselves."""
+    values = (value for key, value in text.items() if field_name(key) in FIELDS)
+    return any(
+        (value and is_chat(value)) or (isinstance(value, str) and not _means_path(value, True)) for value in values
+    )
+
+
+def _label(item: object, alone: bool = True) -> re.Match[str] | None:
+    if not isinstance(item, str | os.PathLike) or os.path.exists(words := os.fspath(item)):  # noqa: PTH110
+        return None
+    found = _LABELLED.fullmatch(words)
+    if not found or isinstance(item, os.PathLike):
+        return found
+    # A string may be a line of code, such as `root=/tmp`.
+    is_path = _means_path(found["path"], alone) and (alone or _ends_in_file_name(found["path"]) or found["weight"])
+    return found if is_path else None
+
+
+def _name(name: object) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or not name.strip():
+        raise WorkbenchError(f"{name!r} cannot name a domain. Use up to 100 characters, without `:`, `=` or slashes.")
+    return name.strip()
+
+
+def _weight(given: Any, name: str) -> float:
+    try:
+        weight = float(given)
+    except (ValueError, OverflowError):
+        weight = math.nan
+    if not 1 / MAX_WEIGHT <= weight <= MAX_WEIGHT:
+        raise WorkbenchError(
+            f"The domain {name} has the weight {given!r}. Give a number from 0.000001 to 1000000, such as 3 or 0.25."
+        )
+    return weight
+
+
+def _warn_of_left_out(origin: Origin, place: object) -> None:
+    if names := list(origin.left_out):
+        more = f" and {len(names) - 10} more" if names[10:] else ""
+        warn(f"Left out of {place}: {', '.join(names[:10])}{more}. For the model to read it, put it in `messages`.")
 
 
 def _means_path(item: object, alone: bool) -> bool:
@@ -73,29 +192,38 @@ def _ends_in_file_name(item: object) -> bool:
 
 
 def _read_place(path: Path) -> tuple[str, list[Document]]:
+    origin = Origin(path.parent)
     if path.is_dir():
-        return path.resolve().name, _folder_documents(path)
-    if suffix_of(path) not in _SUFFIXES and is_data_set(path):
-        return path.name, _documents(data_set_rows(path.as_posix()), path)
-    return Path(path.name.removesuffix(".gz")).stem, _documents(read_rows(path), path)
+        name, documents = path.resolve().name, _folder_documents(path, origin)
+    elif suffix_of(path) not in _SUFFIXES and is_data_set(path):
+        origin.folder = None
+        name, documents = path.name, _documents(data_set_rows(path.as_posix()), path, origin)
+    else:
+        name, documents = Path(path.name.removesuffix(".gz")).stem, _documents(read_rows(path), path, origin)
+    _warn_of_left_out(origin, path)
+    return name, documents
 
 
-def _folder_documents(folder: Path) -> list[Document]:
+def _folder_documents(folder: Path, origin: Origin) -> list[Document]:
     files = [folder / file for file in list_folder(folder) if not Path(file).name.startswith(".")]
     if any(suffix_of(file) in TABLES for file in files):
         files = [file for file in files if file.stem.lower() not in _DESCRIPTIONS] or files
+    pictures = [file for file in files if file.suffix.lower() in PICTURE_SUFFIXES]
     documents, passed_over = [], []
-    for file in files:
+    for file in (file for file in files if file.suffix.lower() not in PICTURE_SUFFIXES):
+        origin.folder = file.parent
         try:
-            documents += _documents(read_rows(file), file)
+            documents += _documents(read_rows(file), file, origin)
         except NotTextError:
             if suffix_of(file) in _SUFFIXES:
                 raise
             passed_over.append(file.name)
+    if not any(isinstance(document, Chat) and document.pictures for document in documents):
+        passed_over += [file.name for file in pictures]
     if passed_over:
         warn(f"Files in {folder} that are not text are passed over: {brief(passed_over)}.")
     return documents
 
 
-def _documents(rows: Iterable[Any], origin: Path) -> list[Document]:
-    return list(filter(None, (document_of(row, f"{origin}, row {number}") for number, row in enumerate(rows, 1))))
+def _documents(rows: Iterable[Any], file: Path, origin: Origin) -> list[Document]:
+    return list(filter(None, (document_of(row, f"{file}, row {n}", origin) for n, row in enumerate(rows, 1))))

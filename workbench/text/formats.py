@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError, first_line
-from workbench.text.rows import FIELDS, field_name, is_chat
+from workbench.text.rows import FIELDS
+from workbench.text.turns import field_name, is_chat
 from workbench.util.files import NotTextError, decode_text, parse_json_values, read_bytes
 
 _JSON, _CSV, _COLUMNAR = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv"), (".parquet", ".arrow")
@@ -45,6 +46,8 @@ def _unwrapped(value: Any) -> list[Any]:
     if isinstance(value, dict):
         columns = {key: _column(item) for key, item in value.items() if field_name(key) in FIELDS}
         if columns and all(columns.values()):
+            count = max(map(len, columns.values()))
+            columns |= {key: found for key, item in value.items() if len(found := _column(item)) == count}
             return [dict(zip(columns, row, strict=True)) for row in itertools.zip_longest(*columns.values())]
         inner = (item for key, item in value.items() if key in ("data", "rows") or len(value) == 1)
         value = value if columns else next((item for item in inner if isinstance(item, list)), value)

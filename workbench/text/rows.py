@@ -5,82 +5,143 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench.errors import WorkbenchError
+from workbench.text.pictures import PICTURE_SUFFIXES
+from workbench.text.turns import REASONING, Chat, Origin, chat_of, fields_of, is_blank, is_chat, words
 from workbench.util.files import parse_json
 
-Chat = list[dict[str, str]]
 Document = str | Chat
 
 _CHAT_FIELDS = ("messages", "conversations", "conversation")
-_QUESTIONS = ("instruction", "question", "prompt", "problem", "input")
-_ANSWERS = ("output", "response", "answer", "completion", "solution")
-_TEXT_FIELDS = ("text", "content", "document", "body", "code")
+_QUESTIONS = ("instruction", "question", "prompt", "problem", "query", "input")
+_ANSWERS = ("output", "response", "solution", "answer", "completion", "chosen", "answers")
+_TEXT_FIELDS = ("text", "content", "document", "body", "code", "caption")
 FIELDS = (*_CHAT_FIELDS, *_TEXT_FIELDS, *_QUESTIONS, *_ANSWERS)
-_SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # What is left of an emoji cut in two. Tokenizers fail on it.
+_PICTURES = ("images", "image", "image_path", "image_url", "file_name")
+# What a row says about itself, which nobody expects the model to read.
+_ABOUT = re.compile(
+    r"(.*_)?(id|uuid|idx|index|hash|sha|url|path|file|name|source|dataset|split|type|category|tags?|labels?|level"
+    r"|lang|language|licen[cs]e|date|time|timestamp|at|model|meta|metadata|score|version)|unnamed: \d+|"
+)
 
 
-def field_name(key: object) -> str:
-    return str(key).strip().lower()
+class _Row:
+    """The fields that have a value. Those that are never taken are left out."""
+
+    def __init__(self, row: Mapping[Any, Any]) -> None:
+        self.fields = {key: value for key, value in fields_of(row).items() if not is_blank(value)}
+
+    def has(self, *names: str) -> bool:
+        return any(name in self.fields for name in names)
+
+    def take(self, *names: str) -> Any:
+        return next((self.fields.pop(name) for name in names if name in self.fields), None)
 
 
-def is_chat(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(t, Mapping) and {"role", "from"} & _fields(t).keys() for t in value
-    )
-
-
-def document_of(row: Any, place: str) -> Document | None:
-    """None for a blank row."""
-    if isinstance(row, Mapping):
-        row = _content(_fields(row), place)
-    if row is None or isinstance(row, str):
-        return _words(row) if row and row.strip() else None
-    if not is_chat(row):
-        raise WorkbenchError(f"{place} is neither text nor a conversation. Give each row a string as its `text`.")
-    chat = [_turn(_fields(turn)) for turn in row]
-    return chat if any(turn["content"].strip() for turn in chat) else None
-
-
-def _fields(row: Mapping[Any, Any]) -> dict[str, Any]:
-    return {field_name(key): value for key, value in row.items()}
-
-
-def _content(fields: Mapping[str, Any], place: str) -> Any:
-    filled = {key: value for key, value in fields.items() if not _is_blank(value)}
-
-    def first(*names: str) -> Any:
-        return next((filled[name] for name in names if name in filled), None)
-
-    if (turns := first(*_CHAT_FIELDS)) is not None:
-        return parse_json(turns, f"The conversation in {place}") if isinstance(turns, str) else turns
-    asked, answer = [filled[name] for name in (*_QUESTIONS, "context") if name in filled], first(*_ANSWERS)
-    if asked and answer is not None:
-        system = [{"role": "system", "content": words}] if (words := first("system", "system_prompt")) else []
-        question = asked[0] if is_chat(asked[0]) else [{"role": "user", "content": "\n\n".join(map(_words, asked))}]
-        return [*system, *question, *(answer if is_chat(answer) else [{"role": "assistant", "content": answer}])]
-    if filled and not fields.keys() & FIELDS:
+def document_of(given: Any, place: str, origin: Origin | None = None) -> Document | None:
+    """None for a blank row. `origin` is told of what is left out."""
+    origin = origin or Origin()
+    row = _Row(given if isinstance(given, Mapping) else {"text": given})
+    known = not isinstance(given, Mapping) or fields_of(given).keys() & FIELDS
+    if row.fields and not known and not _is_exchanges(row.fields.get("texts")):
         raise WorkbenchError(
-            f"{place} has only the fields {', '.join(list(filled)[:10])}. "
+            f"{place} has only the fields {', '.join(list(row.fields)[:10])}. "
             "Give each row `text`, `messages`, `conversations`, or `instruction` and `output`."
         )
-    text = first(*FIELDS)
-    return str(text) if isinstance(text, int | float) else text
+    pictures, content = _pictures(row), _content(row, place)
+    if pictures and isinstance(content, str):  # A caption.
+        content = [_turn("user", ""), _turn("assistant", content)]
+    document: Document
+    if content is None or isinstance(content, str) or (isinstance(given, Mapping) and isinstance(content, int | float)):
+        document = words(content)
+    elif is_chat(content):
+        document = chat_of(content, row.take("tools", "functions"), pictures, place, origin)
+        if not any(turn["role"] == "system" for turn in document) and row.has("system", "system_prompt"):
+            document[:0] = chat_of([_turn("system", row.take("system", "system_prompt"))], None, [], place, origin)
+    else:
+        raise WorkbenchError(f"{place} is neither text nor a conversation. Give each row a string as its `text`.")
+    kept = [document] if isinstance(document, str) else document.texts()
+    rest = (key for key in row.fields if f"`{key}`" not in origin.left_out and not _ABOUT.fullmatch(key))
+    origin.leave_out(*[f"`{key}`" for key in rest if _adds_to(row.fields[key], kept)])
+    return document if any(map(str.strip, kept)) or (isinstance(document, Chat) and document.pictures) else None
 
 
-def _is_blank(value: Any) -> bool:
-    if isinstance(value, float):
-        return value != value  # pandas writes NaN for an empty cell.
-    return value is None or (isinstance(value, str) and not value.strip()) or (isinstance(value, list) and not value)
+def _turn(role: str, content: Any) -> dict[str, Any]:
+    return {"role": role, "content": content}
 
 
-def _turn(turn: Mapping[str, Any]) -> dict[str, str]:
-    speaker = _words(turn.get("role") or turn.get("from")).strip().lower()
-    content = next((turn[key] for key in ("content", "value", "text") if turn.get(key) is not None), None)
-    return {"role": _SPEAKERS.get(speaker, speaker), "content": _words(content)}
+def _content(row: _Row, place: str) -> Any:
+    if row.has(*_CHAT_FIELDS):
+        turns = row.take(*_CHAT_FIELDS)
+        turns = parse_json(turns, f"The conversation in {place}") if isinstance(turns, str) else turns
+        unanswered = is_chat(turns) and turns and _role(turns[-1]) in ("user", "human")
+        return _answered(turns, row) if unanswered and row.has(*_ANSWERS) else turns
+    if _is_exchanges(row.fields.get("texts")):
+        return [_turn(role, pair[role]) for pair in row.take("texts") for role in ("user", "assistant")]
+    if row.has(*_QUESTIONS) and row.has(*_ANSWERS):
+        asked = row.take(*_QUESTIONS)
+        if is_chat(asked):
+            return _answered(asked, row)
+        more = [row.take(name) for name in (*_QUESTIONS, "context") if row.has(name)]
+        return _answered([*_history(row), _turn("user", "\n\n".join(map(words, [asked, *more])))], row)
+    texts = [name for name in _TEXT_FIELDS if isinstance(row.fields.get(name), str)]
+    if texts == ["text", "code"] and len(row.fields["code"].split()) > 1:  # A task and its program.
+        return [_turn("user", row.take("text")), _turn("assistant", row.take("code"))]
+    if texts:
+        return row.take(max(texts, key=lambda name: len(row.fields[name])))
+    text = row.take(*FIELDS)
+    return f"{words(row.take('context'))}\n\n{text}" if isinstance(text, str) and row.has("context") else text
 
 
-def _words(content: Any) -> str:
-    """A message can be a list of parts, of which only some are text."""
-    if isinstance(content, list):
-        return "".join(_words(part.get("text") if isinstance(part, Mapping) else part) for part in content)
-    return "" if content is None else _HALF_CHARACTER.sub("\ufffd", str(content))
+def _answered(turns: list[Any], row: _Row) -> list[Any]:
+    answer = row.take(*_ANSWERS)
+    if is_chat([answer]):
+        answer = [answer]
+    if is_chat(answer):  # Preference sets often give the question again.
+        if _role(answer[0]) in ("assistant", "gpt"):
+            return [*turns, *answer]
+        own_system = _role(answer[0]) == "system"
+        return [*(turn for turn in turns if _role(turn) == "system" and not own_system), *answer]
+    if isinstance(answer, Mapping) and isinstance(answer.get("text"), list):  # SQuAD's.
+        answer = answer["text"] or ""
+    if isinstance(answer, list) and all(isinstance(item, str) for item in answer):  # Several ways to say it.
+        answer = answer[0]
+    return [*turns, _turn("assistant", answer) | {"reasoning_content": row.take(*REASONING)}]
+
+
+def _role(turn: Mapping[str, Any]) -> str:
+    fields = fields_of(turn)
+    return words(fields.get("role") or fields.get("from")).strip().lower()
+
+
+def _history(row: _Row) -> list[Any]:
+    """Alpaca's earlier questions and answers, in pairs."""
+    pairs = row.fields.get("history")
+    if not (isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs)):
+        return []
+    return [turn for pair in row.take("history") for turn in map(_turn, ("user", "assistant"), pair)]
+
+
+def _is_exchanges(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(x, Mapping) and {"user", "assistant"} <= x.keys() for x in value)
+
+
+def _pictures(row: _Row) -> list[Any]:
+    """Beside plain text, a link or a file name only says where that text came from."""
+    names = [name for name in _PICTURES if row.has(name)]
+    if not row.has(*_CHAT_FIELDS, *_QUESTIONS, "caption"):
+        names = [name for name in names if "://" not in str(row.fields[name])[:12]]
+    if not str(row.fields.get("file_name")).lower().endswith(PICTURE_SUFFIXES):
+        names = [name for name in names if name != "file_name"]
+    found = row.take(*names)
+    return [picture for picture in (found if isinstance(found, list) else [found]) if not is_blank(picture)]
+
+
+def _adds_to(value: Any, kept: list[str]) -> bool:
+    """Whether it has words that the document lacks."""
+    if isinstance(value, Mapping):
+        return any(_adds_to(item, kept) for key, item in value.items() if key not in ("role", "from"))
+    if isinstance(value, list):
+        return any(_adds_to(item, kept) for item in value)
+    if isinstance(value, str):
+        return any(map(str.isalpha, value)) and not any(value.strip() in text for text in kept)
+    return isinstance(value, bytes)

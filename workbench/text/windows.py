@@ -1,20 +1,21 @@
 """Equal windows of tokens, split into parts that never share any."""
 
 import itertools
-import random
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from workbench.errors import WorkbenchError
-from workbench.text.documents import Domain
-from workbench.text.rows import Chat, Document
+from workbench.errors import WorkbenchError, warn
+from workbench.text.documents import Domain, weights_of
+from workbench.text.packing import PATIENCE, Packer, PictureProcessor, PictureTokens, Piece, pictures_in, runs
+from workbench.text.templates import Template
+from workbench.text.turns import Chat
 
 # What each part is for: statistics, scoring trials, confirming the winner, and the final report.
 SPLITS = ("calibration", "validation", "confirmation", "test")
-_CHARACTERS_A_TOKEN = 6  # Generous, so that most pieces fill a window.
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,14 +23,34 @@ class Windows:
     tokens: np.ndarray  # int32 [windows, length]
     domains: tuple[str, ...]  # Of each window.
     pictures: tuple[tuple[bytes, ...], ...] = ()  # The image files in each window. Empty if none has any.
+    # bool [windows, length]: false within pictures and padding, where nobody reads the logits. None if all count.
+    counted: np.ndarray | None = None
+    weights: Mapping[str, float] = field(default_factory=dict)  # Of each domain. Empty if all windows count alike.
 
     def __len__(self) -> int:
         return len(self.domains)
 
+    @property
+    def factors(self) -> np.ndarray:
+        """What each window counts for in a mean over all of them. They average 1."""
+        return window_factors(self.domains, self.weights)
+
     def take(self, indices: Sequence[int]) -> "Windows":
         pictures = tuple(self.pictures[i] for i in indices) if self.pictures else ()
         domains = tuple(self.domains[i] for i in indices)
-        return Windows(self.tokens[list(indices)], domains, pictures if any(pictures) else ())
+        counted = None if self.counted is None else self.counted[list(indices)]
+        return Windows(self.tokens[list(indices)], domains, pictures if any(pictures) else (), counted, self.weights)
+
+    def text_tokens(self, index: int) -> np.ndarray:
+        """Of one window, without its pictures and padding, which are the same tokens in every window."""
+        return self.tokens[index] if self.counted is None else self.tokens[index][self.counted[index]]
+
+
+def window_factors(domains: Sequence[str], weights: Mapping[str, float]) -> np.ndarray:
+    """Windows are drawn about in proportion to the weights. These make up the difference."""
+    counts = Counter(domains)
+    factors = np.array([weights[domain] / counts[domain] if weights else 1.0 for domain in domains])
+    return factors * len(factors) / factors.sum()
 
 
 def split_sizes(samples: int) -> dict[str, int]:
@@ -51,104 +72,176 @@ def cut_windows(
     seed: int,
     avoid: Sequence[Windows] = (),
     unseen: Callable[[Windows], bool] | None = None,
+    processor: PictureProcessor | None = None,
 ) -> Windows:
-    """Up to `count` windows, the domains taking turns.
+    """Up to `count` windows, the domains taking turns. `processor` is None for a model that sees no pictures.
 
     Those that mostly repeat `avoid` are passed over, and so are those that `unseen` finds false, given one at a time.
     """
-    seen = {run for windows in avoid for row in windows.tokens.tolist() for run in _runs(row)}
-    streams = {domain.name: _stream(domain.documents, tokenizer, length, seed) for domain in domains}
-    rows: list[list[int]] = []
-    names: list[str] = []
-    while streams and len(rows) < count:
-        for name, stream in list(streams.items()):
-            fresh = (row for row in stream if not _mostly_in(row, seen))
-            row = next(
-                (row for row in fresh if not unseen or unseen(Windows(np.array([row], np.int32), (name,)))), None
-            )
-            if row is None:
-                del streams[name]
-            elif len(rows) < count:
-                rows.append(row)
-                names.append(name)
-    return Windows(np.array(rows, dtype=np.int32).reshape(-1, length), tuple(names))
+    avoided = _Seen(avoid)
+
+    def wanted(one: Windows) -> bool:
+        # Not "any", since every chat shares its template's words.
+        return avoided.share_of(one) <= 1 / 4 and (not unseen or unseen(one))
+
+    _check_pictures(domains, processor)
+    for strict in (True, False):
+        supply = _Supply(domains, tokenizer, processor, length, seed, strict, wanted)
+        (windows,) = supply.deal([count])
+        if len(windows) >= min(count, 2):
+            break
+    supply.warn_of_gaps({"measured": windows})
+    return windows
 
 
-def split_text(domains: Sequence[Domain], tokenizer: Any, samples: int, length: int, seed: int) -> dict[str, Windows]:
+def split_text(
+    domains: Sequence[Domain],
+    tokenizer: Any,
+    samples: int,
+    length: int,
+    seed: int,
+    processor: PictureProcessor | None = None,
+) -> dict[str, Windows]:
+    """No window occurs twice. Passages do only if the text is too short otherwise, and then a note says so."""
     sizes = split_sizes(samples)
     needed = sum(sizes.values())
-    windows = cut_windows(domains, tokenizer, needed, length, seed)
-    if len(windows) < needed:
+    _check_pictures(domains, processor)
+    for strict in (True, False):
+        supply = _Supply(domains, tokenizer, processor, length, seed, strict)
+        parts = supply.deal(list(sizes.values()) if weights_of(domains) else [needed])
+        if (found := sum(map(len, parts))) == needed:
+            break
+    else:
         raise WorkbenchError(
-            f"The text fills {len(windows)} windows of {length} tokens, and {needed} are needed: {samples} to "
-            f"calibrate and {needed - samples} held out. Add text, or lower --samples or --seq-len."
+            f"The text fills {found} {'different ' * supply.met_copies}windows of {length} tokens, and {needed} are "
+            f"needed: {samples} to calibrate and {needed - samples} held out. Add text, or lower --samples or "
+            "--seq-len."
         )
-    return split_windows(windows, sizes)
+    if not strict:
+        warn(
+            "The text repeats itself so much that its held-out windows share passages or pictures with those for "
+            "calibration, so figures on them will flatter. Add text that differs more, or lower --samples."
+        )
+    splits = dict(zip(sizes, parts, strict=True)) if len(parts) > 1 else split_windows(parts[0], sizes)
+    supply.warn_of_gaps({name: splits[name] for name in ("calibration", "test")})
+    return splits
 
 
-def chat_text(tokenizer: Any, chat: Chat, reply_next: bool = False) -> str:
-    if not tokenizer.chat_template:
-        return "\n\n".join(turn["content"] for turn in chat)
-    # Templates of vision-language models take each message as a list of parts, and drop plain strings.
-    in_parts = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in chat]
-    reason = "it drops the messages' text"
-    for form in (chat, in_parts):
-        try:
-            text = tokenizer.apply_chat_template(form, tokenize=False, add_generation_prompt=reply_next)
-        except Exception as error:  # A template can raise anything.
-            reason = str(error)
-        else:
-            if any(turn["content"].strip()[-20:] in text for turn in chat):
-                return text
-    raise WorkbenchError(f"The model's chat template rejects a conversation ({reason}). Fix or remove that row.")
+def chat_text(tokenizer: Any, chat: Sequence[Any], reply_next: bool = False) -> str:
+    return Template(tokenizer).render(chat if isinstance(chat, Chat) else Chat(chat), reply_next).text
 
 
-def opening_tokens(tokenizer: Any) -> list[int]:
-    """The start token, if the tokenizer puts one before every text."""
-    return [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
+def _check_pictures(domains: Sequence[Domain], processor: PictureProcessor | None) -> None:
+    """All rows, so that an error does not depend on which are drawn."""
+    for domain in domains:
+        chats = [chat for chat in domain.documents if isinstance(chat, Chat) and chat.pictures]
+        if chats and not processor:
+            warn(
+                f"This model reads no pictures, so those in {len(chats):,} rows of {domain.name} are left out, and "
+                "only the text of those rows is used."
+            )
+            continue
+        for chat in chats:
+            for picture in chat.pictures:
+                picture.locate(chat.place)
 
 
-def _runs(row: list[int]) -> list[tuple[int, ...]]:
-    size = min(16, len(row))
-    return [tuple(row[i : i + size]) for i in range(len(row) - size + 1)]
+class _Seen:
+    def __init__(self, parts: Sequence[Windows] = ()) -> None:
+        self._known: set[Any] = set()
+        for windows in parts:
+            self.add(windows)
+
+    def add(self, windows: Windows) -> None:
+        for index in range(len(windows)):
+            self._known.update(runs(windows.text_tokens(index).tolist()))
+        self._known.update(*windows.pictures)
+
+    def share_of(self, one: Windows) -> float:
+        """How much of a window is known. The same words about a new picture are new."""
+        if one.pictures:
+            return float(not self._known.isdisjoint(one.pictures[0]))
+        return sum(run in self._known for run in runs(one.tokens[0].tolist())) / one.tokens.size
 
 
-def _mostly_in(row: list[int], seen: set[tuple[int, ...]]) -> bool:
-    """Not "any", since every chat shares its template's words."""
-    return bool(seen) and 4 * sum(run in seen for run in _runs(row)) > len(row)
+class _Supply:
+    """Different windows of each domain. If `strict`, none that mostly repeats earlier ones."""
 
+    def __init__(
+        self,
+        domains: Sequence[Domain],
+        tokenizer: Any,
+        processor: PictureProcessor | None,
+        length: int,
+        seed: int,
+        strict: bool,
+        wanted: Callable[[Windows], bool] = lambda _: True,
+    ) -> None:
+        self._packer = Packer(tokenizer, processor, length, seed, trims_repeats=strict)
+        self._length, self._strict, self._wanted = length, strict, wanted
+        self._padding = getattr(tokenizer, "eos_token_id", None) or 0
+        self._weights, self._seen, self._drawn = weights_of(domains), _Seen(), set[Any]()
+        self._streams = {domain.name: self._stream(domain) for domain in domains}
+        self.met_copies = False
 
-def _stream(documents: Sequence[Document], tokenizer: Any, length: int, seed: int) -> Iterator[list[int]]:
-    """Windows from random places. Only the pieces that are used get tokenized, however long a document is."""
-    size = _CHARACTERS_A_TOKEN * length
-    places = [
-        (index, start)
-        for index, document in enumerate(documents)
-        for start in (range(0, len(document), size) if isinstance(document, str) else [0])
-    ]
-    random.Random(seed).shuffle(places)
-    opening = opening_tokens(tokenizer)
-    row: list[int] = []
-    spare: list[int] = []
-    for index, start in places:
-        document = documents[index]
-        if isinstance(document, str):
-            text = document[_word_start(document, start) : _word_start(document, start + size)]
-            text += "\n\n" if start + size >= len(document) else ""
-        else:
-            text = chat_text(tokenizer, document)[: 64 * size]
-        tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-        row += tokens if row or tokens[:1] == opening else opening + tokens
-        if len(row) >= length:
-            yield row[:length]
-            spare += row[length:]
-            row = []
-    spare += row
-    body = length - len(opening)
-    for start in range(0, len(spare) - body + 1, body):
-        yield opening + spare[start : start + body]
+    def deal(self, sizes: Sequence[int]) -> list[Windows]:
+        """The parts fill side by side, so that a domain that runs out is in all of them."""
+        parts: list[list[Windows]] = [[] for _ in sizes]
+        counts = [Counter[str]() for _ in sizes]
+        while self._streams and (unfilled := [i for i, size in enumerate(sizes) if len(parts[i]) < size]):
+            index = min(unfilled, key=lambda i: len(parts[i]) / sizes[i])
+            # Each domain's first window comes before any one's second, the heaviest first.
+            weights = {name: self._weights.get(name, 1) for name in self._streams}
+            name = min(weights, key=lambda name: (counts[index][name] / weights[name], -weights[name]))
+            if one := next(self._streams[name], None):
+                parts[index].append(one)
+                counts[index][name] += 1
+            else:
+                del self._streams[name]
+        return [self._stacked(part) for part in parts]
 
+    def warn_of_gaps(self, parts: Mapping[str, Windows]) -> None:
+        for kind, place in self._packer.lost.items():
+            warn(f"The model's chat template leaves out {kind}, as in {place}. The rest of such rows is used.")
+        for part, windows in parts.items():
+            if absent := [name for name in self._weights if name not in windows.domains]:
+                warn(
+                    f"The {part} text has no window of {', '.join(absent)}, so the other domains share that weight. "
+                    "Add text, or raise --samples."
+                )
 
-def _word_start(text: str, position: int) -> int:
-    space = text.find(" ", position, position + 20)
-    return space if position and space >= 0 else position
+    def _stream(self, domain: Domain) -> Iterator[Windows]:
+        repeats = 0
+        for row in self._packer.rows(domain.documents):
+            one, is_copy = self._window(row, domain.name), tuple(row) in self._drawn
+            self.met_copies |= is_copy
+            if is_copy or (self._strict and self._seen.share_of(one) > 1 / 2):
+                if (repeats := repeats + 1) > PATIENCE:
+                    return
+            elif self._wanted(one):
+                repeats = 0
+                self._drawn.add(tuple(row))
+                self._seen.add(one)
+                yield one
+
+    def _window(self, row: Piece, domain: str) -> Windows:
+        if not (pictures := pictures_in(row)):
+            return Windows(np.array([row], np.int32), (domain,))
+        spans = [item.tokens if isinstance(item, PictureTokens) else (item,) for item in row]
+        tokens = [token for span in spans for token in span]
+        is_text = np.repeat([isinstance(item, int) for item in row], list(map(len, spans)))
+        short = self._length - len(tokens)
+        text = np.array([*is_text, *[False] * short, not short])
+        files = (tuple(picture.file for picture in pictures),)
+        padded = np.array([tokens + [self._padding] * short], np.int32)
+        return Windows(padded, (domain,), files, (text[:-1] & text[1:])[None])
+
+    def _stacked(self, ones: Sequence[Windows]) -> Windows:
+        tokens = np.array([one.tokens for one in ones], np.int32).reshape(-1, self._length)
+        domains = tuple(one.domains[0] for one in ones)
+        if not any(one.pictures for one in ones):
+            return Windows(tokens, domains, weights=self._weights)
+        counted = np.concatenate([np.ones_like(x.tokens, bool) if x.counted is None else x.counted for x in ones])
+        return Windows(
+            tokens, domains, tuple(x.pictures[0] if x.pictures else () for x in ones), counted, self._weights
+        )

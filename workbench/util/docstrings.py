@@ -14,8 +14,8 @@ SHARED_OPTIONS = {
     "tokenizer": "A tokenizer or processor, or its folder or Hub id, in place of the model's own. It is used "
     "wherever text is read or a checkpoint is written.",
     "sensitivity": "The result of `analyze`, or its file.",
-    "text": "Calibration text: files, folders, Hub data sets, strings, rows or conversations. By default the model "
-    "writes its own.",
+    "text": "Calibration text: files, folders, Hub data sets, strings, rows or conversations, or a mapping from the "
+    "name of each domain to those or to (those, weight). By default the model writes its own.",
     "samples": "Windows of calibration text. More are set aside for the search and the evaluation.",
     "seq_len": "Tokens per window.",
     "budget": 'A size: bytes (127300000, "128MB", "14.5GiB"), a share of the 16-bit size ("30%"), or bits per weight '

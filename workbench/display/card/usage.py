@@ -45,7 +45,7 @@ def reproducing(recipe: Recipe, model: str) -> list[str]:
         source += f"@{lineage.revision}"
     elif lineage.form == "memory" and model == facts.model:
         source = SAVED_SOURCE
-    texts = [("--text", f"path/to/{name}") for name in (calibration.domains if calibration else ())]
+    texts = [("--text", _text_option(calibration, name)) for name in calibration.domains] if calibration else []
     scaled_inputs = any(scheme.calibrated for scheme in recipe.layer_map.entries.values())
     rebuild = [
         ("--recipe", RECIPE_FILE),
@@ -62,6 +62,11 @@ def reproducing(recipe: Recipe, model: str) -> list[str]:
     if texts:
         parts.append("Give `--text` the calibration files, which are not part of this repository.")
     return parts
+
+
+def _text_option(calibration: Calibration, name: str) -> str:
+    weight = (calibration.weights or {}).get(name)
+    return f"path/to/{name}" if weight is None else f"{name.replace(':', '-')}:{weight}=path/to/{name}"
 
 
 def _search_options(recipe: Recipe, calibration: Calibration) -> list[tuple[object, ...]]:

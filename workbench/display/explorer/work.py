@@ -65,7 +65,7 @@ class Worker:
             quantizer = Quantizer(model, allocator.space.target, rounding_named(allocator.rounding), sensitivity)
             weights = quantizer.weights(allocator.space.assignment(solution.choice))
             tell(f"Measuring on {len(text)} x {text.tokens.shape[1]} held-out tokens…", None)
-            return Interval.of(Reference(model.runner, text).compare(weights).kl.mean(1))
+            return Interval.of(Reference(model.runner, text).compare(weights).kl.mean(1) * text.factors)
 
     def write(self, solution: Solution, out: PathLike, tell: Tell) -> Any:
         from workbench.writer.quantization import quantize

@@ -1,0 +1,58 @@
+"""Tiny vision-language models with their processors, and chats about pictures."""
+
+import io
+import random
+
+from PIL import Image
+
+from tests import tiny
+
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m['role'] }}: {% for part in m['content'] %}"
+    "{% if part['type'] == 'image' %}PLACE{% else %}{{ part['text'] }}{% endif %}{% endfor %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant: {% endif %}"
+)
+FAMILIES = ("idefics3", "gemma3")
+
+
+def build(family, folder):
+    """Each gives a picture four placeholders."""
+    import transformers as tf
+
+    tokenizer = tiny.tokenizer()
+    if family == "idefics3":
+        pictures = tf.Idefics3ImageProcessorPil(do_image_splitting=False, max_image_size={"longest_edge": 16})
+        pictures.size = {"longest_edge": 16}
+        tokenizer.add_special_tokens({"extra_special_tokens": ["<global-img>"]})
+        processor = tf.Idefics3Processor(pictures, tokenizer, 4, TEMPLATE.replace("PLACE", "<image>"))
+        tiny.build(family, folder, image_token_id=processor.image_token_id)
+    else:
+        marks = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"}
+        tokenizer = tf.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizer.backend_tokenizer, bos_token="<s>", eos_token="</s>", extra_special_tokens=marks
+        )
+        pictures = tf.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
+        processor = tf.Gemma3Processor(pictures, tokenizer, TEMPLATE.replace("PLACE", "<boi>"), 4)
+        tiny.build(family, folder, image_token_index=tokenizer.image_token_id)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def picture(seed):
+    return Image.frombytes("RGB", (4, 4), random.Random(seed).randbytes(48)).resize((16, 16))
+
+
+def png(seed):
+    picture(seed).save(stream := io.BytesIO(), "PNG")
+    return stream.getvalue()
+
+
+def words(count, seed):
+    return " ".join(random.Random(seed).choices(tiny.TEXT.split(), k=count))
+
+
+def chats(count, first_picture=0):
+    return [
+        {"image": picture(first_picture + number), "question": words(2, number), "answer": words(3, 1000 + number)}
+        for number in range(count)
+    ]

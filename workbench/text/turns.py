@@ -1,0 +1,255 @@
+"""Conversations, from the dialects of OpenAI, Anthropic and ShareGPT into the one that chat templates read."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import WorkbenchError
+from workbench.text.pictures import Picture
+from workbench.util.files import parse_json
+
+# `role` and `content`, and perhaps `reasoning_content`, `tool_calls`, `tool_call_id` and `name`.
+# The content is a string or, if it has pictures, a list of strings and Pictures.
+Turn = dict[str, Any]
+
+REASONING = ("reasoning_content", "reasoning", "thinking", "thought", "thoughts")
+_CONTENT = ("content", "value", "text", "parts")
+_CALLS = ("tool_calls", "function_call")
+_READ = ("role", "from", "name", "tool_call_id", "images", *_CONTENT, *REASONING, *_CALLS)
+_ROLES = {"human": "user", "prompter": "user", "developer": "system"}
+_ROLES |= dict.fromkeys(("gpt", "bot", "model"), "assistant")
+_ROLES |= dict.fromkeys(("function", "observation", "function_response", "tool_response", "ipython"), "tool")
+_PICTURE_PARTS = ("image", "image_url", "input_image")
+_PICTURE_MARK = re.compile(r"<image>\n?")  # LLaVA's, which most data sets follow.
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # What is left of an emoji cut in two. Tokenizers fail on it.
+
+
+class Chat(list[Turn]):
+    """Turns, with the tools that the assistant may call."""
+
+    def __init__(self, turns: Iterable[Turn], tools: Sequence[Any] = (), place: str = "A conversation") -> None:
+        super().__init__(turns)
+        self.tools, self.place = list(tools), place
+
+    def with_turns(self, turns: Iterable[Turn]) -> "Chat":
+        return Chat(turns, self.tools, self.place)
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [part for turn in self for part in parts_of(turn) if isinstance(part, Picture)]
+
+    def without_pictures(self) -> "Chat":
+        return self.with_turns(turn | {"content": text_of(turn)} for turn in self)
+
+    def texts(self) -> list[str]:
+        """All of its words, in order."""
+        found = [json_text(self.tools)] if self.tools else []
+        for turn in self:
+            found += [turn["reasoning_content"]] if "reasoning_content" in turn else []
+            found += [text_of(turn), *(json_text(call["function"]) for call in turn.get("tool_calls", ()))]
+        return found
+
+
+@dataclass
+class Origin:
+    """Where rows come from, and what of them was not used."""
+
+    folder: Path | None = Path()
+    left_out: dict[str, None] = field(default_factory=dict)
+
+    def leave_out(self, *names: str) -> None:
+        self.left_out |= dict.fromkeys(names)
+
+
+def field_name(key: object) -> str:
+    return str(key).strip().lower()
+
+
+def fields_of(row: Mapping[Any, Any]) -> dict[str, Any]:
+    return {field_name(key): value for key, value in row.items()}
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(turn, Mapping) and {"role", "from"} & fields_of(turn).keys() for turn in value
+    )
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, float):
+        return value != value  # pandas writes NaN for an empty cell.
+    return value is None or (isinstance(value, str) and not value.strip()) or (isinstance(value, list) and not value)
+
+
+def words(value: Any) -> str:
+    if isinstance(value, Mapping | list):
+        value = json_text(value)
+    return "" if value is None else _HALF_CHARACTER.sub("\ufffd", str(value))
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def parts_of(turn: Turn) -> list[str | Picture]:
+    return [turn["content"]] if isinstance(turn["content"], str) else turn["content"]
+
+
+def text_of(turn: Turn) -> str:
+    return "".join(part for part in parts_of(turn) if isinstance(part, str))
+
+
+def chat_of(turns: Sequence[Any], tools: Any, pictures: Sequence[Any], place: str, origin: Origin) -> Chat:
+    """`tools` and `pictures` are those that the row gives beside its turns."""
+    read = [turn for given in turns for turn in _turns(fields_of(given), place, origin)]
+    if pictures and read:
+        _place_pictures(read, [Picture.of(picture, origin.folder) for picture in pictures], place)
+    for turn in read:
+        if not any(isinstance(part, Picture) for part in turn["content"]):
+            turn["content"] = text_of(turn)
+    return Chat(read, [_tool(tool, place) for tool in _objects(tools, f"The tools in {place}")], place)
+
+
+def _turns(given: Mapping[str, Any], place: str, origin: Origin) -> list[Turn]:
+    """Anthropic's turns hold the results of tools, which become turns of their own."""
+
+    def first(*names: str) -> Any:
+        return next((given[name] for name in names if not is_blank(given.get(name))), None)
+
+    role = words(first("role", "from")).strip().lower()
+    content = next((given[key] for key in _CONTENT if given.get(key) is not None), None)
+    reasoning, calls = [words(first(*REASONING))], _objects(first(*_CALLS), f"The tool calls in {place}")
+    if role in ("function_call", "tool_call"):
+        role, content, calls = "assistant", None, _objects(content, f"The tool calls in {place}")
+    role, results = _ROLES.get(role, role), []
+    images = first("images") or []
+    parts: list[Any] = [Picture.of(x, origin.folder) for x in (images if isinstance(images, list) else [images])]
+    if role == "tool" and not (isinstance(content, list) and all(map(_is_part, content))):
+        content = words(content)  # Any JSON value can be a result.
+    for part in content if isinstance(content, list) else [content]:
+        if not isinstance(part, Mapping):
+            parts.append(words(part))
+        elif (kind := _kind(part)) in _PICTURE_PARTS:
+            parts.append(Picture.of(part, origin.folder))
+        elif kind in REASONING:
+            thought = part.get(kind) or part.get("text")
+            reasoning += [words(x.get("text")) for x in thought] if _are_objects(thought) else [words(thought)]
+        elif kind == "tool_use":
+            calls.append(part)
+        elif kind == "tool_result":
+            result = {"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
+            results += _turns(result, place, origin)
+        elif part.get("text") is not None:
+            parts.append(words(part["text"]))
+        elif not isinstance(content, list):  # An answer in JSON.
+            parts.append(words(part))
+        elif not all(map(is_blank, part.values())):
+            origin.leave_out(f"{kind or 'untyped'} parts")
+    origin.leave_out(*(f"`{key}` of turns" for key, value in given.items() if key not in _READ and is_prose(value)))
+    turn: Turn = {"role": role, "content": [part for part in parts if part]}
+    turn |= {"reasoning_content": "".join(reasoning)} if "".join(reasoning).strip() else {}
+    turn |= {"tool_calls": [_call(call, place) for call in calls]} if calls else {}
+    turn |= {key: words(given[key]) for key in ("name", "tool_call_id") if not is_blank(given.get(key))}
+    return results if results and not turn["content"] else [*results, turn]
+
+
+def is_prose(value: Any) -> bool:
+    """More than a label or a number."""
+    if isinstance(value, Mapping | list):
+        return any(map(is_prose, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, str) and (len(value.split()) > 2 or (len(value) > 8 and not value.isascii()))
+
+
+def _kind(part: Mapping[str, Any]) -> str:
+    return words(part.get("type")) or next((kind for kind in _PICTURE_PARTS if part.get(kind) is not None), "")
+
+
+def _is_part(value: Any) -> bool:
+    return isinstance(value, Mapping) and _kind(value) in ("text", *_PICTURE_PARTS)
+
+
+def _are_objects(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, Mapping) for item in value)
+
+
+def _objects(value: Any, what: str) -> list[Any]:
+    """Data sets keep these as JSON in strings too, since their shapes vary from row to row."""
+
+    def parsed(item: Any) -> Any:
+        return parse_json(item, what) if isinstance(item, str) and item.strip() else item
+
+    value = parsed(value)
+    found = [] if is_blank(value) else list(map(parsed, value if isinstance(value, list) else [value]))
+    if not _are_objects(found):
+        raise WorkbenchError(f"{what} are not JSON objects. Give each as an object with a `name`.")
+    return found
+
+
+def _function(given: Mapping[str, Any], place: str) -> dict[str, Any]:
+    function = given["function"] if isinstance(given.get("function"), Mapping) else given
+    if not isinstance(function.get("name"), str):
+        raise WorkbenchError(f"{place} has a tool or a tool call without a `name`. Fix or remove that row.")
+    return _cleaned(function)
+
+
+def _tool(given: Mapping[str, Any], place: str) -> dict[str, Any]:
+    function = _function(given, place)
+    function.pop("type", None)
+    if "input_schema" in function:
+        function["parameters"] = function.pop("input_schema")
+    if isinstance(function.get("parameters"), str):
+        function["parameters"] = _cleaned(parse_json(function["parameters"], f"The tools in {place}"))
+    return {"type": "function", "function": function}
+
+
+def _call(given: Mapping[str, Any], place: str) -> dict[str, Any]:
+    function = _function(given, place)
+    arguments = next((function[key] for key in ("arguments", "input", "parameters") if key in function), {})
+    if isinstance(arguments, str):
+        with suppress(WorkbenchError):  # Models do write broken JSON, and logs keep it.
+            arguments = _cleaned(parse_json(arguments or "{}", place), keep_nulls=True)
+    call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return call | ({"id": words(given["id"])} if given.get("id") else {})
+
+
+def _cleaned(value: Any, keep_nulls: bool = False) -> Any:
+    """Arrow gives each object the keys of all others in its column, with null."""
+    if isinstance(value, Mapping):
+        return {words(k): _cleaned(v, keep_nulls) for k, v in value.items() if keep_nulls or v is not None}
+    if isinstance(value, list):
+        return [_cleaned(item, keep_nulls) for item in value]
+    return value if value is None or isinstance(value, int | float) else words(value)
+
+
+def _place_pictures(turns: list[Turn], pictures: list[Picture], place: str) -> None:
+    """At the empty picture parts, or else at `<image>`, or else at the start of the first question."""
+
+    def places() -> list[tuple[list[Any], int]]:
+        contents = [turn["content"] for turn in turns]
+        return [(x, i) for x in contents for i, part in enumerate(x) if _is_unfilled(part)]
+
+    if not places():
+        for turn in (turn for turn in turns if turn["role"] != "assistant"):
+            turn["content"] = [piece for part in turn["content"] for piece in _split_at_marks(part)]
+    if not (marked := places()):
+        if not Chat(turns).pictures:  # Else the row lists those of its turns again.
+            next((turn for turn in turns if turn["role"] == "user"), turns[0])["content"][:0] = pictures
+    elif len(marked) == len(pictures):
+        for (content, index), picture in zip(marked, pictures, strict=True):
+            content[index] = picture
+    else:
+        raise WorkbenchError(f"{place} marks {len(marked)} places for {len(pictures)} pictures. Mark one for each.")
+
+
+def _split_at_marks(part: str | Picture) -> list[str | Picture]:
+    if isinstance(part, Picture):
+        return [part]
+    return [x for text in _PICTURE_MARK.split(part) for x in (text, Picture(None, None)) if x][:-1]
+
+
+def _is_unfilled(part: str | Picture) -> bool:
+    return isinstance(part, Picture) and part.source is None

@@ -103,7 +103,7 @@ def run(
         sensitivity = analyze_as(shared, text, asked, space.bits, group_sizes)
         sensitivity.save(folder / SENSITIVITY_FILE)
         found = search_space(shared, sensitivity, space, goal, rounding, study)
-        for note in space.notes:
+        for note in found.allocator.space.notes:
             warn(note)
         found.sensitivity.save(folder / SENSITIVITY_FILE)
         found.recipe.save(folder / "recipe.json")

@@ -98,9 +98,8 @@ def best_curve(allocator: Allocator) -> list[Point]:
 def uniform_points(allocator: Allocator) -> list[Point]:
     """Every searched layer at one width, for each width on the menu."""
     space, constraints, sensitivity = allocator.space, allocator.space.constraints, allocator.sensitivity
-    baselines = Baselines(
-        space.layout, space.target, space.bits, constraints.group_sizes, constraints.fuse, constraints.tensor_parallel
-    )
+    menu = space.bits, constraints.group_sizes, constraints.fuse, constraints.tensor_parallel
+    baselines = Baselines(space.layout, space.target, *menu, unfit=sensitivity.without_price)
     points = []
     for bits in (bits for bits in space.bits if bits < 16):
         baseline = baselines.uniform(bits)

@@ -74,16 +74,21 @@ def _sensitivity(found: Sensitivity) -> Html:
     scheme, statistics, grid = found.headline_scheme, found.statistics, LayerGrid.of_decoder(found)
     folds = grid.fold_kl(found, scheme)
     kl, errors = folds @ statistics.fold_shares, found.standard_error(folds)
-    order, total = np.argsort(-kl), max(float(kl.sum()), 1e-30)
-    worst = [(grid.cells[i].name, with_error(kl[i], errors[i]), f"{kl[i] / total:.1%}") for i in order[:20]]
-    domains = [(domain, nats(grid.kl(found, scheme, domain=domain).sum())) for domain in found.domains]
+    priced = np.isfinite(kl)  # The others stay at 16 bits, so they are no part of the sums.
+    order, total = np.argsort(-kl), max(float(kl[priced].sum()), 1e-30)
+    shares = np.where(priced, kl / total, 0)
+    worst = [
+        (grid.cells[i].name, with_error(kl[i], errors[i]), f"{shares[i]:.1%}" * priced.item(i)) for i in order[:20]
+    ]
+    domains = [(domain, nats(grid.kl(found, scheme, domain=domain)[priced].sum())) for domain in found.domains]
+    whole = with_error(kl[priced].sum(), float(found.standard_error(folds[priced].sum(0))))
     return page(
         f"Sensitivity of {found.layout.name}",
         note(f"Each layer's {kl_name(found)} at {scheme.label} with rtn rounding. Darker cells are more fragile."),
         *map(note, caveats(found)),
         figures(
-            (with_error(kl.sum(), float(found.standard_error(folds.sum(0)))), "KL of all blocks, nats per token"),
-            (f"{kl[order[:5]].sum() / total:.0%}", f"of it in the worst {min(5, len(kl))} of {len(kl):,} cells"),
+            (whole, f"KL of all blocks{'' if priced.all() else ' that have a price'}, nats per token"),
+            (f"{shares[order[:5]].sum():.0%}", f"of it in the worst {min(5, len(kl))} of {len(kl):,} cells"),
             (f"{sum(statistics.fold_tokens):,}", "calibration tokens"),
         ),
         _heat_map(grid, kl),

@@ -80,4 +80,4 @@ class LayerGrid(NamedTuple):
             raise WorkbenchError(f"The analysis has no domain {domain!r}. Use one of {', '.join(sensitivity.domains)}.")
         statistics = sensitivity.statistics
         shares = statistics.fold_shares * [domain in (None, own) for own in statistics.fold_domains]
-        return self.fold_kl(sensitivity, scheme, rounding) @ (shares / shares.sum())
+        return self.fold_kl(sensitivity, scheme, rounding)[:, shares > 0] @ (shares[shares > 0] / shares.sum())

@@ -11,6 +11,7 @@ BLUE, ORANGE, GREEN, PINK, SKY, RED = "#0072b2", "#e69f00", "#009e73", "#cc79a7"
 PIN = "#d81b7a"  # As in board.css.
 # Pale for robust, dark for fragile: ColorBrewer's YlOrBr.
 HEAT = ("#fff7bc", "#fee391", "#fec44f", "#fe9929", "#ec7014", "#cc4c02", "#993404", "#662506")
+UNSCORED = "#c8cdd2"
 
 
 def width_colour(bits: int) -> str:
@@ -19,16 +20,18 @@ def width_colour(bits: int) -> str:
 
 def heat_range(values: Sequence[float] | np.ndarray) -> tuple[float, float]:
     """The ends of a logarithmic scale: the idlest few layers are left below it, or they would flatten the rest."""
-    positive = [float(value) for value in values if value > 0] or [1.0]
+    positive = [float(value) for value in values if 0 < value < np.inf] or [1.0]
     high = max(positive)
     return min(max(float(np.quantile(positive, 0.03)), high / 1000), high / 2), high
 
 
 def heat_colours(values: Sequence[float] | np.ndarray) -> list[str]:
-    low, high = heat_range(values)
-    places = np.log(np.clip(values, low, high) / low) / np.log(high / low) * (len(HEAT) - 1)
+    """Grey for NaN, and the darkest for infinity."""
+    (low, high), unscored = heat_range(values), np.isnan(values)
+    places = np.log(np.where(unscored, low, np.clip(values, low, high)) / low) / np.log(high / low) * (len(HEAT) - 1)
     channels = [np.interp(places, range(len(HEAT)), stops) for stops in zip(*map(_channels, HEAT), strict=True)]
-    return ["#" + bytes(colour).hex() for colour in np.column_stack(channels).round().astype(int).tolist()]
+    colours = ["#" + bytes(colour).hex() for colour in np.column_stack(channels).round().astype(int).tolist()]
+    return np.where(unscored, UNSCORED, colours).tolist()
 
 
 def ink_on(colour: str) -> str:

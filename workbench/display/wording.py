@@ -28,6 +28,8 @@ def nats(value: float, sign: str = "") -> str:
 
 def with_error(value: float, error: float) -> str:
     """Both to the same decimal place. A data-free estimate has no error to show."""
+    if not math.isfinite(value):
+        return "not scored" if math.isnan(value) else "overflows"
     if value == 0 or error == 0:
         return nats(value)
     if value < 1e-4:

@@ -1,6 +1,6 @@
 """What people would do without measuring: the recipes that ours are compared with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from workbench.checkpoint.layout import Layer, Layout
@@ -36,7 +36,10 @@ class Baselines:
         fuse: bool = True,
         tensor_parallel: int = 1,
         start: Fitted | None = None,
+        unfit: Callable[[Scheme], Collection[str]] = lambda _: (),
     ) -> None:
+        """`unfit` names the layers that cannot take a scheme although their shapes can. They stay at 16 bits."""
+        self._unfit = unfit
         self._given = [Baseline(START, start.assignment, start.size)] if start else []
         self._layout, self._target, self._fuse, self._tensor_parallel = layout, target, fuse, tensor_parallel
         self._widths = sorted({width for width in bits if width in target.rules.widths} | {16})
@@ -53,10 +56,18 @@ class Baselines:
             target = self._target
             menu = target.rules.menu([bits], self._group_sizes) or target.rules.menu([bits], target.rules.group_sizes)
             scheme = min(menu, key=lambda scheme: abs(scheme.group(2**20) - 64), default=FULL)
-            requested = {layer.name: scheme for layer in self._layout.layers if target.rules.searches(layer)}
-            fitted = fit(requested, self._layout, target, fuse=self._fuse, tensor_parallel=self._tensor_parallel)
-            self._uniform[bits] = Baseline(f"uniform {bits}-bit", fitted.assignment, fitted.size)
+            self._uniform[bits] = self._all_at(scheme, f"uniform {bits}-bit")
         return self._uniform[bits]
+
+    def _all_at(self, scheme: Scheme, name: str) -> Baseline:
+        layout, rules = self._layout, self._target.rules
+        requested = {layer.name: scheme for layer in layout.layers if rules.searches(layer)}
+        given = fit(requested, layout, self._target, fuse=self._fuse, tensor_parallel=self._tensor_parallel).assignment
+        unfit = {layer for own in set(given.values()) for layer in self._unfit(own) if given.get(layer) == own}
+        for layers in rules.decisions(layout, self._fuse).values() if unfit else ():
+            if not unfit.isdisjoint(names := {layer.name for layer in layers}):
+                given = {layer: own for layer, own in given.items() if layer not in names}
+        return Baseline(name, given, Sizer(layout, self._target).size(given))
 
     def around(self, size: int) -> tuple[Baseline, Baseline]:
         """The uniform widths just below and above `size`."""

@@ -217,7 +217,8 @@ class Quantizer:
         right = error * inputs if inputs.ndim == 1 else error @ inputs
         left = error.mul_(outputs[:, None]) if outputs.ndim == 1 else outputs @ error
         plain = float(rows @ rtn_error(weight, quantized.grid).square_() @ columns)
-        return max(0.0, float(left.mul_(right).sum())) / plain if plain > 0 else 1.0
+        # In this order a NaN stays one, and is refused: it must not pass for no loss.
+        return max(float(left.mul_(right).sum()), 0.0) / plain if plain > 0 else 1.0
 
 
 def _same_shapes(layers: Collection[Layer]) -> Iterator[list[Layer]]:

@@ -1,5 +1,6 @@
 """From predicted costs to recipes. The allocator sees costs and sizes, never a model."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,17 +17,21 @@ from workbench.searching.space import Choice, Space
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.capability import OLDEST
 from workbench.targets.layer_map import LayerMap
+from workbench.util.names import brief
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_NO_PRICE = "has no finite predicted KL (its scales overflow, or it was never scored)"
 
 
 class Allocator:
     def __init__(self, space: Space, sensitivity: Sensitivity, rounding: str) -> None:
         rounding = rounding if space.target.writes_weights else RTN.name  # Then the rounding is not ours to choose.
-        self.space, self.sensitivity, self.rounding = space, sensitivity, rounding
         schemes = {scheme for decision in space.decisions for scheme in decision.schemes}
         tables = {scheme: sensitivity.fold_kl(scheme, rounding) for scheme in schemes}
+        space = _with_prices(space, sensitivity, tables)
+        self.space, self.sensitivity, self.rounding = space, sensitivity, rounding
         self.fold_costs = []  # For each decision, [options, folds].
         for decision in space.decisions:
             # Text says nothing about a pinned tower: it costs nothing that we can measure.
@@ -108,6 +113,28 @@ class Allocator:
         layer_map = LayerMap.explicit(space.layout, space.assignment(choice))
         settings = space.target.name, self.rounding, constraints.fuse, constraints.tensor_parallel
         return Recipe(layer_map, *settings, provenance, self.sensitivity.detached())
+
+
+def _with_prices(space: Space, sensitivity: Sensitivity, tables: Mapping[Scheme, np.ndarray]) -> Space:
+    """Without the options whose price is not finite, which must never pass for cheap."""
+    barred: dict[str, set[Scheme]] = {}
+    for scheme, kl in tables.items():
+        for row in np.flatnonzero(~np.isfinite(kl).all(1)):
+            barred.setdefault(sensitivity.layers[row].name, set()).add(scheme)
+    if not barred:
+        return space
+    options, faulty = {}, []
+    for decision in space.decisions:
+        own = [x for x in decision.layers if not barred.get(x.name, set()).isdisjoint(decision.schemes)]
+        options[decision.layers[0]] = set(decision.schemes).difference(*(barred[layer.name] for layer in own))
+        faulty += [layer.tensor for layer in own]
+        if not options[decision.layers[0]]:
+            raise WorkbenchError(f"{own[0].tensor} {_NO_PRICE} under any scheme that it may take. Allow it 16 bits.")
+    if not faulty:
+        return space
+    priced = space.restricted(options)
+    priced.notes = [*space.notes, f"{brief(faulty)} {_NO_PRICE} under some schemes, which are left out for it."]
+    return priced
 
 
 class Allocation(NamedTuple):

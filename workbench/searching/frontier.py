@@ -135,7 +135,7 @@ def frontier(
         sensitivity.require_model(analysed)
         allocator = Allocator(space, priced(analysed, sensitivity, space), rounding)
         keep_for_recipes(allocator.sensitivity, analysed.runtime)
-        options = {layer: set(schemes) for layer, schemes in space.options().items()}
+        options = {layer: set(schemes) for layer, schemes in allocator.space.options().items()}
         with trial_evaluator(analysed, allocator, options) as evaluator:
             problem = problem_of(sensitivity, constraints, rounding)
             study = open_study(stored, problem, ["bytes", "KL on validation text"], seed, analysed.runtime.ranks)

@@ -34,6 +34,8 @@ class Knapsack:
     def __init__(self, sizes: Arrays, costs: Arrays) -> None:
         self._sizes, self._costs = sizes, costs
         self._size_table, self._cost_table = _table(sizes, np.int64), _table(costs, np.float64)
+        if not np.isfinite(self._cost_table).all():
+            raise ValueError("a cost is NaN or infinite")
         self.smallest: list[int] = []
         self.steps: list[Step] = []  # From `smallest` up, the best slope first.
         for decision, (size, cost) in enumerate(zip(sizes, costs, strict=True)):

@@ -144,8 +144,10 @@ def search_space(
         sensitivity.require_model(model)
     seeded = start.assignment if start else None
     allocator = Allocator(space, priced(model, sensitivity, space, seeded), rounding)
+    if goal.budget is not None and allocator.space is not space:  # Options without a price are gone.
+        limit = allocator.space.budget_bytes(goal.budget, quiet=True)
     menu = space.bits, constraints.group_sizes, constraints.fuse, constraints.tensor_parallel
-    baselines = Baselines(space.layout, space.target, *menu, start)
+    baselines = Baselines(space.layout, space.target, *menu, start, allocator.sensitivity.without_price)
     facts = Provenance(
         budget=None if limit is None else str(goal.budget), max_kl=goal.max_kl, seed=study.seed, trials=0
     )

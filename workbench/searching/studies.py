@@ -1,6 +1,7 @@
 """Opening Optuna studies so that they can be stored and resumed."""
 
 import json
+import math
 import sqlite3
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -124,7 +125,7 @@ def _are_whole(trials: Sequence[optuna.trial.FrozenTrial], objectives: int) -> b
     return (
         all(trial.params.keys() == trials[0].params.keys() for trial in trials)
         and all(len(values) == objectives for values in results)
-        and all(isinstance(figure, int | float) for figure in figures)
+        and all(isinstance(figure, int | float) and math.isfinite(figure) for figure in figures)
     )
 
 

@@ -10,6 +10,7 @@ import torch
 from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
+from workbench.errors import WorkbenchError, warn
 from workbench.model.model import Model
 from workbench.runtime.devices import chunk_rows
 from workbench.schemes.grids import Grid
@@ -18,11 +19,12 @@ from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.statistics import Statistics
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.target import Target
+from workbench.util.names import brief
 
 
 class Score(NamedTuple):
     kl: np.ndarray  # [folds], under rtn
-    weight_error: float  # |dW| / |W|
+    weight_error: float  # |dW| / |W|. Infinite if the scheme's scales overflow.
 
 
 def score_schemes(
@@ -39,6 +41,11 @@ def score_schemes(
             for scheme, score in zip(schemes, scores, strict=True):
                 kl[layer.name, scheme], errors[layer.name, scheme] = score
             bar.update()
+    if overflowing := {model.layout.by_name[name].tensor for (name, _), error in errors.items() if math.isinf(error)}:
+        warn(
+            f"{brief(sorted(overflowing))}: weights so large that their scales overflow in the {target.name} format. "
+            "Schemes under which they do are not offered."
+        )
     return sensitivity.with_scores(kl, errors)
 
 
@@ -58,9 +65,15 @@ def _score(
             total.addmm_(weights, rtn_error(run, grid).square_())
     signal = max(float(energy), 1e-60)
     for *by_key, plain in sums.cpu().numpy():
-        error = float(plain.sum()) / signal
+        if not math.isfinite(error := float(plain.sum()) / signal):  # The reader has refused weights that are not.
+            yield Score(np.full(len(statistics.fold_tokens), np.nan), math.inf)
+            continue
         if statistics.data_free:
             kl = statistics.columns[layer.name][:, 0] * error
         else:
             kl = np.sum([statistics.columns[key] @ e for key, e in zip(keys, by_key, strict=True)], axis=0)
+        if not np.isfinite(kl).all():
+            raise WorkbenchError(
+                f"The predicted KL of {layer.tensor} is NaN or infinite. Analyze again with WORKBENCH_DTYPE=float32."
+            )
         yield Score(kl, math.sqrt(error))

@@ -33,7 +33,10 @@ SENSITIVITY_FILE = "sensitivity.npz"  # Where `run` leaves it.
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sensitivity(HtmlRepr):
-    """Made by `analyze`. Arrays have one row for each of `layers`, and NaN where nothing was scored."""
+    """Made by `analyze`. Arrays have one row for each of `layers`, and NaN where nothing was scored.
+
+    Where a scheme's scales overflow, the weight error is infinite. The score stays NaN, for another target to fill.
+    """
 
     layout: Layout
     statistics: Statistics
@@ -147,7 +150,10 @@ class Sensitivity(HtmlRepr):
             )
 
     def fold_kl(self, scheme: Scheme, rounding: str = "rtn") -> np.ndarray:
-        """Predicted KL [layers, folds]. Where a scheme was not scored, it is scaled from the nearest that was."""
+        """Predicted KL [layers, folds]. Where a scheme was not scored, it is scaled from the nearest that was.
+
+        It is infinite for a layer that overflows under the scheme, and NaN for one with no score to scale from.
+        """
         shape = (len(self.layers), len(self.statistics.fold_tokens))
         if not scheme.quantized:
             return np.zeros(shape)
@@ -157,8 +163,8 @@ class Sensitivity(HtmlRepr):
             if not np.isnan(kl).any():
                 break
             scale = _error_model(scheme, columns) / _error_model(known, columns)
-            kl = np.where(np.isnan(kl), self.scores[known] * scale[:, None], kl)
-        kl = np.nan_to_num(kl)
+            scores = np.where(np.isinf(self.weight_errors[known])[:, None], np.inf, self.scores[known])
+            kl = np.where(np.isnan(kl), scores * scale[:, None], kl)
         # Until it is measured, rounding inputs is taken to cost what rounding weights to the same grid does.
         inputs = self.input_kl.get(scheme.act_bits, kl) if scheme.act_bits < 16 else 0.0
         return (kl * self._kl_ratio(scheme, rounding)[:, None] + inputs) * self.corrections.get(rounding, 1.0)
@@ -170,8 +176,17 @@ class Sensitivity(HtmlRepr):
     def total_kl(self, assignment: Assignment, rounding: str = "rtn") -> float:
         """Predicted KL of a whole recipe: the sum over its layers."""
         tables = {scheme: self.kl(scheme, rounding) for scheme in set(assignment.values())}
-        return float(sum(tables[s][self.index[name]] for name, s in assignment.items() if name in self.index))
+        terms = {name: tables[s][self.index[name]] for name, s in assignment.items() if name in self.index}
+        if not np.isfinite(total := float(sum(terms.values()))):
+            name = next(name for name, kl in terms.items() if not np.isfinite(kl))
+            raise WorkbenchError(f"{name} has no finite predicted KL at {assignment[name].label}. Keep it at 16 bits.")
+        return total
 
+    def without_price(self, scheme: Scheme) -> set[str]:
+        """The layers whose predicted KL under a scheme is not finite."""
+        return {self.layers[row].name for row in np.flatnonzero(~np.isfinite(self.kl(scheme)))}
+
+    @np.errstate(invalid="ignore")  # A figure that is not finite has no error.
     def standard_error(self, fold_kl: np.ndarray) -> np.ndarray:
         """Of the mean over the last axis, from the spread between folds of the same domain."""
         domains, shares = np.array(self.statistics.fold_domains), self.statistics.fold_shares
@@ -215,6 +230,12 @@ class Sensitivity(HtmlRepr):
         )
 
     def with_kl_ratios(self, rounding: str, ratios: Mapping[tuple[str, Scheme], float]) -> "Sensitivity":
+        for (name, scheme), ratio in ratios.items():
+            if not np.isfinite(ratio):
+                raise WorkbenchError(
+                    f"Rounding {name} to {scheme.label} with {rounding} gives NaN or infinite error. "
+                    "Pin it at 16 bits, or use another --rounding."
+                )
         keyed = {(name, (rounding, scheme)): ratio for (name, scheme), ratio in ratios.items() if name in self.index}
         return replace(self, kl_ratios=self._filled(self.kl_ratios, keyed))
 
@@ -257,7 +278,7 @@ class Sensitivity(HtmlRepr):
             frame["kl"], frame["kl_se"] = folds @ statistics.fold_shares, self.standard_error(folds)
             for domain in self.domains:
                 shares = statistics.fold_shares * (np.array(statistics.fold_domains) == domain)
-                frame[f"kl[{domain}]"] = folds @ (shares / shares.sum())
+                frame[f"kl[{domain}]"] = folds[:, shares > 0] @ (shares[shares > 0] / shares.sum())
             frames.append(frame[np.isfinite(self.scores[scheme][:, 0])])
         return pd.concat(frames, ignore_index=True)
 
@@ -308,7 +329,8 @@ class Sensitivity(HtmlRepr):
         folds = self.fold_kl(scheme)
         kl, error = folds @ self.statistics.fold_shares, self.standard_error(folds)
         order = [i for i in np.argsort(-kl) if self.layers[i].in_decoder]
-        worst = [(self.layers[i].name, f"{kl[i]:.2e} ± {error[i]:.0e}") for i in order[:5]]
+        cells = ["overflows" if np.isinf(kl[i]) else f"{kl[i]:.2e} ± {error[i]:.0e}" for i in order[:5]]
+        worst = [(self.layers[i].name, cell) for i, cell in zip(order, cells, strict=False)]
         basis, figure = f"{sum(self.statistics.fold_tokens):,} tokens of {', '.join(self.domains)}", "predicted KL"
         if self.statistics.data_free:
             basis, figure = "data-free estimate (weight error with role priors), not measured", "estimated KL"

@@ -100,6 +100,7 @@ def main():
         run, out = root / "run", Path(sys.argv[2])
         wb.run(models["dense"], out=run, trials=TRIALS, **SEARCH, **TEXT)
         shutil.copytree(run, out, ignore=shutil.ignore_patterns("checkpoint"))
+        shutil.copy(run / "checkpoint" / "workbench_seen_text.json", out)
         replace(wb.Sensitivity.load(run / "sensitivity.npz"), location="/absent/dense").save(out / "sensitivity.npz")
         wb.frontier(wb.analyze(models["dense"], **TEXT), trials=3, storage=out / "frontier.log")
 

@@ -45,7 +45,7 @@ def test_figures_agree_with_a_plain_computation(llama, sens, checkpoint, report)
 
 
 def test_baselines_are_what_the_same_rounding_would_write(llama, sens, report, tmp_path):
-    ours, four, eight, mix = report.results
+    ours, four, eight, mix = report.results[:4]
     config = {"bits": 4, "group_size": 64, "extra_config": {}}
     written = wb.quantize(llama, config, tmp_path / "four", rounding="gptq", sensitivity=sens)
     (alone,) = wb.evaluate(llama, written, baselines=False).results

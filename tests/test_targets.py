@@ -84,7 +84,7 @@ def test_trials_measure_what_is_written(searched, llama, tmp_path, target, act_b
     written = CheckpointWeights(wb.quantize(llama, found.recipe, tmp_path / "out").path, tiny.opened(llama))
     reference = Reference(tiny.opened(llama).runner, found.sensitivity.text["confirmation"])
     assert reference.compare(written).kl.mean() == pytest.approx(found.measured_kl, rel=0.03)
-    assert len(wb.evaluate(llama, tmp_path / "out").results) == 4
+    assert len(wb.evaluate(llama, tmp_path / "out").results) >= 4
 
 
 @pytest.mark.parametrize(("name", "act_bits"), SETTINGS)

@@ -8,6 +8,7 @@ from workbench.checkpoint.opening import ModelLike
 from workbench.display.card.writing import model_card
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.evaluate import evaluate
+from workbench.evaluation.held_out import FEWEST_WINDOWS, unseen_windows
 from workbench.evaluation.report import Report
 from workbench.evaluation.tasks import Tasks
 from workbench.model.model import opened
@@ -19,10 +20,11 @@ from workbench.schemes.scheme import DEFAULT_GROUP_SIZES
 from workbench.searching.pricing import DEFAULT_ROUNDING
 from workbench.searching.search import DEFAULT_TRIALS, Goal, StudySettings, search_space
 from workbench.searching.space import Constraints, Space
-from workbench.sensitivity.analysis import analyze_as, as_resumed
+from workbench.sensitivity.analysis import analyze_as, as_resumed, require_counts
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 from workbench.targets.capability import OLDEST, Capability, capability_from
 from workbench.text.documents import Text, read_domains
+from workbench.text.seen import SeenText
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path, require_disk, require_writable
 from workbench.writer.folder import require_free
@@ -93,15 +95,18 @@ def run(
         require_disk(folder, space.smallest.bytes if budget is None else space.budget_bytes(budget, quiet=True))
         require_free(folder / "checkpoint", shared.source.folders)
         _require_own_files(folder)
-        if eval_text is not None:
-            eval_text = list(eval_text) if isinstance(eval_text, Iterator) else eval_text  # It is read again later.
-            read_domains(eval_text)
+        eval_text = list(eval_text) if isinstance(eval_text, Iterator) else eval_text  # It is read again later.
+        if eval_domains := None if eval_text is None else read_domains(eval_text):
+            require_counts(shared.layout, samples, seq_len, seed)
+            unseen_windows(shared, eval_domains, FEWEST_WINDOWS, seq_len, seed)
         if tasks:
             Tasks(tasks, task_limit, seed)
 
         asked = as_resumed(Calibration(samples=samples, seq_len=seq_len, seed=seed), shared, folder / SENSITIVITY_FILE)
         sensitivity = analyze_as(shared, text, asked, space.bits, group_sizes)
         sensitivity.save(folder / SENSITIVITY_FILE)
+        if eval_domains:
+            unseen_windows(shared, eval_domains, FEWEST_WINDOWS, seq_len, seed, [SeenText.of(sensitivity.fitted_text)])
         found = search_space(shared, sensitivity, space, goal, rounding, study)
         for note in found.allocator.space.notes:
             warn(note)

@@ -243,7 +243,7 @@ def _report(report: Report) -> Html:
     source, ours = report.rows()[:2]
     return page(
         f"Quality of {report.model}, quantized",
-        note(f"Measured on {len(report.domains)} x {report.seq_len} held-out tokens of {report.text}."),
+        note(" ".join([f"Measured on {report.measured_on}.", *report.caveats])),
         figures(
             (size_text(ours["bytes"]), f"{ours['bytes'] / source['bytes']:.0%} of the 16-bit size"),
             (nats(ours["kl"]), "KL, nats per token"),

@@ -7,8 +7,6 @@ from workbench.display.wording import nats, with_interval
 from workbench.evaluation.report import Quality, Report
 from workbench.util.console import size_text
 
-_SAME_SIZE = 0.1  # A baseline can overshoot by one module, which on a shallow model is several percent.
-
 
 class Table(NamedTuple):
     header: Sequence[str]
@@ -19,18 +17,21 @@ def quality_table(report: Report) -> Table:
     rows = []
     for row, result in zip(report.rows(), (report.source, *report.results), strict=True):
         kl = "0" if result is report.source else with_interval(report.interval(result))
-        size = size_text(row["bytes"]), f"{row['bpw']:.2f}"
+        size = size_text(row["bytes"]), f"{row['file_bpw']:.2f}", f"{row['bpw']:.2f}"
         rows.append((row["name"], *size, kl, f"{row['top1']:.1%}", f"{row['perplexity']:.2f}"))
-    return Table(("weights", "size", "bits per weight", "KL [95% interval]", "same top token", "perplexity"), rows)
+    bits = "bits per weight: whole file", "quantizable layers"
+    return Table(("weights", "size", *bits, "KL [95% interval]", "same top token", "perplexity"), rows)
 
 
 def gain_table(report: Report) -> Table:
     ours = report.results[0]
     rows = [
-        (b.name, f"{b.bytes / ours.bytes - 1:+.1%}", with_interval(report.gain(b), "+"), report.verdict(b))
+        (b.name, f"{b.bytes / ours.bytes - 1:+.1%}", groups(b), with_interval(report.gain(b), "+"), report.verdict(b))
         for b in report.results[1:]
     ]
-    return Table(("baseline", "its size", "its KL minus ours [95% interval]", "this checkpoint"), rows)
+    return Table(
+        ("baseline", "its size", "its group sizes", "its KL minus ours [95% interval]", "this checkpoint"), rows
+    )
 
 
 def domain_table(report: Report) -> Table:
@@ -48,21 +49,23 @@ def task_table(report: Report) -> Table:
     return Table(("task", "metric", "source", "this checkpoint"), rows)
 
 
-def size_matched(report: Report) -> Quality | None:
-    size = report.results[0].bytes
-    nearest = min(report.results[1:], key=lambda baseline: abs(baseline.bytes - size), default=None)
-    return nearest if nearest and abs(nearest.bytes - size) <= _SAME_SIZE * size else None
-
-
 def verdict(report: Report) -> str:
-    """One sentence on the comparison that matters: with the baseline of the same size."""
-    if (baseline := size_matched(report)) is None:
+    """On the comparison that matters: with the best baseline of about the same size."""
+    if (baseline := report.rival) is None:
         return "No baseline of the same size was measured, so no gain is claimed."
-    ours, theirs = report.kl, report.interval(baseline).mean
-    against = f"the baseline nearest in size ({baseline.name}, {size_text(baseline.bytes)})"
+    ours, theirs, growth = report.kl, report.interval(baseline).mean, baseline.bytes / report.results[0].bytes - 1
+    size = f"{abs(growth):.1%} {'smaller' if growth < 0 else 'larger'}" if growth else "the same size"
+    against = f"the best baseline of about this size ({baseline.name}, {size_text(baseline.bytes)}, {size})"
     both = f"{nats(ours)} against {nats(theirs)} nats per token"
     if report.verdict(baseline) == "better":
         return f"KL is {1 - ours / theirs:.0%} lower than that of {against}: {both}."
     if report.verdict(baseline) == "worse":
-        return f"There is no measurable gain: KL is higher than that of {against}, {both}."
+        beaten = f"So {baseline.name} beats this checkpoint."
+        return f"There is no measurable gain: KL is higher than that of {against}, {both}. {beaten}"
     return f"There is no measurable gain over {against}: {both}."
+
+
+def groups(result: Quality) -> str:
+    if result.group_sizes is None:
+        return "not recorded"
+    return ", ".join("a whole row" if size == -1 else str(size) for size in result.group_sizes) or "none"

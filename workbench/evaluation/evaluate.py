@@ -1,40 +1,47 @@
 """`evaluate`: the written checkpoint against its source, beside baselines."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
+from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.architecture import require_runnable
-from workbench.errors import WorkbenchError, warn
-from workbench.evaluation.report import CHECKPOINT, Quality, Report
+from workbench.errors import WorkbenchError
+from workbench.evaluation.held_out import Request, has_seen, held_out
+from workbench.evaluation.report import CHECKPOINT, Conditions, Quality, Report
 from workbench.evaluation.tasks import Tasks
+from workbench.evaluation.unapplied import require_all_applied
 from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.model.divergence import Reference, TokenScores
 from workbench.model.model import AnyModel, Model, opened
-from workbench.model.sampling import own_text
-from workbench.recipe.baselines import Baselines
+from workbench.model.precision import float32_runner, noise_floor, within_range
+from workbench.model.runner import Runner
+from workbench.recipe.baselines import Baseline, Baselines
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
+from workbench.recipe.scales import scale_findings
 from workbench.rounding.calibration import calibrate, inherit_tokenizer, known_analysis, needs_analysis
 from workbench.rounding.quantizer import Quantizer
 from workbench.rounding.weights import QuantizedWeights
 from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
-from workbench.schemes.scheme import DEFAULT_GROUP_SIZES
-from workbench.sensitivity.analysis import require_counts
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Assignment, Scheme
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 from workbench.targets.sizes import Size, Sizer
-from workbench.text.documents import Domain, Text, read_domains
-from workbench.text.windows import Windows, cut_windows
+from workbench.text.documents import Text, read_domains
+from workbench.text.seen import SeenText
+from workbench.text.windows import Windows
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
 from workbench.writer.quantization import Checkpoint
 
-DEFAULT_WINDOWS = 16
-_FRESH_SEEDS = 1_000_003  # Own text from these seeds is not the text of any likely calibration.
+_SAFE_WEIGHT = torch.finfo(torch.float16).max  # No grid's scale overflows below it.
 
 
 class _Entrant(NamedTuple):
@@ -65,52 +72,71 @@ def evaluate(
 
     Args:
         checkpoint: The result of `quantize`, or the folder of a checkpoint of `model`.
-        text: Text to measure on. Windows that calibration or search saw are passed over. By default, the part that
-            the analysis set aside, or else new text by the model.
+        text: Text to measure on. Windows that calibration or search saw, by the checkpoint's hashes, are passed
+            over. By default, the part that the analysis set aside, or else new text by the model.
         samples: Windows to measure on. By default those set aside, or else 16.
-        seq_len: Tokens per window. By default the analysis's, or else 256.
-        baselines: Also measure uniform widths and a rule-of-thumb mix, under the checkpoint's own rounding.
+        seq_len: Tokens per window. By default the calibration's, or else 256.
+        baselines: Also measure uniform 4 and 8 bits, a rule-of-thumb mix and the uniform width nearest in size, under
+            the checkpoint's own rounding.
         sensitivity: The checkpoint's analysis or its file, if it is not in the cache.
 
     Returns:
-        A `Report`, with KL in nats per token.
+        A `Report`, with KL in nats per token, measured in float32. `.conditions` has the device and noise floor.
 
     Raises:
-        WorkbenchError: If the checkpoint is of other weights or cannot be decoded, or the text is too short.
+        WorkbenchError: If the checkpoint is of other weights, holds a tensor or setting that we do not apply, gives
+            NaN or overflows in its dtype, or if the text is too short.
 
     Example:
         >>> report = wb.evaluate(model, checkpoint, baselines=False)
         >>> list(report.to_frame()["name"])
         ['16-bit source', 'this checkpoint']
     """
-    domains = None if text is None else read_domains(text)
+    text = list(text) if isinstance(text, Iterator) else text  # It may be read again, to calibrate.
+    request = Request(None if text is None else read_domains(text), samples, seq_len, seed)
     folder = as_path(checkpoint, "the result of `quantize`, or the folder of a checkpoint")
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as found:
         source, layout = found.source, found.layout
         require_runnable(layout, found.runtime.trust_remote_code)
-        written, recipe = CheckpointWeights(folder, found), _recipe_of(checkpoint)
+        written, recipe, stored = CheckpointWeights(folder, found), _recipe_of(checkpoint), SeenText.load(folder)
         if recipe.facts.is_of_other_weights(source):
             raise WorkbenchError(f"{folder} was made from other weights than those of {source.name}. Give its source.")
+        for fault in scale_findings(written.files):
+            raise WorkbenchError(f"{fault.modules} in {folder}: {fault.problem} {fault.remedy}")
+        require_all_applied(written, layout)
         suite = Tasks([tasks] if isinstance(tasks, str) else tasks, task_limit, seed) if tasks else None
         inherit_tokenizer(found, recipe)
-        own_tokenizer = found.tokenizer
+        own_tokenizer, recorded = found.tokenizer, recipe.facts.text_calibration
 
+        made = _baselines(found, recipe, written) if baselines else []
         analysis = known_analysis(found, recipe, sensitivity) or _beside(folder, recipe)
-        if analysis is None and baselines and needs_analysis(recipe, written.assignment):
-            analysis = _recalibrate(found, recipe)
-        windows, origin = _held_out(found, domains, analysis, samples, seq_len, seed)
-        if domains and analysis is None and recipe.facts.text_calibration:
-            warn("The checkpoint's analysis is not at hand, so overlap with its calibration text was not checked.")
+        # The part that was set aside of the model's own text can be written again.
+        own_test = request.is_default and recorded and not recorded.domains and recipe.facts.analysis
+        if analysis is None and (own_test or any(needs_analysis(recipe, b.assignment) for b in made)):
+            analysis = _recalibrate(found, recipe, text, request, stored)
+        windows, origin, proof = held_out(found, request, recorded, stored, analysis)
 
         sizer = Sizer(layout, written.target)
         entrants = [_Entrant(CHECKPOINT, written, sizer.size(written.assignment)._replace(bytes=written.files.nbytes))]
-        if baselines:
-            entrants += _baselines(found, recipe, written, analysis)
-        results, original = _measure(found, entrants, windows, analysis, recipe.rounding)
+        if made:
+            quantizer = Quantizer(found, written.target, rounding_named(recipe.rounding), analysis)
+            weights = quantizer.weights_for([baseline.assignment for baseline in made])
+            entrants += [_Entrant(b.name, own, b.size) for b, own in zip(made, weights, strict=True)]
+        with float32_runner(found) as runner:
+            results, original = _measure(runner, entrants, windows, analysis, recipe.rounding)
+            conditions = Conditions(
+                device=_device_name(runner.device),
+                precision=str(runner.dtype).removeprefix("torch."),
+                noise_floor=noise_floor(runner, windows),
+                checkpoint_dtype=written.dtype,
+                held_out=proof,
+            )
         scores = suite.compare(found.runner, own_tokenizer, written) if suite else {}
-    unchanged = _quality("16-bit source", sizer.size({}), original, windows, None)
-    length, recipe = windows.tokens.shape[1], replace(recipe, analysis=None)
-    return Report(source.name, folder, recipe, layout, origin, length, windows.domains, unchanged, results, scores)
+    unchanged = _quality("16-bit source", sizer.size({}), {}, original, windows, None)
+    return Report(
+        source.name, folder, replace(recipe, analysis=None), layout, origin, windows.tokens.shape[1], windows.domains,
+        unchanged, results, scores, conditions, dict(windows.weights),
+    )  # fmt: skip
 
 
 def _recipe_of(checkpoint: PathLike) -> Recipe:
@@ -121,30 +147,46 @@ def _recipe_of(checkpoint: PathLike) -> Recipe:
     return recipe
 
 
-def _baselines(
-    model: Model, recipe: Recipe, written: CheckpointWeights, analysis: Sensitivity | None
-) -> list[_Entrant]:
-    facts, target = recipe.facts, written.target
+def _baselines(model: Model, recipe: Recipe, written: CheckpointWeights) -> list[Baseline]:
+    facts, target, layout, size = recipe.facts, written.target, model.layout, written.files.nbytes
+    absmax = absmax_of(model.reader)
+
+    def overflowing(scheme: Scheme) -> Iterator[str]:
+        for layer in filter(target.rules.searches, layout.layers):
+            if (largest := absmax(layer)) > _SAFE_WEIGHT:
+                ends = torch.full((1, 1, 1), largest)
+                scales = target.rules.grid(layer, scheme, layout, absmax).fit(-ends, ends)
+                if not all(part is None or part.isfinite().all() for part in scales):
+                    yield layer.name
+
     menu = facts.bits or target.rules.default_bits, facts.group_sizes or DEFAULT_GROUP_SIZES
-    made = Baselines(model.layout, target, *menu, recipe.fuse, recipe.tensor_parallel).at(written.files.nbytes)
-    quantizer = Quantizer(model, target, rounding_named(recipe.rounding), analysis)
-    weights = quantizer.weights_for([baseline.assignment for baseline in made])
-    return [_Entrant(baseline.name, own, baseline.size) for baseline, own in zip(made, weights, strict=True)]
+    # Else the bytes that a quantized head saves would count as a gain from mixing widths.
+    shared = {name: s for name, s in written.assignment.items() if not target.rules.searches(layout.by_name[name])}
+    unfit = cache(lambda scheme: set(overflowing(scheme)))
+    baselines = Baselines(layout, target, *menu, recipe.fuse, recipe.tensor_parallel, unfit=unfit, shared=shared)
+    usual = baselines.at(size)
+    equal = baselines.of_equal_size(size, {*menu[1], *(scheme.group_size for scheme in written.assignment.values())})
+    return usual + [baseline for baseline in equal if baseline not in usual]
 
 
 def _measure(
-    model: Model, entrants: Sequence[_Entrant], windows: Windows, analysis: Sensitivity | None, rounding: str
+    runner: Runner, entrants: Sequence[_Entrant], windows: Windows, analysis: Sensitivity | None, rounding: str
 ) -> tuple[list[Quality], TokenScores]:
     """Each entrant's quality, and the scores of the source against itself."""
-    model.runner.require_blockwise(windows)
+    runner.require_blockwise(windows)
     results = []
-    with model.runtime.progress("Evaluating", len(entrants) + 1, "model") as bar:
-        reference = Reference(model.runner, windows)
+    with runner.runtime.progress("Evaluating", len(entrants) + 1, "model") as bar:
+        reference = Reference(runner, windows)
         bar.update()
         for name, weights, size in entrants:
-            scores = reference.compare(weights)
-            predicted = analysis.total_kl(weights.assignment, rounding) if analysis else None
-            results.append(_quality(name, size, scores, windows, predicted))
+            with ExitStack() as stack:
+                if isinstance(weights, CheckpointWeights):
+                    stack.enter_context(within_range(runner, weights.dtype, weights.files.repository.name))
+                scores = reference.compare(weights)
+            predicted = None
+            with suppress(WorkbenchError):  # The analysis may have no price for a layer that could be measured.
+                predicted = analysis.total_kl(weights.assignment, rounding) if analysis else None
+            results.append(_quality(name, size, weights.assignment, scores, windows, predicted))
             bar.update()
     reference.release()
     return results, scores._replace(
@@ -159,45 +201,31 @@ def _beside(folder: Path, recipe: Recipe) -> Sensitivity | None:
     return found if found and found.text and found.key == recipe.facts.analysis else None
 
 
-def _recalibrate(model: Model, recipe: Recipe) -> Sensitivity:
-    if (recorded := recipe.facts.text_calibration) and recorded.domains:
-        raise WorkbenchError(
-            "Baselines that are rounded as the checkpoint is need its analysis, which is not at hand. "
-            "Pass it with --sensitivity, or pass --no-baselines."
-        )
-    return calibrate(model, recipe, None, None, Calibration())
+def _recalibrate(
+    model: Model, recipe: Recipe, text: Text | None, request: Request, stored: SeenText | None
+) -> Sensitivity:
+    """From the model's own text, or from the text to evaluate on if that is also the calibration text."""
+    if not ((recorded := recipe.facts.text_calibration) and recorded.domains):
+        return calibrate(model, recipe, None, None, Calibration())
+    if stored and [domain.name for domain in request.domains or ()] == recorded.domains:
+        with suppress(WorkbenchError):  # Other text of the same name may be too short.
+            if has_seen(stored, analysis := calibrate(model, recipe, None, text, Calibration())):
+                return analysis
+    raise WorkbenchError(
+        "Baselines that are rounded as the checkpoint is need its analysis, which is not at hand. "
+        "Pass it with --sensitivity, or pass --no-baselines."
+    )
 
 
-def _held_out(
-    model: Model,
-    domains: list[Domain] | None,
-    analysis: Sensitivity | None,
-    samples: int | None,
-    seq_len: int | None,
-    seed: int,
-) -> tuple[Windows, str]:
-    """The windows, and words for where they came from."""
-    reserved = analysis.text.get("test") if analysis else None
-    if analysis and reserved and domains is None and samples is None and seq_len is None:
-        own = not (analysis.facts.calibration and analysis.facts.calibration.domains)
-        return reserved, "the model's own text" if own else ", ".join(dict.fromkeys(reserved.domains))
-    count = DEFAULT_WINDOWS if samples is None else samples
-    length = seq_len or (reserved.tokens.shape[1] if reserved else 256)
-    require_counts(model.layout, count, length, seed)
-    if domains is None:
-        return own_text(model, count, length, _FRESH_SEEDS + seed), "the model's own text"
-    seen = [windows for split, windows in (analysis.text if analysis else {}).items() if split != "test"]
-    windows = cut_windows(domains, model.tokenizer, count, length, seed, seen, processor=model.processor)
-    if len(windows) < 2:
-        raise WorkbenchError(
-            f"The text fills {len(windows)} windows of {length} tokens that calibration and search did not see, "
-            "and at least 2 are needed. Add text, or lower --seq-len."
-        )
-    return windows, ", ".join(dict.fromkeys(windows.domains))
+def _device_name(device: torch.device) -> str:
+    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
 
 
-def _quality(name: str, size: Size, scores: TokenScores, windows: Windows, predicted: float | None) -> Quality:
-    domains = np.array(windows.domains)
+def _quality(
+    name: str, size: Size, assignment: Assignment, scores: TokenScores, windows: Windows, predicted: float | None
+) -> Quality:
+    domains = np.array(windows.domains)[:, None]
+    counted = np.ones_like(scores.kl, bool) if windows.counted is None else windows.counted
     return Quality(
         name=name,
         bytes=size.bytes,
@@ -205,7 +233,11 @@ def _quality(name: str, size: Size, scores: TokenScores, windows: Windows, predi
         kl=scores.kl.mean(1).tolist(),
         top1=scores.agrees.mean(1).tolist(),
         loss=scores.loss.mean(1).tolist(),
-        kl_p99=float(np.quantile(scores.kl, 0.99)),
-        kl_p99_by_domain={domain: float(np.quantile(scores.kl[domains == domain], 0.99)) for domain in windows.domains},
+        kl_p99=float(np.quantile(scores.kl[counted], 0.99)),
+        kl_p99_by_domain={
+            domain: float(np.quantile(scores.kl[counted & (domains == domain)], 0.99))
+            for domain in dict.fromkeys(windows.domains)
+        },
         predicted_kl=predicted,
+        group_sizes=sorted({scheme.group_size for scheme in assignment.values()}),
     )

@@ -5,16 +5,19 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
 import pydantic
 
 from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError
+from workbench.recipe.baselines import SAME_SIZE
 from workbench.recipe.recipe import Recipe
 from workbench.targets.layer_map import validated
+from workbench.text.windows import window_factors
 from workbench.util.console import table
 from workbench.util.files import PathLike, as_path, read_json_object, require_format, write_text
 from workbench.util.html_repr import HtmlRepr
@@ -22,8 +25,12 @@ from workbench.util.html_repr import HtmlRepr
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT, FORMAT_VERSION = "workbench-report", 1
+FORMAT, FORMAT_VERSION = "workbench-report", 2
 CHECKPOINT = "this checkpoint"
+OWN_TEXT = "the model's own text"
+_ABOVE_NOISE = 10  # A KL of fewer noise floors than this is mostly noise.
+
+_Finite = pydantic.FiniteFloat
 
 
 class Interval(NamedTuple):
@@ -34,11 +41,14 @@ class Interval(NamedTuple):
     high: float
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Interval":
+    def of(cls, values: np.ndarray, factors: np.ndarray | float = 1.0) -> "Interval":
+        """`factors` are what each window counts for. They average 1."""
         from scipy.special import stdtrit
 
-        mean, count = float(values.mean()), len(values)
-        reach = float(stdtrit(count - 1, 0.975) * values.std(ddof=1)) / math.sqrt(count) if count > 1 else math.inf
+        mean, count = float((values * factors).mean()), len(values)
+        if count < 2:
+            return cls(mean, -math.inf, math.inf)
+        reach = float(stdtrit(count - 1, 0.975) * ((values - mean) * factors).std(ddof=1)) / math.sqrt(count)
         return cls(mean, mean - reach, mean + reach)
 
 
@@ -48,12 +58,45 @@ class Quality(pydantic.BaseModel, frozen=True):
     name: str
     bytes: int = pydantic.Field(gt=0, lt=2**62)
     bpw: float
-    kl: list[float]
-    top1: list[float]
-    loss: list[float]  # Mean -log p of the text.
-    kl_p99: float  # Over all tokens.
-    kl_p99_by_domain: dict[str, float]
+    kl: list[_Finite]
+    top1: list[_Finite]
+    loss: list[float]  # Mean -log p of the text. Infinite if the model rules out one of its tokens.
+    kl_p99: _Finite  # Over all tokens.
+    kl_p99_by_domain: dict[str, _Finite]
     predicted_kl: float | None = None
+    group_sizes: list[int] | None = None  # Version 1 has none.
+
+
+class Proof(pydantic.BaseModel, frozen=True):
+    """Whether the checkpoint's own hashes show that it was not fitted to the text."""
+
+    doubt: str | None = None  # Why they do not.
+    matched: _Finite | None = None  # The share of tokens that match them. None if there are no hashes.
+
+    @property
+    def proven(self) -> bool:
+        return self.doubt is None
+
+    @property
+    def words(self) -> str:
+        if not self.proven:
+            return f"The text is not proven to be held out: {self.doubt}."
+        if self.matched is None:
+            return "The checkpoint was made without any text, so none can have been seen."
+        return (
+            "The text is proven to be held out by the checkpoint's hashes of all that calibration and search saw "
+            f"({self.matched:.1%} of its tokens match, templates and set phrases included)."
+        )
+
+
+class Conditions(pydantic.BaseModel, frozen=True):
+    """How the figures were measured."""
+
+    device: str
+    precision: str  # Of the passes.
+    noise_floor: _Finite  # Nats per token.
+    checkpoint_dtype: str  # What loaders run it in.
+    held_out: Proof
 
 
 class _File(pydantic.BaseModel):
@@ -69,6 +112,8 @@ class _File(pydantic.BaseModel):
     tasks: dict[str, dict[str, dict[str, float]]]
     recipe: dict[str, Any]
     layout: dict[str, Any]
+    conditions: Conditions | None = None
+    domain_weights: dict[str, Annotated[float, pydantic.Field(gt=0, lt=1e30)]] = {}
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,24 +122,71 @@ class Report(HtmlRepr):
     checkpoint: Path
     recipe: Recipe
     layout: Layout
-    text: str  # Where the held-out text came from.
+    text: str  # Where the text came from.
     seq_len: int
     domains: Sequence[str]  # Of each window.
     source: Quality
     results: Sequence[Quality]  # The checkpoint, then its baselines.
     tasks: Mapping[str, Mapping[str, Mapping[str, float]]] = field(default_factory=dict)  # task, metric, model
+    conditions: Conditions | None = None  # Version 1 has none.
+    domain_weights: Mapping[str, float] = field(default_factory=dict)  # Empty if all windows count alike.
 
     @property
     def kl(self) -> float:
         """The checkpoint's mean KL from the source, in nats per token."""
         return self.interval(self.results[0]).mean
 
+    @property
+    def rounding(self) -> str | None:
+        """None for another tool's checkpoint, whose files do not say. Its baselines have the recipe's."""
+        return None if self.recipe.facts.model is None else self.recipe.rounding
+
+    @property
+    def proof(self) -> Proof:
+        return self.conditions.held_out if self.conditions else Proof(doubt="this report has no record of a check")
+
+    @property
+    def measured_on(self) -> str:
+        tokens = f"{len(self.domains) * self.seq_len:,}"
+        if self.text == OWN_TEXT:
+            return f"{tokens} tokens that the source model sampled itself"
+        return f"{tokens} {'held-out ' * self.proof.proven}tokens of {self.text}"
+
+    @property
+    def caveats(self) -> list[str]:
+        """Sentences on what the figures rest on."""
+        if not (found := self.conditions):
+            return [self.proof.words, "Device and precision were not recorded."]
+        words = [
+            self.proof.words,
+            f"The decoded weights were run in {found.precision} on {found.device}, with a measured noise floor of "
+            f"{found.noise_floor:.1e} nats per token.",
+        ]
+        if self.domain_weights:
+            weights = (f"{domain} {self.domain_weights[domain]:g}" for domain in dict.fromkeys(self.domains))
+            words.append(f"Means weigh the kinds of text as {', '.join(weights)}.")
+        if self.kl < _ABOVE_NOISE * found.noise_floor:
+            words.append("The checkpoint's KL is too near that floor to tell from noise.")
+        return words
+
+    @property
+    def rival(self) -> Quality | None:
+        """The best baseline of about the checkpoint's size. A smaller one counts only if its KL is lower."""
+        size, kl = self.results[0].bytes, {result.name: self.interval(result).mean for result in self.results[1:]}
+        near = (b for b in self.results[1:] if b.bytes <= (1 + SAME_SIZE) * size)
+        return min((b for b in near if b.bytes >= size or kl[b.name] < self.kl), key=lambda b: kl[b.name], default=None)
+
+    @cached_property
+    def _weights(self) -> int:
+        return sum(x.weights for x in self.layout.layers) + sum(math.prod(x.shape) for x in self.layout.others)
+
     def interval(self, result: Quality, domain: str | None = None) -> Interval:
-        return Interval.of(self._within(result.kl, domain))
+        return Interval.of(self._within(result.kl, domain), self._factors(domain))
 
     def gain(self, baseline: Quality, domain: str | None = None) -> Interval:
         """The baseline's KL minus the checkpoint's, paired by window. Above zero, the checkpoint is better."""
-        return Interval.of(self._within(baseline.kl, domain) - self._within(self.results[0].kl, domain))
+        gains = self._within(baseline.kl, domain) - self._within(self.results[0].kl, domain)
+        return Interval.of(gains, self._factors(domain))
 
     def verdict(self, baseline: Quality) -> str:
         gain = self.gain(baseline)
@@ -103,6 +195,9 @@ class Report(HtmlRepr):
     def _within(self, values: Sequence[float], domain: str | None) -> np.ndarray:
         return np.array([v for v, own in zip(values, self.domains, strict=True) if domain in (None, own)])
 
+    def _factors(self, domain: str | None) -> np.ndarray | float:
+        return window_factors(self.domains, self.domain_weights) if domain is None else 1.0
+
     def rows(self, domain: str | None = None) -> list[dict[str, Any]]:
         """The figures of the source, the checkpoint and each baseline, over all text or one domain."""
         rows = []
@@ -110,11 +205,12 @@ class Report(HtmlRepr):
             row: dict[str, Any] = {"name": result.name, "domain": domain or "all", "bytes": result.bytes}
             row |= {
                 "bpw": result.bpw,
+                "file_bpw": 8 * result.bytes / max(1, self._weights),
                 **dict(zip(("kl", "kl_low", "kl_high"), self.interval(result, domain), strict=True)),
             }
             row["kl_p99"] = result.kl_p99 if domain is None else result.kl_p99_by_domain[domain]
-            row["top1"] = float(self._within(result.top1, domain).mean())
-            row["perplexity"] = math.exp(min(700, self._within(result.loss, domain).mean()))
+            row["top1"] = float((self._within(result.top1, domain) * self._factors(domain)).mean())
+            row["perplexity"] = math.exp(min(700, (self._within(result.loss, domain) * self._factors(domain)).mean()))
             if result in self.results[1:]:
                 row |= dict(zip(("gain", "gain_low", "gain_high"), self.gain(result, domain), strict=True))
             rows.append(row)
@@ -123,8 +219,9 @@ class Report(HtmlRepr):
     def to_frame(self, by_domain: bool = False) -> "pd.DataFrame":
         """One row each for the source, the checkpoint and its baselines.
 
-        `kl` and its 95% interval are in nats per token, `bpw` is bits per weight, and `top1` is the share of tokens
-        with the source's most likely successor. A baseline's `gain` is its KL minus the checkpoint's.
+        `kl` and its 95% interval are in nats per token, and `top1` is the share of tokens with the source's most
+        likely successor. `bpw` is bits per weight of the quantizable layers, and `file_bpw` of the whole files. A
+        baseline's `gain` is its KL minus the checkpoint's.
 
         Args:
             by_domain: Give those rows for each kind of text.
@@ -142,7 +239,10 @@ class Report(HtmlRepr):
         """A summary. `save` writes everything."""
         by_domain = {domain: self.rows(domain) for domain in dict.fromkeys(self.domains)}
         names = {"model": self.model, "checkpoint": str(self.checkpoint), "text": self.text}
-        return names | {"kl": self.kl, "results": self.rows(), "by_domain": by_domain, "tasks": self.tasks}
+        figures = {"kl": self.kl, "results": self.rows(), "by_domain": by_domain, "tasks": self.tasks}
+        conditions = self.conditions.model_dump() if self.conditions else {}
+        conditions["held_out"] = {"proven": self.proof.proven, **self.proof.model_dump()}
+        return names | figures | conditions | {"rounding": self.rounding, "rival": self.rival and self.rival.name}
 
     def save(self, path: PathLike) -> Path:
         """Write everything as JSON. The checkpoint's place is kept relative to the file.
@@ -163,6 +263,11 @@ class Report(HtmlRepr):
         fields["checkpoint"] = Path(os.path.relpath(self.checkpoint.resolve(), path.resolve().parent)).as_posix()
         fields |= {"recipe": self.recipe.to_json(), "layout": self.layout.to_json()}
         data = {"format": FORMAT, "format_version": FORMAT_VERSION, **_File(**fields).model_dump()}
+        if self.conditions is None:  # It was read from version 1, and has nothing more to say.
+            data["format_version"] = 1
+            del data["conditions"], data["domain_weights"]
+            for result in (data["source"], *data["results"]):
+                del result["group_sizes"]
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in data.items())
         write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
         return path
@@ -192,6 +297,10 @@ class Report(HtmlRepr):
             lengths = {len(values) for values in (result.kl, result.top1, result.loss, file.domains)}
             if len(lengths) > 1 or result.kl_p99_by_domain.keys() != set(file.domains):
                 raise damaged
+            if np.isnan(result.loss).any():  # Version 1 gave those a KL of 0.
+                raise WorkbenchError(f"In {path}, {result.name} gave NaN logits. Run `workbench evaluate` again.")
+        if file.domain_weights and not file.domain_weights.keys() >= set(file.domains):
+            raise damaged
         if any(scores.keys() != {"source", "checkpoint"} for task in file.tasks.values() for scores in task.values()):
             raise damaged
         try:
@@ -210,12 +319,29 @@ class Report(HtmlRepr):
             gain = ""
             if "gain" in row:
                 gain = f"{row['gain']:+.4f} [{row['gain_low']:+.4f}, {row['gain_high']:+.4f}] {self.verdict(result)}"
-            figures = (f"{row['kl']:.4f}", f"{row['kl_p99']:.3f}", f"{row['top1']:.1%}", f"{row['perplexity']:.2f}")
-            cells.append((row["name"], f"{row['bytes'] / 1e6:.2f}", f"{row['bpw']:.2f}", *figures, gain))
+            kl_text = f"{row['kl']:.4f}" if row["kl"] == 0 or row["kl"] >= 1e-3 else f"{row['kl']:.1e}"
+            figures = (kl_text, f"{row['kl_p99']:.3f}", f"{row['top1']:.1%}", f"{row['perplexity']:.2f}")
+            cells.append(
+                (
+                    row["name"],
+                    f"{row['bytes'] / 1e6:.2f}",
+                    f"{row['bpw']:.2f}",
+                    f"{row['file_bpw']:.2f}",
+                    *figures,
+                    gain,
+                )
+            )
+        rounding = f"{self.rounding} rounding" if self.rounding else "rounded by another tool"
+        header = ("", "MB", "layer bits", "file bits", "KL", "KL p99", "top-1", "perplexity")
+        notes = self.caveats
+        if rival := self.rival:
+            notes.insert(0, f"Against the best baseline of about this size, {rival.name}: {self.verdict(rival)}.")
+        if self.results[1:] and not self.rounding:
+            notes.append(f"The baselines have {self.recipe.rounding} rounding.")
         parts = [
-            f"{self.model}, {self.recipe.rounding} rounding: measured on {len(self.domains)} x {self.seq_len} "
-            f"held-out tokens of {self.text}",
-            table(("", "MB", "bits", "KL", "KL p99", "top-1", "perplexity", "our gain in KL [95%, paired]"), cells),
+            f"{self.model}, {rounding}: measured on {self.measured_on}",
+            table((*header, "our gain in KL [95%, paired]"), cells),
+            "\n".join(notes),
         ]
         if len(domains) > 1:
             kl = [(r.name, *(f"{self.interval(r, domain).mean:.4f}" for domain in domains)) for r in self.results]

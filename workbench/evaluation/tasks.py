@@ -1,5 +1,6 @@
 """Benchmark tasks through lm-eval, an optional extra."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,5 +44,9 @@ class Tasks:
             for task, metrics in output["results"].items():
                 for metric, value in metrics.items():
                     if "," in metric and isinstance(value, int | float):
+                        if not math.isfinite(value) and "stderr" in metric:  # One example has no spread.
+                            continue
+                        if not math.isfinite(value):
+                            raise WorkbenchError(f"The {side}'s {metric} on {task} is {value}. Leave that task out.")
                         scores.setdefault(task, {}).setdefault(metric.removesuffix(",none"), {})[side] = float(value)
-        return scores
+        return {task: {metric: v for metric, v in own.items() if len(v) == 2} for task, own in scores.items()}

@@ -1,9 +1,12 @@
 """Reading a written checkpoint by its own config, as a loader would."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
@@ -19,6 +22,8 @@ from workbench.schemes.scheme import FULL
 from workbench.targets import target_named
 from workbench.targets.container import TensorSpec
 
+_FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
+
 
 class CheckpointWeights(Weights):
     """A checkpoint's weights, decoded, under the names of its source's layout."""
@@ -27,7 +32,8 @@ class CheckpointWeights(Weights):
         """`model` is the one that the checkpoint was made from."""
         super().__init__(model.reader)
         checkpoint, layout = open_repository(folder), model.layout
-        recipe = Recipe.from_json(checkpoint_config(checkpoint), checkpoint.name)
+        self.config = checkpoint_config(checkpoint)
+        recipe = Recipe.from_json(self.config, checkpoint.name)
         self._layout, self._codec = layout, target_named(recipe.target).codec
         self.files = self._codec.container.open(checkpoint, self._codec.unindexed)
         self.assignment = {
@@ -46,27 +52,71 @@ class CheckpointWeights(Weights):
                     f"{folder} is not a quantization of {layout.name} as its config describes: it has no "
                     f"{spec.name} of shape {list(spec.whole_shape)}. Give the model that it was made from."
                 )
+        for spec in specs:
+            dtype = self.files.tensors[spec.name].dtype
+            if dtype != spec.dtype and not {dtype, spec.dtype} <= _FLOATS.keys() and spec.row_axis is not None:
+                raise WorkbenchError(
+                    f"{spec.name} in {folder} is {dtype}, and we decode it only as {spec.dtype}. "
+                    "Evaluate it in its runtime."
+                )
+        # The tensors that nothing here decodes.
+        self.unread = sorted(self.files.tensors.keys() - {spec.name for spec in (*specs, *self._others.values())})
+        stored = (self.files.tensors[self._specs(x)[0].name].dtype for x in layout.layers if x.kind == "embedding")
+        # What loaders run it in.
+        self.dtype = _stated_dtype(checkpoint.config) or _FLOATS.get(next(stored, ""), _FLOATS[layout.dtype])
+
+    @cached_property
+    def quantized_modules(self) -> dict[str, Layer]:
+        """By their names in the files."""
+        layers = (self._layout.by_name[name] for name in self.assignment)
+        return {self._specs(layer)[0].name.rpartition(".")[0]: layer for layer in layers}
+
+    def stored(self, name: str) -> Tensor:
+        return self.files.read(name, 0, self.files.tensors[name].shape)
 
     def tag(self, content: Layer | str) -> Hashable:
         return self
 
     def layer(self, layer: Layer) -> Tensor:
-        tensors = [self._read(spec) for spec in self._specs(layer)]
+        specs = self._specs(layer)
+        tensors = [self._read(spec) for spec in specs]
         if layer.name in self.assignment:
-            return self._codec.decode(tensors, self.assignment[layer.name])
-        stored = self._codec.encode_plain(tensors[0], layer)
+            return self._finite(self._codec.decode(tensors, self.assignment[layer.name]), specs)
+        stored = self._finite(self._codec.encode_plain(tensors[0], layer), specs)
         return stored.T if layer.transposed else stored
 
     def tensor(self, name: str) -> Tensor:
-        return self._read(self._others[name])
+        return self._finite(self._read(self._others[name]), [self._others[name]])
 
     def input_grid(self, layer: Layer) -> Grid | None:
         scheme = self.assignment.get(layer.name, FULL)
         scale = self._codec.decode_input_scale(self._read(self._specs(layer)[-1])) if scheme.calibrated else None
         return float_grid(scheme, scale) if scheme.act_bits < 16 else None
 
+    def _finite(self, values: Tensor, specs: Sequence[TensorSpec]) -> Tensor:
+        """`values` were decoded from `specs`."""
+        if not values.is_floating_point() or not values.numel():
+            return values
+        limit = torch.finfo(torch.float16 if self.dtype == "float16" else torch.float32).max
+        wide = values.float() if values.element_size() == 1 else values
+        if all(abs(float(extreme)) <= limit for extreme in wide.aminmax()):
+            return values
+        name = self.files.repository.name
+        for spec in (spec for spec in specs if not self._read(spec).float().isfinite().all()):
+            raise WorkbenchError(f"{spec.name} in {name} holds NaN or infinite values. Download or write it again.")
+        raise WorkbenchError(
+            f"The weights in {specs[0].name} are not finite in {self.dtype}, in which {name} runs. "
+            "Convert the source to bfloat16, and quantize it again."
+        )
+
     def _specs(self, layer: Layer) -> list[TensorSpec]:
         return self._codec.specs(layer, self.assignment.get(layer.name, FULL), self._layout)
 
     def _read(self, spec: TensorSpec) -> Tensor:
         return self.files.read(spec.name, spec.slot * math.prod(spec.shape), spec.shape)
+
+
+def _stated_dtype(config: Mapping[str, Any]) -> str | None:
+    sections = (section for section in (config, config.get("text_config")) if isinstance(section, Mapping))
+    stated = (str(section.get(key)).removeprefix("torch.") for section in sections for key in ("dtype", "torch_dtype"))
+    return next((dtype for dtype in stated if dtype in _FLOATS.values()), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -83,6 +84,12 @@ class Model:
         """Use this one unless the user gave another. It must come before the first use of either."""
         if self.reference.tokenizer is None:
             self.reference = self.reference._replace(tokenizer=tokenizer)
+
+    def with_runtime(self, runtime: Runtime) -> Model:
+        """The same weights and tokenizer, with a runner of their own."""
+        other = copy.copy(self)
+        other.runtime, other._runner, other.source, other.reader = runtime, None, self.source, self.reader
+        return other
 
     def unload(self) -> None:
         """Free the weights on the device. They are read again if the model is run again."""

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.recipe.fitting import Fitted, fit
-from workbench.schemes.scheme import FULL, Scheme
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FULL, Assignment, Scheme
 from workbench.targets.sizes import Size, Sizer
 from workbench.targets.target import Target
 
 RULE_OF_THUMB = "rule-of-thumb mix"
 START = "the starting recipe"
+SAME_SIZE = 0.1  # A baseline can overshoot by one module, which on a shallow model is several percent.
 
 
 class Baseline(NamedTuple):
@@ -25,7 +26,7 @@ class Baseline(NamedTuple):
 
 
 class Baselines:
-    """In groups of 64, or of the nearest size that the search was allowed."""
+    """In groups of 64, or of the nearest size that the search was allowed; `of_equal_size` is free of the menu."""
 
     def __init__(
         self,
@@ -37,9 +38,13 @@ class Baselines:
         tensor_parallel: int = 1,
         start: Fitted | None = None,
         unfit: Callable[[Scheme], Collection[str]] = lambda _: (),
+        shared: Assignment | None = None,
     ) -> None:
-        """`unfit` names the layers that cannot take a scheme although their shapes can. They stay at 16 bits."""
-        self._unfit = unfit
+        """`unfit` names the layers that cannot take a scheme although their shapes can. They stay at 16 bits.
+
+        `shared` are the schemes of layers outside the usual search, such as the head, that every baseline gets too.
+        """
+        self._unfit, self._shared = unfit, dict(shared or {})
         self._given = [Baseline(START, start.assignment, start.size)] if start else []
         self._layout, self._target, self._fuse, self._tensor_parallel = layout, target, fuse, tensor_parallel
         self._widths = sorted({width for width in bits if width in target.rules.widths} | {16})
@@ -67,7 +72,23 @@ class Baselines:
         for layers in rules.decisions(layout, self._fuse).values() if unfit else ():
             if not unfit.isdisjoint(names := {layer.name for layer in layers}):
                 given = {layer: own for layer, own in given.items() if layer not in names}
+        given = given | self._shared
         return Baseline(name, given, Sizer(layout, self._target).size(given))
+
+    def of_equal_size(self, size: int, group_sizes: Collection[int]) -> list[Baseline]:
+        """The uniform scheme just above `size`, and the one just below if it is nearer. Any width of the target counts.
+
+        `group_sizes` are tried besides the usual ones.
+        """
+        rules, by_size = self._target.rules, dict[int, Baseline]()
+        for bits in rules.widths:
+            menu = rules.menu([bits], sorted({*group_sizes, *DEFAULT_GROUP_SIZES}))
+            # The plainest first: a scheme that fits no layer turns into another, which keeps its own name.
+            for found in (self.uniform(bits), *(self._all_at(scheme, f"uniform {scheme.label}") for scheme in menu)):
+                if any(own.bits == bits and name not in self._shared for name, own in found.assignment.items()):
+                    by_size.setdefault(found.size.bytes, found)
+        near = sorted((own for own in by_size if abs(own - size) <= SAME_SIZE * size), key=lambda own: abs(own - size))
+        return [by_size[own] for own in dict.fromkeys([*near[:1], *[own for own in near if own >= size][:1]])]
 
     def around(self, size: int) -> tuple[Baseline, Baseline]:
         """The uniform widths just below and above `size`."""

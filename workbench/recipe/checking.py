@@ -13,6 +13,7 @@ from workbench.checkpoint.repository import Repository
 from workbench.errors import WorkbenchError
 from workbench.recipe.checkpoint_config import checkpoint_config, has_weights
 from workbench.recipe.recipe import RECIPE_FILE, Recipe
+from workbench.recipe.scales import scale_findings
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import vllm
 from workbench.targets.capability import Capability
@@ -149,6 +150,7 @@ def _check_checkpoint(checkpoint: Repository, tensor_parallel: int | None, capab
     # Loaders skip a key that names nothing. If a layer misses it, the tensors show that.
     unmatched = Unmatched([*notes, *map(str, filter(None, [mistake]))])
     findings = _by_shapes(recipe, target, layout, Resolution(schemes, unmatched)) + mismatches(layout, schemes, stored)
+    findings += scale_findings(files)
     return Check(target.name, findings + target.codec.tensor_findings(files, layout, schemes), True)
 
 

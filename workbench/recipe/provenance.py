@@ -95,6 +95,7 @@ class Provenance(_Record, frozen=True):
     preset: Lenient[str] = None
     imported_from: Lenient[str] = None
     searched_on: Lenient[str] = None  # The model of the search, if the recipe was replayed on another.
+    search_analysis: Lenient[str] = None  # The key of the search's analysis, if `analysis` no longer is.
 
     @classmethod
     def of_source(cls, source: WeightSource) -> "Provenance":

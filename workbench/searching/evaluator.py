@@ -8,6 +8,8 @@ import numpy as np
 from workbench.checkpoint.layout import Layer
 from workbench.model.divergence import Reference
 from workbench.model.model import Model
+from workbench.model.precision import float32_runner
+from workbench.model.runner import Runner
 from workbench.rounding.quantizer import Quantizer
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import Assignment, Scheme
@@ -19,9 +21,9 @@ _STAGE = 2  # Windows between chances to prune.
 
 
 class TrialEvaluator:
-    def __init__(self, allocator: Allocator, quantizer: Quantizer) -> None:
+    def __init__(self, allocator: Allocator, quantizer: Quantizer, runner: Runner) -> None:
         self.allocator, self._quantizer = allocator, quantizer
-        self.runtime, self._runner = quantizer.model.runtime, quantizer.model.runner
+        self.runtime, self._runner = quantizer.model.runtime, runner
         self._references: dict[tuple[str, int], Reference] = {}
         self._known: dict[tuple[object, ...], list[float]] = {}
 
@@ -87,8 +89,9 @@ def trial_evaluator(
         rounding.name, None
     )
     offered = space.restricted(options) if rounding.needs_analysis else space
-    evaluator = TrialEvaluator(Allocator(offered, measured, rounding.name), quantizer)
-    try:
-        yield evaluator
-    finally:
-        evaluator.release()
+    with float32_runner(model) as runner:
+        evaluator = TrialEvaluator(Allocator(offered, measured, rounding.name), quantizer, runner)
+        try:
+            yield evaluator
+        finally:
+            evaluator.release()

@@ -9,6 +9,7 @@ from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError
 from workbench.model.divergence import Reference
 from workbench.model.model import Model
+from workbench.model.precision import float32_runner
 from workbench.model.weights import ReplacedWeights
 from workbench.schemes.grids import SymmetricGrid
 from workbench.schemes.nearest import rtn
@@ -32,9 +33,9 @@ def audit(
     sensitivity.require_model(model)
     sensitivity = score_schemes(model, sensitivity, _TARGET, dict.fromkeys(layers, (scheme,)))
     folds = sensitivity.scores[scheme][[sensitivity.index[layer.name] for layer in layers]]
-    device, reference = model.runtime.device, Reference(model.runner, sensitivity.text["validation"])
-    measured = []
-    with model.runtime.progress("Auditing", len(layers), "layer") as bar:
+    device, measured = model.runtime.device, []
+    with float32_runner(model) as runner, model.runtime.progress("Auditing", len(layers), "layer") as bar:
+        reference = Reference(runner, sensitivity.text["validation"])
         for layer in layers:
             rounded = rtn(model.reader.weight(layer, device), SymmetricGrid(scheme)).values()
             weights = ReplacedWeights(model.reader, {layer.name: rounded}, device)

@@ -76,6 +76,11 @@ class Sensitivity(HtmlRepr):
         """Names the analysis in the cache."""
         return self.provenance["analysis"]
 
+    @property
+    def fitted_text(self) -> list[Windows]:
+        """All that calibration, rounding and search may see."""
+        return [windows for split, windows in self.text.items() if split != "test"]
+
     # Three fields under their names in the first release.
     gains = property(lambda self: self.kl_ratios)
     calibration = property(lambda self: self.corrections)

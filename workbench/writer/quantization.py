@@ -28,12 +28,13 @@ from workbench.targets import TARGETS, target_named
 from workbench.targets.capability import Capability
 from workbench.targets.sizes import Size
 from workbench.text.documents import Text
+from workbench.text.seen import SEEN_TEXT_FILE
 from workbench.util.console import size_text
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path, digest, require_disk, write_json
 from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import brief
-from workbench.writer.applied import as_applied
+from workbench.writer.applied import as_applied, seen_text
 from workbench.writer.conversion import write_weights
 from workbench.writer.folder import partial_bytes, partial_folder, require_free, staged
 from workbench.writer.partial import WORK, PartialCheckpoint
@@ -144,6 +145,10 @@ def quantize(
         asked = Calibration(samples=samples, seq_len=seq_len, seed=seed)
         analysis = calibrate(found, recipe, sensitivity, text, asked) if calibrated else None
         applied = as_applied(recipe, fitted, source, analysis)
+        if ranks.first:
+            given = None if analysis or sensitivity is None else Sensitivity.load(sensitivity)
+            seen = seen_text(recipe, given, analysis, found.runtime.cache)
+            side_files = side_files.updated(SideFiles({SEEN_TEXT_FILE: seen.to_bytes()}))
         resumed = _write(found, applied, fitted, plan, side_files, hidden)
     return Checkpoint(folder, applied, fitted.size, time.perf_counter() - began, peak_memory(), resumed)
 

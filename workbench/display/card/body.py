@@ -17,7 +17,7 @@ from workbench.display.plots.charts import domains_height
 from workbench.display.plots.frontiers import HEIGHT
 from workbench.display.plots.maps import map_height
 from workbench.display.wording import counted, nats
-from workbench.evaluation.report import CHECKPOINT, Report
+from workbench.evaluation.report import CHECKPOINT, OWN_TEXT, Report
 from workbench.recipe.baselines import RULE_OF_THUMB
 from workbench.recipe.provenance import Calibration, Provenance
 from workbench.recipe.recipe import Recipe
@@ -50,12 +50,14 @@ def body(report: Report, base_model: str | None, repo_id: str | None, about_sour
     source, ours = report.rows()[:2]
     name = base_model or report.model
     link = f"[{text(name)}](https://huggingface.co/{base_model})" if base_model else text(name)
-    made_here = recipe.facts.model is not None  # Else another tool wrote the checkpoint, and we only measured it.
+    made_here = report.rounding is not None  # Else another tool wrote the checkpoint, and we only measured it.
     parts = [
-        f"# {text(name.rpartition('/')[2])} at {ours['bpw']:.2f} bits per weight",
+        f"# {text(name.rpartition('/')[2])} at {ours['file_bpw']:.2f} bits per weight",
         f"A quantization of {link} in the {recipe.target} format: **{size_text(ours['bytes'])}**, "
-        f"{ours['bytes'] / source['bytes']:.0%} of the 16-bit size. On held-out text its KL divergence from the source "
-        f"is **{nats(ours['kl'])}** nats per token, and it picks the same next token {ours['top1']:.1%} of the time.",
+        f"{ours['bytes'] / source['bytes']:.0%} of the 16-bit size. That is {ours['file_bpw']:.2f} bits per weight "
+        f"over the whole file, and {ours['bpw']:.2f} over the layers that can be quantized. "
+        f"On {text(report.measured_on)}, its KL divergence from the source is **{nats(ours['kl'])}** nats per token, "
+        f"and it picks the same next token {ours['top1']:.1%} of the time.",
         text(tables.verdict(report)),
         "## Size and quality",
         *_quality(report),
@@ -63,7 +65,9 @@ def body(report: Report, base_model: str | None, repo_id: str | None, about_sour
         *usage.loading(report, repo_id),
         *map(text, recipe.configured_target.rules.advice(set(assignment.values()), report.layout)),
         "## Method",
-        _method(recipe) if made_here else "Another tool wrote this checkpoint. Its config gives these widths.",
+        _method(recipe)
+        if made_here
+        else "Another tool wrote and rounded this checkpoint. Its config gives these widths.",
         f"![The width of each layer, by role and block]({WIDTHS})",
         markdown.table(_schemes(report, assignment)),
         *(["## Reproduce", *usage.reproducing(recipe, name)] if made_here else []),
@@ -77,15 +81,12 @@ def body(report: Report, base_model: str | None, repo_id: str | None, about_sour
 def _quality(report: Report) -> list[str]:
     parts = [
         markdown.table(tables.quality_table(report), bold=CHECKPOINT),
-        f"Measured on {len(report.domains)} windows of {report.seq_len} held-out tokens of {text(report.text)}. "
         "KL is in nats per token, and lower is closer to the source. Sizes are of the safetensors files. "
-        "Bits per weight are over the quantizable layers, with scales and zero points.",
+        "Bits per weight include scales and zero points.",
+        _conditions(report),
     ]
     if len(report.results) > 1:
-        words = f"The baselines use the same `{report.recipe.rounding}` rounding, so only the choice of widths differs."
-        if any(result.name == RULE_OF_THUMB for result in report.results):
-            words += " The rule-of-thumb mix widens layers in the order that llama.cpp's and mlx-lm's mixes favour."
-        parts += [f"![Size against KL, for this checkpoint and its baselines]({FRONTIER})", words]
+        parts += [f"![Size against KL, for this checkpoint and its baselines]({FRONTIER})", _about_baselines(report)]
         parts.append(markdown.table(tables.gain_table(report)))
     if len(set(report.domains)) > 1:
         parts.append(f"![KL by kind of text]({DOMAINS})")
@@ -95,6 +96,34 @@ def _quality(report: Report) -> list[str]:
     else:
         parts.append("No task was scored. KL shows how closely this model follows its source, not how good either is.")
     return parts
+
+
+def _conditions(report: Report) -> str:
+    words = [f"Measured on {report.measured_on}, in {len(report.domains)} windows of {report.seq_len}."]
+    if report.text == OWN_TEXT:
+        words.append("KL on other text, such as another language, can be several times as high.")
+    words += report.caveats
+    if report.conditions and report.conditions.checkpoint_dtype != report.conditions.precision:
+        words.append(f"A runtime will use {report.conditions.checkpoint_dtype}, whose own rounding is not counted.")
+    return text(" ".join(words))
+
+
+def _about_baselines(report: Report) -> str:
+    """All that differs between them and the checkpoint."""
+    ours, facts, rounding = report.results[0], report.recipe.facts, report.recipe.rounding
+    if report.rounding:
+        words = [f"The baselines use the same `{rounding}` rounding, and differ in their widths."]
+    else:
+        words = [f"The baselines differ in their widths and in their rounding, which is plain `{rounding}`."]
+    if ours.group_sizes is None:
+        words.append("Their group sizes may differ too.")
+    elif len(ours.group_sizes) > 1 or any(b.group_sizes != ours.group_sizes for b in report.results[1:]):
+        words.append(f"Group sizes differ too: this checkpoint has {tables.groups(ours)}.")
+    if facts.pins:
+        words.append("Pins on the blocks' layers do not apply to them.")
+    if any(result.name == RULE_OF_THUMB for result in report.results):
+        words.append("The rule-of-thumb mix widens layers in the order that llama.cpp's and mlx-lm's mixes favour.")
+    return " ".join(words)
 
 
 def _method(recipe: Recipe) -> str:

@@ -53,6 +53,7 @@ class Worker:
     def measure(self, solution: Solution, tell: Tell) -> Interval:
         """On the confirmation text, as a search's own figure is. The test text is left for the report."""
         from workbench.model.divergence import Reference
+        from workbench.model.precision import float32_runner
         from workbench.rounding.quantizer import Quantizer
 
         sensitivity, allocator = solution.sensitivity, solution.problem.allocator
@@ -64,8 +65,9 @@ class Worker:
             model.runner.require_blockwise(text)
             quantizer = Quantizer(model, allocator.space.target, rounding_named(allocator.rounding), sensitivity)
             weights = quantizer.weights(allocator.space.assignment(solution.choice))
-            tell(f"Measuring on {len(text)} x {text.tokens.shape[1]} held-out tokens…", None)
-            return Interval.of(Reference(model.runner, text).compare(weights).kl.mean(1) * text.factors)
+            tell(f"Measuring on {len(text)} x {text.tokens.shape[1]} tokens of the confirmation text…", None)
+            with float32_runner(model) as runner:
+                return Interval.of(Reference(runner, text).compare(weights).kl.mean(1), text.factors)
 
     def write(self, solution: Solution, out: PathLike, tell: Tell) -> Any:
         from workbench.writer.quantization import quantize

@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from matplotlib.artist import Artist
@@ -17,6 +18,7 @@ from matplotlib.transforms import ScaledTranslation
 from workbench.display import palette
 from workbench.display.figures import Placed, placed
 from workbench.errors import WorkbenchError
+from workbench.evaluation.report import Report
 from workbench.recipe.recipe import Recipe
 
 WIDTH = 8.0  # Inches. Shown at a model card's 700 pixels, 9-point text is 11 pixels high.
@@ -38,6 +40,10 @@ THEMES = {
 # Shape as well as colour tells baselines apart.
 BASELINE_STYLES = [(palette.ORANGE, "s"), (palette.GREEN, "^"), (palette.PINK, "D"), (palette.RED, "v")]
 BASELINE_STYLES += [("#8c8c8c", "P"), ("#b8a800", "X")]
+
+
+def measured_on(report: Report) -> str:
+    return replace(report, text=plain(report.text, 30)).measured_on
 
 
 def plain(text: object, most: int = 60) -> str:

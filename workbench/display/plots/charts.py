@@ -14,6 +14,7 @@ from workbench.display.plots.canvas import (
     decimal_ticks,
     label,
     legend,
+    measured_on,
     placed_for,
     plain,
     prepare,
@@ -108,7 +109,7 @@ def kl_by_domain(report: Report, *, ax: Axes | None = None, theme: str | None = 
     ax.set(xlim=(0, 1.1 * ax.get_xlim()[1]), ylim=(len(domains) - 0.5, -0.5))
     ax.tick_params(axis="y", length=0)
     legend(ax, colours, entries)
-    subtitle = "Measured on held-out text, with 95% intervals. Lower is closer to the source."
+    subtitle = f"Measured on {measured_on(report)}, with 95% intervals."
     label(ax, colours, "KL by kind of text", subtitle, "KL, nats per token")
     return ax
 

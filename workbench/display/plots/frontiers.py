@@ -13,6 +13,7 @@ from workbench.display.plots.canvas import (
     decimal_ticks,
     label,
     legend,
+    measured_on,
     plain,
     prepare,
     unsupported,
@@ -64,7 +65,7 @@ def _measured(report: Report, ax: Axes, theme: Theme) -> Axes:
     ax.set_ylim(-0.04 * top, 1.08 * top)  # Below zero, or the axis would cut the 8-bit mark in half.
     ax.margins(x=0.08)
     ax.grid(color=theme.rule)
-    subtitle = f"Measured on {len(report.domains)} x {report.seq_len} held-out tokens, with 95% intervals."
+    subtitle = f"Measured on {measured_on(report)}, with 95% intervals."
     label(ax, theme, "Size against distance from the source", subtitle, f"size, {unit}", "KL, nats per token")
     return ax
 

@@ -1,0 +1,110 @@
+"""The text to evaluate on, and the proof that the checkpoint was not fitted to it."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench.errors import WorkbenchError, warn
+from workbench.evaluation.report import OWN_TEXT, Proof
+from workbench.model.model import Model
+from workbench.model.sampling import own_text
+from workbench.recipe.provenance import Calibration
+from workbench.sensitivity.analysis import require_counts
+from workbench.sensitivity.table import Sensitivity
+from workbench.text.documents import Domain
+from workbench.text.seen import SeenText
+from workbench.text.windows import Windows, cut_windows
+
+DEFAULT_WINDOWS, DEFAULT_LENGTH = 16, 256
+FEWEST_WINDOWS = 2  # For an interval.
+_FRESH_SEEDS = 1_000_003  # Own text from these seeds is not the text of any likely calibration.
+
+
+class Request(NamedTuple):
+    """What the user asked to measure on."""
+
+    domains: list[Domain] | None
+    samples: int | None
+    seq_len: int | None
+    seed: int
+
+    @property
+    def is_default(self) -> bool:
+        return self.domains is None and self.samples is None and self.seq_len is None
+
+
+class HeldOut(NamedTuple):
+    windows: Windows
+    origin: str
+    proof: Proof
+
+
+def held_out(
+    model: Model, request: Request, recorded: Calibration | None, stored: SeenText | None, analysis: Sensitivity | None
+) -> HeldOut:
+    """`recorded` and `stored` are the checkpoint's. Given text is cut by those alone, whatever the cache holds."""
+    hashes = [stored] if stored else []
+    if analysis and not (stored and has_seen(stored, analysis)):
+        hashes.append(SeenText.of(analysis.fitted_text))
+    calibration = recorded or (analysis.facts.calibration if analysis else None) or Calibration()
+    if analysis and request.is_default:
+        windows, own = analysis.text["test"], not (analysis.facts.calibration or Calibration()).domains
+    else:
+        count = DEFAULT_WINDOWS if request.samples is None else request.samples
+        length, own = request.seq_len or calibration.seq_len or DEFAULT_LENGTH, request.domains is None
+        require_counts(model.layout, count, length, request.seed)
+        if request.domains is not None:
+            windows = unseen_windows(model, request.domains, count, length, request.seed, hashes)
+        else:
+            if calibration.domains and request.is_default:
+                warn(
+                    f"The part of {', '.join(calibration.domains)} that was set aside is not at hand, so KL is "
+                    "measured on the model's own text instead. Pass --sensitivity or --text."
+                )
+            windows = own_text(model, count, length, _FRESH_SEEDS + request.seed)
+    fresh = [index for index in range(len(windows)) if _is_unseen(windows.take([index]), hashes)]
+    if len(fresh) >= FEWEST_WINDOWS:  # Else all are measured, and the proof says what they repeat.
+        drawn, windows = set(windows.domains), windows.take(fresh)
+        if lost := sorted(drawn - set(windows.domains)):
+            warn(f"All windows of {', '.join(lost)} repeat text that calibration or search saw, so none is measured.")
+    proof = _proof(windows, stored)
+    if not proof.proven and not own:
+        warn(proof.words)
+    return HeldOut(windows, OWN_TEXT if own else ", ".join(dict.fromkeys(windows.domains)), proof)
+
+
+def has_seen(seen: SeenText, analysis: Sensitivity) -> bool:
+    return all(overlap.seen for part in analysis.fitted_text for overlap in seen.overlaps(part))
+
+
+def unseen_windows(
+    model: Model, domains: Sequence[Domain], count: int, length: int, seed: int, hashes: Sequence[SeenText] = ()
+) -> Windows:
+    unseen = partial(_is_unseen, hashes=hashes)
+    windows = cut_windows(domains, model.tokenizer, count, length, seed, unseen=unseen, processor=model.processor)
+    if len(windows) < FEWEST_WINDOWS:
+        raise WorkbenchError(
+            f"The text fills {len(windows)} windows of {length} tokens that calibration and search did not see, "
+            f"and at least {FEWEST_WINDOWS} are needed. Add text, or lower --seq-len."
+        )
+    return windows
+
+
+def _is_unseen(window: Windows, hashes: Sequence[SeenText]) -> bool:
+    return not any(overlap.seen for seen in hashes for overlap in seen.overlaps(window))
+
+
+def _proof(windows: Windows, stored: SeenText | None) -> Proof:
+    if stored is None:
+        return Proof(doubt="the checkpoint has no hashes of the text that it was fitted to")
+    overlaps, doubt = stored.overlaps(windows), None
+    if repeated := sum(overlap.seen for overlap in overlaps):
+        doubt = f"{repeated} of its {len(windows)} windows repeat text that calibration or search saw"
+    elif not stored.complete:
+        doubt = "the checkpoint has hashes of only some of the text that calibration and search saw"
+    elif windows.tokens.shape[1] < stored.shortest_window:
+        doubt = f"the checkpoint's hashes need windows of at least {stored.shortest_window} tokens"
+    matched = float(np.mean([overlap.share for overlap in overlaps])) if len(stored.hashes) else None
+    return Proof(doubt=doubt, matched=matched)

@@ -1,0 +1,85 @@
+"""The settings of other tools' checkpoints that change what a runtime computes, and that our decoders do not apply.
+
+Each format lists the keys that are applied or only describe how the weights were found. Any other key that is set
+is unapplied, so a setting that a tool adds tomorrow is refused and not ignored.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from workbench.targets.config_format import quantization_section
+
+Section = Mapping[str, Any]
+
+_AUTOROUND_SCHEME = "bits group_size sym data_type act_group_size act_sym act_data_type act_dynamic scale_dtype"
+_AUTOROUND_TUNING = """quant_method autoround_version provider block_name_to_quantize extra_config amp
+batch_size dataset enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input enable_alg_ext disable_opt_rtn
+gradient_accumulate_steps iters lr minmax_lr low_gpu_mem_usage nsamples seqlen seed train_bs to_quant_block_names
+quant_block_list supported_types static_attention_granularity static_kv_granularity model_free damp_percent"""
+_AUTOROUND_PACKINGS = ("auto_round:auto_gptq",)  # The others store zero points or codes another way.
+
+_CT_TOP = "quant_method config_groups ignore version global_compression_ratio"
+_CT_FORMATS = ("pack-quantized", "nvfp4-pack-quantized", "mixed-precision")
+_CT_ARGUMENTS = "num_bits type symmetric group_size strategy observer observer_kwargs scale_dtype zp_dtype"
+_CT_INPUTS = {"num_bits": 4, "type": "float", "group_size": 16, "dynamic": "local"}
+
+_MODELOPT = "quant_method quant_algo group_size exclude_modules ignore quantized_layers config_groups producer"
+
+
+def unapplied_settings(target: str, config: Section) -> list[str]:
+    """The paths of such keys in a checkpoint's config."""
+    return list(_FINDERS[target](config)) if target in _FINDERS else []
+
+
+def _others(section: object, path: str, known: str, **allowed: tuple[object, ...]) -> Iterator[str]:
+    """Keys that are set, and are neither `known` nor at one of their `allowed` values."""
+    for key, value in section.items() if isinstance(section, Mapping) else ():
+        plain = value.lower() if isinstance(value, str) else value
+        if value and key not in known.split() and plain not in allowed.get(key, ()):
+            yield f"{path}{key}" + (f" = {value!r}" if isinstance(value, str | int | float) else "")
+
+
+def _autoround(config: Section) -> Iterator[str]:
+    section, wide = quantization_section(config), (16, 32)
+    known, packings = f"{_AUTOROUND_SCHEME} {_AUTOROUND_TUNING}", _AUTOROUND_PACKINGS
+    yield from _others(section, "", known, act_bits=wide, packing_format=packings, backend=("auto", *packings))
+    for name, entry in (section.get("extra_config") or {}).items():
+        yield from _others(entry, f"extra_config > {name} > ", _AUTOROUND_SCHEME, act_bits=wide)
+
+
+def _compressed_tensors(config: Section) -> Iterator[str]:
+    section = dict(quantization_section(config))
+    if isinstance(sparsity := section.get("sparsity_config"), Mapping) and sparsity.get("format") == "dense":
+        del section["sparsity_config"]
+    yield from _others(section, "", _CT_TOP, format=_CT_FORMATS, quantization_status=("compressed",))
+    for name, group in (section.get("config_groups") or {}).items():
+        path, weights, inputs = f"config_groups > {name} > ", group.get("weights"), group.get("input_activations")
+        yield from _others(group, path, "targets weights input_activations", format=_CT_FORMATS)
+        # Under these two orders the columns were only visited in another order, and are stored in their own.
+        yield from _others(weights, f"{path}weights > ", _CT_ARGUMENTS, actorder=("weight", "static"))
+        if inputs and not (weights and weights.get("num_bits") == 4 and _CT_INPUTS.items() <= inputs.items()):
+            yield f"{path}input_activations"
+
+
+def _modelopt(config: Section) -> Iterator[str]:
+    section = dict(quantization_section(config))
+    if isinstance(section.get("quantization"), Mapping):
+        section |= section.pop("quantization")
+    yield from _others(section, "", _MODELOPT, kv_cache_quant_algo=("none",), kv_cache_scheme=("none",))
+    for name, entry in (section.get("quantized_layers") or {}).items():
+        yield from _others(entry, f"quantized_layers > {name} > ", "quant_algo group_size")
+
+
+def _mlx(config: Section) -> Iterator[str]:
+    if config.get("quantize_activations"):
+        yield "quantize_activations"
+    for name, entry in (config.get("quantization") or quantization_section(config)).items():
+        yield from _others(entry, f"{name} > ", "bits group_size mode")
+
+
+_FINDERS: dict[str, Callable[[Section], Iterator[str]]] = {
+    "autoround": _autoround,
+    "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+    "mlx": _mlx,
+}

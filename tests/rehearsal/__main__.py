@@ -1,0 +1,78 @@
+"""python -m tests.rehearsal CAPABILITY JOBS REPORTS
+
+CAPABILITY is 80 for 8.0. JOBS is a JSON list of objects with a `checkpoint`, its number of `gpus`, and the path of what
+is `expected`: a safetensors file with `tokens`, `logits` and a matrix under each layer's name. Without that file the
+checkpoint is only loaded. REPORTS gets a line of JSON for each job.
+"""
+
+import gc
+import importlib
+import json
+import logging
+import multiprocessing
+import sys
+import traceback
+import types
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from tests.rehearsal.machine import pretend_gpu
+from tests.rehearsal.serving import load, logits_of
+from tests.rehearsal.weights import absorbed_errors, kernel_of, layers_of, relative, weight_errors
+
+SECONDS_A_JOB = 300
+
+
+def findings(checkpoint, gpus, expected=None):
+    """Yields parts of the report, so that a failure keeps those before it."""
+    from vllm.config import set_current_vllm_config
+
+    ranks = [load(checkpoint, gpus, rank) for rank in range(gpus)]
+    config, model = ranks[0]
+    yield {"kernels": sorted(set(map(kernel_of, layers_of(model).values())))}
+    yield {
+        "unloaded": [name for name, p in model.named_parameters() if p.is_floating_point() and p.float().isnan().any()]
+    }
+    if expected is None:
+        return
+    wanted, dtype = load_file(expected), config.model_config.dtype
+    logits = logits_of(ranks, wanted.pop("tokens"))
+    # Of the median token, since bfloat16 noise can flip one token's experts.
+    yield {"logit_error": float(relative(logits, wanted.pop("logits"), -1).median())}
+    with set_current_vllm_config(config):
+        errors = absorbed_errors(model, dtype) | (weight_errors(model, dtype, wanted) if gpus == 1 else {})
+    yield {"weight_errors": errors}
+
+
+@torch.no_grad()
+def rehearse(job):
+    """The report, and the modules that this imported, in the order in which it asked for them."""
+    report, asked = {}, []
+    sys.meta_path.insert(0, types.SimpleNamespace(find_spec=lambda name, *_: asked.append(name)))
+    try:
+        for part in findings(**job):
+            report |= part
+    except Exception as error:
+        report |= {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
+    return report, [name for name in asked if name in sys.modules]
+
+
+def main():
+    capability, jobs, reports = sys.argv[1:]
+    logging.basicConfig(level=logging.ERROR)
+    torch.set_num_threads(1)  # A forked child has none of its parent's threads.
+    gc.disable()
+    pretend_gpu(int(capability))
+    with Path(reports).open("w") as lines:
+        for job in json.loads(Path(jobs).read_text()):
+            # A child for each job, so that none sees what another left in vLLM's globals.
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                report, modules = pool.apply_async(rehearse, [job]).get(SECONDS_A_JOB)
+            print(json.dumps(report), file=lines, flush=True)
+            for name in modules:  # Importing takes far longer than loading, so later children inherit it.
+                importlib.import_module(name)
+
+
+main()

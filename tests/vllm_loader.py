@@ -1,0 +1,73 @@
+"""Runs checkpoints through tests/rehearsal, and judges its reports against the weights that we decode."""
+
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import save_file
+
+from tests import real_loader
+from workbench.model.checkpoint_weights import CheckpointWeights
+from workbench.model.model import opened
+from workbench.runtime.settings import Runtime
+
+ROOT = Path(__file__).parents[1]
+# Relative L2 errors.
+WEIGHT_LIMIT = 0.01  # Scales that vLLM casts to bfloat16 cost about 0.002.
+LOGIT_LIMIT = 0.05  # vLLM computes in bfloat16.
+ROUNDED_LOGIT_LIMIT = 0.4  # With rounded inputs, noise flips roundings, and some GPUs do not round at all.
+
+
+class Job(NamedTuple):
+    checkpoint: Path
+    gpus: int
+    expected: Path | None = None  # Without it, the checkpoint is only loaded.
+
+
+@torch.no_grad()
+def save_expected(source, checkpoint, path):
+    with opened(source, None, Runtime.of("cpu")) as model:
+        weights = CheckpointWeights(checkpoint, model)
+        layers = [layer for layer in model.layout.layers if layer.in_decoder or layer.kind == "head"]
+        tensors = {layer.name: weights.layer(layer).float().contiguous() for layer in layers}
+        with model.runner.using(weights):
+            logits = model.runner.whole()(input_ids=real_loader.TOKENS).logits[0].float()
+    save_file(tensors | {"tokens": real_loader.TOKENS[0], "logits": logits}, path)
+    return path
+
+
+def rehearse(jobs, capabilities, folder):
+    """For each capability, a report for each job."""
+    (folder / "jobs.json").write_text(json.dumps([job._asdict() for job in jobs], default=str))
+
+    def on(capability):
+        reports = folder / f"reports-{capability}.jsonl"
+        command = [ROOT / ".venv-vllm/bin/python", "-m", "tests.rehearsal", str(round(10 * capability))]
+        done = subprocess.run(
+            [*command, folder / "jobs.json", reports], cwd=ROOT, capture_output=True, text=True, check=False
+        )
+        assert done.returncode == 0, done.stderr[-3000:]
+        return [json.loads(line) for line in reports.read_text().splitlines()]
+
+    with ThreadPoolExecutor(len(capabilities)) as threads:
+        return dict(zip(capabilities, threads.map(on, capabilities), strict=True))
+
+
+def fault(job, report):
+    """What went wrong in a rehearsal; None if nothing did."""
+    if "error" in report:
+        return report["error"]
+    if report["unloaded"]:
+        return f"never loaded: {report['unloaded'][0]}"
+    if job.expected is None:
+        return None
+    for name, error in report["weight_errors"].items():
+        if not error < WEIGHT_LIMIT:
+            return f"wrong weights: {name} is off by {error:.3f}"
+    rounds_inputs = "input_activations" in (job.checkpoint / "config.json").read_text()
+    if not report["logit_error"] < (ROUNDED_LOGIT_LIMIT if rounds_inputs else LOGIT_LIMIT):
+        return f"wrong logits: off by {report['logit_error']:.3f}"
+    return None

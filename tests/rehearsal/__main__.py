@@ -5,6 +5,7 @@ is `expected`: a safetensors file with `tokens`, `logits` and a matrix under eac
 checkpoint is only loaded. REPORTS gets a line of JSON for each job.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -72,7 +73,8 @@ def main():
                 report, modules = pool.apply_async(rehearse, [job]).get(SECONDS_A_JOB)
             print(json.dumps(report), file=lines, flush=True)
             for name in modules:  # Importing takes far longer than loading, so later children inherit it.
-                importlib.import_module(name)
+                with contextlib.suppress(ImportError, OSError):  # Parts of compiled packages that vLLM tried.
+                    importlib.import_module(name)
 
 
 main()

@@ -11,16 +11,17 @@ from workbench.targets import target_named
 from workbench.targets.layer_map import LayerMap
 
 
-def every_scheme(model, target, schemes=None, experts=None):
+def every_scheme(model, target, schemes=None, experts=None, capability=8.0):
     """Deals `schemes` out to the searched modules in turn. `experts` is one scheme for all of those."""
-    layout, target = wb.inspect(model).layout, target_named(target)
+    layout, target = wb.inspect(model).layout, target_named(target).with_capability(capability)
     deck = itertools.cycle(schemes or target.rules.menu(target.rules.widths, target.rules.group_sizes))
     requested = {}
     for layers in target.rules.decisions(layout).values():
         if target.rules.searches(layers[0]):
             scheme = (layers[0].container and experts) or next(deck)
             requested |= {layer.name: scheme for layer in layers}
-    return wb.Recipe(LayerMap.explicit(layout, fit(requested, layout, target).assignment), target.name)
+    layer_map = LayerMap.explicit(layout, fit(requested, layout, target).assignment)
+    return wb.Recipe(layer_map, target.name).changed(capability=capability)
 
 
 @torch.no_grad()

@@ -66,7 +66,8 @@ def build(folder, experts=0):
 
 def rtn_hash(model, target, out):
     """Of the weights that a preset gives: `rtn` has no sums, so they are the same on every machine."""
-    path = wb.quantize(model, "w4a16_mixed", out, target=target).path
+    floor = {"capability": 8.9} if target == "modelopt" else {}  # The first release's FP8 loads on no older GPU.
+    path = wb.quantize(model, "w4a16_mixed", out, target=target, **floor).path
     return hashlib.sha256((path / "model.safetensors").read_bytes()).hexdigest()
 
 

@@ -146,12 +146,12 @@ def test_a_published_map_is_sized_and_converted_from_the_shapes_in_its_config():
     with pytest.raises(wb.WorkbenchError, match=r"layers\.0\.self_attn\.qkv_proj .* costs 3,120 more bytes.*--repair"):
         recipe.export("autoround")
     with pytest.warns(wb.WorkbenchWarning) as notes:
-        config = recipe.export("modelopt", repair=True)
+        config = recipe.export("modelopt", repair=True, capability=8.9)
     said = " ".join(str(note.message) for note in notes)
     assert "embed_tokens: 8-bit affine g64 becomes 16-bit (+19.20 kB), since the loaders keep every embedding" in said
     assert "k_proj: 4-bit affine g64 becomes FP8 (+3.07 kB), since a fused module takes one scheme" in said
     assert "*visual*" in config["quantization"]["exclude_modules"]
-    assert wb.check(wb.Recipe.load(config)).ok
+    assert wb.check(wb.Recipe.load(config), capability=8.9).ok
 
 
 def test_a_conversion_that_needs_shapes_asks_for_the_model(llama):
@@ -188,7 +188,7 @@ def test_a_scheme_that_we_do_not_write_is_converted_openly(llama, tmp_path):
     config = modelopt(["lm_head"], "MXFP8", kv_cache_quant_algo="FP8")
     assert wb.Recipe.load(config).export()["quantization"]["kv_cache_quant_algo"] == "FP8"
     with pytest.warns(wb.WorkbenchWarning) as notes:
-        written = wb.quantize(llama, config, tmp_path / "out")
+        written = wb.quantize(llama, config, tmp_path / "out", capability=8.9)
     assert written.recipe.layer_map.default == FP8
     assert ["becomes FP8" in str(notes[0].message), "KV cache" in str(notes[1].message)] == [True, True]
 

@@ -147,7 +147,7 @@ def test_rounded_inputs_count_in_prediction_and_in_measurement(sens, llama, tmp_
 
 def test_fp8_experts_need_calibration(analyses):
     def experts(**options):
-        found = wb.search(analyses("qwen3_moe"), "100%", (4, 8), "modelopt", trials=0, **options)
+        found = wb.search(analyses("qwen3_moe"), "100%", (4, 8), "modelopt", trials=0, capability=8.9, **options)
         return found.recipe.layer_map.entries[f"{AT}.mlp.experts"], " ".join(found.notes)
 
     assert experts(act_bits=4)[0] == FP8_STATIC
@@ -157,7 +157,7 @@ def test_fp8_experts_need_calibration(analyses):
 
 
 def test_a_mixed_modelopt_map_excludes_nothing_that_is_quantized(models):
-    recipe = every_scheme(models("deep"), "modelopt", [NVFP4, FP8, FULL])
+    recipe = every_scheme(models("deep"), "modelopt", [NVFP4, FP8, FULL], capability=8.9)
     section = recipe.export()["quantization"]
     assert section["quant_algo"] == "MIXED_PRECISION"
     assert {entry["quant_algo"] for entry in section["quantized_layers"].values()} == {

@@ -159,6 +159,7 @@ def install_kernels(capability):
         "cutlass_scaled_mm_supports_fp4": lambda _: capability >= 100,
     }
     never_called = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick")
+    never_called += ("relu_squared", "silu_and_mul_with_clamp")
     for name, function in (dict.fromkeys(never_called) | compiled).items():
         setattr(torch.ops._C, name, function)
     torch.ops._moe_C.topk_softmax = topk_softmax
@@ -168,12 +169,15 @@ def install_kernels(capability):
     import humming.ops
     import humming.transform
     import vllm.utils.humming
+    from vllm.model_executor.layers import sparse_attn_indexer
     from vllm.model_executor.layers.attention import attention as plain
     from vllm.model_executor.layers.attention import mla_attention as latent
     from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
     from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
     from vllm.model_executor.layers.fusion import fused_act_quant
     from vllm.model_executor.models import registry
+    from vllm.v1.attention.backends.mla import prefill
+    from vllm.v1.worker.workspace import init_workspace_manager
 
     def gate(layer, x):
         if not layer.is_unquantized:
@@ -186,7 +190,9 @@ def install_kernels(capability):
     vllm.utils.humming.humming_forward = humming_forward
     vllm.utils.humming.get_heuristics_config = lambda *_, **__: []
     plain.Attention.forward, latent.MLAAttention.forward = attention, latent_attention
-    latent.get_mla_prefill_backend = lambda *_: mock.MagicMock
+    latent.get_mla_prefill_backend = prefill.get_mla_prefill_backend = lambda *_: mock.MagicMock
     FusedMoEKernel.apply, GateLinear.forward = run_experts, gate
+    sparse_attn_indexer.has_deep_gemm = lambda: True  # So that such a model loads. Its forward pass has no stand-in.
+    init_workspace_manager(torch.device("meta"))
     fused_act_quant._FUSED_ACT_QUANT.clear()
     registry._run_in_subprocess = lambda function: function()  # A child would not see the pretence.

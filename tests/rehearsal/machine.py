@@ -29,6 +29,7 @@ class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     packages = ("xgrammar", "anthropic", "cv2", "numba", "torchvision")
     packages += ("vllm.vllm_flash_attn", "humming.ops", "humming.jit")
+    packages += ("vllm.compilation.passes.pass_manager", "vllm.model_executor.kernels.linear.cute_dsl.gemm_rs_ar")
 
     def find_spec(self, name, *_):
         if f"{name}.".startswith(tuple(f"{package}." for package in self.packages)):
@@ -85,6 +86,8 @@ def pretend_gpu(capability):
 
         @classmethod
         def get_attn_backend_cls(cls, selected_backend, attn_selector_config, **_):
+            if attn_selector_config.use_sparse:
+                return Backend.FLASHMLA_SPARSE.get_path()
             return (Backend.TRITON_MLA if attn_selector_config.use_mla else Backend.TRITON_ATTN).get_path()
 
     vllm.platforms.current_platform = Pretended()

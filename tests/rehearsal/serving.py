@@ -22,7 +22,7 @@ def load(folder, size, rank):
         distributed_executor_backend="mp" if size > 1 else "uni",
         skip_tokenizer_init=True,
         enforce_eager=True,
-        max_model_len=256,
+        max_model_len=64,
         compilation_config={"custom_ops": ["none"]},
         use_tqdm_on_load=False,
     ).create_engine_config()

@@ -40,7 +40,8 @@ class CheckpointWeights(Weights):
             name: s for name, s in recipe.completed(self.files).resolved(layout).schemes.items() if s.quantized
         }
         schemes = set(self.assignment.values())
-        self.target = recipe.configured_target.suited_to(schemes)
+        target = recipe.configured_target.suited_to(schemes)
+        self.target = target.with_capability(target.rules.capability_for(schemes))
         if unknown := sorted(scheme.label for scheme in schemes if not self.target.rules.holds(scheme)):
             raise WorkbenchError(f"{folder} holds {unknown[0]}, which we cannot decode. Evaluate it in its runtime.")
         self._others = {tensor.name: self._codec.other_spec(tensor, layout) for tensor in layout.others}

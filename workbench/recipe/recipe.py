@@ -21,7 +21,7 @@ from workbench.recipe.fitting import Fitted, conversion_cost, fit
 from workbench.recipe.presets import PRESETS
 from workbench.recipe.provenance import FIGURES, Provenance, without
 from workbench.schemes.roundings import RTN, rounding_named
-from workbench.schemes.scheme import FULL, Scheme
+from workbench.schemes.scheme import FP8_STATIC, FULL, Scheme
 from workbench.targets import target_named, target_of, vllm
 from workbench.targets.capability import OLDEST, Capability, capability_from
 from workbench.targets.config_format import Config
@@ -338,6 +338,11 @@ class Recipe(HtmlRepr):
             warn(conversion_cost(requested, origin, fitted))
         if context.kv_cache:
             warn("The config also quantizes the KV cache, which we do not calibrate. That setting is left out.")
+        if any(change.given == FP8_STATIC and not change.requested.calibrated for change in fitted.changes):
+            warn(
+                "FP8 static has input scales, so writing it runs the model on text. With --capability 8.9, dense "
+                "layers take FP8 per row, which needs none."
+            )
         return fitted
 
     def __repr__(self) -> str:

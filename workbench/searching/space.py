@@ -62,6 +62,7 @@ class Space:
         require_tensor_parallel(constraints.tensor_parallel)
         self.layout, self.constraints, self.data_free = layout, constraints, data_free
         target = target_named(constraints.target).with_capability(constraints.capability)
+        target = target.without_calibration() if data_free else target
         self.target = target.with_act_bits(constraints.act_bits)
         require_supported(self.target, layout)
         self.sizer = Sizer(layout, self.target)
@@ -70,6 +71,7 @@ class Space:
             self.notes.append(f"{self.target.name}'s own tool rounds the weights, so size and KL are close estimates.")
         self.bits = self._usable_bits()
         self._narrowed: dict[tuple[str, str], list[Decision]] = {}
+        self._lost: dict[str, list[str]] = {}
         pins = self._pinned_layers()
         self.decisions: list[Decision] = []
         self.fixed_bytes = self.sizer.fixed
@@ -83,6 +85,7 @@ class Space:
         for (reason, outcome), decisions in self._narrowed.items():
             size = size_text(sum(int(decision.sizes.min()) for decision in decisions))
             self.notes.append(f"{brief(d.name for d in decisions)}: {reason}, so {outcome} (at least {size}).")
+        self.notes += [f"{brief(names)}: {what}." for what, names in self._lost.items()]
         self.weights = sum(layer.weights for decision in self.decisions for layer in decision.layers)
 
     @property
@@ -188,7 +191,15 @@ class Space:
         if reason:
             outcome = "it stays at 16 bits" if schemes == [FULL] else f"it can take {schemes[0].label} instead"
             self._narrowed.setdefault((reason, outcome), []).append(decision)
+        else:
+            self._note_lost_widths(decision, asked)
         return decision
+
+    def _note_lost_widths(self, decision: Decision, asked: Sequence[Scheme]) -> None:
+        kept, gpus = {scheme.bits for scheme in decision.schemes}, self.constraints.tensor_parallel
+        for bits, scheme in {scheme.bits: scheme for scheme in asked if scheme.bits not in kept}.items():
+            reason = why_group_unsupported(self.target, decision.layers, scheme, self.layout, gpus)
+            self._lost.setdefault(f"{reason}, so {bits} bits are not offered", []).append(decision.name)
 
     def _legal(self, layers: list[Layer], bits: Sequence[int]) -> list[Scheme]:
         """The asked-for schemes that fit; for a width at which none does, the nearest that does."""

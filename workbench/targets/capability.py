@@ -6,6 +6,8 @@ from workbench.errors import WorkbenchError
 
 CAPABILITIES = (8.0, 8.6, 8.7, 8.8, 8.9, 9.0, 10.0, 10.1, 10.3, 11.0, 12.0, 12.1)
 OLDEST = CAPABILITIES[0]  # The default floor.
+FP8_KERNELS = 8.9  # Before it, Marlin decodes FP8 weights for 16-bit products.
+HUMMING_FIRST = 9.0  # Only there does vLLM prefer the Humming kernels to Marlin.
 
 Capability = float | str  # As users give it.
 

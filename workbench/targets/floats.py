@@ -10,6 +10,7 @@ from workbench.checkpoint.layout import Absmax, Layer, Layout, full_name
 from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.schemes.scheme import FP8, Scheme
 from workbench.targets.findings import Finding, findings_by
+from workbench.targets.vllm import why_not_absorbed
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -63,13 +64,16 @@ def scale_findings(
             stream.seek(located.start)
             return struct.unpack("<f", stream.read(4))[0]
 
-    missing, unequal = {}, {}
+    missing, unequal, rounded = {}, {}, {}
     reason = f"the members differ in {weight_leaf}, and vLLM applies one value to all, which corrupts the weights"
     for layer in layout.layers:
         if configured[layer.name].calibrated and f"{layer.name}.{input_leaf}" not in tensors:
             missing[layer.name] = f"the config rounds this layer's inputs, and there is no {input_leaf}"
+        if not configured[layer.name].calibrated and f"{layer.name}.input_scale" in tensors:  # Static FP8 or INT8.
+            rounded[layer.name] = why_not_absorbed(layer.name, configured[layer.name].act_bits < 16)
         joined = layout.joined_with(layer)
         if joined[1:] and layer == joined[0] and len(set(map(scalar, joined)) - {None}) > 1:
             unequal[layer.fused or layer.name] = reason
     findings = findings_by("error", missing, "Write it again with calibration text, or as weight-only.")
+    findings += findings_by("error", rounded, "Write that layer as weight-only, or at 16 bits.")
     return findings + findings_by("error", unequal, "Write it again with `workbench quantize`.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -28,6 +28,7 @@ class SchemeRules(ABC):
     rounds_inputs = False  # Whether it has schemes with 4-bit activations.
     act_bits = 16  # Which of them `schemes` offers.
     capability = OLDEST  # Of the oldest GPU to serve. Every later one is served too.
+    calibrates = True  # False: no text will be run, so `schemes` offers input scales only if `act_bits` asks for them.
 
     def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
         """The target's schemes of one of its widths."""
@@ -38,6 +39,10 @@ class SchemeRules(ABC):
 
     def holds(self, scheme: Scheme) -> bool:
         return scheme in self.menu([scheme.bits], self.group_sizes)
+
+    def capability_for(self, schemes: Collection[Scheme]) -> float:
+        """The floor under which a checkpoint's baselines take no calibration that it did without."""
+        return self.capability
 
     def searches(self, layer: Layer) -> bool:
         """Whether a search decides this layer without being asked to."""
@@ -83,7 +88,7 @@ class SchemeRules(ABC):
         return []
 
     def name_findings(self, layer_map: LayerMap) -> list[Finding]:
-        """What `why_not_runnable` and `key_findings` can tell from a map alone, when no model is at hand."""
+        """What `why_not_runnable` can tell from a map alone, when no model is at hand."""
         return []
 
 

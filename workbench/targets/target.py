@@ -64,6 +64,12 @@ class Target:
         rules.capability = capability_from(capability)
         return replace(self, rules=rules)
 
+    def without_calibration(self) -> "Target":
+        """A copy that offers schemes with stored input scales only where `act_bits` asks for them."""
+        rules = copy.copy(self.rules)
+        rules.calibrates = False
+        return replace(self, rules=rules)
+
     def suited_to(self, schemes: Iterable[Scheme]) -> "Target":
         """Offering 4-bit activations if any of `schemes` has them."""
         return self.with_act_bits(4 if self.rules.rounds_inputs and any(s.act_bits == 4 for s in schemes) else 16)

@@ -1,11 +1,11 @@
-"""vLLM's demands on a per-layer map, written from its source (0.32): no GPU kernel was run."""
+"""vLLM's demands on a per-layer map, from its source (0.33) and from tests/rehearsal: no GPU kernel was run."""
 
 from collections.abc import Iterable, Mapping
 
 from workbench.checkpoint.families import FUSED
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.checkpoint.recognise import fused_modules
+from workbench.checkpoint.recognise import fused_modules, role_of
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import Scheme
 from workbench.targets.findings import Finding, findings_by
@@ -25,7 +25,8 @@ def why_model_unsupported(target: str, layout: Layout) -> str | None:
     return None
 
 
-def why_not_runnable(layer: Layer, scheme: Scheme, tensor_parallel: int) -> str | None:
+def why_not_runnable(layer: Layer, scheme: Scheme) -> str | None:
+    """What any format asks of a layer's kind and shape."""
     multiple = 32 if scheme.data_type == "int" else 16
     if layer.kind in ("embedding", "router"):
         return f"the loaders keep every {layer.kind} at 16 bits"
@@ -33,7 +34,14 @@ def why_not_runnable(layer: Layer, scheme: Scheme, tensor_parallel: int) -> str 
         return f"the shape {layer.rows} x {layer.columns} is not in multiples of {multiple}"
     if layer.columns % scheme.group(layer.columns):
         return f"width {layer.columns} is no multiple of the group size {scheme.group_size}"
-    return why_not_splittable(layer, scheme, tensor_parallel)
+    return None
+
+
+def why_not_absorbed(name: str, static_inputs: bool) -> str | None:
+    """Latent attention decodes with a copy of kv_b_proj, which vLLM gets by passing an identity through the layer."""
+    if static_inputs and role_of(name) == "kv_b":
+        return "vLLM copies kv_b_proj by multiplying it with ones, which a stored input scale would round"
+    return None
 
 
 def stored_group(columns: int, scales: TensorInfo | None, module: str) -> int:
@@ -50,7 +58,8 @@ def why_not_splittable(layer: Layer, scheme: Scheme, tensor_parallel: int) -> st
         return None
     gpus = f"on {tensor_parallel} GPUs"
     if splits_columns(layer):
-        group = 32 if scheme.group_size == -1 else scheme.group_size
+        whole_words = 16 if scheme.bits % 4 == 0 else 32
+        group = whole_words if scheme.group_size == -1 else scheme.group_size
         if layer.columns % (tensor_parallel * group):
             return f"width {layer.columns} {gpus} leaves shares that are no multiple of {group}"
     elif layer.rows * scheme.bits % (32 * tensor_parallel):
@@ -80,22 +89,6 @@ def fused_findings(schemes: Mapping[str, Scheme]) -> list[Finding]:
     reasons = {
         module: f"vLLM needs one scheme here, and the members have {' and '.join(s.label for s in sorted(found))}"
         for module, found in split_modules(schemes).items()
+        if not module.endswith(".indexer.wk_weights_proj")  # Its members are decoded to 16 bits as they are loaded.
     }
     return findings_by("error", reasons, "Give them one scheme: `workbench export --repair` widens them.")
-
-
-def kernel_findings(schemes: Mapping[str, Scheme], layout: Layout, tensor_parallel: int) -> list[Finding]:
-    """Integer experts that miss the Marlin kernel."""
-    slow, failing = {}, {}
-    for layer in layout.layers:
-        scheme = schemes[layer.name]
-        if layer.role != "expert_down" or not layer.fused or not scheme.quantized or scheme.data_type != "int":
-            continue
-        if layer.rows % 128 or layer.columns % (tensor_parallel * max(64, scheme.group_size)):
-            shape = f"hidden size {layer.rows} and expert width {layer.columns // tensor_parallel} a GPU"
-            if scheme.group_size == -1:
-                failing[layer.fused] = f"{shape} miss Marlin, and vLLM's fallback has no per-row scales"
-            else:
-                slow[layer.fused] = f"{shape} miss Marlin, so vLLM uses its slower fallback"
-    remedy = "Use a smaller group size or fewer GPUs, where the shapes allow."
-    return findings_by("error", failing, remedy) + findings_by("warning", slow, remedy)

@@ -130,7 +130,8 @@ def quantize(
         plan, calibrated = make_plan(fitted, source.decoded.tensors), needs_analysis(recipe, fitted.assignment)
         if drop_shards and calibrated:
             raise WorkbenchError(
-                "--drop-shards reads each shard once, which is too few to calibrate. Use --rounding rtn."
+                "--drop-shards reads each shard once, which is too few to calibrate. Use --rounding rtn and no input "
+                "scales: modelopt's FP8 does without them from --capability 8.9."
             )
         _require_room(source, folder, fitted.size.bytes, drop_shards)
         inherit_tokenizer(found, recipe)

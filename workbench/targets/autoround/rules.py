@@ -5,18 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from workbench.checkpoint.families import family_of
+from workbench.checkpoint.families import HEADS, family_of
 from workbench.checkpoint.layout import Absmax, Layer, Layout
-from workbench.schemes.scheme import Assignment, Scheme
-from workbench.targets import vllm
-from workbench.targets.findings import Finding
-from workbench.targets.rules import SchemeRules
+from workbench.schemes.scheme import Scheme
+from workbench.targets.vllm_experts import MARLIN_WIDTHS, Experts
+from workbench.targets.vllm_rules import VllmRules
 
 if TYPE_CHECKING:
     from workbench.schemes.grids import Grid
 
 
-class AutoRoundRules(SchemeRules):
+class AutoRoundRules(VllmRules):
     name = "autoround"
     widths = (2, 3, 4, 5, 6, 8)
     group_sizes = (32, 64, 128, -1)
@@ -24,8 +23,30 @@ class AutoRoundRules(SchemeRules):
     def why_model_unsupported(self, layout: Layout) -> str | None:
         return None
 
+    def why_name_not_runnable(self, name: str, scheme: Scheme) -> str | None:
+        if scheme.bits not in MARLIN_WIDTHS and name.rpartition(".")[2] in HEADS and ".layers." not in name:
+            return "vLLM loads an AutoRound head only at 4 or 8 bits"
+        if scheme.bits not in MARLIN_WIDTHS and scheme.group_size == -1:
+            return "vLLM reads AutoRound's per-row scales only at 4 and 8 bits"
+        return super().why_name_not_runnable(name, scheme)
+
     def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
-        return vllm.why_not_runnable(layer, scheme, tensor_parallel)
+        if layer.kind == "head" and layer.rows % 64:
+            return f"vLLM loads an AutoRound head only for a vocabulary in multiples of 64, not {layer.rows}"
+        return super().why_not_runnable(layer, scheme, layout, tensor_parallel)
+
+    def why_not_splittable(self, layer: Layer, scheme: Scheme, tensor_parallel: int) -> str | None:
+        if layer.kind == "expert" and scheme.bits in MARLIN_WIDTHS and scheme.group_size > 32:
+            scheme = scheme._replace(group_size=32)  # The fallback kernel halves the groups until they fit.
+        return super().why_not_splittable(layer, scheme, tensor_parallel)
+
+    def why_unsupported(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
+        """Halved groups run, but we do not give up Marlin for them."""
+        experts = Experts.of(layer, scheme._replace(group_size=32), tensor_parallel)
+        reason = super().why_unsupported(layer, scheme, layout, tensor_parallel)
+        if not reason and experts and experts.fit_marlin and experts.width % scheme.group_size:
+            return f"{experts.shape} would miss Marlin with groups of {scheme.group_size}"
+        return reason
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
         unusual = sorted({scheme.bits for scheme in schemes} - {4, 8, 16})
@@ -38,12 +59,9 @@ class AutoRoundRules(SchemeRules):
             )
         if layout and not family_of(layout.model_type).plain_stacks:
             notes.append(f"The experts of {layout.model_type} are laid out for transformers, and not checked for vLLM.")
-        return notes
+        return notes + super().advice(schemes, layout)
 
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
         from workbench.schemes.grids import SymmetricGrid
 
         return SymmetricGrid(scheme)
-
-    def kernel_findings(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> list[Finding]:
-        return vllm.kernel_findings(schemes, layout, tensor_parallel)

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.layout import Absmax, Layer, Layout
-from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, NVFP4, NVFP4_A4, Assignment, Scheme
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, NVFP4, NVFP4_A4, Scheme
 from workbench.targets import floats, vllm
 from workbench.targets.compressed_tensors import config as maps
-from workbench.targets.findings import Finding
-from workbench.targets.rules import SchemeRules
+from workbench.targets.vllm_rules import VllmRules
 
 if TYPE_CHECKING:
     from workbench.schemes.grids import Grid
@@ -18,11 +17,12 @@ if TYPE_CHECKING:
 _NVFP4_BLOCK = NVFP4.group_size
 
 
-class CompressedTensorsRules(SchemeRules):
+class CompressedTensorsRules(VllmRules):
     name = maps.NAME
     widths = (4, 8)
     group_sizes = (_NVFP4_BLOCK, 32, 64, 128, -1)
     rounds_inputs = True
+    pads_experts = True
 
     def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
         """A group size of 16 means NVFP4, as do 4-bit activations."""
@@ -42,15 +42,14 @@ class CompressedTensorsRules(SchemeRules):
     def why_model_unsupported(self, layout: Layout) -> str | None:
         return super().why_model_unsupported(layout) or vllm.why_model_unsupported(self.name, layout)
 
-    def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
-        return vllm.why_not_runnable(layer, scheme, tensor_parallel)
-
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
+        notes = super().advice(schemes, layout)
         if layout is None or not any(layer.kind == "expert" for layer in layout.layers):
-            return []
+            return notes
         return [
+            *notes,
             "transformers decodes the experts rightly only if all of them share one integer scheme; vLLM reads any "
-            "mix. For transformers, pin the experts to one width and group size, or use the autoround target."
+            "mix. For transformers, pin the experts to one width and group size, or use the autoround target.",
         ]
 
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
@@ -60,6 +59,3 @@ class CompressedTensorsRules(SchemeRules):
         if scheme.data_type == "int":
             return SymmetricGrid(scheme, torch_dtype(layout.dtype))
         return floats.weight_grid(layer, scheme, layout, absmax)
-
-    def kernel_findings(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> list[Finding]:
-        return vllm.kernel_findings(schemes, layout, tensor_parallel)

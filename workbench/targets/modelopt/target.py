@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.layout import Absmax, Layer, Layout, full_name
+from workbench.checkpoint.layout import Layer, Layout, full_name
 from workbench.checkpoint.tensor_files import TensorFiles
-from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Assignment, Scheme
+from workbench.schemes.scheme import FP8, FULL, NVFP4, Assignment, Scheme
 from workbench.targets import floats, vllm
 from workbench.targets.codec import TensorCodec
 from workbench.targets.config_format import ConfigFormat, plain_config, schemes_by_key
@@ -18,43 +18,16 @@ from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Patterns, Resolution
 from workbench.targets.loading import VLLM, Loading
 from workbench.targets.modelopt import config as maps
-from workbench.targets.rules import SchemeRules
+from workbench.targets.modelopt.rules import ModelOptRules
 from workbench.targets.target import Target
 from workbench.util.names import is_plain
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from workbench.schemes.grids import Grid, Quantized
+    from workbench.schemes.grids import Quantized
 
 _SCALES = ("weight_scale", "weight_scale_2", "input_scale", "pre_quant_scale", "k_scale", "v_scale")
-
-
-class ModelOptRules(SchemeRules):
-    name = maps.NAME
-    widths = (4, 8)
-    group_sizes = (16, -1)
-    rounds_inputs = True
-
-    def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
-        """Each width has its own block size, so `group_sizes` has no say."""
-        if self.act_bits == 4:
-            return [NVFP4_A4] if bits == 4 else [FP8, FP8_STATIC]
-        return [NVFP4] if bits == 4 else [FP8]
-
-    def holds(self, scheme: Scheme) -> bool:
-        return scheme in (NVFP4, NVFP4_A4, FP8, FP8_STATIC)
-
-    def why_model_unsupported(self, layout: Layout) -> str | None:
-        return super().why_model_unsupported(layout) or vllm.why_model_unsupported(self.name, layout)
-
-    def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
-        if scheme == FP8 and layer.kind == "expert":
-            return "vLLM runs FP8 experts only with calibrated input scales (--act-bits 4)"
-        return vllm.why_not_runnable(layer, scheme, tensor_parallel)
-
-    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
-        return floats.weight_grid(layer, scheme, layout, absmax)
 
 
 class ModelOptConfig(ConfigFormat):

@@ -1,0 +1,51 @@
+"""Which ModelOpt schemes run on which layers and GPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+from workbench.checkpoint.layout import Absmax, Layer, Layout
+from workbench.schemes.scheme import FP8, FP8_STATIC, NVFP4, NVFP4_A4, Scheme
+from workbench.targets import floats, vllm
+from workbench.targets.capability import FP8_KERNELS
+from workbench.targets.modelopt import config as maps
+from workbench.targets.vllm_rules import VllmRules
+
+if TYPE_CHECKING:
+    from workbench.schemes.grids import Grid
+
+
+class ModelOptRules(VllmRules):
+    name = maps.NAME
+    widths = (4, 8)
+    group_sizes = (16, -1)
+    rounds_inputs = True
+
+    def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
+        """Each width has its own block size, so `group_sizes` has no say."""
+        if bits == 4:
+            return [NVFP4_A4 if self.act_bits == 4 else NVFP4]
+        if self.capability >= FP8_KERNELS:
+            return [FP8, FP8_STATIC] if self.act_bits == 4 else [FP8]
+        # Without text no 8-bit scheme is left, and FP8's reason tells the user how to get one.
+        return [FP8_STATIC] if self.calibrates or self.act_bits == 4 else [FP8]
+
+    def holds(self, scheme: Scheme) -> bool:
+        return scheme in (NVFP4, NVFP4_A4, FP8, FP8_STATIC)
+
+    def capability_for(self, schemes: Collection[Scheme]) -> float:
+        return self.capability if FP8_STATIC in schemes else max(self.capability, FP8_KERNELS)
+
+    def why_model_unsupported(self, layout: Layout) -> str | None:
+        return super().why_model_unsupported(layout) or vllm.why_model_unsupported(self.name, layout)
+
+    def why_name_not_runnable(self, name: str, scheme: Scheme) -> str | None:
+        if scheme == FP8 and name.endswith(".experts"):
+            return "vLLM runs FP8 experts only with calibrated input scales (--act-bits 4)"
+        if scheme == FP8 and self.capability < FP8_KERNELS:
+            return f"vLLM fails on FP8 per row below capability {FP8_KERNELS} (--capability {FP8_KERNELS} allows it)"
+        return super().why_name_not_runnable(name, scheme)
+
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
+        return floats.weight_grid(layer, scheme, layout, absmax)

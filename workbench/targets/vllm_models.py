@@ -1,0 +1,49 @@
+"""Where vLLM's code for a model family takes no packed weights."""
+
+from workbench.checkpoint.layout import Layer, Layout
+from workbench.schemes.scheme import Scheme
+
+# Endings of the names of Linears that it builds without the quantization config, or whose `.weight` it reads itself.
+_INDEXER = ("indexer.wk", "indexer.weights_proj")  # Of sparse attention: DeepSeek V3.2 and V4, GLM-5.
+_COMPRESSOR = tuple(f"compressor.{leaf}" for leaf in ("wkv", "wgate", "kv_proj", "gate_proj"))
+_GROUPED_OUTPUT = ("wo_a", "o_a_proj")
+_RESIDUAL_MIXERS = ("self_attention_res_proj", "mlp_res_proj", "output_attn_res_proj", "hc_fn", "hc_head_fn")
+_UNPACKED = (*_INDEXER, *_COMPRESSOR, *_GROUPED_OUTPUT, *_RESIDUAL_MIXERS)
+_UNPACKED_BY_FAMILY = {"jamba": tuple(f"mamba.{leaf}" for leaf in ("in_proj", "x_proj", "dt_proj", "out_proj"))}
+_TAKE_FP8 = ("indexer.wk", "wo_a")  # As DeepSeek publishes them.
+
+_UNPACKED_HEADS = {
+    *("bloom", "deepseek_v4", "deepseek_v41", "falcon_h1", "falcon_mamba", "gpt_oss", "jamba", "mamba", "mamba2"),
+    *("opt", "phimoe", "plamo3", "qwen3_next", "qwen4_exp", "step3_text", "zamba2"),
+}
+
+# Families that it cannot load once their main layers are packed, and what those are. transformers can.
+_UNSERVED = {
+    **dict.fromkeys(("mamba", "falcon_mamba"), ("Mamba 1 layers", ".mixer.")),
+    "bloom": ("attention", ".query_key_value"),
+    "granitemoehybrid": ("experts", ".experts."),
+}
+
+
+def why_unpacked(name: str, scheme: Scheme | None = None) -> str | None:
+    """Under this scheme, or without one under any."""
+    plain_fp8 = scheme and scheme.bits == 8 and scheme.data_type in ("fp", "fp_block", "float_block", "mx_fp")
+    return None if plain_fp8 and name.endswith(_TAKE_FP8) else _why_listed(name, _UNPACKED)
+
+
+def why_unpacked_in_family(layer: Layer, layout: Layout) -> str | None:
+    if layer.kind == "head" and layout.model_type in _UNPACKED_HEADS:
+        return f"vLLM keeps the head of {layout.model_type} at 16 bits"
+    return _why_listed(layer.name, _UNPACKED_BY_FAMILY.get(layout.model_type, ()))
+
+
+def _why_listed(name: str, endings: tuple[str, ...]) -> str | None:
+    ending = next((ending for ending in endings if name.endswith(f".{ending}")), None)
+    return ending and f"vLLM reads {ending} as a 16-bit matrix, whatever the config says"
+
+
+def why_unserved(layout: Layout) -> str | None:
+    what, part = _UNSERVED.get(layout.model_type, ("", ""))
+    if what and any(part in layer.name for layer in layout.layers):
+        return f"vLLM does not load the quantized {what} of {layout.model_type}."
+    return None

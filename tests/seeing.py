@@ -1,6 +1,7 @@
 """Tiny vision-language models with their processors, and chats about pictures."""
 
 import io
+import json
 import random
 
 from PIL import Image
@@ -12,7 +13,7 @@ TEMPLATE = (
     "{% if part['type'] == 'image' %}PLACE{% else %}{{ part['text'] }}{% endif %}{% endfor %}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant: {% endif %}"
 )
-FAMILIES = ("idefics3", "gemma3")
+FAMILIES = ("idefics3", "gemma3", "qwen3_vl")
 
 
 def build(family, folder):
@@ -20,6 +21,8 @@ def build(family, folder):
     import transformers as tf
 
     tokenizer = tiny.tokenizer()
+    if family == "qwen3_vl":
+        return _build_qwen(tokenizer, folder)
     if family == "idefics3":
         pictures = tf.Idefics3ImageProcessorPil(do_image_splitting=False, max_image_size={"longest_edge": 16})
         pictures.size = {"longest_edge": 16}
@@ -35,6 +38,30 @@ def build(family, folder):
         processor = tf.Gemma3Processor(pictures, tokenizer, TEMPLATE.replace("PLACE", "<boi>"), 4)
         tiny.build(family, folder, image_token_index=tokenizer.image_token_id)
     processor.save_pretrained(folder)
+    return folder
+
+
+def _build_qwen(tokenizer, folder):
+    """Its positions come from the picture's grid, and its processor has a part for video, which needs torchvision."""
+    import torch
+    import transformers as tf
+
+    marks = {"vision_start": "<|vision_start|>", "image": "<|image_pad|>", "vision_end": "<|vision_end|>"}
+    tokenizer.add_special_tokens({"extra_special_tokens": [*marks.values(), "<|video_pad|>"]})
+    tokenizer.chat_template = TEMPLATE.replace("PLACE", "".join(marks.values()))
+    tokenizer.save_pretrained(folder)
+    rope = {"rope_type": "default", "mrope_section": [4, 6, 6], "rope_theta": 1e4}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
+    vision |= {"patch_size": 4, "deepstack_visual_indexes": [0], "num_position_embeddings": 16}
+    config = tf.Qwen3VLConfig(
+        text_config=tiny.FAMILIES["qwen3"][1] | {"rope_parameters": rope},
+        vision_config=vision,
+        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(mark) for name, mark in marks.items()},
+    )
+    torch.manual_seed(0)
+    tf.AutoModelForImageTextToText.from_config(config).bfloat16().save_pretrained(folder)
+    settings = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "min_pixels": 64, "max_pixels": 1024}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     return folder
 
 

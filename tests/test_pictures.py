@@ -12,6 +12,7 @@ import workbench as wb
 from tests import seeing, tiny
 from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.model.divergence import Reference
+from workbench.text import hub
 from workbench.text.documents import read_domains
 from workbench.text.pictures import open_picture
 from workbench.text.windows import cut_windows
@@ -100,14 +101,22 @@ def test_a_row_from_the_hub_cannot_name_a_local_file(opened, tmp_path, monkeypat
         windows_of(opened, "someone/pictures")
 
 
+def test_a_stream_from_the_hub_ends_at_a_limit_of_bytes(monkeypatch):
+    monkeypatch.setattr(hub, "MAX_FILE_BYTES", 25)
+    assert len(list(hub._within_bytes([{"images": [{"bytes": b"0123456789"}]}] * 9))) == 3
+
+
 def test_a_picture_must_fit_a_window(opened):
     with pytest.raises(wb.WorkbenchError, match=r"picture of 7 tokens.*Raise --seq-len to 192"):
         windows_of(opened, seeing.chats(2), length=12)
 
 
-def test_a_model_without_eyes_or_a_processor_says_so(llama, models):
+def test_a_text_only_model_and_one_without_a_processor_say_so(llama, models):
     with pytest.warns(wb.WorkbenchWarning, match="reads no pictures, so those in 20 rows of text are left out"):
         assert not windows_of(tiny.opened(llama), seeing.chats(20)).pictures
+    with pytest.warns(wb.WorkbenchWarning, match="reads no pictures"):
+        (row,) = windows_of(tiny.opened(llama), [{"image": "absent.png", "text": seeing.words(50, 0)}], 1).tokens
+    assert tiny.tokenizer().decode(row)[1:-1] in seeing.words(50, 0)
     with pytest.raises(wb.WorkbenchError, match="has no processor for pictures"):
         windows_of(tiny.opened(models("idefics3")), seeing.chats(20))
 
@@ -129,14 +138,14 @@ def test_windows_of_a_long_chat_hold_their_own_pictures_whole(opened, length):
 
 @pytest.mark.parametrize("family", seeing.FAMILIES)
 def test_kl_on_a_picture_chat_is_that_of_transformers_on_the_text(seers, family, tmp_path):
-    from transformers import AutoModelForImageTextToText, AutoProcessor
+    from transformers import AutoModelForImageTextToText
 
     model, row = tiny.opened(seers[family]), asking({"type": "image", "image": seeing.picture(3)})
     written = CheckpointWeights(wb.quantize(seers[family], RECIPE, tmp_path / "out", rounding="rtn").path, model)
     ours = Reference(model.runner, windows_of(model, [row])).compare(written).kl.mean()
 
     turns = [row["messages"][0], {"role": "assistant", "content": [{"type": "text", "text": "A"}]}]
-    processor = AutoProcessor.from_pretrained(seers[family])
+    processor = model.processor._processor
     inputs = processor.apply_chat_template(turns, tokenize=True, return_dict=True, return_tensors="pt")
     loaded = AutoModelForImageTextToText.from_pretrained(seers[family], dtype=torch.float32)
     with torch.no_grad():
@@ -175,7 +184,7 @@ def test_pictures_reach_analysis_rounding_and_evaluation(seers, tmp_path):
     assert 0.3 * held < new < 3 * held
 
 
-def test_padding_does_not_change_the_prices(seers):
+def test_prices_on_padded_windows_are_those_measured_on_their_text(seers):
     rows = [row | {"answer": seeing.words(14, number)} for number, row in enumerate(seeing.chats(12))]
     short = wb.analyze(seers["idefics3"], rows, samples=4, seq_len=128)
     assert [len(shown) for shown in short.text["calibration"].pictures] == [1] * 4

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.side_files import PROCESSOR_FILES, SideFiles
@@ -78,18 +80,17 @@ class Processor:
 
     @cached_property
     def _processor(self) -> Any:
-        from transformers import AutoProcessor
-
         cause = f"{self._source.name} has no processor for pictures"
         remedy = f"Put its preprocessor_config.json in the folder or pass it as tokenizer=, {_WITHOUT_PICTURES}."
         if not list(self._files.only(*PROCESSOR_FILES)):
             raise WorkbenchError(f"{cause}. {remedy}")
         with tokenizer_folder(self._source, self._files) as folder:
             try:
-                processor = AutoProcessor.from_pretrained(folder, trust_remote_code=self._trust_remote_code)
+                processor = _load_processor(folder, self._source.layout.model_type, self._trust_remote_code)
             except Exception as error:  # Each of its parts has errors of its own.
+                reason = first_line(error).partition(". ")[0]
                 raise WorkbenchError(
-                    f"Cannot load the processor of {self._source.name} ({first_line(error)}). Install what it asks "
+                    f"Cannot load the processor of {self._source.name} ({reason}). Install what it asks "
                     f"for, pass --trust-remote-code if it has its own code, {_WITHOUT_PICTURES}."
                 ) from error
         if getattr(processor, "image_processor", None) is None:
@@ -97,11 +98,11 @@ class Processor:
         return processor
 
     @cached_property
-    def _placeholder(self) -> int | None:
+    def _placeholder(self) -> int:
         """The token that the model replaces by a part of a picture."""
         config = self._source.config
         given = (config[key] for key in ("image_token_id", "image_token_index") if key in config)
-        return next(given, getattr(self._processor, "image_token_id", None))
+        return next(given, getattr(self._processor, "image_token_id", -1))
 
     def _placeholders_of(self, file: bytes, place: str) -> int:
         return int((self._alone([file], place)["input_ids"] == self._placeholder).sum())
@@ -125,3 +126,19 @@ class Processor:
                 "Leave the pictures out of the text."
             )
         return dict(made)
+
+
+def _load_processor(folder: Path, model_type: str, trust_remote_code: bool) -> Any:
+    from transformers import CONFIG_MAPPING, PROCESSOR_MAPPING, AutoProcessor
+
+    try:
+        return AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except ImportError:
+        # Pictures need only Pillow. The part for video, which we never call, needs torchvision.
+        with suppress(Exception):
+            kind = PROCESSOR_MAPPING[CONFIG_MAPPING[model_type]]
+            parts = [name for name in kind.get_attributes() if name != "video_processor"]
+            members = {"get_attributes": staticmethod(lambda: parts), "video_processor": None}
+            reduced: Any = type(kind.__name__, (kind,), members)
+            return reduced.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        raise

@@ -106,6 +106,11 @@ def _items(text: Any) -> Iterator[_Item]:
         for number, (value, alone) in enumerate(_listed(text), 1):
             if found := _label(value, alone):
                 name, weight = _name(found["name"]), found["weight"]
+                path, _, number_after = found["path"].rpartition(":")
+                if number_after.replace(".", "").isdecimal() and os.path.exists(as_path(path)) and path:  # noqa: PTH110
+                    raise WorkbenchError(
+                        f"A weight follows the name of its domain. Write {name}:{number_after}={path}."
+                    )
                 yield _Item(found["path"], "", True, name, None if weight is None else _weight(weight, name))
             else:
                 yield _Item(value, f"Item {number} of the text", _means_path(value, alone))
@@ -131,7 +136,7 @@ def _is_row(text: Mapping[Any, Any]) -> bool:
     """A domain may be called `code` or `text` too, but then holds more than a conversation or the words themselves."""
     values = (value for key, value in text.items() if field_name(key) in FIELDS)
     return any(
-        (value and is_chat(value)) or (isinstance(value, str) and not _means_path(value, True)) for value in values
+        (is_chat(value) and value) or (isinstance(value, str) and not _means_path(value, True)) for value in values
     )
 
 

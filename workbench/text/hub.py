@@ -2,12 +2,14 @@
 
 import itertools
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from workbench.errors import TransientError, WorkbenchError
 
 MAX_ROWS = 10_000  # Streamed from the start, since data sets can be terabytes.
+MAX_FILE_BYTES = 10**9  # Of pictures and the like in those rows.
 
 
 def is_data_set(path: Path) -> bool:
@@ -27,8 +29,8 @@ def data_set_rows(spec: str) -> list[Any]:
         splits = datasets.load_dataset(name, config or None, streaming=True)
         split = split or min(splits, key=lambda known: not known.startswith("train"))
         if split in splits:
-            # Undecoded: pictures and sound would need more packages, and go unused.
-            return list(itertools.islice(splits[split].decode(False), MAX_ROWS))
+            # Undecoded: a picture is opened only if its row is drawn, and sound never is.
+            return list(_within_bytes(itertools.islice(splits[split].decode(False), MAX_ROWS)))
     except Exception as error:  # Each file format and HTTP client behind `datasets` has errors of its own.
         reason = " ".join(str(error).split()).partition(" Example of usage")[0][:400]
         raise TransientError(
@@ -36,3 +38,17 @@ def data_set_rows(spec: str) -> list[Any]:
             "OWNER/NAME[:CONFIG[:SPLIT]], and the connection; for a gated data set, run `hf auth login`."
         ) from error
     raise WorkbenchError(f"{name} has no split {split!r}. Use one of {', '.join(splits)}.")
+
+
+def _within_bytes(rows: Iterable[Any]) -> Iterator[Any]:
+    total = 0
+    for row in rows:
+        yield row
+        if (total := total + _file_bytes(row)) > MAX_FILE_BYTES:
+            return
+
+
+def _file_bytes(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_file_bytes, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, bytes) else 0

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from workbench.errors import WorkbenchError
 from workbench.text.rows import Document
 from workbench.text.templates import Template
-from workbench.text.turns import Chat
+from workbench.text.turns import Chat, text_of
 
 RUN = 16  # Tokens in a row that are taken to be the same text if they occur twice.
 PATIENCE = 1000  # After so many repeats in a row, a text is taken to have nothing new.
@@ -68,6 +68,8 @@ class Packer:
 
     def rows(self, documents: Sequence[Document]) -> Iterator[Piece]:
         """Rows with pictures hold whole pieces, and so fall short of the length. All others have it."""
+        if not self._processor:
+            documents = [text_of(x[-1]) if isinstance(x, Chat) and x.is_caption else x for x in documents]
         has_chats = any(isinstance(document, Chat) for document in documents)
         row: Piece = []
         with_pictures: Piece = []

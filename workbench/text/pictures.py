@@ -37,7 +37,7 @@ class Picture(NamedTuple):
             raise WorkbenchError(f"{place} marks the place of a picture, and gives none. Add it to the row's `images`.")
         if not isinstance(source, str | Path) or _is_base64(source):
             return source
-        name = str(source).removeprefix("file://")
+        name = str(source).strip().removeprefix("file://")
         if _URL.match(name) or self.folder is None:
             raise WorkbenchError(
                 f"{place} has the picture {name[:200]}, and pictures are not fetched. "

@@ -47,14 +47,15 @@ def document_of(given: Any, place: str, origin: Origin | None = None) -> Documen
             f"{place} has only the fields {', '.join(list(row.fields)[:10])}. "
             "Give each row `text`, `messages`, `conversations`, or `instruction` and `output`."
         )
-    pictures, content = _pictures(row), _content(row, place)
-    if pictures and isinstance(content, str):  # A caption.
+    pictures, content = _pictures(row, place), _content(row, place)
+    if is_caption := bool(pictures) and isinstance(content, str):
         content = [_turn("user", ""), _turn("assistant", content)]
     document: Document
     if content is None or isinstance(content, str) or (isinstance(given, Mapping) and isinstance(content, int | float)):
         document = words(content)
     elif is_chat(content):
         document = chat_of(content, row.take("tools", "functions"), pictures, place, origin)
+        document.is_caption = is_caption
         if not any(turn["role"] == "system" for turn in document) and row.has("system", "system_prompt"):
             document[:0] = chat_of([_turn("system", row.take("system", "system_prompt"))], None, [], place, origin)
     else:
@@ -125,7 +126,7 @@ def _is_exchanges(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(x, Mapping) and {"user", "assistant"} <= x.keys() for x in value)
 
 
-def _pictures(row: _Row) -> list[Any]:
+def _pictures(row: _Row, place: str) -> list[Any]:
     """Beside plain text, a link or a file name only says where that text came from."""
     names = [name for name in _PICTURES if row.has(name)]
     if not row.has(*_CHAT_FIELDS, *_QUESTIONS, "caption"):
@@ -133,6 +134,8 @@ def _pictures(row: _Row) -> list[Any]:
     if not str(row.fields.get("file_name")).lower().endswith(PICTURE_SUFFIXES):
         names = [name for name in names if name != "file_name"]
     found = row.take(*names)
+    if isinstance(found, str) and found.lstrip().startswith('["'):  # A list in a CSV cell.
+        found = parse_json(found, f"The list of pictures in {place}")
     return [picture for picture in (found if isinstance(found, list) else [found]) if not is_blank(picture)]
 
 

@@ -34,6 +34,7 @@ class Chat(list[Turn]):
     def __init__(self, turns: Iterable[Turn], tools: Sequence[Any] = (), place: str = "A conversation") -> None:
         super().__init__(turns)
         self.tools, self.place = list(tools), place
+        self.is_caption = False  # The row was a picture and plain text, which is all that a text-only model gets.
 
     def with_turns(self, turns: Iterable[Turn]) -> "Chat":
         return Chat(turns, self.tools, self.place)
@@ -136,7 +137,7 @@ def _turns(given: Mapping[str, Any], place: str, origin: Origin) -> list[Turn]:
         elif (kind := _kind(part)) in _PICTURE_PARTS:
             parts.append(Picture.of(part, origin.folder))
         elif kind in REASONING:
-            thought = part.get(kind) or part.get("text")
+            thought: Any = part.get(kind) or part.get("text")
             reasoning += [words(x.get("text")) for x in thought] if _are_objects(thought) else [words(thought)]
         elif kind == "tool_use":
             calls.append(part)
@@ -208,7 +209,7 @@ def _tool(given: Mapping[str, Any], place: str) -> dict[str, Any]:
 
 def _call(given: Mapping[str, Any], place: str) -> dict[str, Any]:
     function = _function(given, place)
-    arguments = next((function[key] for key in ("arguments", "input", "parameters") if key in function), {})
+    arguments: Any = next((function[key] for key in ("arguments", "input", "parameters") if key in function), {})
     if isinstance(arguments, str):
         with suppress(WorkbenchError):  # Models do write broken JSON, and logs keep it.
             arguments = _cleaned(parse_json(arguments or "{}", place), keep_nulls=True)

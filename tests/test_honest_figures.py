@@ -200,3 +200,15 @@ def test_baselines_quantize_the_head_if_the_checkpoint_does(llama, tmp_path):
     recipe = {"bits": 4, "group_size": 64, "extra_config": {"lm_head": {"bits": 8}}}
     ours, four, *_ = measured(llama, wb.quantize(llama, recipe, tmp_path / "out"), baselines=True).results
     assert (four.bytes, four.kl) == (ours.bytes, pytest.approx(ours.kl, rel=1e-4))
+
+
+def test_another_tools_checkpoint_may_keep_the_sources_names(models, tmp_path):
+    def rename(tensors):
+        for name in [name for name in tensors if name.startswith("model.language_model.")]:
+            tensors[name.replace("model.language_model.", "language_model.model.")] = tensors.pop(name)
+
+    model = models("gemma3")
+    ours = wb.quantize(model, "w4a16", tmp_path / "ours").path
+    theirs = tiny.altered(ours, tmp_path / "theirs", rename)
+    assert tiny.tensors_of(theirs).keys() != tiny.tensors_of(ours).keys()
+    assert measured(model, theirs).kl == measured(model, ours).kl

@@ -44,7 +44,11 @@ class CheckpointWeights(Weights):
         self.target = target.with_capability(target.rules.capability_for(schemes))
         if unknown := sorted(scheme.label for scheme in schemes if not self.target.rules.holds(scheme)):
             raise WorkbenchError(f"{folder} holds {unknown[0]}, which we cannot decode. Evaluate it in its runtime.")
-        self._others = {tensor.name: self._codec.other_spec(tensor, layout) for tensor in layout.others}
+        # Other tools keep the source's names where we write those that the model has in memory.
+        self._renamed = {layout.full_name(name): name for name in self.files.tensors}
+        self._others = {
+            tensor.name: self._as_stored(self._codec.other_spec(tensor, layout)) for tensor in layout.others
+        }
         specs = [spec for layer in layout.layers for spec in self._specs(layer)]
         for spec in (*specs, *self._others.values()):
             found = self.files.tensors.get(spec.name)
@@ -111,7 +115,10 @@ class CheckpointWeights(Weights):
         )
 
     def _specs(self, layer: Layer) -> list[TensorSpec]:
-        return self._codec.specs(layer, self.assignment.get(layer.name, FULL), self._layout)
+        return list(map(self._as_stored, self._codec.specs(layer, self.assignment.get(layer.name, FULL), self._layout)))
+
+    def _as_stored(self, spec: TensorSpec) -> TensorSpec:
+        return spec if spec.name in self.files.tensors else spec._replace(name=self._renamed.get(spec.name, spec.name))
 
     def _read(self, spec: TensorSpec) -> Tensor:
         return self.files.read(spec.name, spec.slot * math.prod(spec.shape), spec.shape)

@@ -80,6 +80,9 @@ def test_weights_weigh_every_total_and_a_replay_applies_them_again(llama, tmp_pa
     assert found.measured_kl == pytest.approx(by_weight(confirmation, kl), rel=2e-3)
     assert found.measured_kl != pytest.approx(kl.mean(), rel=2e-3)
 
+    report = wb.evaluate(llama, checkpoint, baselines=False)
+    assert report.kl == pytest.approx(by_weight(report, np.array(report.results[0].kl)))
+
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))
     recipe = found.recipe.save(tmp_path / "recipe.json")
     again = wb.quantize(llama, recipe, tmp_path / "again", text={"words": tiny.TEXT, "digits": DIGITS})

@@ -52,6 +52,20 @@ def test_languages_are_those_that_the_vocabulary_spells():
     assert {text.split()[0] for text in german} <= {"Die", "Forscher", "Am"}
 
 
+@pytest.mark.filterwarnings("error::workbench.WorkbenchWarning")
+def test_a_templates_preamble_neither_counts_in_kl_nor_makes_own_text_look_seen(llama, tmp_path):
+    model = shutil.copytree(llama, tmp_path / "model")
+    (model / "chat_template.jinja").write_text(WITH_TOOLS + SWITCHED)
+    sens = wb.Sensitivity.load(wb.analyze(model, samples=16, seq_len=128).save(tmp_path / "s.npz"))
+    test = sens.text["test"]
+    assert dict(zip(test.domains, test.counted.sum(1), strict=True)) == dict.fromkeys(sens.domains, 128) | {"tools": 33}
+    recipe = {"bits": 4, "group_size": 32, "extra_config": {}}
+    checkpoint = wb.quantize(model, recipe, tmp_path / "out", rounding="weighted", sensitivity=sens)
+    for samples, expected in ((None, test.domains), (7, tuple(sens.domains))):
+        report = wb.evaluate(model, checkpoint, baselines=False, samples=samples)
+        assert (report.domains, report.proof.proven) == (expected, True)
+
+
 @pytest.fixture
 def dense(tmp_path, monkeypatch):
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))

@@ -9,11 +9,12 @@ import numpy as np
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.report import OWN_TEXT, Proof
 from workbench.model.model import Model
-from workbench.model.sampling import own_text
+from workbench.model.sampling import own_text, without_prompts
 from workbench.recipe.provenance import Calibration
 from workbench.sensitivity.analysis import require_counts
 from workbench.sensitivity.table import Sensitivity
 from workbench.text.documents import Domain
+from workbench.text.prompts import OWN_TEXT_VERSION
 from workbench.text.seen import SeenText
 from workbench.text.windows import Windows, cut_windows
 
@@ -50,13 +51,17 @@ def held_out(
         hashes.append(SeenText.of(analysis.fitted_text))
     calibration = recorded or (analysis.facts.calibration if analysis else None) or Calibration()
     if analysis and request.is_default:
-        windows, own = analysis.text["test"], not (analysis.facts.calibration or Calibration()).domains
+        made = analysis.facts.calibration or Calibration()
+        windows, own = analysis.text["test"], not made.domains
+        first, checked = sum(map(len, analysis.fitted_text)), windows
+        if own:
+            checked = without_prompts(windows, model, made.seed or 0, made.text_version or 1, first)
     else:
         count = DEFAULT_WINDOWS if request.samples is None else request.samples
         length, own = request.seq_len or calibration.seq_len or DEFAULT_LENGTH, request.domains is None
         require_counts(model.layout, count, length, request.seed)
         if request.domains is not None:
-            windows = unseen_windows(model, request.domains, count, length, request.seed, hashes)
+            windows = checked = unseen_windows(model, request.domains, count, length, request.seed, hashes)
         else:
             if calibration.domains and request.is_default:
                 warn(
@@ -64,12 +69,13 @@ def held_out(
                     "measured on the model's own text instead. Pass --sensitivity or --text."
                 )
             windows = own_text(model, count, length, _FRESH_SEEDS + request.seed)
-    fresh = [index for index in range(len(windows)) if _is_unseen(windows.take([index]), hashes)]
+            checked = without_prompts(windows, model, _FRESH_SEEDS + request.seed, OWN_TEXT_VERSION)
+    fresh = [index for index in range(len(windows)) if _is_unseen(checked.take([index]), hashes)]
     if len(fresh) >= FEWEST_WINDOWS:  # Else all are measured, and the proof says what they repeat.
-        drawn, windows = set(windows.domains), windows.take(fresh)
+        drawn, windows, checked = set(windows.domains), windows.take(fresh), checked.take(fresh)
         if lost := sorted(drawn - set(windows.domains)):
             warn(f"All windows of {', '.join(lost)} repeat text that calibration or search saw, so none is measured.")
-    proof = _proof(windows, stored)
+    proof = _proof(checked, stored)
     if not proof.proven and not own:
         warn(proof.words)
     return HeldOut(windows, OWN_TEXT if own else ", ".join(dict.fromkeys(windows.domains)), proof)

@@ -128,7 +128,7 @@ class Runner:
             for name, value in self._picture_inputs(tokens[0].cpu(), windows.pictures[0]).items():
                 inputs[name] = value.to(self.device, self.dtype if value.is_floating_point() else None)
         batch = Batch(tokens, inputs, self.activations)
-        if inputs and windows.counted is not None:
+        if windows.counted is not None:
             batch.counted = torch.tensor(windows.counted, device=self.device)
         return batch
 

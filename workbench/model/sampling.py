@@ -1,6 +1,7 @@
 """The model writes its own calibration text, so that nothing is downloaded or licensed."""
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from workbench.text.windows import Windows
 
 _ROWS = 64  # A step reads every weight, however few rows it has.
 _FEWEST_ROWS = 8  # These fit in the room that the forecast keeps for the backward pass.
+_LONG_PROMPT = 96  # Tokens. Such a prompt is mostly the template's preamble, and would outweigh the model's reply.
 
 
 class _PreallocatedCacheLayer(DynamicLayer):
@@ -62,7 +64,19 @@ def own_text(model: Model, count: int, length: int, seed: int, version: int = OW
             filled = _complete(module, forced[rows].to(runner.device), draws[rows].to(runner.device), bar)
             written += filled.cpu().numpy().tobytes()
     gathered = np.frombuffer(b"".join(ranks.exchange(written)), np.int64).reshape(count, length)
-    return Windows(gathered.astype(np.int32), tuple(domain for domain, _ in openings))
+    windows = Windows(gathered.astype(np.int32), tuple(domain for domain, _ in openings))
+    starts = np.array([len(tokens) - 1 if len(tokens) >= _LONG_PROMPT else 0 for _, tokens in openings])
+    return _counting_from(windows, starts) if version > 1 and starts.any() else windows
+
+
+def without_prompts(windows: Windows, model: Model, seed: int, version: int, first: int = 0) -> Windows:
+    """Own text from window `first` on, with only what the model wrote counted. Prompts recur from seed to seed."""
+    openings = prompts(model.tokenizer, first + len(windows), windows.tokens.shape[1], seed, version)[first:]
+    return _counting_from(windows, np.array([len(tokens) for _, tokens in openings]))
+
+
+def _counting_from(windows: Windows, starts: np.ndarray) -> Windows:
+    return replace(windows, counted=np.arange(windows.tokens.shape[1]) >= starts[:, None])
 
 
 def _rows_that_fit(runner: Runner, length: int) -> int:

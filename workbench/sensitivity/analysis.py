@@ -174,9 +174,10 @@ def _own_text(model: Model, count: int, length: int, seed: int, prompts_version:
     savepoint = Savepoint(model.runtime.cache, f"{key}-text")
     saved = dict(savepoint.load())
     if model.runtime.ranks.all(bool(saved)):
-        return Windows(saved["tokens"], tuple(saved["domains"].tolist()))
+        return Windows(saved["tokens"], tuple(saved["domains"].tolist()), counted=saved.get("counted"))
     windows = own_text(model, count, length, seed, prompts_version)
-    savepoint.save({"tokens": windows.tokens, "domains": np.array(windows.domains)}.items())
+    arrays = {"tokens": windows.tokens, "domains": np.array(windows.domains), "counted": windows.counted}
+    savepoint.save((name, array) for name, array in arrays.items() if array is not None)
     return windows
 
 

@@ -168,7 +168,7 @@ def _streamed(
 def _backward(logits: Tensor, counted: Tensor | None, part: Part, seed: int) -> None:
     direction = fisher_direction(logits.detach(), part.windows, seed)
     if counted is not None:  # KL is a mean over the places that count.
-        direction *= (counted / counted.float().mean().sqrt())[..., None]
+        direction *= (counted / counted.float().mean(1, True).sqrt())[..., None]
     logits.backward(direction)
 
 

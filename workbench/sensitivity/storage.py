@@ -4,7 +4,6 @@ import json
 import math
 import zlib
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,7 +18,7 @@ from workbench.sensitivity.statistics import Statistics
 from workbench.text.windows import SPLITS, Windows
 from workbench.util.files import parse_json, replacing, require_format
 
-FORMAT, FORMAT_VERSION = "workbench-sensitivity", 2  # Version 2 adds weights of domains, and pictures.
+FORMAT, FORMAT_VERSION = "workbench-sensitivity", 2  # Version 2 adds domain weights, pictures and `counted`.
 
 # From the keys in the file, which never change, to the fields of Sensitivity.
 _ARRAYS = {"scores": "scores", "weight_errors": "weight_errors", "gains": "kl_ratios", "input_kl": "input_kl"}
@@ -75,18 +74,18 @@ def write_fields(path: Path, fields: Mapping[str, Any]) -> None:
     }
     groups |= {key: fields[name] for key, name in _ARRAYS.items()}
     groups["text"] = {split: windows.tokens for split, windows in fields["text"].items()}
-    if with_pictures := {split: windows for split, windows in fields["text"].items() if windows.pictures}:
-        groups["counted"] = {split: windows.counted.astype(np.int8) for split, windows in with_pictures.items()}
-        groups["pictures"] = {
-            (split, window, number): np.frombuffer(file, np.int8)
-            for split, windows in with_pictures.items()
-            for window, files in enumerate(windows.pictures)
-            for number, file in enumerate(files)
-        }
+    counted = {split: x.counted.astype(np.int8) for split, x in fields["text"].items() if x.counted is not None}
+    pictures = {
+        (split, window, number): np.frombuffer(file, np.int8)
+        for split, windows in fields["text"].items()
+        for window, files in enumerate(windows.pictures)
+        for number, file in enumerate(files)
+    }
+    groups |= {name: group for name, group in (("counted", counted), ("pictures", pictures)) if group}
     description = {
         "format": FORMAT,
         # The oldest version that holds it, so that an earlier release opens what it can read rightly.
-        "format_version": FORMAT_VERSION if with_pictures or statistics.weights else 1,
+        "format_version": FORMAT_VERSION if counted or pictures or statistics.weights else 1,
         "layout": fields["layout"].to_json(),
         "provenance": fields["provenance"],
         **{key: fields[name] for key, name in _VALUES.items()},
@@ -144,9 +143,9 @@ def _fields(described: _Description, groups: Mapping[str, dict[Any, np.ndarray]]
         for (own, window, _), file in groups["pictures"].items():
             if own == split:
                 pictures[window] += (file.tobytes(),)
-        text[split] = Windows(rows, described.text_domains[split], weights=weights)
-        if any(pictures):
-            text[split] = replace(text[split], pictures=tuple(pictures), counted=groups["counted"][split] != 0)
+        counted = groups["counted"][split] != 0 if split in groups["counted"] else None
+        shown = tuple(pictures) if any(pictures) else ()
+        text[split] = Windows(rows, described.text_domains[split], shown, counted, weights)
     return {
         "layout": Layout.from_json(described.layout),
         "statistics": Statistics(*sums, described.coverage, described.fold_domains, described.fold_tokens, weights),

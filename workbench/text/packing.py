@@ -123,7 +123,9 @@ class Packer:
                 continue
             if index not in unused:
                 pieces = [piece for whole in self._encode_chat(document) for piece in self._cut(whole, document.place)]
-                random.Random(f"{self._seed} {index}").shuffle(pieces)
+                chance = random.Random(f"{self._seed} {index}")
+                # In a random order in which each token is as likely to come first, so that short ends seldom do.
+                pieces.sort(key=lambda piece: chance.expovariate(max(1, _size(piece))))
                 unused[index] = filter(None, map(self._trimmed, pieces))
                 repeats += 1
             if piece := next(unused[index], None):

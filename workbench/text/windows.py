@@ -23,7 +23,7 @@ class Windows:
     tokens: np.ndarray  # int32 [windows, length]
     domains: tuple[str, ...]  # Of each window.
     pictures: tuple[tuple[bytes, ...], ...] = ()  # The image files in each window. Empty if none has any.
-    # bool [windows, length]: false within pictures and padding, where nobody reads the logits. None if all count.
+    # bool [windows, length]: false where nobody reads the logits, as in pictures and padding. None if all count.
     counted: np.ndarray | None = None
     weights: Mapping[str, float] = field(default_factory=dict)  # Of each domain. Empty if all windows count alike.
 

@@ -52,8 +52,9 @@ def test_a_tied_head_is_counted_once_and_written_once(models, tmp_path):
     one, two = (wb.quantize(model, W4, tmp_path / f"out-{model.name}").path for model in (tied, doubled))
     assert (one / "model.safetensors").read_bytes() == (two / "model.safetensors").read_bytes()
     assert "lm_head.weight" not in tiny.tensors_of(two)
-    with pytest.raises(wb.WorkbenchError, match="their weights differ"):
-        wb.quantize(tiny.altered(tied, tmp_path / "untied", with_head(2)), W4, tmp_path / "out")
+    untied = wb.quantize(tiny.altered(tied, tmp_path / "untied", with_head(2)), W4, tmp_path / "out").path
+    assert torch.equal(tiny.tensors_of(untied)["lm_head.weight"], 2 * tiny.tensors_of(two)["model.embed_tokens.weight"])
+    assert tiny.config_of(untied)["tie_word_embeddings"] is False
 
 
 def test_every_source_tensor_is_accounted_for(llama, tmp_path):

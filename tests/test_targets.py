@@ -47,7 +47,7 @@ def assignment_of(recipe, layout):
 def test_a_searched_recipe_is_legal_and_survives_export_and_writing(searched, models, tmp_path, target, family):
     model = models(family)
     if (target, family) in REFUSED:
-        with pytest.raises(wb.WorkbenchError, match="cannot read the"):
+        with pytest.raises(wb.WorkbenchError, match=r"cannot (read the|load)"):
             searched(target, family)
         return
     found = searched(target, family)

@@ -15,12 +15,13 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from workbench.checkpoint.architecture import Conversions, empty_model, require_runnable
+from workbench.checkpoint.architecture import empty_model, require_runnable
 from workbench.checkpoint.buffers import copied_run, info_of, torch_dtype
 from workbench.checkpoint.families import EMBEDDINGS
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import text_setting
-from workbench.checkpoint.merged_state import MergedState, require_mergeable, untied
+from workbench.checkpoint.loader import Loader
+from workbench.checkpoint.merged_state import MergedState, require_mergeable
 from workbench.checkpoint.places import open_repository
 from workbench.checkpoint.reader import Reader
 from workbench.checkpoint.recent import Recent
@@ -29,6 +30,7 @@ from workbench.checkpoint.repository import ADAPTER_CONFIG, Repository
 from workbench.checkpoint.saved_state import SavedState
 from workbench.checkpoint.side_files import PROCESSOR_FILES, TOKENIZER_FILES, SideFiles
 from workbench.checkpoint.source import Lineage, SafetensorsSource, WeightSource
+from workbench.checkpoint.ties import untied
 from workbench.errors import WorkbenchError, first_line
 from workbench.runtime.cache import Cache
 from workbench.runtime.settings import Runtime
@@ -57,10 +59,10 @@ class AdapterSource(WeightSource):
         require_runnable(base.layout, runtime.trust_remote_code)
         self._config = _with_vocabulary(base.config, saved)
         model = empty_model(base, torch_dtype(base.layout.dtype), runtime.trust_remote_code, self._config)
-        self._conversions = Conversions(model)
+        self._conversions = Loader(model)
         self._stored: dict[str, list[str]] = {}  # For each parameter, the base model's tensors that make it.
         for name in base.decoded.tensors:
-            self._stored.setdefault(self._conversions.parameter_of(base.layout.full_name(name)), []).append(name)
+            self._stored.setdefault(self._conversions.landing(name).parameter, []).append(name)
         placeholders = _fill_with_placeholders(model)
         _load_adapter(model, peft_config, repository, base.name)
         # Each is held, so that no other tensor takes its id.
@@ -135,8 +137,8 @@ class AdapterSource(WeightSource):
         if id(parameter) not in self._placeholders:
             return None
         _, name = self._placeholders[id(parameter)]
-        stored = {self._base.layout.full_name(own): self._reader.plain(own) for own in self._stored.get(name, ())}
-        if not stored or (value := self._conversions.loaded(stored)).shape != parameter.shape:
+        stored = {own: self._reader.plain(own) for own in self._stored.get(name, ())}
+        if not stored or (value := self._conversions.converted(stored)[name]).shape != parameter.shape:
             raise WorkbenchError(
                 f"{self.name} adapts {name}, which {self._base.name} stores in another form. {_MERGE_FIRST}"
             )
@@ -144,8 +146,11 @@ class AdapterSource(WeightSource):
 
     def _names_in_base(self, changed: Collection[str]) -> dict[str, str]:
         """From the base model's name for each merged tensor to the name that transformers would save it under."""
-        renamed, layout = self._conversions.renamed, self._base.layout
-        replaced = {renamed(layout.full_name(own)): own for name in changed for own in self._stored.get(name, ())}
+
+        def renamed(name: str) -> str:
+            return self._conversions.landing_among(name, self._conversions.shapes).parameter
+
+        replaced = {renamed(own): own for name in changed for own in self._stored.get(name, ())}
         names = {replaced.pop(renamed(saved), saved): saved for saved in self._saved.tensors}
         if replaced:  # They would keep their unmerged values.
             stale = brief(replaced.values())

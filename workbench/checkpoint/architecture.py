@@ -1,4 +1,4 @@
-"""What transformers knows of a model: its modules without weights, and how their names differ from a file's."""
+"""What transformers knows of a model: its kind, its class, and its modules without weights."""
 
 import copy
 import tempfile
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.repository import CONFIG
@@ -16,8 +16,8 @@ from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
 from workbench.errors import WorkbenchError, first_line
 from workbench.util.files import write_json
-from workbench.util.names import natural_key
 
+WITHOUT_RUNNING = "`inspect`, `analyze --data-free` and `quantize` with rtn rounding work without running it."
 # Saving and training change these.
 _WITHOUT_BEARING = (
     *("_name_or_path", "architectures", "transformers_version", "dtype", "torch_dtype", "use_cache"),
@@ -60,6 +60,36 @@ def effective_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return bearing(config)
 
 
+def require_decoder(name: str, config: Mapping[str, Any]) -> None:
+    """Our measurements and formats are for models that predict each token from those before it."""
+    from transformers import CONFIG_MAPPING
+    from transformers.models.auto import modeling_auto as auto
+
+    model_type, settings = str(config.get("model_type")), effective_config(config)
+    sections = (settings, *(section for section in settings.values() if isinstance(section, dict)))
+    if model_type not in CONFIG_MAPPING:
+        return
+    if any(section.get("is_encoder_decoder") for section in (settings, settings.get("text_config") or {})):
+        kind = "an encoder-decoder"
+    elif model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not any(
+        section.get("is_decoder") or section.get("causal") for section in sections
+    ):
+        kind = "an encoder, which reads in both directions"
+    else:
+        return
+    raise WorkbenchError(f"{name} ({model_type}) is {kind}. Give a causal language model, with or without vision.")
+
+
+def model_class(settings: Any) -> Any:
+    """The one that users load a checkpoint of this config with."""
+    import transformers
+
+    for mapping in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        if type(settings) in mapping:
+            return mapping[type(settings)]
+    return getattr(transformers, settings.architectures[0])
+
+
 def require_runnable(layout: Layout, trust_remote_code: bool) -> None:
     from transformers import CONFIG_MAPPING
 
@@ -70,7 +100,7 @@ def require_runnable(layout: Layout, trust_remote_code: bool) -> None:
         remedy = "It ships its own code: if you trust that, pass --trust-remote-code"
     raise WorkbenchError(
         f"transformers does not know the model_type {layout.model_type!r}, so {layout.name} cannot be run. "
-        f"{remedy}. `inspect`, `analyze --data-free` and `quantize` with rtn rounding work without running it."
+        f"{remedy}. {WITHOUT_RUNNING}"
     )
 
 
@@ -100,48 +130,3 @@ def empty_model(
             ) from error
         finally:
             hook.remove()
-
-
-class Conversions:
-    """From tensors in files to parameters in memory, by transformers' own table."""
-
-    def __init__(self, model: Any) -> None:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightConverter, WeightRenaming
-
-        self._model, rules = model, get_model_conversion_mapping(model)
-        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-        self._paths = {name for name, _ in model.named_modules()}
-
-    def renamed(self, name: str) -> str:
-        """The name in memory, apart from any stacking or splitting."""
-        if name.rpartition(".")[0] in self._paths:
-            return name
-        for rule in self._renamings:
-            name = rule.rename_source_key(name)[0]
-        return name
-
-    def parameter_of(self, name: str) -> str:
-        """The parameter that a tensor goes into, alone or with others."""
-        return self._conversion(name)[0]
-
-    def loaded(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        """The parameter that these tensors, all of which go into it, make."""
-        names = sorted(tensors, key=natural_key)
-        parameter, rule, _ = self._conversion(names[0])
-        if rule is None:
-            return tensors[names[0]]
-        rule = copy.deepcopy(rule)
-        for name in names:
-            rule.add_tensor(parameter, name, self._conversion(name)[2], tensors[name])
-        value = rule.convert(parameter, model=self._model, config=self._model.config)[parameter]
-        return value[0] if isinstance(value, list) else value
-
-    def _conversion(self, name: str) -> tuple[str, Any, str | None]:
-        name = self.renamed(name)
-        for rule in self._converters:
-            parameter, pattern = rule.rename_source_key(name)
-            if pattern is not None:
-                return parameter, rule, pattern
-        return name, None, None

@@ -41,10 +41,11 @@ def decoded_view(model: str, config: Mapping[str, Any], stored: Mapping[str, Ten
             found[tensor.name] = _fp8(model, tensor, stored, block)
         elif tensor.dtype in ("U8", "I8") and (unpacked := _mxfp4(model, tensor, stored)):
             found[unpacked[0].name] = unpacked
-    for stack in [tensor for tensor, _ in found.values() if len(tensor.shape) == 3]:
+    quantized, tensors = bool(found), {**stored, **{name: pair[0] for name, pair in found.items()}}
+    for stack in (tensor for tensor in tensors.values() if len(tensor.shape) == 3):
         found |= {bias[0].name: bias for bias in _expert_biases(model, stack, stored)}
     used = {name for _, encoding in found.values() for name in (encoding.data, encoding.scale)}
-    plain = {n: t for n, t in stored.items() if n not in used and not (found and n.endswith(_STALE_SCALES))}
+    plain = {n: t for n, t in stored.items() if n not in used and not (quantized and n.endswith(_STALE_SCALES))}
     return Decoded(plain | {n: pair[0] for n, pair in found.items()}, {n: pair[1] for n, pair in found.items()})
 
 
@@ -110,9 +111,9 @@ def _expert_biases(
     bias, projections = stored.get(f"{stack.name}_bias"), STACKS.get(".".join(stack.name.split(".")[-2:]))
     if bias is None or projections is None:
         return
-    if bias.shape != stack.shape[:2]:
+    if bias.shape not in (stack.shape[:2], stack.shape[::2]):  # The second for a transposed stack.
         raise _unexpected(model, bias, str(list(stack.shape[:2])))
-    rows = stack.shape[1] // len(projections)
+    rows = bias.shape[1] // len(projections)
     for number in range(stack.shape[0] * len(projections)):
         expert, position = divmod(number, len(projections))
         name = f"{stack.name.rpartition('.')[0]}.{expert}.{projections[position]}.bias"

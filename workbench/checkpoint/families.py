@@ -1,6 +1,8 @@
 """What model families call things. Names that differ only for one target are in that target's module."""
 
-from typing import NamedTuple
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 # Last part of a module name: its role.
 ROLES = {
@@ -50,7 +52,23 @@ REBUILT_BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 # Tensors that mark a checkpoint as packed to integers.
 PACKED_SUFFIXES = (".qweight", ".weight_packed", ".biases", ".weight.absmax", ".weight_scale_2")
 
-# Three-dimensional tensors [experts, rows, columns]: name ending, and the projections stacked in the rows.
+PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3", "granite", "smollm3")
+_PLAIN_TENSOR = re.compile(
+    r"(lm_head|model\.(embed_tokens|norm|layers\.\d+\.(self_attn\.([qkvo]_proj|[qk]_norm)|mlp\.(gate|up|down)_proj"
+    r"|(input|post_attention)_layernorm)))\.(weight|bias)"
+)
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+
+
+class Stack(NamedTuple):
+    """How a three-dimensional tensor holds a block's experts. Plainly it is [experts, rows, columns]."""
+
+    projections: tuple[str, ...]  # Those in its rows.
+    transposed: bool = False
+    interleaved: bool = False  # The projections take turns by row.
+
+
+# For models that transformers does not know: a stack's name ending, and its projections.
 STACKS = {
     "input_linear.weight": ("gate_proj", "up_proj"),
     "output_linear.weight": ("down_proj",),
@@ -66,7 +84,7 @@ class Family(NamedTuple):
     conv1d: bool = False  # Block weights are stored [in, out].
     tied: bool = False  # When the config is silent.
     half: str = "F16"  # What float32 sources become.
-    plain_stacks: bool = True  # False: stacked experts are transposed, interleaved or biased.
+    plain_stacks: bool = True  # False: runtimes other than transformers lay out these stacked experts in their own way.
 
 
 _LLAVA = (("language_model.model.", "model.language_model."), ("language_model.lm_head", "lm_head"))
@@ -85,6 +103,20 @@ FAMILIES = {
     **dict.fromkeys(("gemma3", "paligemma"), Family(_LLAVA, tied=True, half="BF16")),
     **dict.fromkeys(("gpt_oss", "llama4", "llama4_text", "qwen3_vl_moe"), Family(plain_stacks=False)),
 }
+
+
+def is_plain_decoder(config: Mapping[str, Any], tensors: Iterable[str]) -> bool:
+    """Whether a model has Llama's usual tensors and no others, which every loader takes under their own names.
+
+    Then listing, searching and exploring it need not wait for torch and transformers to be imported.
+    """
+    known = config.get("model_type") in PLAIN_DECODERS and isinstance(config.get("tie_word_embeddings"), bool)
+    return known and all(map(_PLAIN_TENSOR.fullmatch, tensors))
+
+
+def first_expert(name: str) -> str:
+    """The name with expert 0 in the place of any other."""
+    return _EXPERT_NUMBER.sub("0", name)
 
 
 def family_of(model_type: object) -> Family:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import pydantic
 
-from workbench.checkpoint.families import family_of
+from workbench.checkpoint.families import HEADS, family_of
 from workbench.checkpoint.header import DTYPES, TensorInfo
 from workbench.util.files import digest
 
@@ -47,6 +47,11 @@ class Layer(NamedTuple):
         return None if self.expert is None else f"{self.fused}.*.{self.name.rpartition('.')[2]}"
 
     @property
+    def is_input_embedding(self) -> bool:
+        """The one that a head may be tied to. Some models have further tables of tokens, such as one for each block."""
+        return self.role == "embedding"
+
+    @property
     def in_decoder(self) -> bool:
         """Whether this is one of the decoder's own Linears, which a recipe's default scheme covers."""
         return self.kind in ("linear", "expert")
@@ -66,6 +71,7 @@ class Layout:
     layers: tuple[Layer, ...]
     others: tuple[TensorInfo, ...]  # Tensors of no layer, with the dtype in which they are written.
     dropped: Mapping[str, str]  # Source tensors that are not written, each with the reason.
+    from_shapes: bool = False  # Made from a few numbers of a config, so no model can be built for it. Not stored.
 
     def __repr__(self) -> str:
         return f"Layout({self.name!r}, {len(self.layers)} layers in {self.blocks} blocks)"
@@ -128,7 +134,16 @@ class Layout:
         return text_setting(self.config, key)
 
     def full_name(self, tensor: str) -> str:
-        return full_name(self.config, tensor)
+        """The name under which we write a source tensor, or a module that a config names."""
+        return with_prefix(full_name(self.config, tensor), self._prefix_changes)
+
+    @cached_property
+    def _prefix_changes(self) -> dict[str, str]:
+        first = next((x for x in self.layers if x.in_decoder), None)
+        tensors = (*(x.tensor for x in self.layers if x.block is None), *(t.name for t in self.others))
+        if first is None or (stored := full_name(self.config, first.tensor)).startswith(f"{self.prefix}."):
+            return {}
+        return prefix_changes(stored.partition(f".{first.block}.")[0], self.prefix, (stored, *tensors))
 
     def is_extra(self, name: str) -> bool:
         """Whether a full name is of a multi-token predictor, which may be kept as a block past the last."""
@@ -186,3 +201,18 @@ def full_name(config: Mapping[str, Any], tensor: str) -> str:
         if tensor.startswith(old):
             return new + tensor.removeprefix(old)
     return tensor
+
+
+def prefix_changes(stored: str, wanted: str, tensors: Iterable[str]) -> dict[str, str]:
+    """New beginnings for a file whose list of blocks has another prefix than the model's class gives it."""
+    if wanted.endswith(f".{stored}"):  # Saved from the base class, which has no head.
+        starts = {name.partition(".")[0] for name in tensors} - {*HEADS, wanted.partition(".")[0]}
+        return {start: wanted.removesuffix(stored) + start for start in starts}
+    if stored != wanted == stored.replace(".language_model.", "."):  # The text model of a vision-language one.
+        return {stored.rpartition(".")[0]: wanted.rpartition(".")[0]}
+    return {}
+
+
+def with_prefix(name: str, changes: Mapping[str, str]) -> str:
+    old = next((old for old in changes if f"{name}.".startswith(f"{old}.")), None)
+    return name if old is None else changes[old] + name.removeprefix(old)

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -68,12 +68,6 @@ def require_mergeable(config: Any, adapter: str) -> None:
             f"{adapter} acts on prompts or on some tokens only, so it cannot be merged into weights. "
             "Pass the base model, and use the adapter with its checkpoint."
         )
-
-
-def untied(config: Mapping[str, Any]) -> dict[str, Any]:
-    """For a model whose head has come to differ from its embedding."""
-    text = config.get("text_config")
-    return {**config, "tie_word_embeddings": False} | ({"text_config": untied(text)} if isinstance(text, dict) else {})
 
 
 def _plain(name: str) -> str:

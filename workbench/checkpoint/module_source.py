@@ -15,12 +15,13 @@ from workbench.checkpoint.families import PACKED_SUFFIXES
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.hub import cached_commits
 from workbench.checkpoint.layout import text_setting
-from workbench.checkpoint.merged_state import MergedState, require_mergeable, untied
+from workbench.checkpoint.merged_state import MergedState, require_mergeable
 from workbench.checkpoint.places import open_repository
 from workbench.checkpoint.repository import Repository
 from workbench.checkpoint.saved_state import SavedState
 from workbench.checkpoint.side_files import PROCESSOR_FILES, TOKENIZER_FILES, SideFiles
 from workbench.checkpoint.source import Lineage, WeightSource
+from workbench.checkpoint.ties import untied
 from workbench.errors import TransientError, WorkbenchError, warn
 from workbench.runtime.cache import Cache
 

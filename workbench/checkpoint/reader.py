@@ -11,6 +11,7 @@ from workbench.checkpoint.buffers import torch_dtype
 from workbench.checkpoint.decoding import decode, fp8_is_finite, scale_values
 from workbench.checkpoint.encodings import Encoding
 from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.placement import LOADED, placement_of
 from workbench.checkpoint.source import WeightSource
 from workbench.errors import WorkbenchError
 
@@ -25,6 +26,8 @@ class Reader:
 
     def plain(self, name: str, rows: range | None = None) -> Tensor:
         """A tensor in its own dtype, or bfloat16 if it is FP8 or MXFP4. `rows` counts over all axes but the last."""
+        if name.endswith(LOADED) and (placement := placement_of(self.source.layout)):
+            return placement.made(name, self.plain)
         info = self.source.decoded.tensors[name]
         wanted = range(math.prod(info.shape[:-1])) if rows is None else rows
         (values,) = self._runs(name, wanted, max(1, len(wanted)), _CPU)
@@ -32,6 +35,8 @@ class Reader:
 
     def stored(self, layer: Layer, rows: range | None = None) -> Tensor:
         """A layer's matrix as `plain` gives it, in the source's orientation."""
+        if layer.tensor in self.source.stacks:
+            return self._from_stack(layer, rows)
         return self.plain(layer.tensor, None if layer.transposed else self._place(layer, rows))
 
     def weight(self, layer: Layer, device: torch.device | None = None, rows: range | None = None) -> Tensor:
@@ -46,8 +51,19 @@ class Reader:
         if layer.transposed:
             rows = rows or range(layer.rows)
             yield from self.stored(layer).to(device).T[rows.start : rows.stop].float().contiguous().split(step)
+        elif layer.tensor in self.source.stacks:
+            yield from self._from_stack(layer, rows, exact=True).to(device).split(step)
         else:
             yield from (run.float() for run in self._runs(layer.tensor, self._place(layer, rows), step, device or _CPU))
+
+    def _from_stack(self, layer: Layer, rows: range | None, exact: bool = False) -> Tensor:
+        """An expert of a stack that is transposed or interleaved. `exact`: in float32, as FP8 is decoded."""
+        stack, info = self.source.stacks[layer.tensor], self.source.decoded.tensors[layer.tensor]
+        first, rows = (layer.expert or 0) * info.shape[1], rows or range(layer.rows)
+        (expert,) = self._runs(layer.tensor, range(first, first + info.shape[1]), info.shape[1], _CPU)
+        expert, position = expert.T if stack.transposed else expert, (layer.stack_row or 0) // layer.rows
+        own = expert[position :: len(stack.projections)] if stack.interleaved else expert[layer.stack_row :]
+        return own[rows.start : rows.stop].to(torch.float32 if exact else torch_dtype(info.dtype)).contiguous()
 
     def _place(self, layer: Layer, rows: range | None) -> range:
         """A layer's rows among those of its source tensor."""

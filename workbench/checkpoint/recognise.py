@@ -1,15 +1,20 @@
 """From tensor names and shapes to layers, roles and fused groups."""
 
+from __future__ import annotations
+
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.checkpoint import families
 from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.layout import Kind, Layer, Layout, full_name, text_setting
+from workbench.checkpoint.layout import Kind, Layer, Layout, full_name, prefix_changes, text_setting, with_prefix
 from workbench.errors import WorkbenchError
+
+if TYPE_CHECKING:
+    from workbench.checkpoint.loader import Loader
 
 MAX_EXPERTS = 10_000  # In one stacked tensor.
 _BLOCK = re.compile(rf"((?:.*?\.)?(?:{'|'.join(families.BLOCK_LISTS)}))\.(\d{{1,6}})\.")
@@ -70,19 +75,34 @@ def kind_of(name: str, in_block: bool) -> Kind | None:
     return "expert" if _EXPERT.match(name) else "linear"
 
 
-def build_layout(name: str, config: Mapping[str, Any], source: Iterable[TensorInfo]) -> Layout:
+class _Decoder(NamedTuple):
+    config: Mapping[str, Any]
+    loader: Loader | None
+    prefix: str
+    prefix_changes: dict[str, str]
+    depth: int | None
+
+
+def build_layout(
+    name: str, config: Mapping[str, Any], source: Iterable[TensorInfo], loader: Loader | None = None
+) -> Layout:
+    """With a `loader`, the model that transformers builds says what each tensor is. Without, the names do."""
     tensors = list(source)
     _require_floats(name, tensors)
     family = families.family_of(config.get("model_type"))
     prefix, stored_dtype = _decoder(name, config, tensors)
     dtype = family.half if stored_dtype == "F32" else stored_dtype
-    depth = text_setting(config, "num_hidden_layers")
+    changes = _prefix_changes(config, tensors, prefix, loader) if loader else {}
+    prefix, depth = with_prefix(prefix, changes), text_setting(config, "num_hidden_layers")
+    if loader and (blocks := loader.modules.get(_in_memory(config, tensors, prefix, changes, loader))):
+        depth = len(blocks)
+    decoder = _Decoder(config, loader, prefix, changes, depth if isinstance(depth, int) else None)
 
     layers: list[Layer] = []
     others: list[TensorInfo] = []
     dropped: dict[str, str] = {}
     for tensor in tensors:
-        found = list(_layers_in(tensor, config, prefix, depth if isinstance(depth, int) else None))
+        found = list(_layers_in(tensor, decoder))
         layers += found
         if _rebuilt(tensor):
             dropped[tensor.name] = "a buffer that loaders rebuild"
@@ -93,11 +113,15 @@ def build_layout(name: str, config: Mapping[str, Any], source: Iterable[TensorIn
     heads = [layer for layer in layers if layer.kind == "head"]
     stated = config.get("tie_word_embeddings", text_setting(config, "tie_word_embeddings"))
     tied = (family.tied or not heads) if stated is None else bool(stated)
-    tied = tied and any(layer.kind == "embedding" for layer in layers)
+    if loader:
+        tied = loader.ties_head
+    tied = tied and any(layer.is_input_embedding for layer in layers)
     if tied:
         dropped |= {head.tensor: "tied to the embedding" for head in heads}
         layers = [layer for layer in layers if layer.kind != "head"]
 
+    if not any(layer.in_decoder for layer in layers):
+        raise WorkbenchError(f"The blocks of {name} hold no Linear that could be quantized. Give another model.")
     fused = fused_modules({layer.name for layer in layers})
     layers = sorted((layer._replace(fused=fused.get(layer.name)) for layer in layers), key=_reading_order)
     _require_whole_experts(name, layers)
@@ -105,6 +129,42 @@ def build_layout(name: str, config: Mapping[str, Any], source: Iterable[TensorIn
     in_towers = {layer.tensor for layer in layers if layer.kind == "tower"}
     tower_dtype = next((tensor.dtype for tensor in tensors if tensor.name in in_towers), dtype)
     return Layout(name, config, dtype, tower_dtype, prefix, tied, tuple(layers), tuple(others), dropped)
+
+
+def _in_memory(
+    config: Mapping[str, Any], tensors: list[TensorInfo], prefix: str, changes: Mapping[str, str], loader: Loader
+) -> str:
+    """The loader's name for the list of blocks at `prefix`."""
+    inside = (t.name for t in tensors if with_prefix(full_name(config, t.name), changes).startswith(f"{prefix}."))
+    parameters = (loader.landing(name).parameter for name in inside)
+    return next((found[1] for name in parameters if name in loader.shapes and (found := _BLOCK.match(name))), prefix)
+
+
+def _prefix_changes(
+    config: Mapping[str, Any], tensors: list[TensorInfo], prefix: str, loader: Loader
+) -> dict[str, str]:
+    """vLLM and MLX need the class's own prefix. A file with a whole naming of its own is left as it was published."""
+    changes = prefix_changes(prefix, _in_memory(config, tensors, prefix, {}, loader), (t.name for t in tensors))
+    outside = (t.name for t in tensors if changes and not _BLOCK.match(t.name))
+    landings = ((name, loader.landing(name).parameter) for name in outside)
+    return changes if all(with_prefix(name, changes) == to for name, to in landings if to in loader.shapes) else {}
+
+
+def stack_of(tensor: TensorInfo, config: Mapping[str, Any], loader: Loader | None) -> families.Stack | None:
+    """How a tensor holds a block's experts, if it does."""
+    if len(tensor.shape) != 3:
+        return None
+    if loader and loader.landing(tensor.name).parameter in loader.shapes:
+        found = loader.stack(tensor)
+        # Decoded from MXFP4, stacks are [experts, rows, columns] in every family.
+        return found._replace(transposed=False) if found and _is_mxfp4(config) else found
+    projections = families.STACKS.get(".".join(tensor.name.split(".")[-2:]))
+    if projections and not families.family_of(config.get("model_type")).plain_stacks and not _is_mxfp4(config):
+        raise WorkbenchError(
+            f"transformers cannot build this {config.get('model_type')} model, so the layout of its stacked experts "
+            f"({tensor.name}) is not known. Check config.json."
+        )
+    return families.Stack(projections) if projections else None
 
 
 def _is_mxfp4(config: Mapping[str, Any]) -> bool:
@@ -157,9 +217,9 @@ def _decoder(name: str, config: Mapping[str, Any], tensors: list[TensorInfo]) ->
     return sizes.most_common(1)[0][0]
 
 
-def _layers_in(tensor: TensorInfo, config: Mapping[str, Any], prefix: str, depth: int | None) -> Iterator[Layer]:
-    name, shape = full_name(config, tensor.name), tensor.shape
-    family = families.family_of(config.get("model_type"))
+def _layers_in(tensor: TensorInfo, decoder: _Decoder) -> Iterator[Layer]:
+    config, loader, prefix, changes, depth = decoder
+    name, shape = with_prefix(full_name(config, tensor.name), changes), tensor.shape
     listed = _BLOCK.match(name)
     # DeepSeek keeps its multi-token predictor as one block past the last.
     in_block = bool(listed and listed[1] == prefix and (depth is None or int(listed[2]) < depth))
@@ -167,24 +227,24 @@ def _layers_in(tensor: TensorInfo, config: Mapping[str, Any], prefix: str, depth
 
     if len(shape) == 2 and name.endswith(".weight") and all(shape):
         module = name.removesuffix(".weight")
-        if kind := kind_of(module, in_block):
-            transposed = family.conv1d and in_block
+        kind, transposed = kind_of(module, in_block), families.family_of(config.get("model_type")).conv1d and in_block
+        if loader and loader.landing(tensor.name).parameter in loader.shapes:
+            kind = loader.kind_of(tensor.name, kind, "tower" if is_tower(name) else "linear" if in_block else "extra")
+            transposed = type(loader.module_of(tensor.name)).__name__ == "Conv1D"
+        if kind:
             rows, columns = shape[::-1] if transposed else shape
             role = role_of(module) if kind in ("linear", "expert") else kind
+            if kind == "embedding" and loader and loader.is_further_table(tensor.name):
+                role = "token_table"
             expert = int(found[2]) if (found := _EXPERT.match(module)) else None
             yield Layer(module, kind, role, rows, columns, tensor.name, block, None, expert, None, transposed)
-    elif len(shape) == 3 and (projections := families.STACKS.get(".".join(name.split(".")[-2:]))):
-        # Decoded from MXFP4, stacks are [experts, rows, columns] in every family.
-        if not family.plain_stacks and not _is_mxfp4(config):
-            raise WorkbenchError(
-                f"The stacked experts of {config.get('model_type')} ({name}) have a layout that is not "
-                "supported. Use a copy of the model with one tensor an expert."
-            )
-        if not all(shape) or shape[1] % len(projections) or shape[0] > MAX_EXPERTS:
+    elif stack := stack_of(tensor, config, loader):
+        all_rows, columns = shape[:0:-1] if stack.transposed else shape[1:]
+        if not all(shape) or all_rows % len(stack.projections) or shape[0] > MAX_EXPERTS:
             raise WorkbenchError(f"The stacked experts {name} have the impossible shape {list(shape)}. Check the file.")
-        rows, parent = shape[1] // len(projections), name.rsplit(".", 2)[0]
+        rows, parent = all_rows // len(stack.projections), name.rsplit(".", 2)[0].removesuffix(".experts")
         for number in range(shape[0]):
-            for position, projection in enumerate(projections):
+            for position, projection in enumerate(stack.projections):
                 module = f"{parent}.experts.{number}.{projection}"
                 kind, role = ("expert", role_of(module)) if in_block else ("extra", "extra")
-                yield Layer(module, kind, role, rows, shape[2], tensor.name, block, None, number, position * rows)
+                yield Layer(module, kind, role, rows, columns, tensor.name, block, None, number, position * rows)

@@ -1,17 +1,16 @@
 """A layout from config.json alone, for published maps that come without their weights."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from workbench.checkpoint.families import family_of
+from workbench.checkpoint.families import PLAIN_DECODERS, family_of
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layout, text_setting
 from workbench.checkpoint.recognise import build_layout
 
-# Decoders whose Linears follow from the numbers below.
-_DENSE = ("llama", "mistral", "qwen2", "qwen3", "granite", "smollm3")
-# Vision-language models that keep such a decoder under `model.language_model`.
+# Vision-language models that keep a plain decoder under `model.language_model`.
 _NESTING = ("mage_vl", "mistral3", "llava", "llava_next", "llava_onevision", "internvl")
 _NUMBERS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
 _OPTIONAL = ("num_key_value_heads", "head_dim")
@@ -23,10 +22,11 @@ def shapes_in(config: Mapping[str, Any]) -> dict[str, Any] | None:
     text = {key: text_setting(config, key) for key in (*_NUMBERS, *_OPTIONAL)}
     text = {key: value for key, value in text.items() if value is not None or key in _NUMBERS}
     decoder = text_setting(config, "model_type")
-    if decoder not in _DENSE or not all(type(value) is int and 0 < value < 2**31 for value in text.values()):
+    if decoder not in PLAIN_DECODERS or not all(type(value) is int and 0 < value < 2**31 for value in text.values()):
         return None
     nested = "text_config" in config
-    if text["num_hidden_layers"] > _MOST_BLOCKS or config.get("model_type") not in (_NESTING if nested else _DENSE):
+    known = _NESTING if nested else PLAIN_DECODERS
+    if text["num_hidden_layers"] > _MOST_BLOCKS or config.get("model_type") not in known:
         return None
     tied = config.get("tie_word_embeddings", text_setting(config, "tie_word_embeddings"))
     tied = family_of(decoder).tied if tied is None else tied
@@ -72,4 +72,4 @@ def layout_from(config: Mapping[str, Any]) -> Layout | None:
     modules |= {f"{root}.embed_tokens": (vocabulary, hidden), f"{root}.norm": (hidden,)}
     modules["lm_head"] = (vocabulary, hidden)
     tensors = (TensorInfo(f"{module}.weight", "BF16", shape) for module, shape in modules.items())
-    return build_layout(f"a {shapes['model_type']} model", shapes, tensors)
+    return replace(build_layout(f"a {shapes['model_type']} model", shapes, tensors), from_shapes=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,17 +14,22 @@ import pydantic
 import xxhash
 
 from workbench.checkpoint.encodings import Decoded, decoded_view
+from workbench.checkpoint.families import Stack
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layout
-from workbench.checkpoint.recognise import build_layout
+from workbench.checkpoint.placement import LOADED, loader_if_needed, placement_of
+from workbench.checkpoint.recognise import build_layout, stack_of
 from workbench.checkpoint.repository import Repository
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.tensor_files import SafetensorsFiles
+from workbench.checkpoint.ties import are_equal, tied_copies, untied
 from workbench.runtime.cache import Cache
 from workbench.util.files import LFS_POINTER, digest, require_real_file
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from workbench.checkpoint.loader import Loader
 
 _HASHED_ELEMENTS = 2**23  # At a time.
 
@@ -45,7 +51,7 @@ class WeightSource(ABC):
     shards: SafetensorsFiles | None = None  # The files behind it, which may have yet to be downloaded.
 
     def __init__(self, cache: Cache) -> None:
-        self.cache = cache
+        self.cache, self._tie_is_tested = cache, False
 
     @property
     @abstractmethod
@@ -106,7 +112,49 @@ class WeightSource(ABC):
 
     @cached_property
     def layout(self) -> Layout:
-        return build_layout(self.name, self.config, self.decoded.tensors.values())
+        """A tie that config.json claims is tested here if the weights are at hand, and else by `settle_tie`."""
+        layout = build_layout(self.name, self.config, self.decoded.tensors.values(), self._loader)
+        copies = tied_copies(layout, self.decoded.tensors)
+        at_hand = not self.unfetched.keys() & {
+            shard for pair in copies for name in pair for shard in self.shards_of(name)
+        }
+        return self._followed(layout) if at_hand else layout
+
+    def settle_tie(self) -> None:
+        """Fetch what shows whether the head is a copy of the embedding, if that has not been seen yet."""
+        if not self._tie_is_tested:
+            self.layout = self._followed(self.layout)
+
+    @property
+    def is_narrowed_to_float16(self) -> bool:
+        first = next(layer for layer in self.layout.layers if layer.in_decoder)
+        return self.layout.dtype == "F16" and self.decoded.tensors[first.tensor].dtype == "F32"
+
+    def widen_range(self) -> None:
+        """Write bfloat16 in the place of float16."""
+        stored, layout = self.decoded.tensors, self.layout
+        others = (t if t.dtype == stored[t.name].dtype else t._replace(dtype="BF16") for t in layout.others)
+        self.layout = replace(layout, dtype="BF16", others=tuple(others))
+
+    def _followed(self, layout: Layout) -> Layout:
+        """As transformers does, use a head of the file's own even where the config says that it is tied."""
+        true = all(are_equal(self, *pair) for pair in tied_copies(layout, self.decoded.tensors))
+        self._tie_is_tested, config = True, untied(self.config)
+        if true:
+            return layout
+        return build_layout(
+            self.name, config, self.decoded.tensors.values(), loader_if_needed(self.name, config, self.decoded.tensors)
+        )
+
+    @cached_property
+    def stacks(self) -> dict[str, Stack]:
+        """The stacked experts whose rows have to be put in order."""
+        found = {name: stack_of(tensor, self.config, self._loader) for name, tensor in self.decoded.tensors.items()}
+        return {name: stack for name, stack in found.items() if stack and (stack.transposed or stack.interleaved)}
+
+    @cached_property
+    def _loader(self) -> Loader | None:
+        return loader_if_needed(self.name, self.config, self.decoded.tensors)
 
     @property
     def unfetched(self) -> dict[str, int]:
@@ -115,6 +163,8 @@ class WeightSource(ABC):
 
     def shards_of(self, tensor: str) -> list[str]:
         """Those that a decoded tensor is made from: a scale can lie in another shard than its weight."""
+        if tensor.endswith(LOADED) and (placement := placement_of(self.layout)):
+            return [shard for source in placement.rearranged[tensor].sources for shard in self.shards_of(source)]
         encoding = self.decoded.encodings.get(tensor)
         return [self.tensors[name].file for name in ((encoding.data, encoding.scale) if encoding else [tensor]) if name]
 

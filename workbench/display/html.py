@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from workbench.checkpoint.placement import why_unchecked
 from workbench.display import palette
 from workbench.display.layer_grid import LayerGrid
 from workbench.display.markup import Html, figures, folded, note, page, table, tag
@@ -51,6 +52,7 @@ def _inspection(found: Inspection) -> Html:
         for row in found.rows
     ]
     sizes = [(f"{bits}-bit", size_text(size.bytes), f"{size.bpw:.3f}") for bits, size in found.sizes.items()]
+    untouched = [(names, size_text(size)) for names, size in found.untouched.items()]
     header = ("layers", "role", "out x in", "at 16 bits", "fused in", "group sizes")
     resident, streamed, spilled = map(size_text, found.memory)
     budget = [(size_text(found.weight_budget), "left for weights on the GPUs")] if found.weight_budget else []
@@ -66,6 +68,8 @@ def _inspection(found: Inspection) -> Html:
         table((f"uniform, for {found.target}", "size", "bits per weight"), sizes),
         note(f"Memory forecast for analysis in float32: {resident}, or streamed {streamed} and {spilled} of disk."),
         folded("Layers", table(header, layers, (0, 1, 4, 5))),
+        table(("large tensors that no target quantizes", "size"), untouched) if untouched else "",
+        note(unchecked) if (unchecked := why_unchecked(layout)) else "",
         note(f"Not written, as loaders rebuild or share them: {brief(layout.dropped)}") if layout.dropped else "",
     )
 

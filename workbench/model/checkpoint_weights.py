@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.placement import placement_of
 from workbench.checkpoint.places import open_repository
 from workbench.errors import WorkbenchError
 from workbench.model.model import Model
@@ -47,7 +48,8 @@ class CheckpointWeights(Weights):
         # Other tools keep the source's names where we write those that the model has in memory.
         self._renamed = {layout.full_name(name): name for name in self.files.tensors}
         self._others = {
-            tensor.name: self._as_stored(self._codec.other_spec(tensor, layout)) for tensor in layout.others
+            tensor.name: self._as_stored(self._codec.other_spec(tensor, layout))
+            for tensor in self._codec.others(layout)
         }
         specs = [spec for layer in layout.layers for spec in self._specs(layer)]
         for spec in (*specs, *self._others.values()):
@@ -91,6 +93,8 @@ class CheckpointWeights(Weights):
         return stored.T if layer.transposed else stored
 
     def tensor(self, name: str) -> Tensor:
+        if name not in self._others and (placement := placement_of(self._layout)):
+            return placement.made(name, self.tensor)
         return self._finite(self._read(self._others[name]), [self._others[name]])
 
     def input_grid(self, layer: Layer) -> Grid | None:

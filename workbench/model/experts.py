@@ -1,6 +1,8 @@
 """Routed experts as separate Linears, in place of transformers' three-dimensional tensors."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,12 +28,14 @@ class Expert(nn.Module):
 
 class Experts(nn.ModuleList):
     @classmethod
-    def replacing(cls, stacked: nn.Module, layers: Sequence[Layer]) -> "Experts":
+    def replacing(cls, stacked: Any, layers: Sequence[Layer]) -> "Experts":
         by_expert: dict[int | None, list[Layer]] = {}
         for layer in layers:
             by_expert.setdefault(layer.expert, []).append(layer)
-        gated = len(by_expert[0]) > 2
-        gate = getattr(stacked, "_apply_gate" if gated else "act_fn")
+        if hasattr(stacked, "gate_up_proj"):
+            gate = getattr(stacked, "_apply_gate", None) or partial(_gated, stacked.act_fn)
+        else:
+            gate = stacked.act_fn
         return cls(Expert(members, gate, hasattr(stacked, "down_proj_bias")) for members in by_expert.values())
 
     def routes(self, chosen: Tensor, shares: Tensor) -> Iterator[tuple[Expert, Tensor, Tensor]]:
@@ -48,3 +52,23 @@ class Experts(nn.ModuleList):
         for expert, tokens, shares in self.routes(top_k_index, top_k_weights):
             total.index_add_(0, tokens, (expert(hidden_states[tokens]) * shares[:, None]).to(total.dtype))
         return total
+
+
+class PreScaledExperts(nn.Module):
+    """For Llama 4, which gives each expert every token, times a routing weight that is mostly zero."""
+
+    def __init__(self, experts: Experts, chosen_a_token: int) -> None:
+        super().__init__()
+        self.experts, self._chosen_a_token = experts, chosen_a_token
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        scaled = hidden_states.view(len(self.experts), -1, hidden_states.shape[-1])
+        chosen = scaled.abs().amax(-1).topk(self._chosen_a_token, dim=0).indices.T.flatten()
+        tokens = torch.arange(scaled.shape[1], device=scaled.device).repeat_interleave(self._chosen_a_token)
+        outputs = self.experts(scaled[chosen, tokens], chosen[:, None], scaled.new_ones(len(chosen), 1))
+        return torch.zeros_like(scaled).index_put((chosen, tokens), outputs).flatten(0, 1)
+
+
+def _gated(activation: Callable[[Tensor], Tensor], gate_and_up: Tensor) -> Tensor:
+    gate, up = gate_and_up.chunk(2, -1)
+    return activation(gate) * up

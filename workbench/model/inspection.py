@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.opening import ModelLike, open_source
+from workbench.checkpoint.placement import why_unchecked
 from workbench.model.memory import Forecast, forecast, weight_budget
 from workbench.recipe.fitting import fit
 from workbench.schemes.scheme import FULL, Scheme
@@ -31,6 +33,15 @@ class Inspection(HtmlRepr):
     memory: Forecast  # For the default text, in float32 on a CPU.
     weight_budget: int | None  # Bytes that the given GPUs have for weights.
 
+    @property
+    def untouched(self) -> dict[str, int]:
+        """The bytes of each run of like tensors that is no layer and takes at least a hundredth of the model."""
+        alike: dict[str, list[TensorInfo]] = {}
+        for tensor in self.layout.others:
+            alike.setdefault(_pattern(tensor.name), []).append(tensor)
+        sizes = {", ".join(ranges(t.name for t in own)): sum(t.nbytes for t in own) for own in alike.values()}
+        return {names: size for names, size in sizes.items() if size >= self.sizes[16].bytes / 100}
+
     def to_frame(self) -> "pd.DataFrame":
         import pandas as pd
 
@@ -46,6 +57,8 @@ class Inspection(HtmlRepr):
             "layers": self.rows,
             "sizes": {str(bits): size._asdict() for bits, size in self.sizes.items()},
             "dropped": dict(self.layout.dropped),
+            "untouched": self.untouched,
+            "unchecked": why_unchecked(self.layout),
             "memory": self.memory._asdict(),
             "weight_budget": self.weight_budget,
         }
@@ -74,6 +87,10 @@ class Inspection(HtmlRepr):
         )
         if self.weight_budget:
             parts.append(f"After the KV cache and the runtime's own needs: --budget {self.weight_budget}")
+        if untouched := self.untouched:
+            rows = [(names, size_text(size)) for names, size in untouched.items()]
+            parts.append(table(("large tensors that no target quantizes", "bytes"), rows))
+        parts += filter(None, [why_unchecked(layout)])
         if layout.dropped:
             parts.append(f"Not written, as loaders rebuild or share them: {brief(layout.dropped)}")
         return "\n\n".join(parts)
@@ -113,12 +130,15 @@ def inspect(
     sizer = Sizer(layout, chosen)
     alike: dict[tuple[object, ...], list[Layer]] = {}
     for layer in layout.layers:
-        pattern = ".".join("" if part.isdecimal() else part for part in layer.name.split("."))
-        alike.setdefault((pattern, layer.role, layer.rows, layer.columns), []).append(layer)
+        alike.setdefault((_pattern(layer.name), layer.role, layer.rows, layer.columns), []).append(layer)
     rows = [_row(layers, sizer, tensor_parallel) for layers in alike.values()]
     sizes = {bits: _uniform_size(layout, chosen, bits, tensor_parallel) for bits in chosen.rules.widths}
     budget = None if gpu_memory is None else weight_budget(layout, gpu_memory, context, tensor_parallel)
     return Inspection(layout, chosen.name, rows, sizes | {16: sizer.size({})}, forecast(layout), budget)
+
+
+def _pattern(name: str) -> str:
+    return ".".join("" if part.isdecimal() else part for part in name.split("."))
 
 
 def _row(layers: list[Layer], sizer: Sizer, tensor_parallel: int) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def forecast(layout: Layout, bytes_a_number: int = 4, batch_tokens: int = 512, t
         matrices[layer.block] += 4 * 4 * (layer.columns**2 + layer.rows**2) if not layer.expert else 0
     fixed = _LIBRARIES + statistics + weights.pop(None, 0) + 4 * _LOGIT_COPIES * vocabulary * batch_tokens
     largest_matrices = max(matrices.values(), default=0)
-    hidden = min((layer.columns for layer in layout.layers if layer.kind == "embedding"), default=0)
+    hidden = min((layer.columns for layer in layout.layers if layer.is_input_embedding), default=0)
     return Forecast(
         fixed + weights.total() + max(activations.total(), largest_matrices),
         fixed + max(weights.values(), default=0) + max([*activations.values(), largest_matrices]),

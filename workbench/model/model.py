@@ -13,7 +13,7 @@ from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.opening import ModelLike, open_source
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
-from workbench.errors import WorkbenchError
+from workbench.errors import TransientError, WorkbenchError, warn
 from workbench.model.tokenizer import load_tokenizer, tokenizer_files
 from workbench.runtime.settings import Runtime
 
@@ -39,6 +39,7 @@ class Model:
     def __init__(self, reference: ModelReference, runtime: Runtime) -> None:
         self.reference, self.runtime = reference, runtime
         self._runner: Runner | None = None
+        self._settled = False
 
     @cached_property
     def source(self) -> WeightSource:
@@ -48,10 +49,22 @@ class Model:
     def layout(self) -> Layout:
         return self.source.layout
 
+    @property
+    def settled_layout(self) -> Layout:
+        """With what only the weights can tell: whether a tie is true, and whether float16 can hold a float32 model."""
+        if not self._settled:
+            self._settled = True
+            self.source.settle_tie()
+            if self.source.is_narrowed_to_float16 and self._needs_bfloat16():
+                self.source.widen_range()
+        return self.layout
+
     @cached_property
     def reader(self) -> Reader:
         from workbench.checkpoint.reader import Reader
 
+        if not (self.source.shards and self.source.shards.drops_shards):
+            _ = self.settled_layout
         return Reader(self.source)
 
     @cached_property
@@ -77,8 +90,25 @@ class Model:
     def runner(self) -> Runner:
         from workbench.model.runner import Runner
 
-        self._runner = self._runner or Runner(self.reader, self.runtime, self._picture_inputs)
+        reader = self.reader  # First, since settling the layout may itself need a runner.
+        self._runner = self._runner or Runner(reader, self.runtime, self._picture_inputs)
         return self._runner
+
+    def _needs_bfloat16(self) -> bool:
+        from workbench.model.half_precision import overflows_float16
+
+        source = self.source
+        size = sum(tensor.nbytes for tensor in source.tensors.values())
+        try:
+            found = source.cache.remembered_hash(
+                f"range-{source.stamp}", size, lambda: str(overflows_float16(self.runner))
+            )
+        except TransientError:
+            raise
+        except WorkbenchError:
+            warn(f"{source.name} is float32 and cannot be run, so it becomes float16 with no test for overflow.")
+            return False
+        return found == "True"
 
     def default_to_tokenizer(self, tokenizer: Any) -> None:
         """Use this one unless the user gave another. It must come before the first use of either."""

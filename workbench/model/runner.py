@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from workbench.checkpoint.architecture import WITHOUT_RUNNING
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
 from workbench.errors import TransientError, WorkbenchError, first_line, warn
@@ -30,7 +31,6 @@ from workbench.util.console import size_text
 # From a window's tokens [length] and its image files to the model's other arguments, for a batch of one.
 PictureInputs = Callable[[Tensor, tuple[bytes, ...]], Mapping[str, Tensor]]
 T = TypeVar("T")
-_WITHOUT_RUNNING = "`inspect`, `analyze --data-free` and `quantize` with rtn rounding work without running it."
 _TRIAL_SHAPE = (3, 7)  # Windows and tokens. No other axis of a hidden state is likely to have these sizes.
 
 
@@ -46,7 +46,7 @@ class Runner:
         self._slots: dict[int | None, list[Slot]] = {b: [] for b in (None, TOWERS, *range(len(self.blocks)))}
         for slot in slots:
             self._slots[slot.block].append(slot)
-        self._tags: dict[Layer | str, Hashable] = {}
+        self._tags: dict[int, Hashable] = {}  # By the id of a place, since tied places have one content.
         self._loaded: dict[int | None, Weights | None] = {}  # With whose weights, once all are in place.
         self._input_hooks: dict[Layer, RemovableHandle] = {}
         self._axes = (0, 1)  # Of windows and tokens in a hidden state.
@@ -190,7 +190,7 @@ class Runner:
         except Exception as error:  # Each architecture fails in its own way.
             raise WorkbenchError(
                 f"transformers cannot run {name} on text alone ({type(error).__name__}: {first_line(error)}). "
-                f"{_WITHOUT_RUNNING}"
+                f"{WITHOUT_RUNNING}"
             ) from error
         if not expected.softmax(-1).isfinite().all():
             raise WorkbenchError(f"{name} gives NaN or infinite logits. Check its weights.")
@@ -200,7 +200,7 @@ class Runner:
                 return
         raise WorkbenchError(
             f"The blocks of {self.layout.model_type} cannot be run one at a time, which measuring needs. "
-            f"{_WITHOUT_RUNNING}"
+            f"{WITHOUT_RUNNING}"
         )
 
     def _gives(self, expected: Tensor, batch: Batch) -> bool:
@@ -245,9 +245,9 @@ class Runner:
     def _unload(self, blocks: Collection[int | None]) -> None:
         for block in list(blocks):
             del self._loaded[block]
-            for place, _, content, _ in self._slots[block]:
+            for place, *_ in self._slots[block]:
                 place.data = place.new_empty(0)
-                self._tags.pop(content, None)
+                self._tags.pop(id(place), None)
 
     def _load(self, block: int | None) -> None:
         if self._loaded.get(block) is self._weights:
@@ -257,7 +257,7 @@ class Runner:
         self._loaded[block] = None
         for place, shape, content, _ in self._slots[block]:
             tag = self._weights.tag(content)
-            if content in self._tags and self._tags[content] == tag:
+            if id(place) in self._tags and self._tags[id(place)] == tag:
                 continue
             if isinstance(content, Layer):
                 value = self._weights.layer(content)
@@ -268,7 +268,7 @@ class Runner:
             if value.numel() != shape.numel():
                 raise WorkbenchError(f"{content} does not have the shape {list(shape)} that config.json gives it.")
             place.data = value.to(self.device, place.dtype).reshape(shape).contiguous()
-            self._tags[content] = tag
+            self._tags[id(place)] = tag
         self._loaded[block] = self._weights
 
     def _round_inputs(self, layer: Layer, grid: Grid | None) -> None:

@@ -7,11 +7,13 @@ from typing import Any
 
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.opening import ModelLike
+from workbench.checkpoint.placement import loader_if_needed
 from workbench.checkpoint.places import names_repository, open_repository
 from workbench.checkpoint.recognise import build_layout
 from workbench.checkpoint.repository import Repository
 from workbench.errors import WorkbenchError
 from workbench.recipe.checkpoint_config import checkpoint_config, has_weights
+from workbench.recipe.loading import loading_findings
 from workbench.recipe.recipe import RECIPE_FILE, Recipe
 from workbench.recipe.scales import scale_findings
 from workbench.schemes.scheme import FULL, Scheme
@@ -108,8 +110,12 @@ def _by_shapes(recipe: Recipe, target: Target, layout: Layout, resolution: Resol
         findings.append(Finding("error", "the keys", str(mistake), ""))
     if reason := target.rules.why_model_unsupported(layout):
         findings.append(Finding("warning" if imported else "error", "the model", reason, ""))
+    if reason := target.rules.why_only_vllm(schemes, layout):
+        findings.append(Finding("warning", "the experts", reason, ""))
+    replacement = target.rules.replacement
     reasons = {
         layer.name: target.rules.why_not_runnable(layer, schemes[layer.name], layout, recipe.tensor_parallel)
+        or (replacement and replacement.why_kept(layer, layout))
         for layer in layout.layers
         if schemes[layer.name].quantized
     }
@@ -145,12 +151,15 @@ def _check_checkpoint(checkpoint: Repository, tensor_parallel: int | None, capab
     files = target.codec.container.open(checkpoint)
     recipe = recipe.completed(files)
     plain, stored = target.codec.unpacked(config, files.tensors)
-    layout = build_layout(checkpoint.name, checkpoint.config, plain)
+    loader = loader_if_needed(checkpoint.name, checkpoint.config, [tensor.name for tensor in plain])
+    layout = build_layout(checkpoint.name, checkpoint.config, plain, loader)
     schemes, (notes, mistake) = recipe.resolved(layout)
     # Loaders skip a key that names nothing. If a layer misses it, the tensors show that.
     unmatched = Unmatched([*notes, *map(str, filter(None, [mistake]))])
+    stored = {layout.full_name(name): scheme for name, scheme in stored.items()}
     findings = _by_shapes(recipe, target, layout, Resolution(schemes, unmatched)) + mismatches(layout, schemes, stored)
     findings += scale_findings(files)
+    findings += loading_findings(target, layout, config, files.tensors)
     return Check(target.name, findings + target.codec.tensor_findings(files, layout, schemes), True)
 
 

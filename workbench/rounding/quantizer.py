@@ -10,6 +10,7 @@ from torch import Tensor
 
 from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.placement import placement_of
 from workbench.errors import TransientError, warn
 from workbench.model.model import Model
 from workbench.recipe.provenance import Calibration
@@ -103,7 +104,9 @@ class Quantizer:
     def _takes_hessians(self, layer: Layer) -> bool:
         if not self.rounding.needs_hessians or layer.name not in self._analysis.index:
             return False
-        return layer.kind != "embedding" or self.model.layout.tied
+        if layer.in_decoder and (placement := placement_of(self.model.layout)):
+            return placement.module(layer) is not None
+        return layer.kind != "embedding" or (self.model.layout.tied and layer.is_input_embedding)
 
     def _alone(self, layer: Layer, weight: Tensor, grid: Grid) -> Quantized:
         reached = self.rounding.needs_analysis and self._analysis.statistics.coverage.get(layer.name)

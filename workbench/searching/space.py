@@ -75,7 +75,7 @@ class Space:
         pins = self._pinned_layers()
         self.decisions: list[Decision] = []
         self.fixed_bytes = self.sizer.fixed
-        for name, layers in self.target.rules.decisions(layout, constraints.fuse).items():
+        for name, layers in self.target.rules.choices(layout, constraints.fuse, pins).items():
             widths = {pins[layer.name] for layer in layers if layer.name in pins}
             searched = self.target.rules.searches(layers[0]) or (constraints.head and layers[0].kind == "head")
             if searched or widths - {16}:
@@ -167,7 +167,7 @@ class Space:
             exact = self.layout.by_name.get(pattern)
             layers = [exact] if exact else selected(pattern, self.layout)
             if not layers and pattern == "lm_head" and self.layout.tied:
-                layers = [layer for layer in self.layout.layers if layer.kind == "embedding"]
+                layers = [layer for layer in self.layout.layers if layer.is_input_embedding]
             if not layers:
                 raise no_match_error(pattern, self.layout.by_name)
             pins |= dict.fromkeys((layer.name for layer in layers), bits)
@@ -180,6 +180,8 @@ class Space:
             raise split_error([name], self.sizer.bytes(layers, widest) - own, f"pin them all at {max(widths)}")
         bits = sorted(widths) or self.bits
         schemes = self._legal(layers, bits)
+        if not widths:
+            schemes = self.target.rules.offered(layers, schemes, self.layout)
         asked = self.target.rules.menu(bits, self.constraints.group_sizes)
         reason = None
         if asked and not set(asked) & set(schemes):

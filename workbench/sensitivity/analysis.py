@@ -119,8 +119,8 @@ def as_resumed(asked: Calibration, model: Model, file: Path) -> Calibration:
 
 
 def _estimated(model: Model, use_cache: bool) -> Sensitivity:
-    layout, key = model.layout, digest(METHOD_VERSION, model.source.fingerprint, DATA_FREE)
-    if use_cache and (stored := stored_analysis(key, model.runtime.cache)):
+    layout, key = model.settled_layout, digest(METHOD_VERSION, model.source.fingerprint, DATA_FREE)
+    if use_cache and (stored := _stored(key, model)):
         return stored
     return Sensitivity(
         layout, role_priors(layout), {}, _provenance(key, Calibration(text=NO_TEXT, method=DATA_FREE)), ""
@@ -138,7 +138,8 @@ def _measured(model: Model, domains: list[Domain] | None, asked: Calibration, us
     # Stored studies are named after this key, so for the same windows it changes only with METHOD_VERSION.
     text_key = _own_text_key(model, prompts_version) if splits is None else _text_key(model, splits)
     key = digest(METHOD_VERSION, model.source.fingerprint, text_key, settings, runtime.dtype)
-    stored = stored_analysis(key, runtime.cache) if use_cache else None
+    layout = model.settled_layout
+    stored = _stored(key, model) if use_cache else None
     if runtime.ranks.all(stored is not None) and stored:
         return stored
 
@@ -157,6 +158,12 @@ def _measured(model: Model, domains: list[Domain] | None, asked: Calibration, us
         source = Calibration(text=[domain.name for domain in domains], weights=weights_of(domains) or None)
     provenance = _provenance(key, source.updated(Calibration.model_validate(settings)))
     return Sensitivity(layout, statistics.weighted(splits["calibration"]), splits, provenance, "")
+
+
+def _stored(key: str, model: Model) -> Sensitivity | None:
+    """Not one from a release that saw other layers in these weights."""
+    found = stored_analysis(key, model.runtime.cache)
+    return found if found and found.layout.layers == model.layout.layers else None
 
 
 def _own_text_version(asked: Calibration) -> int:
@@ -224,7 +231,7 @@ def require_counts(layout: Layout, samples: int, seq_len: int, seed: int) -> Non
 
 
 def _require_known_tokens(layout: Layout, splits: dict[str, Windows]) -> None:
-    vocabulary = max((layer.rows for layer in layout.layers if layer.kind == "embedding"), default=2**31)
+    vocabulary = max((layer.rows for layer in layout.layers if layer.is_input_embedding), default=2**31)
     if max(int(windows.tokens.max()) for windows in splits.values()) >= vocabulary:
         raise WorkbenchError(f"The tokenizer has tokens that {layout.name} lacks. Use the model's own tokenizer.")
 

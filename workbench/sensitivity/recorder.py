@@ -79,12 +79,14 @@ class Recorder:
                 watched.append((module, partial(self._container, name)))
             elif (kind := layout.by_name[name].kind) == "embedding":
                 watched.append((module, partial(self._lookup, name)))
-                if layout.tied:
+                if layout.tied and layout.by_name[name].is_input_embedding:
                     watched.append((model.get_output_embeddings(), partial(self._linear, head_key(name), True)))
             elif kind in ("linear", "expert", "head"):
                 watched.append((module, partial(self._linear, name, kind != "expert")))
         with ExitStack() as stack:
-            stack.callback(model.get_input_embeddings().register_forward_hook(_start_graph).remove)
+            tables = (self.runner.modules.get(layer.name) for layer in layout.layers if layer.kind == "embedding")
+            for table in {model.get_input_embeddings(), *filter(None, tables)}:
+                stack.callback(table.register_forward_hook(_start_graph).remove)
             for module, record in watched:
                 stack.callback(module.register_forward_hook(partial(_on_gradient, record)).remove)
             yield

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from workbench.checkpoint.layout import Layer, Layout
+from workbench.checkpoint.placement import placement_of
 from workbench.errors import WorkbenchError
 from workbench.text.windows import Windows
 
@@ -92,6 +93,8 @@ def _rarely_used_level(
 
     Nothing is known of another layer that no gradient reached, such as an indexer's. It is priced as the dearest one.
     """
+    if (placement := placement_of(layout)) and placement.module(layer) is None:
+        return 0.0  # Such as the keys and values of a block that shares another's.
     if layer.kind != "expert":
         return max((float(columns[x.name].mean()) for x in layout.layers if coverage.get(x.name)), default=1.0)
     siblings = [x.name for x in layout.fused.get(layer.fused or "", ()) if x.role == layer.role]

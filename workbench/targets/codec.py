@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
+from workbench.checkpoint.placement import LOADED
 from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.schemes.scheme import Assignment, Scheme
 from workbench.targets.config_format import ConfigFormat
@@ -45,7 +46,7 @@ class TensorCodec(ByteCosts):
         return sum(spec.nbytes for spec in specs), sum(self.container.entry_bytes(s) for s in specs if not s.slot)
 
     def fixed_bytes(self, layout: Layout) -> int:
-        specs = [self.other_spec(tensor, layout) for tensor in layout.others]
+        specs = [self.other_spec(tensor, layout) for tensor in self.others(layout)]
         return self.container.frame_bytes(layout, specs) + sum(s.nbytes + self.container.entry_bytes(s) for s in specs)
 
     @abstractmethod
@@ -57,11 +58,23 @@ class TensorCodec(ByteCosts):
             return self.quantized_specs(layer, scheme, layout)
         shape = (layer.columns, layer.rows) if layer.transposed else (layer.rows, layer.columns)
         dtype = layout.tower_dtype if layer.kind == "tower" else layout.dtype
-        return [TensorSpec(f"{layer.name}.weight", dtype, shape, row_axis=int(layer.transposed))]
+        return [
+            TensorSpec(f"{self.module_name(layer, False, layout)}.weight", dtype, shape, row_axis=int(layer.transposed))
+        ]
+
+    def module_name(self, layer: Layer, packed: bool, layout: Layout) -> str:
+        """What the names of a layer's tensors start with."""
+        replacement = self.config.rules.replacement
+        return replacement.module_name(layer, packed, layout) if replacement else layer.name
+
+    def others(self, layout: Layout) -> Sequence[TensorInfo]:
+        """The tensors of no layer that are written."""
+        replacement = self.config.rules.replacement
+        return replacement.others(layout) if replacement else layout.others
 
     def other_spec(self, tensor: TensorInfo, layout: Layout) -> TensorSpec:
         """Where a tensor of no layer goes."""
-        return TensorSpec(layout.full_name(tensor.name), tensor.dtype, tensor.shape)
+        return TensorSpec(layout.full_name(tensor.name.removesuffix(LOADED)), tensor.dtype, tensor.shape)
 
     @abstractmethod
     def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:

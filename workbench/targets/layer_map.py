@@ -9,6 +9,7 @@ import pydantic
 
 from workbench.checkpoint.families import TOWER_WORDS
 from workbench.checkpoint.layout import Layer, Layout
+from workbench.checkpoint.placement import aliases_of, placement_of
 from workbench.checkpoint.recognise import is_tower
 from workbench.checkpoint.shapes import shapes_of
 from workbench.errors import WorkbenchError
@@ -33,6 +34,7 @@ class Context(pydantic.BaseModel, frozen=True, extra="forbid"):
     kv_cache: str | dict[str, Any] = ""  # As an imported config states them, as are the next two.
     packing: str = ""
     written_as_16_bits: list[str] = []
+    aliases: dict[str, str] = {}  # Other names under which runtimes look up a key. See `aliases_of`.
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,13 @@ class LayerMap:
             kept |= dict.fromkeys(f"*{word}*" for word in TOWER_WORDS)
         default = weights.most_common(1)[0][0] if weights else Scheme(8, 64)
         context = Context(
-            model_type=layout.model_type, shapes=shapes_of(layout) or {}, kept=list(kept), keys=digest(sorted(entries))
+            model_type=layout.model_type,
+            shapes=shapes_of(layout) or {},
+            kept=list(kept),
+            keys=digest(sorted(entries)),
+            aliases={
+                a: name for a, name in aliases_of(layout).items() if name in entries or name in ("", layout.prefix)
+            },
         )
         return cls(default, entries, (layout.prefix,), context=context)
 
@@ -73,6 +81,26 @@ class LayerMap:
 
     def with_context(self, **facts: Any) -> "LayerMap":
         return replace(self, context=self.context.model_copy(update=facts))
+
+    def with_aliases(self) -> "LayerMap":
+        """An explicit map with each key also under every other name that a runtime looks it up by."""
+        aliases = self.context.aliases
+        more = {alias: self.entries.get(name, FULL) for alias, name in aliases.items() if name not in self.prefixes}
+        prefixes = (*self.prefixes, *(alias for alias, name in aliases.items() if name in self.prefixes))
+        return replace(self, entries={**self.entries, **more}, prefixes=prefixes)
+
+    def under_our_names(self, layout: Layout) -> "LayerMap":
+        """An imported map with the names that transformers has in memory turned into the layout's."""
+        placement, aliases = placement_of(layout), aliases_of(layout)
+        ours = placement.all_spellings if placement else {}
+        known = {
+            layout.full_name(key): scheme
+            for key, scheme in self.entries.items()
+            if key not in ours and key not in aliases
+        }
+        entries = known | {ours[key]: scheme for key, scheme in self.entries.items() if key in ours}
+        prefixes = dict.fromkeys(ours.get(prefix) or layout.full_name(prefix) for prefix in self.prefixes)
+        return replace(self, entries=entries, prefixes=tuple(prefixes))
 
     def inexact(self, layout: Layout) -> dict[str, Scheme]:
         """The entries that name neither a layer nor an expert container."""

@@ -14,6 +14,7 @@ from workbench.schemes.scheme import DEFAULT_BITS, Assignment, Scheme
 from workbench.targets.capability import OLDEST
 from workbench.targets.findings import Finding
 from workbench.targets.layer_map import LayerMap
+from workbench.targets.replacement import Replacement
 
 if TYPE_CHECKING:
     from workbench.schemes.grids import Grid
@@ -26,6 +27,7 @@ class SchemeRules(ABC):
     fuses = True  # Whether the runtime needs one scheme for each of vLLM's fused modules.
     default_bits: tuple[int, ...] = DEFAULT_BITS
     rounds_inputs = False  # Whether it has schemes with 4-bit activations.
+    replacement: Replacement | None = None  # For a format that transformers loads.
     act_bits = 16  # Which of them `schemes` offers.
     capability = OLDEST  # Of the oldest GPU to serve. Every later one is served too.
     calibrates = True  # False: no text will be run, so `schemes` offers input scales only if `act_bits` asks for them.
@@ -65,11 +67,24 @@ class SchemeRules(ABC):
 
     def why_unsupported(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
         """Why this layer cannot take a scheme that the target holds; None if it can."""
-        return self.why_not_written(layer, scheme) or self.why_not_runnable(layer, scheme, layout, tensor_parallel)
+        reason = self.why_not_written(layer, scheme) or self.why_not_runnable(layer, scheme, layout, tensor_parallel)
+        return reason or (self.replacement.why_kept(layer, layout) if self.replacement else None)
 
     def decisions(self, layout: Layout, fuse: bool = True) -> dict[str, list[Layer]]:
         """All layers, in groups that must share a scheme. A block's routed experts do, at least by projection."""
         return _grouped(layout, ("fused" if fuse else "container") if self.fuses else "projection")
+
+    def choices(self, layout: Layout, fuse: bool, pinned: Collection[str]) -> dict[str, list[Layer]]:
+        """The groups to which a search gives one scheme, when the layers of these names are pinned."""
+        return self.decisions(layout, fuse)
+
+    def offered(self, layers: Sequence[Layer], schemes: list[Scheme], layout: Layout) -> list[Scheme]:
+        """Those of an unpinned group's legal schemes that a search may choose."""
+        return schemes
+
+    def why_only_vllm(self, schemes: Assignment, layout: Layout) -> str | None:
+        """Why transformers, which loads this format, would misread this mix."""
+        return None
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
         """What users should know about running these schemes."""

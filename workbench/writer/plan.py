@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.placement import LOADED
 from workbench.errors import WorkbenchError
 from workbench.recipe.fitting import Fitted
 from workbench.runtime.distributed import Ranks
@@ -16,6 +17,7 @@ from workbench.targets.container import FileLayout, TensorSpec
 # A job holds about five bytes for each of these, and larger tensors are cut into runs of rows.
 TASK_ELEMENTS = 2**23
 _ROW_MULTIPLE = 32  # Zero points are packed along the rows.
+_MADE = TensorInfo("", "BF16", ())  # Stands for a tensor that is in no file of the source.
 
 
 class Job(NamedTuple):
@@ -66,14 +68,14 @@ def make_plan(fitted: Fitted, stored: Mapping[str, TensorInfo]) -> WritePlan:
     layout, codec = fitted.layout, fitted.target.codec
     contents: list[tuple[Layer | TensorInfo, list[TensorSpec]]] = []
     contents += [(x, codec.specs(x, fitted.assignment.get(x.name, FULL), layout)) for x in layout.layers]
-    contents += [(tensor, [codec.other_spec(tensor, layout)]) for tensor in layout.others]
+    contents += [(tensor, [codec.other_spec(tensor, layout)]) for tensor in codec.others(layout)]
     placed: dict[str, tuple[int | None, TensorSpec]] = {}
     for content, specs in contents:
         for spec in (spec for spec in specs if not spec.slot):
             if spec.name in placed:
                 raise WorkbenchError(f"Two source tensors would both be written as {spec.name}. Remove one.")
             placed[spec.name] = content.block if isinstance(content, Layer) else None, spec
-    contents.sort(key=lambda pair: stored[_tensor_of(pair[0])].file)
+    contents.sort(key=lambda pair: stored.get(_tensor_of(pair[0]), _MADE).file)
     runs = ((content, specs, rows) for content, specs in contents for rows in _runs(content, specs))
     return WritePlan(
         [Job(number, *run) for number, run in enumerate(runs)], codec.container.lay_out(layout, placed.values())
@@ -93,7 +95,7 @@ def _matrix(content: Layer | TensorInfo) -> tuple[int, int]:
 def _runs(content: Layer | TensorInfo, specs: list[TensorSpec]) -> Sequence[range | None]:
     rows, columns = _matrix(content)
     reordered = content.transposed if isinstance(content, Layer) else content.shape != specs[0].shape
-    if reordered or rows * columns <= TASK_ELEMENTS:
+    if reordered or content.name.endswith(LOADED) or rows * columns <= TASK_ELEMENTS:
         return [None]
     step = max(1, TASK_ELEMENTS // columns // _ROW_MULTIPLE) * _ROW_MULTIPLE
     return [range(start, min(start + step, rows)) for start in range(0, rows, step)]

@@ -8,14 +8,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from workbench.checkpoint.repository import CONFIG
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
-from workbench.errors import WorkbenchError, warn
+from workbench.checkpoint.ties import are_equal, tied_copies
+from workbench.errors import WorkbenchError, collected_notes, warn
 from workbench.model.model import AnyModel, Model, opened
 from workbench.recipe.fitting import Fitted
+from workbench.recipe.loading import require_loadable
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import RECIPE_FILE, Recipe
 from workbench.rounding.calibration import calibrate, inherit_tokenizer, needs_analysis
@@ -134,6 +134,11 @@ def quantize(
                 "scales: modelopt's FP8 does without them from --capability 8.9."
             )
         _require_room(source, folder, fitted.size.bytes, drop_shards)
+        require_loadable(fitted, plan.files.tensors)
+        if not (drop_shards and source.unfetched) and found.settled_layout is not fitted.layout:
+            with collected_notes():  # They have been given.
+                fitted = recipe.fitted(source.layout, repair=repair)
+            plan = make_plan(fitted, source.decoded.tensors)
         inherit_tokenizer(found, recipe)
         side_files = _side_files(found)
         _warn_before_writing(found, recipe, fitted)
@@ -141,8 +146,7 @@ def quantize(
         hidden = stack.enter_context(staged(folder, source.folders)) if ranks.first else partial_folder(folder)
         if drop_shards and source.shards and source.unfetched:
             stack.enter_context(source.shards.downloading_into(hidden / WORK / f"shards-{source.stamp}-{ranks.rank}"))
-        if ranks.first:
-            _require_true_tie(found)
+            _require_true_tie(source)
         asked = Calibration(samples=samples, seq_len=seq_len, seed=seed)
         analysis = calibrate(found, recipe, sensitivity, text, asked) if calibrated else None
         applied = as_applied(recipe, fitted, source, analysis)
@@ -209,15 +213,12 @@ def _identity(source: WeightSource, plan: WritePlan, applied: Recipe) -> str:
     return digest(release, source.stamp, plan.files.sizes, len(plan.jobs), applied.to_json())
 
 
-def _require_true_tie(model: Model) -> None:
-    """A config can claim a tie that the weights do not have, and dropping the head would then lose it."""
-    layout, reader, tensors = model.layout, model.reader, model.source.decoded.tensors
-    for name in (name for name in layout.dropped if layout.tied and len(tensors[name].shape) == 2):
-        embedding = next(layer for layer in layout.layers if layer.kind == "embedding")
-        runs = (reader.runs(layer, 1024) for layer in (embedding, embedding._replace(tensor=name)))
-        if tensors[name].shape != (embedding.rows, embedding.columns) or not all(map(torch.equal, *runs)):
+def _require_true_tie(source: WeightSource) -> None:
+    """When shards are dropped, the plan is made before any is seen. A head that is no copy would then be lost."""
+    for head, embedding in tied_copies(source.layout, source.decoded.tensors):
+        if not are_equal(source, head, embedding):
             raise WorkbenchError(
-                f"config.json ties {name} to the embedding, but their weights differ. Set tie_word_embeddings to false."
+                f"config.json ties {head} to the embedding, but their weights differ. Leave out --drop-shards."
             )
 
 

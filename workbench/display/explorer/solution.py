@@ -204,7 +204,7 @@ def layers_named(pattern: str, layout: Layout) -> list[Layer]:
         return [layout.by_name[pattern]]
     layers = layout.fused.get(pattern) or selected(pattern, layout)
     if not layers and pattern == "lm_head" and layout.tied:
-        layers = [layer for layer in layout.layers if layer.kind == "embedding"]
+        layers = [layer for layer in layout.layers if layer.is_input_embedding]
     if not layers:
         raise no_match_error(pattern, layout.by_name)
     return layers

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from workbench.checkpoint.families import NOT_LINEAR_WORDS, family_of
 from workbench.checkpoint.layout import Layout
@@ -25,9 +24,6 @@ from workbench.targets.layer_map import (
     validated,
 )
 from workbench.util.names import brief, regex_matcher
-
-if TYPE_CHECKING:
-    pass
 
 PACKING = "auto_round:auto_gptq"
 _MOE_IN_MEMORY = (".block_sparse_moe.", ".mlp.")
@@ -69,10 +65,8 @@ class AutoRoundConfig(ConfigFormat):
 
     def resolve(self, layer_map: LayerMap, layout: Layout) -> Resolution:
         """An exact name wins; every other key is an unanchored regex, and the first match wins."""
-        entries = {layout.full_name(key): scheme for key, scheme in layer_map.entries.items()}
-        if any(_MOE_IN_MEMORY[0] in module for module in layout.fused):
-            entries = {re.sub(r"\.mlp\.(?=experts|gate$)", _MOE_IN_MEMORY[0], k): v for k, v in entries.items()}
-        layer_map = replace(layer_map, entries=entries, prefixes=tuple(map(layout.full_name, layer_map.prefixes)))
+        layer_map = layer_map.under_our_names(layout)
+        entries = layer_map.entries
         # A container's key is a regex too, but looking it up spares each of many experts a scan.
         patterns = Patterns(layer_map.inexact(layout), regex_matcher)
         position = {key: index for index, key in enumerate(entries)}
@@ -92,16 +86,14 @@ class AutoRoundConfig(ConfigFormat):
         return Resolution(found, patterns.unmatched(layout, _is_plain))
 
     def export(self, layer_map: LayerMap) -> dict[str, Any]:
+        if layer_map.matching == OWN_MATCHING:
+            layer_map = _with_mixtral_alias(layer_map).with_aliases()
         default, entries = layer_map.default, dict(layer_map.entries)
-        if harmful := [key for key in entries if _names_no_linear(key)]:
+        if layer_map.matching == OWN_MATCHING:
+            entries = {k: v for k, v in entries.items() if v != default or not k.startswith(layer_map.prefixes)}
+        elif harmful := [key for key in entries if _names_no_linear(key)]:
             warn(f"Left out of extra_config, since they name no Linear and break older vLLM: {brief(harmful)}.")
             entries = {key: scheme for key, scheme in entries.items() if key not in harmful}
-        if layer_map.matching == OWN_MATCHING:
-            covered = layer_map.prefixes
-            entries = {k: v for k, v in entries.items() if v != default or not k.startswith(covered)}
-            if family_of(layer_map.context.model_type).numbered_projections:
-                # The loader matches keys against names in memory, where this module is called `mlp`.
-                entries = {key.replace(*_MOE_IN_MEMORY): scheme for key, scheme in entries.items()}
         config = {
             "quant_method": "auto-round",
             "packing_format": layer_map.context.packing or PACKING,
@@ -124,7 +116,9 @@ class AutoRoundConfig(ConfigFormat):
         unheld = {key: f"{s.label} {reason}" for key, s in schemes_by_key(layer_map).items() if not self.rules.holds(s)}
         remedy = "Use symmetric integers in groups of 32, 64 or 128."
         findings = findings_by("warning" if packing else "error", unheld, remedy)
-        harmful = dict.fromkeys(filter(_names_no_linear, entries), "this is no Linear, and older vLLM fails on it")
+        linears = {layer.name for layer in layout.layers if layer.kind != "embedding"} if layout else set()
+        suspect = (key for key in entries if layer_map.matching != OWN_MATCHING and key not in linears)
+        harmful = dict.fromkeys(filter(_names_no_linear, suspect), "this is no Linear, and older vLLM fails on it")
         findings += findings_by("error", harmful, "Remove the key: `workbench export` does.")
         overlooked = {
             key: "vLLM reads only the key of the expert container, and would apply the default"
@@ -137,10 +131,18 @@ class AutoRoundConfig(ConfigFormat):
             return findings
         ambiguous = {
             key: "transformers matches this key inside names, and vLLM only at their end"
-            for key, scheme in layer_map.inexact(layout).items()
+            for key, scheme in layer_map.under_our_names(layout).inexact(layout).items()
             if _is_plain(key) and scheme != layer_map.default and _matches_inside(key, layout)
         }
         return findings + findings_by("error", ambiguous, "Write full names: `workbench export --model` does.")
+
+
+def _with_mixtral_alias(layer_map: LayerMap) -> LayerMap:
+    """Recipes of version 1 hold no aliases, and can be exported without their model."""
+    if layer_map.context.aliases or not family_of(layer_map.context.model_type).numbered_projections:
+        return layer_map
+    keys = (key for key in layer_map.entries if _MOE_IN_MEMORY[0] in key)
+    return layer_map.with_context(aliases={key.replace(*_MOE_IN_MEMORY): key for key in keys})
 
 
 def _matches_inside(key: str, layout: Layout) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from workbench.checkpoint.families import HEADS, family_of
 from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.schemes.scheme import Scheme
+from workbench.targets.autoround.replacement import REPLACEMENT
 from workbench.targets.vllm_experts import MARLIN_WIDTHS, Experts
 from workbench.targets.vllm_rules import VllmRules
 
@@ -17,11 +18,12 @@ if TYPE_CHECKING:
 
 class AutoRoundRules(VllmRules):
     name = "autoround"
+    replacement = REPLACEMENT
     widths = (2, 3, 4, 5, 6, 8)
     group_sizes = (32, 64, 128, -1)
 
     def why_model_unsupported(self, layout: Layout) -> str | None:
-        return None
+        return REPLACEMENT.why_model_unsupported(layout)
 
     def why_name_not_runnable(self, name: str, scheme: Scheme) -> str | None:
         if scheme.bits not in MARLIN_WIDTHS and name.rpartition(".")[2] in HEADS and ".layers." not in name:
@@ -52,14 +54,9 @@ class AutoRoundRules(VllmRules):
         unusual = sorted({scheme.bits for scheme in schemes} - {4, 8, 16})
         widths = ", ".join(map(str, unusual))
         notes = [f"vLLM needs its separate humming kernels for {widths}-bit layers."] if unusual else []
-        if layout and family_of(layout.model_type).numbered_projections:
-            notes.append(
-                f"The experts are named as transformers with auto-round needs. vLLM's loader for {layout.model_type} "
-                "expects w1, w2 and w3: use the compressed-tensors target for it."
-            )
         if layout and not family_of(layout.model_type).plain_stacks:
             notes.append(f"The experts of {layout.model_type} are laid out for transformers, and not checked for vLLM.")
-        return notes + super().advice(schemes, layout)
+        return notes + super().advice(schemes, layout) + REPLACEMENT.advice(layout)
 
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
         from workbench.schemes.grids import SymmetricGrid

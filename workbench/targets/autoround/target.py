@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from workbench.checkpoint.families import NUMBERED_PROJECTIONS, family_of
+from workbench.checkpoint.families import family_of
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout, full_name
 from workbench.errors import WorkbenchError
@@ -20,23 +20,17 @@ from workbench.targets.target import Target
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from workbench.checkpoint.loader import Loader
     from workbench.schemes.grids import Quantized
 
 
 class AutoRoundCodec(TensorCodec):
-    def specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
-        if layer.kind == "expert" and family_of(layout.model_type).numbered_projections:
-            # auto-round finds experts only under the names that transformers gives them in memory.
-            parent, _, leaf = layer.name.rpartition(".")
-            layer = layer._replace(name=f"{parent}.{NUMBERED_PROJECTIONS.get(leaf, leaf)}")
-        return super().specs(layer, scheme, layout)
-
     def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
-        groups = layer.columns // scheme.group(layer.columns)
+        name, groups = self.module_name(layer, True, layout), layer.columns // scheme.group(layer.columns)
         return [
-            TensorSpec(f"{layer.name}.qweight", "I32", (layer.columns * scheme.bits // 32, layer.rows), row_axis=1),
-            TensorSpec(f"{layer.name}.scales", "F16", (groups, layer.rows), row_axis=1),
-            TensorSpec(f"{layer.name}.qzeros", "I32", (groups, layer.rows * scheme.bits // 32), row_axis=1),
+            TensorSpec(f"{name}.qweight", "I32", (layer.columns * scheme.bits // 32, layer.rows), row_axis=1),
+            TensorSpec(f"{name}.scales", "F16", (groups, layer.rows), row_axis=1),
+            TensorSpec(f"{name}.qzeros", "I32", (groups, layer.rows * scheme.bits // 32), row_axis=1),
         ]
 
     def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
@@ -60,7 +54,9 @@ class AutoRoundCodec(TensorCodec):
     def unpacked(
         self, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
     ) -> tuple[list[TensorInfo], dict[str, Scheme]]:
-        plain, schemes = [], {}
+        from workbench.checkpoint.loader import loader_of
+
+        plain, schemes, loader = [], {}, loader_of(config)
         for name, tensor in tensors.items():
             module, _, leaf = name.rpartition(".")
             if leaf == "qweight":
@@ -71,12 +67,18 @@ class AutoRoundCodec(TensorCodec):
                 bits = max(1, 32 * zeros.shape[1] // rows)
                 packed_along_rows = tensor.shape[1] != rows  # As AWQ's packing is.
                 columns = tensor.shape[0] if packed_along_rows else 32 * tensor.shape[0] // bits
-                shape = (columns, rows) if family_of(config.get("model_type")).conv1d else (rows, columns)
+                shape = (columns, rows) if _is_conv1d(config, loader, module) else (rows, columns)
                 plain.append(TensorInfo(f"{module}.weight", "BF16", shape))
                 schemes[full_name(config, module)] = Scheme(bits, -(-columns // groups))
             elif leaf not in ("scales", "qzeros", "g_idx"):
                 plain.append(tensor)
         return plain, schemes
+
+
+def _is_conv1d(config: Mapping[str, Any], loader: Loader | None, module: str) -> bool:
+    if loader is None:
+        return family_of(config.get("model_type")).conv1d
+    return type(loader.module_of(f"{module}.weight")).__name__ == "Conv1D"
 
 
 AUTOROUND = Target.of(

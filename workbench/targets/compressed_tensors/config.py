@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import pydantic
 
 from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.placement import placement_of
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets.config_format import quantization_section
@@ -18,6 +19,12 @@ REGEX = "re:"
 _LINEAR = "Linear"
 _EACH_EXPERT = r"\.\d+\."
 _EXPERTS_TARGET = re.compile(rf"{REGEX}((?:\w+\\\.)+experts){re.escape(_EACH_EXPERT)}")
+# vLLM renames plain targets to its own module names, but neither regexes nor targets without a dot. These two match
+# under any prefix, except that of a multi-token predictor.
+_ANY_PREFIX = r"(?!.*mtp\.)(.*\.)?"
+_ANY_EXPERTS_TARGET = re.compile(rf"{REGEX}{re.escape(_ANY_PREFIX)}((?:\w+\\\.)+experts){re.escape(_EACH_EXPERT)}")
+_ANY_HEAD = f"{REGEX}.*lm_head$"
+_FROM_BLOCK_LIST = re.compile(r"\w+\.\d+\..*")
 
 
 class _Arguments(pydantic.BaseModel):
@@ -59,8 +66,7 @@ def read(data: Mapping[str, Any], origin: object) -> LayerMap:
     entries: dict[str, Scheme] = {}
     for group in config.config_groups.values():
         for target in group.targets:
-            experts = _EXPERTS_TARGET.fullmatch(target)  # Ours: a look-up spares each of many experts a scan.
-            entries.setdefault(experts[1].replace("\\", "") if experts else target, group.scheme())
+            entries.setdefault(target, group.scheme())
     entries |= dict.fromkeys(config.ignore, FULL)
     context = Context(kv_cache=config.kv_cache_scheme or "")
     return LayerMap(entries.pop(_LINEAR, FULL), entries, (), NAME, context)
@@ -72,24 +78,46 @@ def _matcher(key: str) -> Matcher:
 
 def name_lookup(entries: Mapping[str, Scheme]) -> Callable[[str], Scheme | None]:
     """The ignore list wins, then an exact name, then the first regex that matches."""
-    regexes = {key: scheme for key, scheme in entries.items() if key.startswith(REGEX)}
+    # Our own targets for experts are looked up, which spares each of many experts a scan.
+    containers = {name: scheme for key, scheme in entries.items() if (name := _container_in(key))}
+    regexes = {key: scheme for key, scheme in entries.items() if key.startswith(REGEX) and not _container_in(key)}
     ignored = Patterns({key: scheme for key, scheme in regexes.items() if not scheme.quantized}, _matcher)
     targets = Patterns({key: scheme for key, scheme in regexes.items() if scheme.quantized}, _matcher)
 
     def lookup(name: str) -> Scheme | None:
-        container = name.partition(".experts.")[0] + ".experts"
-        return ignored.first(name) or entries.get(name) or entries.get(container) or targets.first(name)
+        container, ending = name.partition(".experts.")[0] + ".experts", None
+        if ".experts." in name and "mtp." not in name and (found := _FROM_BLOCK_LIST.search(container)):
+            ending = f"*.{found[0]}"
+        of_experts = entries.get(container) or containers.get(container) or containers.get(ending or "")
+        return ignored.first(name) or entries.get(name) or of_experts or targets.first(name)
 
     return lookup
 
 
+def _container_in(key: str) -> str | None:
+    """The container that one of our targets for experts names, with `*.` for any prefix."""
+    if found := _ANY_EXPERTS_TARGET.fullmatch(key):
+        return "*." + found[1].replace("\\", "")
+    return found[1].replace("\\", "") if (found := _EXPERTS_TARGET.fullmatch(key)) else None
+
+
+def _target(key: str, prefixes: tuple[str, ...]) -> str:
+    usual = prefixes in ((), ("model.layers",))
+    if key.endswith(".experts") and not key.startswith(REGEX):
+        found = None if usual else _FROM_BLOCK_LIST.search(key)
+        return REGEX + (_ANY_PREFIX + re.escape(found[0]) if found else re.escape(key)) + _EACH_EXPERT
+    return _ANY_HEAD if key == "lm_head" and not usual else key
+
+
 def resolve(layer_map: LayerMap, layout: Layout) -> Resolution:
-    entries = {layout.full_name(key): scheme for key, scheme in layer_map.entries.items()}
-    lookup, found = name_lookup(entries), {}
+    entries, placement = layer_map.under_our_names(layout).entries, placement_of(layout)
+    lookup, in_memory, found = name_lookup(entries), name_lookup(layer_map.entries), {}
     for layer in layout.layers:
         linear = layer.kind not in ("embedding", "router")
-        found[layer.name] = lookup(layer.name) or (layer_map.default if linear else FULL)
-    known = layout.by_name.keys() | layout.fused.keys() | {"lm_head"}
+        module = (placement and placement.module(layer)) or layer.name
+        named = lookup(layer.name) or (in_memory(module) if module != layer.name else None)
+        found[layer.name] = named or (layer_map.default if linear else FULL)
+    known = {*layout.by_name, *layout.fused, "lm_head", _ANY_HEAD, *filter(_container_in, entries)}
     inexact = Patterns({key: scheme for key, scheme in entries.items() if key not in known}, _matcher)
     # A key without a dot may be the name of a class, which a layout does not know.
     return Resolution(found, inexact.unmatched(layout, lambda key: "." in key and not key.startswith(REGEX)))
@@ -99,17 +127,17 @@ def export(layer_map: LayerMap, holds: Callable[[Scheme], bool]) -> dict[str, An
     """Our own maps name every target, so that no two groups overlap: the runtimes rank overlaps differently."""
     entries = dict(layer_map.entries)
     if layer_map.matching == OWN_MATCHING:
-        entries = {"lm_head": FULL} | entries
+        layer_map = layer_map.with_aliases()
+        entries = {"lm_head": FULL} | dict(layer_map.entries)
     elif layer_map.default.quantized:
         entries[_LINEAR] = layer_map.default
-    targets: dict[Scheme, list[str]] = {}
+    targets: dict[Scheme, dict[str, None]] = {}
     for key, scheme in entries.items():
         if scheme.quantized and not holds(scheme):
             raise WorkbenchError(f"We do not write {scheme.label} as {NAME}. Pass --model (model=) to convert it.")
-        container = key.endswith(".experts") and not key.startswith(REGEX) and scheme.quantized
-        targets.setdefault(scheme, []).append(REGEX + re.escape(key) + _EACH_EXPERT if container else key)
-    ignore = targets.pop(FULL, [])
-    groups = [{"targets": names} | _group(scheme) for scheme, names in targets.items()]
+        targets.setdefault(scheme, {})[_target(key, layer_map.prefixes) if scheme.quantized else key] = None
+    ignore = list(targets.pop(FULL, ()))
+    groups = [{"targets": list(names)} | _group(scheme) for scheme, names in targets.items()]
     formats = {group["format"] for group in groups} or {"pack-quantized"}
     config = {
         "quant_method": NAME,

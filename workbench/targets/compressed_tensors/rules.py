@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.layout import Absmax, Layer, Layout
-from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, NVFP4, NVFP4_A4, Scheme
+from workbench.checkpoint.placement import placement_of
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, NVFP4, NVFP4_A4, Assignment, Scheme
 from workbench.targets import floats, vllm
 from workbench.targets.compressed_tensors import config as maps
+from workbench.targets.compressed_tensors.replacement import REPLACEMENT, unpacked_together, why_only_vllm
 from workbench.targets.vllm_rules import VllmRules
+from workbench.util.names import brief
 
 if TYPE_CHECKING:
     from workbench.schemes.grids import Grid
@@ -19,6 +22,7 @@ _NVFP4_BLOCK = NVFP4.group_size
 
 class CompressedTensorsRules(VllmRules):
     name = maps.NAME
+    replacement = REPLACEMENT
     widths = (4, 8)
     group_sizes = (_NVFP4_BLOCK, 32, 64, 128, -1)
     rounds_inputs = True
@@ -40,17 +44,28 @@ class CompressedTensorsRules(VllmRules):
         return scheme in (NVFP4, NVFP4_A4, *integers)
 
     def why_model_unsupported(self, layout: Layout) -> str | None:
+        if placement_of(layout):
+            return REPLACEMENT.why_model_unsupported(layout)
         return super().why_model_unsupported(layout) or vllm.why_model_unsupported(self.name, layout)
 
+    def choices(self, layout: Layout, fuse: bool, pinned: Collection[str]) -> dict[str, list[Layer]]:
+        """All experts take one scheme, so that transformers loads them too. Pinning some of them sets the rest free."""
+        groups, together = self.decisions(layout, fuse), unpacked_together(layout)
+        experts = [layer for container in together for layer in groups[container]]
+        if len(together) < 2 or any(layer.name in pinned for layer in experts):
+            return groups
+        return {name: layers for name, layers in groups.items() if name not in together} | {brief(together): experts}
+
+    def offered(self, layers: Sequence[Layer], schemes: list[Scheme], layout: Layout) -> list[Scheme]:
+        """transformers cannot read 16-bit experts from this format."""
+        packed = [scheme for scheme in schemes if scheme.quantized]
+        return packed if packed and layers[0].container in unpacked_together(layout) else schemes
+
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
-        notes = super().advice(schemes, layout)
-        if layout is None or not any(layer.kind == "expert" for layer in layout.layers):
-            return notes
-        return [
-            *notes,
-            "transformers decodes the experts rightly only if all of them share one integer scheme; vLLM reads any "
-            "mix. For transformers, pin the experts to one width and group size, or use the autoround target.",
-        ]
+        return super().advice(schemes, layout) + REPLACEMENT.advice(layout)
+
+    def why_only_vllm(self, schemes: Assignment, layout: Layout) -> str | None:
+        return why_only_vllm(schemes, layout)
 
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
         from workbench.checkpoint.buffers import torch_dtype

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from workbench.schemes.grids import Quantized
 
 _NVFP4_BLOCK = 16
-_COMPANIONS = ("_scale", "_zero_point", "weight_shape", "weight_g_idx")
+_COMPANION = re.compile(r"weight_(shape|g_idx)|(weight|input|output|[qkv])_(global_)?(scale|zero_point)")
 
 
 class CompressedTensorsConfig(ConfigFormat):
@@ -56,7 +57,7 @@ class CompressedTensorsConfig(ConfigFormat):
 
 class CompressedTensorsCodec(TensorCodec):
     def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
-        name, rows, columns = layer.name, layer.rows, layer.columns
+        name, rows, columns = self.module_name(layer, True, layout), layer.rows, layer.columns
         if scheme.data_type == "int":
             return [
                 TensorSpec(f"{name}.weight_packed", "I32", (rows, columns * scheme.bits // 32)),
@@ -115,7 +116,7 @@ class CompressedTensorsCodec(TensorCodec):
                 plain.append(TensorInfo(f"{module}.weight", "BF16", shape))
                 group = vllm.stored_group(shape[1], tensors.get(f"{module}.weight_scale"), module)
                 schemes[full_name(config, module)] = Scheme(bits, group)
-            elif not leaf.endswith(_COMPANIONS):
+            elif not _COMPANION.fullmatch(leaf):
                 plain.append(tensor)
         return plain, schemes
 

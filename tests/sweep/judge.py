@@ -1,0 +1,69 @@
+"""Run as a script, in the loader's environment: `judge.py TARGET CHECKPOINT ...` saves each one's logits beside it.
+
+Each is loaded in a forked process, since auto-round changes transformers' tables as it loads.
+"""
+
+import json
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+import numpy as np
+
+SECONDS = 120
+
+
+def in_transformers(folder, tokens):
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    model, complaints = auto.from_pretrained(folder, device_map="cpu", output_loading_info=True)
+    assert not any(complaints.values()), complaints
+    with torch.no_grad():
+        tokens = torch.tensor(tokens).long()
+        model(input_ids=tokens[:1], use_cache=False)  # As users run it. compressed-tensors unpacks at this call.
+        # In float32, so that rounding noise cannot hide a wrong layer or flip an expert.
+        if config.quantization_config["quant_method"] == "compressed-tensors":
+            model = auto.from_pretrained(folder, device_map="cpu", dtype=torch.float32)
+        return torch.nn.Module.float(model)(input_ids=tokens, use_cache=False).logits.float().numpy()
+
+
+def in_mlx_lm(folder, tokens):
+    import mlx.core as mx
+    from mlx_lm.utils import load_model
+
+    model, _ = load_model(folder, strict=True)
+    model.set_dtype(mx.float32)
+    return np.array(model(mx.array(tokens)))
+
+
+def main(target, *folders):
+    # Imported once, before the forks.
+    if target == "mlx":
+        import transformers.models.auto.tokenization_auto
+    else:
+        import transformers.models.llama.modeling_llama
+
+        __import__("auto_round.inference.convert_model" if target == "autoround" else "compressed_tensors")
+    transformers.logging.set_verbosity_error()
+    for folder in map(Path, folders):
+        if os.fork() == 0:
+            signal.alarm(SECONDS)
+            try:
+                load = in_mlx_lm if target == "mlx" else in_transformers
+                np.save(f"{folder}.loaded.npy", load(folder, np.load(f"{folder}.npz")["tokens"]))
+            except Exception as error:
+                frame = traceback.extract_tb(error.__traceback__)[-1]
+                place = f"{Path(frame.filename).name}:{frame.lineno}"
+                Path(f"{folder}.error.json").write_text(json.dumps(f"{error!r}"[:400] + f" [{place}]"))
+            os._exit(0)
+        os.wait()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,67 @@
+"""One model type through the product, from `inspect` to `evaluate`, for each target."""
+
+import json
+import traceback
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import workbench as wb
+from tests import tiny
+from tests.sweep import small
+from workbench.checkpoint.placement import asked_placement
+from workbench.model.checkpoint_weights import CheckpointWeights
+
+
+def where(error):
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = [frame for frame in frames if "workbench" in Path(frame.filename).parts][-1:]
+    places = dict.fromkeys(f"{Path(frame.filename).name}:{frame.lineno}" for frame in (*ours, frames[-1]))
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]} [{' > '.join(places)}]"
+
+
+def run(model_type, folder, targets):
+    """Leaves `outcome.json`, and for each target that works a checkpoint, our logits and the source's."""
+    warnings.simplefilter("ignore")
+    try:
+        model = small.build(model_type, folder / "source")
+    except Exception as error:
+        outcome = {"unbuilt": where(error)}
+    else:
+        outcome = {target: _attempt(model, folder, target) for target in targets}
+    (folder / "outcome.json").write_text(json.dumps(outcome))
+
+
+def _attempt(model, folder, target):
+    source, late = folder / "source", False
+    try:
+        inspected = wb.inspect(source, target=target)
+        sizes = inspected.sizes
+        assert asked_placement(inspected.layout), "no loader was asked"
+        sens = wb.analyze(source, tiny.TEXT, samples=4, seq_len=32)
+        late = True
+        wb.analyze(source, samples=2, seq_len=8)  # The model's own text.
+        budget = (2 * sizes[4].bytes + sizes[8].bytes) // 3
+        found = wb.search(sens, budget, (4, 8, 16), target, trials=0, rounding="gptq", group_sizes=(32,))
+        written = wb.quantize(source, found.recipe, folder / target, sensitivity=sens).path
+        assert (checked := wb.check(written)).ok, checked
+        report = wb.evaluate(source, written, sensitivity=sens, baselines=False)
+        _save_logits(model, source, written, sens.text["test"].tokens)
+        return {"kl": report.kl}
+    except wb.WorkbenchError as error:
+        words = str(error).replace(f"{folder}/", "")
+        return {"fault": f"refused after the analysis: {words}"} if late else {"refused": words}
+    except Exception as error:
+        return {"fault": where(error)}
+
+
+@torch.no_grad()
+def _save_logits(model, source, written, tokens):
+    ours, inputs = tiny.opened(source), {"input_ids": torch.tensor(tokens).long(), "use_cache": False}
+    original = model(**inputs).logits
+    torch.testing.assert_close(ours.runner.whole()(**inputs).logits, original, atol=1e-3, rtol=1e-3)
+    with ours.runner.using(CheckpointWeights(written, ours)):
+        expected = ours.runner.whole()(**inputs).logits
+    np.savez(f"{written}.npz", tokens=tokens, original=original.numpy(), expected=expected.numpy())

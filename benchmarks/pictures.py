@@ -164,8 +164,8 @@ def write_chats(name: str, processor: AutoProcessor, kinds: list, seed: int, fil
 def calibrate(name: str, processor: AutoProcessor, chats: Path, samples: int, out: Path) -> dict[str, Path]:
     rows = [json.loads(line) for line in chats.read_text(encoding="utf-8").splitlines()]
     words = [{key: row[key] for key in ("question", "answer")} for row in rows]
-    # A picture takes half of a window, so the same chats without them fill half as many.
-    arms = {"with": (chats, samples), "without": (words, samples // 2), "own": (None, samples)}
+    # A picture takes 55% of a window, so as much text fills fewer windows without them.
+    arms = {"with": (chats, samples), "without": (words, round(0.45 * samples)), "own": (None, samples)}
     for arm, (text, windows) in arms.items():
         if not (out / arm).exists():
             options = {"tokenizer": processor, "text": text, "samples": windows, "seq_len": SEQ_LEN}

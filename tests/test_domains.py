@@ -62,6 +62,8 @@ def test_windows_follow_the_weights_and_a_short_domain_is_in_every_part():
         assert part.factors[np.array(part.domains) == "digits"].sum() / len(part) == pytest.approx(0.9)
     with pytest.warns(wb.WorkbenchWarning, match="The test text has no window of digits"):
         split_text(read_domains({"words": tiny.TEXT, "digits": (DIGITS[:40], 9)}), tokenizer, 16, 32, 0)
+    with pytest.warns(wb.WorkbenchWarning, match="The calibration text has no window of misspelt"):
+        split_text(read_domains({"words": tiny.TEXT, "misspelt": "chtas/"}), tokenizer, 16, 32, 0)
 
 
 def test_weights_weigh_every_total_and_a_replay_applies_them_again(llama, tmp_path, monkeypatch):

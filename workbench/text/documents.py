@@ -134,6 +134,8 @@ def _is_weighted(value: Any) -> bool:
 
 def _is_row(text: Mapping[Any, Any]) -> bool:
     """A domain may be called `code` or `text` too, but then holds more than a conversation or the words themselves."""
+    if any(isinstance(value, tuple) and _is_weighted(value) for value in text.values()):
+        return False
     values = (value for key, value in text.items() if field_name(key) in FIELDS)
     return any(
         (is_chat(value) and value) or (isinstance(value, str) and not _means_path(value, True)) for value in values

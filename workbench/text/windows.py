@@ -13,6 +13,7 @@ from workbench.text.documents import Domain, weights_of
 from workbench.text.packing import PATIENCE, Packer, PictureProcessor, PictureTokens, Piece, pictures_in, runs
 from workbench.text.templates import Template
 from workbench.text.turns import Chat
+from workbench.util.names import brief
 
 # What each part is for: statistics, scoring trials, confirming the winner, and the final report.
 SPLITS = ("calibration", "validation", "confirmation", "test")
@@ -90,7 +91,7 @@ def cut_windows(
         (windows,) = supply.deal([count])
         if len(windows) >= min(count, 2):
             break
-    supply.warn_of_gaps({"measured": windows})
+    supply.warn_of_gaps({"measured": windows} if len(windows) else {})
     return windows
 
 
@@ -123,7 +124,7 @@ def split_text(
             "calibration, so figures on them will flatter. Add text that differs more, or lower --samples."
         )
     splits = dict(zip(sizes, parts, strict=True)) if len(parts) > 1 else split_windows(parts[0], sizes)
-    supply.warn_of_gaps({name: splits[name] for name in ("calibration", "test")})
+    supply.warn_of_gaps({name: splits[name] for name in ["calibration", *["test"] * bool(weights_of(domains))]})
     return splits
 
 
@@ -182,7 +183,7 @@ class _Supply:
         self._padding = getattr(tokenizer, "eos_token_id", None) or 0
         self._weights, self._seen, self._drawn = weights_of(domains), _Seen(), set[Any]()
         self._streams = {domain.name: self._stream(domain) for domain in domains}
-        self.met_copies = False
+        self._names, self.met_copies = list(self._streams), False
 
     def deal(self, sizes: Sequence[int]) -> list[Windows]:
         """The parts fill side by side, so that a domain that runs out is in all of them."""
@@ -204,11 +205,9 @@ class _Supply:
         for kind, place in self._packer.lost.items():
             warn(f"The model's chat template leaves out {kind}, as in {place}. The rest of such rows is used.")
         for part, windows in parts.items():
-            if absent := [name for name in self._weights if name not in windows.domains]:
-                warn(
-                    f"The {part} text has no window of {', '.join(absent)}, so the other domains share that weight. "
-                    "Add text, or raise --samples."
-                )
+            if absent := [name for name in self._names if name not in windows.domains]:
+                shared = ", so the other domains share that weight" if self._weights else ""
+                warn(f"The {part} text has no window of {brief(absent)}{shared}. Add text, or raise --samples.")
 
     def _stream(self, domain: Domain) -> Iterator[Windows]:
         repeats = 0

@@ -10,7 +10,7 @@ import workbench as wb
 from tests import tiny
 from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.model.divergence import Reference
-from workbench.text.documents import Domain, read_domains
+from workbench.text.documents import Domain, read_domains, readable_twice
 from workbench.text.windows import split_text
 
 DIGITS = " ".join(str(number**3) for number in range(600))
@@ -28,6 +28,8 @@ def test_spellings_of_names_and_weights(files):
     expected = [Domain("my code", ["A", "B"], 2.5), Domain("text", ["B"])]
     assert read_domains({"my code": (["a.txt", "B"], 2.5), "text": "b.txt"}) == expected
     assert read_domains(["my code:2.5=a.txt", Path("my code=./b.txt"), "B"]) == expected
+    once = readable_twice({"my code": (iter("AB"), 2.5), "text": iter("B")})
+    assert read_domains(once) == read_domains(once) == expected
     assert read_domains({"code": "a.txt"}) == [Domain("code", ["A"])]
     assert read_domains({"code": "x = 1"}) == [Domain("text", ["x = 1"])]
     assert read_domains([Path("x=1.txt"), "root=/tmp", "a: b=c"]) == [

@@ -1,6 +1,6 @@
 """`run`: the whole job in one call."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.analysis import analyze_as, as_resumed, require_counts
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 from workbench.targets.capability import OLDEST, Capability, capability_from
-from workbench.text.documents import Text, read_domains
+from workbench.text.documents import Text, read_domains, readable_twice
 from workbench.text.seen import SeenText
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path, require_disk, require_writable
@@ -95,7 +95,7 @@ def run(
         require_disk(folder, space.smallest.bytes if budget is None else space.budget_bytes(budget, quiet=True))
         require_free(folder / "checkpoint", shared.source.folders)
         _require_own_files(folder)
-        eval_text = list(eval_text) if isinstance(eval_text, Iterator) else eval_text  # It is read again later.
+        eval_text = readable_twice(eval_text)
         if eval_domains := None if eval_text is None else read_domains(eval_text):
             require_counts(shared.layout, samples, seq_len, seed)
             unseen_windows(shared, eval_domains, FEWEST_WINDOWS, seq_len, seed)

@@ -19,6 +19,7 @@ from workbench.text.windows import SPLITS, Windows
 from workbench.util.files import parse_json, replacing, require_format
 
 FORMAT, FORMAT_VERSION = "workbench-sensitivity", 2  # Version 2 adds domain weights, pictures and `counted`.
+PLAIN_VERSION = 1
 
 # From the keys in the file, which never change, to the fields of Sensitivity.
 _ARRAYS = {"scores": "scores", "weight_errors": "weight_errors", "gains": "kl_ratios", "input_kl": "input_kl"}
@@ -85,7 +86,7 @@ def write_fields(path: Path, fields: Mapping[str, Any]) -> None:
     description = {
         "format": FORMAT,
         # The oldest version that holds it, so that an earlier release opens what it can read rightly.
-        "format_version": FORMAT_VERSION if counted or pictures or statistics.weights else 1,
+        "format_version": FORMAT_VERSION if counted or pictures or statistics.weights else PLAIN_VERSION,
         "layout": fields["layout"].to_json(),
         "provenance": fields["provenance"],
         **{key: fields[name] for key, name in _VALUES.items()},

@@ -80,6 +80,15 @@ def read_domains(text: Text) -> list[Domain]:
     return list(domains.values())
 
 
+def readable_twice(text: Any) -> Any:
+    """With lists in place of iterators."""
+    if isinstance(text, Mapping):
+        return {name: readable_twice(own) for name, own in text.items()}
+    if isinstance(text, tuple) and _is_weighted(text):
+        return readable_twice(text[0]), text[1]
+    return list(text) if isinstance(text, Iterator) else text
+
+
 def weights_of(domains: Iterable[Domain]) -> dict[str, float]:
     """Empty unless one has a weight. Those without then have 1."""
     given = {domain.name: domain.weight for domain in domains}

@@ -91,7 +91,7 @@ def cut_windows(
         (windows,) = supply.deal([count])
         if len(windows) >= min(count, 2):
             break
-    supply.warn_of_gaps({"measured": windows} if len(windows) else {})
+    supply.warn_of_gaps({"measured": windows} if len(windows) and count >= len(domains) else {})
     return windows
 
 

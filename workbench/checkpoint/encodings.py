@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+from workbench.checkpoint.chunks import Chunks, chunks_of
 from workbench.checkpoint.families import STACKS
 from workbench.checkpoint.header import TensorInfo
 from workbench.errors import WorkbenchError
@@ -25,6 +26,8 @@ class Encoding(NamedTuple):
     scale: str | None = None
     block: tuple[int, int] = (1, 1)  # Rows and columns that share a scale.
     offset: int = 0  # Of a slice, in elements.
+    chunks: Chunks | None = None  # If the rows are stored in another order.
+    restart: int | None = None  # Row blocks begin anew after this many stored rows. None: with each matrix.
 
 
 class Decoded(NamedTuple):
@@ -38,7 +41,7 @@ def decoded_view(model: str, config: Mapping[str, Any], stored: Mapping[str, Ten
     found: dict[str, tuple[TensorInfo, Encoding]] = {}
     for tensor in stored.values():
         if tensor.dtype in _FP8 and len(tensor.shape) > 1 and "scale" not in tensor.name.rpartition(".")[2]:
-            found[tensor.name] = _fp8(model, tensor, stored, block)
+            found[tensor.name] = _fp8(model, tensor, stored, block, chunks_of(model, config, tensor))
         elif tensor.dtype in ("U8", "I8") and (unpacked := _mxfp4(model, tensor, stored)):
             found[unpacked[0].name] = unpacked
     quantized, tensors = bool(found), {**stored, **{name: pair[0] for name, pair in found.items()}}
@@ -50,15 +53,29 @@ def decoded_view(model: str, config: Mapping[str, Any], stored: Mapping[str, Ten
 
 
 def _fp8(
-    model: str, tensor: TensorInfo, stored: Mapping[str, TensorInfo], block: tuple[int, int] | None
+    model: str,
+    tensor: TensorInfo,
+    stored: Mapping[str, TensorInfo],
+    block: tuple[int, int] | None,
+    chunks: Chunks | None,
 ) -> tuple[TensorInfo, Encoding]:
     names = (f"{tensor.name}_scale_inv", f"{tensor.name}_scale", tensor.name.removesuffix("weight") + "scale")
     if (scale := next((stored[name] for name in names if name in stored), None)) is None:
         raise WorkbenchError(f"{model}: the FP8 tensor {tensor.name} has no scale. Download all shards again.")
-    blocks = _blocks_by_scale_shape(tensor.shape, block)
+    blocks, restarts = _blocks_by_scale_shape(tensor.shape, block), {}
+    if chunks:
+        if block is None or scale.name != names[0]:
+            raise WorkbenchError(
+                f"{model}: {tensor.name} is FP8, but not in blocks under a weight_scale_inv as MiMo is published, so "
+                "the order of its Q, K and V rows is not known. Start from the published model."
+            )
+        # Where one grid over all rows would have this shape too, vLLM takes the blocks to restart.
+        by_chunk = (chunks.number * math.ceil(chunks.rows / block[0]), math.ceil(tensor.shape[1] / block[1]))
+        blocks, restarts = {by_chunk: block} | blocks, {by_chunk: chunks.rows}
     if scale.shape not in blocks or scale.dtype not in _SCALE_DTYPES or not tensor.nbytes:
         raise _unexpected(model, scale, " or ".join(str(list(shape)) for shape in blocks))
-    return TensorInfo(tensor.name, "BF16", *tensor[2:]), Encoding("fp8", tensor.name, scale.name, blocks[scale.shape])
+    encoding = Encoding("fp8", tensor.name, scale.name, blocks[scale.shape], 0, chunks, restarts.get(scale.shape))
+    return TensorInfo(tensor.name, "BF16", *tensor[2:]), encoding
 
 
 @lru_cache(maxsize=256)

@@ -81,30 +81,40 @@ class Reader:
         batch = step * max(1, 2**22 // max(1, step * width))  # Few large reads, however small the step.
         for start in range(rows.start, max(rows.stop, rows.start + 1), batch):
             read = range(start, min(start + batch, rows.stop))
-            data = self.source.read(
-                encoding.data, encoding.offset + start * width, (len(read), width), device.type == "cuda"
+            stored = list(encoding.chunks.stored_runs(read)) if encoding.chunks else [read]
+            pinned = device.type == "cuda"
+            data = _joined(
+                [
+                    self.source.read(encoding.data, encoding.offset + x.start * width, (len(x), width), pinned)
+                    for x in stored
+                ]
             )
             if encoding.kind == "slice":
                 require_finite(data, name)
-                yield from data.to(device, non_blocking=device.type == "cuda").split(step)
+                yield from data.to(device, non_blocking=pinned).split(step)
                 continue
             if encoding.kind == "fp8" and not fp8_is_finite(data, dtype):
                 raise _not_finite(name)
-            data = data.view(torch.uint8).to(device, non_blocking=device.type == "cuda")
-            scales = self._scales(encoding, shape, read).to(device, non_blocking=device.type == "cuda")
+            data = data.view(torch.uint8).to(device, non_blocking=pinned)
+            scales = _joined([self._scales(encoding, shape, x) for x in stored]).to(device, non_blocking=pinned)
             for chunk, own_scales in zip(data.split(step), scales.split(step), strict=True):
                 yield decode(chunk, dtype, own_scales, encoding.block[1])
 
     def _scales(self, encoding: Encoding, shape: tuple[int, ...], rows: range) -> Tensor:
-        """float32 [rows, column blocks]. Row blocks begin anew with each matrix of a stack."""
+        """float32 [rows, column blocks]. Row blocks begin anew with each matrix of a stack, and may with each chunk."""
         assert encoding.scale is not None
-        tall, wide = (math.ceil(size / block) for size, block in zip(shape[-2:], encoding.block, strict=True))
-        matrix, row = np.divmod(np.arange(rows.start, rows.stop), shape[-2])
+        sizes = encoding.restart or shape[-2], shape[-1]
+        tall, wide = (math.ceil(size / block) for size, block in zip(sizes, encoding.block, strict=True))
+        matrix, row = np.divmod(np.arange(rows.start, rows.stop), sizes[0])
         index = matrix * tall + row // encoding.block[0]
         first, count = int(index[0]), int(index[-1] - index[0]) + 1
         scales = scale_values(self.source.read(encoding.scale, first * wide, (count, wide)))
         require_finite(scales, encoding.scale)
         return scales.index_select(0, torch.from_numpy(index - first))
+
+
+def _joined(runs: list[Tensor]) -> Tensor:
+    return runs[0] if len(runs) == 1 else torch.cat(runs)
 
 
 def require_finite(tensor: Tensor, name: str) -> None:

@@ -35,7 +35,8 @@ from workbench.cli import options as cli_options
 from workbench.searching.space import Constraints, Space
 from workbench.targets import TARGETS
 from workbench.text.documents import read_domains
-from workbench.text.windows import cut_windows
+from workbench.text.seen import SEEN_TEXT_FILE, SeenText
+from workbench.text.windows import Windows, cut_windows
 from workbench.util.units import parse_bytes
 
 PARSERS = (
@@ -49,8 +50,10 @@ PARSERS = (
     "text",
     "sensitivity",
     "report",
+    "seen",
     "study",
 )
+WINDOWS = Windows(np.arange(64, dtype=np.int32).reshape(2, 32), ("a", "b"))
 W4 = {"bits": 4, "group_size": 32, "extra_config": {}}
 CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": [{"type": "text", "text": "So."}]}]
 ROWS = [{"text": "één, twee"}, {"messages": CHAT}, {"instruction": "Do", "input": "it", "output": "Done"}]
@@ -166,6 +169,10 @@ class Fuzzer:
         report = wb.Report.load(self._write_damaged("report.json", sound, chance))
         _show(report)
         report.to_json()
+
+    def seen(self, chance):
+        sound = json.loads(SeenText.of([WINDOWS]).to_bytes())
+        SeenText.load(self._write_damaged(SEEN_TEXT_FILE, sound, chance).parent).overlaps(WINDOWS)
 
     def study(self, chance):
         name = chance.choice(["study.log", "study.log", "study.db"])

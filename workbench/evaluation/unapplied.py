@@ -1,4 +1,4 @@
-"""Refusing a checkpoint that holds anything which its runtime would apply and our measurement would not."""
+"""Refusing a checkpoint with tensors or a model config that its runtime would apply and our measurement would not."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -10,8 +10,7 @@ from workbench.checkpoint.architecture import quiet_transformers
 from workbench.checkpoint.families import REBUILT_BUFFERS
 from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError
-from workbench.model.checkpoint_weights import CheckpointWeights
-from workbench.targets.settings import unapplied_settings
+from workbench.model.checkpoint_weights import UNAPPLIED, CheckpointWeights
 from workbench.util.names import brief
 
 # Keys of config.json that do not change the logits, or are checked apart.
@@ -24,12 +23,8 @@ _BOOKKEEPING = (
 def require_all_applied(written: CheckpointWeights, layout: Layout) -> None:
     """`layout` is the source's, in whose architecture the decoded weights are run."""
     name, ours = written.files.repository.name, written.target.config.config_files(layout, written.assignment)
-    remedy = "so a KL from us would not be its own. Evaluate it in its runtime."
-    known = unapplied_settings(written.target.name, ours["config.json"])  # What our own writer sets is applied.
-    if keys := [key for key in unapplied_settings(written.target.name, written.config) if key not in known]:
-        raise WorkbenchError(f"The config of {name} sets {'; '.join(keys[:4])}, which we do not apply, {remedy}")
     if tensors := [tensor for tensor in written.unread if not _is_idle(tensor, written, layout)]:
-        raise WorkbenchError(f"{name} holds {brief(tensors)}, which we do not apply, {remedy}")
+        raise WorkbenchError(f"{name} holds {brief(tensors)}, {UNAPPLIED}")
     config = written.files.repository.config
     changed = _changed_keys(config, ours["config.json"]) and _changed_keys(config, layout.config)
     if changed or (changed := _changed_tie(config, ours["config.json"], written, layout)):

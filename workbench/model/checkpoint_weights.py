@@ -12,6 +12,7 @@ from torch import Tensor
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.placement import placement_of
 from workbench.checkpoint.places import open_repository
+from workbench.checkpoint.repository import CONFIG
 from workbench.errors import WorkbenchError
 from workbench.model.model import Model
 from workbench.model.weights import Weights
@@ -22,7 +23,9 @@ from workbench.schemes.grids import Grid
 from workbench.schemes.scheme import FULL
 from workbench.targets import target_named
 from workbench.targets.container import TensorSpec
+from workbench.targets.settings import unapplied_settings
 
+UNAPPLIED = "which we do not apply, so a KL from us would not be its own. Evaluate it in its runtime."
 _FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 
 
@@ -45,6 +48,7 @@ class CheckpointWeights(Weights):
         self.target = target.with_capability(target.rules.capability_for(schemes))
         if unknown := sorted(scheme.label for scheme in schemes if not self.target.rules.holds(scheme)):
             raise WorkbenchError(f"{folder} holds {unknown[0]}, which we cannot decode. Evaluate it in its runtime.")
+        self._require_applied_settings(folder)
         # Other tools keep the source's names where we write those that the model has in memory.
         self._renamed = {layout.full_name(name): name for name in self.files.tensors}
         self._others = {
@@ -101,6 +105,13 @@ class CheckpointWeights(Weights):
         scheme = self.assignment.get(layer.name, FULL)
         scale = self._codec.decode_input_scale(self._read(self._specs(layer)[-1])) if scheme.calibrated else None
         return float_grid(scheme, scale) if scheme.act_bits < 16 else None
+
+    def _require_applied_settings(self, folder: Path) -> None:
+        if keys := unapplied_settings(self.target.name, self.config):
+            ours = self.target.config.config_files(self._layout, self.assignment)[CONFIG]
+            applied = set(unapplied_settings(self.target.name, ours))  # Whatever our own writer would set is.
+            if keys := [key for key in keys if key not in applied]:
+                raise WorkbenchError(f"The config of {folder} sets {'; '.join(keys[:4])}, {UNAPPLIED}")
 
     def _finite(self, values: Tensor, specs: Sequence[TensorSpec]) -> Tensor:
         """`values` were decoded from `specs`."""

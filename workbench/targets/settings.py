@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from workbench.targets.config_format import quantization_section
+from workbench.targets.mlx.config import section_of as mlx_section
 
 Section = Mapping[str, Any]
 
@@ -73,7 +74,7 @@ def _modelopt(config: Section) -> Iterator[str]:
 def _mlx(config: Section) -> Iterator[str]:
     if config.get("quantize_activations"):
         yield "quantize_activations"
-    for name, entry in (config.get("quantization") or quantization_section(config)).items():
+    for name, entry in (mlx_section(config) or {}).items():
         yield from _others(entry, f"{name} > ", "bits group_size mode")
 
 

@@ -128,6 +128,7 @@ def evaluate(
                 device=_device_name(runner.device),
                 precision=str(runner.dtype).removeprefix("torch."),
                 noise_floor=noise_floor(runner, windows),
+                tokens=sum(len(windows.text_tokens(index)) for index in range(len(windows))),
                 checkpoint_dtype=written.dtype,
                 held_out=proof,
             )

@@ -95,6 +95,7 @@ class Conditions(pydantic.BaseModel, frozen=True):
     device: str
     precision: str  # Of the passes.
     noise_floor: _Finite  # Nats per token.
+    tokens: pydantic.NonNegativeInt  # That KL was taken at: not those of pictures, padding or long prompts.
     checkpoint_dtype: str  # What loaders run it in.
     held_out: Proof
 
@@ -147,7 +148,7 @@ class Report(HtmlRepr):
 
     @property
     def measured_on(self) -> str:
-        tokens = f"{len(self.domains) * self.seq_len:,}"
+        tokens = f"{self.conditions.tokens if self.conditions else len(self.domains) * self.seq_len:,}"
         if self.text == OWN_TEXT:
             return f"{tokens} tokens that the source model sampled itself"
         return f"{tokens} {'held-out ' * self.proof.proven}tokens of {self.text}"

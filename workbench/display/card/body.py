@@ -119,6 +119,8 @@ def _about_baselines(report: Report) -> str:
         words.append("Their group sizes may differ too.")
     elif len(ours.group_sizes) > 1 or any(b.group_sizes != ours.group_sizes for b in report.results[1:]):
         words.append(f"Group sizes differ too: this checkpoint has {tables.groups(ours)}.")
+    if facts.bits:
+        words.append(f"The search chose among {', '.join(map(str, facts.bits))} bits; a baseline may have any width.")
     if facts.pins:
         words.append("Pins on the blocks' layers do not apply to them.")
     if any(result.name == RULE_OF_THUMB for result in report.results):

@@ -78,6 +78,8 @@ def domains_height(report: Report) -> float:
 def kl_by_domain(report: Report, *, ax: Axes | None = None, theme: str | None = None) -> Axes:
     """Measured KL of the checkpoint and its baselines on each kind of text, in nats per token, with 95% intervals.
 
+    An interval that runs far past the longest bar ends in an arrowhead.
+
     Args:
         report: The result of `evaluate`.
 
@@ -96,12 +98,17 @@ def kl_by_domain(report: Report, *, ax: Axes | None = None, theme: str | None = 
     ax, colours = prepare(ax, theme, domains_height(report))
     thickness, entries = 0.84 / len(report.results), []
     fills = [colours.accent, *(colour for colour, _ in BASELINE_STYLES)]
+    # The interval of two windows can be many times their mean, and would leave no room for the bars.
+    limit = 2 * max(report.interval(result, domain).mean for result in report.results for domain in domains)
     for number, (result, fill) in enumerate(zip(report.results, cycle(fills))):
         kl, _, high = np.array([report.interval(result, domain) for domain in domains]).T
         reach = np.where(np.isfinite(high), high - kl, 0.0)  # One window has no interval.
-        rows = np.arange(len(domains)) - 0.42 + (number + 0.5) * thickness
+        rows, cut = np.arange(len(domains)) - 0.42 + (number + 0.5) * thickness, kl + reach > limit
+        below, reach = np.minimum(reach, kl).clip(0), np.minimum(reach, limit - kl).clip(0)
+        if cut.any():
+            ax.scatter((kl + reach)[cut], rows[cut], s=14, marker=">", color=colours.text)
         entries.append((ax.barh(rows, kl, 0.88 * thickness, color=fill), plain(result.name, 28)))
-        ax.errorbar(kl, rows, xerr=[np.minimum(reach, kl).clip(0), reach], fmt="none", color=colours.text, linewidth=1)
+        ax.errorbar(kl, rows, xerr=[below, reach], fmt="none", color=colours.text, linewidth=1)
         for row, value, end in zip(rows, kl, kl + reach, strict=True):
             ax.text(end, row, f"  {nats(value)}", va="center", color=colours.muted, fontsize=8)
     names = [f"{plain(domain, 22)}\n{counted(list(report.domains).count(domain), 'window')}" for domain in domains]

@@ -1,10 +1,13 @@
 # The runtimes that are too heavy for .venv, or that clash with it. Each has an environment of its own.
 MICROMAMBA ?= micromamba
 
-.PHONY: test-loaders test-loaders-tiny benchmark-targets
+.PHONY: test-loaders test-loaders-tiny test-vllm benchmark-targets
 
 test-loaders-tiny: .venv/installed-dev .venv-mlx/installed .venv-llama/installed
 	$(BIN)/pytest -q tests/heavy_loaders.py -k "not test_a_real"
+
+test-vllm: .venv/installed-dev .venv-vllm/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/heavy_vllm.py
 
 test-loaders: .venv/installed-dev .venv-mlx/installed .venv-modelopt/installed .venv-llama/installed
 	$(BIN)/pytest -q tests/heavy_loaders.py
@@ -21,6 +24,14 @@ benchmark-targets: .venv/installed-dev .venv-mlx/installed
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q -c constraints.txt torch
 	$(@D)/bin/pip install -q -c constraints.txt nvidia-modelopt==0.49.0
+	touch $@
+
+# vLLM's CUDA wheel, for its Python code alone. Its own dependencies are several GB of CUDA libraries.
+.venv-vllm/installed: tests/rehearsal/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -c constraints.txt torch
+	$(@D)/bin/pip install -q --no-compile -r $<
+	$(@D)/bin/pip install -q --no-compile --no-deps vllm==0.33.0 humming-kernels==0.1.19
 	touch $@
 
 .venv-llama/installed:

@@ -1,6 +1,7 @@
 """Runs checkpoints through tests/rehearsal, and judges its reports against the weights that we decode."""
 
 import json
+import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -46,9 +47,9 @@ def rehearse(jobs, capabilities, folder):
     def on(capability):
         reports = folder / f"reports-{capability}.jsonl"
         command = [ROOT / ".venv-vllm/bin/python", "-m", "tests.rehearsal", str(round(10 * capability))]
-        done = subprocess.run(
-            [*command, folder / "jobs.json", reports], cwd=ROOT, capture_output=True, text=True, check=False
-        )
+        command += [folder / "jobs.json", reports]
+        environment = os.environ | {"VLLM_CACHE_ROOT": str(folder / f"cache-{capability}")}
+        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr[-3000:]
         return [json.loads(line) for line in reports.read_text().splitlines()]
 

@@ -176,6 +176,7 @@ def install_kernels(capability):
     from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
     from vllm.model_executor.layers.fusion import fused_act_quant
     from vllm.model_executor.models import registry
+    from vllm.triton_utils import triton
     from vllm.v1.attention.backends.mla import prefill
     from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -193,6 +194,7 @@ def install_kernels(capability):
     latent.get_mla_prefill_backend = prefill.get_mla_prefill_backend = lambda *_: mock.MagicMock
     FusedMoEKernel.apply, GateLinear.forward = run_experts, gate
     sparse_attn_indexer.has_deep_gemm = lambda: True  # So that such a model loads. Its forward pass has no stand-in.
+    triton.Config = lambda *_, num_stages=1, **__: mock.MagicMock(num_stages=num_stages)
     init_workspace_manager(torch.device("meta"))
     fused_act_quant._FUSED_ACT_QUANT.clear()
     registry._run_in_subprocess = lambda function: function()  # A child would not see the pretence.

@@ -130,6 +130,7 @@ def test_names_stay_text(report, no_pictures, name):
 def test_each_target_says_how_to_load_it(report, target):
     text = "\n".join(usage.loading(replace(report, recipe=report.recipe.changed(target=target)), "me/mixed"))
     assert ("mlx_lm" if target == "mlx" else "vllm serve me/mixed") in text
+    assert ("replaced by stand-ins" in text) == ("capability 8.0 or later" in text) == (target != "mlx")
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         compile(code, "the card", "exec")
 

@@ -1,6 +1,7 @@
 """What vLLM cannot run is neither offered nor written, and `check` finds it. heavy_vllm.py asks vLLM itself."""
 
 import warnings
+from dataclasses import replace
 
 import pytest
 
@@ -8,10 +9,13 @@ import workbench as wb
 from tests import tiny
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.recognise import build_layout
+from workbench.display.card import usage
 from workbench.recipe.fitting import fit
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Scheme
 from workbench.searching.space import Constraints, Space
 from workbench.targets import target_named
+
+pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
 AR, CT, MO = "autoround", "compressed-tensors", "modelopt"
 BLOCK = "model.layers.0"
@@ -132,3 +136,19 @@ def test_check_finds_by_names_what_needs_no_shapes(key, fields, problem):
     found = wb.check({"quant_method": "auto-round", "bits": 4, "group_size": 64, "extra_config": {key: fields}})
     assert not found.with_shapes
     assert [problem in finding.problem for finding in found.findings if finding.severity == "error"] == [True]
+
+
+def test_check_warns_of_the_gpu_counts_that_would_go_silently_wrong():
+    layout = layout_of(hidden=2048, width=512)
+    schemes = {layer.name: Scheme(4, 128) if layer.container else FULL for layer in layout.layers}
+    (finding,) = target_named(AR).rules.kernel_findings(schemes, layout, 1)
+    assert (finding.severity, "size of 4, vLLM's Marlin" in finding.problem) == ("warning", True)
+
+
+def test_a_card_gives_no_command_that_is_known_to_fail(llama, tmp_path):
+    written = wb.quantize(llama, "w8a16", tmp_path / "out", target="modelopt", capability=8.9).path
+    report = wb.evaluate(llama, written, tiny.OTHER_TEXT, samples=2, seq_len=32, baselines=False)
+    assert "capability 8.9 or later:\n```bash\nvllm serve" in "\n".join(usage.loading(report, None))
+    as_released = "\n".join(usage.loading(replace(report, recipe=report.recipe.changed(capability=8)), None))
+    assert "vllm serve" not in as_released
+    assert "FP8 per row below capability 8.9" in as_released

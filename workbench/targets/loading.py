@@ -15,7 +15,9 @@ class Loading(NamedTuple):
     snippets: tuple[Snippet, ...] = ()
 
 
-VLLM = Snippet("With vLLM:", "bash", "vllm serve {shell}{parallel}")
+VLLM = Snippet(
+    "With vLLM, on NVIDIA GPUs of compute capability {capability} or later:", "bash", "vllm serve {shell}{parallel}"
+)
 _TRANSFORMERS = """from transformers import {loader}, AutoTokenizer
 
 model = {loader}.from_pretrained({python}, device_map="auto")

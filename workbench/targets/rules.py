@@ -98,6 +98,10 @@ class SchemeRules(ABC):
         """Layers that miss the runtime's fast kernels."""
         return []
 
+    def why_not_on_other_counts(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> str | None:
+        """A warning of other numbers of GPUs, on which the runtime would go wrong without an error."""
+        return None
+
     def key_findings(self, layer_map: LayerMap, layout: Layout, schemes: Assignment) -> list[Finding]:
         """Keys of a config in this format that the runtime reads otherwise than the format's own tool does."""
         return []

@@ -40,6 +40,11 @@ class Experts(NamedTuple):
         tile = max(1 if self.pads else 64, self.scheme.group_size)
         return self.scheme.bits in MARLIN_WIDTHS and self.hidden % 128 == 0 and self.width % tile == 0
 
+    @property
+    def scrambled(self) -> bool:
+        """vLLM orders the scales of gate and up for Marlin as if the expert width were their number of columns."""
+        return self.weight_only_integers and self.fit_marlin and self.width == self.scheme.group_size < self.hidden
+
     def why_not_runnable(self, capability: float) -> str | None:
         """On any GPU from `capability` on."""
         return self._why_not_integers() if self.weight_only_integers else self._why_not_floats(capability)
@@ -48,8 +53,7 @@ class Experts(NamedTuple):
         group = self.scheme.group_size
         if group == -1 and not self.fit_marlin:
             return f"{self.shape} miss Marlin, and vLLM's other kernels have no per-row scales for experts"
-        if self.fit_marlin and self.width == group < self.hidden:
-            # vLLM orders the scales of gate and up as if the expert width were their number of columns.
+        if self.scrambled:
             return f"vLLM's Marlin experts silently go wrong when the group size equals the width a GPU, {group}"
         return None
 

@@ -11,6 +11,8 @@ from workbench.targets.layer_map import LayerMap
 from workbench.targets.rules import SchemeRules
 from workbench.targets.vllm_experts import Experts
 
+_USUAL_GPU_COUNTS = (1, 2, 4, 8, 16)
+
 
 class VllmRules(SchemeRules):
     pads_experts = False  # Whether vLLM pads this format's integer experts to Marlin's tiles.
@@ -43,7 +45,24 @@ class VllmRules(SchemeRules):
         return [unserved] if unserved else []
 
     def kernel_findings(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> list[Finding]:
-        return vllm_experts.kernel_findings(schemes, layout, tensor_parallel, self.pads_experts)
+        findings = vllm_experts.kernel_findings(schemes, layout, tensor_parallel, self.pads_experts)
+        caution = self.why_not_on_other_counts(schemes, layout, tensor_parallel)
+        return findings + ([Finding("warning", "the experts", caution, "")] if caution else [])
+
+    def why_not_on_other_counts(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> str | None:
+        downs = {(x, schemes[x.name]) for x in layout.layers if x.expert == 0 and x.name in schemes}
+        counts = [
+            str(gpus)
+            for gpus in _USUAL_GPU_COUNTS
+            if gpus != tensor_parallel
+            and any((found := Experts.of(*down, gpus, self.pads_experts)) and found.scrambled for down in downs)
+        ]
+        if not counts:
+            return None
+        return (
+            f"With a tensor-parallel size of {' or '.join(counts)}, vLLM's Marlin experts would go wrong without an "
+            "error, since a group would be their whole width. For that size, write it again with --tensor-parallel."
+        )
 
     def name_findings(self, layer_map: LayerMap) -> list[Finding]:
         reasons = {key: self.why_name_not_runnable(key, scheme) for key, scheme in schemes_by_key(layer_map).items()}

@@ -4,6 +4,7 @@ import json
 import shlex
 from typing import Any
 
+from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.source import Lineage
 from workbench.display.card import markdown
 from workbench.evaluation.report import Report
@@ -13,8 +14,13 @@ from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES
 from workbench.targets import target_named
 from workbench.targets.loading import VLLM
+from workbench.targets.vllm_models import why_unserved
 
 HERE, SAVED_SOURCE = "path/to/this-model", "path/to/saved-source"
+REHEARSED = (
+    "This checkpoint itself was not run in vLLM. Its schemes were checked against rules that were tested on tiny "
+    "models in the Python code of vLLM 0.33, on a CPU, with the GPU kernels replaced by stand-ins."
+)
 
 
 def loading(report: Report, repo_id: str | None) -> list[str]:
@@ -30,11 +36,24 @@ def loading(report: Report, repo_id: str | None) -> list[str]:
     parts = []
     for snippet in target_named(recipe.target).loading.snippets:
         sentence, language, source = snippet
-        if snippet is VLLM and not recipe.fuse:
-            parts.append("vLLM may refuse this checkpoint: the members of its fused modules were allowed to differ.")
-        else:
-            parts += [sentence.format(**fields), markdown.code(source.format(**fields), language)]
+        shown = [sentence.format(**fields), markdown.code(source.format(**fields), language)]
+        parts += _in_vllm(recipe, report.layout, shown) if snippet is VLLM else shown
     return parts
+
+
+def _in_vllm(recipe: Recipe, layout: Layout, shown: list[str]) -> list[str]:
+    """The command, unless it is known to fail, and how far that knowledge goes."""
+    rules, gpus = recipe.configured_target.rules, recipe.tensor_parallel
+    if not recipe.fuse:
+        return ["vLLM may refuse this checkpoint: the members of its fused modules were allowed to differ."]
+    if why_unserved(layout):  # The target's advice says so.
+        return []
+    assignment = recipe.resolved(layout).schemes
+    packed = ((layout.by_name[name], scheme) for name, scheme in assignment.items() if scheme.quantized)
+    if reason := next(filter(None, (rules.why_not_runnable(*pair, layout, gpus) for pair in packed)), None):
+        shown = [markdown.text(f"This checkpoint is expected to fail in vLLM on some or all GPUs: {reason}.")]
+    caution = rules.why_not_on_other_counts(assignment, layout, gpus)
+    return [*shown, *([f"**Caution:** {caution}"] if caution else []), REHEARSED]
 
 
 def reproducing(recipe: Recipe, model: str) -> list[str]:

@@ -11,7 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-from quality import BUDGET, Scorer
+from quality import BUDGET, WINDOWS, Scorer
 from shared import domain_files, measure, parser
 
 import workbench as wb
@@ -27,6 +27,7 @@ AT_ONE_BUDGET = {
     "mlx": {"target": "mlx"},
     "compressed-tensors": {"target": "compressed-tensors"},
     "modelopt": {"target": "modelopt"},
+    "modelopt-8.9": {"target": "modelopt", "capability": 8.9},
     "modelopt-a4": {"target": "modelopt", "act_bits": 4},
 }
 
@@ -82,7 +83,7 @@ def main() -> None:
     entrants |= {
         name: partial(ours, analysis, BUDGET, rounding="rtn", **rules) for name, rules in AT_ONE_BUDGET.items()
     }
-    scorer, results = Scorer(args.model, domain_files(args.data, out)), {}
+    scorer, results = Scorer(args.model, domain_files(args.data, out), WINDOWS), {}
     for name, write in entrants.items():
         saved, checkpoint = out / name / "result.json", out / name / "checkpoint"
         if not saved.exists():

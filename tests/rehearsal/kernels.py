@@ -195,6 +195,6 @@ def install_kernels(capability):
     FusedMoEKernel.apply, GateLinear.forward = run_experts, gate
     sparse_attn_indexer.has_deep_gemm = lambda: True  # So that such a model loads. Its forward pass has no stand-in.
     triton.Config = lambda *_, num_stages=1, **__: mock.MagicMock(num_stages=num_stages)
-    init_workspace_manager(torch.device("meta"))
+    init_workspace_manager(torch.device("cpu"))
     fused_act_quant._FUSED_ACT_QUANT.clear()
     registry._run_in_subprocess = lambda function: function()  # A child would not see the pretence.

@@ -61,6 +61,7 @@ def pretend_gpu(capability):
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     torch.cuda.device = lambda *_: contextlib.nullcontext()
     torch.cuda.current_stream = torch.cuda.Stream = torch.cuda.Event = mock.MagicMock
+    torch.cuda.set_stream = lambda _: None
     for name in ("empty_cache", "max_memory_allocated", "current_device_index"):
         setattr(torch.accelerator, name, lambda *_: 0)
 

@@ -34,6 +34,8 @@ FUSED: list[tuple[str, tuple[str, ...]]] = [
     ("fused_wkv_wgate", ("wkv", "wgate")),
     ("wk_weights_proj", ("wk", "weights_proj")),
 ]
+# Kimi's linear attention, which its first member tells from any other block with q, k and v.
+FUSED_DELTA = ("in_proj_qkvgfab", ("f_a_proj", "q_proj", "k_proj", "v_proj", "b_proj", "g_proj"))
 
 # Mixtral's names for an expert's projections, and everyone else's.
 NUMBERED_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}

@@ -47,8 +47,15 @@ class Placement:
     @cached_property
     def containers(self) -> dict[str, str]:
         """For each of our expert containers that transformers stacks, its module."""
-        found = ((name, self.loader.experts_of(members[0].tensor)) for name, members in self._layout.fused.items())
+        found = ((name, self._container(members[0])) for name, members in self._layout.fused.items())
         return {name: path for name, path in found if path}
+
+    def _container(self, layer: Layer) -> str | None:
+        """An AutoRound checkpoint's experts have their names in memory, which no converter of w1, w2 and w3 takes."""
+        if (path := self.loader.experts_of(layer.tensor)) or layer.expert is None:
+            return path
+        path, _, projection, _ = self.loader.landing(layer.tensor).parameter.rsplit(".", 3)
+        return path if path in self.loader.experts and projection in _PROJECTIONS.values() else None
 
     @cached_property
     def prefix(self) -> str:

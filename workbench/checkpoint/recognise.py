@@ -40,7 +40,8 @@ def fused_modules(names: Collection[str]) -> dict[str, str]:
         if expert := _EXPERT.match(name):
             found[name] = expert[1]
             continue
-        for module, members in families.FUSED:
+        is_delta = f"{parent}.{families.FUSED_DELTA[1][0]}" in names
+        for module, members in [families.FUSED_DELTA] if is_delta else families.FUSED:
             if leaf in members and sum(f"{parent}.{member}" in names for member in members) > 1:
                 found[name] = f"{parent}.{module}"
                 break

@@ -14,6 +14,7 @@ from workbench.checkpoint.recognise import is_tower
 from workbench.checkpoint.shapes import shapes_of
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FULL, Assignment, Scheme
+from workbench.targets import vllm_names
 from workbench.util.files import digest
 from workbench.util.names import Matcher, brief, is_plain, no_match_error, path_matcher
 
@@ -34,7 +35,7 @@ class Context(pydantic.BaseModel, frozen=True, extra="forbid"):
     kv_cache: str | dict[str, Any] = ""  # As an imported config states them, as are the next two.
     packing: str = ""
     written_as_16_bits: list[str] = []
-    aliases: dict[str, str] = {}  # Other names under which runtimes look up a key. See `aliases_of`.
+    aliases: dict[str, str] = {}  # Other names under which runtimes look up a key. See `_aliases`.
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,7 @@ class LayerMap:
             shapes=shapes_of(layout) or {},
             kept=list(kept),
             keys=digest(sorted(entries)),
-            aliases={
-                a: name for a, name in aliases_of(layout).items() if name in entries or name in ("", layout.prefix)
-            },
+            aliases={a: name for a, name in _aliases(layout).items() if name in entries or name in ("", layout.prefix)},
         )
         return cls(default, entries, (layout.prefix,), context=context)
 
@@ -91,7 +90,7 @@ class LayerMap:
 
     def under_our_names(self, layout: Layout) -> "LayerMap":
         """An imported map with the names that transformers has in memory turned into the layout's."""
-        placement, aliases = placement_of(layout), aliases_of(layout)
+        placement, aliases = placement_of(layout), _aliases(layout)
         ours = placement.all_spellings if placement else {}
         known = {
             layout.full_name(key): scheme
@@ -118,6 +117,10 @@ class LayerMap:
     def covers(self, layer: Layer) -> bool:
         """Whether a layer that no key matches takes the default."""
         return layer.in_decoder and (not self.prefixes or layer.name.startswith(self.prefixes))
+
+
+def _aliases(layout: Layout) -> dict[str, str]:
+    return aliases_of(layout) | vllm_names.aliases(layout)
 
 
 def _shared_keys(layout: Layout, assignment: Assignment) -> dict[str, str]:

@@ -98,6 +98,10 @@ class SchemeRules(ABC):
         """Layers that miss the runtime's fast kernels."""
         return []
 
+    def why_only_transformers(self, layout: Layout) -> list[str]:
+        """The part of `advice` that says why vLLM does not load this model as we write it."""
+        return []
+
     def why_not_on_other_counts(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> str | None:
         """A warning of other numbers of GPUs, on which the runtime would go wrong without an error."""
         return None

@@ -43,7 +43,8 @@ class Experts(NamedTuple):
     @property
     def scrambled(self) -> bool:
         """vLLM orders the scales of gate and up for Marlin as if the expert width were their number of columns."""
-        return self.weight_only_integers and self.fit_marlin and self.width == self.scheme.group_size < self.hidden
+        group = self.scheme.group_size
+        return self.weight_only_integers and self.fit_marlin and (self.width == group) != (self.hidden == group)
 
     def why_not_runnable(self, capability: float) -> str | None:
         """On any GPU from `capability` on."""
@@ -54,7 +55,8 @@ class Experts(NamedTuple):
         if group == -1 and not self.fit_marlin:
             return f"{self.shape} miss Marlin, and vLLM's other kernels have no per-row scales for experts"
         if self.scrambled:
-            return f"vLLM's Marlin experts silently go wrong when the group size equals the width a GPU, {group}"
+            whole = "the width a GPU" if self.width == group else "the hidden size"
+            return f"vLLM's Marlin experts silently go wrong when the group size equals {whole}, {group}"
         return None
 
     def _why_not_floats(self, capability: float) -> str | None:

@@ -23,6 +23,14 @@ _UNSERVED = {
     "bloom": ("attention", ".query_key_value"),
     "granitemoehybrid": ("experts", ".experts."),
 }
+# Families whose experts it finds only under the names w1, w2 and w3.
+NUMBERED_EXPERTS = {"deepseek_v4", "deepseek_v41", "kimi_linear", "lfm2_moe", "minimax_m2", "minimax_m3", "phimoe"}
+# Families with Mamba 2, and where their configs state its number of groups.
+_MAMBA_GROUPS = {
+    **dict.fromkeys(("falcon_h1", "granitemoehybrid"), "mamba_n_groups"),
+    **dict.fromkeys(("mamba2", "nemotron_h"), "n_groups"),
+    "zamba2": "mamba_ngroups",
+}
 
 
 def why_unpacked(name: str, scheme: Scheme | None = None) -> str | None:
@@ -37,12 +45,23 @@ def why_unpacked_in_family(layer: Layer, layout: Layout) -> str | None:
     return _why_listed(layer.name, _UNPACKED_BY_FAMILY.get(layout.model_type, ()))
 
 
+def why_not_replicated(layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
+    """A single group of Mamba 2 is copied to every GPU, by code that knows only tensors called `weight`."""
+    groups = layout.setting(_MAMBA_GROUPS.get(layout.model_type, ""))
+    is_fp8 = scheme.bits == 8 and scheme.data_type != "int"
+    if groups == 1 < tensor_parallel and layer.name.endswith(".in_proj") and not is_fp8:
+        return f"vLLM cannot split a packed Mamba 2 layer of one group across {tensor_parallel} GPUs"
+    return None
+
+
 def _why_listed(name: str, endings: tuple[str, ...]) -> str | None:
     ending = next((ending for ending in endings if name.endswith(f".{ending}")), None)
     return ending and f"vLLM reads {ending} as a 16-bit matrix, whatever the config says"
 
 
 def why_unserved(layout: Layout) -> str | None:
+    if layout.model_type == "kimi_linear" and any(t.name.endswith(".self_attn.conv1d.weight") for t in layout.others):
+        return "conv1d is joined as transformers holds it, and vLLM expects the source's form."
     what, part = _UNSERVED.get(layout.model_type, ("", ""))
     if what and any(part in layer.name for layer in layout.layers):
         return f"vLLM does not load the quantized {what} of {layout.model_type}."

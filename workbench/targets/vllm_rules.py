@@ -1,10 +1,11 @@
 """The rules that the three formats for vLLM share."""
 
+from abc import abstractmethod
 from collections.abc import Iterable
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.schemes.scheme import Assignment, Scheme
-from workbench.targets import vllm, vllm_experts, vllm_models
+from workbench.targets import vllm, vllm_experts, vllm_lookups, vllm_models
 from workbench.targets.config_format import schemes_by_key
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import LayerMap
@@ -16,6 +17,7 @@ _USUAL_GPU_COUNTS = (1, 2, 4, 8, 16)
 
 class VllmRules(SchemeRules):
     pads_experts = False  # Whether vLLM pads this format's integer experts to Marlin's tiles.
+    renames_weight = True  # Whether packed codes are in a tensor with another name than `weight`.
 
     def why_name_not_runnable(self, name: str, scheme: Scheme) -> str | None:
         """The part of `why_not_runnable` that takes no shapes. `name` may also be a key of a config."""
@@ -30,6 +32,7 @@ class VllmRules(SchemeRules):
             or vllm_models.why_unpacked_in_family(layer, layout)
             or vllm.why_not_runnable(layer, scheme)
             or self.why_not_splittable(layer, scheme, tensor_parallel)
+            or (vllm_models.why_not_replicated(layer, scheme, layout, tensor_parallel) if self.renames_weight else None)
             or (experts.why_not_runnable(self.capability) if experts else None)
         )
 
@@ -41,8 +44,11 @@ class VllmRules(SchemeRules):
         return vllm_models.why_unpacked(layer.name) or super().why_not_written(layer, scheme)
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
-        unserved = layout and vllm_models.why_unserved(layout)
-        return [unserved] if unserved else []
+        return self.why_only_transformers(layout) if layout else []
+
+    def why_only_transformers(self, layout: Layout) -> list[str]:
+        unserved = vllm_models.why_unserved(layout)
+        return ([unserved] if unserved else []) + (self.replacement.advice(layout) if self.replacement else [])
 
     def kernel_findings(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> list[Finding]:
         findings = vllm_experts.kernel_findings(schemes, layout, tensor_parallel, self.pads_experts)
@@ -61,8 +67,15 @@ class VllmRules(SchemeRules):
             return None
         return (
             f"With a tensor-parallel size of {' or '.join(counts)}, vLLM's Marlin experts would go wrong without an "
-            "error, since a group would be their whole width. For that size, write it again with --tensor-parallel."
+            "error, given their group size. For that size, write it again with --tensor-parallel."
         )
+
+    @abstractmethod
+    def lookup(self, layer_map: LayerMap, layout: Layout) -> vllm_lookups.Lookup:
+        """How vLLM reads a config of this format."""
+
+    def key_findings(self, layer_map: LayerMap, layout: Layout, schemes: Assignment) -> list[Finding]:
+        return vllm_lookups.findings(layout, schemes, self.lookup(layer_map, layout))
 
     def name_findings(self, layer_map: LayerMap) -> list[Finding]:
         reasons = {key: self.why_name_not_runnable(key, scheme) for key, scheme in schemes_by_key(layer_map).items()}

@@ -14,7 +14,6 @@ from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES
 from workbench.targets import target_named
 from workbench.targets.loading import VLLM
-from workbench.targets.vllm_models import why_unserved
 
 HERE, SAVED_SOURCE = "path/to/this-model", "path/to/saved-source"
 REHEARSED = (
@@ -46,7 +45,7 @@ def _in_vllm(recipe: Recipe, layout: Layout, shown: list[str]) -> list[str]:
     rules, gpus = recipe.configured_target.rules, recipe.tensor_parallel
     if not recipe.fuse:
         return ["vLLM may refuse this checkpoint: the members of its fused modules were allowed to differ."]
-    if why_unserved(layout):  # The target's advice says so.
+    if rules.why_only_transformers(layout):  # The target's advice says so.
         return []
     assignment = recipe.resolved(layout).schemes
     packed = ((layout.by_name[name], scheme) for name, scheme in assignment.items() if scheme.quantized)

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from workbench.checkpoint.families import HEADS, family_of
+from workbench.checkpoint.families import HEADS, NUMBERED_PROJECTIONS, family_of
 from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.schemes.scheme import Scheme
+from workbench.targets import vllm_lookups
 from workbench.targets.autoround.replacement import REPLACEMENT
+from workbench.targets.layer_map import LayerMap
 from workbench.targets.vllm_experts import MARLIN_WIDTHS, Experts
+from workbench.targets.vllm_models import NUMBERED_EXPERTS
 from workbench.targets.vllm_rules import VllmRules
 
 if TYPE_CHECKING:
@@ -56,7 +59,22 @@ class AutoRoundRules(VllmRules):
         notes = [f"vLLM needs its separate humming kernels for {widths}-bit layers."] if unusual else []
         if layout and not family_of(layout.model_type).plain_stacks:
             notes.append(f"The experts of {layout.model_type} are laid out for transformers, and not checked for vLLM.")
-        return notes + super().advice(schemes, layout) + REPLACEMENT.advice(layout)
+        return notes + super().advice(schemes, layout)
+
+    def why_only_transformers(self, layout: Layout) -> list[str]:
+        notes, expert = super().why_only_transformers(layout), next((x for x in layout.layers if x.container), None)
+        if expert and layout.setting("model_type") in NUMBERED_EXPERTS:
+            leaf = REPLACEMENT.module_name(expert, True, layout).rpartition(".")[2]
+            if leaf not in NUMBERED_PROJECTIONS:
+                notes.append(
+                    f"Do not serve this with vLLM: auto-round needs names such as {leaf} for the experts of "
+                    f"{layout.model_type}, and vLLM, which knows only w1, w2 and w3, may skip them without an error. "
+                    "Use another target for it."
+                )
+        return notes
+
+    def lookup(self, layer_map: LayerMap, layout: Layout) -> vllm_lookups.Lookup:
+        return vllm_lookups.in_autoround(layer_map, layout)
 
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
         from workbench.schemes.grids import SymmetricGrid

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.checkpoint.placement import placement_of
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, NVFP4, NVFP4_A4, Assignment, Scheme
-from workbench.targets import floats, vllm
+from workbench.targets import floats, vllm, vllm_lookups
 from workbench.targets.compressed_tensors import config as maps
 from workbench.targets.compressed_tensors.replacement import REPLACEMENT, unpacked_together, why_only_vllm
+from workbench.targets.layer_map import LayerMap
 from workbench.targets.vllm_rules import VllmRules
 from workbench.util.names import brief
 
@@ -61,11 +62,11 @@ class CompressedTensorsRules(VllmRules):
         packed = [scheme for scheme in schemes if scheme.quantized]
         return packed if packed and layers[0].container in unpacked_together(layout) else schemes
 
-    def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
-        return super().advice(schemes, layout) + REPLACEMENT.advice(layout)
-
     def why_only_vllm(self, schemes: Assignment, layout: Layout) -> str | None:
         return why_only_vllm(schemes, layout)
+
+    def lookup(self, layer_map: LayerMap, layout: Layout) -> vllm_lookups.Lookup:
+        return vllm_lookups.in_compressed_tensors(layer_map, layout)
 
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
         from workbench.checkpoint.buffers import torch_dtype

@@ -14,6 +14,7 @@ from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Scheme
 from workbench.targets.config_format import quantization_section
 from workbench.targets.layer_map import OWN_MATCHING, Context, LayerMap, Patterns, Resolution, Unmatched, validated
+from workbench.targets.vllm_names import RESPELLED_IN_MODELOPT
 from workbench.util.names import Matcher, is_plain, no_match_error
 
 NAME = "modelopt"
@@ -89,6 +90,8 @@ def exclusions(layer_map: LayerMap) -> list[str]:
 
 def resolve(layer_map: LayerMap, layout: Layout) -> Resolution:
     """An exclusion wins. The default reaches every Linear, the head and towers too."""
+    if layout.model_type in RESPELLED_IN_MODELOPT:
+        layer_map = layer_map.under_our_names(layout)
     entries = {layout.full_name(key): scheme for key, scheme in layer_map.entries.items()}
     experts = {layer.name for layer in layout.layers if layer.container}
     passed_over = experts | ({"lm_head"} if layout.tied else set())
@@ -121,6 +124,8 @@ def as_runtime_map(layer_map: LayerMap) -> LayerMap:
     """One of our explicit maps in this format's terms: one algorithm with exclusions, where that can say it."""
     if layer_map.matching != OWN_MATCHING:
         return layer_map
+    if layer_map.context.model_type in RESPELLED_IN_MODELOPT:
+        layer_map = layer_map.with_aliases()
     quantized = {key: scheme for key, scheme in layer_map.entries.items() if scheme.quantized}
     kept = [name for name in dict.fromkeys(("lm_head", *layer_map.context.kept)) if name not in quantized]
     kept += exclusions(layer_map)

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.schemes.scheme import FP8, FP8_STATIC, NVFP4, NVFP4_A4, Scheme
-from workbench.targets import floats, vllm
+from workbench.targets import floats, vllm, vllm_lookups
 from workbench.targets.capability import FP8_KERNELS
+from workbench.targets.layer_map import LayerMap
 from workbench.targets.modelopt import config as maps
 from workbench.targets.vllm_rules import VllmRules
 
@@ -21,6 +22,7 @@ class ModelOptRules(VllmRules):
     widths = (4, 8)
     group_sizes = (16, -1)
     rounds_inputs = True
+    renames_weight = False
 
     def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
         """Each width has its own block size, so `group_sizes` has no say."""
@@ -46,6 +48,9 @@ class ModelOptRules(VllmRules):
         if scheme == FP8 and self.capability < FP8_KERNELS:
             return f"vLLM fails on FP8 per row below capability {FP8_KERNELS} (--capability {FP8_KERNELS} allows it)"
         return super().why_name_not_runnable(name, scheme)
+
+    def lookup(self, layer_map: LayerMap, layout: Layout) -> vllm_lookups.Lookup:
+        return vllm_lookups.in_modelopt(layer_map, layout)
 
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
         return floats.weight_grid(layer, scheme, layout, absmax)

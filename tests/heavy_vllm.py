@@ -1,0 +1,118 @@
+"""Our checkpoints, and deliberately wrong ones, in vLLM's own Python code. `make test-vllm` runs this.
+
+GPU kernels are replaced by the stand-ins of tests/rehearsal.
+"""
+
+import functools
+import itertools
+import re
+
+import pytest
+
+import workbench as wb
+from tests import tiny, vllm_cases, vllm_loader
+from tests.vllm_cases import AR, CT, EDGES, LOADED, MO, ONLY_TRANSFORMERS, RUN, WRONG
+from workbench.recipe.fitting import fit
+from workbench.targets import target_named
+from workbench.targets.layer_map import LayerMap
+
+pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
+
+CAPABILITIES, GPUS, TARGETS = (8.0, 9.0, 10.0), (1, 2), (AR, CT, MO)
+MIXED = {f"{family} as {target}": (family, target) for family in RUN | LOADED for target in TARGETS}
+SEARCHED = {f"a search for {target}": target for target in TARGETS}
+PRESETS = {f"{preset} as {target}": (preset, target) for preset in ("w4a16", "w4a16_mixed") for target in TARGETS}
+NOT_FOR_VLLM = [name for name, pair in MIXED.items() if pair in ONLY_TRANSFORMERS]
+OURS = [*(name for name in MIXED if name not in NOT_FOR_VLLM), *SEARCHED, *PRESETS]
+
+
+def whole_menu(source, target, gpus):
+    """Asks for all of a target's schemes in turn, for the head too. Fitting has to make that load."""
+    layout, target = wb.inspect(source).layout, target_named(target)
+    deck = itertools.cycle(target.rules.menu(target.rules.widths, target.rules.group_sizes)[::-1])
+    requested = {}
+    for layers in target.rules.decisions(layout).values():
+        if layers[0].in_decoder or layers[0].kind == "head":
+            requested |= dict.fromkeys((layer.name for layer in layers), next(deck))
+    assignment = fit(requested, layout, target, tensor_parallel=gpus).assignment
+    return wb.Recipe(LayerMap.explicit(layout, assignment), target.name, tensor_parallel=gpus)
+
+
+def all_jobs(folder):
+    """Yields each case's name and job."""
+    places = (folder / str(number) for number in itertools.count())
+    source_of = functools.cache(lambda family, shapes=(): vllm_cases.build(family, next(places), **dict(shapes)))
+    analysis_of = functools.cache(lambda source: wb.analyze(source, tiny.TEXT, samples=4, seq_len=32))
+
+    def expected(family, source, checkpoint):
+        return vllm_loader.save_expected(source, checkpoint, next(places)) if family in RUN else None
+
+    for gpus in GPUS:
+        recipes = {name: (f, whole_menu(source_of(f), target, gpus)) for name, (f, target) in MIXED.items()}
+        for name, target in SEARCHED.items():
+            found = wb.search(
+                analysis_of(source_of("deepseek_v3")), "7bpw", None, target, trials=0, tensor_parallel=gpus
+            )
+            recipes[name] = "deepseek_v3", found.recipe
+        for name, (preset, target) in PRESETS.items():
+            recipes[name] = "llava", wb.Recipe.load(preset).changed(target=target, tensor_parallel=gpus)
+        for name, (family, recipe) in recipes.items():
+            source = source_of(family)
+            checkpoint = vllm_cases.written(source, recipe, next(places), analysis_of)
+            yield name, vllm_loader.Job(checkpoint, gpus, expected(family, source, checkpoint))
+    for name, case in (WRONG | EDGES).items():
+        source = source_of(case.family, case.shapes)
+        checkpoint = case.write(source, next(places), analysis_of)
+        meant = expected(case.family, source, checkpoint)
+        if case.edit:
+            case.spoil(checkpoint)
+        yield from ((name, vllm_loader.Job(checkpoint, gpus, meant)) for gpus in GPUS)
+
+
+@pytest.fixture(scope="module")
+def rehearsed(tmp_path_factory):
+    """For a case's name and number of GPUs: its checkpoint, and what went wrong at each capability."""
+    folder = tmp_path_factory.mktemp("vllm")
+    names, jobs = zip(*all_jobs(folder), strict=True)
+    reports = vllm_loader.rehearse(jobs, CAPABILITIES, folder)
+    return {
+        (name, job.gpus): (job.checkpoint, {c: vllm_loader.fault(job, reports[c][number]) for c in CAPABILITIES})
+        for number, (name, job) in enumerate(zip(names, jobs, strict=True))
+    }
+
+
+@pytest.mark.parametrize("gpus", GPUS)
+@pytest.mark.parametrize("name", OURS)
+def test_what_we_write_is_right_on_every_gpu(rehearsed, name, gpus):
+    checkpoint, faults = rehearsed[name, gpus]
+    assert faults == dict.fromkeys(CAPABILITIES)
+    assert any(tensor.dtype.itemsize != 2 and tensor.ndim == 2 for tensor in tiny.tensors_of(checkpoint).values())
+
+
+@pytest.mark.parametrize("name", NOT_FOR_VLLM)
+def test_what_only_transformers_loads_is_said_to(rehearsed, name):
+    checkpoint, faults = rehearsed[name, 1]
+    assert all(faults.values())
+    assert re.search("Do not serve this with vLLM|vLLM expects the source's form", repr(wb.check(checkpoint)))
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_wrong_file_fails_and_check_names_the_cause(rehearsed, name):
+    checkpoint, faults = rehearsed[name, 1]
+    assert any(faults.values())
+    assert WRONG[name].problem in " ".join(f.problem for f in wb.check(checkpoint).findings if f.severity == "error")
+
+
+@pytest.mark.parametrize("gpus", GPUS)
+@pytest.mark.parametrize("name", [*OURS, *WRONG, *EDGES])
+def test_check_agrees_with_the_rehearsal(rehearsed, name, gpus):
+    checkpoint, faults = rehearsed[name, gpus]
+    for floor in CAPABILITIES:
+        found = wb.check(checkpoint, tensor_parallel=gpus, capability=floor)
+        assert found.ok != any(fault for capability, fault in faults.items() if capability >= floor), (found, faults)
+
+
+def test_the_two_cases_that_look_wrong_do_run(rehearsed):
+    _, halved = rehearsed["128 x 192 experts as autoround 4-bit g64", 2]
+    _, padded = rehearsed["128 x 96 experts as compressed-tensors 4-bit per row", 1]
+    assert not any((*halved.values(), padded[8.0], padded[10.0]))

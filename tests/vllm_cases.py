@@ -56,7 +56,7 @@ RUN = {
 LOADED = {
     "deepseek_v32": _INDEXED,
     "glm_moe_dsa": _INDEXED,
-    "kimi_linear": _SPARSE | _KIMI | {"mla_use_nope": True},
+    "kimi_linear": _SPARSE | _KIMI | {"mla_use_nope": True, "moe_intermediate_size": 512},  # vLLM pads less.
     "qwen3_next": _QWEN3_MOE | _DELTA,
     "minimax_m2": _TEXT | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "jamba": _TEXT | _JAMBA | {"use_mamba_kernels": False},

@@ -211,8 +211,9 @@ class Patterns:
 
     def unmatched(self, layout: Layout, plain: Callable[[str], bool]) -> Unmatched:
         """A plain name that matches nothing is a mistake; a pattern may be meant for another model."""
-        modules = [layout.full_name(name).rpartition(".")[0] for name in layout.dropped]
-        modules += [layout.full_name(tensor.name).rpartition(".")[0] for tensor in layout.others]
+        tensors = [layout.full_name(name) for name in (*layout.dropped, *(tensor.name for tensor in layout.others))]
+        # A parameter that is no module's weight, such as a learned scale, is named in full.
+        modules = [*(name.rpartition(".")[0] for name in tensors), *(x for x in tensors if not x.endswith(".weight"))]
         if layout.tied:
             modules.append("lm_head")
         left_alone, idle = [], []

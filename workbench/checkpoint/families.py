@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 # Last part of a module name: its role.
 ROLES = {
-    **dict.fromkeys(("q_proj", "wq"), "q"),
-    **dict.fromkeys(("k_proj", "wk"), "k"),
-    **dict.fromkeys(("v_proj", "wv"), "v"),
+    **dict.fromkeys(("q_proj", "wq", "wq_du"), "q"),
+    **dict.fromkeys(("k_proj", "wk", "wk_dv"), "k"),
+    **dict.fromkeys(("v_proj", "wv", "wv_dv"), "v"),
     **dict.fromkeys(("qkv_proj", "c_attn", "query_key_value", "Wqkv", "W_pack"), "qkv"),
     **dict.fromkeys(("q_a_proj", "wq_a"), "q_a"),
     **dict.fromkeys(("q_b_proj", "wq_b"), "q_b"),
     **dict.fromkeys(("kv_a_proj_with_mqa", "wkv_a"), "kv_a"),
     **dict.fromkeys(("kv_b_proj", "wkv_b"), "kv_b"),
-    **dict.fromkeys(("o_proj", "out_proj", "wo", "dense", "attn.c_proj"), "o"),
+    **dict.fromkeys(("o_proj", "out_proj", "wo", "wo_ud", "dense", "attn.c_proj"), "o"),
     **dict.fromkeys(("gate_proj", "w1"), "gate"),
     **dict.fromkeys(("up_proj", "w3", "c_fc", "fc1", "dense_h_to_4h"), "up"),
     **dict.fromkeys(("gate_up_proj", "input_linear"), "gate_up"),
-    **dict.fromkeys(("down_proj", "w2", "mlp.c_proj", "fc2", "dense_4h_to_h", "output_linear"), "down"),
+    **dict.fromkeys(("down_proj", "w2", "w2_md", "mlp.c_proj", "fc2", "dense_4h_to_h", "output_linear"), "down"),
 }
 ROLE_ORDER = list(dict.fromkeys(ROLES.values()))
 
@@ -33,6 +33,7 @@ FUSED: list[tuple[str, tuple[str, ...]]] = [
     ("fused_wqa_wkv", ("wq_a", "wkv")),
     ("fused_wkv_wgate", ("wkv", "wgate")),
     ("wk_weights_proj", ("wk", "weights_proj")),
+    ("qkvr", ("wq_du", "wk_dv", "wv_dv", "wr_du")),
 ]
 # Kimi's linear attention, which its first member tells from any other block with q, k and v.
 FUSED_DELTA = ("in_proj_qkvgfab", ("f_a_proj", "q_proj", "k_proj", "v_proj", "b_proj", "g_proj"))

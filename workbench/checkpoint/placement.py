@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from workbench.checkpoint.families import FUSED, is_plain_decoder
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
+from workbench.checkpoint.recognise import fused_modules
 from workbench.errors import WorkbenchError, first_line
 
 if TYPE_CHECKING:
@@ -117,7 +118,11 @@ class Placement:
 
         ours = {self.module(layer) for layer in self._layout.layers if layer.fused not in self.containers}
         inside = ((path, module) for path, module in self.loader.modules.items() if path.startswith(f"{self.prefix}."))
-        return [path for path, module in inside if path not in ours and is_linear(module)]
+        found = [path for path, module in inside if path not in ours and is_linear(module)]
+        # vLLM asks for them under the file's names.
+        made = (self.rearranged.get(f"{path}.weight{LOADED}") for path in found)
+        sources = (self._layout.full_name(name) for each in made if each for name in each.sources)
+        return [*found, *dict.fromkeys(name.removesuffix(".weight") for name in sources if name.endswith(".weight"))]
 
 
 def loader_if_needed(name: str, config: Mapping[str, Any], tensors: Collection[str]) -> Loader | None:
@@ -156,10 +161,16 @@ def aliases_of(layout: Layout) -> dict[str, str]:
     transformers uses its names in memory, and vLLM mostly those of the file. vLLM also asks for every member of a fused
     module, even in a block that lacks one. An empty value stands for a Linear that stays at 16 bits.
     """
-    found = _absent_members(layout)
+    found = _absent_members(layout) | predictor_aliases({x.name for x in layout.layers if x.kind == "extra"})
     if placement := placement_of(layout):
         found |= placement.spellings | dict.fromkeys(placement.unlisted, "")
     return {alias: name for alias, name in found.items() if alias not in layout.by_name}
+
+
+def predictor_aliases(names: Collection[str]) -> dict[str, str]:
+    """vLLM's multi-token predictors ask for a fused module and not for its members, and have a name for their head."""
+    fused = {module: name for name, module in sorted(fused_modules(names).items()) if not module.endswith(".experts")}
+    return fused | {name.replace(".shared_head.", "."): name for name in names if name.endswith(".shared_head.head")}
 
 
 def _absent_members(layout: Layout) -> dict[str, str]:

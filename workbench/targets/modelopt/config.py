@@ -9,7 +9,8 @@ from typing import Any
 import pydantic
 
 from workbench.checkpoint.layout import Layout
-from workbench.checkpoint.recognise import fused_modules
+from workbench.checkpoint.placement import aliases_of, predictor_aliases
+from workbench.checkpoint.recognise import fused_modules, kind_of
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Scheme
 from workbench.targets.config_format import quantization_section
@@ -94,7 +95,9 @@ def resolve(layer_map: LayerMap, layout: Layout) -> Resolution:
         layer_map = layer_map.under_our_names(layout)
     entries = {layout.full_name(key): scheme for key, scheme in layer_map.entries.items()}
     experts = {layer.name for layer in layout.layers if layer.container}
-    passed_over = experts | ({"lm_head"} if layout.tied else set())
+    unlisted = [alias for alias, name in aliases_of(layout).items() if not name or layout.is_extra(name)]
+    # Runtimes have names for the head and for some other Linears that may be none of the file's.
+    passed_over = experts | ({"lm_head", *unlisted} - layout.by_name.keys() - layout.fused.keys())
     keys = [key for key, scheme in entries.items() if not scheme.quantized and key not in passed_over]
     excluded = Patterns(dict.fromkeys(keys, FULL), exclusion_matcher)
     # vLLM asks about its own modules, so a whole container of experts is one question.
@@ -127,8 +130,12 @@ def as_runtime_map(layer_map: LayerMap) -> LayerMap:
     if layer_map.context.model_type in RESPELLED_IN_MODELOPT:
         layer_map = layer_map.with_aliases()
     quantized = {key: scheme for key, scheme in layer_map.entries.items() if scheme.quantized}
-    kept = [name for name in dict.fromkeys(("lm_head", *layer_map.context.kept)) if name not in quantized]
+    head = [] if any(kind_of(name, False) == "head" for name in quantized) else ["lm_head"]
+    kept = [name for name in dict.fromkeys((*head, *layer_map.context.kept)) if name not in quantized]
     kept += exclusions(layer_map)
+    kept += predictor_aliases(set(layer_map.context.kept))
+    drafts = predictor_aliases(set(kept))  # Of a predictor that is kept as a block past the last.
+    kept += [alias for alias, name in layer_map.context.aliases.items() if not name or alias in drafts]
     # Under a mixed map an unlisted Linear stays at 16 bits, so an exclusion that reaches too far can go.
     overreaching = overreach(kept, quantized)
     excluded = dict.fromkeys((key for key in kept if key not in overreaching), FULL)

@@ -103,7 +103,7 @@ class CheckpointWeights(Weights):
 
     def input_grid(self, layer: Layer) -> Grid | None:
         scheme = self.assignment.get(layer.name, FULL)
-        scale = self._codec.decode_input_scale(self._read(self._specs(layer)[-1])) if scheme.calibrated else None
+        scale = self._codec.decode_input_scale(self._read(self._specs(layer)[-1]), layer) if scheme.calibrated else None
         return float_grid(scheme, scale) if scheme.act_bits < 16 else None
 
     def _require_applied_settings(self, folder: Path) -> None:
@@ -136,7 +136,10 @@ class CheckpointWeights(Weights):
         return spec if spec.name in self.files.tensors else spec._replace(name=self._renamed.get(spec.name, spec.name))
 
     def _read(self, spec: TensorSpec) -> Tensor:
-        return self.files.read(spec.name, spec.slot * math.prod(spec.shape), spec.shape)
+        if spec.turns == 1:
+            return self.files.read(spec.name, spec.slot * math.prod(spec.shape), spec.shape)
+        shape = spec.whole_shape[1:]
+        return self.files.read(spec.name, spec.slot * math.prod(shape), shape)[spec.turn :: spec.turns].contiguous()
 
 
 def _stated_dtype(config: Mapping[str, Any]) -> str | None:

@@ -8,7 +8,7 @@ from workbench.checkpoint.header import DTYPES
 from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.targets.findings import Finding, findings_by
 
-_SCALE = re.compile(r"[._](scales?|biases|scale_2|scale_inv)$")
+_SCALE = re.compile(r"[._](scales?|biases|scale_?2|scale_inv|input_amax)$")
 # A value is NaN or infinite if it has all of these bits.
 _NOT_FINITE = {"F32": 0x7F800000, "BF16": 0x7F80, "F16": 0x7C00, "F8_E4M3": 0x7F, "F8_E5M2": 0x7C, "F8_E8M0": 0xFF}
 _CHUNK_BYTES = 2**24

@@ -43,7 +43,7 @@ class TensorCodec(ByteCosts):
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, layout: Layout) -> tuple[int, int]:
         specs = self.specs(layer, scheme, layout)
-        return sum(spec.nbytes for spec in specs), sum(self.container.entry_bytes(s) for s in specs if not s.slot)
+        return sum(spec.nbytes for spec in specs), sum(self.container.entry_bytes(s) for s in specs if s.is_first)
 
     def fixed_bytes(self, layout: Layout) -> int:
         specs = [self.other_spec(tensor, layout) for tensor in self.others(layout)]
@@ -95,7 +95,7 @@ class TensorCodec(ByteCosts):
         """A tensor of no layer, in the shape of its `other_spec`."""
         return stored
 
-    def decode_input_scale(self, stored: Tensor) -> float:
+    def decode_input_scale(self, stored: Tensor, layer: Layer) -> float:
         """From the last spec of a calibrated scheme."""
         return float(stored)
 

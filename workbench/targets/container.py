@@ -25,6 +25,13 @@ class TensorSpec(NamedTuple):
     slots: int | None = None
     file: str | None = None  # A file of its own, outside the shards.
     row_axis: int | None = 0  # Along which runs of the layer's rows join. None: every run gives the whole tensor.
+    turns: int = 1  # How many layers share a slot, a row of each in turn.
+    turn: int = 0
+
+    @property
+    def is_first(self) -> bool:
+        """Among the specs of one tensor."""
+        return not (self.slot or self.turn)
 
     @property
     def nbytes(self) -> int:
@@ -32,7 +39,7 @@ class TensorSpec(NamedTuple):
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
-        return self.shape if self.slots is None else (self.slots, *self.shape)
+        return self.shape if self.slots is None else (self.slots, self.turns * self.shape[0], *self.shape[1:])
 
 
 class FileLayout(NamedTuple):

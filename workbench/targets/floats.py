@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.layout import Absmax, Layer, Layout, full_name
@@ -49,14 +49,19 @@ def decode_nvfp4(packed: Tensor, block_scales: Tensor, global_scale: float, sche
 
 
 def scale_findings(
-    files: TensorFiles, layout: Layout, configured: Mapping[str, Scheme], weight_leaf: str, input_leaf: str
+    files: TensorFiles,
+    layout: Layout,
+    configured: Mapping[str, Scheme],
+    weight_leaf: str,
+    input_leaf: str,
+    name_of: Callable[[Layer, str], str] = lambda layer, leaf: f"{layer.name}.{leaf}",
 ) -> list[Finding]:
     """Input scales that are missing, and global scales that differ within a fused module."""
     on_hub = files.unfetched  # A check downloads no weights.
     tensors = {full_name(files.repository.config, name): tensor for name, tensor in files.tensors.items()}
 
     def scalar(layer: Layer) -> float | None:
-        tensor = tensors.get(f"{layer.name}.{weight_leaf}")
+        tensor = tensors.get(name_of(layer, weight_leaf))
         if tensor is None or tensor.dtype != "F32" or tensor.nbytes != 4 or tensor.file in on_hub:
             return None
         path, located = files.locate(tensor.name)
@@ -67,7 +72,7 @@ def scale_findings(
     missing, unequal, rounded = {}, {}, {}
     reason = f"the members differ in {weight_leaf}, and vLLM applies one value to all, which corrupts the weights"
     for layer in layout.layers:
-        if configured[layer.name].calibrated and f"{layer.name}.{input_leaf}" not in tensors:
+        if configured[layer.name].calibrated and name_of(layer, input_leaf) not in tensors:
             missing[layer.name] = f"the config rounds this layer's inputs, and there is no {input_leaf}"
         if not configured[layer.name].calibrated and f"{layer.name}.input_scale" in tensors:  # Static FP8 or INT8.
             rounded[layer.name] = why_not_absorbed(layer.name, configured[layer.name].act_bits < 16)

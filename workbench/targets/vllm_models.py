@@ -1,5 +1,6 @@
 """Where vLLM's code for a model family takes no packed weights."""
 
+from workbench.checkpoint.chunks import is_mimo_v2
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.schemes.scheme import Scheme
 
@@ -22,6 +23,7 @@ _UNSERVED = {
     **dict.fromkeys(("mamba", "falcon_mamba"), ("Mamba 1 layers", ".mixer.")),
     "bloom": ("attention", ".query_key_value"),
     "granitemoehybrid": ("experts", ".experts."),
+    "inkling_mm_model": ("experts, unless they are stacked as modelopt writes them,", ".experts."),
 }
 # Families whose experts it finds only under the names w1, w2 and w3.
 NUMBERED_EXPERTS = {"deepseek_v4", "deepseek_v41", "kimi_linear", "lfm2_moe", "minimax_m2", "minimax_m3", "phimoe"}
@@ -57,6 +59,15 @@ def why_not_replicated(layer: Layer, scheme: Scheme, layout: Layout, tensor_para
 def _why_listed(name: str, endings: tuple[str, ...]) -> str | None:
     ending = next((ending for ending in endings if name.endswith(f".{ending}")), None)
     return ending and f"vLLM reads {ending} as a 16-bit matrix, whatever the config says"
+
+
+def why_predictor_unserved(layout: Layout) -> str | None:
+    if is_mimo_v2(layout.config) and any(x.kind == "extra" and x.name.endswith(".qkv_proj") for x in layout.layers):
+        return (
+            "On several GPUs vLLM misreads the 16-bit qkv_proj of MiMo's multi-token predictor, so that its drafts "
+            "would be rejected. Serve this checkpoint without speculative decoding there."
+        )
+    return None
 
 
 def why_unserved(layout: Layout) -> str | None:

@@ -44,7 +44,9 @@ class VllmRules(SchemeRules):
         return vllm_models.why_unpacked(layer.name) or super().why_not_written(layer, scheme)
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
-        return self.why_only_transformers(layout) if layout else []
+        if layout is None:
+            return []
+        return [*self.why_only_transformers(layout), *filter(None, [vllm_models.why_predictor_unserved(layout)])]
 
     def why_only_transformers(self, layout: Layout) -> list[str]:
         unserved = vllm_models.why_unserved(layout)

@@ -46,7 +46,14 @@ class WritePlan:
     def place(self, job: Job, spec: TensorSpec) -> tuple[str, Sequence[int], int]:
         """The file, the starts and the size of the spans that take a job's part of a spec."""
         tensor = self.files.tensors[spec.name]
-        start = tensor.start + spec.slot * spec.nbytes
+        start = tensor.start + spec.slot * spec.turns * spec.nbytes
+        if spec.turns > 1:
+            line, own = (
+                spec.nbytes // spec.shape[0],
+                job.rows if job.rows and spec.row_axis == 0 else range(spec.shape[0]),
+            )
+            starts = range(start + spec.turn * line, start + spec.turns * spec.nbytes, spec.turns * line)
+            return tensor.file, starts[own.start : own.stop], line
         if job.rows is None or spec.row_axis is None:
             return tensor.file, [start], spec.nbytes
         line, rows = spec.nbytes // math.prod(spec.shape[: spec.row_axis]), _matrix(job.content)[0]
@@ -71,7 +78,7 @@ def make_plan(fitted: Fitted, stored: Mapping[str, TensorInfo]) -> WritePlan:
     contents += [(tensor, [codec.other_spec(tensor, layout)]) for tensor in codec.others(layout)]
     placed: dict[str, tuple[int | None, TensorSpec]] = {}
     for content, specs in contents:
-        for spec in (spec for spec in specs if not spec.slot):
+        for spec in (spec for spec in specs if spec.is_first):
             if spec.name in placed:
                 raise WorkbenchError(f"Two source tensors would both be written as {spec.name}. Remove one.")
             placed[spec.name] = content.block if isinstance(content, Layer) else None, spec

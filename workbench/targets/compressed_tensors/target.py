@@ -96,7 +96,7 @@ class CompressedTensorsCodec(TensorCodec):
         levels = unpack(packed, scheme.bits).float().sub_(1 << (scheme.bits - 1))
         return levels.unflatten(1, (scales.shape[1], -1)).mul_(scales.float()[..., None]).flatten(1)
 
-    def decode_input_scale(self, stored: Tensor) -> float:
+    def decode_input_scale(self, stored: Tensor, layer: Layer) -> float:
         return float(1 / stored)
 
     def unpacked(

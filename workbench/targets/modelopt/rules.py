@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
+from workbench.checkpoint.chunks import is_mimo_v2
 from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.schemes.scheme import FP8, FP8_STATIC, NVFP4, NVFP4_A4, Scheme
 from workbench.targets import floats, vllm, vllm_lookups
 from workbench.targets.capability import FP8_KERNELS
 from workbench.targets.layer_map import LayerMap
 from workbench.targets.modelopt import config as maps
+from workbench.targets.modelopt import stacks
 from workbench.targets.vllm_rules import VllmRules
 
 if TYPE_CHECKING:
@@ -41,6 +43,17 @@ class ModelOptRules(VllmRules):
 
     def why_model_unsupported(self, layout: Layout) -> str | None:
         return super().why_model_unsupported(layout) or vllm.why_model_unsupported(self.name, layout)
+
+    def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
+        if scheme.bits == 8 and stacks.is_stacked(layer):
+            return "vLLM reads this family's stacked experts only as NVFP4 or at 16 bits"
+        if scheme.bits == 8 and layer.role == "qkv" and is_mimo_v2(layout.config):
+            return "vLLM takes MiMo's FP8 qkv_proj for the published one in chunks, and never loads any other"
+        return super().why_not_runnable(layer, scheme, layout, tensor_parallel)
+
+    def why_only_transformers(self, layout: Layout) -> list[str]:
+        """This format alone keeps Inkling's experts stacked."""
+        return [] if any(map(stacks.is_stacked, layout.layers)) else super().why_only_transformers(layout)
 
     def why_name_not_runnable(self, name: str, scheme: Scheme) -> str | None:
         if scheme == FP8 and name.endswith(".experts"):

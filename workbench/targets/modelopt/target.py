@@ -18,6 +18,7 @@ from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Patterns, Resolution
 from workbench.targets.loading import VLLM, Loading
 from workbench.targets.modelopt import config as maps
+from workbench.targets.modelopt import stacks
 from workbench.targets.modelopt.rules import ModelOptRules
 from workbench.targets.target import Target
 from workbench.util.names import is_plain
@@ -63,6 +64,10 @@ class ModelOptConfig(ConfigFormat):
 
 
 class ModelOptCodec(TensorCodec):
+    def specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
+        specs = super().specs(layer, scheme, layout)
+        return stacks.stacked(specs, layer, layout) if stacks.is_stacked(layer) else specs
+
     def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
         name, rows, columns = layer.name, layer.rows, layer.columns
         if scheme.bits == 4:
@@ -82,7 +87,7 @@ class ModelOptCodec(TensorCodec):
     def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
         import torch
 
-        inputs = [] if input_scale is None else [torch.tensor(input_scale, dtype=torch.float32)]
+        inputs = [] if input_scale is None else [torch.tensor(input_scale * _input_unit(layer), dtype=torch.float32)]
         if quantized.grid.scheme.bits == 4:
             packed, block_scales, global_scale = floats.encode_nvfp4(quantized)
             return [packed, block_scales, torch.tensor(global_scale, dtype=torch.float32), *inputs]
@@ -93,6 +98,9 @@ class ModelOptCodec(TensorCodec):
         if scheme.bits == 4:
             return floats.decode_nvfp4(tensors[0], tensors[1], float(tensors[2]), scheme)
         return tensors[0].float() * tensors[1].float().reshape(-1, 1)
+
+    def decode_input_scale(self, stored: Tensor, layer: Layer) -> float:
+        return float(stored) / _input_unit(layer)
 
     def unpacked(
         self, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
@@ -106,17 +114,25 @@ class ModelOptCodec(TensorCodec):
                 plain.append(TensorInfo(name, "BF16", shape))
                 group = vllm.stored_group(shape[1], tensors.get(f"{module}.weight_scale"), module)
                 schemes[full_name(config, module)] = Scheme(bits, group)
-            elif leaf not in _SCALES:
+            elif stacks.is_packed(tensor):
+                stack, members = stacks.unpacked(tensor, tensors)
+                plain.append(stack)
+                schemes |= members
+            elif leaf not in _SCALES and not stacks.is_part(name):
                 plain.append(tensor)
         return plain, schemes
 
     def tensor_findings(self, files: TensorFiles, layout: Layout, schemes: Assignment) -> list[Finding]:
-        findings = floats.scale_findings(files, layout, schemes, "weight_scale_2", "input_scale")
+        findings = floats.scale_findings(files, layout, schemes, "weight_scale_2", "input_scale", stacks.name_of)
         used = set(schemes.values()) - {FULL}
         if not self.config.recognises(files.repository.config) and (NVFP4 in used or len(used) > 1):
             problem = f"vLLM rejects weight-only and mixed maps when only {self.config.config_file} states them."
             findings.append(Finding("error", "config.json", problem, "Add a quantization_config to it."))
         return findings
+
+
+def _input_unit(layer: Layer) -> float:
+    return stacks.LARGEST_INPUT if stacks.is_stacked(layer) else 1
 
 
 def _exclusion_findings(layer_map: LayerMap, layout: Layout | None) -> list[Finding]:

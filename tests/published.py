@@ -13,8 +13,8 @@ from tests.sweep import small
 from tests.sweep.settings import ALSO
 
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-_WIDE = tiny.FAMILIES["llama"][1] | {"hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.05}
-_ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "n_group": 1, "topk_group": 1}
+_WIDE = tiny.FAMILIES["llama"][1] | {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.04}
+_ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 512, "n_group": 1, "topk_group": 1}
 _ROUTED |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True}
 
 
@@ -45,8 +45,8 @@ def in_fp8(weight, powers_of_two=False):
 def _predictor(tensors, block, name, norms):
     """A multi-token predictor, with other weights than the block that it is shaped like."""
     own = {name + key.removeprefix(block): x.flip(0) for key, x in tensors.items() if key.startswith(block)}
-    own |= {f"{name}{norm}.weight": 1 + 0.1 * torch.randn(128).bfloat16() for norm in norms}
-    return own | {f"{name}eh_proj.weight": 0.05 * torch.randn(128, 256).bfloat16()}
+    own |= {f"{name}{norm}.weight": 1 + 0.1 * torch.randn(256).bfloat16() for norm in norms}
+    return own | {f"{name}eh_proj.weight": 0.05 * torch.randn(256, 512).bfloat16()}
 
 
 # transformers knows MiMo-V2-Flash, which is the same network with Q, K and V apart.
@@ -100,7 +100,8 @@ def mimo(folder):
         values[name] = torch.cat(parts)
     for name in filter(re.compile(r"(gate|up|down)_proj").search, values):
         stored[name], stored[f"{name}_scale_inv"], values[name] = in_fp8(values[name])
-    saved(folder, values | stored, MIMO)
+    kept = [name.removesuffix(".weight") for name in values if ".o_proj." in name]
+    saved(folder, values | stored, MIMO | {"quantization_config": FP8 | {"ignored_layers": kept}})
     (folder / "configuration_mimo_v2.py").write_text(_MIMO_CODE)
     return folder, values
 
@@ -169,8 +170,8 @@ def mage_vl_config(source):
     return config | {"quantization": section, "quantization_config": section}
 
 
-def _small(model_type, folder, text, **towers):
-    with mock.patch.dict(ALSO, {model_type: {"text_config": text, **towers}}):
+def _small(model_type, folder, text, **more):
+    with mock.patch.dict(ALSO, {model_type: {"text_config": text, **more}}):
         small.build(model_type, folder)
     return folder
 
@@ -178,7 +179,7 @@ def _small(model_type, folder, text, **towers):
 def muse_glimmer(folder, blocks=2):
     kinds = (["sliding_attention", "full_attention"] * blocks)[:blocks]
     text = {"num_hidden_layers": blocks, "layer_types": kinds, "layer_rope_theta": [5e5] * blocks}
-    return _small("muse_glimmer", folder, text | {"hidden_size": 128, "head_dim": 64})
+    return _small("muse_glimmer", folder, text | {"hidden_size": 128, "head_dim": 64}, out_hidden_size=256)
 
 
 def muse_glimmer_config(blocks=2):
@@ -197,10 +198,20 @@ def muse_glimmer_config(blocks=2):
 def inkling(folder, blocks=4):
     kinds = {"layer_types": (["hybrid_sliding", "hybrid"] * blocks)[:blocks], "local_layer_ids": [*range(0, blocks, 2)]}
     text = {"num_hidden_layers": blocks, "mlp_layer_types": ["dense"] * 2 + ["sparse"] * (blocks - 2)}
+    text |= {"num_key_value_heads": 2, "swa_num_key_value_heads": 2}
     text |= {"hidden_size": 128, "moe_intermediate_size": 192, "n_shared_experts": 2, "dense_mlp_idx": 2}
     # vLLM's defaults are not those of the published model.
     text |= dict.fromkeys(("use_embed_norm", "use_sconv", "use_gate_bias", "use_global_scale"), True)
-    return _small("inkling_mm_model", folder, kinds | text, vision_config={"n_layers": 4})
+    vision = {"n_layers": 4, "patch_size": 8, "n_channels": 3, "vision_encoder_type": "hmlp", "use_vision_norm": True}
+    audio = {
+        "n_mel_bins": 2,
+        "dmel_min_value": -7.0,
+        "dmel_max_value": 2.0,
+        "audio_mode": "dmel",
+        "use_audio_norm": True,
+    }
+    towers = {"vision_config": vision | {"decoder_dmodel": 128}, "audio_config": audio | {"decoder_dmodel": 128}}
+    return _small("inkling_mm_model", folder, kinds | text, **towers)
 
 
 def inkling_config(blocks=4):
@@ -214,3 +225,40 @@ def inkling_config(blocks=4):
         excluded += [f"model.llm.layers.{n}.{leaf}" for leaf in leaves]
     section = {"quant_algo": "NVFP4", "kv_cache_quant_algo": "none", "group_size": 16, "exclude_modules": excluded}
     return {"quantization": section | {"modelopt_quant_config": {"algorithm": "max"}}}
+
+
+def unpacked(words, bits):
+    """Unsigned codes from words or bytes along the last axis, the first in the lowest bits."""
+    shifts = torch.arange(0, 8, bits)
+    return (words.contiguous().view(torch.uint8)[..., None].long() >> shifts & 2**bits - 1).flatten(-2)
+
+
+def autoround_values(checkpoint):
+    """The tensors of a checkpoint decoded without our code, and the bits and group size of the packed ones."""
+    tensors, schemes = tiny.tensors_of(checkpoint), {}
+    for module in [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]:
+        words, scales, zeros = (tensors.pop(f"{module}.{leaf}").T for leaf in ("qweight", "scales", "qzeros"))
+        bits = 32 * len(zeros) // len(words)
+        codes = unpacked(words, bits) - (unpacked(zeros.T, bits).T + 1)[:, :1]
+        group = codes.shape[1] // scales.shape[1]
+        tensors[f"{module}.weight"] = codes * scales.float().repeat_interleave(group, 1)
+        schemes[f"{module}.weight"] = bits, group
+    return tensors, schemes
+
+
+def nvfp4_stack(tensors, name):
+    """One of Inkling's stacks of experts decoded without our code."""
+    levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = torch.cat((levels, -levels))[unpacked(tensors[name], 4)]
+    return values * tensors[f"{name}.scale"].float().repeat_interleave(16, -1) * tensors[f"{name}.scale2"][:, :1, None]
+
+
+def mlx_values(checkpoint):
+    """As `autoround_values`, for groups of 64."""
+    tensors, schemes = tiny.tensors_of(checkpoint), {}
+    for module in [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]:
+        scales, biases = (tensors.pop(f"{module}.{x}").float().repeat_interleave(64, 1) for x in ("scales", "biases"))
+        bits = 32 * tensors[f"{module}.weight"].shape[1] // scales.shape[1]
+        tensors[f"{module}.weight"] = unpacked(tensors[f"{module}.weight"], bits) * scales + biases
+        schemes[f"{module}.weight"] = bits, 64
+    return tensors, schemes

@@ -26,6 +26,7 @@ class Job(NamedTuple):
     checkpoint: Path
     gpus: int
     expected: Path | None = None  # Without it, the checkpoint is only loaded.
+    draft: bool = False  # The multi-token predictor in place of the model.
 
 
 @torch.no_grad()

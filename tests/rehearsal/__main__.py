@@ -2,7 +2,8 @@
 
 CAPABILITY is 80 for 8.0. JOBS is a JSON list of objects with a `checkpoint`, its number of `gpus`, and the path of what
 is `expected`: a safetensors file with `tokens`, `logits` and a matrix under each layer's name. Without that file the
-checkpoint is only loaded. REPORTS gets a line of JSON for each job.
+checkpoint is only loaded, and without `tokens` it is not run. With `draft`, its multi-token predictor takes its place.
+REPORTS gets a line of JSON for each job.
 """
 
 import contextlib
@@ -26,11 +27,11 @@ from tests.rehearsal.weights import absorbed_errors, kernel_of, layers_of, relat
 SECONDS_A_JOB = 300
 
 
-def findings(checkpoint, gpus, expected=None):
+def findings(checkpoint, gpus, expected=None, draft=False):
     """Yields parts of the report, so that a failure keeps those before it."""
     from vllm.config import set_current_vllm_config
 
-    ranks = [load(checkpoint, gpus, rank) for rank in range(gpus)]
+    ranks = [load(checkpoint, gpus, rank, draft) for rank in range(gpus)]
     config, model = ranks[0]
     yield {"kernels": sorted(set(map(kernel_of, layers_of(model).values())))}
     yield {
@@ -39,9 +40,10 @@ def findings(checkpoint, gpus, expected=None):
     if expected is None:
         return
     wanted, dtype = load_file(expected), config.model_config.dtype
-    logits = logits_of(ranks, wanted.pop("tokens"))
-    # Of the median token, since bfloat16 noise can flip one token's experts.
-    yield {"logit_error": float(relative(logits, wanted.pop("logits"), -1).median())}
+    if "tokens" in wanted:
+        logits = logits_of(ranks, wanted.pop("tokens"))
+        # Of the median token, since bfloat16 noise can flip one token's experts.
+        yield {"logit_error": float(relative(logits, wanted.pop("logits"), -1).median())}
     with set_current_vllm_config(config):
         errors = absorbed_errors(model, dtype) | (weight_errors(model, dtype, wanted) if gpus == 1 else {})
     yield {"weight_errors": errors}

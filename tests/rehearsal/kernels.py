@@ -121,17 +121,26 @@ def run_experts(kernel, hidden_states, w1, w2, topk_weights, topk_ids, activatio
     return out.to(hidden_states.dtype)
 
 
-def attend(q, k, v, scale, window=None):
-    """Causal attention over [tokens, heads, width]."""
+def attend(q, k, v, scale, window=None, sinks=None):
+    """Causal attention over [tokens, heads, width]. A head's sink is the score of one more token, whose value is 0."""
     distance = torch.arange(len(q))[:, None] - torch.arange(len(q))
     mask = (distance >= 0) & (distance < (window or len(q)))
+    if sinks is not None:
+        k, v = (F.pad(part, (0, 0, 0, 0, 0, 1)) for part in (k, v))
+        scores = mask.float().log().expand(len(sinks), -1, -1)
+        mask = torch.cat((scores, sinks.float()[:, None, None].expand(-1, len(q), 1)), -1)
     heads = (part.float().transpose(0, 1) for part in (q, k, v))
     return F.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=True).transpose(0, 1)
 
 
 def attention(layer, q, k, v, *_, **__):
-    heads = (part.reshape(len(part), -1, layer.head_size) for part in (q, k, v))
-    return attend(*heads, layer.impl.scale, layer.sliding_window).flatten(1).to(q.dtype)
+    widths = layer.head_size, layer.head_size, layer.head_size_v
+    heads = (part.reshape(len(part), -1, width) for part, width in zip((q, k, v), widths, strict=True))
+    return (
+        attend(*heads, layer.impl.scale, layer.sliding_window, getattr(layer.impl, "sinks", None))
+        .flatten(1)
+        .to(q.dtype)
+    )
 
 
 def latent_attention(layer, q, latent, k_rotary, *_, **__):

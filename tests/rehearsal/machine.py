@@ -60,6 +60,7 @@ def pretend_gpu(capability):
     sys.modules["humming.device"] = mock.MagicMock(current_device=device, DeviceInfo=lambda *_: device)
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     torch.cuda.device = lambda *_: contextlib.nullcontext()
+    torch.cuda.set_stream = lambda _: None
     torch.cuda.current_stream = torch.cuda.Stream = torch.cuda.Event = mock.MagicMock
     torch.cuda.set_stream = lambda _: None
     for name in ("empty_cache", "max_memory_allocated", "current_device_index"):

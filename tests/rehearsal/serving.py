@@ -1,6 +1,7 @@
 """Loading a checkpoint as vLLM's workers do, and running it."""
 
 import gc
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -8,7 +9,8 @@ import torch
 from tests.rehearsal.ranks import Waiting, become_rank
 
 
-def load(folder, size, rank):
+def load(folder, size, rank, draft=False):
+    """`draft`: the multi-token predictor in place of the model."""
     from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.layers import rotary_embedding
@@ -21,13 +23,16 @@ def load(folder, size, rank):
         tensor_parallel_size=size,
         distributed_executor_backend="mp" if size > 1 else "uni",
         skip_tokenizer_init=True,
+        trust_remote_code=any(Path(folder).glob("configuration_*.py")),  # Only our own tests write these.
         enforce_eager=True,
         max_model_len=64,
         compilation_config={"custom_ops": ["none"]},
         use_tqdm_on_load=False,
+        speculative_config={"method": "mtp", "num_speculative_tokens": 1} if draft else None,
     ).create_engine_config()
     with set_current_vllm_config(config), mock.patch.object(gc, "collect"), mock.patch("torch.empty", poisoned):
-        return config, get_model(vllm_config=config)
+        model_config = config.speculative_config.draft_model_config if draft else None
+        return config, get_model(vllm_config=config, model_config=model_config)
 
 
 def poisoned(*shape, _empty=torch.empty, **options):

@@ -11,6 +11,7 @@ FUSED = {
     "gate_up_proj": ("gate_proj", "up_proj"),
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
     "wk_weights_proj": ("wk", "weights_proj"),
+    "qkvr": ("wq_du", "wk_dv", "wv_dv", "wr_du"),
 }
 NUMBERED = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 

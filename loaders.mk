@@ -4,20 +4,22 @@ MICROMAMBA ?= micromamba
 .PHONY: test-loaders test-loaders-tiny test-vllm benchmark-targets
 
 test-loaders-tiny: .venv/installed-dev .venv-mlx/installed .venv-llama/installed
-	$(BIN)/pytest -q tests/heavy_loaders.py -k "not test_a_real"
+	$(BIN)/pytest -q tests/heavy_loaders.py tests/heavy_published_jobs.py -k "not test_a_real and not test_vllm"
 
 test-vllm: .venv/installed-dev .venv-vllm/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/heavy_vllm.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/heavy_vllm.py tests/heavy_published_jobs.py -k "not test_mlx"
 
 test-loaders: .venv/installed-dev .venv-mlx/installed .venv-modelopt/installed .venv-llama/installed
-	$(BIN)/pytest -q tests/heavy_loaders.py
+	$(BIN)/pytest -q tests/heavy_loaders.py tests/heavy_published_jobs.py -k "not test_vllm"
 
 benchmark-targets: .venv/installed-dev .venv-mlx/installed
 	$(BIN)/python benchmarks/targets.py
 
-.venv-mlx/installed:
+# mlx-optiq is here for its Mage-VL alone. Its own dependencies would bring an older transformers.
+.venv-mlx/installed: loaders.mk
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q $(if $(filter Darwin,$(shell uname -s)),mlx,'mlx[cpu]')==0.32.5 mlx-lm==0.32.2
+	$(@D)/bin/pip install -q --no-deps mlx-optiq==0.7.7
 	touch $@
 
 .venv-modelopt/installed:

@@ -63,7 +63,7 @@ MORE_FAMILIES = {
     "qwen3_5": _seeing(_LINEAR | _PARTIAL),
     "qwen3_5_moe": _seeing(_LINEAR | _PARTIAL | _SHARED),
 }
-# transformers has no class for these, so it can give no logits to compare with.
+# transformers has no class for these, so it can give no logits to compare with. Mage-VL is a published job.
 MLX_FAMILIES = ["tied", *sorted(RENAMES.keys() - {"mage_vl", "kimi_k2"})]
 
 

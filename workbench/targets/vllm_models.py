@@ -23,7 +23,6 @@ _UNSERVED = {
     **dict.fromkeys(("mamba", "falcon_mamba"), ("Mamba 1 layers", ".mixer.")),
     "bloom": ("attention", ".query_key_value"),
     "granitemoehybrid": ("experts", ".experts."),
-    "inkling_mm_model": ("experts, unless they are stacked as modelopt writes them,", ".experts."),
 }
 # Families whose experts it finds only under the names w1, w2 and w3.
 NUMBERED_EXPERTS = {"deepseek_v4", "deepseek_v41", "kimi_linear", "lfm2_moe", "minimax_m2", "minimax_m3", "phimoe"}
@@ -73,6 +72,8 @@ def why_predictor_unserved(layout: Layout) -> str | None:
 def why_unserved(layout: Layout) -> str | None:
     if layout.model_type == "kimi_linear" and any(t.name.endswith(".self_attn.conv1d.weight") for t in layout.others):
         return "conv1d is joined as transformers holds it, and vLLM expects the source's form."
+    if layout.model_type == "inkling_mm_model" and any(layer.container for layer in layout.layers):
+        return "vLLM reads Inkling's experts only when they are stacked as modelopt writes them."
     what, part = _UNSERVED.get(layout.model_type, ("", ""))
     if what and any(part in layer.name for layer in layout.layers):
         return f"vLLM does not load the quantized {what} of {layout.model_type}."

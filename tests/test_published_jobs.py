@@ -79,7 +79,7 @@ def test_deepseek_from_fp8_with_w4a16(deepseek):
         return (4, 128) if re.search(r"layers\.[01]\..*((?<!weights)_proj|wq_b)", name) else None
 
     assert_holds(published.autoround_values(out), values, scheme_of)
-    assert wb.check(out, tensor_parallel=2).findings == []
+    assert wb.check(out, tensor_parallel=2).ok
 
 
 def test_the_autoround_config_on_muse_glimmer(muse_glimmer):

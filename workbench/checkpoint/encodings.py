@@ -62,7 +62,7 @@ def _fp8(
     names = (f"{tensor.name}_scale_inv", f"{tensor.name}_scale", tensor.name.removesuffix("weight") + "scale")
     if (scale := next((stored[name] for name in names if name in stored), None)) is None:
         raise WorkbenchError(f"{model}: the FP8 tensor {tensor.name} has no scale. Download all shards again.")
-    blocks, restarts = _blocks_by_scale_shape(tensor.shape, block), {}
+    blocks, restart = _blocks_by_scale_shape(tensor.shape, block), None
     if chunks:
         if block is None or scale.name != names[0]:
             raise WorkbenchError(
@@ -71,10 +71,10 @@ def _fp8(
             )
         # Where one grid over all rows would have this shape too, vLLM takes the blocks to restart.
         by_chunk = (chunks.number * math.ceil(chunks.rows / block[0]), math.ceil(tensor.shape[1] / block[1]))
-        blocks, restarts = {by_chunk: block} | blocks, {by_chunk: chunks.rows}
+        blocks, restart = {by_chunk: block, **blocks}, chunks.rows if scale.shape == by_chunk else None
     if scale.shape not in blocks or scale.dtype not in _SCALE_DTYPES or not tensor.nbytes:
         raise _unexpected(model, scale, " or ".join(str(list(shape)) for shape in blocks))
-    encoding = Encoding("fp8", tensor.name, scale.name, blocks[scale.shape], 0, chunks, restarts.get(scale.shape))
+    encoding = Encoding("fp8", tensor.name, scale.name, blocks[scale.shape], 0, chunks, restart)
     return TensorInfo(tensor.name, "BF16", *tensor[2:]), encoding
 
 

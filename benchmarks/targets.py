@@ -28,7 +28,7 @@ AT_ONE_BUDGET = {
     "compressed-tensors": {"target": "compressed-tensors"},
     "modelopt": {"target": "modelopt"},
     "modelopt-8.9": {"target": "modelopt", "capability": 8.9},
-    "modelopt-a4": {"target": "modelopt", "act_bits": 4},
+    "modelopt-a4": {"target": "modelopt", "capability": 8.9, "act_bits": 4},
 }
 
 

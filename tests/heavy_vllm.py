@@ -21,7 +21,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 CAPABILITIES, GPUS, TARGETS = (8.0, 9.0, 10.0), (1, 2), (AR, CT, MO)
 MIXED = {f"{family} as {target}": (family, target) for family in RUN | LOADED for target in TARGETS}
 SEARCHED = {f"a search for {target}": target for target in TARGETS}
-PRESETS = {f"{preset} as {target}": (preset, target) for preset in ("w4a16", "w4a16_mixed") for target in TARGETS}
+# ModelOpt's config for one algorithm lists exclusions, where that for a mix lists layers.
+_PRESETS = [*itertools.product(("w4a16", "w4a16_mixed"), ["llava"], TARGETS)]
+_PRESETS += [("w4a16", family, MO) for family in ("deepseek_v4", "falcon_h1", "granitemoehybrid", "jamba")]
+PRESETS = {" ".join(words): words for words in _PRESETS}
 NOT_FOR_VLLM = [name for name, pair in MIXED.items() if pair in ONLY_TRANSFORMERS]
 OURS = [*(name for name in MIXED if name not in NOT_FOR_VLLM), *SEARCHED, *PRESETS]
 
@@ -54,8 +57,8 @@ def all_jobs(folder):
                 analysis_of(source_of("deepseek_v3")), "7bpw", None, target, trials=0, tensor_parallel=gpus
             )
             recipes[name] = "deepseek_v3", found.recipe
-        for name, (preset, target) in PRESETS.items():
-            recipes[name] = "llava", wb.Recipe.load(preset).changed(target=target, tensor_parallel=gpus)
+        for name, (preset, family, target) in PRESETS.items():
+            recipes[name] = family, wb.Recipe.load(preset).changed(target=target, tensor_parallel=gpus)
         for name, (family, recipe) in recipes.items():
             source = source_of(family)
             checkpoint = vllm_cases.written(source, recipe, next(places), analysis_of)

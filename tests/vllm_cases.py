@@ -25,6 +25,9 @@ _LATENT = _TEXT | {"num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 
 _LATENT |= {"qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32}
 _SPARSE = _LATENT | _ROUTED | {"mlp_layer_types": ["dense", "sparse"]}
 _INDEXED = _SPARSE | {"index_topk": 8, "index_head_dim": 64, "index_n_heads": 32}
+_V4 = {"n_routed_experts": 4, "num_key_value_heads": 1, "head_dim": 512, "q_lora_rank": 64, "sliding_window": 8}
+_V4 |= {"o_groups": 2, "o_lora_rank": 64, "index_n_heads": 32, "index_head_dim": 128, "index_topk": 4}
+_V4 |= {"layer_types": ["sliding_attention", "compressed_sparse_attention"], "mlp_layer_types": ["hash_moe", "moe"]}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _DELTA = _HYBRID | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _DELTA |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "shared_expert_intermediate_size": 128}
@@ -56,6 +59,7 @@ RUN = {
 LOADED = {
     "deepseek_v32": _INDEXED,
     "glm_moe_dsa": _INDEXED,
+    "deepseek_v4": _TEXT | _EXPERTS | _V4,
     "kimi_linear": _SPARSE | _KIMI | {"mla_use_nope": True, "moe_intermediate_size": 512},  # vLLM pads less.
     "qwen3_next": _QWEN3_MOE | _DELTA,
     "minimax_m2": _TEXT | {"num_local_experts": 4, "num_experts_per_tok": 2},
@@ -68,17 +72,27 @@ LOADED = {
     "phimoe": _TEXT | {"num_local_experts": 4, "attention_bias": True, "lm_head_bias": True},
 }
 # transformers needs other tensors than vLLM does. We write these for transformers, and say so.
-ONLY_TRANSFORMERS = [("minimax_m2", AR), ("phimoe", AR), ("kimi_linear", AR), ("kimi_linear", CT)]
+ONLY_TRANSFORMERS = [
+    *((family, AR) for family in ("minimax_m2", "phimoe", "deepseek_v4", "kimi_linear")),
+    ("kimi_linear", CT),
+]
 # What published configs hold and vLLM reads, but transformers does not save.
 _PUBLISHED = {
     "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "deepseek_v4": {"num_hash_layers": 1, "topk_method": "noaux_tc", "compress_ratios": [0, 4]},
     "phimoe": {"architectures": ["PhiMoEForCausalLM"]},
     "kimi_linear": {"first_k_dense_replace": 1, "linear_attn_config": _KIMI_ATTENTION},
 }
-# Names as they are published, and as transformers saves them.
+# Names as transformers saves them, and as they are published.
 _SAVED_NAMES = {
-    "llava": (r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model."),
-    "kimi_linear": (r"layers\.0\.block_sparse_moe", "layers.0.mlp"),
+    "llava": {r"^vision_tower\.(?!vision_model)": "vision_tower.vision_model."},
+    "kimi_linear": {r"layers\.0\.block_sparse_moe": "layers.0.mlp"},
+    "deepseek_v4": {
+        r"^model\.": "",
+        r"hc_head\.hc_": "hc_head_",
+        "embed_tokens": "embed",
+        r"attn\.norm": "attn.kv_norm",
+    },
 }
 
 
@@ -86,8 +100,8 @@ def build(family, folder, **changes):
     with mock.patch.dict(tiny.FAMILIES, {family: (family, (RUN | LOADED)[family])}):
         tiny.build(family, folder, **changes)
     (folder / "config.json").write_text(json.dumps(tiny.config_of(folder) | _PUBLISHED.get(family, {})))
-    if family in _SAVED_NAMES:
-        tensors = {re.sub(*_SAVED_NAMES[family], name): each.clone() for name, each in tiny.tensors_of(folder).items()}
+    for saved, published in _SAVED_NAMES.get(family, {}).items():
+        tensors = {re.sub(saved, published, name): each.clone() for name, each in tiny.tensors_of(folder).items()}
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 

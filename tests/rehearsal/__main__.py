@@ -27,6 +27,13 @@ from tests.rehearsal.weights import absorbed_errors, kernel_of, layers_of, relat
 SECONDS_A_JOB = 300
 
 
+def is_unloaded(name, parameter):
+    """Still the NaN that stands for stale memory, or a scale that some methods start at zero."""
+    if not parameter.is_floating_point() or not parameter.numel():
+        return False
+    return bool(parameter.float().isnan().any() or ("scale" in name and not parameter.float().any()))
+
+
 def findings(checkpoint, gpus, expected=None, draft=False):
     """Yields parts of the report, so that a failure keeps those before it."""
     from vllm.config import set_current_vllm_config
@@ -34,9 +41,7 @@ def findings(checkpoint, gpus, expected=None, draft=False):
     ranks = [load(checkpoint, gpus, rank, draft) for rank in range(gpus)]
     config, model = ranks[0]
     yield {"kernels": sorted(set(map(kernel_of, layers_of(model).values())))}
-    yield {
-        "unloaded": [name for name, p in model.named_parameters() if p.is_floating_point() and p.float().isnan().any()]
-    }
+    yield {"unloaded": [name for name, parameter in model.named_parameters() if is_unloaded(name, parameter)]}
     if expected is None:
         return
     wanted, dtype = load_file(expected), config.model_config.dtype

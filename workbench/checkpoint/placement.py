@@ -56,7 +56,8 @@ class Placement:
         if (path := self.loader.experts_of(layer.tensor)) or layer.expert is None:
             return path
         path, _, projection, _ = self.loader.landing(layer.tensor).parameter.rsplit(".", 3)
-        return path if path in self.loader.experts and projection in _PROJECTIONS.values() else None
+        paths = (path, f"{self.loader.model.base_model_prefix}.{path}") if projection in _PROJECTIONS.values() else ()
+        return next((each for each in paths if each in self.loader.experts), None)
 
     @cached_property
     def prefix(self) -> str:

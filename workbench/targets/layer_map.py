@@ -35,7 +35,7 @@ class Context(pydantic.BaseModel, frozen=True, extra="forbid"):
     kv_cache: str | dict[str, Any] = ""  # As an imported config states them, as are the next two.
     packing: str = ""
     written_as_16_bits: list[str] = []
-    aliases: dict[str, str] = {}  # Other names under which runtimes look up a key. See `_aliases`.
+    aliases: dict[str, str] = {}  # Other names under which runtimes look up a key. See `all_aliases`.
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,9 @@ class LayerMap:
             shapes=shapes_of(layout) or {},
             kept=list(kept),
             keys=digest(sorted(entries)),
-            aliases={a: name for a, name in _aliases(layout).items() if name in entries or name in ("", layout.prefix)},
+            aliases={
+                a: name for a, name in all_aliases(layout).items() if name in entries or name in ("", layout.prefix)
+            },
         )
         return cls(default, entries, (layout.prefix,), context=context)
 
@@ -90,7 +92,7 @@ class LayerMap:
 
     def under_our_names(self, layout: Layout) -> "LayerMap":
         """An imported map with the names that transformers has in memory turned into the layout's."""
-        placement, aliases = placement_of(layout), _aliases(layout)
+        placement, aliases = placement_of(layout), all_aliases(layout)
         ours = placement.all_spellings if placement else {}
         known = {
             layout.full_name(key): scheme
@@ -119,7 +121,7 @@ class LayerMap:
         return layer.in_decoder and (not self.prefixes or layer.name.startswith(self.prefixes))
 
 
-def _aliases(layout: Layout) -> dict[str, str]:
+def all_aliases(layout: Layout) -> dict[str, str]:
     return aliases_of(layout) | vllm_names.aliases(layout)
 
 

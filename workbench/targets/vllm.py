@@ -13,7 +13,7 @@ from workbench.util.names import natural_key
 
 
 def splits_columns(layer: Layer) -> bool:
-    return layer.role.rpartition("_")[2] in ("o", "down")
+    return layer.role.rpartition("_")[2] in ("o", "down") or layer.role in ("wo_b", "o_b_proj")
 
 
 def why_model_unsupported(target: str, layout: Layout) -> str | None:

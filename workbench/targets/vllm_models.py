@@ -22,7 +22,7 @@ _UNPACKED_HEADS = {
 _UNSERVED = {
     **dict.fromkeys(("mamba", "falcon_mamba"), ("Mamba 1 layers", ".mixer.")),
     "bloom": ("attention", ".query_key_value"),
-    "granitemoehybrid": ("experts", ".experts."),
+    **dict.fromkeys(("gpt_oss", "granitemoehybrid"), ("experts", ".experts.")),
 }
 # Families whose experts it finds only under the names w1, w2 and w3.
 NUMBERED_EXPERTS = {"deepseek_v4", "deepseek_v41", "kimi_linear", "lfm2_moe", "minimax_m2", "minimax_m3", "phimoe"}

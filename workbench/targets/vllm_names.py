@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from workbench.checkpoint.families import FUSED
 from workbench.checkpoint.layout import Layer, Layout
+from workbench.checkpoint.recognise import kind_of
 
 # Parts of names that it spells in its own way, without translating a config's keys.
 _RESPELLED = {
@@ -50,10 +51,17 @@ def respelled(name: str, layout: Layout) -> str:
     return name.replace(old, new)
 
 
+def unlisted(layout: Layout) -> list[str]:
+    """Linears in vLLM that are none of our layers, since transformers holds them in a module of another kind."""
+    matrices = (layout.full_name(tensor.name) for tensor in layout.others if len(tensor.shape) == 2)
+    inside = (name for name in matrices if name.startswith(f"{layout.prefix}.") and name.endswith(".weight"))
+    return [module for name in inside if kind_of(module := name.removesuffix(".weight"), True) == "linear"]
+
+
 def aliases(layout: Layout) -> dict[str, str]:
-    """Keys that a config needs for vLLM alone, each with the key whose scheme it takes."""
+    """Keys that a config needs for vLLM alone, each with the key whose scheme it takes, or "" for 16 bits."""
     keys = dict.fromkeys(layer.container or layer.name for layer in layout.layers if layer.kind != "tower")
-    found = {respelled(key, layout): key for key in keys}
+    found = {respelled(key, layout): key for key in keys} | dict.fromkeys(unlisted(layout), "")
     if layout.model_type in _ASK_FOR_FUSED:
         found |= {module: members[0].name for module, members in layout.fused.items()}
     return {alias: key for alias, key in found.items() if alias != key}

@@ -9,12 +9,21 @@ from typing import Any
 import pydantic
 
 from workbench.checkpoint.layout import Layout
-from workbench.checkpoint.placement import aliases_of, predictor_aliases
+from workbench.checkpoint.placement import predictor_aliases
 from workbench.checkpoint.recognise import fused_modules, kind_of
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Scheme
 from workbench.targets.config_format import quantization_section
-from workbench.targets.layer_map import OWN_MATCHING, Context, LayerMap, Patterns, Resolution, Unmatched, validated
+from workbench.targets.layer_map import (
+    OWN_MATCHING,
+    Context,
+    LayerMap,
+    Patterns,
+    Resolution,
+    Unmatched,
+    all_aliases,
+    validated,
+)
 from workbench.targets.vllm_names import RESPELLED_IN_MODELOPT
 from workbench.util.names import Matcher, is_plain, no_match_error
 
@@ -95,7 +104,7 @@ def resolve(layer_map: LayerMap, layout: Layout) -> Resolution:
         layer_map = layer_map.under_our_names(layout)
     entries = {layout.full_name(key): scheme for key, scheme in layer_map.entries.items()}
     experts = {layer.name for layer in layout.layers if layer.container}
-    unlisted = [alias for alias, name in aliases_of(layout).items() if not name or layout.is_extra(name)]
+    unlisted = [alias for alias, name in all_aliases(layout).items() if not name or layout.is_extra(name)]
     # Runtimes have names for the head and for some other Linears that may be none of the file's.
     passed_over = experts | ({"lm_head", *unlisted} - layout.by_name.keys() - layout.fused.keys())
     keys = [key for key, scheme in entries.items() if not scheme.quantized and key not in passed_over]

@@ -62,6 +62,11 @@ class ModelOptRules(VllmRules):
             return f"vLLM fails on FP8 per row below capability {FP8_KERNELS} (--capability {FP8_KERNELS} allows it)"
         return super().why_name_not_runnable(name, scheme)
 
+    def why_not_written(self, layer: Layer, scheme: Scheme) -> str | None:
+        if layer.name == "embed_out":
+            return "vLLM looks this head up as lm_head, and finds no ModelOpt key"
+        return super().why_not_written(layer, scheme)
+
     def lookup(self, layer_map: LayerMap, layout: Layout) -> vllm_lookups.Lookup:
         return vllm_lookups.in_modelopt(layer_map, layout)
 

@@ -152,3 +152,30 @@ def test_a_card_gives_no_command_that_is_known_to_fail(llama, tmp_path):
     as_released = "\n".join(usage.loading(replace(report, recipe=report.recipe.changed(capability=8)), None))
     assert "vllm serve" not in as_released
     assert "FP8 per row below capability 8.9" in as_released
+
+
+def test_a_config_that_is_exported_as_it_is_says_what_will_fail():
+    config = {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "ignore": [HEAD]}
+    with pytest.warns(wb.WorkbenchWarning, match=r"below capability 8\.9"):
+        assert wb.Recipe.load(config).export()["quantization"]["quant_algo"] == config["quant_algo"]
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "asked"),
+    [
+        ("mixtral", ["model.layers.0.mlp.experts"], "model.layers.N.block_sparse_moe.experts"),
+        ("mixtral", ["model.layers.0.mlp.experts", "model.layers.0.block_sparse_moe.experts"], None),
+        (
+            "gemma3",
+            [r"model\.language_model\.layers\.0\.mlp\.down_proj"],
+            "language_model.model.layers.N.mlp.down_proj",
+        ),
+        ("gemma3", ["model.language_model.layers.0.mlp.down_proj"], None),
+        ("llama", ["gate_proj", "up_proj"], "model.layers.N.mlp.gate_up_proj"),
+        ("llama", [".*gate_proj", ".*up_proj"], None),
+    ],
+)
+def test_check_repeats_vllms_look_up_of_keys(models, family, keys, asked):
+    config = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "extra_config": {k: {"bits": 8} for k in keys}}
+    errors = [each.problem for each in wb.check(config, model=models(family)).findings if each.severity == "error"]
+    assert errors == ([f"vLLM looks up {asked} and finds 4-bit g32, not 8-bit g32."] if asked else [])

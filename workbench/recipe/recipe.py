@@ -231,6 +231,8 @@ class Recipe(HtmlRepr):
         recipe = self.changed(target=target, capability=capability)
         chosen = target_named(recipe.target)
         if model is None and not repair and recipe._exports_verbatim():
+            for finding in recipe.configured_target.rules.name_findings(recipe.layer_map):
+                warn(f"{finding.modules}: {finding.problem} {finding.remedy}")
             return chosen.config.export(recipe.layer_map)
         fitted = recipe.fitted(recipe._required_layout(model), repair=repair)
         return chosen.config.export_for(fitted.layout, fitted.assignment)
@@ -334,15 +336,15 @@ class Recipe(HtmlRepr):
         fitted = fit(requested, layout, self.configured_target, origin=origin, **rules)
         for change in fitted.changes:
             warn(str(change))
-        if context.made_for and not self.facts.preset:
-            warn(conversion_cost(requested, origin, fitted))
-        if context.kv_cache:
-            warn("The config also quantizes the KV cache, which we do not calibrate. That setting is left out.")
         if any(change.given == FP8_STATIC and not change.requested.calibrated for change in fitted.changes):
             warn(
                 "FP8 static has input scales, so writing it runs the model on text. With --capability 8.9, dense "
                 "layers take FP8 per row, which needs none."
             )
+        if context.made_for and not self.facts.preset:
+            warn(conversion_cost(requested, origin, fitted))
+        if context.kv_cache:
+            warn("The config also quantizes the KV cache, which we do not calibrate. That setting is left out.")
         return fitted
 
     def __repr__(self) -> str:

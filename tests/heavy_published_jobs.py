@@ -96,8 +96,9 @@ def inkling_jobs(folder):
         first, down = (published.nvfp4_stack(written, x) if f"{x}.scale" in written else written[x] for x in stacks)
         for role, stack in {"gate": first[:, 0::2], "up": first[:, 1::2], "down": down}.items():
             wanted |= {f"{at.replace('.llm.', '.')}.{n}.{role}_proj": matrix for n, matrix in enumerate(stack)}
-    yield "Inkling on 1", Job(out, 1, expected(folder / "meant", wanted, r"experts\.\d|attn\.w"))
+    yield "Inkling on 1", Job(out, 1, expected(folder / "meant", wanted, r"^model\.layers.*(experts\.\d|attn\.w)"))
     yield "Inkling on 2", Job(out, 2)
+    yield "Inkling's predictor", Job(out, 1, draft=True)
     recipe = {"target": "modelopt", "bits": 4, "extra_config": {"unembed": {"bits": 4}}}
     yield (
         "Inkling with attention and head",
@@ -118,7 +119,7 @@ def reports(tmp_path_factory):
     "name",
     [
         *(f"{model} on {gpus}" for model in ("MiMo", "DeepSeek", "Muse Glimmer", "Inkling") for gpus in (1, 2)),
-        *("MiMo's predictor", "DeepSeek's predictor", "Inkling with attention and head"),
+        *("MiMo's predictor", "DeepSeek's predictor", "Inkling's predictor", "Inkling with attention and head"),
         *(f"{model}'s predictor as {target}" for model in ("MiMo", "DeepSeek") for target in OTHER_TARGETS),
     ],
 )

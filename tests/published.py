@@ -211,7 +211,12 @@ def inkling(folder, blocks=4):
         "use_audio_norm": True,
     }
     towers = {"vision_config": vision | {"decoder_dmodel": 128}, "audio_config": audio | {"decoder_dmodel": 128}}
-    return _small("inkling_mm_model", folder, kinds | text, **towers)
+    tensors, at = tiny.tensors_of(_small("inkling_mm_model", folder, kinds | text, **towers)), "model.mtp.layers.0."
+    tensors |= {name.replace("model.llm.layers.1.", f"{at}transformer_block."): x for name, x in tensors.items()}
+    tensors |= {f"{at}{norm}.weight": tensors["model.llm.norm.weight"] for norm in ("hidden_norm", "embed_norm")}
+    tensors[f"{at}input_proj.weight"] = 0.05 * torch.randn(128, 256).bfloat16()
+    predictor = {"num_nextn_predict_layers": 1, "local_layer_ids": []}
+    return saved(folder, tensors, tiny.config_of(folder) | {"mtp_config": predictor})
 
 
 def inkling_config(blocks=4):

@@ -55,6 +55,7 @@ def description_of(path):
 @pytest.mark.parametrize("module", [recipe, storage, studies, report])
 def test_the_newest_version_of_every_format_is_stated_by_a_sample(module):
     stated = [description_of(path)[0] for path in SAMPLES.glob("sensitivity-v*.npz")]
+    stated += [json.loads(path.read_text()) for path in SAMPLES.glob("recipe-v*.json")]
     for run in SAMPLES.glob("run-v*"):
         stated += [json.loads((run / name).read_text()) for name in ("recipe.json", "report.json")]
         stated.append(description_of(run / "sensitivity.npz")[0])
@@ -145,6 +146,11 @@ def test_version_1_sensitivities_give_the_stored_recipe():
     assignment = stored.fitted(sens.layout).assignment
     assert sens.total_kl(assignment, "gptq") == pytest.approx(stored.provenance["measured_kl"], rel=1e-3)
     assert wb.search(sens, "6bpw", trials=0).recipe.export() == stored.export()
+
+
+def test_a_version_2_recipe_exports_its_keys_under_both_names_without_the_model():
+    keys = wb.Recipe.load(SAMPLES / "recipe-v2.json").export()["extra_config"]
+    assert keys["model.layers.1.block_sparse_moe.experts"] == keys["model.layers.1.mlp.experts"] == {"bits": 8}
 
 
 def test_a_version_1_report_keeps_its_domains_and_verdict():

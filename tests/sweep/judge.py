@@ -3,6 +3,7 @@
 Each is loaded in a forked process, since auto-round changes transformers' tables as it loads.
 """
 
+import gc
 import json
 import os
 import signal
@@ -51,6 +52,7 @@ def main(target, *folders):
 
         __import__("auto_round.inference.convert_model" if target == "autoround" else "compressed_tensors")
     transformers.logging.set_verbosity_error()
+    gc.freeze()
     for folder in map(Path, folders):
         if os.fork() == 0:
             signal.alarm(SECONDS)

@@ -1,11 +1,13 @@
 """Running the product and the judges over many types, and comparing what they give."""
 
+import gc
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -34,21 +36,22 @@ def sweep(types, root, targets=TARGETS):
 
 def _in_forks(types, root, targets):
     """A process for each type, so that one that dies or hangs takes no other with it."""
-    import transformers.models.llama.modeling_llama
+    import transformers
 
-    import workbench as wb
-    from tests import tiny
     from tests.sweep import product
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    _ = tiny.tokenizer(), wb.analyze, wb.search, wb.quantize, wb.evaluate  # Imported once.
+    os.environ |= {"WORKBENCH_CACHE": str(root / "cache"), "WORKBENCH_PROGRESS": "0"}
+    with tempfile.TemporaryDirectory() as scratch:  # Imports all that the forks will need.
+        product.run("qwen3_moe", Path(scratch), targets[:1])
+    gc.freeze()  # Else each fork's collector walks, and so copies, all that was imported.
     for name in types:
         shutil.rmtree(root / name, ignore_errors=True)
         (root / name).mkdir(parents=True)
         if os.fork() == 0:
             signal.alarm(SECONDS)
-            os.environ |= {"WORKBENCH_CACHE": str(root / name / "cache"), "WORKBENCH_PROGRESS": "0"}
+            os.environ["WORKBENCH_CACHE"] = str(root / name / "cache")
             try:
                 product.run(name, root / name, targets)
             finally:

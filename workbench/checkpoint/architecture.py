@@ -60,16 +60,17 @@ def effective_config(config: Mapping[str, Any]) -> dict[str, Any]:
     return bearing(config)
 
 
-def require_decoder(name: str, config: Mapping[str, Any]) -> None:
-    """Our measurements and formats are for models that predict each token from those before it."""
-    from transformers import CONFIG_MAPPING
+def require_decoder(name: str, config: Mapping[str, Any], parsed: Any) -> None:
+    """Our measurements and formats are for models that predict each token from those before it.
+
+    `parsed` is transformers' form of the config, with its defaults, if there is one.
+    """
     from transformers.models.auto import modeling_auto as auto
 
-    model_type, settings = str(config.get("model_type")), effective_config(config)
-    sections = (settings, *(section for section in settings.values() if isinstance(section, dict)))
-    if model_type not in CONFIG_MAPPING:
-        return
-    if any(section.get("is_encoder_decoder") for section in (settings, settings.get("text_config") or {})):
+    model_type, settings = str(config.get("model_type")), parsed.to_dict() if parsed else effective_config(config)
+    text = settings.get("text_config")
+    sections = [settings, text] if isinstance(text, dict) else [settings]
+    if any(section.get("is_encoder_decoder") for section in sections):
         kind = "an encoder-decoder"
     elif model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not any(
         section.get("is_decoder") or section.get("causal") for section in sections

@@ -32,11 +32,13 @@ class Landing(NamedTuple):
 
 
 class Loader:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, settings: Any = None) -> None:
+        """`settings` is the config as it was parsed. A class may change its own copy, as BART's decoder does."""
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter, WeightRenaming
 
         self.model, rules = model, get_model_conversion_mapping(model)
+        self.settings = settings or model.config
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self.converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self.modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
@@ -188,8 +190,10 @@ def _is_stacked_experts(module: nn.Module) -> bool:
 
 def loader_for(name: str, config: Mapping[str, Any], tensors: Iterable[str]) -> Loader | None:
     """None if transformers cannot build the model, or if the tensors are those of the model's own code instead."""
-    require_decoder(name, config)
-    if (loader := loader_of(config)) is None:
+    loader = loader_of(config)
+    if not _is_too_large(config):
+        require_decoder(name, config, loader and loader.settings)
+    if loader is None:
         return None
     return None if "auto_map" in config and not _fits(loader, set(map(first_expert, tensors))) else loader
 
@@ -210,7 +214,9 @@ def _built(config: str) -> Loader | None:
         parsed = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
             # Eager, since some types would fetch attention kernels from the Hub.
-            return Loader(model_class(parsed)._from_config(parsed, attn_implementation="eager").eval())
+            return Loader(
+                model_class(parsed)._from_config(copy.deepcopy(parsed), attn_implementation="eager").eval(), parsed
+            )
     return None
 
 

@@ -44,7 +44,7 @@ from workbench.util.files import PathLike, as_path, require_format, write_text
 from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import ranges
 
-FORMAT, FORMAT_VERSION = "workbench-recipe", 1
+FORMAT, FORMAT_VERSION = "workbench-recipe", 2
 RECIPE_FILE = "workbench_recipe.json"  # In every checkpoint that we write.
 _NUMERIC = {"bits", "group_sizes", "pins", "head", "act_bits", "budget_bytes", "predicted_kl", "measured_kl"}
 
@@ -173,7 +173,8 @@ class Recipe(HtmlRepr):
         default = self.layer_map.default
         return {
             "format": FORMAT,
-            "format_version": FORMAT_VERSION,
+            # Version 2 added the aliases. A recipe without any still opens in the first release.
+            "format_version": FORMAT_VERSION if self.layer_map.context.aliases else 1,
             "target": self.target,
             "rounding": self.rounding,
             "fuse": self.fuse,

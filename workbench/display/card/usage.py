@@ -32,11 +32,12 @@ def loading(report: Report, repo_id: str | None) -> list[str]:
         "parallel": f" --tensor-parallel-size {recipe.tensor_parallel}" if recipe.tensor_parallel > 1 else "",
         "capability": str(recipe.capability),
     }
-    parts = []
-    for snippet in target_named(recipe.target).loading.snippets:
+    parts, target = [], target_named(recipe.target)
+    only_vllm = target.rules.why_only_vllm(recipe.resolved(report.layout).schemes, report.layout)
+    for snippet in target.loading.snippets:
         sentence, language, source = snippet
         shown = [sentence.format(**fields), markdown.code(source.format(**fields), language)]
-        parts += _in_vllm(recipe, report.layout, shown) if snippet is VLLM else shown
+        parts += _in_vllm(recipe, report.layout, shown) if snippet is VLLM else [only_vllm] if only_vllm else shown
     return parts
 
 
@@ -45,7 +46,8 @@ def _in_vllm(recipe: Recipe, layout: Layout, shown: list[str]) -> list[str]:
     rules, gpus = recipe.configured_target.rules, recipe.tensor_parallel
     if not recipe.fuse:
         return ["vLLM may refuse this checkpoint: the members of its fused modules were allowed to differ."]
-    if rules.why_only_transformers(layout):  # The target's advice says so.
+    if rules.why_only_transformers(layout) or (rules.replacement and rules.replacement.advice(layout)):
+        # The target's advice says so.
         return []
     assignment = recipe.resolved(layout).schemes
     packed = ((layout.by_name[name], scheme) for name, scheme in assignment.items() if scheme.quantized)

@@ -150,7 +150,11 @@ def test_version_1_sensitivities_give_the_stored_recipe():
 
 def test_a_version_2_recipe_exports_its_keys_under_both_names_without_the_model():
     keys = wb.Recipe.load(SAMPLES / "recipe-v2.json").export()["extra_config"]
-    assert keys["model.layers.1.block_sparse_moe.experts"] == keys["model.layers.1.mlp.experts"] == {"bits": 8}
+    assert (
+        keys["model.layers.1.block_sparse_moe.experts"]
+        == keys["model.layers.1.mlp.experts"]
+        == {"bits": 8, "group_size": 32}
+    )
 
 
 def test_a_version_1_report_keeps_its_domains_and_verdict():

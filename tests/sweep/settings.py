@@ -36,6 +36,7 @@ ALSO = {
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen2_5_omni_text", "paddleocr_vl_text"), _mrope(4, 6, 6)),
     **dict.fromkeys(("glm4v_text", "glm_ocr_text"), _mrope(4, 6, 6)),
     "bailing_hybrid": {"n_group": 1, "topk_group": 1},
+    "bamba": {"attn_layer_indices": [1]},
     "chameleon": _VOCABULARY_MAP,
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "kv_n_heads": 1, "clip_qkv": 8.0},
@@ -51,6 +52,8 @@ ALSO = {
         | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 96}
     },
     "glm4v_moe_text": _mrope(2, 3, 3, partial_rotary_factor=0.5),
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "hunyuan_v1_moe": {"head_dim": 32, "num_experts": 4, "moe_topk": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"qk_head_dim": 64},

@@ -14,7 +14,8 @@ _Read = tuple[
 
 
 def is_read_in_forward(parent: Any, child: str) -> bool:
-    reads = _forward_reads(type(parent))
+    kind: type = type(parent)
+    reads = _forward_reads(kind)
     return any(name == child and all(getattr(parent, flag, True) for flag in flags) for name, flags in reads)
 
 
@@ -22,9 +23,9 @@ def is_read_in_initialisation(modules: Mapping[str, Any], path: str) -> bool:
     """Loading initialises every module, even when no weight is missing. The nearest model above it does that."""
     parent, _, child = path.rpartition(".")
     above = (modules[".".join(path.split(".")[:length])] for length in reversed(range(path.count(".") + 1)))
-    model = type(next(module for module in above if hasattr(module, "initialize_weights")))
-    by_parent = any(name == child for name, _ in _initial_reads(model, type(modules[parent])))
-    return by_parent or any(name == "" for name, _ in _initial_reads(model, type(modules[path])))
+    model: type = type(next(module for module in above if hasattr(module, "initialize_weights")))
+    readers: list[tuple[type, str]] = [(type(modules[parent]), child), (type(modules[path]), "")]
+    return any(name == wanted for kind, wanted in readers for name, _ in _initial_reads(model, kind))
 
 
 @cache

@@ -96,6 +96,15 @@ class Loader:
         routes = by_place == "linear" and type(module).__name__.endswith(("Router", "Gate"))
         return "router" if by_name == "router" or routes else "tower" if by_name == "tower" else None
 
+    def is_of_decoder(self, tensor: str) -> bool:
+        """Whether a tensor goes into the part of the model that has the input embedding."""
+        return self.landing(tensor).parameter.startswith(self._decoder_path)
+
+    @cached_property
+    def _decoder_path(self) -> str:
+        path = next((path for path, module in self.modules.items() if module is self._embedding), "")
+        return path.removesuffix(path.rpartition(".")[2])
+
     def is_further_table(self, tensor: str) -> bool:
         return isinstance(module := self.module_of(tensor), nn.Embedding) and module is not self._embedding
 
@@ -212,11 +221,9 @@ def _built(config: str) -> Loader | None:
     # An unknown type, an invalid config or a missing package: each architecture raises in its own way.
     with loadable_folder(settings, SideFiles()) as folder, suppress(Exception), quiet_transformers():
         parsed = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        with torch.device("meta"):
-            # Eager, since some types would fetch attention kernels from the Hub.
-            return Loader(
-                model_class(parsed)._from_config(copy.deepcopy(parsed), attn_implementation="eager").eval(), parsed
-            )
+        with torch.device("meta"):  # Eager, since some types would fetch attention kernels from the Hub.
+            model = model_class(parsed)._from_config(copy.deepcopy(parsed), attn_implementation="eager")
+        return Loader(model.eval(), parsed)
     return None
 
 

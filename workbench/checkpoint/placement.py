@@ -148,7 +148,7 @@ def asked_placement(layout: Layout) -> Placement | None:
     from workbench.checkpoint.loader import loader_for
 
     loader = loader_for(layout.name, layout.config, _tensors(layout))
-    return loader and Placement(layout, loader)
+    return Placement(layout, loader) if loader else None
 
 
 def _tensors(layout: Layout) -> set[str]:
@@ -176,7 +176,8 @@ def predictor_aliases(names: Collection[str]) -> dict[str, str]:
 
 def _absent_members(layout: Layout) -> dict[str, str]:
     dense = [layer for layer in layout.layers if layer.kind == "linear"]
-    elsewhere, found = {_NUMBER.sub(".", layer.name) for layer in dense}, {}
+    elsewhere = {_NUMBER.sub(".", layer.name) for layer in dense}
+    found: dict[str, str] = {}
     for layer in dense:
         parent, _, leaf = layer.name.rpartition(".")
         partners = (f"{parent}.{member}" for _, members in FUSED[:2] if leaf in members for member in members)

@@ -91,7 +91,8 @@ def build_layout(
     tensors = list(source)
     _require_floats(name, tensors)
     family = families.family_of(config.get("model_type"))
-    prefix, stored_dtype = _decoder(name, config, tensors)
+    in_blocks = [t for t in tensors if loader and _BLOCK.match(t.name) and loader.is_of_decoder(t.name)]
+    prefix, stored_dtype = _decoder(name, config, in_blocks or tensors)
     dtype = family.half if stored_dtype == "F32" else stored_dtype
     changes = _prefix_changes(config, tensors, prefix, loader) if loader else {}
     prefix, depth = with_prefix(prefix, changes), text_setting(config, "num_hidden_layers")

@@ -17,7 +17,8 @@ _SHAPE = (2, 32)
 
 @torch.no_grad()
 def overflows_float16(runner: Runner) -> bool:
-    layout, largest = runner.layout, []
+    layout = runner.layout
+    largest: list[torch.Tensor] = []
 
     def record(_: Any, inputs: tuple[Any, ...], output: Any) -> None:
         values = (*inputs[:1], output[0] if isinstance(output, tuple | list) else output)

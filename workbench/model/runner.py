@@ -156,7 +156,8 @@ class Runner:
         assert result is not None
         pairs = zip(result[1].tensors, batch.handovers.pop(index).tensors, strict=True)
         handed = [(new, old.grad) for new, old in pairs if new.grad_fn and old.grad is not None]
-        torch.autograd.backward(*zip((result[0], gradient), *handed, strict=True))
+        outputs, gradients = zip((result[0], gradient), *handed, strict=True)
+        torch.autograd.backward(outputs, gradients)
 
     def logits(self, batch: Batch) -> Tensor:
         """From the last block's hidden state, through the model's own norm, head and logit scaling."""

@@ -9,13 +9,14 @@ import torch
 from torch.nn.functional import pad
 from transformers.cache_utils import DynamicLayer
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, first_line
 from workbench.model.memory import kv_cache_bytes
 from workbench.model.model import Model
 from workbench.model.runner import Runner
 from workbench.text.prompts import OWN_TEXT_VERSION, prompts
 from workbench.text.windows import Windows
 
+_CACHES = ("cache", "past_key_values", "cache_params", "state")  # What families call the argument.
 _ROWS = 64  # A step reads every weight, however few rows it has.
 _FEWEST_ROWS = 8  # These fit in the room that the forecast keeps for the backward pass.
 _LONG_PROMPT = 96  # Tokens. Such a prompt is mostly the template's preamble, and would outweigh the model's reply.
@@ -58,10 +59,18 @@ def own_text(model: Model, count: int, length: int, seed: int, version: int = OW
     draws = torch.rand(count, length, generator=torch.Generator().manual_seed(seed), device="cpu")
     shared = ranks.share(list(torch.arange(count, device="cpu").split(_ROWS)))
     own = [rows for batch in shared for rows in batch.split(_rows_that_fit(runner, length))]
+    runner.require_blockwise()  # Before the sampling, which would be for nothing.
     module, written = runner.whole(), b""
     with model.runtime.progress("Writing text", length * sum(map(len, own)), "token") as bar:
         for rows in own:
-            filled = _complete(module, forced[rows].to(runner.device), draws[rows].to(runner.device), bar)
+            try:
+                filled = _complete(module, forced[rows].to(runner.device), draws[rows].to(runner.device), bar)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # Each architecture's cache fails in its own way.
+                raise WorkbenchError(
+                    f"transformers cannot generate with {runner.layout.name} ({first_line(error)}). Pass --text."
+                ) from error
             written += filled.cpu().numpy().tobytes()
     gathered = np.frombuffer(b"".join(ranks.exchange(written)), np.int64).reshape(count, length)
     windows = Windows(gathered.astype(np.int32), tuple(domain for domain, _ in openings))
@@ -89,12 +98,12 @@ def _rows_that_fit(runner: Runner, length: int) -> int:
 
 def _complete(model: Any, tokens: torch.Tensor, chances: torch.Tensor, bar: Any) -> torch.Tensor:
     """Fill the places that hold -1. All rows move in step, so none needs padding."""
-    # Newer transformers renamed this argument.
-    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    keyword = next((name for name in _CACHES if name in inspect.signature(model.forward).parameters), _CACHES[1])
     memory = None
     for position in range(1, tokens.shape[1]):
-        output = model(input_ids=tokens[:, position - 1 : position], use_cache=True, **{keyword: memory})
-        memory = getattr(output, keyword)
+        start = 0 if memory is None else position - 1  # A model that keeps no cache reads all of the text again.
+        output = model(input_ids=tokens[:, start:position], use_cache=True, **{keyword: memory})
+        memory = getattr(output, keyword, None)
         for index, layer in enumerate(getattr(memory, "layers", ())):
             if type(layer) is DynamicLayer and layer.get_seq_length():
                 memory.layers[index] = _PreallocatedCacheLayer(layer, tokens.shape[1])

@@ -115,7 +115,7 @@ def _by_shapes(recipe: Recipe, target: Target, layout: Layout, resolution: Resol
     replacement = target.rules.replacement
     reasons = {
         layer.name: target.rules.why_not_runnable(layer, schemes[layer.name], layout, recipe.tensor_parallel)
-        or (replacement and replacement.why_kept(layer, layout))
+        or (replacement.why_kept(layer, layout) if replacement else None)
         for layer in layout.layers
         if schemes[layer.name].quantized
     }

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.errors import WorkbenchError
+from workbench.recipe.loading import require_any_loadable
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets.sizes import Size, Sizer
 from workbench.targets.target import Target
@@ -40,6 +41,7 @@ class Fitted:
 def require_supported(target: Target, layout: Layout) -> None:
     if reason := target.rules.why_model_unsupported(layout):
         raise WorkbenchError(reason)
+    require_any_loadable(target, layout)
 
 
 def why_group_unsupported(

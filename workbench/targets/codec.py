@@ -10,7 +10,7 @@ from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import LOADED
 from workbench.checkpoint.tensor_files import TensorFiles
-from workbench.schemes.scheme import Assignment, Scheme
+from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets.config_format import ConfigFormat
 from workbench.targets.container import Container, TensorSpec
 from workbench.targets.findings import Finding
@@ -47,7 +47,9 @@ class TensorCodec(ByteCosts):
 
     def fixed_bytes(self, layout: Layout) -> int:
         specs = [self.other_spec(tensor, layout) for tensor in self.others(layout)]
-        return self.container.frame_bytes(layout, specs) + sum(s.nbytes + self.container.entry_bytes(s) for s in specs)
+        aside = [spec for x in layout.layers if not x.in_decoder for spec in self.specs(x, FULL, layout) if spec.file]
+        frames = self.container.frame_bytes(layout, [*specs, *aside])
+        return frames + sum(spec.nbytes + self.container.entry_bytes(spec) for spec in specs)
 
     @abstractmethod
     def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:

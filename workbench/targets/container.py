@@ -55,7 +55,7 @@ class Container(ABC):
 
     @abstractmethod
     def frame_bytes(self, layout: Layout, others: Iterable[TensorSpec]) -> int:
-        """What the files take besides their tensors and entries. `others` are the tensors of no layer."""
+        """What the files take besides their tensors and entries. `others` may name files of their own."""
 
     @abstractmethod
     def lay_out(self, layout: Layout, specs: Iterable[tuple[int | None, TensorSpec]]) -> FileLayout:

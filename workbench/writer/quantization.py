@@ -134,7 +134,7 @@ def quantize(
                 "scales: modelopt's FP8 does without them from --capability 8.9."
             )
         _require_room(source, folder, fitted.size.bytes, drop_shards)
-        require_loadable(fitted, plan.files.tensors)
+        require_loadable(fitted.target, fitted.layout, fitted.assignment)
         if not (drop_shards and source.unfetched) and found.settled_layout is not fitted.layout:
             with collected_notes():  # They have been given.
                 fitted = recipe.fitted(source.layout, repair=repair)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Absmax, Layer, Layout
+from workbench.checkpoint.placement import placement_of
 from workbench.checkpoint.recognise import is_tower
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FULL, Assignment, Scheme
@@ -131,7 +132,7 @@ class MlxCodec(TensorCodec):
         if scheme.quantized:
             return self.quantized_specs(layer, scheme, layout)
         shape = (layer.rows, layer.columns)
-        if layer.kind in ("tower", "extra"):
+        if layer.kind == "tower" or (layer.kind == "extra" and not _is_built(layer, layout)):
             return [self._aside(TensorInfo(f"{layer.name}.weight", layout.dtype, shape))]
         return [self._spec(layer, "weight", layout.dtype, layer.columns, layout)]
 
@@ -219,6 +220,12 @@ class MlxCodec(TensorCodec):
             plain += [TensorInfo(f"{member}.weight", "BF16", shape) for member in members]
             schemes |= dict.fromkeys(members, scheme)
         return plain, schemes
+
+
+def _is_built(layer: Layer, layout: Layout) -> bool:
+    """Whether a Linear outside the blocks is part of the text decoder, as Gemma 4's per-layer projection is."""
+    placement = placement_of(layout)
+    return bool(placement and placement.module(layer) and placement.loader.is_of_decoder(layer.tensor))
 
 
 _SNIPPET = """from mlx_lm import generate, load

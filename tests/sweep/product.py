@@ -42,19 +42,27 @@ def _attempt(model, folder, target):
         assert asked_placement(inspected.layout), "no loader was asked"
         sens = wb.analyze(source, tiny.TEXT, samples=4, seq_len=32)
         late = True
-        wb.analyze(source, samples=2, seq_len=8)  # The model's own text.
+        writes = _writes_its_own_text(source)
         budget = (2 * sizes[4].bytes + sizes[8].bytes) // 3
         found = wb.search(sens, budget, (4, 8, 16), target, trials=0, rounding="gptq", group_sizes=(32,))
         written = wb.quantize(source, found.recipe, folder / target, sensitivity=sens).path
         assert (checked := wb.check(written)).ok, checked
         report = wb.evaluate(source, written, sensitivity=sens, baselines=False)
         _save_logits(model, source, written, sens.text["test"].tokens)
-        return {"kl": report.kl}
+        return {"kl": report.kl, "writes": writes}
     except wb.WorkbenchError as error:
         words = str(error).replace(f"{folder}/", "")
         return {"fault": f"refused after the analysis: {words}"} if late else {"refused": words}
     except Exception as error:
         return {"fault": where(error)}
+
+
+def _writes_its_own_text(source):
+    try:
+        return bool(wb.analyze(source, samples=2, seq_len=8))
+    except wb.WorkbenchError as error:
+        assert "Pass --text" in str(error), error
+        return False
 
 
 @torch.no_grad()

@@ -30,7 +30,7 @@ def sweep(types, root, targets=TARGETS):
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr[-3000:]
         for name in written:
-            outcomes[name][target] = _verdict(root / name / target, outcomes[name][target]["kl"])
+            outcomes[name][target] = _verdict(root / name / target, outcomes[name][target])
     return outcomes
 
 
@@ -66,7 +66,8 @@ def _outcome(folder, targets):
     return {target: {"fault": died} for target in targets} if (folder / "source").exists() else {"unbuilt": died}
 
 
-def _verdict(checkpoint, kl):
+def _verdict(checkpoint, outcome):
+    kl = outcome["kl"]
     if not (loaded := Path(f"{checkpoint}.loaded.npy")).exists():
         error = Path(f"{checkpoint}.error.json")
         return {"fault": f"does not load: {json.loads(error.read_text()) if error.exists() else 'the loader died'}"}
@@ -81,4 +82,4 @@ def _verdict(checkpoint, kl):
             f"our KL is {kl:.3g} and the loader's {loader_kl:.3g}; logits are {error / moved:.2f} as far from ours"
         )
         return {"fault": f"loads wrongly: {figures} as from the source's"}
-    return {"kl": kl, "loader_kl": loader_kl}
+    return outcome | {"loader_kl": loader_kl}

@@ -147,9 +147,9 @@ class Replacement(ABC):
             parameter, rule, _ = loader.landing_among(tensor.name, self._known(loader), self.converters(loader))
             if rule and not scheme.quantized and self.fails(rule, parameter, loader):
                 continue
-            if rule and parameter in parameters:  # Its results are named by its targets.
-                stem = parameter.removesuffix(rule.target_patterns[0])
-                filled |= {parameter, *(stem + target for target in rule.target_patterns)}
+            if rule and parameter in parameters:
+                made = (name for name, each in placement.rearranged.items() if each.rule is rule)
+                filled |= {parameter, *(name.removesuffix(LOADED) for name in made)}
                 continue
             if scheme.quantized:
                 parameter = f"{self._lands(loader, f'{module}.{self.packed}')}.weight"

@@ -1,0 +1,60 @@
+"""The sweep's outcomes as the table in docs/models.md."""
+
+import re
+from collections import Counter
+
+from tests.sweep.sweeping import TARGETS
+
+START, END = "<!-- The sweep writes from here. -->", "<!-- The sweep writes up to here. -->"
+# Words of a refusal, and its short form. The first that matches is used.
+REASONS = {
+    "is an encoder": "no causal model",
+    "MLX's names|mlx-lm": "not known",
+    "on text alone": "needs more than text",
+    "one at a time": "blocks cannot be measured",
+    "cannot measure them": "experts cannot be measured",
+    "only as 16-bit stacks|does not replace \\w+Experts|no place for an expert": "experts are not replaced",
+    "weighs the outputs": "experts are run wrongly",
+    "no layer can be packed": "Linears are not replaced",
+    "cannot convert|would not load": "a tensor would not load",
+    "no decoder blocks|hold no Linear": "no list of blocks",
+    "has no tensor": "a parameter has no tensor",
+}
+
+
+def cell(outcome):
+    if "kl" in outcome:
+        return "works" if outcome["writes"] else "works: with `--text`"
+    if "fault" in outcome:
+        return "**fault**"
+    return next(
+        (f"refused: {short}" for words, short in REASONS.items() if re.search(words, outcome["refused"])), "refused"
+    )
+
+
+def rendered(outcomes):
+    built = {name: outcome for name, outcome in sorted(outcomes.items()) if "unbuilt" not in outcome}
+    rows = {}
+    for name, outcome in built.items():
+        rows.setdefault(tuple(cell(outcome[target]) for target in TARGETS), []).append(f"`{name}`")
+    counts = [Counter(cell(outcome[target]).partition(":")[0] for outcome in built.values()) for target in TARGETS]
+    totals = (f"{own['works']} work, {own['refused']} refused, {own['**fault**']} faults" for own in counts)
+    lines = [["`model_type`", *(f"`{target}`" for target in TARGETS)], ["---"] * 4, [f"All {len(built)}", *totals]]
+    lines += [[", ".join(rows[cells]), *cells] for cells in sorted(rows, key=lambda c: ([x != "works" for x in c], c))]
+    gaps = sorted(abs(o["loader_kl"] / o["kl"] - 1) for own in built.values() for o in own.values() if "kl" in o)
+    unbuilt = [f"`{name}`" for name in sorted(outcomes.keys() - built.keys())]
+    return "\n".join(
+        [
+            *(f"| {' | '.join(line)} |" for line in lines),
+            "",
+            f"Over these {len(gaps)} checkpoints our KL differs from the loader's by {gaps[len(gaps) // 2]:.2%} at the "
+            f"median and by {gaps[-1]:.1%} at most.",
+            "",
+            f"The sweep builds no small model of these {len(unbuilt)} types, so they are untried: {', '.join(unbuilt)}.",
+        ]
+    )
+
+
+def write(page, outcomes):
+    before, _, rest = page.read_text(encoding="utf-8").partition(START)
+    page.write_text(f"{before}{START}\n\n{rendered(outcomes)}\n\n{END}{rest.partition(END)[2]}", encoding="utf-8")

@@ -1,7 +1,7 @@
 # The runtimes that are too heavy for .venv, or that clash with it. Each has an environment of its own.
 MICROMAMBA ?= micromamba
 
-.PHONY: test-loaders test-loaders-tiny test-vllm benchmark-targets
+.PHONY: sweep test-loaders test-loaders-tiny test-vllm benchmark-targets
 
 test-loaders-tiny: .venv/installed-dev .venv-mlx/installed .venv-llama/installed
 	$(BIN)/pytest -q tests/heavy_loaders.py tests/heavy_published_jobs.py -k "not test_a_real and not test_vllm"
@@ -11,6 +11,9 @@ test-vllm: .venv/installed-dev .venv-vllm/installed
 
 test-loaders: .venv/installed-dev .venv-mlx/installed .venv-modelopt/installed .venv-llama/installed
 	$(BIN)/pytest -q tests/heavy_loaders.py tests/heavy_published_jobs.py -k "not test_vllm"
+
+sweep: .venv/installed-dev .venv-mlx/installed
+	$(BIN)/python -m tests.sweep
 
 benchmark-targets: .venv/installed-dev .venv-mlx/installed
 	$(BIN)/python benchmarks/targets.py

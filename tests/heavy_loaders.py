@@ -63,8 +63,8 @@ MORE_FAMILIES = {
     "qwen3_5": _seeing(_LINEAR | _PARTIAL),
     "qwen3_5_moe": _seeing(_LINEAR | _PARTIAL | _SHARED),
 }
-# transformers has no class for these, so it can give no logits to compare with. Mage-VL is a published job.
-MLX_FAMILIES = ["tied", *sorted(RENAMES.keys() - {"mage_vl", "kimi_k2"})]
+# With every width. The sweep has all the types that transformers can build.
+MLX_FAMILIES = ["tied", *sorted(RENAMES.keys() & {*tiny.FAMILIES, *MORE_FAMILIES})]
 
 
 def run(environment, program, *arguments):

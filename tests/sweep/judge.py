@@ -30,7 +30,7 @@ def in_transformers(folder, tokens):
         model(input_ids=tokens[:1], use_cache=False)  # As users run it. compressed-tensors unpacks at this call.
         # In float32, so that rounding noise cannot hide a wrong layer or flip an expert.
         if config.quantization_config["quant_method"] == "compressed-tensors":
-            model = auto.from_pretrained(folder, device_map="cpu", dtype=torch.float32)
+            model = auto.from_pretrained(folder, device_map="cpu")  # Not yet unpacked to 16 bits.
         return torch.nn.Module.float(model)(input_ids=tokens, use_cache=False).logits.float().numpy()
 
 

@@ -60,6 +60,14 @@ ALSO = {
     "mamba2": {"num_heads": 16, "head_dim": 8, "state_size": 8},
     "mistral4": {"head_dim": 64, "qk_head_dim": 64, "rope_parameters": None},
     **{name: {"adapter_config": {"vision_feature_layer": [-1]}} for name in ("molmo2", "molmo3")},
+    # mlx-lm has no sliding window for these two.
+    "gemma2": {"sliding_window": 64},
+    "mistral": {"sliding_window": 64},
+    **{
+        name: {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
+        for name in ("qwen4_exp_text", "qwen4_moe_text")
+    },
+    "recurrent_gemma": {"num_hidden_layers": 3},
     "nemotron": {"num_key_value_heads": 1},
     "paligemma": {"text_config": {"num_key_value_heads": 1, "head_dim": 32}},
     "step3p7": {"text_config": {"sliding_window": 16}},

@@ -111,4 +111,15 @@ def _built(model_type, keeps_lists, folder):
     tiny.tokenizer().save_pretrained(folder)
     loaded, complaints = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not complaints["missing_keys"], "transformers does not load what it saved"
+    assert _runs(auto.from_pretrained(folder)) or not _runs(loaded), (
+        "transformers cannot run even the source in bfloat16"
+    )
     return loaded
+
+
+@torch.no_grad()
+def _runs(model):
+    try:
+        return model(input_ids=TOKENS, use_cache=False) is not None
+    except Exception:
+        return False

@@ -16,7 +16,7 @@ import torch
 TARGETS = ("autoround", "compressed-tensors", "mlx")
 ROOT = Path(__file__).parents[2]
 SECONDS = 300  # For one type.
-KL_TOLERANCE = 0.05
+KL_TOLERANCE = 0.1  # Loaders unpack some weights to bfloat16, which flips an expert for a few of the 128 tokens.
 
 
 def sweep(types, root, targets=TARGETS):

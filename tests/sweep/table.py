@@ -13,10 +13,12 @@ REASONS = {
     "on text alone": "needs more than text",
     "one at a time": "blocks cannot be measured",
     "cannot measure them": "experts cannot be measured",
-    "only as 16-bit stacks|does not replace \\w+Experts|no place for an expert": "experts are not replaced",
+    r"only as 16-bit stacks|has removed them|not replace \w+Experts|no place for an": "experts are not replaced",
+    "dtype of a buffer": "fails when run",
     "weighs the outputs": "experts are run wrongly",
     "no layer can be packed": "Linears are not replaced",
     "cannot convert|would not load": "a tensor would not load",
+    "patches its attention": "attention is run wrongly",
     "no decoder blocks|hold no Linear": "no list of blocks",
     "has no tensor": "a parameter has no tensor",
 }
@@ -50,7 +52,7 @@ def rendered(outcomes):
             f"Over these {len(gaps)} checkpoints our KL differs from the loader's by {gaps[len(gaps) // 2]:.2%} at the "
             f"median and by {gaps[-1]:.1%} at most.",
             "",
-            f"The sweep builds no small model of these {len(unbuilt)} types, so they are untried: {', '.join(unbuilt)}.",
+            f"These {len(unbuilt)} types are untried, as the sweep has no small model of them: {', '.join(unbuilt)}.",
         ]
     )
 

@@ -13,25 +13,44 @@ _Read = tuple[
 ]  # A child (empty: itself), and the attributes of its parent on which the read depends.
 
 
-def is_read_in_forward(parent: Any, child: str) -> bool:
-    kind: type = type(parent)
+def reader_in_forward(modules: Mapping[str, Any], path: str) -> str | None:
+    """The class of the module whose methods read the layer's weight, if there is one."""
+    parent, _, child = path.rpartition(".")
+    kind: type = type(modules[parent])
     reads = _forward_reads(kind)
-    return any(name == child and all(getattr(parent, flag, True) for flag in flags) for name, flags in reads)
+    if any(name == child and all(getattr(modules[parent], flag, True) for flag in flags) for name, flags in reads):
+        return kind.__name__
+    further: list[type] = [type(module) for module in _above(modules, parent)]
+    chain = f".{parent.rpartition('.')[2]}.{child}.weight"
+    return next((kind.__name__ for kind in further if parent and chain in _forward_source(kind)), None)
 
 
-def is_read_in_initialisation(modules: Mapping[str, Any], path: str) -> bool:
+def is_read_in_initialisation(modules: Mapping[str, Any], path: str, by_parent_only: bool = False) -> bool:
     """Loading initialises every module, even when no weight is missing. The nearest model above it does that."""
     parent, _, child = path.rpartition(".")
-    above = (modules[".".join(path.split(".")[:length])] for length in reversed(range(path.count(".") + 1)))
-    model: type = type(next(module for module in above if hasattr(module, "initialize_weights")))
+    model: type = type(next(module for module in _above(modules, path) if hasattr(module, "initialize_weights")))
     readers: list[tuple[type, str]] = [(type(modules[parent]), child), (type(modules[path]), "")]
+    readers = readers[:1] if by_parent_only else readers
     return any(name == wanted for kind, wanted in readers for name, _ in _initial_reads(model, kind))
+
+
+def _above(modules: Mapping[str, Any], path: str) -> list[Any]:
+    """The nearest first."""
+    return [modules[".".join(path.split(".")[:length])] for length in reversed(range(path.count(".") + 1))]
+
+
+def _methods(kind: type) -> list[ast.AST]:
+    return [_tree(method) for name, method in vars(kind).items() if inspect.isfunction(method) and "init" not in name]
 
 
 @cache
 def _forward_reads(parent: type) -> list[_Read]:
-    methods = (method for name, method in vars(parent).items() if inspect.isfunction(method) and "init" not in name)
-    return [read for method in methods for read in _reads(_tree(method), "self")]
+    return [read for method in _methods(parent) for read in _reads(method, "self")]
+
+
+@cache
+def _forward_source(kind: type) -> str:
+    return "\n".join(map(ast.unparse, _methods(kind)))
 
 
 @cache
@@ -54,7 +73,13 @@ def _tree(function: Any) -> ast.AST:
 
 def _reads(node: ast.AST, owner: str, flags: tuple[str, ...] = ()) -> Iterator[_Read]:
     match node:
-        case ast.Attribute(attr="weight", value=ast.Attribute(attr=child, value=ast.Name(id=name))) if name == owner:
+        case ast.Attribute(
+            attr="weight" | "gate_up_proj", value=ast.Attribute(attr=child, value=ast.Name(id=name))
+        ) if name == owner:
+            yield child, flags
+        case ast.Call(func=ast.Name(id=helper), args=[ast.Attribute(attr=child, value=ast.Name(id=name)), *_]) if (
+            name == owner and "init" in helper
+        ):
             yield child, flags
         case ast.Attribute(attr="weight", value=ast.Name(id=name)) if name == owner:
             yield "", flags

@@ -98,7 +98,14 @@ class Loader:
 
     def is_of_decoder(self, tensor: str) -> bool:
         """Whether a tensor goes into the part of the model that has the input embedding."""
-        return self.landing(tensor).parameter.startswith(self._decoder_path)
+        parameter = self.landing(tensor).parameter
+        return parameter.startswith(self._decoder_path) and not parameter.startswith(self._inner_models)
+
+    @cached_property
+    def _inner_models(self) -> tuple[str, ...]:
+        """Models of their own that lie beside the input embedding, such as an image tokenizer."""
+        paths = (f"{path}." for path, module in self.modules.items() if hasattr(module, "initialize_weights"))
+        return tuple(path for path in paths if path.startswith(self._decoder_path) and path != self._decoder_path)
 
     @cached_property
     def _decoder_path(self) -> str:

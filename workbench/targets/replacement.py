@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from workbench.checkpoint.direct_reads import is_read_in_forward
+from workbench.checkpoint.direct_reads import reader_in_forward
 from workbench.checkpoint.families import first_expert
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout, full_name
@@ -49,6 +49,10 @@ class Replacement(ABC):
     def schemes(self, layer_map: LayerMap, loader: Loader) -> Callable[[str], Scheme]:
         """What the loader takes a config to say of each Linear, by its name in memory."""
 
+    def why_loading_fails(self, placement: Placement, layout: Layout) -> str | None:
+        """Whatever is packed."""
+        return None
+
     def converters(self, loader: Loader) -> list[Any]:
         """Those of transformers' converters that still run."""
         return loader.converters
@@ -66,11 +70,11 @@ class Replacement(ABC):
         placement = placement_of(layout)
         if placement is None or layer.fused in placement.containers or (path := placement.module(layer)) is None:
             return None
-        loader, (parent, _, child) = placement.loader, path.rpartition(".")
+        loader = placement.loader
         if layer.kind not in ("embedding", "head") and f"{path}.weight" in {*loader.tied, *loader.tied.values()}:
             return "transformers ties its weight to another layer's"
-        if self.stays_packed and is_read_in_forward(loader.modules[parent], child):
-            return f"{type(loader.modules[parent]).__name__} reads its weight directly, and a packed layer has none"
+        if self.stays_packed and (reader := reader_in_forward(loader.modules, path)):
+            return f"{reader} reads its weight directly, and a packed layer has none"
         return self.why_not_replaced(path, loader)
 
     def why_model_unsupported(self, layout: Layout) -> str | None:
@@ -85,6 +89,7 @@ class Replacement(ABC):
             return None
         experts = (layout.fused[container][0] for container in placement.containers)
         reason = next(filter(None, (self.why_experts_not_replaced(layer, placement) for layer in experts)), None)
+        reason = reason or self.why_loading_fails(placement, layout)
         loader, made = placement.loader, (each.info.name.removesuffix(LOADED) for each in self._ready_made(placement))
         for name in made:
             if loader.landing_among(name, self._known(loader), self.converters(loader)) != (name, None, None):

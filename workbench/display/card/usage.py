@@ -46,8 +46,7 @@ def _in_vllm(recipe: Recipe, layout: Layout, shown: list[str]) -> list[str]:
     rules, gpus = recipe.configured_target.rules, recipe.tensor_parallel
     if not recipe.fuse:
         return ["vLLM may refuse this checkpoint: the members of its fused modules were allowed to differ."]
-    if rules.why_only_transformers(layout) or (rules.replacement and rules.replacement.advice(layout)):
-        # The target's advice says so.
+    if rules.why_only_transformers(layout):  # The target's advice says so.
         return []
     assignment = recipe.resolved(layout).schemes
     packed = ((layout.by_name[name], scheme) for name, scheme in assignment.items() if scheme.quantized)

@@ -8,8 +8,9 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from workbench.checkpoint.direct_reads import is_read_in_initialisation
 from workbench.checkpoint.families import first_expert
-from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import Placement
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets.layer_map import LayerMap
@@ -27,6 +28,8 @@ class AutoRoundReplacement(Replacement):
     def why_not_replaced(self, path: str, loader: Loader) -> str | None:
         if (kind := type(loader.modules[path]).__name__) not in ("Linear", "Conv1D"):
             return f"auto-round replaces plain Linears only, and not {kind}"
+        if (parent := loader.modules[path.rpartition(".")[0]])._non_persistent_buffers_set:
+            return f"auto-round would leave the buffers of {type(parent).__name__} unset"
         if re.search(r"\.\d+\.", path) and any(re.search(key, path) for key in _never_converted(loader)):
             return "auto-round never replaces a model's last layer"
         return None
@@ -37,9 +40,15 @@ class AutoRoundReplacement(Replacement):
             return "auto-round weighs the outputs of its experts, where Llama 4 weighs their inputs"
         if not _is_unstacked(path, placement.loader):
             return f"auto-round does not replace {type(placement.loader.modules[path]).__name__}"
+        if is_read_in_initialisation(placement.loader.modules, path, by_parent_only=True):
+            return "it reads the stacked experts while it sets up the model, and auto-round has removed them"
         if f"{placement.module(layer)}.weight" not in placement.loader.unstacked:
             return f"auto-round has no place for an expert's {layer.name.rpartition('.')[2]}"
         return None
+
+    def why_loading_fails(self, placement: Placement, layout: Layout) -> str | None:
+        patched = layout.model_type == "mimo_v2_flash" and "auto_map" not in layout.config
+        return "auto-round patches its attention for the model's own code, which breaks it" if patched else None
 
     def converters(self, loader: Loader) -> list[Any]:
         """It unregisters those of the outermost model_type, so that experts are not stacked again."""

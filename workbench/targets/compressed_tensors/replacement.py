@@ -25,6 +25,8 @@ class CompressedTensorsReplacement(Replacement):
     def why_not_replaced(self, path: str, loader: Loader) -> str | None:
         if type(loader.modules[path]).__name__ == "Conv1D":
             return "it does not replace Conv1D layers"
+        if any(key in f"{path}.weight" for key in loader.model._keep_in_fp32_modules_strict or ()):
+            return "transformers runs it in float32, and would unpack it to 16 bits"
         if is_read_in_initialisation(loader.modules, path):
             return "transformers reads its weight while it sets up the model, and a packed layer has none"
         return None
@@ -35,6 +37,13 @@ class CompressedTensorsReplacement(Replacement):
         if _is_split(path, loader) or loader.experts_of(f"{layer.name}.weight") == path:
             return None
         return f"it reads {type(loader.modules[path]).__name__} only as 16-bit stacks"
+
+    def why_loading_fails(self, placement: Placement, layout: Layout) -> str | None:
+        if layout.model_type == "ctrl":
+            return "its forward pass changes the dtype of a buffer, which compressed-tensors undoes"
+        splits = (rule for rule in placement.loader.converters if len(rule.target_patterns) > 1)
+        rule = next((rule for rule in splits if self.fails(rule, "", placement.loader)), None)
+        return rule and f"it cannot convert {rule.source_patterns[0]}, which it splits as it loads"
 
     def fails(self, rule: Any, parameter: str, loader: Loader) -> bool:
         """It puts an unpacking step before each converter of weights, and that step drops what is not packed."""

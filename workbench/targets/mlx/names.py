@@ -14,12 +14,16 @@ _NESTED = (("model.language_model.", "language_model.model."), ("lm_head", "lang
 _SAME = (
     *("llama", "mistral", "mixtral", "smollm3", "phi3", "olmoe", "granite", "granitemoe"),
     *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text", "deepseek_v3", "kimi_k2"),
+    *("cohere", "ernie4_5", "falcon_mamba", "glm4", "glm4_moe_lite", "gptj", "helium", "hunyuan_v1_dense", "internlm3"),
+    *("laguna", "mamba", "ministral3", "nemotron", "olmo2", "olmo3", "phi", "seed_oss", "stablelm", "starcoder2"),
+    *("gemma4_text", "glm4_moe"),
 )
 
 # By model_type: beginnings of our names, and what MLX has in their place.
 RENAMES: dict[str, tuple[tuple[str, str], ...]] = {
     **dict.fromkeys(_SAME, ()),
     **dict.fromkeys(("gemma3", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), _NESTED),
+    **dict.fromkeys(("gemma4", "llava", "muse_glimmer"), _NESTED),
     "gpt2": (("transformer.", "model."),),
     "mage_vl": (("model.language_model.", "model."),),  # mlx-optiq adds this model to mlx-lm.
 }
@@ -27,9 +31,14 @@ RENAMES: dict[str, tuple[tuple[str, str], ...]] = {
 _EXPERT = re.compile(r"\.experts\.\d+\.(\w+)$")
 
 
+def stacked_experts(model_type: str) -> str:
+    """What stands in the place of `.experts.N.`."""
+    return ".experts.switch_glu." if model_type.startswith("gemma4") else ".switch_mlp."
+
+
 def mlx_name(model_type: str, name: str) -> str:
     """Of a module or a tensor. All experts of a block share one name a projection."""
-    name = _EXPERT.sub(lambda found: f".switch_mlp.{NUMBERED_PROJECTIONS.get(found[1], found[1])}", name)
+    name = _EXPERT.sub(lambda found: stacked_experts(model_type) + NUMBERED_PROJECTIONS.get(found[1], found[1]), name)
     for ours, theirs in RENAMES.get(model_type, ()):
         if name.startswith(ours):
             return theirs + name.removeprefix(ours)
@@ -73,6 +82,10 @@ def readable_config(config: Mapping[str, Any], tied: bool) -> dict[str, Any]:
         older["rope_scaling"] = {"type": kind, **rope}
     if config.get("model_type") == "qwen3_moe":
         older["num_experts"] = config.get("num_local_experts")
+    if config.get("model_type") in ("qwen3_moe", "glm4_moe") and config.get("num_attention_heads"):
+        older["head_dim"] = config.get("hidden_size", 0) // config["num_attention_heads"]
+    if config.get("model_type") == "glm4_moe":
+        config = {"rope_scaling": None, **config}
     older["n_ctx"] = config.get("n_positions")
     missing = {key: value for key, value in older.items() if value is not None and config.get(key) is None}
     return dict(config) | missing | {"tie_word_embeddings": tied}

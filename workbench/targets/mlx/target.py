@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 # What MLX runs besides the schemes that we write.
 _ALSO_RUNS = (Scheme(4, 32, "mx_fp"), Scheme(8, 32, "mx_fp"), Scheme(4, 16, "nv_fp"))
+_FIXED_ROUTERS = ("deepseek_v3", "kimi_k2", "glm4_moe", "glm4_moe_lite")
 
 
 class MlxRules(SchemeRules):
@@ -51,7 +53,7 @@ class MlxRules(SchemeRules):
             return None
         return (
             f"MLX's names for the model_type {layout.model_type!r} are not known, and wrong names load without an "
-            f"error. The known types are {', '.join(sorted(names.RENAMES))}. Use another target."
+            "error. docs/models.md lists the known types. Use another target."
         )
 
     def why_not_written(self, layer: Layer, scheme: Scheme) -> str | None:
@@ -62,7 +64,7 @@ class MlxRules(SchemeRules):
         return None
 
     def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
-        if layer.kind == "router" and layout.model_type in ("deepseek_v3", "kimi_k2"):
+        if layer.kind == "router" and layout.model_type in _FIXED_ROUTERS:
             return "mlx-lm cannot quantize this router"
         if layer.columns % scheme.group(layer.columns):
             return f"width {layer.columns} is no multiple of the group size {scheme.group_size}"
@@ -119,7 +121,7 @@ class MlxConfig(ConfigFormat):
         findings += findings_by("error", sixteen, "Write `false` for the entry: `workbench export` does.")
         if layer_map.matching == OWN_MATCHING:
             return findings
-        unrenamed = (key for key in used if key.startswith("model.language_model.") or ".experts." in key)
+        unrenamed = (key for key in used if key.startswith("model.language_model.") or re.search(r"\.experts\.\d", key))
         skipped = dict.fromkeys(unrenamed, "MLX has no module of this name, and skips the key")
         remedy = "Use the names that MLX has after loading, such as `language_model.model.` and `switch_mlp`."
         return findings + findings_by("error", skipped, remedy)
@@ -213,8 +215,8 @@ class MlxCodec(TensorCodec):
                 scheme = maps.affine(max(1, 32 * words // columns), group)
             ours = names.our_name(model_type, module)
             members, shape = [ours], (*stack, rows, columns)
-            if len(stack) == 1 and ".switch_mlp." in ours:
-                members, shape = [ours.replace("switch_mlp", f"experts.{e}") for e in range(stack[0])], shape[1:]
+            if len(stack) == 1 and (stacked := names.stacked_experts(model_type)) in ours:
+                members, shape = [ours.replace(stacked, f".experts.{e}.") for e in range(stack[0])], shape[1:]
             elif model_type == "gpt2" and ".h." in ours:
                 shape = shape[::-1]
             plain += [TensorInfo(f"{member}.weight", "BF16", shape) for member in members]

@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,8 @@ def in_transformers(folder, tokens):
         # In float32, so that rounding noise cannot hide a wrong layer or flip an expert.
         if config.quantization_config["quant_method"] == "compressed-tensors":
             model = auto.from_pretrained(folder, device_map="cpu")  # Not yet unpacked to 16 bits.
+            with suppress(RuntimeError):  # A few layers are unpacked to 16 bits all the same.
+                torch.nn.Module.float(model)(input_ids=tokens[:1], use_cache=False)
         return torch.nn.Module.float(model)(input_ids=tokens, use_cache=False).logits.float().numpy()
 
 

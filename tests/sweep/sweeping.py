@@ -51,6 +51,7 @@ def _in_forks(types, root, targets):
         (root / name).mkdir(parents=True)
         if os.fork() == 0:
             signal.alarm(SECONDS)
+            torch.set_num_threads(1)  # Makes its thread pool again, before other threads race to.
             os.environ["WORKBENCH_CACHE"] = str(root / name / "cache")
             try:
                 product.run(name, root / name, targets)

@@ -181,7 +181,7 @@ RECIPES = {
     "not valid JSON": '{"bits": 4,',
     "must hold a JSON object": "[]",
     "the key 'bits' twice": '{"bits": 4, "bits": 8}',
-    "Upgrade": '{"format": "workbench-recipe", "format_version": 2}',
+    "Upgrade": '{"format": "workbench-recipe", "format_version": 99}',
     "is not a workbench-recipe": '{"format": "workbench-report", "format_version": 1}',
     "nests deeper than 64": '{"a":' * 65 + "1" + "}" * 65,
     "at most 10,000 can be patterns": autoround(*(f".*{number}" for number in range(10_001))),

@@ -50,7 +50,7 @@ def test_a_recipe_survives_saving_with_a_line_for_each_layer(recipe, tmp_path, e
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (ours({}, format_version=2), "Upgrade"),
+        (ours({}, format_version=99), "Upgrade"),
         (ours({}, bitz=4), "bitz"),
         (ours({Q: {"bits": "many"}}), f"{Q} > bits"),
         (ours({}, provenance={"bits": "4"}), "provenance: bits"),

@@ -29,7 +29,7 @@ def layout_of(hidden=256, width=128, vocabulary=320, model_type="unknown"):
     shapes = dict.fromkeys((OUT, KV_B, WK, WO_A, COMPRESSOR, MAMBA), (256, hidden)) | {HEAD: (vocabulary, hidden)}
     shapes |= {DOWN: (hidden, width)} | {DOWN.replace("down", side): (width, hidden) for side in ("gate", "up")}
     tensors = [TensorInfo(f"{name}.weight", "BF16", shape) for name, shape in shapes.items()]
-    return build_layout("made up", {"model_type": model_type}, tensors)
+    return replace(build_layout("made up", {"model_type": model_type}, tensors), from_shapes=True)
 
 
 def given(target, name, scheme, capability=8.0, gpus=1, **shapes):

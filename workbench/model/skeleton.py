@@ -37,10 +37,9 @@ class Skeleton(NamedTuple):
 def build_skeleton(source: WeightSource, runtime: Runtime) -> Skeleton:
     layout, device = source.layout, runtime.device
     require_runnable(layout, runtime.trust_remote_code)
-    # In a model that transformers knows, our layers are those of its class, whatever code the model ships.
-    known = asked_placement(layout)
-    model = empty_model(source, runtime.dtype, runtime.trust_remote_code and not known)
-    placement = known or Placement(layout, Loader(model))
+    model = empty_model(source, runtime.dtype, runtime.trust_remote_code)
+    by_own_code = runtime.trust_remote_code and "auto_map" in layout.config
+    placement = (None if by_own_code else asked_placement(layout)) or Placement(layout, Loader(model))
     contents = _contents(layout, placement)
     modules = _split_experts(model, layout, placement, contents, runtime.dtype)
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
@@ -116,9 +115,10 @@ def _split_experts(
 
 def _require_fit(layout: Layout, name: str, shape: torch.Size, content: Layer | str | None) -> None:
     if content is None:
+        own = " It ships its own code: if you trust that, pass --trust-remote-code." * ("auto_map" in layout.config)
         raise WorkbenchError(
             f"{layout.name} has no tensor for the parameter {name}, so it cannot be run. "
-            "Check that config.json belongs to these weights, and that the model has a language-model head."
+            f"Check that config.json belongs to these weights, and that the model has a language-model head.{own}"
         )
     if isinstance(content, Layer) and sorted(shape) != sorted((content.rows, content.columns)):
         raise WorkbenchError(

@@ -153,6 +153,11 @@ class Sensitivity(HtmlRepr):
                 f"The sensitivities were measured on other weights than those of {model.source.name}. "
                 "Analyze this model, or give the one that they came from."
             )
+        layout = model.layout
+        if layout.tied != self.layout.tied or not self.index.keys() <= layout.by_name.keys():
+            raise WorkbenchError(
+                f"The analysis took {layout.name} for other layers than transformers loads. Analyze it again."
+            )
 
     def fold_kl(self, scheme: Scheme, rounding: str = "rtn") -> np.ndarray:
         """Predicted KL [layers, folds]. Where a scheme was not scored, it is scaled from the nearest that was.

@@ -87,7 +87,7 @@ class GgufRules(SchemeRules):
         return [block.scheme for block in TYPES.values() if block.scheme.bits == bits]
 
     def searches(self, layer: Layer) -> bool:
-        return layer.in_decoder or layer.kind in _OUTSIDE
+        return layer.in_decoder or layer.role in _OUTSIDE
 
     def why_model_unsupported(self, layout: Layout) -> str | None:
         unknown = [layer.name for layer in layout.layers if self.searches(layer) and not gguf_name(layer.name)]

@@ -101,10 +101,17 @@ class Replacement(ABC):
 
     def module_name(self, layer: Layer, packed: bool, layout: Layout) -> str:
         """Under which to write a layer: the source's own if the loader follows it, else as near to that as it does."""
+        # Tens of thousands of experts are named as their block's first is.
+        first = layout.by_name.get(first_expert(layer.name), layer) if layer.container else layer
+        name = self._name_of(first, packed, layout)
+        return name if first is layer else name.replace(".experts.0.", f".experts.{layer.expert}.")
+
+    @lru_cache(maxsize=64)  # noqa: B019 (there is one instance for each format)
+    def _name_of(self, layer: Layer, packed: bool, layout: Layout) -> str:
         placement = placement_of(layout)
         if placement is None or (path := placement.module(layer)) is None:
             return layer.name
-        if f"{first_expert(path)}.weight" not in self.parameters(placement.loader):  # A converter stacks it.
+        if f"{first_expert(path)}.weight" not in self._known(placement.loader):  # A converter stacks it.
             return layer.name
         parent, leaf = layer.name.rpartition(".")[0], path.rpartition(".")[2]
         names = (layer.name, f"{parent}.{leaf}", layout.prefix + path.removeprefix(placement.prefix))
@@ -165,7 +172,6 @@ class Replacement(ABC):
         reasons |= dict.fromkeys(lacking, "transformers finds no tensor for this parameter, and leaves it random")
         return findings_by("error", reasons, _REMEDY) + _expert_count_findings(layout, placement)
 
-    @lru_cache(maxsize=4096)  # noqa: B019 (there is one instance for each format)
     def _lands(self, loader: Loader, tensor: str) -> str:
         """The module that takes a tensor."""
         return loader.landing_among(tensor, self._known(loader), self.converters(loader)).parameter.rpartition(".")[0]

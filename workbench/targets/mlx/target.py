@@ -50,7 +50,13 @@ class MlxRules(SchemeRules):
 
     def why_model_unsupported(self, layout: Layout) -> str | None:
         if layout.model_type in names.RENAMES:
-            return None
+            placement = placement_of(layout)
+            if placement is None or placement.prefix == layout.prefix:
+                return None
+            return (
+                f"mlx-lm would not find blocks under {layout.prefix}, where {layout.model_type} has {placement.prefix}. "
+                "Load the model in transformers and save it again, or use another target."
+            )
         return (
             f"MLX's names for the model_type {layout.model_type!r} are not known, and wrong names load without an "
             "error. docs/models.md lists the known types. Use another target."

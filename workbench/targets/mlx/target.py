@@ -54,7 +54,7 @@ class MlxRules(SchemeRules):
             if placement is None or placement.prefix == layout.prefix:
                 return None
             return (
-                f"mlx-lm would not find blocks under {layout.prefix}, where {layout.model_type} has {placement.prefix}. "
+                f"mlx-lm would miss blocks under {layout.prefix}, where {layout.model_type} has {placement.prefix}. "
                 "Load the model in transformers and save it again, or use another target."
             )
         return (

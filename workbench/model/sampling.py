@@ -99,7 +99,7 @@ def _rows_that_fit(runner: Runner, length: int) -> int:
 def _complete(model: Any, tokens: torch.Tensor, chances: torch.Tensor, bar: Any) -> torch.Tensor:
     """Fill the places that hold -1. All rows move in step, so none needs padding."""
     keyword = next((name for name in _CACHES if name in inspect.signature(model.forward).parameters), _CACHES[1])
-    memory = None
+    memory: Any = None
     for position in range(1, tokens.shape[1]):
         start = 0 if memory is None else position - 1  # A model that keeps no cache reads all of the text again.
         output = model(input_ids=tokens[:, start:position], use_cache=True, **{keyword: memory})

@@ -40,7 +40,8 @@ def require_any_loadable(target: Target, layout: Layout) -> None:
 
 @lru_cache(maxsize=8)
 def _try_a_mix(name: str, layout: Layout) -> None:
-    target, schemes, assignment = target_named(name), itertools.cycle((Scheme(4, 32), Scheme(8, 32))), {}
+    target, schemes = target_named(name), itertools.cycle((Scheme(4, 32), Scheme(8, 32)))
+    assignment: dict[str, Scheme] = {}
     for layers in target.rules.decisions(layout).values():
         scheme = next(schemes)
         if not any(target.rules.why_unsupported(layer, scheme, layout) for layer in layout.tally(layers)):

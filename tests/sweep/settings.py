@@ -19,6 +19,8 @@ SIZES = [
     (r"max_position_embeddings|n_positions|n_ctx|max_seq_len|num_position_embeddings|position_embedding_size", 256),
 ]
 
+BARE = ("deepseek_v4",)  # Published without the `model.` that transformers saves them with.
+
 _SLIDING = ["sliding_attention", "full_attention"]
 _SHARED_KV = {"num_hidden_layers": 4, "layer_types": _SLIDING * 2, "num_kv_shared_layers": 2}
 _ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1}

@@ -5,10 +5,11 @@ import re
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from transformers.models.auto import modeling_auto
 
 from tests import tiny
-from tests.sweep.settings import ALSO, SIZES
+from tests.sweep.settings import ALSO, BARE, SIZES
 
 MOST_WEIGHTS = 30_000_000
 TOKENS = torch.arange(5, 245, 5).view(2, 24)
@@ -108,6 +109,9 @@ def _built(model_type, keeps_lists, folder):
         elif tensor.is_floating_point() and tensor.numel() > 1 and tensor.min() == tensor.max():
             tensor.add_(0.1 * torch.randn_like(tensor))  # Norms, biases and routers at 0 or 1 would hide mistakes.
     model.to(torch.bfloat16).save_pretrained(folder)
+    if model_type in BARE:
+        tensors = {name.removeprefix("model."): tensor for name, tensor in tiny.tensors_of(folder).items()}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     tiny.tokenizer().save_pretrained(folder)
     loaded, complaints = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not complaints["missing_keys"], "transformers does not load what it saved"

@@ -62,6 +62,8 @@ def aliases(layout: Layout) -> dict[str, str]:
     """Keys that a config needs for vLLM alone, each with the key whose scheme it takes, or "" for 16 bits."""
     keys = dict.fromkeys(layer.container or layer.name for layer in layout.layers if layer.kind != "tower")
     found = {respelled(key, layout): key for key in keys} | dict.fromkeys(unlisted(layout), "")
+    if layout.prefix == "layers":  # Its renaming of `layers.` misses the bare name of the list of blocks.
+        found["model.layers"] = layout.prefix
     if layout.model_type in _ASK_FOR_FUSED:
         found |= {module: members[0].name for module, members in layout.fused.items()}
     return {alias: key for alias, key in found.items() if alias != key}

@@ -132,7 +132,7 @@ class AutoRoundConfig(ConfigFormat):
         ambiguous = {
             key: "transformers matches this key inside names, and vLLM only at their end"
             for key, scheme in layer_map.under_our_names(layout).inexact(layout).items()
-            if _is_plain(key) and scheme != layer_map.default and _matches_inside(key, layout)
+            if _is_plain(key) and scheme != layer_map.default and _matches_inside(key, layout, entries)
         }
         return findings + findings_by("error", ambiguous, "Write full names: `workbench export --model` does.")
 
@@ -145,6 +145,7 @@ def _with_mixtral_alias(layer_map: LayerMap) -> LayerMap:
     return layer_map.with_context(aliases={key.replace(*_MOE_IN_MEMORY): key for key in keys})
 
 
-def _matches_inside(key: str, layout: Layout) -> bool:
-    modules = (layer.container or layer.name for layer in layout.layers if layer.in_decoder)
+def _matches_inside(key: str, layout: Layout, entries: Mapping[str, Scheme]) -> bool:
+    """Of a module that has no key of its own, which would win."""
+    modules = (x.container or x.name for x in layout.layers if x.in_decoder and x.name not in entries)
     return any(key in module and not f".{module}".endswith(f".{key}") for module in modules)

@@ -49,7 +49,7 @@ def rendered(outcomes):
         [
             *(f"| {' | '.join(line)} |" for line in lines),
             "",
-            f"Over these {len(gaps)} checkpoints our KL differs from the loader's by {gaps[len(gaps) // 2]:.3%} at the "
+            f"Over these {len(gaps)} checkpoints our KL differs from the loader's by {100 * gaps[len(gaps) // 2]:.1g}% at the "
             f"median and by {gaps[-1]:.1%} at most.",
             "",
             f"These {len(unbuilt)} types are untried, as the sweep has no small model of them: {', '.join(unbuilt)}.",

@@ -44,12 +44,13 @@ def rendered(outcomes):
     lines = [["`model_type`", *(f"`{target}`" for target in TARGETS)], ["---"] * 4, [f"All {len(built)}", *totals]]
     lines += [[", ".join(rows[cells]), *cells] for cells in sorted(rows, key=lambda c: ([x != "works" for x in c], c))]
     gaps = sorted(abs(o["loader_kl"] / o["kl"] - 1) for own in built.values() for o in own.values() if "kl" in o)
+    median = 100 * gaps[len(gaps) // 2]
     unbuilt = [f"`{name}`" for name in sorted(outcomes.keys() - built.keys())]
     return "\n".join(
         [
             *(f"| {' | '.join(line)} |" for line in lines),
             "",
-            f"Over these {len(gaps)} checkpoints our KL differs from the loader's by {100 * gaps[len(gaps) // 2]:.1g}% at the "
+            f"Over these {len(gaps)} checkpoints our KL differs from the loader's by {median:.1g}% at the "
             f"median and by {gaps[-1]:.1%} at most.",
             "",
             f"These {len(unbuilt)} types are untried, as the sweep has no small model of them: {', '.join(unbuilt)}.",

@@ -78,7 +78,8 @@ class Parts:
         print(f"{peer.seconds / ours.seconds:.1f} times as fast; {ours.seconds / copy.seconds:.1f} times a copy's time")
 
     def memory(self) -> None:
-        small = show("default source", measure(*WORKBENCH, *self._quantize(self._source())))
+        """Both are of an unknown type, so that transformers' own memory does not hide ours."""
+        small = show("default source", measure(*WORKBENCH, *self._quantize(self._source(*TENFOLD[-2:]))))
         large = show("ten times its size", measure(*WORKBENCH, *self._quantize(self._source(*TENFOLD))))
         print(f"{large.peak_bytes / small.peak_bytes - 1:+.1%}")
 

@@ -169,6 +169,22 @@ def test_encoders_are_refused_by_kind(llama, tmp_path, model_type, kind):
             call(folder)
 
 
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers = 1,000,000,000, and the limit is 2,000"),
+        ({"hidden_size": -1}, "config.json: transformers rejects it"),
+        ({"num_local_experts": 8, "num_experts": 8}, "transformers builds"),
+    ],
+)
+def test_a_config_that_transformers_cannot_load_is_refused(models, tmp_path, changes, words):
+    source = tiny.altered(models("qwen3_moe"), tmp_path / "source", **changes)
+    with pytest.raises(wb.WorkbenchError, match=words):
+        wb.quantize(source, "w8a16", tmp_path / "out")
+    with pytest.raises(wb.WorkbenchError):
+        wb.analyze(source, **SMALL)
+
+
 def test_a_head_of_its_own_is_measured_although_the_config_ties_it(llama, tmp_path):
     claimed = tiny.altered(llama, tmp_path / "claimed", tie_word_embeddings=True)
     right, found = (wb.analyze(model, **SMALL) for model in (llama, claimed))

@@ -82,13 +82,13 @@ def require_decoder(name: str, config: Mapping[str, Any], parsed: Any) -> None:
 
 
 def model_class(settings: Any) -> Any:
-    """The one that users load a checkpoint of this config with."""
+    """The one that users load a checkpoint of this config with, if transformers has one."""
     import transformers
 
     for mapping in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         if type(settings) in mapping:
             return mapping[type(settings)]
-    return getattr(transformers, settings.architectures[0])
+    return getattr(transformers, str(next(iter(settings.architectures or ()), "")), None)
 
 
 def require_runnable(layout: Layout, trust_remote_code: bool) -> None:

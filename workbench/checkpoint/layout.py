@@ -129,6 +129,11 @@ class Layout:
     def model_type(self) -> str:
         return str(self.config.get("model_type", "unknown"))
 
+    @property
+    def decoder_type(self) -> str:
+        """The model_type of the text decoder, which in a vision-language model is not the model's own."""
+        return str(self.setting("model_type"))
+
     def setting(self, key: str) -> Any:
         """A value of the text decoder's config."""
         return text_setting(self.config, key)

@@ -16,13 +16,12 @@ from workbench.checkpoint.families import Stack, first_expert
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Kind
 from workbench.checkpoint.side_files import SideFiles
+from workbench.errors import WorkbenchError
 from workbench.util.names import natural_key
 
-MAX_MODULES = 10_000  # Blocks or experts in a config. Past this, building the model would not end.
+_LIMITS = {r"((num|n|encoder|decoder)_\w*)?(layers?|blocks)|depth": 2000, r"\w*experts": 100_000}  # By config key.
 # The parameters of a module of stacked experts, and the projections in the rows of each.
 PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
-_COUNTS = re.compile(r"layer|depth|block|expert|stage|codebook")
-_SIZES = re.compile(r"size|dim|width|eps|theta|token|length|chunk")
 
 
 class Landing(NamedTuple):
@@ -206,41 +205,58 @@ def _is_stacked_experts(module: nn.Module) -> bool:
 
 def loader_for(name: str, config: Mapping[str, Any], tensors: Iterable[str]) -> Loader | None:
     """None if transformers cannot build the model, or if the tensors are those of the model's own code instead."""
+    if excess := _excess(config):
+        raise WorkbenchError(f"The config of {name} has {excess}. Check config.json.")
     loader = loader_of(config)
-    if not _is_too_large(config):
-        require_decoder(name, config, loader and loader.settings)
+    require_decoder(name, config, loader and loader.settings)
     if loader is None:
         return None
     return None if "auto_map" in config and not _fits(loader, set(map(first_expert, tensors))) else loader
 
 
 def loader_of(config: Mapping[str, Any]) -> Loader | None:
-    return _built(json.dumps({key: value for key, value in config.items() if not key.startswith("quantization")}))
+    return found if isinstance(found := _built(_as_key(config)), Loader) else None
+
+
+def why_rejected(config: Mapping[str, Any]) -> str | None:
+    """What transformers says of a config that is of a type that it knows, and that it cannot build."""
+    return found if "auto_map" not in config and isinstance(found := _built(_as_key(config)), str) else None
+
+
+def _as_key(config: Mapping[str, Any]) -> str:
+    return json.dumps({key: value for key, value in config.items() if not key.startswith("quantization")})
 
 
 @lru_cache(maxsize=4)
-def _built(config: str) -> Loader | None:
-    from transformers import AutoConfig
+def _built(config: str) -> Loader | str | None:
+    from transformers import CONFIG_MAPPING, AutoConfig
 
     settings = json.loads(config)
-    if _is_too_large(settings):
+    if _excess(settings) or str(settings.get("model_type")) not in CONFIG_MAPPING:
         return None
-    # An unknown type, an invalid config or a missing package: each architecture raises in its own way.
-    with loadable_folder(settings, SideFiles()) as folder, suppress(Exception), quiet_transformers():
-        parsed = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        with torch.device("meta"):  # Eager, since some types would fetch attention kernels from the Hub.
-            model = model_class(parsed)._from_config(copy.deepcopy(parsed), attn_implementation="eager")
-        return Loader(model.eval(), parsed)
+    with loadable_folder(settings, SideFiles()) as folder, quiet_transformers():
+        try:
+            parsed = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            if (kind := model_class(parsed)) is None:
+                return None
+            with torch.device("meta"):  # Eager, since some types would fetch attention kernels from the Hub.
+                model = kind._from_config(copy.deepcopy(parsed), attn_implementation="eager")
+            return Loader(model.eval(), parsed)
+        except ImportError:  # Such as timm, for some towers.
+            return None
+        except Exception as error:  # Each architecture validates its config in its own way.
+            return " ".join(str(error).split())[:300]
+
+
+def _excess(section: Mapping[str, Any]) -> str | None:
+    """A count so large that building the model would not end."""
+    for key, value in section.items():
+        if isinstance(value, dict) and (found := _excess(value)):
+            return found
+        for pattern, limit in _LIMITS.items():
+            if isinstance(value, int) and value > limit and re.fullmatch(pattern, key):
+                return f"{key} = {value:,}, and the limit is {limit:,}"
     return None
-
-
-def _is_too_large(section: Mapping[str, Any]) -> bool:
-    return any(
-        _is_too_large(value)
-        if isinstance(value, dict)
-        else isinstance(value, int) and value > MAX_MODULES and bool(_COUNTS.search(key)) and not _SIZES.search(key)
-        for key, value in section.items()
-    )
 
 
 def _fits(loader: Loader, tensors: Collection[str]) -> bool:

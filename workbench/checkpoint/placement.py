@@ -190,6 +190,6 @@ def why_unchecked(layout: Layout) -> str | None:
     if layout.from_shapes or is_plain_decoder(layout.config, _tensors(layout)) or placement_of(layout):
         return None
     return (
-        f"transformers cannot build this {layout.model_type} model without the model's own code or another package, "
+        f"transformers cannot build this {layout.model_type} model from its config alone, "
         "so tensor names and config keys were not checked against a loader."
     )

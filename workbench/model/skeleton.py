@@ -37,9 +37,10 @@ class Skeleton(NamedTuple):
 def build_skeleton(source: WeightSource, runtime: Runtime) -> Skeleton:
     layout, device = source.layout, runtime.device
     require_runnable(layout, runtime.trust_remote_code)
+    known = asked_placement(layout)
     model = empty_model(source, runtime.dtype, runtime.trust_remote_code)
     by_own_code = runtime.trust_remote_code and "auto_map" in layout.config
-    placement = (None if by_own_code else asked_placement(layout)) or Placement(layout, Loader(model))
+    placement = (None if by_own_code else known) or Placement(layout, Loader(model))
     contents = _contents(layout, placement)
     modules = _split_experts(model, layout, placement, contents, runtime.dtype)
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()

@@ -150,7 +150,7 @@ class Replacement(ABC):
     ) -> list[Finding]:
         """For a checkpoint whose config is `layer_map`, and whose tensors its codec's `unpacked` gave."""
         if (placement := asked_placement(layout)) is None:
-            return [Finding("warning", "the model", reason, "") for reason in filter(None, [why_unchecked(layout)])]
+            return _unasked_findings(layout)
         loader, said = placement.loader, self.schemes(layer_map, placement.loader)
         parameters, filled, reasons = self.parameters(loader), set(), {}
         for tensor in (tensor for tensor in plain if first_expert(tensor.name) == tensor.name):
@@ -181,6 +181,14 @@ class Replacement(ABC):
         parameters = self.parameters(loader)
         weights = (name.removesuffix("weight") for name in parameters if name.endswith(".weight"))
         return {**parameters, **dict.fromkeys((stem + self.packed for stem in weights), ())}
+
+
+def _unasked_findings(layout: Layout) -> list[Finding]:
+    from workbench.checkpoint.loader import why_rejected
+
+    if not layout.from_shapes and (reason := why_rejected(layout.config)):
+        return [Finding("error", "config.json", f"transformers rejects it ({reason}).", "Correct it.")]
+    return [Finding("warning", "the model", reason, "") for reason in filter(None, [why_unchecked(layout)])]
 
 
 def _misfit(

@@ -47,7 +47,7 @@ def respelled(name: str, layout: Layout) -> str:
         return f"model.{layout.blocks + int(name.split('.')[2])}.mixer.{name.rpartition('.')[2]}"
     if layout.model_type == "stablelm" and name == "lm_head":
         return ".lm_head"
-    old, new = _RESPELLED.get(layout.setting("model_type"), ("", ""))
+    old, new = _RESPELLED.get(layout.decoder_type, ("", ""))
     return name.replace(old, new)
 
 

@@ -63,7 +63,7 @@ class AutoRoundRules(VllmRules):
 
     def why_only_transformers(self, layout: Layout) -> list[str]:
         notes, expert = super().why_only_transformers(layout), next((x for x in layout.layers if x.container), None)
-        if expert and layout.setting("model_type") in NUMBERED_EXPERTS:
+        if expert and layout.decoder_type in NUMBERED_EXPERTS:
             leaf = REPLACEMENT.module_name(expert, True, layout).rpartition(".")[2]
             if leaf not in NUMBERED_PROJECTIONS:
                 notes.append(

@@ -138,13 +138,13 @@ class WeightSource(ABC):
 
     def _followed(self, layout: Layout) -> Layout:
         """As transformers does, use a head of the file's own even where the config says that it is tied."""
-        true = all(are_equal(self, *pair) for pair in tied_copies(layout, self.decoded.tensors))
-        self._tie_is_tested, config = True, untied(self.config)
-        if true:
+        tensors = self.decoded.tensors
+        are_copies = all(are_equal(self, *pair) for pair in tied_copies(layout, tensors))
+        self._tie_is_tested = True
+        if are_copies:
             return layout
-        return build_layout(
-            self.name, config, self.decoded.tensors.values(), loader_if_needed(self.name, config, self.decoded.tensors)
-        )
+        config = untied(self.config)
+        return build_layout(self.name, config, tensors.values(), loader_if_needed(self.name, config, tensors))
 
     @cached_property
     def stacks(self) -> dict[str, Stack]:

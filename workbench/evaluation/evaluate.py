@@ -174,7 +174,7 @@ def _measure(
     runner: Runner, entrants: Sequence[_Entrant], windows: Windows, analysis: Sensitivity | None, rounding: str
 ) -> tuple[list[Quality], TokenScores]:
     """Each entrant's quality, and the scores of the source against itself."""
-    runner.require_blockwise(windows)
+    runner.require_blockwise()
     results = []
     with runner.runtime.progress("Evaluating", len(entrants) + 1, "model") as bar:
         reference = Reference(runner, windows)

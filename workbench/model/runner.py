@@ -178,7 +178,7 @@ class Runner:
         return by_window.movedim((0, 1), self._axes)
 
     @torch.no_grad()
-    def require_blockwise(self, windows: Windows | None = None) -> None:
+    def require_blockwise(self) -> None:
         """Learn what the blocks pass each other, and refuse a model that a block at a time would mismeasure."""
         if self._runs_blockwise:
             return

@@ -13,7 +13,6 @@ from workbench.checkpoint.recognise import build_layout
 from workbench.checkpoint.repository import Repository
 from workbench.errors import WorkbenchError
 from workbench.recipe.checkpoint_config import checkpoint_config, has_weights
-from workbench.recipe.loading import loading_findings
 from workbench.recipe.recipe import RECIPE_FILE, Recipe
 from workbench.recipe.scales import scale_findings
 from workbench.schemes.scheme import FULL, Scheme
@@ -156,10 +155,11 @@ def _check_checkpoint(checkpoint: Repository, tensor_parallel: int | None, capab
     schemes, (notes, mistake) = recipe.resolved(layout)
     # Loaders skip a key that names nothing. If a layer misses it, the tensors show that.
     unmatched = Unmatched([*notes, *map(str, filter(None, [mistake]))])
-    stored = {layout.full_name(name): scheme for name, scheme in stored.items()}
-    findings = _by_shapes(recipe, target, layout, Resolution(schemes, unmatched)) + mismatches(layout, schemes, stored)
+    held = {layout.full_name(name): scheme for name, scheme in stored.items()}
+    findings = _by_shapes(recipe, target, layout, Resolution(schemes, unmatched)) + mismatches(layout, schemes, held)
     findings += scale_findings(files)
-    findings += loading_findings(target, layout, config, files.tensors)
+    if replacement := target.rules.replacement:
+        findings += replacement.findings(layout, recipe.layer_map, plain, stored)
     return Check(target.name, findings + target.codec.tensor_findings(files, layout, schemes), True)
 
 

@@ -1,9 +1,7 @@
-"""Holding a checkpoint's tensors and config, planned or written, against the model that its loader builds."""
+"""Holding a planned checkpoint's tensors and config against the model that its loader builds."""
 
 import itertools
-from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
 
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layout
@@ -13,15 +11,6 @@ from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets import target_named
 from workbench.targets.findings import Finding
 from workbench.targets.target import Target
-
-
-def loading_findings(
-    target: Target, layout: Layout, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
-) -> list[Finding]:
-    if (replacement := target.rules.replacement) is None:
-        return []
-    layer_map = target.config.read(config, layout.name)
-    return replacement.findings(layout, layer_map, *target.codec.unpacked(config, tensors))
 
 
 def require_loadable(target: Target, layout: Layout, assignment: Assignment) -> None:
@@ -51,13 +40,14 @@ def _try_a_mix(name: str, layout: Layout) -> None:
 
 def _planned_findings(target: Target, layout: Layout, assignment: Assignment) -> list[Finding]:
     """Raises for the first error, and returns the warnings."""
-    if target.rules.replacement is None:
+    if (replacement := target.rules.replacement) is None:
         return []
     codec, layers = target.codec, (layer for layer in layout.layers if not layer.expert)  # Expert 0 stands for all.
     specs = [spec for layer in layers for spec in codec.specs(layer, assignment.get(layer.name, FULL), layout)]
     specs += [codec.other_spec(tensor, layout) for tensor in codec.others(layout)]
     tensors = {spec.name: TensorInfo(spec.name, spec.dtype, spec.shape) for spec in specs}
-    findings = loading_findings(target, layout, target.config.config_files(layout, assignment)["config.json"], tensors)
+    config = target.config.config_files(layout, assignment)["config.json"]
+    findings = replacement.findings(layout, target.config.read(config, layout.name), *codec.unpacked(config, tensors))
     if error := next((finding for finding in findings if finding.severity == "error"), None):
         raise WorkbenchError(
             f"As {target.name}, {layout.name} would not load in transformers. {error.modules}: {error.problem} "

@@ -81,7 +81,7 @@ def trial_evaluator(
     """Round `options`. The evaluator's allocator chooses among those alone, at what they were found to cost."""
     space, sensitivity, rounding = allocator.space, allocator.sensitivity, rounding_named(allocator.rounding)
     quantizer, ranks = Quantizer(model, space.target, rounding, sensitivity), model.runtime.ranks
-    model.runner.require_blockwise(sensitivity.text["validation"])
+    model.runner.require_blockwise()
     if ranks.size > 1:  # With a shared cache, each then finds the others' shares done.
         quantizer.kl_ratios({layer: options[layer] for layer in ranks.share(list(options))})
         ranks.wait()

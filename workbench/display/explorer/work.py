@@ -62,7 +62,7 @@ class Worker:
         text = sensitivity.text["confirmation"]
         with self.access.opened() as model:
             sensitivity.require_model(model)
-            model.runner.require_blockwise(text)
+            model.runner.require_blockwise()
             quantizer = Quantizer(model, allocator.space.target, rounding_named(allocator.rounding), sensitivity)
             weights = quantizer.weights(allocator.space.assignment(solution.choice))
             tell(f"Measuring on {len(text)} x {text.tokens.shape[1]} tokens of the confirmation text…", None)

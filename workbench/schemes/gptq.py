@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from workbench.schemes.block_grids import BlockGrid
+from workbench.schemes.block_refit import refit_blocks
 from workbench.schemes.grids import Grid, Quantized, Scales, joined
 from workbench.schemes.nearest import search_scales
 
@@ -123,6 +125,8 @@ def _solve(weights: Tensor, scales: Tensor, feedback: Tensor, grid: Grid) -> Ten
 
 def refit_scales(weight: Tensor, levels: Tensor, scales: Scales, grid: Grid, hessian: Tensor) -> Scales:
     """One sweep of coordinate descent on the scales, with codes fixed. No step raises the loss under H."""
+    if isinstance(grid, BlockGrid):
+        return refit_blocks(weight, levels, scales, grid, hessian)
     groups = levels.unflatten(1, (scales.scale.shape[1], -1))
     error = weight - scales.apply(groups).flatten(1)
     scale, size = scales.scale.clone(), groups.shape[2]

@@ -10,12 +10,17 @@ from torch import Tensor
 
 from workbench.schemes.scheme import Scheme
 
+SCALE_TRIES = 20
+
 
 class Scales(NamedTuple):
     """float32, holding exactly the values that the file will hold."""
 
     scale: Tensor
     offset: Tensor | None = None
+    # In llama.cpp's super-blocks, the two above are whole multiples of these: [rows, blocks, 1].
+    block_scale: Tensor | None = None
+    block_offset: Tensor | None = None
 
     def apply(self, levels: Tensor) -> Tensor:
         return levels * self.scale if self.offset is None else torch.addcmul(self.offset, levels, self.scale)
@@ -33,6 +38,27 @@ class Grid(ABC):
     def clip_ratios(self) -> tuple[float, float]:
         """The least and most by which a search scales per group's range. The coarser the grid, the more to clip."""
         return 1 - min(0.6, 1.1 * 2 ** (-self.scheme.bits / 2)), 1.1
+
+    def tried_ratios(self, device: torch.device) -> Tensor:
+        """Factors on a group's range. Coarse grids gain from clipping; fine ones only from a lucky fit."""
+        smallest, largest = self.clip_ratios()
+        spread = [smallest + (largest - smallest) * i / (SCALE_TRIES - 2) for i in range(SCALE_TRIES - 1)]
+        return torch.tensor([1.0, *spread] if self.scheme.bits < 8 else [1.0], device=device).view(-1, 1, 1, 1)
+
+    def searched(self, groups: Tensor, importance: Tensor) -> Scales:
+        """Scales for [rows, groups, size] with little squared error, weighted by `importance` [groups, size]."""
+        ratios, (low, high) = self.tried_ratios(groups.device), extremes(groups)
+        return self.best_of(groups, self.fit(low * ratios, high * ratios), importance)
+
+    def best_of(self, groups: Tensor, tries: Scales, importance: Tensor) -> Scales:
+        """`tries` has one more axis in front. Each group takes the first of its best."""
+        errors = []
+        for i, scale in enumerate(tries.scale):
+            exact = Scales(scale, None if tries.offset is None else tries.offset[i]).remove(groups)
+            miss = self.round(exact.clone()).sub_(exact)
+            errors.append(miss.mul_(miss).mul_(importance).sum(-1, keepdim=True) * scale.square())
+        best = torch.stack(errors).nan_to_num_(torch.inf).min(0, keepdim=True).indices
+        return Scales(tries.scale.gather(0, best)[0], None if tries.offset is None else tries.offset.gather(0, best)[0])
 
     @abstractmethod
     def fit(self, low: Tensor, high: Tensor) -> Scales:
@@ -67,11 +93,13 @@ class Quantized(NamedTuple):
 
 def joined(runs: Sequence[Quantized], order: Tensor | slice = slice(None)) -> Quantized:
     """Runs of rows as one layer, with its rows taken in `order`."""
-    offsets = [run.scales.offset for run in runs if run.scales.offset is not None]
-    scales = Scales(
-        torch.cat([run.scales.scale for run in runs])[order], torch.cat(offsets)[order] if offsets else None
-    )
+    scales = joined_scales([run.scales for run in runs], order)
     return Quantized(runs[0].grid, torch.cat([run.codes for run in runs])[order], scales)
+
+
+def joined_scales(runs: Sequence[Scales], order: Tensor | slice = slice(None)) -> Scales:
+    scale, *others = zip(*runs, strict=True)
+    return Scales(torch.cat(scale)[order], *(None if parts[0] is None else torch.cat(parts)[order] for parts in others))
 
 
 @dataclass(frozen=True)
@@ -88,7 +116,7 @@ class SymmetricGrid(Grid):
         return Scales(self.storable(torch.where(high >= -low, high, low) / -self.half))
 
     def storable(self, scale: Tensor) -> Tensor:
-        return _away_from_zero(scale, 1e-5).to(self.scale_dtype).float()
+        return away_from_zero(scale, 1e-5).to(self.scale_dtype).float()
 
     def round(self, values: Tensor) -> Tensor:
         return values.round_().clamp_(-self.half, self.half - 1)
@@ -119,7 +147,7 @@ class AffineGrid(Grid):
         return Scales(self.storable(scale), edge.masked_fill_(steps_to_zero == 0, 0).to(self.scale_dtype).float())
 
     def storable(self, scale: Tensor) -> Tensor:
-        return _away_from_zero(scale, 1e-7).to(self.scale_dtype).float()
+        return away_from_zero(scale, 1e-7).to(self.scale_dtype).float()
 
     def round(self, values: Tensor) -> Tensor:
         return values.round_().clamp_(0, self.top)
@@ -131,5 +159,9 @@ class AffineGrid(Grid):
         return codes.float()
 
 
-def _away_from_zero(scale: Tensor, least: float) -> Tensor:
+def extremes(groups: Tensor) -> tuple[Tensor, Tensor]:
+    return groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+
+
+def away_from_zero(scale: Tensor, least: float) -> Tensor:
     return torch.where(scale < 0, scale.clamp(max=-least), scale.clamp(min=least))

@@ -1,0 +1,197 @@
+"""The grids of llama.cpp's block types.
+
+In a super-block, the scale of each group is a small integer times the block's one float16, and so is its offset.
+Scales are therefore searched in float32, then put on those integers, and only then are codes chosen.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from workbench.schemes.block_types import NON_LINEAR_LEVELS, TYPES, BlockType
+from workbench.schemes.grids import Grid, Scales, away_from_zero, extremes
+from workbench.schemes.scheme import Scheme
+
+_SMALLEST_HALF = 2.0**-24
+
+
+def as_half(scale: Tensor) -> Tensor:
+    return away_from_zero(scale, _SMALLEST_HALF).half().float()
+
+
+@dataclass(frozen=True)
+class BlockGrid(Grid):
+    """Evenly spaced levels: around zero, or from zero up under an offset."""
+
+    @property
+    def block(self) -> BlockType:
+        return TYPES[self.scheme.data_type]
+
+    @property
+    def first_code(self) -> int:
+        """The level of code 0."""
+        return -(1 << self.scheme.bits - 1) if self.scheme.sym else 0
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        """llama.cpp never writes -128 in Q8_0, and its kernels may negate a code."""
+        return max(self.first_code, -127), self.first_code + (1 << self.scheme.bits) - 1
+
+    def round(self, values: Tensor) -> Tensor:
+        return values.round_().clamp_(*self.ends)
+
+    def codes(self, levels: Tensor) -> Tensor:
+        return levels.sub_(self.first_code).short().to(torch.uint8)
+
+    def levels(self, codes: Tensor) -> Tensor:
+        return codes.float().add_(self.first_code)
+
+    def storable(self, scale: Tensor) -> Tensor:
+        """Of a block's own scale."""
+        return as_half(scale)
+
+    def fit(self, low: Tensor, high: Tensor) -> Scales:
+        return self._stored(self._exact(low, high))
+
+    def searched(self, groups: Tensor, importance: Tensor) -> Scales:
+        tries = self._tries(*extremes(groups))
+        if self.scheme.bits == 8:
+            return self._stored(tries[0])
+        found = self._least_squares(groups, tries, importance)
+        stored = self._stored(self._least_squares(groups, [found], importance))
+        if stored.block_scale is None:
+            return stored
+        best = self.best_of(groups, _stacked(self._neighbours(stored)), importance)
+        return stored._replace(scale=best.scale, offset=best.offset)
+
+    def multiples(self, values: Tensor, unit: Tensor) -> Tensor:
+        """The integers that give each group's scale or offset from its block's `unit`."""
+        return (values / self.by_group(unit)).round_()
+
+    def by_group(self, unit: Tensor) -> Tensor:
+        return unit.repeat_interleave(self.block.groups, -2)
+
+    def scale_multiples(self, wanted: Tensor) -> Tensor:
+        """The nearest that a super-block holds. A scale of zero would leave no way to choose codes."""
+        return away_from_zero(wanted.clamp(*self.block.multiples), 1).round_()
+
+    def offset_multiples(self, wanted: Tensor) -> Tensor:
+        return wanted.clamp(*self.block.multiples).round_()
+
+    def _tries(self, low: Tensor, high: Tensor) -> list[Scales]:
+        """Under an offset, the tries take turns in clipping the top, both ends and the bottom."""
+        ratios = self.tried_ratios(low.device)
+        if self.scheme.sym:
+            return [self._exact(low * ratio, high * ratio) for ratio in ratios]
+        cuts = ((number % 3 / 2, (high - low) * (1 - ratio)) for number, ratio in enumerate(ratios))
+        return [self._exact(low + share * cut, high - (1 - share) * cut) for share, cut in cuts]
+
+    def _exact(self, low: Tensor, high: Tensor) -> Scales:
+        lowest, highest = self.ends
+        if self.scheme.sym:
+            return Scales(away_from_zero(_largest(low, high) / lowest, 1e-12))
+        low = low.clamp(max=0) if self.block.scale_bits else low  # A super-block's offsets all have one sign.
+        return Scales(((high - low) / highest).clamp_(min=1e-12), low)
+
+    def _stored(self, exact: Scales) -> Scales:
+        if not self.block.scale_bits:
+            return Scales(as_half(exact.scale), None if exact.offset is None else exact.offset.half().float())
+        least, most = self.block.multiples
+        blocks = exact.scale.unflatten(-2, (-1, self.block.groups))
+        unit = as_half(_largest(blocks.amin(-2), blocks.amax(-2)) / (least or most))
+        step = self.by_group(unit)
+        scale = self.scale_multiples(exact.scale / step) * step
+        if exact.offset is None:
+            return Scales(scale, None, unit)
+        offset_unit = -as_half(exact.offset.unflatten(-2, (-1, self.block.groups)).amin(-2).abs() / most)
+        step = self.by_group(offset_unit)
+        return Scales(scale, self.offset_multiples(exact.offset / step) * step, unit, offset_unit)
+
+    def _neighbours(self, stored: Scales) -> Iterable[Scales]:
+        """The nearest integers are often not the best, once the codes are chosen anew."""
+        assert stored.block_scale is not None
+        steps, step = (0, -1, 1), self.by_group(stored.block_scale)
+        scales = [self.scale_multiples(stored.scale / step + change) * step for change in steps]
+        if stored.offset is None or stored.block_offset is None:
+            return map(Scales, scales)
+        step = self.by_group(stored.block_offset)
+        offsets = [self.offset_multiples(stored.offset / step + change) * step for change in steps]
+        return itertools.starmap(Scales, itertools.product(scales, offsets))
+
+    def _least_squares(self, groups: Tensor, tries: Sequence[Scales], importance: Tensor) -> Scales:
+        """Fit the scales to the codes of each try, and take the best fit. If none has any, the first try stays."""
+        weighed = groups * importance
+        total, value = importance.sum(-1, True), weighed.sum(-1, True)
+        fits, gains = [tries[0]], [torch.zeros_like(value)]
+        for scales in tries:
+            levels = self.round(scales.remove(groups))
+            product = (weighed * levels).sum(-1, True)
+            if scales.offset is None:
+                fits.append(Scales(product / levels.square_().mul_(importance).sum(-1, True)))
+                gains.append(fits[-1].scale * product)
+                continue
+            counted = levels * importance
+            level, square = counted.sum(-1, True), counted.mul_(levels).sum(-1, True)
+            spread = total * square - level.square()
+            # Where the codes are all but alike, scale and offset cannot be told apart.
+            offset = torch.where(spread > 1e-4 * total * square, (square * value - level * product) / spread, torch.nan)
+            offset = offset.clamp_(max=0) if self.block.scale_bits else offset
+            fits.append(Scales((product - offset * level) / square, offset))
+            gains.append((fits[-1].scale * product + offset * value).masked_fill_(fits[-1].scale <= 0, 0))
+        best = torch.stack(gains).nan_to_num_(0, 0, 0).max(0, keepdim=True).indices
+        scale, offset, *_ = _stacked(fits)
+        return Scales(scale.gather(0, best)[0], None if offset is None else offset.gather(0, best)[0])
+
+
+@dataclass(frozen=True)
+class NonLinearGrid(BlockGrid):
+    @property
+    def ends(self) -> tuple[int, int]:
+        return NON_LINEAR_LEVELS[0], NON_LINEAR_LEVELS[-1]
+
+    def clip_ratios(self) -> tuple[float, float]:
+        return 0.85, 1.2
+
+    def _tries(self, low: Tensor, high: Tensor) -> list[Scales]:
+        """The levels are not symmetric, so every other try puts the largest weight at the upper end."""
+        factors = itertools.cycle((1, self.ends[0] / self.ends[1]))
+        return [Scales(tried.scale * next(factors)) for tried in super()._tries(low, high)]
+
+    def round(self, values: Tensor) -> Tensor:
+        return _looked_up(_tables(values.device)[0], values)
+
+    def codes(self, levels: Tensor) -> Tensor:
+        return _looked_up(_tables(levels.device)[1], levels)
+
+    def levels(self, codes: Tensor) -> Tensor:
+        return torch.tensor(NON_LINEAR_LEVELS, dtype=torch.float32, device=codes.device)[codes.int()]
+
+
+@cache
+def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
+    """The nearest level and its code for each half unit from -128 up. Levels are integers, so none ends inside one."""
+    levels = torch.tensor(NON_LINEAR_LEVELS, dtype=torch.float32)
+    codes = (torch.arange(-127.75, 128, 0.5)[:, None] - levels).abs().argmin(1)
+    return levels[codes].to(device), codes.to(device, torch.uint8)
+
+
+def _looked_up(table: Tensor, values: Tensor) -> Tensor:
+    places = values.add_(128).mul_(2).clamp_(0, len(table) - 1).nan_to_num_().int()
+    return table.index_select(0, places.flatten()).view(values.shape)
+
+
+def _stacked(tries: Iterable[Scales]) -> Scales:
+    scales, offsets, *_ = zip(*tries, strict=True)
+    return Scales(torch.stack(scales), None if offsets[0] is None else torch.stack(offsets))
+
+
+def _largest(low: Tensor, high: Tensor) -> Tensor:
+    return torch.where(high >= -low, high, low)
+
+
+def block_grid(scheme: Scheme) -> BlockGrid:
+    return NonLinearGrid(scheme) if scheme.data_type.startswith("iq4") else BlockGrid(scheme)

@@ -1,0 +1,73 @@
+"""llama.cpp's converter, from the copy that auto-round bundles, as a reference for our own GGUF files."""
+
+import importlib
+import importlib.util
+import sys
+import types
+from pathlib import Path
+from unittest import mock
+
+import gguf
+
+_TYPES = {"bf16": "MOSTLY_BF16", "f16": "MOSTLY_F16", "f32": "ALL_F32", "q8_0": "MOSTLY_Q8_0"}
+PRE_FILE = "pre_tokenizer.txt"  # A tiny tokenizer's note of which real one it imitates.
+
+
+def convert(model_folder, out_file, outtype="bf16", pre=None, vocab_only=False):
+    """The converter knows byte-level tokenizers by a hash, so a tiny one needs `pre`, or a PRE_FILE in its folder."""
+    conversion, folder = _conversion(), Path(model_folder)
+    if pre is None and (folder / PRE_FILE).exists():
+        pre = (folder / PRE_FILE).read_text()
+    config = conversion.ModelBase.load_hparams(folder, False)
+    with mock.patch.multiple(gguf, MODEL_ARCH=_Lenient(gguf.MODEL_ARCH), MODEL_TENSOR=_Lenient(gguf.MODEL_TENSOR)):
+        kind = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
+    identify = (lambda *_: pre) if pre else conversion.TextModel.get_vocab_base_pre
+    with mock.patch.object(conversion.TextModel, "get_vocab_base_pre", identify):
+        model = kind(folder, gguf.LlamaFileType[_TYPES[outtype]], Path(out_file), eager=True)
+        if vocab_only:
+            model.write_vocab()
+        else:
+            model.write()
+    return Path(out_file)
+
+
+def keys_of(path):
+    """Each key of a GGUF file, with its types and its value."""
+    fields = gguf.GGUFReader(path).fields
+    return {key: (field.types, field.contents()) for key, field in fields.items() if not key.startswith("GGUF.")}
+
+
+class _Lenient:
+    """The converter's modules also define families that the `gguf` release does not list yet."""
+
+    def __init__(self, members):
+        self.members = members
+
+    def __getattr__(self, name):
+        return getattr(self.members, name, name)
+
+
+def _conversion():
+    """It imports its own modules as the top-level package `conversion`."""
+    if "conversion" not in sys.modules:
+        root = Path(importlib.util.find_spec("auto_round").origin).parent
+        helper = "auto_round.utils.path_safety"
+        # Importing auto_round takes seconds and patches transformers. The converter needs this one file of it.
+        stand_in = {}
+        if "auto_round" not in sys.modules:
+            stand_in = {name: types.ModuleType(name) for name in ("auto_round", "auto_round.utils")}
+            stand_in[helper] = _load(helper, root / "utils/path_safety.py")
+        sys.modules.update(stand_in)
+        try:
+            _load("conversion", root / "export/export_to_gguf/conversion/__init__.py")
+        finally:
+            for name in stand_in:
+                del sys.modules[name]
+    return sys.modules["conversion"]
+
+
+def _load(name, file):
+    spec = importlib.util.spec_from_file_location(name, file)
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

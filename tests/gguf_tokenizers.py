@@ -22,6 +22,8 @@ _CORPUS = [tiny.TEXT[:1500], *SAMPLES * 4]
 _WORD, _REST = r"[^\r\n\p{L}\p{N}]?", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 _ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_DEEPSEEK = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+_DEEPSEEK += r"| ?[\p{P}\p{S}]+[\r\n]*"
 
 
 def _plain(digits):
@@ -43,6 +45,10 @@ BYTE_LEVEL = {
     "qwen2": {"patterns": [_plain(r"\p{N}")], "composed": True},
     "tekken": {"patterns": [_cased("", r"\p{N}")], "ignore_merges": True, "first": True},
     "gpt-4o": {"patterns": [_cased(f"{_ENDINGS}?", r"\p{N}{1,3}")], "inverted": True},
+    "deepseek-r1-qwen": {"patterns": [_plain(r"\p{N}")], "first": True, "specials": ["<\uff5cUser\uff5c>"]},
+    "seed-coder": {"patterns": [_plain(r"\p{N}{1}").replace(r"]+[\r\n]*", "\r\n]+")]},
+    "deepseek-coder": {"patterns": ["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-\ud7ff]+"], "digits": True},
+    "deepseek-v3": {"patterns": [r"\p{N}{1,3}", "[一-龥\u3040-ゟ\u30a0-ヿ]+", _DEEPSEEK + _REST]},
 }
 # "pieces" is Llama 2's kind. With "-json", it has no tokenizer.model.
 KINDS = [*BYTE_LEVEL, "pieces", "pieces-json", "gemma", "gemma-json"]

@@ -1,0 +1,292 @@
+"""A model's config as GGUF keys, and the configs that llama.cpp would run differently from transformers."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from workbench.checkpoint.layout import Layout
+from workbench.errors import WorkbenchError, first_line, warn
+from workbench.util.files import read_json_object
+
+ARCHITECTURES: dict[str, str] = {
+    "llama": "llama",
+    "mistral": "llama",
+    "mixtral": "llama",
+    "qwen2": "qwen2",
+    "qwen2_moe": "qwen2moe",
+    "qwen3": "qwen3",
+    "qwen3_moe": "qwen3moe",
+    "gemma3_text": "gemma3",
+    "phi3": "phi3",
+    "granite": "granite",
+    "granitemoe": "granitemoe",
+    "granitemoeshared": "granitemoe",
+    "gpt2": "gpt2",
+}
+LLAMA_LIKE = ("llama", "granite", "granitemoe")
+
+Settings = Mapping[str, Any]
+
+_SILU, _GELU = ("silu", "swish"), ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
+# The settings that llama.cpp fixes, by architecture, each with the values that mean the same.
+_FIXED: dict[str, dict[str, tuple[Any, ...]]] = {
+    "llama": {"hidden_act": _SILU},
+    "qwen2": {"hidden_act": _SILU},
+    "qwen2moe": {
+        "hidden_act": _SILU,
+        "norm_topk_prob": (False,),
+        "decoder_sparse_step": (1,),
+        "mlp_only_layers": ([],),
+    },
+    "qwen3": {"hidden_act": _SILU, "attention_bias": (False,)},
+    "qwen3moe": {"hidden_act": _SILU, "norm_topk_prob": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)}
+    | {"attention_bias": (False,)},
+    "gemma3": {"hidden_activation": _GELU, "attention_bias": (False,), "use_bidirectional_attention": (False, None)},
+    "phi3": {"hidden_act": _SILU},
+    "granite": {"hidden_act": _SILU},
+    "granitemoe": {"hidden_act": _SILU},
+    "gpt2": {"activation_function": _GELU, "scale_attn_weights": (True,), "add_cross_attention": (False,)}
+    | {"scale_attn_by_inverse_layer_idx": (False,)},
+}
+_ROPE_TYPES = {"llama": ("default", "linear", "yarn", "llama3"), "phi3": ("default", "longrope")}
+_GRANITE_SCALES = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
+_GEMMA_PERIOD = 6  # Every sixth block has full attention.
+_GEMMA_27B_BLOCKS = 62  # llama.cpp knows this model, which scales its queries differently, by its depth.
+# By key of generation_config.json: the name under general.sampling, and the type.
+_SAMPLING: dict[str, tuple[str, type]] = {
+    "sequence": ("sequence", str),
+    "temperature": ("temp", float),
+    **{key: (key, int) for key in ("top_k", "penalty_last_n", "mirostat")},
+    **{key: (key, float) for key in ("top_p", "min_p", "xtc_probability", "xtc_threshold", "penalty_repeat")},
+    **{key: (key, float) for key in ("mirostat_tau", "mirostat_eta")},
+}
+
+
+def why_not_built(layout: Layout) -> str | None:
+    """A clause that says why we cannot describe this model to llama.cpp, or None if we can."""
+    if layout.decoder_type not in ARCHITECTURES or layout.model_type not in (layout.decoder_type, "gemma3"):
+        return f"its model_type is {layout.model_type}"
+    try:
+        return next(_obstacles(layout, _settings(layout)), None)
+    except Exception as error:  # Each architecture validates its config in its own way, and only in part.
+        return f"its config is not valid ({first_line(error)})"
+
+
+def add_hyperparameters(writer: gguf.GGUFWriter, layout: Layout) -> None:
+    architecture = ARCHITECTURES[layout.decoder_type]
+    for key, value in _keys(architecture, _settings(layout)).items():
+        add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}[type(value)]
+        add(f"{architecture}.{key}", value)  # type: ignore[operator]
+
+
+def add_sampling(writer: gguf.GGUFWriter, folder: Path) -> None:
+    """llama.cpp takes these as defaults. They change no logit, so a bad one is left out with a warning."""
+    path = folder / "generation_config.json"
+    try:
+        stated = read_json_object(path) if path.is_file() else {}
+    except WorkbenchError:
+        warn(f"{path.name} is damaged, so the GGUF file has no sampling defaults.")
+        return
+    for key, (name, kind) in _SAMPLING.items():
+        if (value := stated.get(key)) is None:
+            continue
+        if kind is str and isinstance(value, str):
+            writer.add_string(f"general.sampling.{name}", value)
+        elif kind is not str and type(value) in (int, float) and abs(value) < 2**31 and kind(value) == value:
+            (writer.add_int32 if kind is int else writer.add_float32)(f"general.sampling.{name}", kind(value))
+        else:
+            warn(f"{path.name} has an unusable {key}, so the GGUF file has no default for it.")
+
+
+def rope_tensors(layout: Layout) -> dict[str, np.ndarray]:
+    """What llama.cpp divides each rotary frequency by."""
+    settings = _settings(layout)
+    rope = _rope(settings)
+    if rope.get("rope_type") == "longrope":
+        return {f"rope_factors_{x}.weight": np.array(rope[f"{x}_factor"], np.float32) for x in ("long", "short")}
+    if rope.get("rope_type") != "llama3":
+        return {}
+    size = _head_size(settings)
+    turns = rope["original_max_position_embeddings"] / (
+        2 * np.pi * rope["rope_theta"] ** (np.arange(0, size, 2) / size)
+    )
+    # Frequencies that turn often within the original context are kept, slow ones are scaled, and the rest blended.
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
+    return {"rope_freqs.weight": (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32)}
+
+
+def _settings(layout: Layout) -> Settings:
+    """The text decoder's config as transformers runs it: with defaults, and with old keys in their new form."""
+    return _parsed(json.dumps(dict(layout.config)))
+
+
+@lru_cache(maxsize=4)
+def _parsed(text: str) -> Settings:
+    from transformers import CONFIG_MAPPING
+
+    from workbench.checkpoint.architecture import quiet_transformers
+
+    config = json.loads(text)
+    with quiet_transformers():
+        return CONFIG_MAPPING[config["model_type"]].from_dict(config).get_text_config().to_dict()
+
+
+def _rope(settings: Settings) -> Settings:
+    rope = settings.get("rope_parameters") or {}
+    return rope.get("full_attention", rope)
+
+
+def _head_size(settings: Settings) -> int:
+    return settings.get("head_dim") or settings["hidden_size"] // settings["num_attention_heads"]
+
+
+def _stretch(settings: Settings) -> float:
+    rope = _rope(settings)
+    return float(rope.get("factor") or settings["max_position_embeddings"] / rope["original_max_position_embeddings"])
+
+
+def _slides(settings: Settings) -> bool:
+    return "sliding_attention" in (settings.get("layer_types") or ["sliding_attention"])
+
+
+def _keys(architecture: str, settings: Settings) -> dict[str, int | float | str]:
+    """Without the architecture's prefix. A value's Python type decides its type in the file."""
+    if architecture == "gpt2":
+        return {
+            "block_count": settings["n_layer"],
+            "context_length": settings["n_positions"],
+            "embedding_length": settings["n_embd"],
+            "feed_forward_length": settings["n_inner"] or 4 * settings["n_embd"],
+            "attention.head_count": settings["n_head"],
+            "attention.layer_norm_epsilon": float(settings["layer_norm_epsilon"]),
+        }
+    keys = {
+        "block_count": settings["num_hidden_layers"],
+        "context_length": settings["max_position_embeddings"],
+        "embedding_length": settings["hidden_size"],
+        "feed_forward_length": settings["intermediate_size"],
+        "attention.head_count": settings["num_attention_heads"],
+        "attention.head_count_kv": settings["num_key_value_heads"] or settings["num_attention_heads"],
+        "attention.layer_norm_rms_epsilon": float(settings["rms_norm_eps"]),
+        **_rope_keys(architecture, settings),
+    }
+    if settings.get("head_dim") and architecture not in ("phi3", "granite", "granitemoe"):
+        keys["attention.key_length"] = keys["attention.value_length"] = settings["head_dim"]
+    if architecture.endswith("moe") or settings["model_type"] == "mixtral":
+        keys["expert_count"] = settings.get("num_local_experts") or settings["num_experts"]
+        keys["expert_used_count"] = settings["num_experts_per_tok"]
+    if architecture in ("qwen2moe", "qwen3moe"):
+        keys["expert_feed_forward_length"] = settings["moe_intermediate_size"]
+    if architecture == "qwen2moe":
+        keys["expert_shared_feed_forward_length"] = settings["shared_expert_intermediate_size"]
+    if settings["model_type"] == "granitemoeshared" and settings["shared_intermediate_size"]:
+        keys["expert_shared_feed_forward_length"] = settings["shared_intermediate_size"]
+    if architecture in LLAMA_LIKE:
+        keys |= {"vocab_size": settings["vocab_size"], "rope.dimension_count": _head_size(settings)}
+    if architecture.startswith("granite"):
+        keys |= {key: float(settings[name]) for key, name in _GRANITE_SCALES.items()}
+    if architecture == "phi3":
+        keys["attention.sliding_window"] = settings["sliding_window"] or 0
+    if architecture == "gemma3" and _slides(settings):
+        keys["attention.sliding_window"] = settings["sliding_window"]
+    if architecture == "gemma3" and settings["final_logit_softcapping"]:
+        keys["final_logit_softcapping"] = float(settings["final_logit_softcapping"])
+    return keys
+
+
+def _rope_keys(architecture: str, settings: Settings) -> dict[str, int | float | str]:
+    rope = _rope(settings)
+    kind, original = rope["rope_type"], rope.get("original_max_position_embeddings")
+    keys: dict[str, Any] = {"freq_base": float(rope["rope_theta"])}
+    if kind in ("linear", "yarn"):
+        keys |= {"scaling.type": kind, "scaling.factor": _stretch(settings)}
+    if kind == "yarn":
+        keys["scaling.original_context_length"] = original
+        names = {"attention_factor": "attn_factor", "beta_fast": "beta_fast", "beta_slow": "beta_slow"}
+        keys |= {f"scaling.yarn_{name}": float(rope[key]) for key, name in names.items() if rope.get(key)}
+    if architecture == "phi3":
+        keys["scaling.original_context_length"] = original or settings["original_max_position_embeddings"]
+        keys["dimension_count"] = int(_head_size(settings) * rope.get("partial_rotary_factor", 1))
+    if kind == "longrope":
+        usual = math.sqrt(1 + math.log(max(_stretch(settings), 1), rope["original_max_position_embeddings"]))
+        keys["scaling.attn_factor"] = float(rope.get("attention_factor") or usual)
+    if architecture == "gemma3":
+        keys["freq_base_swa"] = float(settings["rope_parameters"]["sliding_attention"]["rope_theta"])
+    return {f"rope.{key}": value for key, value in keys.items()}
+
+
+def _obstacles(layout: Layout, settings: Settings) -> Iterator[str]:
+    """Only the first is meant to be taken: later checks rely on the earlier ones."""
+    architecture = ARCHITECTURES[layout.decoder_type]
+    for key, allowed in (_FIXED[architecture] | {"is_causal": (True, None)}).items():
+        if settings.get(key) not in allowed:
+            yield _differs(key, settings.get(key), allowed[0])
+    if architecture != "gpt2":
+        yield from _rope_obstacles(architecture, settings)
+        usual = settings["hidden_size"] // settings["num_attention_heads"]
+        if architecture not in ("llama", "qwen3", "qwen3moe", "gemma3") and _head_size(settings) != usual:
+            yield _differs("head_dim", _head_size(settings), usual)
+    window = settings.get("sliding_window") or math.inf
+    if architecture.startswith("qwen") and _slides(settings) and window < settings["max_position_embeddings"]:
+        yield f"it has a sliding window, which llama.cpp does not apply to {layout.decoder_type}"
+    if architecture == "qwen2moe" and layout.tied:
+        yield "its head is tied to the embedding, which llama.cpp does not allow for qwen2_moe"
+    if architecture == "gemma3":
+        yield from _gemma_obstacles(layout, settings)
+    for key, value in _keys(architecture, settings).items():
+        unset = (architecture, key, value) == ("phi3", "attention.sliding_window", 0)
+        if key != "rope.scaling.type" and not unset and not (isinstance(value, int | float) and 0 < value < 2**32):
+            yield f"its config gives {architecture}.{key} the value {value}, which llama.cpp cannot use"
+    if not all(np.isfinite(x).all() and (x > 0).all() for x in rope_tensors(layout).values()):
+        yield "its rope factors are not all positive numbers"
+
+
+def _rope_obstacles(architecture: str, settings: Settings) -> Iterator[str]:
+    rope = _rope(settings)
+    kind, part = rope["rope_type"], rope.get("partial_rotary_factor") or 1
+    if kind not in _ROPE_TYPES.get(architecture, ("default", "linear", "yarn")):
+        yield f"its rope type {kind!r} has no counterpart in llama.cpp's {architecture} architecture"
+    if architecture != "phi3" and kind != "default" and part != 1:  # Unscaled, transformers ignores it too.
+        yield _differs("partial_rotary_factor", part, 1)
+    if kind == "yarn":  # There are keys for some of these, but llama.cpp does not read them for our architectures.
+        usual = {"attention_factor": 1 + 0.1 * math.log(max(_stretch(settings), 1)), "beta_fast": 32, "beta_slow": 1}
+        for key, value in usual.items():
+            if rope.get(key) and not math.isclose(rope[key], value, rel_tol=1e-4):
+                yield _differs(f"yarn {key}", rope[key], round(value, 4))
+        if not rope.get("truncate", True):
+            yield _differs("yarn truncate", False, True)
+        if rope.get("mscale") and rope.get("mscale_all_dim") and not rope.get("attention_factor"):
+            yield f"its yarn rope has an mscale, which llama.cpp does not apply to {settings['model_type']}"
+
+
+def _gemma_obstacles(layout: Layout, settings: Settings) -> Iterator[str]:
+    blocks = settings["num_hidden_layers"]
+    full = [kind == "full_attention" for kind in settings["layer_types"]]
+    if not all(full) and (not any(full) or full != [(block + 1) % _GEMMA_PERIOD == 0 for block in range(blocks)]):
+        yield "its layer_types are not five sliding blocks and then a full one, as llama.cpp has them"
+    scalar = settings["hidden_size"] // settings["num_attention_heads"]
+    scalar = scalar if blocks == _GEMMA_27B_BLOCKS else _head_size(settings)
+    if settings["query_pre_attn_scalar"] != scalar:
+        yield _differs("query_pre_attn_scalar", settings["query_pre_attn_scalar"], scalar)
+    if not all(full) and settings["rope_parameters"]["sliding_attention"]["rope_type"] != "default":
+        yield "it scales the rope of its sliding blocks, which llama.cpp does not"
+    if settings["attn_logit_softcapping"]:
+        yield "it has an attn_logit_softcapping, which llama.cpp does not apply to Gemma 3"
+    if settings["final_logit_softcapping"] and layout.model_type == "gemma3":
+        yield "llama.cpp would apply its final_logit_softcapping, which transformers ignores in a model with vision"
+
+
+def _differs(key: str, ours: Any, theirs: Any) -> str:
+    return f"its {key} is {json.dumps(ours)}, where llama.cpp uses {json.dumps(theirs)}"

@@ -1,0 +1,145 @@
+"""Which of llama.cpp's built-in ways of splitting text a tokenizer has, judged by its structure.
+
+A GGUF file holds only a name for this. llama.cpp's converter finds it by a hash of some token ids, which fails for
+any new vocabulary. Here `structure` is the content of a tokenizer.json, with all defaults filled in.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import regex
+
+Structure = Mapping[str, Any]
+
+SPACE = "▁"  # How SentencePiece writes a space.
+WITH_FIRST_TOKEN = ("llama-bpe", "tekken")  # llama.cpp starts these with BOS unless the file says otherwise.
+_WHOLE_WORDS = ("llama-bpe", "tekken")  # It looks their words up before it merges, as with `ignore_merges`.
+
+_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_MARKS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
+_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_MARKS}|\s+(?!\S)|\s+"
+_WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
+
+# Patterns that match every character, so that keeping the matches is the same as splitting at them.
+_COMPLETE = {
+    _GPT2: "gpt-2",
+    rf"{_WORDS}|{_DIGITS}|{_MARKS}[\r\n]*|{_SPACES}": "dbrx",
+    rf"{_WORDS}|{_DIGIT}|{_MARKS}[\r\n]*|{_SPACES}": "qwen2",
+    rf"{_WORDS}|{_DIGIT}{{1}}| ?[^\s\p{{L}}\p{{N}}\r\n]+|{_SPACES}": "seed-coder",
+    rf"{_CASED[0]}|{_CASED[1]}|{_DIGIT}|{_MARKS}[\r\n/]*|{_SPACES}": "tekken",
+    rf"{_CASED[0]}{_ENDINGS}?|{_CASED[1]}{_ENDINGS}?|{_DIGITS}|{_MARKS}[\r\n/]*|{_SPACES}": "gpt-4o",
+}
+_NAMES: dict[tuple[str, ...], str] = {
+    **{(pattern,): name for pattern, name in _COMPLETE.items()},
+    (_DIGIT, _GPT2): "smollm",
+    (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", _DIGIT): "deepseek-coder",
+    (
+        _DIGITS,
+        "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+        rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+    ): "deepseek-v3",
+}
+# Names that split alike, told apart by a token as the converter tells them apart by their vocabularies.
+_RELATIVES = {"smollm": ("<fim_prefix>", "refact"), "qwen2": ("<\uff5cUser\uff5c>", "deepseek-r1-qwen")}
+
+
+class Unsupported(Exception):
+    """Holds a clause about the tokenizer, such as "it is of type Unigram"."""
+
+
+def name_of(structure: Structure, tokens: Collection[str]) -> str:
+    """The value of `tokenizer.ggml.pre`, which is "default" for SentencePiece's kind."""
+    model = structure["model"]
+    if model["type"] != "BPE":
+        raise Unsupported(f"it is of type {model['type']}, not BPE")
+    if option := next((x for x in ("dropout", "continuing_subword_prefix", "end_of_word_suffix") if model[x]), None):
+        raise Unsupported(f"it sets {option}, which llama.cpp lacks")
+    normalizers = _steps(structure["normalizer"], "normalizers")
+    steps = _steps(structure["pre_tokenizer"], "pretokenizers")
+    if not any(step["type"] == "ByteLevel" for step in steps):
+        _require_pieces(model, normalizers, steps)
+        return "default"
+    # llama.cpp normalizes nothing. NFC, which Qwen has, leaves nearly all text as it is.
+    if other := next((step for step in normalizers if step["type"] != "NFC"), None):
+        raise Unsupported(f"llama.cpp lacks its {other['type']} normalizer")
+    if (name := _NAMES.get(_patterns(steps))) is None:
+        raise Unsupported("it splits text by a pattern that is not known here")
+    if name == "gpt-2" and _has_lone_digits(model["vocab"]):
+        name = "smollm"
+    if name == "dbrx" and model["ignore_merges"]:
+        name = "llama-bpe"
+    if model["ignore_merges"] != (name in _WHOLE_WORDS) and not _merges_reach_all(model, structure["added_tokens"]):
+        raise Unsupported(f"its ignore_merges differs from that of llama.cpp's {name} tokenizer")
+    mark, relative = _RELATIVES.get(name, (None, name))
+    return relative if mark in tokens else name
+
+
+def _steps(step: Structure | None, members: str) -> list[Structure]:
+    if step is None:
+        return []
+    return [x for member in step[members] for x in _steps(member, members)] if step["type"] == "Sequence" else [step]
+
+
+def _patterns(steps: list[Structure]) -> tuple[str, ...]:
+    """What the text is split at, in order, before it becomes bytes."""
+    *splits, last = steps
+    if last["type"] != "ByteLevel":
+        raise Unsupported("it splits text after turning it into bytes, which llama.cpp does not")
+    if last["add_prefix_space"]:
+        raise Unsupported("it puts a space before the text, which llama.cpp does not do for byte-level tokenizers")
+    return (*map(_pattern, splits), *([_GPT2] if last["use_regex"] else []))
+
+
+def _pattern(step: Structure) -> str:
+    if step["type"] == "Digits" and step["individual_digits"]:
+        return _DIGIT
+    if step["type"] == "Split":
+        pattern = step["pattern"].get("Regex", "").replace("\r", r"\r").replace("\n", r"\n")
+        if step["behavior"] == "Isolated" or (
+            step["behavior"] == "Removed" and step["invert"] and pattern in _COMPLETE
+        ):
+            return pattern
+    raise Unsupported(f"its {step['type']} pre-tokenizer is not known here")
+
+
+def _has_lone_digits(vocabulary: Collection[str]) -> bool:
+    """Whether it was trained with each digit split off: it then joins spaces to words, but never to digits.
+
+    transformers' GPT2Tokenizer drops that step, so Granite 3.1 and many fine-tunes were saved without it.
+    """
+    joined = regex.compile(".[0-9]|[0-9].").search
+    ordinary = [token for token in vocabulary if not token.startswith("<")]
+    return len(ordinary) > 10_000 and not any(map(joined, ordinary))  # A small vocabulary may just have met no digits.
+
+
+def _merges_reach_all(model: Structure, added: list[Structure]) -> bool:
+    """If so, `ignore_merges` makes no difference."""
+    from tokenizers.models import BPE
+
+    merging = BPE(model["vocab"], [tuple(pair) for pair in model["merges"]])
+    return all(len(merging.tokenize(token)) == 1 for token in model["vocab"].keys() - {x["content"] for x in added})
+
+
+def _require_pieces(model: Structure, normalizers: list[Structure], steps: list[Structure]) -> None:
+    """llama.cpp marks the spaces, may add one in front, and merges over the whole text."""
+    if not model["byte_fallback"] or any(f"<0x{byte:02X}>" not in model["vocab"] for byte in range(128, 256)):
+        raise Unsupported("it has no tokens for bytes, which llama.cpp needs")
+    marking = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+    if other := next((x for x in normalizers if x not in (marking, {"type": "Prepend", "prepend": SPACE})), None):
+        raise Unsupported(f"llama.cpp lacks its {other['type']} normalizer")
+    marked = marking in normalizers
+    for step in steps:
+        if step["type"] == "Metaspace" and step["replacement"] == SPACE:
+            if step["split"] and any(SPACE in token[1:] for token in model["vocab"]):
+                raise Unsupported("it splits at spaces that llama.cpp would merge")
+            marked = True
+        elif not (marked and step["type"] == "Split" and step["pattern"] == {"String": " "}):  # No space is left.
+            raise Unsupported(f"its {step['type']} pre-tokenizer is not known here")
+    if not marked:
+        raise Unsupported("it is neither byte-level nor of SentencePiece's kind")

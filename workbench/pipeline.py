@@ -11,7 +11,7 @@ from workbench.evaluation.evaluate import evaluate
 from workbench.evaluation.held_out import FEWEST_WINDOWS, unseen_windows
 from workbench.evaluation.report import Report
 from workbench.evaluation.tasks import Tasks
-from workbench.model.model import opened
+from workbench.model.model import base_path, opened
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
@@ -22,6 +22,7 @@ from workbench.searching.search import DEFAULT_TRIALS, Goal, StudySettings, sear
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.analysis import analyze_as, as_resumed, require_counts
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
+from workbench.targets import target_named
 from workbench.targets.capability import OLDEST, Capability, capability_from
 from workbench.text.documents import Text, read_domains, readable_twice
 from workbench.text.seen import SeenText
@@ -55,6 +56,7 @@ def run(
     capability: Capability = OLDEST,
     head: bool = False,
     act_bits: int = 16,
+    gguf_base: PathLike | None = None,
     eval_text: Text | None = None,
     tasks: Sequence[str] = (),
     task_limit: int | None = None,
@@ -88,10 +90,10 @@ def run(
     )  # fmt: skip
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as shared:
         # Whatever shapes and paths can reveal is raised now, not after the analysis.
-        space = Space(shared.layout, constraints)
+        planned, base = shared.layout, base_path(gguf_base, target)
+        space = Space(shared.layout_for(target_named(target), base), constraints)
         goal, study = Goal(budget, max_kl), StudySettings(trials, seed, folder / STUDY_FILE)
         rounding_named(rounding or DEFAULT_ROUNDING)
-        space.target.require_codec()
         require_disk(folder, space.smallest.bytes if budget is None else space.budget_bytes(budget, quiet=True))
         require_free(folder / "checkpoint", shared.source.folders)
         _require_own_files(folder)
@@ -105,6 +107,8 @@ def run(
         asked = as_resumed(Calibration(samples=samples, seq_len=seq_len, seed=seed), shared, folder / SENSITIVITY_FILE)
         sensitivity = analyze_as(shared, text, asked, space.bits, group_sizes)
         sensitivity.save(folder / SENSITIVITY_FILE)
+        if shared.layout is not planned:  # The weights have shown another tie or range than the config claims.
+            space = Space(shared.layout_for(target_named(target), base), constraints)
         if eval_domains:
             unseen_windows(shared, eval_domains, FEWEST_WINDOWS, seq_len, seed, [SeenText.of(sensitivity.fitted_text)])
         found = search_space(shared, sensitivity, space, goal, rounding, study)
@@ -112,7 +116,9 @@ def run(
             warn(note)
         found.sensitivity.save(folder / SENSITIVITY_FILE)
         found.recipe.save(folder / "recipe.json")
-        checkpoint = quantize(shared, found.recipe, folder / "checkpoint", sensitivity=found.sensitivity)
+        checkpoint = quantize(
+            shared, found.recipe, folder / "checkpoint", sensitivity=found.sensitivity, gguf_base=gguf_base
+        )
         report = evaluate(
             shared, checkpoint, eval_text, tasks=tasks, task_limit=task_limit, sensitivity=found.sensitivity, seed=seed
         )

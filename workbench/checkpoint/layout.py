@@ -72,6 +72,7 @@ class Layout:
     others: tuple[TensorInfo, ...]  # Tensors of no layer, with the dtype in which they are written.
     dropped: Mapping[str, str]  # Source tensors that are not written, each with the reason.
     from_shapes: bool = False  # Made from a few numbers of a config, so no model can be built for it. Not stored.
+    template: Any = None  # For GGUF, the file's metadata and tensors: see targets/gguf/template.py. Not stored.
 
     def __repr__(self) -> str:
         return f"Layout({self.name!r}, {len(self.layers)} layers in {self.blocks} blocks)"

@@ -29,5 +29,5 @@ def names_repository(place: PathLike) -> bool:
         and re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", place)
         and not Path(path.parts[0]).exists()
     ):
-        return path.suffix not in (".json", ".txt")
+        return path.suffix not in (".json", ".txt", ".gguf")
     return path.is_dir()

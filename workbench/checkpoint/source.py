@@ -165,6 +165,8 @@ class WeightSource(ABC):
         """Those that a decoded tensor is made from: a scale can lie in another shard than its weight."""
         if tensor.endswith(LOADED) and (placement := placement_of(self.layout)):
             return [shard for source in placement.rearranged[tensor].sources for shard in self.shards_of(source)]
+        if tensor not in self.decoded.tensors:  # A format makes it from the config.
+            return []
         encoding = self.decoded.encodings.get(tensor)
         return [self.tensors[name].file for name in ((encoding.data, encoding.scale) if encoding else [tensor]) if name]
 

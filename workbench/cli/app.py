@@ -21,7 +21,6 @@ from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.model.model import Model, ModelReference, opened
 from workbench.runtime.settings import Runtime
 from workbench.targets import target_named
-from workbench.targets.config_format import write_config
 from workbench.util.files import as_path, require_writable
 
 app = typer.Typer(
@@ -61,7 +60,7 @@ def _require_replaceable(out: Path, model: str | None, *inputs: str | Path | Non
     if any(path.resolve() == as_path(without_label(given)).resolve() for given in inputs if given):
         raise WorkbenchError(f"--out {out} is the input file. Give another name.")
     in_model = model and path.parent.resolve() in [folder.resolve() for folder in local_folders(model)]
-    if path.exists() and (in_model or path.suffix == ".safetensors"):
+    if path.exists() and (in_model or path.suffix in (".safetensors", ".gguf")):
         raise WorkbenchError(f"--out {out} would replace a file of a model. Give another name.")
 
 
@@ -73,7 +72,7 @@ def run(
     target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
     tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
-    head: o.Head = False, act_bits: o.ActBits = None,
+    head: o.Head = False, act_bits: o.ActBits = None, gguf_base: o.GgufBase = None,
     eval_text: o.EvalText = None, tasks: o.Tasks = None, task_limit: o.TaskLimit = None, max_memory: o.MaxMemory = None,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
@@ -83,7 +82,7 @@ def run(
         max_kl=max_kl, text=text, samples=samples, seq_len=seq_len, target=target, rounding=rounding,
         trials=trials, pins=o.pins(pin), fuse=not no_fuse, tensor_parallel=tensor_parallel, head=head,
         act_bits=act_bits, eval_text=eval_text, tasks=o.words(tasks), task_limit=task_limit, max_memory=max_memory,
-        capability=capability, device=device, seed=seed, trust_remote_code=trust_remote_code,
+        capability=capability, gguf_base=gguf_base, device=device, seed=seed, trust_remote_code=trust_remote_code,
     )
     _show(wb.run(model, budget, out=out, **options), as_json)
     print(f"\nThe checkpoint, recipe, sensitivities and report are in {out}", file=sys.stderr)
@@ -128,17 +127,18 @@ def search(
     target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
     tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
-    head: o.Head = False, act_bits: o.ActBits = None,
-    start: Annotated[str | None, typer.Option(help="A recipe or config to compare with and try as a trial.")] = None,
+    head: o.Head = False, act_bits: o.ActBits = None, gguf_base: o.GgufBase = None,
+    start: Annotated[str | None, typer.Option(help="A recipe, config or GGUF to compare with and try.")] = None,
     frontier: Annotated[bool, typer.Option("--frontier", help="Study all sizes, then take --budget's.")] = False,
     storage: o.Storage = None, model: o.ModelOption = None, max_memory: o.MaxMemory = None,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Spend a size budget, and save the recipe."""
-    _require_replaceable(out, model, file, start)
+    _require_replaceable(out, model, file, start, gguf_base)
     options = _menu(bits, group_sizes) | _given(
         target=target, rounding=rounding, trials=trials, pins=o.pins(pin), fuse=not no_fuse,
         tensor_parallel=tensor_parallel, capability=capability, head=head, act_bits=act_bits, seed=seed,
+        gguf_base=gguf_base,
     )
     if frontier and (budget is None or max_kl is not None or start is not None):
         raise WorkbenchError("--frontier takes --budget, and neither --max-kl nor --start.")
@@ -161,17 +161,20 @@ def export(
     recipe: Annotated[str, typer.Argument(help="A recipe, another tool's config, or a preset.")],
     out: o.OutFile, target: o.Target = None, model: o.ModelOption = None,
     no_fuse: o.NoFuse = False, tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
-    repair: o.Repair = False, device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
+    repair: o.Repair = False, sensitivity: o.Sensitivities = None,
+    device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
-    """Write a recipe as a target's own config, converting it if it was made for another."""
-    _require_replaceable(out, model, recipe)
+    """Write a recipe as a target's own config, converting it if it was made for another. gguf also gets an imatrix."""
+    from workbench.writer.export import analysis_to_export, write_export
+
+    _require_replaceable(out, model, recipe, sensitivity)
     loaded = wb.Recipe.load(recipe).changed(
         target=target, fuse=False if no_fuse else None, tensor_parallel=tensor_parallel, capability=capability
     )
-    chosen = target_named(loaded.target)
-    write_config(as_path(out), loaded.export(model=model, repair=repair))
-    facts = _given(path=str(out), usage=chosen.config.usage(str(out)))
-    print(json.dumps(facts) if as_json else "Wrote " + "\n".join(facts.values()))
+    config, analysis = loaded.export(model=model, repair=repair), analysis_to_export(loaded, sensitivity)
+    facts = {"path": str(out)} | write_export(as_path(out), target_named(loaded.target), config, analysis)
+    files = " and ".join(facts[key] for key in ("path", "imatrix") if key in facts)
+    print(json.dumps(facts) if as_json else f"Wrote {files}\n{facts.get('usage', '')}".rstrip())
 
 
 @app.command()
@@ -180,7 +183,7 @@ def quantize(
     recipe: Annotated[str, typer.Option(help="A recipe, another tool's config, or w4a16, w8a16, w4a16_mixed.")],
     target: o.Target = None, rounding: o.Rounding = None, no_fuse: o.NoFuse = False,
     tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
-    repair: o.Repair = False, sensitivity: o.Sensitivities = None,
+    repair: o.Repair = False, sensitivity: o.Sensitivities = None, gguf_base: o.GgufBase = None,
     text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None, max_memory: o.MaxMemory = None,
     drop_shards: Annotated[bool, typer.Option("--drop-shards", help="Fetch a Hub model a shard at a time.")] = False,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
@@ -190,7 +193,7 @@ def quantize(
         result = wb.quantize(
             shared, recipe, out, target=target, rounding=rounding, fuse=False if no_fuse else None,
             tensor_parallel=tensor_parallel, capability=capability, repair=repair, sensitivity=sensitivity, text=text,
-            samples=samples, seq_len=seq_len, drop_shards=drop_shards, seed=seed,
+            samples=samples, seq_len=seq_len, drop_shards=drop_shards, seed=seed, gguf_base=gguf_base,
         )
     if shared.runtime.ranks.first:
         _show(result, as_json)
@@ -198,7 +201,7 @@ def quantize(
 
 @app.command()
 def check(
-    path: Annotated[str, typer.Argument(help="A recipe, a config or a checkpoint folder.")],
+    path: Annotated[str, typer.Argument(help="A recipe, a config, a checkpoint folder or a GGUF file.")],
     model: o.ModelOption = None, tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
@@ -210,7 +213,7 @@ def check(
 
 @app.command()
 def evaluate(
-    model: o.Model, checkpoint: Annotated[Path, typer.Argument(help="The quantized folder.")],
+    model: o.Model, checkpoint: Annotated[Path, typer.Argument(help="The quantized folder, or a GGUF file.")],
     text: o.EvalText = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
     no_baselines: Annotated[bool, typer.Option("--no-baselines", help="Measure the checkpoint alone.")] = False,
     tasks: o.Tasks = None, task_limit: o.TaskLimit = None, sensitivity: o.Sensitivities = None,

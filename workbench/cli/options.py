@@ -48,6 +48,7 @@ TensorParallel = Annotated[int | None, Option(help="GPUs that the model will be 
 Capability = Annotated[str | None, Option(help="The oldest GPU to serve, as 8.9. Default: the recipe's, or 8.0.")]
 Head = Annotated[bool, Option("--head", help="Also search an untied lm_head.")]
 ActBits = Annotated[int | None, Option(help="4 also rounds the inputs of NVFP4 layers. Default: 16.")]
+GgufBase = Annotated[Path | None, Option(help="A 16-bit GGUF of the model, for families that we do not know.")]
 Storage = Annotated[str | None, Option(help="A file or URL that keeps the Optuna study, and resumes it.")]
 Repair = Annotated[bool, Option("--repair", help="Widen fused modules whose members disagree.")]
 Tasks = Annotated[str | None, Option(help="lm-eval task names or YAML files, separated by commas.")]

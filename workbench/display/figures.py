@@ -15,6 +15,8 @@ from workbench.searching.allocator import Allocator
 from workbench.searching.space import Choice, Constraints, Space
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
+from workbench.targets.gguf import GGUF
+from workbench.targets.gguf.shapes import layout_of_file
 from workbench.targets.sizes import Sizer
 
 _CURVE_POINTS = 160
@@ -39,9 +41,12 @@ class Placed(NamedTuple):
 def placed(subject: Any, model: Any = None) -> Placed:
     """`subject` is a recipe or has one; `model` gives the layers where the subject does not know them."""
     recipe = Recipe.load(getattr(subject, "recipe", subject))
-    if (layout := layout_of(subject) or layout_of(model) or recipe.layout_for(model)) is None:
+    layout = layout_of(subject) or layout_of(model) or recipe.layout_for(model)
+    if (layout := layout or layout_of_file(recipe.layer_map.context.shapes)) is None:
         raise WorkbenchError("A recipe alone has no layer shapes. Pass model=, a model or its sensitivities.")
     with collected_notes():  # They are for those who write the recipe, not for those who draw it.
+        if recipe.target == recipe.layer_map.matching == GGUF.name:  # With its types that we do not write.
+            return Placed(layout, recipe, {name: s for name, s in recipe.requested(layout).items() if s.quantized})
         return Placed(layout, recipe, recipe.fitted(layout).assignment)
 
 

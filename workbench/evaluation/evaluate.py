@@ -17,14 +17,15 @@ from workbench.evaluation.held_out import Request, has_seen, held_out
 from workbench.evaluation.report import CHECKPOINT, Conditions, Quality, Report
 from workbench.evaluation.tasks import Tasks
 from workbench.evaluation.unapplied import require_all_applied
-from workbench.model.checkpoint_weights import CheckpointWeights
+from workbench.model.checkpoint_weights import CheckpointWeights, WrittenWeights
 from workbench.model.divergence import Reference, TokenScores
+from workbench.model.gguf_weights import GgufWeights
 from workbench.model.model import AnyModel, Model, opened
 from workbench.model.precision import float32_runner, noise_floor, within_range
 from workbench.model.runner import Runner
 from workbench.recipe.baselines import Baseline, Baselines
 from workbench.recipe.provenance import Calibration
-from workbench.recipe.recipe import Recipe
+from workbench.recipe.recipe import RECIPE_FILE, Recipe
 from workbench.recipe.scales import scale_findings
 from workbench.rounding.calibration import calibrate, inherit_tokenizer, known_analysis, needs_analysis
 from workbench.rounding.quantizer import Quantizer
@@ -33,6 +34,7 @@ from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Assignment, Scheme
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
+from workbench.targets.gguf.finding import FILE, find_gguf
 from workbench.targets.sizes import Size, Sizer
 from workbench.text.documents import Text, read_domains
 from workbench.text.seen import SeenText
@@ -46,7 +48,7 @@ _SAFE_WEIGHT = torch.finfo(torch.float16).max  # No grid's scale overflows below
 
 class _Entrant(NamedTuple):
     name: str
-    weights: CheckpointWeights | QuantizedWeights
+    weights: WrittenWeights | QuantizedWeights
     size: Size
 
 
@@ -71,7 +73,7 @@ def evaluate(
     """Measure KL, top-1 agreement and perplexity of a checkpoint against its source, on held-out text.
 
     Args:
-        checkpoint: The result of `quantize`, or the folder of a checkpoint of `model`.
+        checkpoint: The result of `quantize`, the folder of a checkpoint of `model`, or anyone's GGUF file of it.
         text: Text to measure on. Windows that calibration or search saw, by the checkpoint's hashes, are passed
             over. By default, the part that the analysis set aside, or else new text by the model.
         samples: Windows to measure on. By default those set aside, or else 16.
@@ -94,16 +96,14 @@ def evaluate(
     """
     text = list(text) if isinstance(text, Iterator) else text  # It may be read again, to calibrate.
     request = Request(None if text is None else read_domains(text), samples, seq_len, seed)
-    folder = as_path(checkpoint, "the result of `quantize`, or the folder of a checkpoint")
+    folder = as_path(checkpoint, "the result of `quantize`, the folder of a checkpoint, or a GGUF file")
+    if folder.name == FILE and folder.with_name(RECIPE_FILE).is_file():  # Ours, with its recipe and hashes beside it.
+        folder = folder.parent
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as found:
         source, layout = found.source, found.layout
         require_runnable(layout, found.runtime.trust_remote_code)
-        written, recipe, stored = CheckpointWeights(folder, found), _recipe_of(checkpoint), SeenText.load(folder)
-        if recipe.facts.is_of_other_weights(source):
-            raise WorkbenchError(f"{folder} was made from other weights than those of {source.name}. Give its source.")
-        for fault in scale_findings(written.files):
-            raise WorkbenchError(f"{fault.modules} in {folder}: {fault.problem} {fault.remedy}")
-        require_all_applied(written, layout)
+        written, recipe = _opened_checkpoint(folder, checkpoint, found)
+        stored = SeenText.load(folder)
         suite = Tasks([tasks] if isinstance(tasks, str) else tasks, task_limit, seed) if tasks else None
         inherit_tokenizer(found, recipe)
         own_tokenizer, recorded = found.tokenizer, recipe.facts.text_calibration
@@ -116,7 +116,7 @@ def evaluate(
             analysis = _recalibrate(found, recipe, text, request, stored)
         windows, origin, proof = held_out(found, request, recorded, stored, analysis)
 
-        sizer = Sizer(layout, written.target)
+        sizer = Sizer(written.layout, written.target)
         entrants = [_Entrant(CHECKPOINT, written, sizer.size(written.assignment)._replace(bytes=written.files.nbytes))]
         if made:
             quantizer = Quantizer(found, written.target, rounding_named(recipe.rounding), analysis)
@@ -140,16 +140,30 @@ def evaluate(
     )  # fmt: skip
 
 
-def _recipe_of(checkpoint: PathLike) -> Recipe:
+def _opened_checkpoint(place: Path, checkpoint: PathLike, model: Model) -> tuple[WrittenWeights, Recipe]:
+    """Refuses one whose KL would not be its own."""
+    written = None if find_gguf(place) else CheckpointWeights(place, model)
+    recipe = _recipe_of(place, checkpoint)
+    if recipe.facts.is_of_other_weights(model.source):
+        raise WorkbenchError(f"{place} was made from other weights than those of {model.source.name}. Give its source.")
+    if written is None:
+        return GgufWeights(place, model), recipe
+    for fault in scale_findings(written.files):
+        raise WorkbenchError(f"{fault.modules} in {place}: {fault.problem} {fault.remedy}")
+    require_all_applied(written, model.layout)
+    return written, recipe
+
+
+def _recipe_of(place: Path, checkpoint: PathLike) -> Recipe:
     """As the folder has it now. A result of `quantize` also brings the analysis that it was written with."""
-    recipe = Recipe.load(as_path(checkpoint))
+    recipe = Recipe.load(place)
     if isinstance(checkpoint, Checkpoint) and checkpoint.recipe.facts.analysis == recipe.facts.analysis:
         return replace(recipe, analysis=checkpoint.recipe.analysis)
     return recipe
 
 
-def _baselines(model: Model, recipe: Recipe, written: CheckpointWeights) -> list[Baseline]:
-    facts, target, layout, size = recipe.facts, written.target, model.layout, written.files.nbytes
+def _baselines(model: Model, recipe: Recipe, written: WrittenWeights) -> list[Baseline]:
+    facts, target, layout, size = recipe.facts, written.target, written.layout, written.files.nbytes
     absmax = absmax_of(model.reader)
 
     def overflowing(scheme: Scheme) -> Iterator[str]:
@@ -181,7 +195,7 @@ def _measure(
         bar.update()
         for name, weights, size in entrants:
             with ExitStack() as stack:
-                if isinstance(weights, CheckpointWeights):
+                if isinstance(weights, WrittenWeights):
                     stack.enter_context(within_range(runner, weights.dtype, weights.files.repository.name))
                 scores = reference.compare(weights)
             predicted = None

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import placement_of
 from workbench.checkpoint.places import open_repository
 from workbench.checkpoint.repository import CONFIG
+from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.errors import WorkbenchError
 from workbench.model.model import Model
 from workbench.model.weights import Weights
@@ -20,17 +21,35 @@ from workbench.recipe.checkpoint_config import checkpoint_config
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.floats import float_grid
 from workbench.schemes.grids import Grid
-from workbench.schemes.scheme import FULL
+from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named
 from workbench.targets.container import TensorSpec
 from workbench.targets.settings import unapplied_settings
+from workbench.targets.target import Target
 
 UNAPPLIED = "which we do not apply, so a KL from us would not be its own. Evaluate it in its runtime."
 _FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 
 
-class CheckpointWeights(Weights):
+class WrittenWeights(Weights):
     """A checkpoint's weights, decoded, under the names of its source's layout."""
+
+    files: TensorFiles
+    layout: Layout  # The source's, with all that sizes another mix in this checkpoint's files.
+    target: Target
+    assignment: dict[str, Scheme]
+    dtype: str  # What loaders run it in.
+
+    def tag(self, content: Layer | str) -> Hashable:
+        return self
+
+    def rows_held(self, layer: Layer) -> int:
+        """A format may leave out the last rows of an embedding, which no token names."""
+        return layer.rows
+
+
+class CheckpointWeights(WrittenWeights):
+    """Of a folder with a config.json."""
 
     def __init__(self, folder: Path, model: Model) -> None:
         """`model` is the one that the checkpoint was made from."""
@@ -38,7 +57,7 @@ class CheckpointWeights(Weights):
         checkpoint, layout = open_repository(folder), model.layout
         self.config = checkpoint_config(checkpoint)
         recipe = Recipe.from_json(self.config, checkpoint.name)
-        self._layout, self._codec = layout, target_named(recipe.target).codec
+        self.layout, self._codec = layout, target_named(recipe.target).decoder
         self.files = self._codec.container.open(checkpoint, self._codec.unindexed)
         self.assignment = {
             name: s for name, s in recipe.completed(self.files).resolved(layout).schemes.items() if s.quantized
@@ -73,31 +92,27 @@ class CheckpointWeights(Weights):
         # The tensors that nothing here decodes.
         self.unread = sorted(self.files.tensors.keys() - {spec.name for spec in (*specs, *self._others.values())})
         stored = (self.files.tensors[self._specs(x)[0].name].dtype for x in layout.layers if x.kind == "embedding")
-        # What loaders run it in.
         self.dtype = _stated_dtype(checkpoint.config) or _FLOATS.get(next(stored, ""), _FLOATS[layout.dtype])
 
     @cached_property
     def quantized_modules(self) -> dict[str, Layer]:
         """By their names in the files."""
-        layers = (self._layout.by_name[name] for name in self.assignment)
+        layers = (self.layout.by_name[name] for name in self.assignment)
         return {self._specs(layer)[0].name.rpartition(".")[0]: layer for layer in layers}
 
     def stored(self, name: str) -> Tensor:
         return self.files.read(name, 0, self.files.tensors[name].shape)
-
-    def tag(self, content: Layer | str) -> Hashable:
-        return self
 
     def layer(self, layer: Layer) -> Tensor:
         specs = self._specs(layer)
         tensors = [self._read(spec) for spec in specs]
         if layer.name in self.assignment:
             return self._finite(self._codec.decode(tensors, self.assignment[layer.name]), specs)
-        stored = self._finite(self._codec.encode_plain(tensors[0], layer), specs)
+        stored = self._finite(self._codec.encode_plain(tensors[0], layer, self.layout), specs)
         return stored.T if layer.transposed else stored
 
     def tensor(self, name: str) -> Tensor:
-        if name not in self._others and (placement := placement_of(self._layout)):
+        if name not in self._others and (placement := placement_of(self.layout)):
             return placement.made(name, self.tensor)
         return self._finite(self._read(self._others[name]), [self._others[name]])
 
@@ -108,7 +123,7 @@ class CheckpointWeights(Weights):
 
     def _require_applied_settings(self, folder: Path) -> None:
         if keys := unapplied_settings(self.target.name, self.config):
-            ours = self.target.config.config_files(self._layout, self.assignment)[CONFIG]
+            ours = self.target.config.config_files(self.layout, self.assignment)[CONFIG]
             applied = set(unapplied_settings(self.target.name, ours))  # Whatever our own writer would set is.
             if keys := [key for key in keys if key not in applied]:
                 raise WorkbenchError(f"The config of {folder} sets {'; '.join(keys[:4])}, {UNAPPLIED}")
@@ -130,7 +145,7 @@ class CheckpointWeights(Weights):
         )
 
     def _specs(self, layer: Layer) -> list[TensorSpec]:
-        return list(map(self._as_stored, self._codec.specs(layer, self.assignment.get(layer.name, FULL), self._layout)))
+        return list(map(self._as_stored, self._codec.specs(layer, self.assignment.get(layer.name, FULL), self.layout)))
 
     def _as_stored(self, spec: TensorSpec) -> TensorSpec:
         return spec if spec.name in self.files.tensors else spec._replace(name=self._renamed.get(spec.name, spec.name))

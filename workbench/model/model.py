@@ -7,15 +7,20 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.opening import ModelLike, open_source
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
+from workbench.checkpoint.tokenizer import load_tokenizer, tokenizer_files
 from workbench.errors import TransientError, WorkbenchError, warn
-from workbench.model.tokenizer import load_tokenizer, tokenizer_files
 from workbench.runtime.settings import Runtime
+from workbench.targets import target_named
+from workbench.targets.codec import Origin
+from workbench.targets.target import Target
+from workbench.util.files import PathLike, as_path
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,6 +45,7 @@ class Model:
         self.reference, self.runtime = reference, runtime
         self._runner: Runner | None = None
         self._settled = False
+        self._completed: dict[tuple[object, ...], Layout] = {}
 
     @cached_property
     def source(self) -> WeightSource:
@@ -58,6 +64,14 @@ class Model:
             if self.source.is_narrowed_to_float16 and self._needs_bfloat16():
                 self.source.widen_range()
         return self.layout
+
+    def layout_for(self, target: Target, base: Path | None = None, layout: Layout | None = None) -> Layout:
+        """The model's layout, or an analysis's copy of it, with all that the target needs to write it."""
+        layout = layout or self.layout
+        if target.codec.needs_origin and (key := (target.name, base, layout)) not in self._completed:
+            origin = Origin(self.source, self.side_files, self.runtime.trust_remote_code, base)
+            self._completed[key] = target.codec.completed(layout, origin)
+        return self._completed.get((target.name, base, layout), layout)
 
     @cached_property
     def reader(self) -> Reader:
@@ -138,6 +152,12 @@ class Model:
 
 
 AnyModel = Union[Model, ModelLike]  # noqa: UP007 (ModelLike holds a forward reference)
+
+
+def base_path(gguf_base: PathLike | None, target: str) -> Path | None:
+    if gguf_base is not None and not (chosen := target_named(target)).codec.needs_origin:
+        raise WorkbenchError(f"--gguf-base is for the gguf target, and this is {chosen.name}. Pass --target gguf.")
+    return None if gguf_base is None else as_path(gguf_base, "the path of a 16-bit GGUF file")
 
 
 @contextmanager

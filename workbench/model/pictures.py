@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.side_files import PROCESSOR_FILES, SideFiles
 from workbench.checkpoint.source import WeightSource
+from workbench.checkpoint.tokenizer import tokenizer_folder
 from workbench.errors import WorkbenchError, first_line
-from workbench.model.tokenizer import tokenizer_folder
 from workbench.text.packing import PictureTokens, Piece
 from workbench.text.pictures import Picture, open_picture
 from workbench.text.templates import Template

@@ -270,7 +270,14 @@ class Runner:
                 raise WorkbenchError(f"{content} does not have the shape {list(shape)} that config.json gives it.")
             place.data = value.to(self.device, place.dtype).reshape(shape).contiguous()
             self._tags[id(place)] = tag
+        if block is None and self.layout.tied:
+            self._tie(self._weights.own_head())
         self._loaded[block] = self._weights
+
+    def _tie(self, own_head: Tensor | None) -> None:
+        tied = self.model.get_input_embeddings().weight
+        head = tied if own_head is None else torch.nn.Parameter(own_head.to(tied), requires_grad=False)
+        self.model.get_output_embeddings().weight = head
 
     def _round_inputs(self, layer: Layer, grid: Grid | None) -> None:
         if earlier := self._input_hooks.pop(layer, None):

@@ -27,6 +27,10 @@ class Weights:
     def tensor(self, name: str) -> Tensor:
         return self.reader.plain(name)
 
+    def own_head(self) -> Tensor | None:
+        """Of a checkpoint that unties the head from the embedding."""
+        return None
+
     def input_grid(self, layer: Layer) -> Grid | None:
         """What the runtime rounds the layer's inputs to, if anything."""
         return None

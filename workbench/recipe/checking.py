@@ -20,6 +20,8 @@ from workbench.targets import vllm
 from workbench.targets.capability import Capability
 from workbench.targets.config_format import schemes_by_key
 from workbench.targets.findings import Finding, findings_by
+from workbench.targets.gguf import GGUF
+from workbench.targets.gguf.finding import find_gguf
 from workbench.targets.layer_map import LayerMap, Resolution, Unmatched
 from workbench.targets.target import Target
 from workbench.util.docstrings import with_shared_options
@@ -59,7 +61,7 @@ def check(
     """List what will fail in the target's runtime, with remedies.
 
     Args:
-        path: A recipe, another tool's config, or the folder or Hub id of a checkpoint.
+        path: A recipe, another tool's config, the folder or Hub id of a checkpoint, or a GGUF file.
         model: The model that a recipe or config is for, in any form that `analyze` takes. Without it, only names
             are checked unless the recipe holds the shapes.
 
@@ -74,7 +76,10 @@ def check(
         True
     """
     if not isinstance(path, Recipe | Mapping):
-        as_path(path, "a recipe, a config or a checkpoint's folder")
+        if gguf_file := find_gguf(as_path(path, "a recipe, a config or a checkpoint's folder")):
+            from workbench.targets.gguf.checking import file_findings
+
+            return Check(GGUF.name, file_findings(gguf_file), True)
         if names_repository(path) and has_weights(found := open_repository(path)):
             return _check_checkpoint(found, tensor_parallel, capability)
     recipe = Recipe.load(path)
@@ -149,7 +154,7 @@ def _check_checkpoint(checkpoint: Repository, tensor_parallel: int | None, capab
     target = recipe.configured_target
     files = target.codec.container.open(checkpoint)
     recipe = recipe.completed(files)
-    plain, stored = target.codec.unpacked(config, files.tensors)
+    plain, stored = target.decoder.unpacked(config, files.tensors)
     loader = loader_if_needed(checkpoint.name, checkpoint.config, [tensor.name for tensor in plain])
     layout = build_layout(checkpoint.name, checkpoint.config, plain, loader)
     schemes, (notes, mistake) = recipe.resolved(layout)
@@ -160,7 +165,7 @@ def _check_checkpoint(checkpoint: Repository, tensor_parallel: int | None, capab
     findings += scale_findings(files)
     if replacement := target.rules.replacement:
         findings += replacement.findings(layout, recipe.layer_map, plain, stored)
-    return Check(target.name, findings + target.codec.tensor_findings(files, layout, schemes), True)
+    return Check(target.name, findings + target.decoder.tensor_findings(files, layout, schemes), True)
 
 
 def _recorded_capability(checkpoint: Repository) -> float | None:

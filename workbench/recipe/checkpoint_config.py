@@ -11,7 +11,12 @@ from workbench.util.files import MAX_JSON_BYTES, parse_json, read_text
 
 
 def has_weights(checkpoint: Repository) -> bool:
-    return any(target.codec.container.is_in(checkpoint) for target in TARGETS.values() if target.writes_weights)
+    return any(target.codec.container.is_in(checkpoint) for target in TARGETS.values())
+
+
+def config_in_weights(place: Path) -> Mapping[str, Any] | None:
+    """If `place` is or holds a file of weights that states its own map."""
+    return next(filter(None, (target.config.from_weights(place) for target in TARGETS.values())), None)
 
 
 def read_config(path: Path) -> Mapping[str, Any]:

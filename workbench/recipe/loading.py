@@ -42,7 +42,7 @@ def _planned_findings(target: Target, layout: Layout, assignment: Assignment) ->
     """Raises for the first error, and returns the warnings."""
     if (replacement := target.rules.replacement) is None:
         return []
-    codec, layers = target.codec, (layer for layer in layout.layers if not layer.expert)  # Expert 0 stands for all.
+    codec, layers = target.decoder, (layer for layer in layout.layers if not layer.expert)  # Expert 0 stands for all.
     specs = [spec for layer in layers for spec in codec.specs(layer, assignment.get(layer.name, FULL), layout)]
     specs += [codec.other_spec(tensor, layout) for tensor in codec.others(layout)]
     tensors = {spec.name: TensorInfo(spec.name, spec.dtype, spec.shape) for spec in specs}

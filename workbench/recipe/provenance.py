@@ -92,6 +92,7 @@ class Provenance(_Record, frozen=True):
     measured_kl: float | None = None
     knapsack_kl: Lenient[float] = None
     # Other origins
+    gguf_base: Lenient[bool] = None  # Whether a checkpoint was written from a template.
     preset: Lenient[str] = None
     imported_from: Lenient[str] = None
     searched_on: Lenient[str] = None  # The model of the search, if the recipe was replayed on another.

@@ -15,8 +15,9 @@ from workbench.checkpoint.places import names_repository, open_repository
 from workbench.checkpoint.repository import Repository
 from workbench.checkpoint.shapes import layout_from, shapes_in
 from workbench.checkpoint.tensor_files import TensorFiles
+from workbench.checkpoint.tokenizer import tokenizer_files
 from workbench.errors import WorkbenchError, warn
-from workbench.recipe.checkpoint_config import checkpoint_config, read_config
+from workbench.recipe.checkpoint_config import checkpoint_config, config_in_weights, read_config
 from workbench.recipe.fitting import Fitted, conversion_cost, fit
 from workbench.recipe.presets import PRESETS
 from workbench.recipe.provenance import FIGURES, Provenance, without
@@ -24,6 +25,7 @@ from workbench.schemes.roundings import RTN, rounding_named
 from workbench.schemes.scheme import FP8_STATIC, FULL, Scheme
 from workbench.targets import target_named, target_of, vllm
 from workbench.targets.capability import OLDEST, Capability, capability_from
+from workbench.targets.codec import Origin
 from workbench.targets.config_format import Config
 from workbench.targets.layer_map import (
     OWN_MATCHING,
@@ -109,7 +111,7 @@ class Recipe(HtmlRepr):
 
         Args:
             source: Our recipe's file, another tool's config as a file or a dict, the folder or Hub id of a
-                checkpoint, or a preset's name.
+                checkpoint, a GGUF file, or a preset's name.
 
         Raises:
             WorkbenchError: If it is none of those, is damaged, or has a newer format version.
@@ -128,6 +130,8 @@ class Recipe(HtmlRepr):
         )
         if preset in PRESETS and not path.is_file():
             return cls(PRESETS[preset], provenance=Provenance(preset=preset).to_json())
+        if not (path / RECIPE_FILE).is_file() and (config := config_in_weights(path)):
+            return cls.from_json(config, path)
         if names_repository(source):
             checkpoint = open_repository(source)
             if RECIPE_FILE not in checkpoint.files:
@@ -142,7 +146,7 @@ class Recipe(HtmlRepr):
         """The map that a checkpoint's loader would go by."""
         recipe = cls.from_json(checkpoint_config(checkpoint), checkpoint.name)
         target = target_named(recipe.target)
-        if not (target.writes_weights and target.codec.container.is_in(checkpoint)):
+        if not target.codec.container.is_in(checkpoint):
             return recipe
         return recipe.completed(target.codec.container.open(checkpoint))
 
@@ -252,7 +256,17 @@ class Recipe(HtmlRepr):
             >>> found.recipe.size(model) == found.size
             True
         """
-        return self.fitted(self._required_layout(model), repair=repair).size
+        codec = self.configured_target.codec
+        if model is None or not codec.needs_origin:
+            return self.fitted(self._required_layout(model), repair=repair).size
+        source = open_source(model)
+        files = source.side_files if tokenizer is None else source.side_files.updated(tokenizer_files(tokenizer))
+        layout = source.layout
+        try:
+            layout = codec.completed(layout, Origin(source, files))
+        except WorkbenchError as error:
+            warn(f"The size is an estimate. {error}")
+        return self.fitted(layout, repair=repair).size
 
     def _required_layout(self, model: ModelLike | None) -> Layout:
         if (layout := self.layout_for(model)) is None:

@@ -22,7 +22,11 @@ def pack_blocks(quantized: Quantized) -> Tensor:
             fields.append(_spread(codes >> 4, 1, 1))
         fields.append(codes ^ 0x80 if name == "q8_0" else _spread(codes, 4, 16))
     elif offset is not None and offset_unit is not None:
-        scales, offsets, halves = integers(scale, unit), integers(offset, offset_unit), [_half(unit), _half(-offset_unit)]
+        scales, offsets, halves = (
+            integers(scale, unit),
+            integers(offset, offset_unit),
+            [_half(unit), _half(-offset_unit)],
+        )
         if name == "q2_k":
             fields = [scales | offsets << 4, _spread(codes, 2, 32), *halves]
         else:

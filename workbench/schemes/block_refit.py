@@ -44,7 +44,9 @@ def refit_blocks(weight: Tensor, levels: Tensor, scales: Scales, grid: BlockGrid
         return Scales(scale, offset)
 
     # What the term multiplies, its float16s, its integers, and the way to the nearest integers.
-    terms = [(levels, scales.block_scale.clone(), grid.multiples(scales.scale, scales.block_scale), grid.scale_multiples)]
+    terms = [
+        (levels, scales.block_scale.clone(), grid.multiples(scales.scale, scales.block_scale), grid.scale_multiples)
+    ]
     if scales.offset is not None and (unit := scales.block_offset) is not None:
         terms.append((ones, unit.clone(), grid.multiples(scales.offset, unit), grid.offset_multiples))
     count, group = grid.block.groups, grid.scheme.group_size

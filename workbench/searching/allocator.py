@@ -10,7 +10,6 @@ from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError
 from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.recipe.recipe import Recipe
-from workbench.schemes.roundings import RTN
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.searching.knapsack import Arrays, Knapsack, Relaxation
 from workbench.searching.space import Choice, Space
@@ -27,7 +26,6 @@ _NO_PRICE = "has no finite predicted KL (its scales overflow, or it was never sc
 
 class Allocator:
     def __init__(self, space: Space, sensitivity: Sensitivity, rounding: str) -> None:
-        rounding = rounding if space.target.writes_weights else RTN.name  # Then the rounding is not ours to choose.
         schemes = {scheme for decision in space.decisions for scheme in decision.schemes}
         tables = {scheme: sensitivity.fold_kl(scheme, rounding) for scheme in schemes}
         space = _with_prices(space, sensitivity, tables)

@@ -9,7 +9,7 @@ import optuna
 import pandas as pd
 
 from workbench.errors import WorkbenchError
-from workbench.model.model import AnyModel
+from workbench.model.model import AnyModel, base_path
 from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
@@ -17,7 +17,7 @@ from workbench.schemes.scheme import DEFAULT_GROUP_SIZES
 from workbench.searching.allocator import Allocation, Allocator
 from workbench.searching.evaluator import TrialEvaluator, trial_evaluator
 from workbench.searching.knobs import Knobs
-from workbench.searching.pricing import priced, rounding_for
+from workbench.searching.pricing import priced, rounding_for, sized_layout
 from workbench.searching.space import Constraints, Space
 from workbench.searching.studies import Storage, ask, finished, open_storage, open_study, problem_of, quiet_optuna
 from workbench.sensitivity.cache import keep_for_recipes
@@ -93,6 +93,7 @@ def frontier(
     capability: Capability = OLDEST,
     head: bool = False,
     act_bits: int = 16,
+    gguf_base: PathLike | None = None,
     storage: Storage = None,
     model: AnyModel | None = None,
     tokenizer: Any = None,
@@ -126,11 +127,11 @@ def frontier(
         fuse=fuse, tensor_parallel=tensor_parallel, head=head, act_bits=act_bits,
         capability=capability_from(capability),
     )  # fmt: skip
-    space = Space(sensitivity.layout, constraints, sensitivity.statistics.data_free)
     if sensitivity.statistics.data_free:
         raise WorkbenchError("A frontier is measured on text, and this analysis is data-free. Analyze with text.")
-    rounding, runtime = rounding_for(space, rounding, sensitivity), Runtime.of(device, max_memory, trust_remote_code)
+    rounding, runtime = rounding_for(rounding, sensitivity), Runtime.of(device, max_memory, trust_remote_code)
     with quiet_optuna(), sensitivity.opened(model, tokenizer, runtime) as analysed:
+        space = Space(sized_layout(analysed, sensitivity, target, base_path(gguf_base, target)), constraints)
         stored = open_storage(storage)
         sensitivity.require_model(analysed)
         allocator = Allocator(space, priced(analysed, sensitivity, space), rounding)

@@ -1,33 +1,45 @@
 """Bringing an analysis up to the menu of a search."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.layout import Layer, Layout
 from workbench.errors import WorkbenchError, warn
 from workbench.model.model import Model
 from workbench.schemes.roundings import GPTQ, RTN, rounding_named
 from workbench.schemes.scheme import Assignment, Scheme
 from workbench.searching.space import Space
 from workbench.sensitivity.table import Sensitivity
+from workbench.targets import target_named
 
 DEFAULT_ROUNDING = GPTQ.name
 
 
-def rounding_for(space: Space, asked: str | None, sensitivity: Sensitivity) -> str:
+def rounding_for(asked: str | None, sensitivity: Sensitivity) -> str:
     """The rounding whose costs the search goes by."""
     rounding = rounding_named(asked or DEFAULT_ROUNDING)
     if sensitivity.statistics.data_free:
         if asked and rounding.needs_analysis:
             raise WorkbenchError("A data-free analysis serves the rtn rounding only. Analyze with text.")
         return rounding.name if asked else RTN.name
-    if space.target.writes_weights:
-        return rounding.name
-    if asked and rounding is not RTN:
-        warn(
-            f"The {space.target.name} weights are rounded by its own tool, "
-            f"so rtn is priced in place of {rounding.name}."
-        )
-    return RTN.name
+    return rounding.name
+
+
+def sized_layout(model: Model | None, sensitivity: Sensitivity, target: str, base: Path | None) -> Layout:
+    """The analysed layers, with what makes the target's sizes exact. Without that they are estimated, with a note."""
+    chosen, cause = target_named(target), "The model is not at hand."
+    if not chosen.codec.needs_origin:
+        return sensitivity.layout
+    try:
+        if model:
+            sensitivity.require_model(model)
+            return model.layout_for(chosen, base, sensitivity.layout)
+    except WorkbenchError as error:
+        if base:
+            raise
+        cause = str(error)
+    warn(f"The size of the {chosen.name} file is an estimate, which the written one may exceed. {cause}")
+    return sensitivity.layout
 
 
 def unpriced(sensitivity: Sensitivity, options: Mapping[Layer, Sequence[Scheme]]) -> list[Scheme]:

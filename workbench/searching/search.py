@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError
-from workbench.model.model import AnyModel, Model
+from workbench.model.model import AnyModel, Model, base_path
 from workbench.recipe.baselines import Baselines
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import Provenance, recorded_kl
@@ -15,7 +15,7 @@ from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FULL, Assignment, Scheme
 from workbench.searching.allocator import Allocator
-from workbench.searching.pricing import priced, rounding_for
+from workbench.searching.pricing import priced, rounding_for, sized_layout
 from workbench.searching.result import SearchResult
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.cache import keep_for_recipes
@@ -73,6 +73,7 @@ def search(
     capability: Capability | None = None,
     head: bool = False,
     act_bits: int = 16,
+    gguf_base: PathLike | None = None,
     start: Recipe | PathLike | None = None,
     storage: "Storage" = None,
     on_trial: "OnTrial | None" = None,
@@ -108,23 +109,24 @@ def search(
         True
     """
     sensitivity, given = Sensitivity.load(sensitivity), None
-    if start is not None:
-        recipe = Recipe.load(start).changed(
-            target=target, fuse=fuse, tensor_parallel=tensor_parallel, capability=capability
-        )
-        target, capability, given = recipe.target, recipe.capability, recipe.fitted(sensitivity.layout, repair=True)
-        act_bits = min(act_bits, given.target.rules.act_bits)
-        budget = given.size.bytes if budget is None and max_kl is None else budget
-        if trials == 1:
-            raise WorkbenchError("A starting recipe is tried as trial 1. Use at least 2 trials, or 0 to compare only.")
-    goal, study = Goal(budget, max_kl), StudySettings(trials, seed, storage, on_trial)
-    constraints = Constraints(
-        target=target or "autoround", bits=bits, group_sizes=group_sizes, pins=pins or {},
-        fuse=fuse, tensor_parallel=tensor_parallel, head=head, act_bits=act_bits,
-        capability=OLDEST if capability is None else capability_from(capability),
-    )  # fmt: skip
-    space = Space(sensitivity.layout, constraints, sensitivity.statistics.data_free)
+    settings: dict[str, Any] = {"fuse": fuse, "tensor_parallel": tensor_parallel}
+    recipe = None if start is None else Recipe.load(start).changed(target=target, capability=capability, **settings)
+    target, capability = (recipe.target, recipe.capability) if recipe else (target or "autoround", capability)
+    if recipe and trials == 1:
+        raise WorkbenchError("A starting recipe is tried as trial 1. Use at least 2 trials, or 0 to compare only.")
+    study, base = StudySettings(trials, seed, storage, on_trial), base_path(gguf_base, target)
     with sensitivity.opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as analysed:
+        layout = sized_layout(analysed, sensitivity, target, base)
+        if recipe:
+            given = recipe.fitted(layout, repair=True)
+            act_bits = min(act_bits, given.target.rules.act_bits)
+            budget = given.size.bytes if budget is None and max_kl is None else budget
+        goal = Goal(budget, max_kl)
+        constraints = Constraints(
+            target=target, bits=bits, group_sizes=group_sizes, pins=pins or {}, head=head, act_bits=act_bits,
+            capability=OLDEST if capability is None else capability_from(capability), **settings,
+        )  # fmt: skip
+        space = Space(layout, constraints, sensitivity.statistics.data_free)
         return search_space(analysed, sensitivity, space, goal, rounding, study, given)
 
 
@@ -138,7 +140,7 @@ def search_space(
     start: Fitted | None = None,
 ) -> SearchResult:
     """`search`, once its options are read. The model is opened only if scores are missing or trials are run."""
-    constraints, rounding = space.constraints, rounding_for(space, rounding, sensitivity)
+    constraints, rounding = space.constraints, rounding_for(rounding, sensitivity)
     limit = None if goal.budget is None else space.budget_bytes(goal.budget)
     if measuring := study.trials > 0 and not sensitivity.statistics.data_free:
         sensitivity.require_model(model)

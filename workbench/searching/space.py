@@ -66,9 +66,7 @@ class Space:
         self.target = target.with_act_bits(constraints.act_bits)
         require_supported(self.target, layout)
         self.sizer = Sizer(layout, self.target)
-        self.notes: list[str] = []
-        if not self.target.writes_weights:
-            self.notes.append(f"{self.target.name}'s own tool rounds the weights, so size and KL are close estimates.")
+        self.notes = self.target.rules.search_notes(layout)
         self.bits = self._usable_bits()
         self._narrowed: dict[tuple[str, str], list[Decision]] = {}
         self._lost: dict[str, list[str]] = {}

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import LOADED
+from workbench.checkpoint.side_files import SideFiles
+from workbench.checkpoint.source import WeightSource
 from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets.config_format import ConfigFormat
@@ -19,37 +22,85 @@ from workbench.targets.safetensors import Safetensors
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from workbench.checkpoint.reader import Reader
     from workbench.schemes.grids import Quantized
 
 
-class ByteCosts(ABC):
-    """A target whose own tool writes the weights has only this. The others have a `TensorCodec`."""
+class Origin(NamedTuple):
+    """What a file that holds its own tokenizer and settings is made from."""
 
-    @abstractmethod
-    def layer_bytes(self, layer: Layer, scheme: Scheme, layout: Layout) -> tuple[int, int]:
-        """Bytes of data, and bytes of header."""
-
-    @abstractmethod
-    def fixed_bytes(self, layout: Layout) -> int:
-        """Everything that no recipe changes."""
+    source: WeightSource
+    side_files: SideFiles
+    trust_remote_code: bool = False
+    base: Path | None = None  # A 16-bit file of the same model, as the template.
 
 
-class TensorCodec(ByteCosts):
-    container: Container = Safetensors()
+class Codec(ABC):
+    """What sizing and writing need."""
+
+    container: Container
     unindexed: tuple[str, ...] = ()  # Files of tensors that loaders must not be told of.
+    needs_origin = False  # Whether sizes are estimates, and nothing can be written, until a layout is `completed`.
 
     def __init__(self, config: ConfigFormat) -> None:
         self.config = config
 
+    def completed(self, layout: Layout, origin: Origin) -> Layout:
+        return layout
+
     def layer_bytes(self, layer: Layer, scheme: Scheme, layout: Layout) -> tuple[int, int]:
+        """Bytes of data, and bytes of header."""
         specs = self.specs(layer, scheme, layout)
         return sum(spec.nbytes for spec in specs), sum(self.container.entry_bytes(s) for s in specs if s.is_first)
 
     def fixed_bytes(self, layout: Layout) -> int:
+        """Everything that no recipe changes."""
         specs = [self.other_spec(tensor, layout) for tensor in self.others(layout)]
         aside = [spec for x in layout.layers if not x.in_decoder for spec in self.specs(x, FULL, layout) if spec.file]
         frames = self.container.frame_bytes(layout, [*specs, *aside])
         return frames + sum(spec.nbytes + self.container.entry_bytes(spec) for spec in specs)
+
+    @abstractmethod
+    def specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
+        """The tensors that store a layer. None, if the format leaves it out."""
+
+    @abstractmethod
+    def others(self, layout: Layout) -> Sequence[TensorInfo]:
+        """The tensors of no layer that are written."""
+
+    @abstractmethod
+    def other_spec(self, tensor: TensorInfo, layout: Layout) -> TensorSpec:
+        """Where a tensor of no layer goes."""
+
+    def read_other(self, name: str, rows: range | None, reader: Reader, layout: Layout) -> Tensor:
+        """One of `others`, or a run of its rows."""
+        return reader.plain(name, rows)
+
+    @abstractmethod
+    def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
+        """Tensors for the layer's specs, in their order; or one, of whose rows each scattered spec takes its own.
+
+        `quantized` may be a run of the layer's rows, a multiple of 32: runs join along each spec's `row_axis`.
+        Calibrated schemes have an `input_scale`.
+        """
+
+    def encode_plain(self, stored: Tensor, layer: Layer, layout: Layout) -> Tensor:
+        """A 16-bit layer, from the source's orientation to the file's."""
+        return stored
+
+    def encode_other(self, stored: Tensor, name: str) -> Tensor:
+        """A tensor of no layer, in the shape of its `other_spec`."""
+        return stored
+
+    def kept_side_files(self, files: SideFiles) -> SideFiles:
+        """Those of the source's that a checkpoint gets."""
+        return files
+
+
+class TensorCodec(Codec):
+    """For a folder whose config.json says how to read it back. Here `encode_plain` is its own inverse."""
+
+    container: Container = Safetensors()
 
     @abstractmethod
     def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
@@ -70,32 +121,15 @@ class TensorCodec(ByteCosts):
         return replacement.module_name(layer, packed, layout) if replacement else layer.name
 
     def others(self, layout: Layout) -> Sequence[TensorInfo]:
-        """The tensors of no layer that are written."""
         replacement = self.config.rules.replacement
         return replacement.others(layout) if replacement else layout.others
 
     def other_spec(self, tensor: TensorInfo, layout: Layout) -> TensorSpec:
-        """Where a tensor of no layer goes."""
         return TensorSpec(layout.full_name(tensor.name.removesuffix(LOADED)), tensor.dtype, tensor.shape)
 
     @abstractmethod
-    def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
-        """Tensors for `quantized_specs`, in their order. Calibrated schemes have an `input_scale`.
-
-        `quantized` may be a run of the layer's rows, a multiple of 32: runs join along each spec's `row_axis`.
-        """
-
-    @abstractmethod
     def decode(self, tensors: Sequence[Tensor], scheme: Scheme) -> Tensor:
-        """The float32 [rows, columns] that the runtime gets from those tensors."""
-
-    def encode_plain(self, stored: Tensor, layer: Layer) -> Tensor:
-        """A 16-bit layer, from the source's orientation to the file's. Its own inverse."""
-        return stored
-
-    def encode_other(self, stored: Tensor, name: str) -> Tensor:
-        """A tensor of no layer, in the shape of its `other_spec`."""
-        return stored
+        """The float32 [rows, columns] that the runtime gets from the tensors of `quantized_specs`."""
 
     def decode_input_scale(self, stored: Tensor, layer: Layer) -> float:
         """From the last spec of a calibrated scheme."""

@@ -18,12 +18,17 @@ Config = dict[str, Any] | str  # JSON, or the text of a file in another form.
 
 class ConfigFormat(ABC):
     config_file = "config.json"  # Where a checkpoint states its map if config.json has no section for it.
+    suffix = ".json"  # Of an exported config.
 
     def __init__(self, rules: SchemeRules) -> None:
         self.rules = rules
 
     def parse(self, text: str) -> dict[str, Any] | None:
         """For a format whose files are not JSON: what `recognises` and `read` take, if this is such a file."""
+        return None
+
+    def from_weights(self, place: Path) -> dict[str, Any] | None:
+        """The same, for a format whose file of weights is its own map, if `place` is or holds such a file."""
         return None
 
     @abstractmethod
@@ -50,7 +55,7 @@ class ConfigFormat(ABC):
         """The config for one model."""
         return self.export(LayerMap.explicit(layout, assignment))
 
-    def usage(self, file: str) -> str | None:
+    def usage(self, file: str, imatrix: str | None = None) -> str | None:
         """What to run on an exported file, where that is not plain."""
         return None
 

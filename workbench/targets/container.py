@@ -6,13 +6,29 @@ each tensor adds besides its data, and what the files take whatever the recipe.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from workbench.checkpoint.header import DTYPES, TensorInfo
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.repository import Repository
 from workbench.checkpoint.tensor_files import TensorFiles
+
+
+class Scatter(NamedTuple):
+    """Some rows of a layer, each with a place of its own in a tensor."""
+
+    rows: Sequence[int]  # Ascending.
+    places: Sequence[int]  # Counted over all axes of the tensor but the last.
+    whole_shape: tuple[int, ...]
+    is_first: bool
+
+    def within(self, run: range | None) -> slice:
+        """Of `rows` and `places`, for a run of the layer's rows."""
+        return (
+            slice(None) if run is None else slice(bisect_left(self.rows, run.start), bisect_left(self.rows, run.stop))
+        )
 
 
 class TensorSpec(NamedTuple):
@@ -27,11 +43,13 @@ class TensorSpec(NamedTuple):
     row_axis: int | None = 0  # Along which runs of the layer's rows join. None: every run gives the whole tensor.
     turns: int = 1  # How many layers share a slot, a row of each in turn.
     turn: int = 0
+    scatter: Scatter | None = None  # In place of slots and turns.
+    block_type: str | None = None  # What the bytes hold, for a container that records it.
 
     @property
     def is_first(self) -> bool:
         """Among the specs of one tensor."""
-        return not (self.slot or self.turn)
+        return self.scatter.is_first if self.scatter else not (self.slot or self.turn)
 
     @property
     def nbytes(self) -> int:
@@ -39,6 +57,8 @@ class TensorSpec(NamedTuple):
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
+        if self.scatter:
+            return self.scatter.whole_shape
         return self.shape if self.slots is None else (self.slots, self.turns * self.shape[0], *self.shape[1:])
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 class Snippet(NamedTuple):
     sentence: str  # May hold {capability}, that of the oldest GPU to serve.
     language: str
-    code: str  # May hold {shell} or {python} for the checkpoint, {loader} for its class, and {parallel}.
+    code: str  # May hold {shell} or {python} for the checkpoint, {loader} for its class, {parallel} and {file}.
+    from_hub: str | None = None  # The code for a checkpoint on the Hub, where that differs.
 
 
 class Loading(NamedTuple):

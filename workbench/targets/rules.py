@@ -86,6 +86,10 @@ class SchemeRules(ABC):
         """Why transformers, which loads this format, would misread this mix."""
         return None
 
+    def search_notes(self, layout: Layout) -> list[str]:
+        """What users should know about the part of a budget that a search does not decide."""
+        return []
+
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
         """What users should know about running these schemes."""
         return []

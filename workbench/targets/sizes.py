@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.schemes.scheme import FULL, Assignment, Scheme
-from workbench.targets.codec import ByteCosts
+from workbench.targets.codec import Codec
 from workbench.targets.target import Target
 from workbench.util.console import size_text
 
@@ -21,15 +21,15 @@ class Size(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def _remembered(layout: Layout, sizes: ByteCosts) -> tuple[int, Callable[[Layer, Scheme], tuple[int, int]]]:
+def _remembered(layout: Layout, codec: Codec) -> tuple[int, Callable[[Layer, Scheme], tuple[int, int]]]:
     """Shared by all sizers of a model, since every search, fit and click in the explorer makes one."""
-    return sizes.fixed_bytes(layout), cache(lambda layer, scheme: sizes.layer_bytes(layer, scheme, layout))
+    return codec.fixed_bytes(layout), cache(lambda layer, scheme: codec.layer_bytes(layer, scheme, layout))
 
 
 class Sizer:
     def __init__(self, layout: Layout, target: Target) -> None:
         self.layout, self.target = layout, target
-        self.fixed, self._layer_bytes = _remembered(layout, target.sizes)
+        self.fixed, self._layer_bytes = _remembered(layout, target.codec)
 
     def split(self, layers: Iterable[Layer], scheme: Scheme) -> tuple[int, int]:
         """Bytes of data and of header for these layers."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import Scheme
 from workbench.targets.capability import Capability, capability_from
-from workbench.targets.codec import ByteCosts, TensorCodec
+from workbench.targets.codec import Codec, TensorCodec
 from workbench.targets.config_format import ConfigFormat
 from workbench.targets.loading import Loading
 from workbench.targets.rules import SchemeRules
@@ -17,12 +17,11 @@ from workbench.targets.rules import SchemeRules
 class Target:
     rules: SchemeRules
     config: ConfigFormat
-    sizes: ByteCosts  # A TensorCodec, if we write the weights.
+    codec: Codec
     loading: Loading = Loading()  # noqa: RUF009 (a tuple)
 
     @classmethod
-    def of(cls, rules: SchemeRules, config: type[ConfigFormat], codec: type[TensorCodec], loading: Loading) -> "Target":
-        """One whose weights we write."""
+    def of(cls, rules: SchemeRules, config: type[ConfigFormat], codec: type[Codec], loading: Loading) -> "Target":
         config_format = config(rules)
         return cls(rules, config_format, codec(config_format), loading)
 
@@ -31,21 +30,11 @@ class Target:
         return self.rules.name
 
     @property
-    def writes_weights(self) -> bool:
-        """False: the runtime's own tool rounds and writes them, from our config."""
-        return isinstance(self.sizes, TensorCodec)
-
-    @property
-    def codec(self) -> TensorCodec:
-        return self.require_codec()
-
-    def require_codec(self) -> TensorCodec:
-        if not isinstance(self.sizes, TensorCodec):
-            raise WorkbenchError(
-                f"We do not write {self.name} weights. Run `workbench search`, then `workbench export`, "
-                "which prints the command that does."
-            )
-        return self.sizes
+    def decoder(self) -> TensorCodec:
+        """For reading a folder whose config.json names this format."""
+        if not isinstance(self.codec, TensorCodec):
+            raise WorkbenchError(f"A {self.name} checkpoint is one file, and has no config.json. Give that file.")
+        return self.codec
 
     def with_act_bits(self, act_bits: int) -> "Target":
         """A copy that offers the schemes with inputs of this width."""

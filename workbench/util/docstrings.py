@@ -33,6 +33,8 @@ SHARED_OPTIONS = {
     "checkpoint must load on all from 8.0 to 10.0.",
     "head": "Also search an untied `lm_head`.",
     "act_bits": "4 also rounds the inputs of NVFP4 layers; 16 leaves all inputs alone.",
+    "gguf_base": "For the gguf target, a 16-bit GGUF of the model from llama.cpp's converter, as the template. "
+    "Needed for a family or a tokenizer that we do not know.",
     "storage": "A `.db` or `.log` file, a database URL or an Optuna storage. The same search resumes its study.",
     "repair": "Give the members of a fused module that disagree the widest of their schemes, instead of refusing.",
     "tasks": "lm-eval task names or YAML files, on which source and checkpoint are scored.",

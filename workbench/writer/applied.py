@@ -15,8 +15,9 @@ from workbench.text.seen import SeenText
 
 def as_applied(recipe: Recipe, fitted: Fitted, source: WeightSource, analysis: Sensitivity | None) -> Recipe:
     """With every layer named, this model's origin, and no figures that belong to other weights or settings."""
-    recorded, provenance = recipe.facts, without(recipe.provenance, "lineage")
-    facts = Provenance(bytes=fitted.size.bytes, bpw=round(fitted.size.bpw, 4))
+    recorded, provenance = recipe.facts, without(recipe.provenance, "lineage", "gguf_base")
+    from_base = bool(fitted.layout.template and fitted.layout.template.base)
+    facts = Provenance(bytes=fitted.size.bytes, bpw=round(fitted.size.bpw, 4), gguf_base=from_base or None)
     if recorded.is_of_other_weights(source):
         provenance = without(provenance, *IDENTITY)
         facts = facts.updated(Provenance(searched_on=recorded.searched_on or recorded.model or "another model"))

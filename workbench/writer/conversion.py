@@ -13,15 +13,15 @@ from torch import Tensor
 from workbench.checkpoint.buffers import bytes_of, torch_dtype
 from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError
+from workbench.recipe.fitting import Fitted
 from workbench.rounding.weights import QuantizedWeights
 from workbench.runtime.settings import Runtime
-from workbench.targets.codec import TensorCodec
 from workbench.writer.partial import PartialCheckpoint
 from workbench.writer.plan import Job
 
 
 def write_weights(
-    weights: QuantizedWeights, codec: TensorCodec, jobs: Sequence[Job], partial: PartialCheckpoint, runtime: Runtime
+    weights: QuantizedWeights, fitted: Fitted, jobs: Sequence[Job], partial: PartialCheckpoint, runtime: Runtime
 ) -> int:
     """Returns how many bytes an earlier run had already written."""
     source, resumed, lock = weights.reader.source, [], threading.Lock()
@@ -31,7 +31,7 @@ def write_weights(
             resumed.append(job.nbytes)
         else:
             checksum = 0
-            for spec, tensor in zip(job.specs, _on_host(_convert(job, weights, codec)), strict=True):
+            for spec, tensor in zip(job.specs, _on_host(_by_spec(job, _convert(job, weights, fitted))), strict=True):
                 assert tensor.dtype == torch_dtype(spec.dtype), spec
                 partial.write(job, spec, data := bytes_of(tensor))
                 checksum = zlib.crc32(data, checksum)
@@ -96,17 +96,28 @@ def _on_host(tensors: list[Tensor]) -> list[Tensor]:
     return copies
 
 
-def _convert(job: Job, weights: QuantizedWeights, codec: TensorCodec) -> list[Tensor]:
+def _by_spec(job: Job, tensors: list[Tensor]) -> list[Tensor]:
+    """Scattered specs each take their own rows of one tensor."""
+    first, taken = job.rows.start if job.rows else 0, []
+    for scatter in (spec.scatter for spec in job.specs if spec.scatter):
+        rows = scatter.rows[scatter.within(job.rows)]
+        taken.append(tensors[0] if len(rows) == len(tensors[0]) else tensors[0][[row - first for row in rows]])
+    return taken or tensors
+
+
+def _convert(job: Job, weights: QuantizedWeights, fitted: Fitted) -> list[Tensor]:
+    codec, layout = fitted.target.codec, fitted.layout
     content, reader, dtype = job.content, weights.reader, torch_dtype(job.specs[0].dtype)
     if not isinstance(content, Layer):
-        return [codec.encode_other(_narrowed(reader.plain(job.tensor, job.rows), dtype, job), content.name)]
+        stored = codec.read_other(job.tensor, job.rows, reader, layout)
+        return [codec.encode_other(_narrowed(stored, dtype, job), content.name)]
     if (quantized := weights.quantized(content, job.rows)) is None:
-        return [codec.encode_plain(_narrowed(reader.stored(content, job.rows), dtype, job), content)]
+        return [codec.encode_plain(_narrowed(reader.stored(content, job.rows), dtype, job), content, layout)]
     if not all(part is None or part.isfinite().all() for part in quantized.scales):
         raise WorkbenchError(
             f"{content.tensor} has weights so large that their scales overflow 16 bits. Keep it at 16 bits."
         )
-    return codec.encode(quantized, content, reader.source.layout, weights.input_scale(content))
+    return codec.encode(quantized, content, layout, weights.input_scale(content))
 
 
 def _narrowed(tensor: Tensor, dtype: torch.dtype, job: Job) -> Tensor:

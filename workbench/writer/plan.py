@@ -46,6 +46,11 @@ class WritePlan:
     def place(self, job: Job, spec: TensorSpec) -> tuple[str, Sequence[int], int]:
         """The file, the starts and the size of the spans that take a job's part of a spec."""
         tensor = self.files.tensors[spec.name]
+        if spec.scatter:
+            line, places = spec.nbytes // spec.shape[0], spec.scatter.places[spec.scatter.within(job.rows)]
+            if isinstance(places, range):
+                return tensor.file, [tensor.start + places.start * line], len(places) * line
+            return tensor.file, [tensor.start + place * line for place in places], line
         start = tensor.start + spec.slot * spec.turns * spec.nbytes
         if spec.turns > 1:
             line, own = (
@@ -83,7 +88,7 @@ def make_plan(fitted: Fitted, stored: Mapping[str, TensorInfo]) -> WritePlan:
                 raise WorkbenchError(f"Two source tensors would both be written as {spec.name}. Remove one.")
             placed[spec.name] = content.block if isinstance(content, Layer) else None, spec
     contents.sort(key=lambda pair: stored.get(_tensor_of(pair[0]), _MADE).file)
-    runs = ((content, specs, rows) for content, specs in contents for rows in _runs(content, specs))
+    runs = ((content, specs, rows) for content, specs in contents if specs for rows in _runs(content, specs))
     return WritePlan(
         [Job(number, *run) for number, run in enumerate(runs)], codec.container.lay_out(layout, placed.values())
     )

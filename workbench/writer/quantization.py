@@ -8,12 +8,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from workbench.checkpoint.repository import CONFIG
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
 from workbench.checkpoint.ties import are_equal, tied_copies
 from workbench.errors import WorkbenchError, collected_notes, warn
-from workbench.model.model import AnyModel, Model, opened
+from workbench.model.model import AnyModel, Model, base_path, opened
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.loading import require_loadable
 from workbench.recipe.provenance import Calibration
@@ -27,6 +29,7 @@ from workbench.sensitivity.table import Sensitivity
 from workbench.targets import TARGETS, target_named
 from workbench.targets.capability import Capability
 from workbench.targets.sizes import Size
+from workbench.targets.target import Target
 from workbench.text.documents import Text
 from workbench.text.seen import SEEN_TEXT_FILE
 from workbench.util.console import size_text
@@ -82,6 +85,7 @@ def quantize(
     tensor_parallel: int | None = None,
     capability: Capability | None = None,
     repair: bool = False,
+    gguf_base: PathLike | None = None,
     sensitivity: Sensitivity | PathLike | None = None,
     text: Text | None = None,
     samples: int | None = None,
@@ -121,12 +125,16 @@ def quantize(
     recipe = Recipe.load(recipe).changed(
         target=target, rounding=rounding, fuse=fuse, tensor_parallel=tensor_parallel, capability=capability
     )
-    target_named(recipe.target).require_codec()
+    chosen, base = target_named(recipe.target), base_path(gguf_base, recipe.target)
+    if base and drop_shards:
+        raise WorkbenchError("--gguf-base is compared with all of the model's weights. Leave out --drop-shards.")
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as found, ExitStack() as stack:
         found.runtime.require_device()
         source, ranks = found.source, found.runtime.ranks
-        require_free(folder, source.folders)
-        fitted = recipe.fitted(source.layout, repair=repair)
+        require_free(folder, [*source.folders, *([base] if base else [])])
+        inherit_tokenizer(found, recipe)
+        planned = source.layout
+        fitted = recipe.fitted(found.layout_for(chosen, base), repair=repair)
         plan, calibrated = make_plan(fitted, source.decoded.tensors), needs_analysis(recipe, fitted.assignment)
         if drop_shards and calibrated:
             raise WorkbenchError(
@@ -135,12 +143,11 @@ def quantize(
             )
         _require_room(source, folder, fitted.size.bytes, drop_shards)
         require_loadable(fitted.target, fitted.layout, fitted.assignment)
-        if not (drop_shards and source.unfetched) and found.settled_layout is not fitted.layout:
+        if not (drop_shards and source.unfetched) and found.settled_layout is not planned:
             with collected_notes():  # They have been given.
-                fitted = recipe.fitted(source.layout, repair=repair)
+                fitted = recipe.fitted(found.layout_for(chosen, base), repair=repair)
             plan = make_plan(fitted, source.decoded.tensors)
-        inherit_tokenizer(found, recipe)
-        side_files = _side_files(found)
+        side_files = _side_files(found, chosen)
         _warn_before_writing(found, recipe, fitted)
 
         hidden = stack.enter_context(staged(folder, source.folders)) if ranks.first else partial_folder(folder)
@@ -160,14 +167,14 @@ def quantize(
 
 def _write(model: Model, recipe: Recipe, fitted: Fitted, plan: WritePlan, side_files: SideFiles, folder: Path) -> int:
     """This rank's share. Returns how many bytes an earlier run had already written."""
-    ranks, codec = model.runtime.ranks, fitted.target.codec
+    ranks = model.runtime.ranks
     partial = PartialCheckpoint(folder, plan, _identity(model.source, plan, recipe), ranks)
     jobs = plan.share(ranks)
     own = {job.content.name for job in jobs}
     quantizer = Quantizer(model, fitted.target, rounding_named(recipe.rounding), recipe.analysis)
     weights = quantizer.weights({name: scheme for name, scheme in fitted.assignment.items() if name in own})
     model.unload()
-    resumed = sum(map(int, ranks.exchange(b"%d" % write_weights(weights, codec, jobs, partial, model.runtime))))
+    resumed = sum(map(int, ranks.exchange(b"%d" % write_weights(weights, fitted, jobs, partial, model.runtime))))
     if ranks.first:
         _write_side_files(side_files, recipe, fitted, plan, folder)
         read_back(folder, model, fitted, plan, weights)
@@ -182,10 +189,11 @@ def _require_room(source: WeightSource, folder: Path, size: int, drop_shards: bo
     require_disk(folder, size - partial_bytes(folder) + (sum(downloads[-2:]) if drop_shards else 0))
 
 
-def _side_files(model: Model) -> SideFiles:
+def _side_files(model: Model, target: Target) -> SideFiles:
     if shards := model.source.shards:
         model.side_files.require_tokenizer_if_offline(shards.repository)
-    return model.side_files.without(*(known.config.config_file for known in TARGETS.values())).for_checkpoint()
+    files = model.side_files.without(*(known.config.config_file for known in TARGETS.values()))
+    return target.codec.kept_side_files(files).for_checkpoint()
 
 
 def _warn_before_writing(model: Model, recipe: Recipe, fitted: Fitted) -> None:
@@ -194,6 +202,17 @@ def _warn_before_writing(model: Model, recipe: Recipe, fitted: Fitted) -> None:
         warn(
             f"The recipe was made on {name} at commit {recorded}, and this is {read}. "
             f"For that one, give {name}@{recorded}."
+        )
+    budget = recipe.facts.budget_bytes
+    if (
+        fitted.target.codec.needs_origin
+        and budget
+        and budget < fitted.size.bytes
+        and not recipe.layer_map.context.made_for
+    ):
+        warn(
+            f"The file has {fitted.size.bytes - budget:,} bytes more than the recipe's budget, as its metadata is not "
+            "what the search counted. To stay within it, search with this model and any --gguf-base at hand."
         )
     for note in fitted.target.rules.advice(set(fitted.assignment.values()), fitted.layout):
         warn(note)
@@ -210,7 +229,8 @@ def _warn_before_writing(model: Model, recipe: Recipe, fitted: Fitted) -> None:
 def _identity(source: WeightSource, plan: WritePlan, applied: Recipe) -> str:
     """Runs of one identity write the same bytes to the same places."""
     release = version("mixed-precision-workbench")
-    return digest(release, source.stamp, plan.files.sizes, len(plan.jobs), applied.to_json())
+    headers = [xxhash.xxh3_128_hexdigest(header) for header in plan.files.headers.values()]
+    return digest(release, source.stamp, plan.files.sizes, headers, len(plan.jobs), applied.to_json())
 
 
 def _require_true_tie(source: WeightSource) -> None:

@@ -9,6 +9,7 @@ import torch
 from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError
 from workbench.model.checkpoint_weights import CheckpointWeights
+from workbench.model.gguf_weights import GgufWeights
 from workbench.model.model import Model
 from workbench.recipe.fitting import Fitted
 from workbench.rounding.weights import QuantizedWeights
@@ -20,7 +21,7 @@ _DECODED_SAMPLES = 4
 
 def read_back(folder: Path, model: Model, fitted: Fitted, plan: WritePlan, weights: QuantizedWeights) -> None:
     """Check headers, config and size in full, and decode a few of the layers that `weights` quantizes."""
-    written = CheckpointWeights(folder, model)
+    written = GgufWeights(folder, model, fitted.layout) if fitted.layout.template else CheckpointWeights(folder, model)
     checks = {
         "tensors": written.files.tensors == plan.files.tensors,
         "config": written.assignment == fitted.assignment,
@@ -28,7 +29,10 @@ def read_back(folder: Path, model: Model, fitted: Fitted, plan: WritePlan, weigh
     }
     for layer in _samples(plan.jobs, weights)[:_DECODED_SAMPLES]:
         expected = weights.layer(layer).cpu()
-        checks[layer.name] = all(checks.values()) and torch.allclose(written.layer(layer), expected, 1e-5, 1e-9)
+        kept = slice(written.rows_held(layer))
+        checks[layer.name] = all(checks.values()) and torch.allclose(
+            written.layer(layer)[kept], expected[kept], 1e-5, 1e-9
+        )
     if wrong := [name for name, right in checks.items() if not right]:
         shutil.rmtree(folder / WORK)  # Or the next run would resume the same bytes.
         raise WorkbenchError(

@@ -81,7 +81,7 @@ def body(report: Report, base_model: str | None, repo_id: str | None, about_sour
 def _quality(report: Report) -> list[str]:
     parts = [
         markdown.table(tables.quality_table(report), bold=CHECKPOINT),
-        "KL is in nats per token, and lower is closer to the source. Sizes are of the safetensors files. "
+        "KL is in nats per token, and lower is closer to the source. Sizes are of the files of weights. "
         "Bits per weight include scales and zero points.",
         _conditions(report),
     ]

@@ -13,6 +13,7 @@ from workbench.recipe.recipe import RECIPE_FILE, Recipe
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES
 from workbench.targets import target_named
+from workbench.targets.gguf.finding import find_gguf
 from workbench.targets.loading import VLLM
 
 HERE, SAVED_SOURCE = "path/to/this-model", "path/to/saved-source"
@@ -31,11 +32,13 @@ def loading(report: Report, repo_id: str | None) -> list[str]:
         "loader": "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM",
         "parallel": f" --tensor-parallel-size {recipe.tensor_parallel}" if recipe.tensor_parallel > 1 else "",
         "capability": str(recipe.capability),
+        "file": shlex.quote(gguf_file.name) if (gguf_file := find_gguf(report.checkpoint)) else "",
     }
     parts, target = [], target_named(recipe.target)
     only_vllm = target.rules.why_only_vllm(recipe.resolved(report.layout).schemes, report.layout)
     for snippet in target.loading.snippets:
-        sentence, language, source = snippet
+        sentence, language, source, from_hub = snippet
+        source = (repo_id and from_hub) or source
         shown = [sentence.format(**fields), markdown.code(source.format(**fields), language)]
         parts += _in_vllm(recipe, report.layout, shown) if snippet is VLLM else [only_vllm] if only_vllm else shown
     return parts
@@ -66,8 +69,10 @@ def reproducing(recipe: Recipe, model: str) -> list[str]:
         source = SAVED_SOURCE
     texts = [("--text", _text_option(calibration, name)) for name in calibration.domains] if calibration else []
     scaled_inputs = any(scheme.calibrated for scheme in recipe.layer_map.entries.values())
+    base = [("--gguf-base", "path/to/model-16bit.gguf")] if facts.gguf_base else []
     rebuild = [
         ("--recipe", RECIPE_FILE),
+        *base,
         *(texts if scaled_inputs or rounding_named(recipe.rounding).needs_analysis else ()),
         ("--out", "rebuilt"),
     ]
@@ -76,7 +81,7 @@ def reproducing(recipe: Recipe, model: str) -> list[str]:
         _command("quantize", source, rebuild),
     ]
     if (facts.budget or facts.max_kl) and not facts.searched_on and calibration:
-        options = [*_search_options(recipe, calibration), *texts, ("--out", "out")]
+        options = [*_search_options(recipe, calibration), *base, *texts, ("--out", "out")]
         parts += ["To repeat the analysis, the search and the evaluation:", _command("run", source, options)]
     if texts:
         parts.append("Give `--text` the calibration files, which are not part of this repository.")

@@ -19,6 +19,7 @@ from workbench.errors import WorkbenchError
 from workbench.evaluation.report import Report
 from workbench.recipe.recipe import Recipe
 from workbench.targets import target_named
+from workbench.targets.gguf.finding import find_gguf
 from workbench.util.files import PathLike, as_path, digest, read_text, replacing, require_writable, write_text
 from workbench.util.html_repr import HtmlRepr
 from workbench.writer.folder import record_files
@@ -128,7 +129,9 @@ def model_card(report: Report | PathLike, *, base_model: str | None = None, repo
 
 def _require_measured_checkpoint(report: Report) -> None:
     folder = report.checkpoint
-    if not (folder / "config.json").is_file():
+    if folder.is_file():
+        raise WorkbenchError(f"A card goes into a folder. Put {folder.name} into one of its own, and evaluate that.")
+    if not ((folder / "config.json").is_file() or find_gguf(folder)):
         raise WorkbenchError(f"The report's checkpoint is no longer at {folder}. Move it back, or evaluate it again.")
     if Recipe.load(folder).to_json() != report.recipe.to_json():
         raise WorkbenchError(f"{folder} was written again after this report. Run `workbench evaluate` on it first.")

@@ -1,14 +1,17 @@
 """How the explorer reaches the model, which it needs only for new schemes and for the slow actions."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError
 from workbench.model.model import Model, ModelReference, opened
 from workbench.runtime.settings import Runtime
+from workbench.searching.pricing import sized_layout
 from workbench.sensitivity.table import Sensitivity
+from workbench.targets import target_named
 
 # Told what is happening, and how far along it is from 0 to 1 (None: unknown).
 Tell = Callable[[str, float | None], None]
@@ -19,9 +22,17 @@ class Access(NamedTuple):
 
     reference: ModelReference
     runtime: Runtime
+    gguf_base: Path | None = None
 
     def opened(self) -> AbstractContextManager[Model]:
         return opened(self.reference, None, self.runtime)
+
+    def layout_for(self, sensitivity: Sensitivity, target: str) -> Layout:
+        if not target_named(target).codec.needs_origin:
+            return sensitivity.layout
+        model = self.at_hand(sensitivity) or (Model(self.reference, self.runtime) if self.gguf_base else None)
+        with closing(model) if model else nullcontext():
+            return sized_layout(model, sensitivity, target, self.gguf_base)
 
     def at_hand(self, sensitivity: Sensitivity) -> Model | None:
         """The given model, or the analysed one if it is on this machine. Ticking a width never starts a download."""

@@ -19,11 +19,11 @@ from workbench.searching.search import DEFAULT_TRIALS
 from workbench.searching.space import Constraints
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
-from workbench.targets.config_format import write_config
 from workbench.targets.sizes import Size
 from workbench.util.console import size_text
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
+from workbench.writer.export import write_export
 
 if TYPE_CHECKING:
     import ipywidgets
@@ -336,7 +336,7 @@ class Explorer:
         return as_path(path)
 
     def export(self, path: PathLike) -> Path:
-        """Write the target's own config.
+        """Write the target's own config, and for gguf an imatrix beside it.
 
         Args:
             path: The file to write. It appears whole or not at all.
@@ -350,12 +350,9 @@ class Explorer:
         """
         with self._store.acting("actions"):
             space = self._solution.problem.space
-            write_config(
-                as_path(path), space.target.config.export_for(space.layout, space.assignment(self._solution.choice))
-            )
-            self._store.say(
-                f"Exported the {space.target.name} config as {path}. {space.target.config.usage(str(path)) or ''}"
-            )
+            config = space.target.config.export_for(space.layout, space.assignment(self._solution.choice))
+            usage = write_export(as_path(path), space.target, config, self.sensitivity).get("usage", "")
+            self._store.say(f"Exported the {space.target.name} config as {path}. {usage}")
         return as_path(path)
 
     def quantize(self, out: PathLike) -> "Checkpoint":

@@ -12,6 +12,7 @@ from workbench.display.explorer.solution import Problem, Solution
 from workbench.display.explorer.state import ExplorerState, Message, StateStore
 from workbench.display.explorer.work import Worker
 from workbench.errors import WorkbenchError, collected_notes
+from workbench.model.model import base_path
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
 from workbench.searching.result import SearchResult
@@ -44,6 +45,7 @@ def explore(
     capability: Capability | None = None,
     head: bool | None = None,
     act_bits: int | None = None,
+    gguf_base: PathLike | None = None,
     model: ModelLike | None = None,
     tokenizer: Any = None,
     max_memory: str | int | None = None,
@@ -77,7 +79,8 @@ def explore(
     if capability is not None:
         constraints["capability"] = capability_from(capability)
     opened = _contents_of(sensitivity)
-    access = Access(opened.sensitivity.reference(model, tokenizer), Runtime.of(device, max_memory, trust_remote_code))
+    runtime, base = Runtime.of(device, max_memory, trust_remote_code), base_path(gguf_base, "gguf")
+    access = Access(opened.sensitivity.reference(model, tokenizer), runtime, base)
     with collected_notes() as notes:
         solution = _first_solution(opened, budget, constraints, rounding, access)
     keep_for_recipes(solution.sensitivity, access.runtime)

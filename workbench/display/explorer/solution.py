@@ -35,7 +35,7 @@ class Problem:
 
     allocator: Allocator
     free: Allocator  # The same without the pins.
-    rounding: str | None  # As asked for, so that it survives a visit to a target whose own tool rounds.
+    rounding: str | None  # As asked for.
     uniform: list[Point]
 
     @classmethod
@@ -47,8 +47,9 @@ class Problem:
         access: Access,
         tell: Tell | None = None,
     ) -> "Problem":
-        space = Space(sensitivity.layout, replace(constraints, pins={}), sensitivity.statistics.data_free)
-        used = rounding_for(space, rounding, sensitivity)
+        layout = access.layout_for(sensitivity, constraints.target)
+        space = Space(layout, replace(constraints, pins={}), sensitivity.statistics.data_free)
+        used = rounding_for(rounding, sensitivity)
         if not space.decisions:
             raise WorkbenchError(f"{space.target.name} can quantize no layer of this model. Choose another target.")
         free = Allocator(space, _priced(sensitivity, space, access, tell), used)

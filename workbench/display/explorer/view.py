@@ -184,7 +184,7 @@ class View:
 
     def _on_export(self) -> None:
         target = self._store.state.solution.problem.space.target
-        self._write(self._explorer.export, f"{target.name}-config.{'json' if target.writes_weights else 'txt'}")
+        self._write(self._explorer.export, f"{target.name}-config{target.config.suffix}")
 
     def _on_quantize(self) -> None:
         out = self._path("checkpoint")
@@ -317,7 +317,7 @@ class View:
         actions = (self.trials, self.refine, self.measure, self.save, self.export, self.quantize)
         for control in (*settings, self.inputs, *actions):
             control.disabled = busy
-        self.rounding.disabled = self.quantize.disabled = busy or not space.target.writes_weights
+        self.rounding.disabled = self.quantize.disabled = busy
         self.undo.disabled, self.reset.disabled = busy or not state.history, busy or solution is state.first
         self.stop.disabled = not (busy and self._refining)
         _show(self.progress, busy and message.place == "actions")

@@ -75,7 +75,8 @@ class Worker:
         tell("Rounding and writing the checkpoint…", None)
         with self.access.opened() as model:
             solution.sensitivity.require_model(model)
-            return quantize(model, solution.recipe, out, sensitivity=solution.sensitivity)
+            base = self.access.gguf_base if solution.problem.space.target.codec.needs_origin else None
+            return quantize(model, solution.recipe, out, sensitivity=solution.sensitivity, gguf_base=base)
 
 
 def _require_text(sensitivity: Sensitivity) -> None:

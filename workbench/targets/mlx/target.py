@@ -189,7 +189,7 @@ class MlxCodec(TensorCodec):
         codes = unpack(packed, scheme.bits).float().unflatten(1, (-1, scheme.group_size))
         return biases.float()[..., None].addcmul(codes, scales.float()[..., None]).flatten(1)
 
-    def encode_plain(self, stored: Tensor, layer: Layer) -> Tensor:
+    def encode_plain(self, stored: Tensor, layer: Layer, layout: Layout) -> Tensor:
         return stored.T if layer.transposed else stored
 
     def encode_other(self, stored: Tensor, name: str) -> Tensor:

@@ -1,0 +1,192 @@
+"""The GGUF files that we write, against llama.cpp's converter and the `gguf` package's reader."""
+
+import json
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+import workbench as wb
+from tests import gguf_converter, gguf_models, tiny
+from tests.mixes import every_scheme
+from workbench.model.gguf_weights import GgufWeights
+from workbench.rounding.quantizer import Quantizer
+from workbench.schemes.roundings import RTN
+from workbench.schemes.scheme import FULL
+from workbench.targets.gguf import GGUF, TYPES
+from workbench.writer import conversion, plan
+
+pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
+
+SCHEMES = [block.scheme for block in TYPES.values()]
+SIXTEEN = {"format": "workbench-recipe", "format_version": 1, "bits": 16, "target": "gguf"}
+SMALL = {"text": tiny.TEXT, "samples": 4, "seq_len": 32}
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    root = tmp_path_factory.mktemp("wide")
+    return lambda family: root / family if (root / family).exists() else gguf_models.build(family, root / family)
+
+
+def tensors_in(path):
+    return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+
+
+@pytest.mark.parametrize("family", gguf_models.FAMILIES)
+def test_at_16_bits_the_file_is_the_converters(wide, family, tmp_path):
+    model = wide(family)
+    ours = wb.quantize(model, SIXTEEN, tmp_path / "out").path / "model.gguf"
+    theirs = gguf_converter.convert(model, tmp_path / "theirs.gguf", "f16" if family == "gpt2" else "bf16")
+    written, expected = tensors_in(ours), tensors_in(theirs)
+    assert written.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert list(written[name].shape) == list(tensor.shape), name
+        values = [gguf.dequantize(own.data, own.tensor_type) for own in (written[name], tensor)]
+        assert np.allclose(*values, 1e-6 * name.startswith("rope_"), 0), name
+        # We keep the gate of a shared expert in float32, as every other router.
+        assert written[name].tensor_type == tensor.tensor_type or "ffn_gate_inp_shexp" in name, name
+    keys, expected_keys = map(gguf_converter.keys_of, (ours, theirs))
+    for key in ("general.architecture", "general.type", "general.file_type", "general.quantization_version"):
+        assert keys[key] == expected_keys[key]
+
+
+@pytest.mark.parametrize("family", ["llama_biases", "qwen2_moe", "gemma3", "granitemoeshared", "gpt2", "phi3_longrope"])
+def test_every_type_reads_back_and_the_size_is_exact(wide, family, tmp_path):
+    model = wide(family)
+    recipe = every_scheme(model, "gguf", [*SCHEMES, FULL])
+    written = wb.quantize(model, recipe, tmp_path / "out")
+    assert (written.path / "model.gguf").stat().st_size == written.size.bytes == recipe.size(model).bytes
+    assert {path.name for path in written.path.glob("[!.]*")} == {
+        *("model.gguf", "workbench_recipe.json", "workbench_seen_text.json")
+    }
+    opened = tiny.opened(model)
+    read = GgufWeights(written.path, opened)
+    expected = Quantizer(opened, GGUF, RTN, None).weights(read.assignment)
+    assert read.assignment == {name: s for name, s in recipe.requested(opened.layout).items() if s.quantized}
+    for layer in (layer for layer in opened.layout.layers if layer.kind != "tower"):
+        kept = slice(read.rows_held(layer))
+        torch.testing.assert_close(read.layer(layer)[kept].float(), expected.layer(layer)[kept], atol=1e-4, rtol=1e-3)
+    assert wb.check(written).findings == []
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "granitemoeshared"])
+def test_runs_of_rows_give_the_same_bytes(wide, family, tmp_path, monkeypatch):
+    recipe = every_scheme(wide(family), "gguf", [FULL, *SCHEMES])
+    whole = wb.quantize(wide(family), recipe, tmp_path / "whole").path
+    monkeypatch.setattr(plan, "TASK_ELEMENTS", 96 * 256)  # No multiple of a head.
+    in_runs = wb.quantize(wide(family), recipe, tmp_path / "runs").path
+    assert (whole / "model.gguf").read_bytes() == (in_runs / "model.gguf").read_bytes()
+
+
+def test_a_run_that_was_cut_off_goes_on(wide, tmp_path, monkeypatch):
+    model, convert, calls = wide("llama3"), conversion._convert, []
+    recipe = every_scheme(model, "gguf", SCHEMES)
+    expected = (wb.quantize(model, recipe, tmp_path / "whole").path / "model.gguf").read_bytes()
+
+    def cut_off(*arguments):
+        calls.append(None)
+        if len(calls) > 8:
+            raise KeyboardInterrupt
+        return convert(*arguments)
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(conversion, "_convert", cut_off)
+        wb.quantize(model, recipe, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    resumed = wb.quantize(model, recipe, tmp_path / "out")
+    assert resumed.resumed_bytes > 0
+    assert (resumed.path / "model.gguf").read_bytes() == expected
+
+
+def test_reading_back_finds_wrong_packing(wide, tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.schemes.block_packing._six_bit_pairs", lambda s, t: [s[:, :6], t[:, :6]])
+    with pytest.raises(wb.WorkbenchError, match="Read back"):
+        wb.quantize(wide("llama"), "w4a16", tmp_path / "out", target="gguf")
+
+
+def test_transformers_loads_the_file_with_our_logits(wide, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    model, tokens = wide("llama_tied"), torch.arange(5, 45)[None]
+    written = wb.quantize(model, every_scheme(model, "gguf", SCHEMES), tmp_path / "out").path
+    loaded = AutoModelForCausalLM.from_pretrained(written, gguf_file="model.gguf", dtype=torch.float32)
+    opened = tiny.opened(model)
+    with opened.runner.using(GgufWeights(written, opened)), torch.no_grad():
+        torch.testing.assert_close(opened.runner.whole()(tokens).logits, loaded(tokens).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def report(wide, tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    return wb.run(wide("llama_tied"), 700_000, out=out, target="gguf", trials=2, **SMALL)
+
+
+def test_a_run_fills_its_budget_and_measures_the_file(report):
+    size = (report.checkpoint / "model.gguf").stat().st_size
+    assert 0.99 * 700_000 < size == report.results[0].bytes == report.recipe.provenance["bytes"] <= 700_000
+    assert (report.recipe.rounding, report.recipe.provenance["trials"]) == ("gptq", 2)
+    assert report.recipe.layer_map.entries["model.embed_tokens"].quantized
+    assert report.conditions.held_out.proven
+    assert {"uniform 4-bit", "uniform 8-bit"} < {result.name for result in report.results}
+
+
+def test_each_rounding_beats_the_simpler_one(report, wide, tmp_path):
+    model, kl = wide("llama_tied"), {"gptq": report.kl}
+    for rounding in ("rtn", "weighted"):
+        written = wb.quantize(model, report.recipe, tmp_path / rounding, rounding=rounding)
+        kl[rounding] = wb.evaluate(model, written.path / "model.gguf", baselines=False).kl
+    assert kl["gptq"] < kl["weighted"] < kl["rtn"]
+
+
+def test_the_card_has_commands_for_llama_cpp_and_ollama(report):
+    local = (report.checkpoint / "README.md").read_text()
+    assert "llama-cli -m path/to/this-model/model.gguf" in local
+    assert "echo FROM path/to/this-model/model.gguf > Modelfile" in local
+    card = wb.model_card(report, repo_id="me/small-GGUF")
+    assert "llama-cli --hf-repo me/small-GGUF --hf-file model.gguf" in card.text
+    assert "ollama run hf.co/me/small-GGUF:model.gguf" in card.text
+    assert "gguf" in card.metadata["tags"]
+    assert "vllm" not in card.text.lower()
+
+
+def test_the_explorer_writes_the_size_that_it_shows(report, tmp_path):
+    explorer = wb.explore(report.checkpoint.parent)
+    assert explorer.size.bytes == report.results[0].bytes
+    explorer.pin("lm_head", 8)
+    assert not explorer._view.quantize.disabled
+    assert (explorer.quantize(tmp_path / "out").path / "model.gguf").stat().st_size == explorer.size.bytes <= 700_000
+    explorer.export(tmp_path / "types.txt")
+    assert (tmp_path / "types.imatrix.gguf").exists()
+
+
+def test_without_the_model_the_size_is_called_an_estimate_and_writing_says_if_it_is_over(wide, tmp_path):
+    model = shutil.copytree(wide("llama_tied"), tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{# long #}" * 5000)
+    sens = wb.analyze(model, data_free=True)
+    exact = wb.search(sens, 750_000, target="gguf")
+    assert wb.quantize(model, exact.recipe, tmp_path / "exact").size == exact.size
+    moved = model.rename(tmp_path / "moved")
+    with pytest.warns(wb.WorkbenchWarning, match="is an estimate"):
+        estimated = wb.search(sens, 750_000, target="gguf")
+    with pytest.warns(wb.WorkbenchWarning, match="more than the recipe's budget"):
+        assert wb.quantize(moved, estimated.recipe, tmp_path / "over").size.bytes > 750_000
+
+
+def test_a_tower_is_left_out_with_a_note(wide, tmp_path):
+    with pytest.warns(wb.WorkbenchWarning, match="--mmproj"):
+        wb.quantize(wide("gemma3"), "w8a16", tmp_path / "out", target="gguf")
+
+
+def test_an_unknown_pre_tokenizer_is_refused_before_the_analysis(wide, tmp_path, monkeypatch):
+    model = shutil.copytree(wide("llama3"), tmp_path / "model")
+    data = json.loads((model / "tokenizer.json").read_text())
+    data["pre_tokenizer"]["pretokenizers"][0]["pattern"] = {"Regex": r"\p{L}{1,5}|."}
+    (model / "tokenizer.json").write_text(json.dumps(data))
+    monkeypatch.setattr("workbench.pipeline.analyze_as", None)
+    with pytest.raises(wb.WorkbenchError, match="--gguf-base"):
+        wb.run(model, "5bpw", out=tmp_path / "run", target="gguf")
+    base = gguf_converter.convert(model, tmp_path / "base.gguf")
+    assert wb.check(wb.quantize(model, "w4a16", tmp_path / "out", target="gguf", gguf_base=base)).ok

@@ -1,0 +1,93 @@
+"""Reading anyone's GGUF file of a model, as llama.cpp would."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.layout import Layer, Layout
+from workbench.errors import WorkbenchError
+from workbench.model.checkpoint_weights import WrittenWeights
+from workbench.model.model import Model
+from workbench.schemes.scheme import FULL
+from workbench.targets.gguf import GGUF
+from workbench.targets.gguf.finding import find_gguf
+from workbench.targets.gguf.names import HEAD
+from workbench.targets.gguf.template import Part, Template
+from workbench.targets.gguf.types import scheme_of
+
+if TYPE_CHECKING:
+    from workbench.targets.gguf.files import GgufFiles
+
+_RUN_ELEMENTS = 2**22
+
+
+class GgufWeights(WrittenWeights):
+    files: GgufFiles
+    dtype = "float32"  # llama.cpp keeps hidden states in it, whatever the weights are.
+
+    def __init__(self, place: Path, model: Model, written_as: Layout | None = None) -> None:
+        """`written_as` is the layout from which we have just written the file."""
+        from workbench.targets.gguf.files import GgufFiles
+        from workbench.targets.gguf.reading import template_in
+
+        super().__init__(model.reader)
+        self.files, self.target = GgufFiles(find_gguf(place) or place), GGUF
+        self.layout = written_as or replace(model.layout, template=template_in(self.files, model.reader, model.layout))
+        self._template: Template = self.layout.template
+        tensors = {layer: parts[0].tensor for layer, parts in self._template.parts.items()}
+        tensors |= {layer: values for layer, (_, values) in self._template.latent.items()}
+        schemes = {layer: scheme_of(self.files.listed[name].type) or FULL for layer, name in tensors.items()}
+        self.assignment = {layer: scheme for layer, scheme in schemes.items() if scheme.quantized}
+
+    def rows_held(self, layer: Layer) -> int:
+        return 1 + max(part.rows[-1] for part in self._template.parts[layer.name])
+
+    def layer(self, layer: Layer) -> Tensor:
+        from workbench.targets.gguf.matching import joined_latent
+
+        if names := self._template.latent.get(layer.name):
+            return self._finite(joined_latent(self.files, *names), names[0])
+        parts = self._template.parts.get(layer.name, ())
+        return self._assembled(layer, [part for part in parts if part.tensor != HEAD or not self.layout.tied])
+
+    def own_head(self) -> Tensor | None:
+        embedding = next(layer for layer in self.layout.layers if layer.is_input_embedding)
+        parts = [part for part in self._template.parts[embedding.name] if part.tensor == HEAD]
+        return self._assembled(embedding, parts) if parts else None
+
+    def tensor(self, name: str) -> Tensor:
+        """Of a family that we do not know, the file's were found to have the source's values."""
+        if (vector := self._template.vectors.get(name)) is None:
+            return super().tensor(name)
+        values = self._finite(self.files.values(vector.tensor), vector.tensor).view(
+            self.files.listed[vector.tensor].shape
+        )
+        return (values if vector.places is None else values[list(vector.places)]) - vector.shift
+
+    def _assembled(self, layer: Layer, parts: list[Part]) -> Tensor:
+        """Rows that the file leaves out keep the source's values."""
+        whole = sum(len(part.rows) for part in parts) == layer.rows
+        values = torch.empty(layer.rows, layer.columns) if whole else self.reader.weight(layer)
+        step = math.ceil(_RUN_ELEMENTS / layer.columns)
+        for name, rows, places in parts:
+            for start in range(0, len(rows), step):
+                own = torch.tensor(places[start : start + step])
+                span = range(int(own.min()), int(own.max()) + 1)
+                values[list(rows[start : start + step])] = self._finite(self.files.values(name, span), name)[
+                    own - span.start
+                ]
+        columns = self._template.columns.get(layer.name)
+        return values if columns is None else values[:, list(columns)]
+
+    def _finite(self, values: Tensor, name: str) -> Tensor:
+        if not all(map(math.isfinite, values.aminmax())):
+            raise WorkbenchError(
+                f"{name} in {self.files.path} holds NaN or infinite values. Download or write it again."
+            )
+        return values

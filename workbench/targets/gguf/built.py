@@ -1,0 +1,124 @@
+"""The template of a model whose family we know, as llama.cpp's converter would write it."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from workbench.checkpoint.layout import Layer, Layout
+from workbench.checkpoint.recognise import is_tower
+from workbench.checkpoint.tokenizer import load_tokenizer, tokenizer_folder
+from workbench.errors import WorkbenchError
+from workbench.targets.codec import Origin
+from workbench.targets.gguf import metadata
+from workbench.targets.gguf.header import Field, read_header
+from workbench.targets.gguf.names import EMBEDDING, gguf_name, package_name
+from workbench.targets.gguf.template import Entry, Part, Template, Vector, interleaved, stacked
+from workbench.targets.gguf.vocabulary import add_vocabulary
+from workbench.util.names import brief
+
+_ROTATING_NEIGHBOURS = ("llama", "granite", "granitemoe")
+
+
+def why_not_built(layout: Layout) -> str | None:
+    if reason := metadata.why_not_built(layout):
+        return reason
+    unknown = [name for name, found in _names(layout).items() if found is None]
+    return f"llama.cpp has no name for its {brief(unknown)}" if unknown else None
+
+
+def architecture_of(layout: Layout) -> str:
+    return metadata.ARCHITECTURES[layout.decoder_type]
+
+
+def built_template(layout: Layout, origin: Origin) -> Template:
+    if reason := why_not_built(layout):
+        raise WorkbenchError(
+            f"We cannot make the GGUF metadata of {layout.name}, since {reason}. Convert it with llama.cpp's "
+            "convert_hf_to_gguf.py to a 16-bit GGUF, and pass that as --gguf-base (gguf_base=)."
+        )
+    tokenizer = load_tokenizer(origin.source, origin.side_files, origin.trust_remote_code)
+
+    def describe(writer: Any) -> None:
+        writer.add_type(gguf.GGUFType.MODEL)
+        writer.add_name(layout.name.rpartition("/")[2].encode(errors="replace").decode())
+        metadata.add_hyperparameters(writer, layout)
+        with tokenizer_folder(origin.source, origin.side_files) as folder:
+            metadata.add_sampling(writer, folder)
+            add_vocabulary(writer, layout, folder, tokenizer)
+
+    fields = fields_of(layout, describe)
+    return replace(family_template(layout, fields["tokenizer.ggml.tokens"].value.length), fields=fields)
+
+
+def fields_of(layout: Layout, describe: Callable[[Any], None]) -> dict[str, Field]:
+    """What `describe` adds to a writer of the `gguf` package, as that encodes it."""
+    with tempfile.TemporaryDirectory() as folder:
+        writer = gguf.GGUFWriter(path := Path(folder) / "metadata.gguf", architecture_of(layout))
+        describe(writer)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+        return read_header(path).fields
+
+
+def family_template(layout: Layout, tokens: int) -> Template:
+    """The tensors alone. Rows of the embedding and the head past the last of the `tokens` are left out."""
+    names, architecture = _names(layout), architecture_of(layout)
+    layers = [layer for layer in layout.layers if layer.kind != "tower"]
+    tensors, parts = stacked(layers, lambda layer: names[layer.name] or "")
+    for layer in layers:
+        (part,) = parts[layer.name]
+        if layer.kind in ("embedding", "head") and tokens < layer.rows:
+            parts[layer.name] = [Part(part.tensor, range(tokens), range(tokens))]
+            tensors[part.tensor] = Entry((tokens, layer.columns))
+        elif layer.role == "shared_gate_up":
+            half, up = range(layer.rows // 2), part.tensor.replace("_gate_", "_up_")
+            parts[layer.name] = [Part(part.tensor, half, half), Part(up, range(len(half), layer.rows), half)]
+            tensors |= dict.fromkeys((part.tensor, up), Entry((len(half), layer.columns)))
+        elif places := _moved_rows(layer, layout):
+            parts[layer.name] = [part._replace(places=places)]
+    vectors = {}
+    for tensor in (tensor for tensor in layout.others if tensor.name in names):
+        name, owner = names[tensor.name] or "", layout.by_name.get(layout.full_name(tensor.name).rpartition(".")[0])
+        # Gemma's norms multiply by one more than their weights.
+        shift = float(architecture == "gemma3" and name.endswith("norm.weight"))
+        vectors[tensor.name] = Vector(name, owner and _moved_rows(owner, layout), shift)
+        tensors[name] = Entry(tensor.shape, wide=True)
+    generated = metadata.rope_tensors(layout)
+    tensors |= {name: Entry(values.shape, wide=True) for name, values in generated.items()}
+    return Template(dict(sorted(tensors.items(), key=_reading_order)), parts, None, vectors, generated)
+
+
+def _names(layout: Layout) -> dict[str, str | None]:
+    """By the name of a layer, or of another tensor of the source."""
+    architecture = architecture_of(layout)
+
+    def of_layer(layer: Layer) -> str | None:
+        if layer.role == "shared_gate_up":
+            return f"blk.{layer.block}.ffn_gate_shexp.weight"
+        # The package knows experts only by the names that the converter gives their stacks.
+        return (
+            gguf_name(layer.name)
+            if layer.kind == "expert"
+            else package_name(f"{layer.name}.weight", layout, architecture)
+        )
+
+    others = (tensor.name for tensor in layout.others if not is_tower(tensor.name))
+    names = {layer.name: of_layer(layer) for layer in layout.layers if layer.kind != "tower"}
+    return names | {name: package_name(name, layout, architecture) for name in others}
+
+
+def _moved_rows(layer: Layer, layout: Layout) -> tuple[int, ...] | None:
+    if layer.role not in ("q", "k") or architecture_of(layout) not in _ROTATING_NEIGHBOURS:
+        return None
+    query = layout.by_name[f"{layer.name.rpartition('.')[0]}.q_proj"]
+    return interleaved(layer.rows, layer.rows * layout.setting("num_attention_heads") // query.rows)
+
+
+def _reading_order(item: tuple[str, Entry]) -> tuple[int, str]:
+    name = item[0]
+    return (int(name.split(".")[1]) if name.startswith("blk.") else -1 - (name == EMBEDDING)), name

@@ -1,0 +1,123 @@
+"""What one model's GGUF file holds whatever the recipe: its metadata, its tensors, and where each layer's rows go.
+
+built.py makes a template for the families that we know, and matching.py finds the one of a given file. Until
+either has seen the model, sizes come from an estimate.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from workbench.checkpoint.layout import Layer, Layout
+from workbench.checkpoint.recognise import is_tower
+from workbench.targets.gguf.names import gguf_name
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from workbench.targets.gguf.files import GgufFiles
+    from workbench.targets.gguf.header import Field
+
+# The converter keeps the multi-token predictor of other models, as further blocks.
+_WITHOUT_PREDICTOR = ("deepseek_v3", "kimi_k2", "ernie4_5_moe")
+# The header's share, which a layout cannot give exactly. A token has its text, its type and about one merge.
+_TENSOR_BYTES, _TOKEN_BYTES, _SETTINGS_BYTES = 64, 40, 4096
+
+
+class Entry(NamedTuple):
+    shape: tuple[int, ...]
+    wide: bool = False  # llama.cpp takes it in float32 only.
+
+
+class Part(NamedTuple):
+    """Rows of a layer in one tensor. Rounding commutes with moving rows, so they are moved once they are packed."""
+
+    tensor: str
+    rows: Sequence[int]  # Ascending.
+    places: Sequence[int]  # Of each among the tensor's rows, counted over all axes but the last.
+
+
+class Vector(NamedTuple):
+    """Where a source tensor of no layer goes."""
+
+    tensor: str
+    places: Sequence[int] | None = None
+    shift: float = 0.0  # Added to its values.
+
+
+@dataclass(frozen=True, eq=False)
+class Template:
+    tensors: Mapping[str, Entry]  # In the file's order.
+    parts: Mapping[str, Sequence[Part]]  # By layer. One that is absent is not written from our weights.
+    fields: Mapping[str, Field] | None = None  # None: this is an estimate.
+    vectors: Mapping[str, Vector] = field(default_factory=dict)
+    generated: Mapping[str, np.ndarray] = field(default_factory=dict)  # Tensors that follow from the config.
+    base: GgufFiles | None = None  # From which all that no part fills is copied.
+    columns: Mapping[str, Sequence[int]] = field(default_factory=dict)  # By layer: each column's place, if they move.
+    latent: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # A kv_b_proj's key and value tensors.
+
+    @cached_property
+    def first_layers(self) -> dict[str, str]:
+        """For each tensor that layers fill, the first of them."""
+        found: dict[str, str] = {}
+        for layer, parts in self.parts.items():
+            for part in parts:
+                found.setdefault(part.tensor, layer)
+        return found
+
+    @property
+    def estimated_header_bytes(self) -> int:
+        embeddings = (entry.shape[0] for name, entry in self.tensors.items() if name.startswith("token_embd"))
+        return _TENSOR_BYTES * len(self.tensors) + _TOKEN_BYTES * next(embeddings, 0) + _SETTINGS_BYTES
+
+
+def template_of(layout: Layout) -> Template:
+    return layout.template or _estimate(layout)
+
+
+def stacked(layers: Iterable[Layer], name_of: Callable[[Layer], str]) -> tuple[dict[str, Entry], dict[str, list[Part]]]:
+    """Tensors and parts for layers that keep their rows' order. Those that share a name follow each other."""
+    members: dict[str, list[Layer]] = {}
+    for layer in layers:
+        members.setdefault(name_of(layer), []).append(layer)
+    tensors, parts = {}, {}
+    for name, own in members.items():
+        start = 0
+        for layer in own:
+            parts[layer.name] = [Part(name, range(layer.rows), range(start, start + layer.rows))]
+            start += layer.rows
+        experts = len({layer.expert for layer in own} - {None})
+        shape = (experts, start // experts, own[0].columns) if experts else (start, own[0].columns)
+        tensors[name] = Entry(shape, own[0].kind == "router")
+    return tensors, parts
+
+
+@lru_cache(maxsize=256)
+def interleaved(rows: int, heads: int) -> tuple[int, ...]:
+    """The places of q's or k's rows where llama.cpp rotates neighbours, and transformers a head's two halves."""
+    size = rows // heads
+    return tuple(row - row % size + 2 * (row % (size // 2)) + row % size // (size // 2) for row in range(rows))
+
+
+@lru_cache(maxsize=4)
+def _estimate(layout: Layout) -> Template:
+    def is_kept(name: str) -> bool:
+        return not is_tower(name) and not (layout.decoder_type in _WITHOUT_PREDICTOR and layout.is_extra(name))
+
+    taken: dict[str, tuple[object, ...]] = {}
+
+    def name_of(layer: Layer) -> str:
+        name, owner = (
+            gguf_name(layer.name, layout.model_type, layout.blocks),
+            (layer.container or layer.name, layer.columns),
+        )
+        return name if name and taken.setdefault(name, owner) == owner else layer.projection or layer.name
+
+    tensors, parts = stacked((x for x in layout.layers if x.kind != "tower" and is_kept(x.name)), name_of)
+    vectors = {tensor.name: Vector(tensor.name) for tensor in layout.others if is_kept(layout.full_name(tensor.name))}
+    for tensor in (tensor for tensor in layout.others if tensor.name in vectors):
+        tensors[tensor.name] = Entry(tensor.shape or (1,), len(tensor.shape) != 2 or "embed_tokens" not in tensor.name)
+    return Template(tensors, parts, vectors=vectors)

@@ -1,0 +1,77 @@
+"""An exported config on disk. A type file for llama-quantize comes with an imatrix from our statistics."""
+
+from pathlib import Path
+
+import numpy as np
+
+from workbench.errors import WorkbenchError, warn
+from workbench.recipe.recipe import Recipe
+from workbench.runtime.settings import Runtime
+from workbench.sensitivity.cache import analysis_for_recipe
+from workbench.sensitivity.table import Sensitivity
+from workbench.targets.config_format import Config, write_config
+from workbench.targets.gguf import GGUF
+from workbench.targets.gguf.template import template_of
+from workbench.targets.target import Target
+from workbench.util.files import PathLike, replacing, require_writable
+
+
+def analysis_to_export(recipe: Recipe, given: PathLike | None) -> Sensitivity | None:
+    """The given one, or the recipe's own from the cache. Only gguf has a use for it."""
+    facts = recipe.facts
+    if recipe.target != GGUF.name:
+        if given is not None:
+            raise WorkbenchError(f"--sensitivity gives gguf its imatrix, and {recipe.target} has none. Leave it out.")
+        return None
+    if given is None:
+        return analysis_for_recipe(facts.analysis or "", Runtime.of().cache)
+    if facts.architecture not in (None, (analysis := Sensitivity.load(given)).layout.architecture):
+        raise WorkbenchError(f"{given} is of a model with other layers than the recipe's. Give the recipe's analysis.")
+    return analysis
+
+
+def write_export(path: Path, target: Target, config: Config, analysis: Sensitivity | None) -> dict[str, str]:
+    """Returns what users are told besides the path: the `imatrix`, and the `usage` of both."""
+    imatrix = None
+    if target.name == GGUF.name and analysis and not analysis.statistics.data_free:
+        require_writable(imatrix := path.with_name(f"{path.stem}.imatrix.gguf"))
+    elif target.name == GGUF.name:
+        warn("No imatrix is written, as no analysis of text is at hand. Pass one with --sensitivity for less KL.")
+    write_config(path, config)
+    if imatrix and analysis:
+        _write_imatrix(imatrix, analysis)
+    facts = {"imatrix": imatrix and str(imatrix), "usage": target.config.usage(str(path), imatrix and str(imatrix))}
+    return {key: value for key, value in facts.items() if value}
+
+
+def _write_imatrix(path: Path, analysis: Sensitivity) -> None:
+    """In place of each column's mean square input, what an error in that column costs in KL."""
+    import gguf
+
+    layout, windows = analysis.layout, analysis.text["calibration"]
+    # Where the converter reorders value heads, these columns would not be the file's.
+    moves = layout.setting("linear_num_value_heads") != layout.setting("linear_num_key_heads")
+    template, sums = template_of(layout), dict[str, np.ndarray]()
+    for layer in (layer for layer in analysis.layers if layer.name in template.parts):
+        name = template.parts[layer.name][0].tensor
+        if not name.endswith(".weight") or layer.role == "kv_b" or (moves and ".ssm_out." in name):
+            continue
+        experts = template.tensors[name].shape[0] if layer.container else 1
+        total = sums.setdefault(name, np.zeros((experts, layer.columns), np.float64))
+        total[layer.expert or 0] += analysis.statistics.importance(layer)
+    with replacing(path) as draft:
+        writer = gguf.GGUFWriter(draft, "")
+        del writer.kv_data[0][gguf.Keys.General.ARCHITECTURE]
+        writer.add_type(gguf.GGUFType.IMATRIX)
+        writer.add_array("imatrix.datasets", list(dict.fromkeys(windows.domains)))
+        writer.add_uint32("imatrix.chunk_count", len(windows))
+        writer.add_uint32("imatrix.chunk_size", windows.tokens.shape[1])
+        for name, total in sums.items():
+            # llama-quantize has thresholds that suit values near 1, and takes no column for worthless.
+            relative = (total + 1e-30) / (total + 1e-30).mean(1, keepdims=True) + 1e-6
+            writer.add_tensor(f"{name}.in_sum2", (relative * windows.tokens.size).astype(np.float32))
+            writer.add_tensor(f"{name}.counts", np.full((len(total), 1), windows.tokens.size, np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()

@@ -145,7 +145,7 @@ def _parsed(text: str) -> Settings:
 
 def _rope(settings: Settings) -> Settings:
     rope = settings.get("rope_parameters") or {}
-    return rope.get("full_attention", rope)
+    return rope.get("full_attention") or rope
 
 
 def _head_size(settings: Settings) -> int:

@@ -92,8 +92,8 @@ def _structure(folder: Path, tokenizer: Any) -> Structure:
     from tokenizers import Tokenizer
 
     if (path := folder / "tokenizer.json").is_file():
-        backend = Tokenizer.from_file(str(path))
-    elif (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+        return json.loads(Tokenizer.from_file(str(path)).to_str())
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
         raise Unsupported(f"it is a {type(tokenizer).__name__} without a tokenizer.json")
     return json.loads(backend.to_str())
 

@@ -61,7 +61,6 @@ def _write_imatrix(path: Path, analysis: Sensitivity) -> None:
         total[layer.expert or 0] += analysis.statistics.importance(layer)
     with replacing(path) as draft:
         writer = gguf.GGUFWriter(draft, "")
-        del writer.kv_data[0][gguf.Keys.General.ARCHITECTURE]
         writer.add_type(gguf.GGUFType.IMATRIX)
         writer.add_array("imatrix.datasets", list(dict.fromkeys(windows.domains)))
         writer.add_uint32("imatrix.chunk_count", len(windows))

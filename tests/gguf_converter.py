@@ -24,6 +24,8 @@ def convert(model_folder, out_file, outtype="bf16", pre=None, vocab_only=False):
     identify = (lambda *_: pre) if pre else conversion.TextModel.get_vocab_base_pre
     with mock.patch.object(conversion.TextModel, "get_vocab_base_pre", identify):
         model = kind(folder, gguf.LlamaFileType[_TYPES[outtype]], Path(out_file), eager=True)
+        # This copy trips over the causal masks in GPT-2's published file, which it means to leave out.
+        model.model_tensors = {k: v for k, v in model.model_tensors.items() if not k.endswith(".attn.bias")}
         if vocab_only:
             model.write_vocab()
         else:

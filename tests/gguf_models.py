@@ -70,6 +70,12 @@ _FAMILIES = {
     "gpt2": ("gpt2", "gpt-2", _IDS | {"n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 512, "n_ctx": 512}),
 }
 FAMILIES = list(_FAMILIES)
+# The converter's file of this one runs as another model.
+_FAMILIES["gemma3_reshaped"] = (
+    "gemma3_text",
+    "gemma",
+    _GEMMA | {"num_hidden_layers": 3, "query_pre_attn_scalar": 32, "sliding_window_pattern": 2},
+)
 
 
 def build(family, folder, **config_changes):

@@ -68,7 +68,7 @@ class GgufWeights(WrittenWeights):
         values = self._finite(self.files.values(vector.tensor), vector.tensor).view(
             self.files.listed[vector.tensor].shape
         )
-        return (values if vector.places is None else values[list(vector.places)]) - vector.shift
+        return (values if vector.places is None else values[list(vector.places)]) / vector.factor - vector.shift
 
     def _assembled(self, layer: Layer, parts: list[Part]) -> Tensor:
         """Rows that the file leaves out keep the source's values."""

@@ -1,5 +1,6 @@
 """The template of a model whose family we know, as llama.cpp's converter would write it."""
 
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,7 +21,7 @@ from workbench.targets.gguf.template import Entry, Part, Template, Vector, inter
 from workbench.targets.gguf.vocabulary import add_vocabulary
 from workbench.util.names import brief
 
-_ROTATING_NEIGHBOURS = ("llama", "granite", "granitemoe")
+_PHI_3 = re.compile("phi-?3", re.IGNORECASE)
 
 
 def why_not_built(layout: Layout) -> str | None:
@@ -35,6 +36,11 @@ def architecture_of(layout: Layout) -> str:
 
 
 def built_template(layout: Layout, origin: Origin) -> Template:
+    if metadata.is_known(layout) and (reason := metadata.why_not_built(layout)):
+        raise WorkbenchError(
+            f"llama.cpp would not run {layout.name} as transformers does, since {reason}. Use another target, or "
+            "to write it all the same, pass a 16-bit GGUF from llama.cpp's converter as --gguf-base (gguf_base=)."
+        )
     if reason := why_not_built(layout):
         raise WorkbenchError(
             f"We cannot make the GGUF metadata of {layout.name}, since {reason}. Convert it with llama.cpp's "
@@ -44,7 +50,7 @@ def built_template(layout: Layout, origin: Origin) -> Template:
 
     def describe(writer: Any) -> None:
         writer.add_type(gguf.GGUFType.MODEL)
-        writer.add_name(layout.name.rpartition("/")[2].encode(errors="replace").decode())
+        writer.add_name(_display_name(layout, tokenizer))
         metadata.add_hyperparameters(writer, layout)
         with tokenizer_folder(origin.source, origin.side_files) as folder:
             metadata.add_sampling(writer, folder)
@@ -52,6 +58,15 @@ def built_template(layout: Layout, origin: Origin) -> Template:
 
     fields = fields_of(layout, describe)
     return replace(family_template(layout, fields["tokenizer.ggml.tokens"].value.length), fields=fields)
+
+
+def _display_name(layout: Layout, tokenizer: Any) -> str:
+    """By this name llama.cpp decides whether special tokens take in the white space after them, as Phi-3's do."""
+    name = layout.name.rpartition("/")[2].encode(errors="replace").decode()
+    needed = {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= tokenizer.get_vocab().keys()
+    if needed and any(token.rstrip for token in tokenizer.added_tokens_decoder.values()) and layout.model_type == "phi3":
+        return name if _PHI_3.search(name) else f"{name} (Phi-3)"
+    return _PHI_3.sub("Phi 3", name)
 
 
 def fields_of(layout: Layout, describe: Callable[[Any], None]) -> dict[str, Field]:
@@ -86,7 +101,8 @@ def family_template(layout: Layout, tokens: int) -> Template:
         name, owner = names[tensor.name] or "", layout.by_name.get(layout.full_name(tensor.name).rpartition(".")[0])
         # Gemma's norms multiply by one more than their weights.
         shift = float(architecture == "gemma3" and name.endswith("norm.weight"))
-        vectors[tensor.name] = Vector(name, owner and _moved_rows(owner, layout), shift)
+        factor = metadata.query_factor(layout) if shift and ".attn_q_norm." in name else 1.0
+        vectors[tensor.name] = Vector(name, owner and _moved_rows(owner, layout), shift, factor)
         tensors[name] = Entry(tensor.shape, wide=True)
     generated = metadata.rope_tensors(layout)
     tensors |= {name: Entry(values.shape, wide=True) for name, values in generated.items()}
@@ -113,7 +129,7 @@ def _names(layout: Layout) -> dict[str, str | None]:
 
 
 def _moved_rows(layer: Layer, layout: Layout) -> tuple[int, ...] | None:
-    if layer.role not in ("q", "k") or architecture_of(layout) not in _ROTATING_NEIGHBOURS:
+    if layer.role not in ("q", "k") or architecture_of(layout) not in metadata.LLAMA_LIKE:
         return None
     query = layout.by_name[f"{layer.name.rpartition('.')[0]}.q_proj"]
     return interleaved(layer.rows, layer.rows * layout.setting("num_attention_heads") // query.rows)

@@ -142,7 +142,7 @@ class GgufCodec(Codec):
         if name in template.generated:
             return torch.from_numpy(template.generated[name])
         vector, values = template.vectors[name], reader.plain(name, rows).float()
-        values = values + vector.shift if vector.shift else values
+        values = (values + vector.shift) * vector.factor if vector.shift else values
         return values if vector.places is None else values[torch.tensor(vector.places).argsort()]
 
     def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:

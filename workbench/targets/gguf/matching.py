@@ -14,7 +14,8 @@ from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import placement_of
 from workbench.checkpoint.reader import Reader
 from workbench.checkpoint.source import WeightSource
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, warn
+from workbench.targets.gguf import metadata
 from workbench.targets.gguf.files import GgufFiles
 from workbench.targets.gguf.finding import find_gguf
 from workbench.targets.gguf.header import GgufTensor
@@ -61,6 +62,8 @@ class _Matcher:
 
     def template(self, remedy: str) -> Template:
         layout, files = self._layout, self._files
+        if metadata.is_known(layout) and (reason := metadata.why_not_built(layout)):
+            warn(f"llama.cpp may not run {layout.name} as transformers does, since {reason}. Our KL leaves that out.")
         by_stage: dict[int | None, list[Layer]] = {}
         for layer in layout.layers:
             if layer.kind != "tower" and (self._exact or not layout.is_extra(layer.name)):

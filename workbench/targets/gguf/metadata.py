@@ -61,7 +61,7 @@ _GRANITE_SCALES = {
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
 }
-_GEMMA_PERIOD = 6  # Every sixth block has full attention.
+_GEMMA_PERIOD = 6  # Unless the file says otherwise, every sixth block has full attention.
 _GEMMA_27B_BLOCKS = 62  # llama.cpp knows this model, which scales its queries differently, by its depth.
 # By key of generation_config.json: the name under general.sampling, and the type.
 _SAMPLING: dict[str, tuple[str, type]] = {
@@ -73,9 +73,13 @@ _SAMPLING: dict[str, tuple[str, type]] = {
 }
 
 
+def is_known(layout: Layout) -> bool:
+    return layout.decoder_type in ARCHITECTURES and layout.model_type in (layout.decoder_type, "gemma3")
+
+
 def why_not_built(layout: Layout) -> str | None:
     """A clause that says why we cannot describe this model to llama.cpp, or None if we can."""
-    if layout.decoder_type not in ARCHITECTURES or layout.model_type not in (layout.decoder_type, "gemma3"):
+    if not is_known(layout):
         return f"its model_type is {layout.model_type}"
     try:
         return next(_obstacles(layout, _settings(layout)), None)
@@ -125,6 +129,14 @@ def rope_tensors(layout: Layout) -> dict[str, np.ndarray]:
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
     return {"rope_freqs.weight": (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32)}
+
+
+def query_factor(layout: Layout) -> float:
+    """What makes up, in Gemma 3's query norms, for a scale of queries that llama.cpp takes from the model's shape."""
+    settings = _settings(layout)
+    is_27b = settings["num_hidden_layers"] == _GEMMA_27B_BLOCKS
+    scalar = settings["hidden_size"] // settings["num_attention_heads"] if is_27b else _head_size(settings)
+    return math.sqrt(scalar / settings["query_pre_attn_scalar"])
 
 
 def _settings(layout: Layout) -> Settings:
@@ -201,6 +213,8 @@ def _keys(architecture: str, settings: Settings) -> dict[str, int | float | str]
         keys["attention.sliding_window"] = settings["sliding_window"] or 0
     if architecture == "gemma3" and _slides(settings):
         keys["attention.sliding_window"] = settings["sliding_window"]
+        if (period := settings["layer_types"].index("full_attention") + 1) != _GEMMA_PERIOD:
+            keys["attention.sliding_window_pattern"] = period
     if architecture == "gemma3" and settings["final_logit_softcapping"]:
         keys["final_logit_softcapping"] = float(settings["final_logit_softcapping"])
     return keys
@@ -274,12 +288,10 @@ def _rope_obstacles(architecture: str, settings: Settings) -> Iterator[str]:
 def _gemma_obstacles(layout: Layout, settings: Settings) -> Iterator[str]:
     blocks = settings["num_hidden_layers"]
     full = [kind == "full_attention" for kind in settings["layer_types"]]
-    if not all(full) and (not any(full) or full != [(block + 1) % _GEMMA_PERIOD == 0 for block in range(blocks)]):
-        yield "its layer_types are not five sliding blocks and then a full one, as llama.cpp has them"
-    scalar = settings["hidden_size"] // settings["num_attention_heads"]
-    scalar = scalar if blocks == _GEMMA_27B_BLOCKS else _head_size(settings)
-    if settings["query_pre_attn_scalar"] != scalar:
-        yield _differs("query_pre_attn_scalar", settings["query_pre_attn_scalar"], scalar)
+    if not any(full) or full != [(block + 1) % (full.index(True) + 1) == 0 for block in range(blocks)]:
+        yield "its layer_types do not have full attention at even steps, as llama.cpp needs"
+    if not 0 < settings["query_pre_attn_scalar"] < math.inf:
+        yield "its query_pre_attn_scalar is not a positive number"
     if not all(full) and settings["rope_parameters"]["sliding_attention"]["rope_type"] != "default":
         yield "it scales the rope of its sliding blocks, which llama.cpp does not"
     if settings["attn_logit_softcapping"]:

@@ -76,6 +76,13 @@ class GgufRules(SchemeRules):
                 "The GGUF file holds the text model alone. For pictures or sound, llama.cpp also needs the file that "
                 "its convert_hf_to_gguf.py writes with --mmproj."
             )
+        if layout and layout.decoder_type in ("mistral", "mixtral", "phi3"):
+            window, longest = layout.setting("sliding_window"), layout.setting("max_position_embeddings")
+            if isinstance(window, int) and isinstance(longest, int) and window < longest:
+                notes.append(
+                    f"llama.cpp does not apply this model's sliding window, so past {window:,} tokens it gives other "
+                    "logits than transformers, with any GGUF file."
+                )
         return notes
 
     def search_notes(self, layout: Layout) -> list[str]:

@@ -45,7 +45,8 @@ class Vector(NamedTuple):
 
     tensor: str
     places: Sequence[int] | None = None
-    shift: float = 0.0  # Added to its values.
+    shift: float = 0.0  # The file holds (values + shift) * factor.
+    factor: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)

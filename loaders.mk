@@ -1,16 +1,17 @@
 # The runtimes that are too heavy for .venv, or that clash with it. Each has an environment of its own.
 MICROMAMBA ?= micromamba
+HEAVY := tests/heavy_loaders.py tests/heavy_published_jobs.py tests/heavy_gguf.py tests/heavy_gguf_tokens.py
 
 .PHONY: sweep test-loaders test-loaders-tiny test-vllm benchmark-targets
 
 test-loaders-tiny: .venv/installed-dev .venv-mlx/installed .venv-llama/installed
-	$(BIN)/pytest -q tests/heavy_loaders.py tests/heavy_published_jobs.py -k "not test_a_real and not test_vllm"
+	$(BIN)/pytest -q $(HEAVY) -k "not test_a_real and not test_vllm"
 
 test-vllm: .venv/installed-dev .venv-vllm/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/heavy_vllm.py tests/heavy_published_jobs.py -k "not test_mlx"
 
 test-loaders: .venv/installed-dev .venv-mlx/installed .venv-modelopt/installed .venv-llama/installed
-	$(BIN)/pytest -q tests/heavy_loaders.py tests/heavy_published_jobs.py -k "not test_vllm"
+	$(BIN)/pytest -q $(HEAVY) -k "not test_vllm"
 
 sweep: .venv/installed-dev .venv-mlx/installed
 	$(BIN)/python -m tests.sweep

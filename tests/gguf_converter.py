@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import json
 import sys
 import types
 from pathlib import Path
@@ -13,17 +14,24 @@ _TYPES = {"bf16": "MOSTLY_BF16", "f16": "MOSTLY_F16", "f32": "ALL_F32", "q8_0": 
 PRE_FILE = "pre_tokenizer.txt"  # A tiny tokenizer's note of which real one it imitates.
 
 
-def convert(model_folder, out_file, outtype="bf16", pre=None, vocab_only=False):
-    """The converter knows byte-level tokenizers by a hash, so a tiny one needs `pre`, or a PRE_FILE in its folder."""
+def convert(model_folder, out_file, outtype="bf16", pre=None, vocab_only=False, byte_level=False):
+    """The converter knows byte-level tokenizers by a hash, so a tiny one needs `pre`, or a PRE_FILE in its folder.
+
+    With `byte_level`, the tokenizer is read as GPT-2's whatever the family's own is.
+    """
     conversion, folder = _conversion(), Path(model_folder)
     if pre is None and (folder / PRE_FILE).exists():
         pre = (folder / PRE_FILE).read_text()
     config = conversion.ModelBase.load_hparams(folder, False)
+    config = json.loads((folder / "config.json").read_text()) | config  # transformers drops old keys that it reads.
     with mock.patch.multiple(gguf, MODEL_ARCH=_Lenient(gguf.MODEL_ARCH), MODEL_TENSOR=_Lenient(gguf.MODEL_TENSOR)):
         kind = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
     identify = (lambda *_: pre) if pre else conversion.TextModel.get_vocab_base_pre
-    with mock.patch.object(conversion.TextModel, "get_vocab_base_pre", identify):
-        model = kind(folder, gguf.LlamaFileType[_TYPES[outtype]], Path(out_file), eager=True)
+    own = {"set_vocab": conversion.TextModel._set_vocab_gpt2} if byte_level else {}
+    # Qwen's classes insist on a multi-token predictor unless they are told that there is none.
+    own["no_mtp"] = kind.no_mtp or "Qwen" in kind.__name__
+    with mock.patch.object(conversion.TextModel, "get_vocab_base_pre", identify), mock.patch.multiple(kind, **own):
+        model = kind(folder, gguf.LlamaFileType[_TYPES[outtype]], Path(out_file), eager=True, hparams=config)
         # This copy trips over the causal masks in GPT-2's published file, which it means to leave out.
         model.model_tensors = {k: v for k, v in model.model_tensors.items() if not k.endswith(".attn.bias")}
         if vocab_only:

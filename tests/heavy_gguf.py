@@ -24,7 +24,7 @@ TOKENS = list(range(5, 245, 6))
 def run(program, *arguments):
     done = subprocess.run([llama_cpp.HOME / "bin" / program, *map(str, arguments)], capture_output=True, check=False)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-2000:]
-    return done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
+    return (done.stdout + done.stderr).decode(errors="replace")
 
 
 @torch.no_grad()
@@ -39,12 +39,13 @@ def errors(model, path, tokens=TOKENS):
 
 @pytest.mark.parametrize("family", [*gguf_models.FAMILIES, "gemma3_reshaped"])
 def test_llama_cpp_gives_our_logits(family, tmp_path):
-    """Its kernels round activations to 8 bits, which is far less than the 2- and 3-bit layers change."""
+    """Its own kernels, which short prompts go through, round activations to 8 bits."""
     model = gguf_models.build(family, tmp_path / family)
     written = wb.quantize(model, every_scheme(model, "gguf", [*SCHEMES, FULL]), tmp_path / "out")
-    from_ours, from_source = errors(model, written.path / "model.gguf")
-    print(f"{from_ours:.4f} from ours, {from_source:.4f} from the source")
-    assert from_ours < min(0.04, from_source / 10)
+    for tokens in (TOKENS, TOKENS[:16]):
+        from_ours, from_source = errors(model, written.path / "model.gguf", tokens)
+        print(f"{from_ours:.4f} from ours, {from_source:.4f} from the source")
+        assert from_ours < min(0.06, from_source / 5)
 
 
 def test_the_long_rope_factors_of_phi_3(tmp_path):
@@ -53,7 +54,7 @@ def test_the_long_rope_factors_of_phi_3(tmp_path):
     assert max(errors(model, written.path / "model.gguf", TOKENS * 14)) < 0.05
 
 
-@pytest.mark.parametrize("family", gguf_families.RUN_BY_LLAMA_CPP)
+@pytest.mark.parametrize("family", gguf_families.FAMILIES)
 def test_llama_cpp_gives_our_logits_from_a_template(family, tmp_path):
     model, base = gguf_families.with_base(family, tmp_path)
     recipe = every_scheme(model, "gguf", SCHEMES)
@@ -68,7 +69,7 @@ def quantized_by_llama_cpp(workbench, recipe, base, *options):
     status, printed = workbench("export", recipe.save(base.with_name("recipe.json")), "--out types.txt", *options)
     assert not status
     program, *words = shlex.split(printed.splitlines()[-1])
-    _, log = run(program, *(base if word == "model-16bit.gguf" else word for word in words), 1)
+    log = run(program, *(base if word == "model-16bit.gguf" else word for word in words), 1)
     return base.with_name("model-mixed.gguf"), log
 
 
@@ -102,7 +103,8 @@ def test_the_type_file_sizes_fused_experts_and_a_predictor(family, tmp_path, wor
         assert types["blk.0.ffn_gate_up_exps.weight"] != "Q8_0"
     else:
         assert types["blk.2.nextn.eh_proj.weight"] == "F16"
-    assert path.stat().st_size == pytest.approx(found.size.bytes, rel=0.01)
+    # The estimate allows each token 40 bytes, and these tiny ones are shorter.
+    assert 0 <= found.size.bytes - path.stat().st_size < 16_000
 
 
 @pytest.mark.parametrize(("family", "mix"), [("llama3", "IQ2_XXS"), ("qwen2_moe", "Q4_K_M"), ("neox", "Q2_K")])
@@ -113,7 +115,20 @@ def test_we_read_llama_cpps_own_mixes_and_its_split_files(family, mix, tmp_path)
     else:
         model, base = gguf_families.with_base(family, tmp_path)
     (tmp_path / "text.txt").write_text(tiny.TEXT[:3000])
-    run("llama-imatrix", "-m", base, "-f", tmp_path / "text.txt", "-c", 64, "-t", 1, "--no-ppl", "-o", tmp_path / "i.gguf")
+    run(
+        "llama-imatrix",
+        "-m",
+        base,
+        "-f",
+        tmp_path / "text.txt",
+        "-c",
+        64,
+        "-t",
+        1,
+        "--no-ppl",
+        "-o",
+        tmp_path / "i.gguf",
+    )
     run("llama-quantize", "--imatrix", tmp_path / "i.gguf", base, whole := tmp_path / "mix.gguf", mix, 1)
     from_ours, from_source = errors(model, whole)
     assert from_ours < min(0.04, from_source / 4)

@@ -6,6 +6,7 @@ import torch
 
 import workbench as wb
 from tests import real_loader, tiny
+from workbench.checkpoint.opening import open_source
 from workbench.recipe.fitting import fit
 from workbench.targets import target_named
 from workbench.targets.layer_map import LayerMap
@@ -13,7 +14,7 @@ from workbench.targets.layer_map import LayerMap
 
 def every_scheme(model, target, schemes=None, experts=None, capability=8.0):
     """Deals `schemes` out to the searched modules in turn. `experts` is one scheme for all of those."""
-    layout, target = wb.inspect(model).layout, target_named(target).with_capability(capability)
+    layout, target = open_source(model).layout, target_named(target).with_capability(capability)
     deck = itertools.cycle(schemes or target.rules.menu(target.rules.widths, target.rules.group_sizes))
     requested = {}
     for layers in target.rules.decisions(layout).values():

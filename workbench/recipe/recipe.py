@@ -158,7 +158,8 @@ class Recipe(HtmlRepr):
     def from_json(cls, data: Mapping[str, Any], origin: object) -> "Recipe":
         if not str(data.get("format")).startswith("workbench-"):
             target = target_of(data, origin)
-            layer_map = target.config.read(data, origin).with_context(shapes=shapes_in(data) or {})
+            layer_map = target.config.read(data, origin)
+            layer_map = layer_map.with_context(shapes=shapes_in(data) or layer_map.context.shapes)
             return cls(layer_map, target.name, provenance=Provenance(imported_from=target.name).to_json())
         require_format(data, FORMAT, FORMAT_VERSION, origin)
         file = validated(_File, data, origin)

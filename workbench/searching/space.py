@@ -168,8 +168,13 @@ class Space:
                 layers = [layer for layer in self.layout.layers if layer.is_input_embedding]
             if not layers:
                 raise no_match_error(pattern, self.layout.by_name)
+            if any(layer.kind == "extra" for layer in layers):  # A predictor's block, which has a router too.
+                layers = [layer for layer in layers if layer.kind != "router" or self._can_quantize(layer)]
             pins |= dict.fromkeys((layer.name for layer in layers), bits)
         return pins
+
+    def _can_quantize(self, layer: Layer) -> bool:
+        return self._legal([layer], self.target.rules.widths) != [FULL]
 
     def _decision(self, name: str, layers: list[Layer], widths: set[int], pins: Mapping[str, int]) -> Decision:
         if len(widths) > 1:

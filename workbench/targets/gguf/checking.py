@@ -26,9 +26,9 @@ def file_findings(path: Path) -> list[Finding]:
     keys = [f"{files.architecture}.{key}" for key in ("block_count", "context_length", "embedding_length")]
     absent = (key for key in (*keys, "tokenizer.ggml.model") if key not in files.fields)
     faults = dict[str, str | None].fromkeys(absent, "llama.cpp needs this key, and the file lacks it")
-    blocks, held = files.value(keys[0]), {block_of(name, 10**6) for name in files.listed} - {None}
-    if isinstance(blocks, int) and blocks != len(held):
-        faults[keys[0]] = f"it is {blocks}, and the file has tensors of {len(held)} blocks"
+    blocks, held = files.value(keys[0]), max((block_of(name, 10**6) or 0) + 1 for name in files.listed)
+    if isinstance(blocks, int) and blocks != held:
+        faults[keys[0]] = f"it is {blocks}, and the file has tensors of {held} blocks"
     tokens, embedding = files.value("tokenizer.ggml.tokens"), files.listed[EMBEDDING]
     if isinstance(tokens, Items) and tokens.length != embedding.rows:
         faults[EMBEDDING] = f"it has {embedding.rows:,} rows for {tokens.length:,} tokens"

@@ -1,5 +1,6 @@
 """Whether values in a GGUF file are a model's: the very same in a 16-bit file, and near them in a quantized one."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -21,7 +22,7 @@ from workbench.targets.gguf.types import FLOATS, scheme_of
 _FAR_SHARE = 0.01  # Of a quantized tensor's rows, which error feedback may have moved far.
 _SKETCH_COLUMNS = 1024
 _MOST_PAIRS = 2**28
-_LARGEST_SORTED = 2**24
+_LARGEST_SORTED = 2**22
 
 
 class Likeness:
@@ -83,38 +84,45 @@ def unexplained(
         number = name.removeprefix(f"{layout.prefix}.").partition(".")[0]
         stage = layout.blocks if layout.is_extra(name) else int(number) if number.isdecimal() else None
         ours.setdefault(stage, []).append(content)
-    for stage, tensors in theirs.items():
-        # A predictor may borrow the model's own embedding and head.
-        borrowed = [x for x in layout.layers if x.kind in ("embedding", "head")] if stage == layout.blocks else []
-        candidates = [*ours.get(stage, ()), *(borrowed if any(".nextn." in t.name for t in tensors) else ())]
-        values = [reader.weight(x) if isinstance(x, Layer) else reader.plain(x).float() for x in candidates]
-        if odd := _first_unexplained(tensors, files, values):
-            return odd
-    return None
+    found = (_first_unexplained(tensors, files, ours.get(stage, []), reader) for stage, tensors in theirs.items())
+    return next(filter(None, found), None)
 
 
-def _first_unexplained(tensors: Sequence[GgufTensor], files: GgufFiles, ours: Sequence[Tensor]) -> str | None:
-    used, left = set[int](), []
+def _first_unexplained(
+    tensors: Sequence[GgufTensor], files: GgufFiles, ours: Sequence[str | Layer], reader: Reader
+) -> str | None:
+    shapes = reader.source.decoded.tensors
+    sizes = {own: own.weights if isinstance(own, Layer) else math.prod(shapes[own].shape) for own in ours}
+
+    def read(own: str | Layer, rows: range | None = None) -> Tensor:
+        return reader.weight(own, None, rows) if isinstance(own, Layer) else reader.plain(own, rows).float()
+
+    def is_from(tensor: GgufTensor, own: str | Layer) -> bool:
+        dtype, step = torch_dtype(FLOATS.get(tensor.type, "F32")), max(1, _LARGEST_SORTED // tensor.shape[-1])
+        if sizes[own] > _LARGEST_SORTED:  # A table of tokens, which keeps its order.
+            runs = (range(start, min(start + step, tensor.rows)) for start in range(0, tensor.rows, step))
+            width = own.columns if isinstance(own, Layer) else shapes[own].shape[-1]
+            same = (read(own, run).to(dtype).float().equal(files.values(tensor.name, run)) for run in runs)
+            return width == tensor.shape[-1] and all(same)
+        values, theirs = read(own).flatten(), files.values(tensor.name).flatten().sort().values
+        forms = (form.to(dtype).float().sort().values for form in (values, values + 1, -values.exp()))
+        return any(form.allclose(theirs, 1e-6, 0) for form in forms)
+
+    unused, left = dict(sizes), []
     for tensor in tensors:
-        theirs, dtype = _sorted(files.values(tensor.name)), torch_dtype(FLOATS.get(tensor.type, "F32"))
-        alike = ((number, own) for number, own in enumerate(ours) if own.numel() == len(theirs))
-        forms = ((number, form) for number, own in alike for form in (own, own + 1, -own.exp()))
-        found = (number for number, form in forms if _sorted(form.to(dtype).float()).allclose(theirs, 1e-6, 0))
-        if (number := next(found, None)) is None:
+        alike = (own for own, size in sizes.items() if size == math.prod(tensor.shape))
+        if (source := next((own for own in alike if is_from(tensor, own)), None)) is None:
             left.append(tensor)
         else:
-            used.add(number)
-    if not left:
-        return None
-    # Biases are stacked and split as their weights are.
-    pooled = torch.cat([torch.zeros(0), *(own.flatten() for number, own in enumerate(ours) if number not in used)])
-    missing = Counter(torch.cat([files.values(tensor.name).flatten() for tensor in left])[:_LARGEST_SORTED].tolist())
-    return left[0].name if len(pooled) > _LARGEST_SORTED or missing - Counter(pooled.tolist()) else None
-
-
-def _sorted(values: Tensor) -> Tensor:
-    """Large tables keep their order, and would take long to sort."""
-    return values.flatten() if values.numel() > _LARGEST_SORTED else values.flatten().sort().values
+            unused.pop(source, None)
+    if sum(math.prod(tensor.shape) for tensor in left) > _LARGEST_SORTED:
+        return left[0].name
+    # Biases are stacked and split as their weights are, so what is left must be whole tensors of ours.
+    missing = Counter(value for tensor in left for value in files.values(tensor.name).flatten().tolist())
+    for own in sorted(unused, key=lambda own: -sizes[own]):
+        if sizes[own] <= missing.total() and (values := Counter(read(own).flatten().tolist())) <= missing:
+            missing -= values
+    return left[0].name if missing else None
 
 
 def _hash(row: Tensor) -> int:

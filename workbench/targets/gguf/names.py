@@ -21,6 +21,7 @@ _LINEAR_ATTENTION = {
     **{"in_proj_qkv": "attn_qkv", "in_proj_z": "attn_gate", "out_proj": "ssm_out"},
     **{"in_proj_a": "ssm_alpha", "in_proj_b": "ssm_beta"},
 }
+_PREDICTOR_BLOCKS = 4  # At most.
 _OUTSIDE = {"embedding": EMBEDDING, "head": HEAD}
 _OUTSIDE_BY_LEAF = {"embed_tokens_per_layer": "per_layer_token_embd.weight"}
 
@@ -55,7 +56,7 @@ def block_of(tensor: str, blocks: int) -> int | None:
 
 def package_name(tensor: str, layout: Layout, architecture: str) -> str | None:
     """The `gguf` package's name for a tensor, which knows an architecture's norms and routers too."""
-    names, full = _name_map(architecture, layout.blocks), layout.full_name(tensor)
+    names, full = _name_map(architecture, layout.blocks + _PREDICTOR_BLOCKS), layout.full_name(tensor)
     spellings = (full, full.replace("language_model.", ""), full.replace(".text_model.", "."), tensor)
     found = (names.get_name(name, (".weight", ".bias")) for name in spellings) if names else ()
     return next(filter(None, found), None)

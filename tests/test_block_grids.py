@@ -1,0 +1,93 @@
+"""llama.cpp's block types, against the `gguf` package's decoder."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from tests.test_schemes import loss, problem
+from workbench.schemes.block_grids import block_grid
+from workbench.schemes.block_packing import pack_blocks
+from workbench.schemes.block_types import NON_LINEAR_LEVELS, TYPES
+from workbench.schemes.gptq import factorise, factorise_rows, gptq, refit_scales, two_sided_gptq
+from workbench.schemes.nearest import rtn, rtn_error, weighted
+
+WEIGHT, HESSIAN = problem(rows=24, columns=512)
+FACTOR = factorise(HESSIAN)
+each_type = pytest.mark.parametrize("name", TYPES)
+
+
+def all_roundings(weight, name):
+    grid = block_grid(TYPES[name].scheme)
+    return rtn(weight, grid), weighted(weight, grid, HESSIAN.diagonal()), gptq([weight], [grid], [FACTOR])[0]
+
+
+def require_decoded_as_meant(quantized):
+    name = quantized.grid.scheme.data_type
+    decoded = gguf.dequantize(pack_blocks(quantized).numpy(), gguf.GGMLQuantizationType[name.upper()])
+    meant = quantized.values()
+    torch.testing.assert_close(torch.tensor(decoded), meant, rtol=0, atol=2e-7 * float(meant.abs().max()))
+
+
+@each_type
+def test_each_rounding_is_stored_exactly_and_beats_the_simpler_one(name):
+    assert (TYPES[name].weights, TYPES[name].bytes) == gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name.upper()]]
+    plain, searched, fed_back = results = all_roundings(WEIGHT, name)
+    for quantized in results:
+        require_decoded_as_meant(quantized)
+    torch.testing.assert_close(rtn_error(WEIGHT, plain.grid), plain.values() - WEIGHT)
+    diagonal = HESSIAN.diag().diag()
+    assert loss(WEIGHT, searched, diagonal) <= (1 if name == "q8_0" else 0.92) * loss(WEIGHT, plain, diagonal)
+    assert loss(WEIGHT, fed_back, HESSIAN) < 0.4 * loss(WEIGHT, searched, HESSIAN)
+
+
+@each_type
+def test_a_refit_lowers_the_loss_in_numbers_that_the_file_holds(name):
+    plain = rtn(WEIGHT, grid := block_grid(TYPES[name].scheme))
+    refitted = plain._replace(scales=refit_scales(WEIGHT, grid.levels(plain.codes), plain.scales, grid, HESSIAN))
+    require_decoded_as_meant(refitted)
+    assert loss(WEIGHT, refitted, HESSIAN) < 0.9 * loss(WEIGHT, plain, HESSIAN)
+    if TYPES[name].scale_bits:
+        assert not torch.equal(refitted.scales.block_scale, plain.scales.block_scale)
+
+
+@each_type
+def test_awkward_rows_come_out_finite_and_close(name):
+    weight = WEIGHT[:8].clone()
+    weight[0], weight[1], weight[2], weight[3] = 0.0, 0.37, -1e-9, weight[3].abs() + 5
+    weight[4, 32:] = 0
+    weight[5] *= 1e-4
+    weight[6] *= 300
+    weight[7, 7] = -40
+    for quantized in all_roundings(weight, name):
+        require_decoded_as_meant(quantized)
+        error, size = (quantized.values() - weight).norm(dim=1), weight.norm(dim=1)
+        assert (error <= 4 * 2.0**-quantized.grid.scheme.bits * size + 1e-4).all()
+
+
+def test_bands_of_rows_keep_their_super_block_scales():
+    outputs = problem(1, columns=24)[1]
+    require_decoded_as_meant(
+        *two_sided_gptq([WEIGHT], [block_grid(TYPES["q4_k"].scheme)], [FACTOR], [factorise_rows(outputs, 900)])
+    )
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0"])
+def test_rtn_is_as_good_as_llama_cpps_reference(name):
+    kind = gguf.GGMLQuantizationType[name.upper()]
+    theirs = np.square(gguf.dequantize(gguf.quantize(WEIGHT.numpy(), kind), kind) - WEIGHT.numpy()).sum()
+    assert float(rtn_error(WEIGHT, block_grid(TYPES[name].scheme)).square().sum()) == pytest.approx(theirs, rel=0.01)
+
+
+def test_non_linear_levels_are_the_nearest_and_q8_0_avoids_minus_128():
+    values, levels = torch.linspace(-200, 200, 4001) + 0.01, torch.tensor(NON_LINEAR_LEVELS).float()
+    nearest = levels[(values[:, None] - levels).abs().argmin(1)]
+    assert torch.equal(block_grid(TYPES["iq4_nl"].scheme).round(values.clone()), nearest)
+    assert block_grid(TYPES["q8_0"].scheme).round(values).min() == -127
+
+
+@each_type
+def test_scales_that_overflow_are_not_finite(name):
+    grid = block_grid(TYPES[name].scheme)
+    for quantized in (rtn(WEIGHT * 1e12, grid), weighted(WEIGHT * 1e12, grid, HESSIAN.diagonal())):
+        assert not quantized.scales.scale.isfinite().all()

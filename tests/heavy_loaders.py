@@ -1,27 +1,22 @@
 """Our files in mlx-lm, ModelOpt and llama.cpp, on tiny models and on real ones. `make test-loaders` runs this."""
 
 import os
-import shlex
 import subprocess
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import workbench as wb
-from tests import gguf_source, real_loader, tiny
+from tests import real_loader, tiny
 from tests.mixes import errors_in_transformers, every_scheme
 from workbench.checkpoint.buffers import bytes_of
 from workbench.checkpoint.opening import open_source
 from workbench.checkpoint.reader import Reader
-from workbench.schemes.nearest import rtn_error
 from workbench.schemes.scheme import FULL
 from workbench.targets import TARGETS
-from workbench.targets.config_format import write_config
-from workbench.targets.gguf import TYPES, gguf_name
 from workbench.targets.mlx.names import RENAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
@@ -108,36 +103,6 @@ def test_every_known_family_gives_the_right_logits_in_mlx_lm(tiny_in_mlx, family
     assert error < 2e-3 < from_source / 10
 
 
-def test_llama_quantize_follows_every_type_and_our_prices_are_close(tmp_path):
-    shape = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
-    model = tiny.build("llama", tmp_path / "wide", **shape)
-    recipe = every_scheme(model, "gguf", [block.scheme for block in TYPES.values()] + [FULL])
-    source, tensors = open_source(model), quantized_by_llama_cpp(model, recipe, tmp_path)
-    for layer in source.layout.layers:
-        scheme, tensor = recipe.requested(source.layout)[layer.name], tensors[gguf_name(layer.name)]
-        if scheme.quantized and layer.role not in ("q", "k"):  # Those two are reordered.
-            weight = Reader(source).weight(layer)
-            real = (torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)) - weight).square().sum()
-            priced = rtn_error(weight, TARGETS["gguf"].rules.grid(layer, scheme, source.layout, None)).square().sum()
-            print(scheme.data_type, f"real over priced error {real / priced:.2f}")
-            assert 0.7 < real / priced < 1.1
-
-
-def quantized_by_llama_cpp(model, recipe, folder):
-    """Runs the command that `export` prints, and checks the types and the size."""
-    write_config(folder / "types.txt", recipe.export())
-    gguf_source.write(model, folder / "model-16bit.gguf")
-    command = shlex.split(TARGETS["gguf"].config.usage(str(folder / "types.txt")).splitlines()[-1])
-    run("llama", *(folder / word if word.endswith(".gguf") else word for word in command), "1")
-    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(folder / "model-mixed.gguf").tensors}
-    for name, scheme in recipe.requested(open_source(model).layout).items():
-        assert tensors[gguf_name(name)].tensor_type.name.lower() == (scheme.data_type if scheme.quantized else "f16")
-    written, predicted = (folder / "model-mixed.gguf").stat().st_size, recipe.size(model).bytes
-    print(f"GGUF: {written:,} bytes written, {predicted:,} predicted")
-    assert written == pytest.approx(predicted, rel=0.01)
-    return tensors
-
-
 @pytest.fixture(scope="module")
 def real_sensitivity():
     return wb.analyze(DENSE, Path(os.__file__).read_text(), samples=4, seq_len=128)
@@ -210,6 +175,8 @@ def test_a_real_model_with_4_bit_activations_fills_its_budget(real_search, tmp_p
 
 
 def test_a_real_model_in_llama_cpp(real_search, tmp_path):
-    quantized_by_llama_cpp(DENSE, real_search("gguf").recipe, tmp_path)
+    found = real_search("gguf")
+    path = wb.quantize(DENSE, found.recipe, tmp_path / "out").path / "model.gguf"
+    assert path.stat().st_size == found.size.bytes
     options = ("-n", "6", "--temp", "0", "-t", "1", "-c", "64", "-no-cnv", "-p", "The capital of France is")
-    assert "Paris" in run("llama", "llama-completion", "-m", tmp_path / "model-mixed.gguf", *options)
+    assert "Paris" in run("llama", "llama-completion", "-m", path, *options)

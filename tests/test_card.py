@@ -126,7 +126,7 @@ def test_names_stay_text(report, no_pictures, name):
     assert "$" not in markdown.text(name)
 
 
-@pytest.mark.parametrize("target", [target.name for target in TARGETS.values() if target.writes_weights])
+@pytest.mark.parametrize("target", [name for name in TARGETS if name != "gguf"])
 def test_each_target_says_how_to_load_it(report, target):
     text = "\n".join(usage.loading(replace(report, recipe=report.recipe.changed(target=target)), "me/mixed"))
     assert ("mlx_lm" if target == "mlx" else "vllm serve me/mixed") in text

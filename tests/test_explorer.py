@@ -163,9 +163,8 @@ def test_every_target_can_be_picked_and_exported(explorer, view, tmp_path, targe
 def test_a_visit_to_another_target_keeps_what_still_applies(sens):
     explorer = wb.explore(sens, "8bpw", target="modelopt", act_bits=4, rounding="weighted", pins={DOWN: 4})
     assert explorer.recipe.requested(sens.layout)[DOWN].act_bits == 4
-    with pytest.warns(wb.WorkbenchWarning, match="its own tool"):
-        explorer.set_menu(target="gguf")
-    assert (explorer.recipe.rounding, explorer._view.quantize.disabled) == ("rtn", True)
+    explorer.set_menu(target="gguf")
+    assert (explorer.recipe.rounding, explorer._view.quantize.disabled) == ("weighted", False)
     explorer.set_menu(target="autoround")
     assert (explorer.recipe.rounding, explorer.pins) == ("weighted", {DOWN: 4})
 

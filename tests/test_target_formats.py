@@ -16,7 +16,7 @@ from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.model.divergence import Reference
 from workbench.model.weights import Weights
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Scheme
-from workbench.targets.gguf import TYPES, gguf_name
+from workbench.targets.gguf import gguf_name
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
@@ -178,12 +178,7 @@ def test_gguf_names_are_those_of_the_gguf_package(models, family, architecture):
             assert gguf_name(layer.name) == f"{theirs.get_name(name)}.weight"
 
 
-def test_gguf_types_have_their_real_sizes_and_k_quants_need_wide_rows(sens, llama, tmp_path):
-    for name, block in TYPES.items():
-        assert (block.weights, block.bytes) == gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name.upper()]]
+def test_k_quants_need_wide_rows_and_the_type_file_names_every_tensor(sens):
     recipe = wb.search(sens, "6bpw", target="gguf", trials=0).recipe
-    assert recipe.rounding == "rtn"
     assert "_k\n" not in recipe.export()
     assert len(recipe.export().splitlines()) == len(sens.layout.layers)
-    with pytest.raises(wb.WorkbenchError, match="We do not write gguf weights"):
-        wb.quantize(llama, recipe, tmp_path / "out")

@@ -14,13 +14,14 @@ from workbench.checkpoint.buffers import bytes_of
 from workbench.checkpoint.opening import open_source
 from workbench.checkpoint.reader import Reader
 from workbench.model.checkpoint_weights import CheckpointWeights
+from workbench.model.gguf_weights import GgufWeights
 from workbench.schemes.nearest import rtn
 from workbench.targets import TARGETS
 from workbench.targets.config_format import write_config
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
-WRITERS = [name for name, target in TARGETS.items() if target.writes_weights]
+WRITERS = [name for name in TARGETS if name != "gguf"]  # Those of folders. The test_gguf files have the other.
 SETTINGS = [(name, 16) for name in WRITERS] + [(name, 4) for name in WRITERS if TARGETS[name].rules.rounds_inputs]
 FAMILIES = ["tied", "odd", "qwen3_moe", "mixtral", "granitemoe", "deepseek_v3", "gemma3", "gpt2"]
 REFUSED = {(target, family) for target in ("compressed-tensors", "modelopt") for family in ("granitemoe", "gpt2")}
@@ -66,7 +67,7 @@ def test_a_searched_recipe_is_legal_and_survives_export_and_writing(searched, mo
         assert wb.check(written).ok
 
 
-@pytest.mark.parametrize(("target", "act_bits"), SETTINGS)
+@pytest.mark.parametrize(("target", "act_bits"), [*SETTINGS, ("gguf", 16)])
 def test_each_rounding_beats_the_simpler_one(searched, llama, tmp_path, target, act_bits):
     recipe, kl = searched(target, act_bits=act_bits).recipe, {}
     for rounding in ("rtn", "weighted", "gptq"):
@@ -76,12 +77,13 @@ def test_each_rounding_beats_the_simpler_one(searched, llama, tmp_path, target, 
     assert kl["rtn"] == pytest.approx(recipe.provenance["predicted_kl"], rel=0.5)
 
 
-@pytest.mark.parametrize(("target", "act_bits"), SETTINGS)
+@pytest.mark.parametrize(("target", "act_bits"), [*SETTINGS, ("gguf", 16)])
 def test_trials_measure_what_is_written(searched, llama, tmp_path, target, act_bits):
     from workbench.model.divergence import Reference
 
     found = searched(target, act_bits=act_bits, trials=1, rounding="gptq")
-    written = CheckpointWeights(wb.quantize(llama, found.recipe, tmp_path / "out").path, tiny.opened(llama))
+    reading = GgufWeights if target == "gguf" else CheckpointWeights
+    written = reading(wb.quantize(llama, found.recipe, tmp_path / "out").path, tiny.opened(llama))
     reference = Reference(tiny.opened(llama).runner, found.sensitivity.text["confirmation"])
     assert reference.compare(written).kl.mean() == pytest.approx(found.measured_kl, rel=0.03)
     assert len(wb.evaluate(llama, tmp_path / "out").results) >= 4

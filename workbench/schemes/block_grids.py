@@ -143,8 +143,7 @@ class BlockGrid(Grid):
             fits.append(Scales((product - offset * level) / square, offset))
             gains.append((fits[-1].scale * product + offset * value).masked_fill_(fits[-1].scale <= 0, 0))
         best = torch.stack(gains).nan_to_num_(0, 0, 0).max(0, keepdim=True).indices
-        scale, offset, *_ = _stacked(fits)
-        return Scales(scale.gather(0, best)[0], None if offset is None else offset.gather(0, best)[0])
+        return _stacked(fits).picked(best)
 
 
 @dataclass(frozen=True)

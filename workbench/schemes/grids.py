@@ -28,6 +28,10 @@ class Scales(NamedTuple):
     def remove(self, values: Tensor) -> Tensor:
         return values / self.scale if self.offset is None else (values - self.offset).div_(self.scale)
 
+    def picked(self, best: Tensor) -> "Scales":
+        """Of tries along the first axis, the one that `best` numbers for each group."""
+        return Scales(self.scale.gather(0, best)[0], None if self.offset is None else self.offset.gather(0, best)[0])
+
 
 @dataclass(frozen=True)
 class Grid(ABC):
@@ -58,7 +62,7 @@ class Grid(ABC):
             miss = self.round(exact.clone()).sub_(exact)
             errors.append(miss.mul_(miss).mul_(importance).sum(-1, keepdim=True) * scale.square())
         best = torch.stack(errors).nan_to_num_(torch.inf).min(0, keepdim=True).indices
-        return Scales(tries.scale.gather(0, best)[0], None if tries.offset is None else tries.offset.gather(0, best)[0])
+        return tries.picked(best)
 
     @abstractmethod
     def fit(self, low: Tensor, high: Tensor) -> Scales:

@@ -13,7 +13,7 @@ from workbench.targets.config_format import Config, write_config
 from workbench.targets.gguf import GGUF
 from workbench.targets.gguf.template import template_of
 from workbench.targets.target import Target
-from workbench.util.files import PathLike, replacing, require_writable
+from workbench.util.files import PathLike, replacing
 
 
 def analysis_to_export(recipe: Recipe, given: PathLike | None) -> Sensitivity | None:
@@ -32,16 +32,15 @@ def analysis_to_export(recipe: Recipe, given: PathLike | None) -> Sensitivity | 
 
 def write_export(path: Path, target: Target, config: Config, analysis: Sensitivity | None) -> dict[str, str]:
     """Returns what users are told besides the path: the `imatrix`, and the `usage` of both."""
-    imatrix = None
+    write_config(path, config)
+    facts = {}
     if target.name == GGUF.name and analysis and not analysis.statistics.data_free:
-        require_writable(imatrix := path.with_name(f"{path.stem}.imatrix.gguf"))
+        _write_imatrix(imatrix := path.with_name(f"{path.stem}.imatrix.gguf"), analysis)
+        facts["imatrix"] = str(imatrix)
     elif target.name == GGUF.name:
         warn("No imatrix is written, as no analysis of text is at hand. Pass one with --sensitivity for less KL.")
-    write_config(path, config)
-    if imatrix and analysis:
-        _write_imatrix(imatrix, analysis)
-    facts = {"imatrix": imatrix and str(imatrix), "usage": target.config.usage(str(path), imatrix and str(imatrix))}
-    return {key: value for key, value in facts.items() if value}
+    usage = target.config.usage(str(path), facts.get("imatrix"))
+    return facts | ({"usage": usage} if usage else {})
 
 
 def _write_imatrix(path: Path, analysis: Sensitivity) -> None:

@@ -79,7 +79,8 @@ def unexplained(
     for tensor in rest:
         theirs.setdefault(block_of(tensor.name, layout.blocks), []).append(tensor)
     ours: dict[int | None, list[str | Layer]] = {}
-    for content in (*(t.name for t in layout.others if not is_tower(t.name)), *unplaced):
+    contents: list[str | Layer] = [*(t.name for t in layout.others if not is_tower(t.name)), *unplaced]
+    for content in contents:
         name = content.name if isinstance(content, Layer) else layout.full_name(content)
         number = name.removeprefix(f"{layout.prefix}.").partition(".")[0]
         stage = layout.blocks if layout.is_extra(name) else int(number) if number.isdecimal() else None

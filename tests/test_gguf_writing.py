@@ -177,7 +177,57 @@ def test_without_the_model_the_size_is_called_an_estimate_and_writing_says_if_it
 
 def test_a_tower_is_left_out_with_a_note(wide, tmp_path):
     with pytest.warns(wb.WorkbenchWarning, match="--mmproj"):
-        wb.quantize(wide("gemma3"), "w8a16", tmp_path / "out", target="gguf")
+        written = wb.quantize(wide("gemma3"), SIXTEEN, tmp_path / "out")
+    report = wb.evaluate(wide("gemma3"), written, tiny.TEXT, samples=2, seq_len=16, baselines=False)
+    weights = sum(tensor.n_elements for tensor in tensors_in(written.path / "model.gguf").values())
+    assert report.rows()[1]["file_bpw"] == 8 * written.size.bytes / weights
+
+
+def test_a_model_in_memory_gives_the_same_tensors(wide, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    folder, recipe = wide("mixtral"), every_scheme(wide("mixtral"), "gguf", SCHEMES)
+    in_memory = AutoModelForCausalLM.from_pretrained(folder)
+    one, other = (
+        tensors_in(wb.quantize(model, recipe, tmp_path / name, tokenizer=folder).path / "model.gguf")
+        for name, model in (("folder", folder), ("memory", in_memory))
+    )
+    assert all(np.array_equal(one[name].data, other[name].data) for name in one | other)
+
+
+def test_export_writes_an_imatrix_and_replaces_only_its_own(report, workbench, tmp_path):
+    options = ("export", report.checkpoint, "--sensitivity", report.checkpoint.parent / "sensitivity.npz", "--out")
+    for _ in range(2):
+        assert "--tensor-type-file types.txt --imatrix types.imatrix.gguf" in workbench(*options, "types.txt")[1]
+    sens, tensors = wb.Sensitivity.load(options[3]), tensors_in(tmp_path / "types.imatrix.gguf")
+    expected = sens.statistics.importance(sens.layout.by_name["model.layers.1.mlp.down_proj"])
+    stored = tensors["blk.1.ffn_down.weight.in_sum2"].data / tensors["blk.1.ffn_down.weight.counts"].data
+    np.testing.assert_allclose(stored.ravel(), expected / expected.mean(), rtol=1e-3, atol=1e-5)
+    (tmp_path / "mine.imatrix.gguf").write_bytes(b"GGUF, and hours of work")
+    assert "which we did not write" in workbench(*options, "mine.txt")[0]
+    assert not (tmp_path / "mine.txt").exists()
+
+
+def test_phi_3_is_named_so_only_if_its_tokenizer_needs_that(wide, tmp_path):
+    """llama.cpp strips white space after special tokens by the model's name."""
+    model = shutil.copytree(wide("phi3"), tmp_path / "my-phi3")
+    for rstrip, expected in ((False, "my-Phi 3"), (True, "my-phi3")):
+        data = json.loads((model / "tokenizer.json").read_text())
+        data["added_tokens"][-1]["rstrip"] = rstrip
+        (model / "tokenizer.json").write_text(json.dumps(data))
+        keys = gguf_converter.keys_of(wb.quantize(model, SIXTEEN, tmp_path / "out").path / "model.gguf")
+        assert keys["general.name"][1] == expected
+
+
+def test_weights_too_large_for_a_block_stay_at_16_bits(wide, tmp_path):
+    name = "model.layers.1.mlp.down_proj"
+    model = tiny.altered(wide("llama"), tmp_path / "model", lambda x: x[f"{name}.weight"][0, :1].fill_(1e12))
+    found = wb.search(wb.analyze(model, data_free=True), "6.5bpw", target="gguf")
+    assert found.recipe.layer_map.entries[name] == FULL
+    written = wb.quantize(model, found.recipe, tmp_path / "out")
+    assert len(wb.evaluate(model, written, tiny.TEXT, samples=2, seq_len=16).results) > 1
+    with pytest.raises(wb.WorkbenchError, match="overflow"):
+        wb.quantize(model, "w4a16", tmp_path / "over", target="gguf")
 
 
 def test_an_unknown_pre_tokenizer_is_refused_before_the_analysis(wide, tmp_path, monkeypatch):

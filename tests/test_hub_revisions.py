@@ -104,6 +104,16 @@ def test_a_checkpoints_recipe_loads_from_a_revision(hub, llama, tmp_path):
     assert wb.check("someone/quantized@refs/pr/1").ok
 
 
+def test_a_gguf_checkpoint_has_no_config_and_its_recipe_loads_all_the_same(hub, llama, tmp_path):
+    written = wb.quantize(llama, W4, tmp_path / "out", target="gguf")
+    hub.commits["someone/ours-GGUF", SECOND] = written.path
+    assert wb.Recipe.load("someone/ours-GGUF") == written.recipe
+    assert wb.check("someone/ours-GGUF").ok
+    hub.commits["someone/theirs-GGUF", SECOND] = tmp_path
+    with pytest.raises(wb.WorkbenchError, match="download it and give its path"):
+        wb.Recipe.load("someone/theirs-GGUF")
+
+
 @pytest.mark.parametrize(("revision", "words"), [("v9", "has no revision 'v9'"), ("", "no revision after the @")])
 def test_a_wrong_revision_is_named(hub, revision, words):
     with pytest.raises(wb.WorkbenchError, match=words):

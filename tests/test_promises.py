@@ -75,6 +75,12 @@ def test_a_released_study_resumes_without_repeating_trials(run, fixed):
     assert (measured, trials_in(run / "study.db")[:-2]) == ([4, 5], stored)
 
 
+def test_a_released_gguf_recipe_gives_the_same_type_file():
+    folder = SAMPLES / "gguf-v1"  # From commit 8a68b06.
+    stored = wb.Recipe.load(folder / "recipe.json")
+    assert (stored.rounding, stored.export()) == ("rtn", (folder / "types.txt").read_text())
+
+
 def test_a_released_run_resumes_in_its_folder(run, fixed):
     stored = trials_in(run / "study.db")
     wb.run(fixed["dense"], out=run, trials=released.TRIALS, **released.SEARCH, **released.TEXT)

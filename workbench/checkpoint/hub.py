@@ -12,7 +12,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import http_backoff
 
 from workbench.checkpoint.header import TensorInfo, checked_tensor
-from workbench.checkpoint.repository import ADAPTER_CONFIG, CONFIG, Repository
+from workbench.checkpoint.repository import ADAPTER_CONFIG, CONFIG, RECIPE_FILE, Repository
 from workbench.errors import TransientError, WorkbenchError, first_line
 from workbench.runtime.cache import Cache
 from workbench.util.files import list_folder
@@ -41,9 +41,9 @@ class HubRepository(Repository):
         try:
             return Path(hub.hf_hub_download(self.name, CONFIG, revision=self.revision)).parent
         except errors.EntryNotFoundError as error:
-            if _busy_response(error) is None:
+            for file in (ADAPTER_CONFIG, RECIPE_FILE) if _busy_response(error) is None else ():
                 with suppress(errors.EntryNotFoundError):
-                    return Path(hub.hf_hub_download(self.name, ADAPTER_CONFIG, revision=self.revision)).parent
+                    return Path(hub.hf_hub_download(self.name, file, revision=self.revision)).parent
             raise
 
     @cached_property
@@ -116,6 +116,11 @@ class HubRepository(Repository):
         except errors.RevisionNotFoundError:
             raise WorkbenchError(
                 f"{self.name} has no revision {self.revision!r}. After the @, give a branch, a tag or a commit."
+            ) from None
+        except errors.RemoteEntryNotFoundError as error:
+            raise WorkbenchError(
+                f"{self.name} lacks a file that is needed ({first_line(error)}). Give a transformers model or "
+                "checkpoint; for a GGUF file, download it and give its path."
             ) from None
         except Exception as error:  # The HTTP client behind huggingface_hub differs between its versions.
             if (busy := _busy_response(error)) is not None:

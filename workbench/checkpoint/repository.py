@@ -12,6 +12,7 @@ from workbench.runtime.cache import Cache
 from workbench.util.files import digest, list_folder, read_json_object
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+RECIPE_FILE = "workbench_recipe.json"  # In every checkpoint that we write. A GGUF one has no config.json.
 
 
 class Repository:

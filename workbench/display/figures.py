@@ -42,10 +42,11 @@ def placed(subject: Any, model: Any = None) -> Placed:
     """`subject` is a recipe or has one; `model` gives the layers where the subject does not know them."""
     recipe = Recipe.load(getattr(subject, "recipe", subject))
     layout = layout_of(subject) or layout_of(model) or recipe.layout_for(model)
-    if (layout := layout or layout_of_file(recipe.layer_map.context.shapes)) is None:
+    own = layout_of_file(recipe.layer_map.context.shapes)
+    if (layout := layout or own) is None:
         raise WorkbenchError("A recipe alone has no layer shapes. Pass model=, a model or its sensitivities.")
     with collected_notes():  # They are for those who write the recipe, not for those who draw it.
-        if recipe.target == recipe.layer_map.matching == GGUF.name:  # With its types that we do not write.
+        if own and recipe.target == GGUF.name:  # A file is drawn as it is, with the types that we do not write.
             return Placed(layout, recipe, {name: s for name, s in recipe.requested(layout).items() if s.quantized})
         return Placed(layout, recipe, recipe.fitted(layout).assignment)
 

@@ -169,7 +169,7 @@ def _baselines(model: Model, recipe: Recipe, written: WrittenWeights) -> list[Ba
     def overflowing(scheme: Scheme) -> Iterator[str]:
         for layer in filter(target.rules.searches, layout.layers):
             if (largest := absmax(layer)) > _SAFE_WEIGHT:
-                ends = torch.full((1, 1, 1), largest)
+                ends = torch.full((1, 16, 1), largest)  # Groups enough for a super-block.
                 scales = target.rules.grid(layer, scheme, layout, absmax).fit(-ends, ends)
                 if not all(part is None or part.isfinite().all() for part in scales):
                     yield layer.name

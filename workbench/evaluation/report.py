@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import numpy as np
 import pydantic
 
-from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.layout import Layer, Layout
 from workbench.errors import WorkbenchError
 from workbench.recipe.baselines import SAME_SIZE
 from workbench.recipe.recipe import Recipe
@@ -179,7 +179,14 @@ class Report(HtmlRepr):
 
     @cached_property
     def _weights(self) -> int:
-        return sum(x.weights for x in self.layout.layers) + sum(math.prod(x.shape) for x in self.layout.others)
+        layout = self.layout
+        others = self.recipe.configured_target.codec.kept(layout.others, layout)
+        return sum(layer.weights for layer in self.layers) + sum(math.prod(tensor.shape) for tensor in others)
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        """Those that the checkpoint's format holds."""
+        return self.recipe.configured_target.codec.kept(self.layout.layers, self.layout)
 
     def interval(self, result: Quality, domain: str | None = None) -> Interval:
         return Interval.of(self._within(result.kl, domain), self._factors(domain))

@@ -12,7 +12,7 @@ import pydantic
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.opening import ModelLike, open_source
 from workbench.checkpoint.places import names_repository, open_repository
-from workbench.checkpoint.repository import Repository
+from workbench.checkpoint.repository import RECIPE_FILE, Repository
 from workbench.checkpoint.shapes import layout_from, shapes_in
 from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.checkpoint.tokenizer import tokenizer_files
@@ -47,7 +47,6 @@ from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import ranges
 
 FORMAT, FORMAT_VERSION = "workbench-recipe", 2
-RECIPE_FILE = "workbench_recipe.json"  # In every checkpoint that we write.
 _NUMERIC = {"bits", "group_sizes", "pins", "head", "act_bits", "budget_bytes", "predicted_kl", "measured_kl"}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
     from workbench.checkpoint.reader import Reader
     from workbench.schemes.grids import Quantized
+
+Content = TypeVar("Content", Layer, TensorInfo)
 
 
 class Origin(NamedTuple):
@@ -91,6 +93,10 @@ class Codec(ABC):
     def encode_other(self, stored: Tensor, name: str) -> Tensor:
         """A tensor of no layer, in the shape of its `other_spec`."""
         return stored
+
+    def kept(self, contents: Sequence[Content], layout: Layout) -> list[Content]:
+        """Those of a model's layers or other tensors that the format holds."""
+        return list(contents)
 
     def kept_side_files(self, files: SideFiles) -> SideFiles:
         """Those of the source's that a checkpoint gets."""

@@ -14,6 +14,7 @@ class Loading(NamedTuple):
     library: str | None = None  # The Hub's `library_name`.
     tags: tuple[str, ...] = ()
     snippets: tuple[Snippet, ...] = ()
+    uncounted: str | None = None  # What the runtime does that our measurement does not.
 
 
 VLLM = Snippet(

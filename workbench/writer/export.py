@@ -1,5 +1,6 @@
 """An exported config on disk. A type file for llama-quantize comes with an imatrix from our statistics."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,8 @@ from workbench.targets.gguf import GGUF
 from workbench.targets.gguf.template import template_of
 from workbench.targets.target import Target
 from workbench.util.files import PathLike, replacing
+
+_MAKER, _US = "general.quantized_by", "mixed-precision-workbench"
 
 
 def analysis_to_export(recipe: Recipe, given: PathLike | None) -> Sensitivity | None:
@@ -32,13 +35,13 @@ def analysis_to_export(recipe: Recipe, given: PathLike | None) -> Sensitivity | 
 
 def write_export(path: Path, target: Target, config: Config, analysis: Sensitivity | None) -> dict[str, str]:
     """Returns what users are told besides the path: the `imatrix`, and the `usage` of both."""
-    write_config(path, config)
     facts = {}
     if target.name == GGUF.name and analysis and not analysis.statistics.data_free:
         _write_imatrix(imatrix := path.with_name(f"{path.stem}.imatrix.gguf"), analysis)
         facts["imatrix"] = str(imatrix)
     elif target.name == GGUF.name:
         warn("No imatrix is written, as no analysis of text is at hand. Pass one with --sensitivity for less KL.")
+    write_config(path, config)
     usage = target.config.usage(str(path), facts.get("imatrix"))
     return facts | ({"usage": usage} if usage else {})
 
@@ -47,6 +50,14 @@ def _write_imatrix(path: Path, analysis: Sensitivity) -> None:
     """In place of each column's mean square input, what an error in that column costs in KL."""
     import gguf
 
+    from workbench.targets.gguf.header import read_header
+
+    if path.exists():
+        maker = None
+        with suppress(WorkbenchError):
+            maker = read_header(path).fields.get(_MAKER)
+        if not (maker and maker.value == _US):
+            raise WorkbenchError(f"The imatrix would replace {path}, which we did not write. Give another name.")
     layout, windows = analysis.layout, analysis.text["calibration"]
     # Where the converter reorders value heads, these columns would not be the file's.
     moves = layout.setting("linear_num_value_heads") != layout.setting("linear_num_key_heads")
@@ -61,6 +72,7 @@ def _write_imatrix(path: Path, analysis: Sensitivity) -> None:
     with replacing(path) as draft:
         writer = gguf.GGUFWriter(draft, "")
         writer.add_type(gguf.GGUFType.IMATRIX)
+        writer.add_string(_MAKER, _US)
         writer.add_array("imatrix.datasets", list(dict.fromkeys(windows.domains)))
         writer.add_uint32("imatrix.chunk_count", len(windows))
         writer.add_uint32("imatrix.chunk_size", windows.tokens.shape[1])

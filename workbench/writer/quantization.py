@@ -211,8 +211,8 @@ def _warn_before_writing(model: Model, recipe: Recipe, fitted: Fitted) -> None:
         and not recipe.layer_map.context.made_for
     ):
         warn(
-            f"The file has {fitted.size.bytes - budget:,} bytes more than the recipe's budget, as its metadata is not "
-            "what the search counted. To stay within it, search with this model and any --gguf-base at hand."
+            f"The file has {fitted.size.bytes - budget:,} bytes more than the recipe's budget. If the recipe is as it "
+            "was searched, the search counted other metadata: repeat it with this model and any --gguf-base at hand."
         )
     for note in fitted.target.rules.advice(set(fitted.assignment.values()), fitted.layout):
         warn(note)

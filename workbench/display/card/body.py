@@ -105,6 +105,7 @@ def _conditions(report: Report) -> str:
     words += report.caveats
     if report.conditions and report.conditions.checkpoint_dtype != report.conditions.precision:
         words.append(f"A runtime will use {report.conditions.checkpoint_dtype}, whose own rounding is not counted.")
+    words += filter(None, [report.recipe.configured_target.loading.uncounted])
     return text(" ".join(words))
 
 
@@ -184,7 +185,7 @@ def _calibration(calibration: Calibration | None) -> str:
 
 def _schemes(report: Report, assignment: Assignment) -> tables.Table:
     layers, weights = Counter[Scheme](), Counter[Scheme]()
-    for layer in report.layout.layers:
+    for layer in report.layers:
         scheme = assignment.get(layer.name, FULL)
         layers[scheme] += 1
         weights[scheme] += layer.weights

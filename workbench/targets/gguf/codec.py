@@ -14,10 +14,10 @@ from workbench.checkpoint.repository import Repository
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.schemes.scheme import Scheme
-from workbench.targets.codec import Codec, Origin
+from workbench.targets.codec import Codec, Content, Origin
 from workbench.targets.container import Container, FileLayout, Scatter, TensorSpec
 from workbench.targets.gguf.finding import FILE, find_gguf
-from workbench.targets.gguf.template import Template, template_of
+from workbench.targets.gguf.template import Template, is_kept, template_of
 from workbench.targets.gguf.types import PLAIN, block_size, row_bytes
 
 if TYPE_CHECKING:
@@ -99,6 +99,9 @@ class GgufCodec(Codec):
         from workbench.targets.gguf.matching import base_template
 
         return replace(layout, template=base_template(origin.base, origin.source, layout))
+
+    def kept(self, contents: Sequence[Content], layout: Layout) -> list[Content]:
+        return [content for content in contents if is_kept(content.name, layout)]
 
     def kept_side_files(self, files: SideFiles) -> SideFiles:
         """The tokenizer and the settings are inside the file."""

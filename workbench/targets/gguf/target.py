@@ -119,4 +119,6 @@ _OLLAMA = Snippet(
     "echo FROM {shell}/{file} > Modelfile\nollama create this-model\nollama run this-model",
     "ollama run hf.co/{shell}:{file}",
 )
-GGUF = Target.of(GgufRules(), GgufConfig, GgufCodec, Loading("gguf", ("gguf", "llama.cpp"), (_LLAMA_CPP, _OLLAMA)))
+_UNCOUNTED = "llama.cpp's kernels also round activations to 8 bits, which is not counted."
+_LOADING = Loading("gguf", ("gguf", "llama.cpp"), (_LLAMA_CPP, _OLLAMA), _UNCOUNTED)
+GGUF = Target.of(GgufRules(), GgufConfig, GgufCodec, _LOADING)

@@ -103,11 +103,14 @@ def interleaved(rows: int, heads: int) -> tuple[int, ...]:
     return tuple(row - row % size + 2 * (row % (size // 2)) + row % size // (size // 2) for row in range(rows))
 
 
+def is_kept(name: str, layout: Layout) -> bool:
+    """Whether the converter writes a layer or a tensor. Towers go to a file of their own."""
+    is_dropped = layout.decoder_type in _WITHOUT_PREDICTOR and layout.is_extra(layout.full_name(name))
+    return not (is_tower(name) or is_dropped)
+
+
 @lru_cache(maxsize=4)
 def _estimate(layout: Layout) -> Template:
-    def is_kept(name: str) -> bool:
-        return not is_tower(name) and not (layout.decoder_type in _WITHOUT_PREDICTOR and layout.is_extra(name))
-
     taken: dict[str, tuple[object, ...]] = {}
 
     def name_of(layer: Layer) -> str:
@@ -117,8 +120,8 @@ def _estimate(layout: Layout) -> Template:
         )
         return name if name and taken.setdefault(name, owner) == owner else layer.projection or layer.name
 
-    tensors, parts = stacked((x for x in layout.layers if x.kind != "tower" and is_kept(x.name)), name_of)
-    vectors = {tensor.name: Vector(tensor.name) for tensor in layout.others if is_kept(layout.full_name(tensor.name))}
+    tensors, parts = stacked((x for x in layout.layers if x.kind != "tower" and is_kept(x.name, layout)), name_of)
+    vectors = {tensor.name: Vector(tensor.name) for tensor in layout.others if is_kept(tensor.name, layout)}
     for tensor in (tensor for tensor in layout.others if tensor.name in vectors):
         tensors[tensor.name] = Entry(tensor.shape or (1,), len(tensor.shape) != 2 or "embed_tokens" not in tensor.name)
     return Template(tensors, parts, vectors=vectors)

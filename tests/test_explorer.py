@@ -151,7 +151,7 @@ def test_every_target_can_be_picked_and_exported(explorer, view, tmp_path, targe
     view.target.value = target
     assert explorer.recipe.target == target
     press(view, view.export)
-    (path,) = tmp_path.iterdir()
+    (path,) = (path for path in tmp_path.iterdir() if "imatrix" not in path.name)
     assert (
         wb.Recipe.load(path).fitted(explorer.sensitivity.layout).assignment
         == explorer.recipe.fitted(explorer.sensitivity.layout).assignment

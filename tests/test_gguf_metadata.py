@@ -114,7 +114,8 @@ def test_gemma_takes_class_defaults_and_the_27b_query_scale(changed):
     text |= {"query_pre_attn_scalar": 168, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
     keys = hyperparameters(changed("gemma3", text_config=text | {"num_hidden_layers": 62}))
     assert [keys[f"gemma3.rope.{x}"] for x in ("freq_base", "freq_base_swa", "scaling.factor")] == [1e6, 1e4, 8]
-    assert "168" in metadata.why_not_built(changed("gemma3", text_config=text | {"num_hidden_layers": 48}))
+    factors = [metadata.query_factor(changed("gemma3", text_config=text | {"num_hidden_layers": n})) for n in (62, 48)]
+    assert factors == [1, pytest.approx((128 / 168) ** 0.5)]
 
 
 def test_settings_that_the_converter_misreads_follow_transformers(changed):
@@ -150,8 +151,8 @@ def test_settings_that_the_converter_misreads_follow_transformers(changed):
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 8}, "sliding"),
         ("gemma3_text", {"hidden_activation": "silu"}, "hidden_activation"),
-        ("gemma3_text", {"query_pre_attn_scalar": 64}, "query_pre_attn_scalar"),
-        ("gemma3_text", {"layer_types": [SLIDING, FULL] * 3}, "layer_types"),
+        ("gemma3_text", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
+        ("gemma3_text", {"layer_types": [SLIDING, FULL, FULL] * 2}, "layer_types"),
         ("gemma3_text", {"layer_types": ..., "num_hidden_layers": 2}, "layer_types"),
         ("gemma3_text", {"rope_parameters": {FULL: YARN, SLIDING: YARN}}, "sliding blocks"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),

@@ -212,9 +212,9 @@ def test_phi_3_is_named_so_only_if_its_tokenizer_needs_that(wide, tmp_path):
     """llama.cpp strips white space after special tokens by the model's name."""
     model = shutil.copytree(wide("phi3"), tmp_path / "my-phi3")
     for rstrip, expected in ((False, "my-Phi 3"), (True, "my-phi3")):
-        data = json.loads((model / "tokenizer.json").read_text())
-        data["added_tokens"][-1]["rstrip"] = rstrip
-        (model / "tokenizer.json").write_text(json.dumps(data))
+        data = json.loads((model / "tokenizer_config.json").read_text())
+        list(data["added_tokens_decoder"].values())[-1]["rstrip"] = rstrip
+        (model / "tokenizer_config.json").write_text(json.dumps(data))
         keys = gguf_converter.keys_of(wb.quantize(model, SIXTEEN, tmp_path / "out").path / "model.gguf")
         assert keys["general.name"][1] == expected
 

@@ -21,7 +21,7 @@ from workbench.targets.capability import Capability
 from workbench.targets.config_format import schemes_by_key
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.gguf import GGUF
-from workbench.targets.gguf.finding import find_gguf
+from workbench.targets.gguf.finding import FILE, find_gguf
 from workbench.targets.layer_map import LayerMap, Resolution, Unmatched
 from workbench.targets.target import Target
 from workbench.util.docstrings import with_shared_options
@@ -75,19 +75,25 @@ def check(
         >>> wb.check(checkpoint).ok
         True
     """
+    unseen = []
     if not isinstance(path, Recipe | Mapping):
-        if gguf_file := find_gguf(as_path(path, "a recipe, a config or a checkpoint's folder")):
+        place = as_path(path, "a recipe, a config or a checkpoint's folder")
+        found = open_repository(path) if names_repository(path) else None
+        if gguf_file := find_gguf(found.folder if found else place):
             from workbench.targets.gguf.checking import file_findings
 
             return Check(GGUF.name, file_findings(gguf_file), True)
-        if names_repository(path) and has_weights(found := open_repository(path)):
+        if found and has_weights(found):
             return _check_checkpoint(found, tensor_parallel, capability)
+        if found and FILE in found.files:  # A check downloads no weights.
+            problem = "it is still on the Hub, so only its recipe was checked."
+            unseen.append(Finding("warning", FILE, problem, "Download it, and check the file."))
     recipe = Recipe.load(path)
     on_gpus = recipe.changed(tensor_parallel=tensor_parallel, capability=capability)
     target, layout = on_gpus.configured_target, recipe.layout_for(model)
     if layout is None:
-        return Check(target.name, _by_names(recipe, target), False)
-    return Check(target.name, _by_shapes(on_gpus, target, layout, recipe.resolved(layout)), True)
+        return Check(target.name, _by_names(recipe, target) + unseen, False)
+    return Check(target.name, _by_shapes(on_gpus, target, layout, recipe.resolved(layout)) + unseen, True)
 
 
 def _by_names(recipe: Recipe, target: Target) -> list[Finding]:

@@ -8,6 +8,7 @@ import json
 import re
 import sys
 import sysconfig
+from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 
@@ -27,15 +28,15 @@ from workbench.util.console import table
 
 ROOT = Path(__file__).parents[1]
 WINDOWS, LENGTH = 8, 256  # Of each domain.
-CHUNKS = 16  # Of 512 tokens of wiki.test.raw, for llama-perplexity.
 STAGES = ("write", "kl", "llama-kl", "speed")
 
 
 class Comparison:
-    def __init__(self, model: str, data: Path, out: Path, trials: int, threads: int) -> None:
-        self.name, self.data, self.out, self.trials, self.threads = model, data, out, trials, threads
-        self.model = Model(ModelReference(model), Runtime.of())
-        out.mkdir(parents=True, exist_ok=True)
+    def __init__(self, given: Namespace) -> None:
+        self.name, self.data, self.out = given.model, given.data, given.out / "gguf" / given.model.rpartition("/")[2]
+        self.trials, self.threads, self.chunks = given.trials, given.threads, given.chunks
+        self.model = Model(ModelReference(self.name), Runtime.of())
+        self.out.mkdir(parents=True, exist_ok=True)
 
     def kept(self, name: str, make: Callable[[Path], object]) -> Path:
         if not (path := self.out / name).exists():
@@ -56,27 +57,28 @@ class Comparison:
     def analysis(self) -> Path:
         return self.kept("sensitivity.npz", lambda path: self.workbench("analyze", self.name, "--out", path))
 
-    @property
-    def base(self) -> Path:
+    def converted(self, outtype: str) -> Path:
+        """conda-forge's build runs float32 several times as fast as 16 bits."""
         sys.path.append(str(ROOT))
         from tests.gguf_converter import convert
 
         repository = open_repository(self.name)
         for file in (*self.model.side_files, *self.model.source.shards.files):
             repository.fetch(file)
-        return self.kept("base.gguf", lambda path: convert(repository.folder, path, self.model.layout.dtype.lower()))
+        return self.kept(f"{outtype}.gguf", lambda path: convert(repository.folder, path, outtype))
 
     def imatrix(self, path: Path) -> None:
         windows = wb.Sensitivity.load(self.analysis).fitted_text
         texts = (self.model.tokenizer.decode(part.text_tokens(i)) for part in windows for i in range(len(part)))
         (text := self.out / "calibration.txt").write_text("".join(texts), encoding="utf-8")
         options = ("-c", LENGTH, "--no-ppl", "--parse-special", "--process-output", "-t", self.threads)
-        self.llama("imatrix", "-m", self.base, "-f", text, *options, "-o", path)
+        self.llama("imatrix", "-m", self.converted("f32"), "-f", text, *options, "-o", path)
 
     def peer(self, mix: str) -> Path:
         def quantize(path: Path) -> None:
             imatrix = self.kept("imatrix.gguf", self.imatrix)
-            self.llama("quantize", "--imatrix", imatrix, self.base, path, mix, self.threads)
+            base = self.converted(self.model.layout.dtype.lower())
+            self.llama("quantize", "--imatrix", imatrix, base, path, mix, self.threads)
 
         return self.kept(f"{mix}.gguf", quantize)
 
@@ -123,7 +125,9 @@ class Comparison:
         common, text = ("-c", 512, "-t", self.threads, "--kl-divergence-base"), self.data / "wiki.test.raw"
         base = self.kept(
             "base.kld",
-            lambda path: self.llama("perplexity", "-m", self.base, "-f", text, "--chunks", CHUNKS, *common, path),
+            lambda path: self.llama(
+                "perplexity", "-m", self.converted("f32"), "-f", text, "--chunks", self.chunks, *common, path
+            ),
         )
         printed = self.llama("perplexity", "-m", file, *common, base, "--kl-divergence")
         means = [float(line.split("±")[2].split()[-1]) for line in printed.splitlines() if re.match(r" *\d+ .*±", line)]
@@ -160,10 +164,10 @@ def main() -> None:
     arguments.add_argument("mixes", nargs="*", default=["IQ4_XS", "Q4_K_M", "Q5_K_M"])
     arguments.add_argument("--trials", type=int, default=DEFAULT_TRIALS)
     arguments.add_argument("--threads", type=int, default=1, help="of llama.cpp")
+    arguments.add_argument("--chunks", type=int, default=16, help="of 512 tokens of wiki, for llama-perplexity")
     arguments.add_argument("--stages", default=",".join(STAGES))
     given = arguments.parse_args()
-    out, stages = given.out / "gguf" / given.model.rpartition("/")[2], given.stages.split(",")
-    comparison = Comparison(given.model, given.data, out, given.trials, given.threads)
+    comparison, stages = Comparison(given), given.stages.split(",")
     rows = [row for mix in given.mixes for row in comparison.rows(mix, stages)]
     print(table(("file", "bytes", *(stage for stage in STAGES[1:] if stage in stages)), rows))
 

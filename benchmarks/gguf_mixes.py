@@ -129,7 +129,8 @@ class Comparison:
                 "perplexity", "-m", self.converted("f32"), "-f", text, "--chunks", self.chunks, *common, path
             ),
         )
-        printed = self.llama("perplexity", "-m", file, *common, base, "--kl-divergence")
+        # From 32 tokens at a time, a build with BLAS decodes the weights and leaves its own kernels aside.
+        printed = self.llama("perplexity", "-m", file, "-ub", 16, *common, base, "--kl-divergence")
         means = [float(line.split("±")[2].split()[-1]) for line in printed.splitlines() if re.match(r" *\d+ .*±", line)]
         return np.diff([0, *(np.arange(1, len(means) + 1) * means)]).tolist()
 
@@ -164,7 +165,7 @@ def main() -> None:
     arguments.add_argument("mixes", nargs="*", default=["IQ4_XS", "Q4_K_M", "Q5_K_M"])
     arguments.add_argument("--trials", type=int, default=DEFAULT_TRIALS)
     arguments.add_argument("--threads", type=int, default=1, help="of llama.cpp")
-    arguments.add_argument("--chunks", type=int, default=16, help="of 512 tokens of wiki, for llama-perplexity")
+    arguments.add_argument("--chunks", type=int, default=8, help="of 512 tokens of wiki, for llama-perplexity")
     arguments.add_argument("--stages", default=",".join(STAGES))
     given = arguments.parse_args()
     comparison, stages = Comparison(given), given.stages.split(",")

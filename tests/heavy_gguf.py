@@ -73,7 +73,7 @@ def quantized_by_llama_cpp(workbench, recipe, base, *options):
     return base.with_name("model-mixed.gguf"), log
 
 
-@pytest.mark.parametrize("family", ["llama_tied", "qwen2_moe"])
+@pytest.mark.parametrize("family", ["llama_tied", "qwen2_moe", "granitemoeshared"])
 def test_llama_quantize_follows_the_type_file_and_gains_from_our_imatrix(family, tmp_path, workbench):
     def uneven(tensors):
         for name in (name for name in tensors if "layernorm" in name):

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from tests import gguf_converter, gguf_models, tiny
+from tests import gguf_converter, gguf_families, gguf_models, tiny
 from tests.test_gguf_writing import tensors_in
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets.gguf import TYPES
@@ -19,6 +19,7 @@ from workbench.targets.gguf.files import GgufFiles
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
 MEASURE = {"text": tiny.TEXT, "samples": 2, "seq_len": 32, "baselines": False}
+EMBEDDING = "token_embd.weight"
 DOWN, DOWN_TENSOR = "model.layers.0.mlp.down_proj", "blk.0.ffn_down.weight"
 
 
@@ -137,6 +138,7 @@ def test_an_untied_head_changed_norms_and_a_wrong_order_all_count(model, base, t
     ("options", "words"),
     [
         ({"keys": {"llama.rope.freq_base": 5e5}}, "differ from those of source in llama.rope.freq_base"),
+        ({"change": lambda values: values.update({EMBEDDING: values[EMBEDDING][:300]})}, "300 rows for 704 tokens"),
         ({"change": lambda values: values.pop(DOWN_TENSOR)}, f"has no {DOWN_TENSOR}"),
         ({"change": lambda values: values.update({"blk.0.attn_q.bias": np.ones(256, "f")})}, "holds blk.0.attn_q.bias"),
         ({"change": lambda values: values["output_norm.weight"].fill(np.nan)}, "output_norm.weight .* NaN"),
@@ -148,6 +150,41 @@ def test_an_untied_head_changed_norms_and_a_wrong_order_all_count(model, base, t
 def test_a_file_whose_kl_would_not_be_its_own_is_refused(model, base, tmp_path, options, words):
     with pytest.raises(wb.WorkbenchError, match=words):
         wb.evaluate(model, rewritten(base, tmp_path / "x.gguf", **options), **MEASURE)
+
+
+@pytest.mark.parametrize(("family", "key"), [("llama3", "llama.rope.freq_base"), ("granite", "granite.residual_scale")])
+def test_a_setting_that_a_file_lacks_counts_as_llama_cpps_default(family, key, tmp_path):
+    model = gguf_models.build(family, tmp_path / "model")
+    path = rewritten(gguf_converter.convert(model, tmp_path / "base.gguf"), tmp_path / "x.gguf", keys={key: None})
+    with pytest.raises(wb.WorkbenchError, match=key):
+        wb.evaluate(model, path, **MEASURE)
+
+
+def swap(one, other):
+    return lambda values: values.update({one: values[other], other: values[one]})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda values: values["blk.0.attn_norm.weight"].__iadd__(1),
+        lambda values: values.pop("blk.1.ffn_norm.weight"),
+        swap("blk.0.attn_norm.weight", "blk.0.ffn_norm.weight"),
+        swap("blk.0.ffn_gate.weight", "blk.0.ffn_up.weight"),
+    ],
+)
+def test_in_another_family_no_misplaced_tensor_is_put_right(change, tmp_path):
+    model, base = gguf_families.with_base("smollm3", tmp_path)
+    with pytest.raises(wb.WorkbenchError, match="does not hold the weights"):
+        wb.evaluate(model, rewritten(base, tmp_path / "q.gguf", change=change), **MEASURE)
+    template = rewritten(base, tmp_path / "t.gguf", lambda name: "BF16", change)
+    with pytest.raises(wb.WorkbenchError, match="does not hold the weights"):
+        wb.quantize(model, "w8a16", tmp_path / "out", target="gguf", gguf_base=template)
+
+
+def test_the_file_of_another_model_is_no_recipe_for_this_one(theirs, llama):
+    with pytest.raises(wb.WorkbenchError, match="has other layers than llama"):
+        wb.Recipe.load(theirs).export("mlx", model=llama)
 
 
 def test_its_map_is_a_recipe_a_picture_and_a_start(model, theirs, tmp_path):
@@ -182,6 +219,8 @@ def test_check_names_what_llama_cpp_would_get_wrong(base, theirs, tmp_path):
     assert wb.check(theirs).findings == []
     for options, name in (
         ({"keys": {"llama.block_count": None}}, "llama.block_count"),
+        ({"keys": {"tokenizer.ggml.merges": None}}, "tokenizer.ggml.merges"),
+        ({"keys": {"llama.attention.head_count": None}}, "llama.attention.head_count"),
         ({"keys": {"llama.block_count": 3}}, "llama.block_count"),
         ({"keys": {"tokenizer.ggml.tokens": ["a", "b"]}}, "token_embd.weight"),
         ({"change": lambda values: values[DOWN_TENSOR][-1, -1:].fill(1e30)}, DOWN_TENSOR),

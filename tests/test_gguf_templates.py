@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import workbench as wb
-from tests import gguf_converter, gguf_families, tiny
+from tests import gguf_converter, gguf_families, gguf_models, tiny
 from tests.mixes import every_scheme
 from tests.test_gguf_writing import SIXTEEN, SMALL, tensors_in
+from workbench.errors import collected_notes
 from workbench.model.gguf_weights import GgufWeights
 from workbench.rounding.quantizer import Quantizer
 from workbench.schemes.roundings import RTN
@@ -35,7 +36,9 @@ def values(tensor):
 def test_every_row_lands_where_the_converter_has_it(based, family, tmp_path):
     """Q8_0 has one right rounding, so the `gguf` package can make the expected bytes from the template."""
     model, base = based(family)
-    written = wb.quantize(model, every_scheme(model, "gguf", [Q8_0]), tmp_path / "out", gguf_base=base)
+    with collected_notes() as notes:
+        written = wb.quantize(model, every_scheme(model, "gguf", [Q8_0]), tmp_path / "out", gguf_base=base)
+    assert not any("settings" in note for note in notes)
     ours, theirs = tensors_in(written.path / "model.gguf"), tensors_in(base)
     assert list(ours) == list(theirs)
     for name, tensor in ours.items():
@@ -117,6 +120,17 @@ def test_a_template_that_differs_in_one_weight_is_refused(based, family, tensor,
     with pytest.raises(wb.WorkbenchError, match="does not hold the weights of tuned"):
         wb.quantize(tiny.altered(model, tmp_path / "tuned", change), SIXTEEN, tmp_path / "out", gguf_base=base)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_template_from_before_the_config_was_changed(based, tmp_path):
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0}}
+    known = gguf_models.build("llama", tmp_path / "llama")
+    base = gguf_converter.convert(known, tmp_path / "base.gguf")
+    with pytest.raises(wb.WorkbenchError, match=r"differ from those of one in llama\.rope\.freq_base"):
+        wb.quantize(tiny.altered(known, tmp_path / "one", **rope), SIXTEEN, tmp_path / "out", gguf_base=base)
+    model, base = based("smollm3")
+    with pytest.warns(wb.WorkbenchWarning, match=r"differ from those of other in rope\.freq_base"):
+        wb.quantize(tiny.altered(model, tmp_path / "other", **rope), SIXTEEN, tmp_path / "out", gguf_base=base)
 
 
 def test_templates_in_float16_and_float32_serve_too(based, tmp_path):

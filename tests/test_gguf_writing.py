@@ -219,6 +219,16 @@ def test_phi_3_is_named_so_only_if_its_tokenizer_needs_that(wide, tmp_path):
         assert keys["general.name"][1] == expected
 
 
+@pytest.mark.parametrize(("family", "stated"), [("llama", False), ("qwen2", True)])
+def test_the_first_token_follows_what_the_tokenizer_does(wide, tmp_path, family, stated):
+    model = shutil.copytree(wide(family), tmp_path / "model")
+    data = json.loads((model / "tokenizer_config.json").read_text())
+    (model / "tokenizer_config.json").write_text(json.dumps(data | {"add_bos_token": stated}))
+    keys = gguf_converter.keys_of(wb.quantize(model, SIXTEEN, tmp_path / "out").path / "model.gguf")
+    tokenizer = tiny.opened(model).tokenizer
+    assert keys["tokenizer.ggml.add_bos_token"][1] == (tokenizer.encode("a")[0] == tokenizer.bos_token_id)
+
+
 def test_weights_too_large_for_a_block_stay_at_16_bits(wide, tmp_path):
     name = "model.layers.1.mlp.down_proj"
     model = tiny.altered(wide("llama"), tmp_path / "model", lambda x: x[f"{name}.weight"][0, :1].fill_(1e12))

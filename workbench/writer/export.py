@@ -69,6 +69,8 @@ def _write_imatrix(path: Path, analysis: Sensitivity) -> None:
         experts = template.tensors[name].shape[0] if layer.container else 1
         total = sums.setdefault(name, np.zeros((experts, layer.columns), np.float64))
         total[layer.expert or 0] += analysis.statistics.importance(layer)
+        if layer.role == "shared_gate_up":
+            sums[name.replace("_gate_", "_up_")] = total
     with replacing(path) as draft:
         writer = gguf.GGUFWriter(draft, "")
         writer.add_type(gguf.GGUFType.IMATRIX)

@@ -48,7 +48,7 @@ class WritePlan:
         tensor = self.files.tensors[spec.name]
         if spec.scatter:
             line, places = spec.nbytes // spec.shape[0], spec.scatter.places[spec.scatter.within(job.rows)]
-            if isinstance(places, range):
+            if isinstance(places, range) and places.step == 1:
                 return tensor.file, [tensor.start + places.start * line], len(places) * line
             return tensor.file, [tensor.start + place * line for place in places], line
         start = tensor.start + spec.slot * spec.turns * spec.nbytes

@@ -65,9 +65,7 @@ def body(report: Report, base_model: str | None, repo_id: str | None, about_sour
         *usage.loading(report, repo_id),
         *map(text, recipe.configured_target.rules.advice(set(assignment.values()), report.layout)),
         "## Method",
-        _method(recipe)
-        if made_here
-        else "Another tool wrote and rounded this checkpoint. Its config gives these widths.",
+        _method(recipe) if made_here else "Another tool wrote and rounded this checkpoint. It has these widths.",
         f"![The width of each layer, by role and block]({WIDTHS})",
         markdown.table(_schemes(report, assignment)),
         *(["## Reproduce", *usage.reproducing(recipe, name)] if made_here else []),

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError
@@ -17,12 +18,14 @@ from workbench.targets import target_named
 Tell = Callable[[str, float | None], None]
 
 
-class Access(NamedTuple):
+@dataclass(frozen=True)
+class Access:
     """The model is opened for each action, so that it takes no memory while the user only looks."""
 
     reference: ModelReference
     runtime: Runtime
     gguf_base: Path | None = None
+    _layouts: dict[str, Layout] = field(default_factory=dict)  # By target. Comparing a template reads every weight.
 
     def opened(self) -> AbstractContextManager[Model]:
         return opened(self.reference, None, self.runtime)
@@ -30,9 +33,11 @@ class Access(NamedTuple):
     def layout_for(self, sensitivity: Sensitivity, target: str) -> Layout:
         if not target_named(target).codec.needs_origin:
             return sensitivity.layout
-        model = self.at_hand(sensitivity) or (Model(self.reference, self.runtime) if self.gguf_base else None)
-        with closing(model) if model else nullcontext():
-            return sized_layout(model, sensitivity, target, self.gguf_base)
+        if target not in self._layouts:
+            model = self.at_hand(sensitivity) or (Model(self.reference, self.runtime) if self.gguf_base else None)
+            with closing(model) if model else nullcontext():
+                self._layouts[target] = sized_layout(model, sensitivity, target, self.gguf_base)
+        return self._layouts[target]
 
     def at_hand(self, sensitivity: Sensitivity) -> Model | None:
         """The given model, or the analysed one if it is on this machine. Ticking a width never starts a download."""

@@ -118,12 +118,10 @@ def _names(layout: Layout) -> dict[str, str | None]:
     architecture = architecture_of(layout)
 
     def of_layer(layer: Layer) -> str | None:
-        if layer.role == "shared_gate_up":
-            return f"blk.{layer.block}.ffn_gate_shexp.weight"
         # The package knows experts only by the names that the converter gives their stacks.
         return (
             gguf_name(layer.name)
-            if layer.kind == "expert"
+            if layer.kind == "expert" or layer.role == "shared_gate_up"
             else package_name(f"{layer.name}.weight", layout, architecture)
         )
 

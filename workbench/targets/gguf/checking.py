@@ -7,6 +7,7 @@ import numpy as np
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.gguf.files import GgufFiles
 from workbench.targets.gguf.header import GgufTensor, Items
+from workbench.targets.gguf.metadata import ARCHITECTURES
 from workbench.targets.gguf.names import EMBEDDING, block_of
 from workbench.targets.gguf.types import block_size
 
@@ -21,17 +22,27 @@ _CHUNK_BLOCKS = 2**18
 _AGAIN = "Download or write the file again."
 
 
-def file_findings(path: Path) -> list[Finding]:
-    files = GgufFiles(path)
-    keys = [f"{files.architecture}.{key}" for key in ("block_count", "context_length", "embedding_length")]
-    absent = (key for key in (*keys, "tokenizer.ggml.model") if key not in files.fields)
-    faults = dict[str, str | None].fromkeys(absent, "llama.cpp needs this key, and the file lacks it")
+def header_faults(files: GgufFiles) -> dict[str, str]:
+    """By key or tensor, why llama.cpp would not load the file."""
+    needed = ["block_count", "context_length", "embedding_length"]
+    if files.architecture in ARCHITECTURES.values():
+        epsilon = "layer_norm_epsilon" if files.architecture == "gpt2" else "layer_norm_rms_epsilon"
+        needed += ["attention.head_count", f"attention.{epsilon}"]
+    keys, vocabulary = [f"{files.architecture}.{key}" for key in needed], files.value("tokenizer.ggml.model")
+    lists = () if vocabulary in ("none", "no_vocab") else ("tokens", "merges") if vocabulary == "gpt2" else ("tokens",)
+    absent = (key for key in (*keys, *(f"tokenizer.ggml.{x}" for x in ("model", *lists))) if key not in files.fields)
+    faults = dict.fromkeys(absent, "llama.cpp needs this key, and the file lacks it")
     blocks, held = files.value(keys[0]), max((block_of(name, 10**6) or 0) + 1 for name in files.listed)
     if isinstance(blocks, int) and blocks != held:
         faults[keys[0]] = f"it is {blocks}, and the file has tensors of {held} blocks"
     tokens, embedding = files.value("tokenizer.ggml.tokens"), files.listed[EMBEDDING]
     if isinstance(tokens, Items) and tokens.length != embedding.rows:
         faults[EMBEDDING] = f"it has {embedding.rows:,} rows for {tokens.length:,} tokens"
+    return faults
+
+
+def file_findings(path: Path) -> list[Finding]:
+    faults = header_faults(files := GgufFiles(path))
     for tensor in (tensor for tensor in files.listed.values() if not _is_finite(files, tensor)):
         faults[tensor.name] = "some of its scales or values are NaN or infinite, and so the model's output will be"
     findings = findings_by("error", faults, _AGAIN)

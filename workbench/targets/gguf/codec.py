@@ -18,7 +18,7 @@ from workbench.targets.codec import Codec, Content, Origin
 from workbench.targets.container import Container, FileLayout, Scatter, TensorSpec
 from workbench.targets.gguf.finding import FILE, find_gguf
 from workbench.targets.gguf.template import Template, is_kept, template_of
-from workbench.targets.gguf.types import PLAIN, block_size, row_bytes
+from workbench.targets.gguf.types import ALIGNMENT, PLAIN, block_size, row_bytes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from workbench.schemes.grids import Quantized
     from workbench.targets.gguf.header import Field, GgufTensor
 
-_ALIGNMENT = 32
 # Of a template's own file, and not of its model.
 _NOT_COPIED = ("split.", "general.alignment", "general.file_type", "general.quantization_version", "quantize.")
 
@@ -36,7 +35,7 @@ class GgufFile(Container):
     """An entry has the same length under every type, so the whole header is part of the frame."""
 
     def entry_bytes(self, spec: TensorSpec) -> int:
-        return -math.prod(spec.whole_shape) * DTYPES[spec.dtype][1] % _ALIGNMENT
+        return -math.prod(spec.whole_shape) * DTYPES[spec.dtype][1] % ALIGNMENT
 
     def frame_bytes(self, layout: Layout, others: Iterable[TensorSpec]) -> int:
         template = template_of(layout)

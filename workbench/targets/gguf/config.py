@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.layout import Layout
-from workbench.checkpoint.recognise import kind_of
+from workbench.checkpoint.recognise import kind_of, role_of
 from workbench.errors import WorkbenchError
 from workbench.schemes.block_types import TYPES
 from workbench.schemes.scheme import FULL, Assignment, Scheme
@@ -15,6 +15,7 @@ from workbench.targets.config_format import ConfigFormat, schemes_by_key
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.gguf.finding import find_gguf
 from workbench.targets.gguf.names import BLOCK_NUMBER, HEAD, fused_name, gguf_name
+from workbench.targets.gguf.shapes import other_model, shapes_of_file
 from workbench.targets.gguf.template import template_of
 from workbench.targets.gguf.types import scheme_of
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Patterns, Resolution, Unmatched
@@ -24,6 +25,8 @@ BASE_TYPE = "q8_0"  # With F16 as the base type, or with --pure, llama-quantize 
 TYPES_KEY = "tensor_types"  # Under which the text of a type file is handed to `read`.
 _SHAPES_KEY = "gguf_shapes"
 _ALL_OTHERS = ".*"
+# By role, where the converter splits a layer into further tensors.
+_SPLIT = {"kv_b": ("attn_kv_b", "attn_(kv|k|v)_b"), "shared_gate_up": ("ffn_gate_", "ffn_(gate|up)_")}
 
 
 class GgufConfig(ConfigFormat):
@@ -45,7 +48,6 @@ class GgufConfig(ConfigFormat):
         if (path := find_gguf(place)) is None:
             return None
         from workbench.targets.gguf.files import GgufFiles
-        from workbench.targets.gguf.shapes import shapes_of_file
 
         files = GgufFiles(path)
         matrices = (tensor for tensor in files.listed.values() if tensor.type != "f32" and scheme_of(tensor.type))
@@ -91,7 +93,7 @@ class GgufConfig(ConfigFormat):
             notes.append(f"The head is tied to the embedding, so it takes that one's type, not that of {HEAD}.")
         if idle := [key for key in entries if key not in used]:
             notes.append(f"Patterns that decide no tensor are ignored: {brief(idle)}.")
-        return Resolution(found, Unmatched(notes))
+        return Resolution(found, Unmatched(notes, other_model(layer_map.context.shapes, layout)))
 
     def export(self, layer_map: LayerMap) -> str:
         """One anchored pattern a tensor, so that the base type decides nothing."""
@@ -118,8 +120,8 @@ def _by_tensor(layer_map: LayerMap) -> dict[str, Scheme]:
     unnamed = {}
     for module, scheme in modules.items():
         name = gguf_name(module, layer_map.context.model_type, blocks)
-        # The converter splits kv_b_proj into two more tensors.
-        if name and entries.setdefault(_exactly(name).replace("attn_kv_b", "attn_(kv|k|v)_b"), scheme) == scheme:
+        pattern = _exactly(name or "").replace(*_SPLIT.get(role_of(module), ("", "")))
+        if name and entries.setdefault(pattern, scheme) == scheme:
             continue
         if kind_of(module, in_block=True) != "router":
             unnamed[module] = scheme

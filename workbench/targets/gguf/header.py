@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import gguf
 
 from workbench.errors import WorkbenchError
-from workbench.targets.gguf.types import block_size, row_bytes
+from workbench.targets.gguf.types import ALIGNMENT, block_size, row_bytes
 from workbench.util.files import LFS_POINTER, require_real_file
 
-MAGIC, VERSION, ALIGNMENT = b"GGUF", 3, 32
+MAGIC, VERSION = b"GGUF", 3
 MAX_HEADER_BYTES = 200_000_000
 MAX_ENTRIES = 100_000  # Of keys, and of tensors.
 MAX_STRINGS = 4_000_000  # In all arrays together.

@@ -4,6 +4,7 @@ The converter renames, stacks, splits and reorders rows by rules of its own for 
 looked for under its likely name, and otherwise its rows are paired with those that no other layer claims.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,11 +17,14 @@ from workbench.checkpoint.reader import Reader
 from workbench.checkpoint.source import WeightSource
 from workbench.errors import WorkbenchError, warn
 from workbench.targets.gguf import metadata
+from workbench.targets.gguf.checking import header_faults
 from workbench.targets.gguf.files import GgufFiles
 from workbench.targets.gguf.finding import find_gguf
 from workbench.targets.gguf.header import GgufTensor
-from workbench.targets.gguf.likeness import Likeness, unexplained
+from workbench.targets.gguf.likeness import Likeness
 from workbench.targets.gguf.names import HEAD, block_of, fused_name, gguf_name, package_name
+from workbench.targets.gguf.settings import require_same_settings
+from workbench.targets.gguf.small_tensors import small_differences
 from workbench.targets.gguf.template import Entry, Part, Template
 from workbench.targets.gguf.types import PLAIN
 
@@ -37,12 +41,16 @@ def base_template(path: Path, source: WeightSource, layout: Layout) -> Template:
     files = GgufFiles(found)
     if packed := next((tensor for tensor in files.listed.values() if tensor.type not in PLAIN), None):
         raise WorkbenchError(f"The --gguf-base {path} is already quantized ({packed.name} is {packed.type}). {remedy}")
-    return _Matcher(files, Reader(source), layout, exact=True).template(remedy)
+    for place, fault in header_faults(files).items():
+        raise WorkbenchError(f"llama.cpp cannot load the --gguf-base {path}: {place}: {fault}. {remedy}")
+    template = _Matcher(files, Reader(source), layout, exact=True).template(remedy)
+    require_same_settings(files, layout, remedy)
+    return template
 
 
-def matched_template(files: GgufFiles, reader: Reader, layout: Layout) -> Template:
+def matched_template(files: GgufFiles, reader: Reader, layout: Layout, remedy: str) -> Template:
     """Of a quantized file, whose rows are near the source's. A multi-token predictor is not looked at."""
-    return _Matcher(files, reader, layout, exact=False).template("Give the model that it was made from.")
+    return _Matcher(files, reader, layout, exact=False).template(remedy)
 
 
 def joined_latent(files: GgufFiles, keys: str, values: str) -> Tensor:
@@ -62,38 +70,29 @@ class _Matcher:
 
     def template(self, remedy: str) -> Template:
         layout, files = self._layout, self._files
-        if metadata.is_known(layout) and (reason := metadata.why_not_built(layout)):
-            warn(f"llama.cpp may not run {layout.name} as transformers does, since {reason}. Our KL leaves that out.")
-        by_stage: dict[int | None, list[Layer]] = {}
+        if files.architecture == "gemma3" and not metadata.why_not_built(layout) and metadata.query_factor(layout) != 1:
+            warn("llama.cpp scales this model's queries otherwise than its config does. Our KL leaves that out.")
+        by_block: dict[int | None, list[Layer]] = {}
         for layer in layout.layers:
             if layer.kind != "tower" and (self._exact or not layout.is_extra(layer.name)):
-                by_stage.setdefault(layout.blocks if layout.is_extra(layer.name) else layer.block, []).append(layer)
-        for stage, layers in by_stage.items():
-            self._pair_rows(stage, [layer for layer in layers if not self._find_by_name(layer)])
-            if lost := next((layer for layer in layers if self._is_lost(layer)), None):
-                raise self._refusal(f"no tensor in it has the weights of {lost.name}", remedy)
-        filled = {part.tensor for parts in self._parts.values() for part in parts}
-        filled |= {name for names in self._latent.values() for name in names}
+                by_block.setdefault(layout.blocks if layout.is_extra(layer.name) else layer.block, []).append(layer)
+        unplaced: list[Layer] = []
+        for block, layers in by_block.items():
+            self._pair_rows(block, [layer for layer in layers if not self._find_by_name(layer)])
+            unplaced += [layer for layer in layers if layer.name not in self._parts and layer.name not in self._latent]
+            for layer in filter(self._is_needed, unplaced):
+                raise self._refusal(f"no tensor in it has the weights of {layer.name}", remedy)
+        filled = {name for name, tensor in files.listed.items() if self._free[name] < tensor.rows}
         rest = [tensor for name, tensor in files.listed.items() if name not in filled and self._counts(tensor)]
-        unplaced = [
-            x
-            for layers in by_stage.values()
-            for x in layers
-            if x.name not in self._parts and x.name not in self._latent
-        ]
-        odd = next((name for name in filled if self._free[name]), None)
-        if odd := odd or unexplained(rest, files, unplaced, self._reader, layout):
-            raise self._refusal(f"its {odd} has values that the model does not", remedy)
-        # A file that is all float32 does not show which of its matrices have to be.
-        halves = any(tensor.type != "f32" for tensor in files.listed.values() if tensor.name in filled)
-        entries = {
-            name: Entry(t.shape, t.type == "f32" and (halves or name not in filled)) for name, t in files.listed.items()
-        }
-        for layer in (x for x in layout.layers if x.kind == "router" and not halves):
-            entries |= {
-                part.tensor: entries[part.tensor]._replace(wide=True) for part in self._parts.get(layer.name, ())
-            }
+        surplus = (f"its {name} has rows that the model does not" for name in sorted(filled) if self._free[name])
+        for cause in itertools.chain(surplus, small_differences(rest, files, unplaced, self._reader, layout)):
+            raise self._refusal(cause, remedy)
         parts = {x.name: self._parts[x.name] for x in layout.layers if x.name in self._parts}
+        # A file that is all float32 does not show which of its matrices have to be, so there we take the routers.
+        wide = {name for name, tensor in files.listed.items() if tensor.type == "f32"}
+        if filled <= wide:
+            wide -= {part.tensor for x in layout.layers if x.kind != "router" for part in parts.get(x.name, ())}
+        entries = {name: Entry(tensor.shape, name in wide) for name, tensor in files.listed.items()}
         return Template(entries, parts, files.fields, base=files, columns=self._columns, latent=self._latent)
 
     def _refusal(self, cause: str, remedy: str) -> WorkbenchError:
@@ -106,9 +105,9 @@ class _Matcher:
         is_predictor = block_of(tensor.name, self._layout.blocks) == self._layout.blocks
         return not tensor.name.startswith("rope_") and (self._exact or not is_predictor)
 
-    def _is_lost(self, layer: Layer) -> bool:
+    def _is_needed(self, layer: Layer) -> bool:
         """The converter may leave out a predictor, and what transformers does not build. It may reshape a router."""
-        if layer.name in self._parts or layer.name in self._latent or self._layout.is_extra(layer.name):
+        if self._layout.is_extra(layer.name):
             return False
         placement = placement_of(self._layout)
         return layer.kind != "router" and not (placement and placement.module(layer) is None)
@@ -117,10 +116,15 @@ class _Matcher:
         self._parts.setdefault(layer.name, []).append(part)
         self._free[part.tensor] -= len(part.rows)
 
+    def _known_name(self, layer: Layer) -> str | None:
+        if layer.container:
+            return gguf_name(layer.name, blocks=self._layout.blocks)
+        return package_name(f"{layer.name}.weight", self._layout, self._files.architecture)
+
     def _find_by_name(self, layer: Layer) -> bool:
         layout, listed = self._layout, self._files.listed
         by_role = gguf_name(layer.name, blocks=layout.blocks)
-        known = None if layer.container else package_name(f"{layer.name}.weight", layout, self._files.architecture)
+        known = self._known_name(layer)
         if layer.role == "kv_b" and by_role:
             self._find_latent(layer, by_role.replace("_kv_b", "_k_b"), by_role.replace("_kv_b", "_v_b"))
         names = dict.fromkeys([known, by_role, by_role and fused_name(by_role)])
@@ -166,10 +170,8 @@ class _Matcher:
         if not (key and value and len(key.shape) == len(value.shape) == 3):
             return
         heads, rank, key_size = key.shape
-        fits = (heads, rank) == value.shape[::2] and (heads * (key_size + value.shape[1]), rank) == (
-            layer.rows,
-            layer.columns,
-        )
+        fits = heads * (key_size + value.shape[1]) == layer.rows and (heads, rank) == value.shape[::2]
+        fits = fits and rank == layer.columns
         coarser = min(key, value, key=lambda tensor: tensor.nbytes / tensor.rows / tensor.shape[-1])
         if fits and self._likeness.holds(
             [(self._ours(layer), joined_latent(self._files, keys, values))], layer.rows, coarser
@@ -177,30 +179,53 @@ class _Matcher:
             self._latent[layer.name] = keys, values
             self._free |= {keys: 0, values: 0}
 
-    def _pair_rows(self, stage: int | None, layers: Sequence[Layer]) -> None:
+    def _pair_rows(self, block: int | None, layers: Sequence[Layer]) -> None:
         """Each layer with the tensors of its block and width that no layer has been found in."""
-        listed, blocks, open_rows = self._files.listed, self._layout.blocks, dict[str, Tensor]()
-        idle = [t for name, t in listed.items() if self._free[name] == t.rows] if layers else []
+        unclaimed = (tensor for name, tensor in self._files.listed.items() if self._free[name] == tensor.rows)
+        idle = [tensor for tensor in unclaimed if layers and block_of(tensor.name, self._layout.blocks) == block]
+        sources: dict[str | None, set[str]] = {}  # By GGUF's name, the source tensors that are known to go there.
+        for layer in layers:
+            sources.setdefault(self._known_name(layer), set()).add(layer.tensor)
+        taken: dict[tuple[str, int], Tensor] = {}
         for layer in (layer for layer in layers if layer.kind not in ("embedding", "head")):
-            ours, found = self._ours(layer), []
-            left = torch.arange(layer.rows)
-            for tensor in (t for t in idle if t.shape[-1] == layer.columns and block_of(t.name, blocks) == stage):
-                free = open_rows.setdefault(tensor.name, torch.arange(tensor.rows))
-                if not (len(left) and len(free)) or len(free) * layer.columns > 2**30:
+            ours, left, found = self._ours(layer), torch.arange(layer.rows), []
+            # Rows under another layer's name would run as that layer.
+            for tensor in (tensor for tensor in idle if layer.tensor in sources.get(tensor.name, [layer.tensor])):
+                if not (len(left) and (span := _span_for(layer, tensor))):
                     continue
-                places = self._likeness.paired(ours[left], self._files.values(tensor.name)[free], tensor)
-                # A few rows of zeros may be alike by chance.
-                if (hit := places >= 0).sum() * 16 >= min(len(left), len(free)):
-                    found.append(Part(tensor.name, tuple(left[hit].tolist()), tuple(free[places[hit]].tolist())))
+                mask = taken.setdefault((tensor.name, span.start), torch.zeros(len(span), dtype=torch.bool))
+                if not len(free := (~mask).nonzero()[:, 0]):
+                    continue
+                places = self._likeness.paired(ours[left], self._files.values(tensor.name, span)[free], tensor)
+                if (hit := places >= 0).sum() * 16 >= min(len(left), len(free)):  # A few may be alike by chance.
+                    found.append((tensor.name, span.start, left[hit], free[places[hit]]))
                     left = left[~hit]
-            for part in () if len(left) else found:
-                self._claim(layer, part)
-                open_rows[part.tensor] = open_rows[part.tensor][
-                    ~torch.isin(open_rows[part.tensor], torch.tensor(part.places))
-                ]
+            for name, start, rows, places in () if len(left) else found:
+                taken[name, start][places] = True
+                self._claim(layer, Part(name, _compact(rows), _compact(places + start)))
 
     def _ours(self, layer: Layer, rows: range | None = None) -> Tensor:
         return self._reader.weight(layer, None, rows)
+
+
+def _span_for(layer: Layer, tensor: GgufTensor) -> range:
+    """The rows of a tensor that may be a layer's. An expert keeps its number."""
+    if (
+        len(tensor.shape) < 2
+        or tensor.shape[-1] != layer.columns
+        or (layer.expert is None) == ("_exps." in tensor.name)
+    ):
+        return range(0)
+    if layer.expert is None:
+        return range(tensor.rows)
+    return range(tensor.rows)[layer.expert * tensor.shape[-2] :][: tensor.shape[-2]]
+
+
+def _compact(numbers: Tensor) -> Sequence[int]:
+    """Tens of thousands of experts would have millions."""
+    listed = numbers.tolist()
+    spaced = range(listed[0], listed[-1] + 1, max(1, listed[min(1, len(listed) - 1)] - listed[0]))
+    return spaced if list(spaced) == listed else tuple(listed)
 
 
 def _runs(rows: int, layer: Layer) -> Iterator[range]:

@@ -15,6 +15,7 @@ _BY_ROLE = {
     **{role: f"ffn_{role}" for role in ("gate", "up", "down")},
     **{f"expert_{role}": f"ffn_{role}_exps" for role in ("gate", "up", "down")},
     **{f"shared_{role}": f"ffn_{role}_shexp" for role in ("gate", "up", "down")},
+    "shared_gate_up": "ffn_gate_shexp",  # Its second half is ffn_up_shexp.
     **{"per_layer_input_gate": "inp_gate", "per_layer_projection": "proj", "eh_proj": "nextn.eh_proj"},
 }
 _LINEAR_ATTENTION = {

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.recognise import MAX_EXPERTS, build_layout
-from workbench.targets.gguf.names import EMBEDDING, HEAD
-from workbench.targets.gguf.template import Entry, Template, stacked
+from workbench.errors import WorkbenchError
+from workbench.targets.gguf.names import EMBEDDING, HEAD, block_of
+from workbench.targets.gguf.template import Entry, Template, stacked, template_of
 
 if TYPE_CHECKING:
     from workbench.targets.gguf.files import GgufFiles
@@ -29,6 +30,17 @@ def shapes_of_file(files: "GgufFiles") -> dict[str, Any]:
     """For a recipe's context. The names are GGUF's, so no other format's config can be made from them."""
     matrices = (tensor for tensor in files.listed.values() if len(tensor.shape) > 1 and tensor.type != "f32")
     return {_KEY: {tensor.name: "x".join(map(str, tensor.shape)) for tensor in matrices}}
+
+
+def other_model(shapes: Mapping[str, Any], layout: Layout) -> WorkbenchError | None:
+    """If `shapes` are those of a file with fewer blocks or other widths than this model."""
+    if not isinstance(matrices := shapes.get(_KEY), dict) or not matrices:
+        return None
+    blocks, tensors = max((block_of(name, 10**6) or 0) + 1 for name in matrices), template_of(layout).tensors
+    widths = ((str(size).rpartition("x")[2], tensors[name]) for name, size in matrices.items() if name in tensors)
+    if blocks >= layout.blocks and all(width == str(entry.shape[-1]) for width, entry in widths):
+        return None
+    return WorkbenchError(f"The GGUF file has other layers than {layout.name}. Give a file of this model.")
 
 
 def layout_of_file(shapes: Mapping[str, Any]) -> Layout | None:

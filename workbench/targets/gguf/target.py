@@ -77,7 +77,8 @@ class GgufRules(SchemeRules):
                 "its convert_hf_to_gguf.py writes with --mmproj."
             )
         if layout and layout.decoder_type in ("mistral", "mixtral", "phi3"):
-            window, longest = layout.setting("sliding_window"), layout.setting("max_position_embeddings")
+            window = layout.config.get("sliding_window", 4096 if layout.decoder_type == "mistral" else None)
+            longest = layout.setting("max_position_embeddings")
             if isinstance(window, int) and isinstance(longest, int) and window < longest:
                 notes.append(
                     f"llama.cpp does not apply this model's sliding window, so past {window:,} tokens it gives other "

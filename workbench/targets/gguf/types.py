@@ -6,6 +6,7 @@ from functools import cache
 from workbench.schemes.block_types import TYPES
 from workbench.schemes.scheme import FULL, Scheme
 
+ALIGNMENT = 32  # Of each tensor's data, unless a file states another.
 FLOATS = {"f32": "F32", "f16": "F16", "bf16": "BF16"}  # With their safetensors names.
 PLAIN = FLOATS | {"f64": "F64", "i8": "I8", "i16": "I16", "i32": "I32", "i64": "I64"}
 

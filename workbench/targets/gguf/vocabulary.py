@@ -31,11 +31,11 @@ class _Token(NamedTuple):
     score: float = 0.0
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, layout: Layout, folder: Path, tokenizer: Any) -> int:
-    """Returns the number of tokens written: one for each row of the embedding, with padding where there is none."""
+def add_vocabulary(writer: gguf.GGUFWriter, layout: Layout, folder: Path, tokenizer: Any) -> None:
+    """One token for each row of the embedding, with padding where there is none."""
     try:
         with _quiet_gguf():
-            return _add(writer, layout, folder, tokenizer)
+            _add(writer, layout, folder, tokenizer)
     except Exception as error:  # The tokenizers library raises plain Exceptions, and gguf checks nothing it reads.
         cause = str(error) if isinstance(error, Unsupported) else f"its files are damaged ({first_line(error)})"
         raise WorkbenchError(
@@ -44,7 +44,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, layout: Layout, folder: Path, tokeni
         ) from error
 
 
-def _add(writer: gguf.GGUFWriter, layout: Layout, folder: Path, tokenizer: Any) -> int:
+def _add(writer: gguf.GGUFWriter, layout: Layout, folder: Path, tokenizer: Any) -> None:
     architecture = ARCHITECTURES.get(layout.decoder_type)
     rows = next(layer.rows for layer in layout.layers if layer.is_input_embedding)
     structure = _structure(folder, tokenizer)
@@ -84,7 +84,6 @@ def _add(writer: gguf.GGUFWriter, layout: Layout, folder: Path, tokenizer: Any) 
     _add_chat_templates(writer, getattr(tokenizer, "chat_template", None) or special.chat_template)
     special.chat_template = None
     special.add_to_gguf(writer)
-    return rows
 
 
 def _structure(folder: Path, tokenizer: Any) -> Structure:
@@ -151,7 +150,7 @@ class _SpecialVocab(gguf.SpecialVocab):
 
 
 def _special_tokens(folder: Path, tokenizer: Any, rows: int, first_by_default: bool) -> gguf.SpecialVocab:
-    """What the files state, and for the rest what the loaded tokenizer does, since llama.cpp would guess."""
+    """Whether BOS and EOS are added follows the loaded tokenizer, on whose tokens the model is measured."""
     special = _SpecialVocab(folder, n_vocab=rows)
     special._set_special_token("bos", tokenizer.bos_token_id)
     special._set_special_token("eos", tokenizer.eos_token_id)
@@ -162,8 +161,8 @@ def _special_tokens(folder: Path, tokenizer: Any, rows: int, first_by_default: b
     if (form := next((form for form, ids in forms.items() if ids == whole), None)) is None:
         raise Unsupported("it puts tokens around the text that are not its BOS and EOS")
     for role, wanted, default in zip(("bos", "eos"), form, (first_by_default, False), strict=True):
-        if wanted != default:
-            special.add_special_token.setdefault(role, wanted)
+        if wanted != default or role in special.add_special_token:
+            special.add_special_token[role] = wanted
     return special
 
 

@@ -34,7 +34,7 @@ STAGES = ("write", "kl", "llama-kl", "speed")
 class Comparison:
     def __init__(self, given: Namespace) -> None:
         self.name, self.data, self.out = given.model, given.data, given.out / "gguf" / given.model.rpartition("/")[2]
-        self.trials, self.threads, self.chunks = given.trials, given.threads, given.chunks
+        self.trials, self.threads, self.chunks, self.samples = given.trials, given.threads, given.chunks, given.samples
         self.model = Model(ModelReference(self.name), Runtime.of())
         self.out.mkdir(parents=True, exist_ok=True)
 
@@ -55,7 +55,8 @@ class Comparison:
 
     @property
     def analysis(self) -> Path:
-        return self.kept("sensitivity.npz", lambda path: self.workbench("analyze", self.name, "--out", path))
+        command = ("analyze", self.name, "--samples", self.samples, "--out")
+        return self.kept("sensitivity.npz", lambda path: self.workbench(*command, path))
 
     def converted(self, outtype: str) -> Path:
         """conda-forge's build runs float32 several times as fast as 16 bits."""
@@ -164,6 +165,9 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("mixes", nargs="*", default=["IQ4_XS", "Q4_K_M", "Q5_K_M"])
     arguments.add_argument("--trials", type=int, default=DEFAULT_TRIALS)
+    arguments.add_argument(
+        "--samples", type=int, default=32, help="windows of calibration text; give each its own --out"
+    )
     arguments.add_argument("--threads", type=int, default=1, help="of llama.cpp")
     arguments.add_argument("--chunks", type=int, default=8, help="of 512 tokens of wiki, for llama-perplexity")
     arguments.add_argument("--stages", default=",".join(STAGES))

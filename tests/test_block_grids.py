@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from tests.test_schemes import loss, problem
-from workbench.schemes.block_grids import block_grid
+from workbench.schemes.block_grids import BlockGrid, block_grid
 from workbench.schemes.block_packing import pack_blocks
 from workbench.schemes.block_types import NON_LINEAR_LEVELS, TYPES
 from workbench.schemes.gptq import factorise, factorise_rows, gptq, refit_scales, two_sided_gptq
 from workbench.schemes.nearest import rtn, rtn_error, weighted
 
 WEIGHT, HESSIAN = problem(rows=24, columns=512)
-FACTOR = factorise(HESSIAN)
+FACTOR = factorise(HESSIAN, group=32)
 each_type = pytest.mark.parametrize("name", TYPES)
 
 
@@ -63,6 +63,16 @@ def test_awkward_rows_come_out_finite_and_close(name):
         require_decoded_as_meant(quantized)
         error, size = (quantized.values() - weight).norm(dim=1), weight.norm(dim=1)
         assert (error <= 4 * 2.0**-quantized.grid.scheme.bits * size + 1e-4).all()
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q5_1", "iq4_nl"])
+def test_scales_searched_group_by_group_beat_those_searched_beforehand(name, monkeypatch):
+    (weight, hessian), (other, other_hessian) = problem(rows=400, columns=256), problem(1, rows=400, columns=256)
+    grid, factors = block_grid(TYPES[name].scheme), [factorise(own, 0.01, 32) for own in (hessian, other_hessian)]
+    (alone,), (together, _) = gptq([weight], [grid], factors[:1]), gptq([weight, other], [grid] * 2, factors)
+    assert (alone.codes == together.codes).float().mean() > 0.95
+    monkeypatch.setattr(BlockGrid, "scales_by_group", False)
+    assert loss(weight, alone, hessian) < 0.99 * loss(weight, gptq([weight], [grid], factors[:1])[0], hessian)
 
 
 def test_bands_of_rows_keep_their_super_block_scales():

@@ -216,12 +216,31 @@ class Quantizer:
         if outputs is None:
             outputs = torch.tensor(statistics.rows[statistics.keys_of(layer)[-1]], device=self._device)
         rows, columns = (matrix if matrix.ndim == 1 else matrix.diagonal() for matrix in (outputs, inputs))
-        error = quantized.values() - weight
+        error, plain_error = quantized.values() - weight, rtn_error(weight, quantized.grid).square_()
+        as_table = self._as_table(layer, error, plain_error) if inputs.ndim == 2 else None
         right = error * inputs if inputs.ndim == 1 else error @ inputs
         left = error.mul_(outputs[:, None]) if outputs.ndim == 1 else outputs @ error
-        plain = float(rows @ rtn_error(weight, quantized.grid).square_() @ columns)
+        plain = float(rows @ plain_error @ columns)
         # In this order a NaN stays one, and is refused: it must not pass for no loss.
-        return max(float(left.mul_(right).sum()), 0.0) / plain if plain > 0 else 1.0
+        ratio = max(float(left.mul_(right).sum()), 0.0) / plain if plain > 0 else 1.0
+        return ratio if as_table is None else as_table[0] + as_table[1] * ratio
+
+    def _as_table(self, layer: Layer, error: Tensor, plain_error: Tensor) -> tuple[float, float] | None:
+        """For a tied embedding, over rtn's whole loss: this rounding's loss in look-ups, and rtn's as the head.
+
+        Its H is the head's, and feedback that suits the head adds to the error of each look-up.
+        """
+        statistics = self._analysis.statistics
+        if len(keys := statistics.keys_of(layer)) < 2:
+            return None
+
+        def loss(key: str, squares: Tensor) -> float:
+            sides = statistics.rows[key], statistics.fold_shares @ statistics.columns[key]
+            rows, columns = (torch.tensor(side, dtype=torch.float32, device=self._device) for side in sides)
+            return float(rows @ squares @ columns)
+
+        table, head = (loss(key, plain_error) for key in keys)
+        return (loss(keys[0], error.square()) / (table + head), head / (table + head)) if table + head > 0 else None
 
 
 def _same_shapes(layers: Collection[Layer]) -> Iterator[list[Layer]]:

@@ -5,7 +5,8 @@ Scales are therefore searched in float32, then put on those integers, and only t
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
@@ -13,10 +14,11 @@ import torch
 from torch import Tensor
 
 from workbench.schemes.block_types import NON_LINEAR_LEVELS, TYPES, BlockType
-from workbench.schemes.grids import Grid, Scales, away_from_zero, extremes
+from workbench.schemes.grids import Grid, Scales, away_from_zero, extremes, joined_scales
 from workbench.schemes.scheme import Scheme
 
 _SMALLEST_HALF = 2.0**-24
+_PHASED_TRIES = 24
 
 
 def as_half(scale: Tensor) -> Tensor:
@@ -41,6 +43,10 @@ class BlockGrid(Grid):
         """llama.cpp never writes -128 in Q8_0, and its kernels may negate a code."""
         return max(self.first_code, -127), self.first_code + (1 << self.scheme.bits) - 1
 
+    @property
+    def scales_by_group(self) -> bool:
+        return not self.block.scale_bits and self.scheme.bits < 8
+
     def round(self, values: Tensor) -> Tensor:
         return values.round_().clamp_(*self.ends)
 
@@ -58,11 +64,10 @@ class BlockGrid(Grid):
         return self._stored(self._exact(low, high))
 
     def searched(self, groups: Tensor, importance: Tensor) -> Scales:
-        tries = self._tries(*extremes(groups))
         if self.scheme.bits == 8:
-            return self._stored(tries[0])
-        found = self._least_squares(groups, tries, importance)
-        stored = self._stored(self._least_squares(groups, [found], importance))
+            return self.fit(*extremes(groups))
+        found = self._least_squares(groups, self._tries(groups, importance), importance)
+        stored = self._stored(self._least_squares(groups, _stacked([found]), importance))
         if stored.block_scale is None:
             return stored
         best = self.best_of(groups, _stacked(self._neighbours(stored)), importance)
@@ -82,13 +87,33 @@ class BlockGrid(Grid):
     def offset_multiples(self, wanted: Tensor) -> Tensor:
         return wanted.clamp(*self.block.multiples).round_()
 
-    def _tries(self, low: Tensor, high: Tensor) -> list[Scales]:
-        """Under an offset, the tries take turns in clipping the top, both ends and the bottom."""
-        ratios = self.tried_ratios(low.device)
+    def _tries(self, groups: Tensor, importance: Tensor) -> Scales:
+        """Along a new first axis, with rtn's first."""
+        ratios, (low, high) = self.tried_ratios(groups.device), extremes(groups)
         if self.scheme.sym:
-            return [self._exact(low * ratio, high * ratio) for ratio in ratios]
-        cuts = ((number % 3 / 2, (high - low) * (1 - ratio)) for number, ratio in enumerate(ratios))
-        return [self._exact(low + share * cut, high - (1 - share) * cut) for share, cut in cuts]
+            return self._exact(low * ratios, high * ratios)
+        if not self.block.scale_bits:
+            return self._phased_tries(groups, importance, self._exact(low, high))
+        # The tries take turns in clipping the top, both ends and the bottom.
+        cuts, shares = (high - low) * (1 - ratios), torch.arange(len(ratios)).to(ratios).view_as(ratios) % 3 / 2
+        return self._exact(low + shares * cuts, high - (1 - shares) * cuts)
+
+    def _phased_tries(self, groups: Tensor, importance: Tensor, plain: Scales) -> Scales:
+        """For each scale, the offset that puts the levels most in phase with the weights.
+
+        This pays only where scale and offset are stored finely, so not in a super-block.
+        """
+        assert plain.offset is not None
+        top, tries = self.ends[1], [plain]
+        ratios = torch.linspace(1 - 3 / top, 1 + 2.5 / top, _PHASED_TRIES, device=groups.device).view(-1, 1, 1, 1)
+        for scale in (plain.scale * ratios).split(_tries_at_once(groups)):
+            centred, turn = plain.offset + (plain.scale - scale) * top / 2, 2 * math.pi / scale
+            angles = (groups - centred).mul_(turn)
+            phase = torch.atan2(
+                angles.sin().mul_(importance).sum(-1, True), angles.cos_().mul_(importance).sum(-1, True)
+            )
+            tries += map(Scales, scale, centred + phase / turn)
+        return _stacked(tries)
 
     def _exact(self, low: Tensor, high: Tensor) -> Scales:
         lowest, highest = self.ends
@@ -122,12 +147,13 @@ class BlockGrid(Grid):
         offsets = [self.offset_multiples(stored.offset / step + change) * step for change in steps]
         return itertools.starmap(Scales, itertools.product(scales, offsets))
 
-    def _least_squares(self, groups: Tensor, tries: Sequence[Scales], importance: Tensor) -> Scales:
+    def _least_squares(self, groups: Tensor, tries: Scales, importance: Tensor) -> Scales:
         """Fit the scales to the codes of each try, and take the best fit. If none has any, the first try stays."""
-        weighed = groups * importance
+        weighed, step = groups * importance, _tries_at_once(groups)
         total, value = importance.sum(-1, True), weighed.sum(-1, True)
-        fits, gains = [tries[0]], [torch.zeros_like(value)]
-        for scales in tries:
+        runs = [_sliced(tries, slice(start, start + step)) for start in range(0, len(tries.scale), step)]
+        fits, gains = [_sliced(tries, slice(1))], [torch.zeros_like(tries.scale[:1])]
+        for scales in runs:
             levels = self.round(scales.remove(groups))
             product = (weighed * levels).sum(-1, True)
             if scales.offset is None:
@@ -142,8 +168,7 @@ class BlockGrid(Grid):
             offset = offset.clamp_(max=0) if self.block.scale_bits else offset
             fits.append(Scales((product - offset * level) / square, offset))
             gains.append((fits[-1].scale * product + offset * value).masked_fill_(fits[-1].scale <= 0, 0))
-        best = torch.stack(gains).nan_to_num_(0, 0, 0).max(0, keepdim=True).indices
-        return _stacked(fits).picked(best)
+        return joined_scales(fits).picked(torch.cat(gains).nan_to_num_(0, 0, 0).max(0, keepdim=True).indices)
 
 
 @dataclass(frozen=True)
@@ -155,10 +180,11 @@ class NonLinearGrid(BlockGrid):
     def clip_ratios(self) -> tuple[float, float]:
         return 0.85, 1.2
 
-    def _tries(self, low: Tensor, high: Tensor) -> list[Scales]:
+    def _tries(self, groups: Tensor, importance: Tensor) -> Scales:
         """The levels are not symmetric, so every other try puts the largest weight at the upper end."""
-        factors = itertools.cycle((1, self.ends[0] / self.ends[1]))
-        return [Scales(tried.scale * next(factors)) for tried in super()._tries(low, high)]
+        tries = super()._tries(groups, importance)
+        tries.scale[1::2] *= self.ends[0] / self.ends[1]
+        return tries
 
     def round(self, values: Tensor) -> Tensor:
         return _looked_up(_tables(values.device)[0], values)
@@ -181,6 +207,15 @@ def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
 def _looked_up(table: Tensor, values: Tensor) -> Tensor:
     places = values.add_(128).mul_(2).clamp_(0, len(table) - 1).nan_to_num_().int()
     return table.index_select(0, places.flatten()).view(values.shape)
+
+
+def _tries_at_once(groups: Tensor) -> int:
+    """On a CPU, as many as stay in cache."""
+    return max(1, (2**18 if groups.is_cpu else 2**26) // groups.numel())
+
+
+def _sliced(tries: Scales, run: slice) -> Scales:
+    return Scales(tries.scale[run], None if tries.offset is None else tries.offset[run])
 
 
 def _stacked(tries: Iterable[Scales]) -> Scales:

@@ -21,6 +21,7 @@ from workbench.schemes.nearest import search_scales
 DAMPING = 0.1
 ROW_BANDS = 4
 _PANEL = 64
+_DISTRUST = 2
 
 
 class Factor(NamedTuple):
@@ -32,11 +33,22 @@ class Factor(NamedTuple):
     pivots: Tensor  # [K] in the original order: what a unit of rounding error in each column costs.
 
 
-def factorise(hessian: Tensor, damping: float = DAMPING) -> Factor | None:
-    """None if H is singular even when damped."""
+def factorise(hessian: Tensor, damping: float = DAMPING, group: int | None = None, tokens: int = 0) -> Factor | None:
+    """None if H is singular even when damped.
+
+    With a `group`, that many neighbouring columns stay together in the order, and as in `factorise_rows` the
+    correlations are trusted less, the fewer `tokens` there are for each column.
+    """
     damped = hessian / hessian.diagonal().mean()
+    if tokens:
+        damped.diagonal().mul_(1 + _DISTRUST * len(hessian) / tokens)
     damped.diagonal().add_(damping)
-    ascending = damped.diagonal().argsort(stable=True)
+    by_group = damped.diagonal().view(-1, group or len(hessian))
+    within = (
+        by_group.argsort(dim=1, stable=True)
+        + by_group.shape[1] * torch.arange(len(by_group)).to(hessian.device)[:, None]
+    )
+    ascending = within[by_group.mean(1).argsort(stable=True)].flatten()
     lower, failed = torch.linalg.cholesky_ex(damped[ascending][:, ascending])
     if failed or not lower.diagonal().isfinite().all():
         return None
@@ -87,6 +99,8 @@ def two_sided_gptq(
 
 def gptq(weights: Sequence[Tensor], grids: Sequence[Grid], factors: Sequence[Factor]) -> list[Quantized]:
     """Round layers of one shape and scheme together: the loop over columns is the slow part."""
+    if grids[0].scales_by_group:
+        return _group_by_group(weights, grids[0], factors)
     scales = [search_scales(w, g, f.pivots) for w, g, f in zip(weights, grids, factors, strict=True)]
     group = grids[0].scheme.group(weights[0].shape[1])
 
@@ -104,6 +118,33 @@ def gptq(weights: Sequence[Tensor], grids: Sequence[Grid], factors: Sequence[Fac
         levels = shuffled[factor.order.argsort()].T.contiguous()
         refitted = refit_scales(weight, levels, found, grid, factor.hessian)
         results.append(Quantized(grid, grid.codes(levels), refitted))
+    return results
+
+
+def _group_by_group(weights: Sequence[Tensor], grid: Grid, factors: Sequence[Factor]) -> list[Quantized]:
+    """A searched scale suits the very values that it was searched on, and feedback moves them. So it comes last.
+
+    The factors must keep each group's columns together.
+    """
+    size, feedback = grid.scheme.group_size, torch.stack([factor.feedback for factor in factors])
+    errors = torch.stack([weight[:, factor.order] for weight, factor in zip(weights, factors, strict=True)])
+    pivots, levels, found = torch.stack([f.pivots[f.order] for f in factors]), torch.empty_like(errors), []
+    for start in range(0, errors.shape[2], size):
+        span = slice(start, start + size)
+        within, pull = feedback[:, span, span], errors[..., :start] @ feedback[:, span, :start].mT
+        # The values at which this group would best make up for all errors so far.
+        aims = errors[..., span] + torch.linalg.solve_triangular(within.mT, pull, upper=True, left=False)
+        found.append(scales := grid.searched(aims, pivots[:, None, span] @ within.square()))
+        aims = (aims if scales.offset is None else aims - scales.offset).mT.contiguous()
+        levels[..., span] = _solve(aims, scales.scale.mT.expand_as(aims), within, grid).mT
+        errors[..., span] -= scales.apply(levels[..., span])
+    results = []
+    for number, (weight, factor) in enumerate(zip(weights, factors, strict=True)):
+        groups = [found[turn] for turn in factor.order[::size].argsort().tolist()]
+        scale, *offset = (torch.stack([own[part][number] for own in groups], 1) for part in range(2 - grid.scheme.sym))
+        own_levels = levels[number][:, factor.order.argsort()]
+        refitted = refit_scales(weight, own_levels, Scales(scale, *offset), grid, factor.hessian)
+        results.append(Quantized(grid, grid.codes(own_levels), refitted))
     return results
 
 

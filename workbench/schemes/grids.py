@@ -39,6 +39,11 @@ class Grid(ABC):
 
     scheme: Scheme
 
+    @property
+    def scales_by_group(self) -> bool:
+        """Whether gptq takes one group after the other, and searches its scale only when its turn has come."""
+        return False
+
     def clip_ratios(self) -> tuple[float, float]:
         """The least and most by which a search scales per group's range. The coarser the grid, the more to clip."""
         return 1 - min(0.6, 1.1 * 2 ** (-self.scheme.bits / 2)), 1.1

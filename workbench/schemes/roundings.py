@@ -88,19 +88,27 @@ class Gptq(Weighted):
     ) -> Iterator[tuple[Layer, Quantized]]:
         from workbench.schemes import gptq
 
-        columns, rows = {}, {}
+        batches: dict[tuple[Scheme, bool], dict[Layer, tuple[Grid, gptq.Factor]]] = {}
+        rows: dict[Layer, gptq.RowFactor] = {}
         for layer in weights:
-            if (inputs := curvature.input_hessian(layer)) is not None and (factor := gptq.factorise(inputs)):
-                columns[layer], outputs = factor, curvature.output_hessian(layer)
-                if outputs is not None and (row_factor := gptq.factorise_rows(outputs, curvature.tokens)):
-                    rows[layer] = row_factor
-        batches: dict[tuple[Scheme, bool], dict[Layer, Grid]] = {}
-        for layer in columns:
-            for grid in grids[layer]:
+            if (inputs := curvature.input_hessian(layer)) is None:
+                continue
+            groups = [grid.scheme.group_size if grid.scales_by_group else None for grid in grids[layer]]
+            factors = {
+                group: gptq.factorise(inputs, group=group, tokens=curvature.tokens if group else 0)
+                for group in set(groups)
+            }
+            if not all(factors.values()):
+                continue
+            outputs = curvature.output_hessian(layer)
+            if outputs is not None and (row_factor := gptq.factorise_rows(outputs, curvature.tokens)):
+                rows[layer] = row_factor
+            for grid, factor in zip(grids[layer], filter(None, map(factors.get, groups)), strict=True):
                 two_sided = layer in rows and self.needs_output_hessian(layer, grid.scheme, curvature.tokens)
-                batches.setdefault((grid.scheme, two_sided), {})[layer] = grid
+                batches.setdefault((grid.scheme, two_sided), {})[layer] = grid, factor
         for (_, two_sided), batch in batches.items():
-            problem = [weights[x] for x in batch], list(batch.values()), [columns[x] for x in batch]
+            own_grids, columns = zip(*batch.values(), strict=True)
+            problem = [weights[layer] for layer in batch], own_grids, columns
             solved = gptq.two_sided_gptq(*problem, [rows[x] for x in batch]) if two_sided else gptq.gptq(*problem)
             yield from zip(batch, solved, strict=True)
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -13,7 +14,8 @@ from tests import gguf_converter, gguf_models, tiny
 from tests.mixes import every_scheme
 from workbench.model.gguf_weights import GgufWeights
 from workbench.rounding.quantizer import Quantizer
-from workbench.schemes.roundings import RTN
+from workbench.schemes.nearest import rtn_error
+from workbench.schemes.roundings import GPTQ, RTN
 from workbench.schemes.scheme import FULL
 from workbench.targets.gguf import GGUF, TYPES
 from workbench.writer import conversion, plan
@@ -139,6 +141,24 @@ def test_each_rounding_beats_the_simpler_one(report, wide, tmp_path):
         written = wb.quantize(model, report.recipe, tmp_path / rounding, rounding=rounding)
         kl[rounding] = wb.evaluate(model, written.path / "model.gguf", baselines=False).kl
     assert kl["gptq"] < kl["weighted"] < kl["rtn"]
+
+
+def test_a_tied_embeddings_price_counts_its_look_ups(report, wide):
+    """Feedback that suits the head makes each row's plain error larger, which is what a look-up gets."""
+    sens, model = wb.Sensitivity.load(report.checkpoint.parent / "sensitivity.npz"), tiny.opened(wide("llama_tied"))
+    layer, scheme = model.layout.layers[0], TYPES["q3_k"].scheme
+
+    def ratio(look_ups):
+        columns = {**sens.statistics.columns, layer.name: sens.statistics.columns[layer.name] * look_ups}
+        provenance = {**sens.provenance, "analysis": f"{sens.key}{look_ups:.0f}"}
+        changed = replace(sens, statistics=replace(sens.statistics, columns=columns), provenance=provenance)
+        return Quantizer(model, GGUF, GPTQ, changed).kl_ratios({layer: [scheme]})[layer.name, scheme]
+
+    quantizer = Quantizer(model, GGUF, GPTQ, sens)
+    quantizer.kl_ratios({layer: [scheme]})
+    quantized, weight = quantizer.quantized(layer, scheme), model.reader.weight(layer)
+    plain = (quantized.values() - weight).square().sum() / rtn_error(weight, quantized.grid).square().sum()
+    assert abs(ratio(1e6) - plain) < abs(ratio(0) - plain) / 2
 
 
 def test_the_card_has_commands_for_llama_cpp_and_ollama(report):

@@ -45,6 +45,7 @@ class BlockGrid(Grid):
 
     @property
     def scales_by_group(self) -> bool:
+        """A super-block's float16 depends on all of its groups, and 8 bits leave no scale to search."""
         return not self.block.scale_bits and self.scheme.bits < 8
 
     def round(self, values: Tensor) -> Tensor:

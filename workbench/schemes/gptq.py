@@ -2,6 +2,7 @@
 
 Departures from the paper: H weighs tokens by their gradients; scales are searched beforehand, so columns can
 go in order of importance without a `g_idx`; and scales are refitted to the chosen codes afterwards.
+Grids that ask for it go group by group instead.
 Where the outputs' matrix G is known, errors also feed from one band of rows into the next, which is a coarse form
 of the two-sided rounding of YAQA (Tseng et al. 2025).
 The solver uses the LDL form (Chee et al. 2023), which needs one Cholesky factorisation and no inverse.

@@ -199,6 +199,8 @@ def test_its_map_is_a_recipe_a_picture_and_a_start(model, theirs, tmp_path):
     assert [label.get_text() for label in alone.get_yticklabels()] == [
         x.get_text() for x in with_model.get_yticklabels()
     ]
+    assert {"4", "0", "8"} <= {text.get_text() for text in alone.texts}
+    assert "blk.[0-1].attn_q.weight" in repr(recipe)
     with pytest.warns(wb.WorkbenchWarning, match="up_proj: 4-bit mxfp4 g32 becomes"):
         found = wb.search(sens, start=theirs, trials=2)
     assert found.recipe.target == "gguf"

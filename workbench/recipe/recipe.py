@@ -1,6 +1,7 @@
 """The recipe: which scheme each layer gets, and how that was decided."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -365,7 +366,8 @@ class Recipe(HtmlRepr):
     def __repr__(self) -> str:
         by_scheme: dict[Scheme, list[str]] = {}
         for key, scheme in self.layer_map.entries.items():
-            by_scheme.setdefault(scheme, []).append(key)
+            exact = re.fullmatch(r"\^((?:\w|\\\.)+)\$", key)  # Without the escapes, names fold into ranges.
+            by_scheme.setdefault(scheme, []).append(exact[1].replace("\\", "") if exact else key)
         lines = [f"Recipe for {self.target}, {self.rounding} rounding, default {self.layer_map.default.label}"]
         for scheme in sorted(by_scheme.keys() - {self.layer_map.default}):
             lines += [f"  {scheme.label:<12} {names}" for names in ranges(by_scheme[scheme])]

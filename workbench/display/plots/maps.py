@@ -1,6 +1,7 @@
 """Heat maps of roles by blocks."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -118,7 +119,7 @@ def bit_map(
     _paint(ax, grid, fills, colours)
     subtitle = "Bits per weight, by role and block."
     if _has_room(ax, grid):
-        subtitle = "Bits per weight, with the group size beneath."
+        subtitle = f"Bits per weight, with the {_group_name(schemes)} beneath."
         for cell, scheme, fill in zip(grid.cells, schemes, fills, strict=True):
             _write(ax, grid, cell, fill, str(scheme.bits), _group_text(scheme))
     widths = sorted({scheme.bits for scheme in schemes})
@@ -173,7 +174,7 @@ def recipe_difference(
     differing = sum(old.assignment.get(x.name) != new.assignment.get(x.name) for x in old.layout.layers)
     subtitle = f"{counted(differing, 'layer')} changed."
     if differing and _has_room(ax, grid):
-        subtitle += " Cells give the new width or group size, with the old beneath."
+        subtitle += f" Cells give the new width or {_group_name(now for _, now in pairs)}, with the old beneath."
         for cell, (was, now), change in zip(grid.cells, pairs, changes, strict=True):
             if was.bits != now.bits:
                 _write(ax, grid, cell, fills[change], str(now.bits), str(was.bits))
@@ -192,7 +193,18 @@ def change_between(before: Scheme, after: Scheme) -> str:
     return "same" if before == after else "other grid"
 
 
+def _group_name(schemes: Iterable[Scheme]) -> str:
+    return "type (K in Q4_K)" if any(map(_type_ending, schemes)) else "group size"
+
+
+def _type_ending(scheme: Scheme) -> str:
+    """Such as the K of Q4_K. llama.cpp's types of one width differ in more than their groups."""
+    return scheme.data_type.rpartition("_")[2].upper() if re.match(r"[it]?q\d_", scheme.data_type) else ""
+
+
 def _group_text(scheme: Scheme) -> str:
+    if ending := _type_ending(scheme):
+        return ending
     return "" if not scheme.quantized else "row" if scheme.group_size == -1 else str(scheme.group_size)
 
 

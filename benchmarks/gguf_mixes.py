@@ -35,6 +35,7 @@ class Comparison:
     def __init__(self, given: Namespace) -> None:
         self.name, self.data, self.out = given.model, given.data, given.out / "gguf" / given.model.rpartition("/")[2]
         self.trials, self.threads, self.chunks, self.samples = given.trials, given.threads, given.chunks, given.samples
+        self.batch = given.batch
         self.model = Model(ModelReference(self.name), Runtime.of())
         self.out.mkdir(parents=True, exist_ok=True)
 
@@ -122,7 +123,7 @@ class Comparison:
         return self.reference.compare(GgufWeights(file, self.model)).kl.mean(1).tolist()
 
     def kl_in_llama_cpp(self, file: Path) -> list[float]:
-        """By chunk, from the running means that it prints. Its kernels also round activations to 8 bits."""
+        """By chunk, from the running means that it prints."""
         common, text = ("-c", 512, "-t", self.threads, "--kl-divergence-base"), self.data / "wiki.test.raw"
         base = self.kept(
             "base.kld",
@@ -130,8 +131,7 @@ class Comparison:
                 "perplexity", "-m", self.converted("f32"), "-f", text, "--chunks", self.chunks, *common, path
             ),
         )
-        # From 32 tokens at a time, a build with BLAS decodes the weights and leaves its own kernels aside.
-        printed = self.llama("perplexity", "-m", file, "-ub", 16, *common, base, "--kl-divergence")
+        printed = self.llama("perplexity", "-m", file, "-ub", self.batch, *common, base, "--kl-divergence")
         means = [float(line.split("±")[2].split()[-1]) for line in printed.splitlines() if re.match(r" *\d+ .*±", line)]
         return np.diff([0, *(np.arange(1, len(means) + 1) * means)]).tolist()
 
@@ -170,6 +170,7 @@ def main() -> None:
     )
     arguments.add_argument("--threads", type=int, default=1, help="of llama.cpp")
     arguments.add_argument("--chunks", type=int, default=8, help="of 512 tokens of wiki, for llama-perplexity")
+    arguments.add_argument("--batch", type=int, default=512, help="below 32, a build with BLAS uses its own kernels")
     arguments.add_argument("--stages", default=",".join(STAGES))
     given = arguments.parse_args()
     comparison, stages = Comparison(given), given.stages.split(",")

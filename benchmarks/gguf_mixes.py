@@ -137,7 +137,7 @@ class Comparison:
 
     def speed(self, file: Path) -> list[float]:
         """Tokens per second in reading a prompt, and in generating."""
-        printed = self.llama("bench", "-m", file, "-p", 256, "-n", 64, "-t", self.threads, "-r", 5, "-o", "json")
+        printed = self.llama("bench", "-m", file, "-p", 256, "-n", 32, "-t", self.threads, "-r", 3, "-o", "json")
         return [float(np.median(test["samples_ts"])) for test in json.loads(printed)]
 
     def rows(self, mix: str, stages: list[str]) -> list[list[str]]:

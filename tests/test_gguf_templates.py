@@ -10,6 +10,7 @@ from tests import gguf_converter, gguf_families, gguf_models, tiny
 from tests.mixes import every_scheme
 from tests.test_gguf_writing import SIXTEEN, SMALL, tensors_in
 from workbench.errors import collected_notes
+from workbench.model import skeleton
 from workbench.model.gguf_weights import GgufWeights
 from workbench.rounding.quantizer import Quantizer
 from workbench.schemes.roundings import RTN
@@ -26,6 +27,14 @@ def based(tmp_path_factory):
     return lambda family: (
         made.get(family) or made.setdefault(family, gguf_families.with_base(family, tmp_path_factory.mktemp(family)))
     )
+
+
+def on_the_host(function):
+    def call(*arguments):
+        with torch.device("cpu"):
+            return function(*arguments)
+
+    return call
 
 
 def values(tensor):
@@ -88,6 +97,20 @@ def test_a_predictor_counts_and_can_be_pinned(based, tmp_path):
     written = tensors_in(wb.quantize(model, pinned.recipe, tmp_path / "out", gguf_base=base).path / "model.gguf")
     assert "4" in written["blk.2.ffn_up_exps.weight"].tensor_type.name
     assert pinned.predicted_kl < exact.predicted_kl / 2
+
+
+@pytest.mark.parametrize("family", ["llama_biases", "qwen3_next"])
+def test_the_default_device_has_no_effect(based, family, tmp_path, monkeypatch):
+    """As in test_devices.py, with meta as the default a tensor that is made without a device fails."""
+    monkeypatch.setattr(skeleton, "empty_model", on_the_host(skeleton.empty_model))
+    model, base = based(family) if family == "qwen3_next" else (gguf_models.build(family, tmp_path / "model"), None)
+    recipe, sens, kl = every_scheme(model, "gguf"), wb.analyze(model, **SMALL), []
+    for default in ("meta", "cpu"):
+        with torch.device(default):
+            options = {"sensitivity": sens, "device": "cpu"}
+            written = wb.quantize(model, recipe, tmp_path / default, rounding="gptq", gguf_base=base, **options)
+            kl.append(wb.evaluate(model, written, baselines=False, **options).kl)
+    assert kl[0] == kl[1]
 
 
 def test_gemma_4s_gate_and_up_share_a_type(based):

@@ -73,11 +73,11 @@ class GgufWeights(WrittenWeights):
     def _assembled(self, layer: Layer, parts: list[Part]) -> Tensor:
         """Rows that the file leaves out keep the source's values."""
         whole = sum(len(part.rows) for part in parts) == layer.rows
-        values = torch.empty(layer.rows, layer.columns) if whole else self.reader.weight(layer)
+        values = torch.empty(layer.rows, layer.columns, device="cpu") if whole else self.reader.weight(layer)
         step = math.ceil(_RUN_ELEMENTS / layer.columns)
         for name, rows, places in parts:
             for start in range(0, len(rows), step):
-                own = torch.tensor(places[start : start + step])
+                own = torch.tensor(places[start : start + step], device="cpu")
                 span = range(int(own.min()), int(own.max()) + 1)
                 values[list(rows[start : start + step])] = self._finite(self.files.values(name, span), name)[
                     own - span.start

@@ -96,7 +96,10 @@ class BlockGrid(Grid):
         if not self.block.scale_bits:
             return self._phased_tries(groups, importance, self._exact(low, high))
         # The tries take turns in clipping the top, both ends and the bottom.
-        cuts, shares = (high - low) * (1 - ratios), torch.arange(len(ratios)).to(ratios).view_as(ratios) % 3 / 2
+        cuts, shares = (
+            (high - low) * (1 - ratios),
+            torch.arange(len(ratios), device=groups.device).view_as(ratios) % 3 / 2,
+        )
         return self._exact(low + shares * cuts, high - (1 - shares) * cuts)
 
     def _phased_tries(self, groups: Tensor, importance: Tensor, plain: Scales) -> Scales:
@@ -200,9 +203,9 @@ class NonLinearGrid(BlockGrid):
 @cache
 def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
     """The nearest level and its code for each half unit from -128 up. Levels are integers, so none ends inside one."""
-    levels = torch.tensor(NON_LINEAR_LEVELS, dtype=torch.float32)
-    codes = (torch.arange(-127.75, 128, 0.5)[:, None] - levels).abs().argmin(1)
-    return levels[codes].to(device), codes.to(device, torch.uint8)
+    levels = torch.tensor(NON_LINEAR_LEVELS, dtype=torch.float32, device=device)
+    codes = (torch.arange(-127.75, 128, 0.5, device=device)[:, None] - levels).abs().argmin(1)
+    return levels[codes], codes.to(torch.uint8)
 
 
 def _looked_up(table: Tensor, values: Tensor) -> Tensor:

@@ -45,10 +45,8 @@ def factorise(hessian: Tensor, damping: float = DAMPING, group: int | None = Non
         damped.diagonal().mul_(1 + _DISTRUST * len(hessian) / tokens)
     damped.diagonal().add_(damping)
     by_group = damped.diagonal().view(-1, group or len(hessian))
-    within = (
-        by_group.argsort(dim=1, stable=True)
-        + by_group.shape[1] * torch.arange(len(by_group)).to(hessian.device)[:, None]
-    )
+    starts = torch.arange(0, len(hessian), by_group.shape[1], device=hessian.device)
+    within = by_group.argsort(dim=1, stable=True) + starts[:, None]
     ascending = within[by_group.mean(1).argsort(stable=True)].flatten()
     lower, failed = torch.linalg.cholesky_ex(damped[ascending][:, ascending])
     if failed or not lower.diagonal().isfinite().all():

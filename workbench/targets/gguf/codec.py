@@ -145,7 +145,7 @@ class GgufCodec(Codec):
             return torch.from_numpy(template.generated[name])
         vector, values = template.vectors[name], reader.plain(name, rows).float()
         values = (values + vector.shift) * vector.factor if vector.shift else values
-        return values if vector.places is None else values[torch.tensor(vector.places).argsort()]
+        return values if vector.places is None else values[torch.tensor(vector.places, device=values.device).argsort()]
 
     def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
         from workbench.schemes.block_packing import pack_blocks

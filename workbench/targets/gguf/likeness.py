@@ -38,13 +38,16 @@ class Likeness:
             for place, content in enumerate(_hashes(theirs)):
                 by_content.setdefault(content, deque()).append(place)
             found = (by_content.get(content) for content in _hashes(self._as_stored(ours, tensor)))
-            return torch.tensor([places.popleft() if places else -1 for places in found])
+            return torch.tensor([places.popleft() if places else -1 for places in found], device="cpu")
         step = -(-ours.shape[1] // _SKETCH_COLUMNS)
         one, other = ours[:, ::step].contiguous(), theirs[:, ::step].nan_to_num(0, 0, 0).contiguous()
         places = _nearest(one, other)
-        places[_nearest(other, one)[places] != torch.arange(len(one))] = -1
+        places[_nearest(other, one)[places] != torch.arange(len(one), device="cpu")] = -1
         # Rows that are much alike, such as those of zeros, all have the same nearest.
-        own, free = (places < 0).nonzero()[:, 0], (~torch.isin(torch.arange(len(other)), places)).nonzero()[:, 0]
+        own, free = (
+            (places < 0).nonzero()[:, 0],
+            (~torch.isin(torch.arange(len(other), device="cpu"), places)).nonzero()[:, 0],
+        )
         if 0 < len(own) * len(free) <= _MOST_PAIRS:
             rows, columns = linear_sum_assignment(torch.cdist(one[own], other[free]).square_().nan_to_num_().numpy())
             places[own[rows]] = free[columns]

@@ -188,12 +188,14 @@ class _Matcher:
             sources.setdefault(self._known_name(layer), set()).add(layer.tensor)
         taken: dict[tuple[str, int], Tensor] = {}
         for layer in (layer for layer in layers if layer.kind not in ("embedding", "head")):
-            ours, left, found = self._ours(layer), torch.arange(layer.rows), []
+            ours, left, found = self._ours(layer), torch.arange(layer.rows, device="cpu"), []
             # Rows under another layer's name would run as that layer.
             for tensor in (tensor for tensor in idle if layer.tensor in sources.get(tensor.name, [layer.tensor])):
                 if not (len(left) and (span := _span_for(layer, tensor))):
                     continue
-                mask = taken.setdefault((tensor.name, span.start), torch.zeros(len(span), dtype=torch.bool))
+                mask = taken.setdefault(
+                    (tensor.name, span.start), torch.zeros(len(span), dtype=torch.bool, device="cpu")
+                )
                 if not len(free := (~mask).nonzero()[:, 0]):
                     continue
                 places = self._likeness.paired(ours[left], self._files.values(tensor.name, span)[free], tensor)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layout
+from workbench.util.runs import runs_of
 
 if TYPE_CHECKING:
     from workbench.checkpoint.source import WeightSource
@@ -24,7 +25,7 @@ def are_equal(source: WeightSource, head: str, embedding: str) -> bool:
     from workbench.checkpoint.reader import Reader
 
     shape, read = source.decoded.tensors[head].shape, Reader(source).plain
-    runs = (range(start, min(start + _ROWS, shape[0])) for start in range(0, shape[0], _ROWS))
+    runs = runs_of(shape[0], _ROWS)
     same_shape = shape == source.decoded.tensors[embedding].shape
     return same_shape and all(read(head, rows).float().equal(read(embedding, rows).float()) for rows in runs)
 

@@ -12,6 +12,7 @@ import torch
 
 from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.architecture import require_runnable
+from workbench.checkpoint.repository import RECIPE_FILE
 from workbench.errors import WorkbenchError
 from workbench.evaluation.held_out import Request, has_seen, held_out
 from workbench.evaluation.report import CHECKPOINT, Conditions, Quality, Report
@@ -25,7 +26,7 @@ from workbench.model.precision import float32_runner, noise_floor, within_range
 from workbench.model.runner import Runner
 from workbench.recipe.baselines import Baseline, Baselines
 from workbench.recipe.provenance import Calibration
-from workbench.recipe.recipe import RECIPE_FILE, Recipe
+from workbench.recipe.recipe import Recipe
 from workbench.recipe.scales import scale_findings
 from workbench.rounding.calibration import calibrate, inherit_tokenizer, known_analysis, needs_analysis
 from workbench.rounding.quantizer import Quantizer

@@ -10,10 +10,10 @@ from workbench.checkpoint.opening import ModelLike
 from workbench.checkpoint.placement import loader_if_needed
 from workbench.checkpoint.places import names_repository, open_repository
 from workbench.checkpoint.recognise import build_layout
-from workbench.checkpoint.repository import Repository
+from workbench.checkpoint.repository import RECIPE_FILE, Repository
 from workbench.errors import WorkbenchError
 from workbench.recipe.checkpoint_config import checkpoint_config, has_weights
-from workbench.recipe.recipe import RECIPE_FILE, Recipe
+from workbench.recipe.recipe import Recipe
 from workbench.recipe.scales import scale_findings
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import vllm

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from workbench.schemes.block_types import NON_LINEAR_LEVELS, TYPES, BlockType
-from workbench.schemes.grids import Grid, Scales, away_from_zero, extremes, joined_scales
+from workbench.schemes.grids import Grid, Scales, away_from_zero, extremes, joined_scales, signed_peak
 from workbench.schemes.scheme import Scheme
 
 _SMALLEST_HALF = 2.0**-24
@@ -122,7 +122,7 @@ class BlockGrid(Grid):
     def _exact(self, low: Tensor, high: Tensor) -> Scales:
         lowest, highest = self.ends
         if self.scheme.sym:
-            return Scales(away_from_zero(_largest(low, high) / lowest, 1e-12))
+            return Scales(away_from_zero(signed_peak(low, high) / lowest, 1e-12))
         low = low.clamp(max=0) if self.block.scale_bits else low  # A super-block's offsets all have one sign.
         return Scales(((high - low) / highest).clamp_(min=1e-12), low)
 
@@ -131,7 +131,7 @@ class BlockGrid(Grid):
             return Scales(as_half(exact.scale), None if exact.offset is None else exact.offset.half().float())
         least, most = self.block.multiples
         blocks = exact.scale.unflatten(-2, (-1, self.block.groups))
-        unit = as_half(_largest(blocks.amin(-2), blocks.amax(-2)) / (least or most))
+        unit = as_half(signed_peak(blocks.amin(-2), blocks.amax(-2)) / (least or most))
         step = self.by_group(unit)
         scale = self.scale_multiples(exact.scale / step) * step
         if exact.offset is None:
@@ -225,10 +225,6 @@ def _sliced(tries: Scales, run: slice) -> Scales:
 def _stacked(tries: Iterable[Scales]) -> Scales:
     scales, offsets, *_ = zip(*tries, strict=True)
     return Scales(torch.stack(scales), None if offsets[0] is None else torch.stack(offsets))
-
-
-def _largest(low: Tensor, high: Tensor) -> Tensor:
-    return torch.where(high >= -low, high, low)
 
 
 def block_grid(scheme: Scheme) -> BlockGrid:

@@ -122,7 +122,7 @@ class SymmetricGrid(Grid):
         return 1 << (self.scheme.bits - 1)
 
     def fit(self, low: Tensor, high: Tensor) -> Scales:
-        return Scales(self.storable(torch.where(high >= -low, high, low) / -self.half))
+        return Scales(self.storable(signed_peak(low, high) / -self.half))
 
     def storable(self, scale: Tensor) -> Tensor:
         return away_from_zero(scale, 1e-5).to(self.scale_dtype).float()
@@ -174,3 +174,8 @@ def extremes(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 def away_from_zero(scale: Tensor, least: float) -> Tensor:
     return torch.where(scale < 0, scale.clamp(max=-least), scale.clamp(min=least))
+
+
+def signed_peak(low: Tensor, high: Tensor) -> Tensor:
+    """The end of larger magnitude, with its sign."""
+    return torch.where(high >= -low, high, low)

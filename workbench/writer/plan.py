@@ -13,6 +13,7 @@ from workbench.recipe.fitting import Fitted
 from workbench.runtime.distributed import Ranks
 from workbench.schemes.scheme import FULL
 from workbench.targets.container import FileLayout, TensorSpec
+from workbench.util.runs import runs_of
 
 # A job holds about five bytes for each of these, and larger tensors are cut into runs of rows.
 TASK_ELEMENTS = 2**23
@@ -110,4 +111,4 @@ def _runs(content: Layer | TensorInfo, specs: list[TensorSpec]) -> Sequence[rang
     if reordered or content.name.endswith(LOADED) or rows * columns <= TASK_ELEMENTS:
         return [None]
     step = max(1, TASK_ELEMENTS // columns // _ROW_MULTIPLE) * _ROW_MULTIPLE
-    return [range(start, min(start + step, rows)) for start in range(0, rows, step)]
+    return runs_of(rows, step)

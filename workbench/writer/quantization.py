@@ -10,7 +10,7 @@ from typing import Any
 
 import xxhash
 
-from workbench.checkpoint.repository import CONFIG
+from workbench.checkpoint.repository import CONFIG, RECIPE_FILE
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
 from workbench.checkpoint.ties import are_equal, tied_copies
@@ -19,7 +19,7 @@ from workbench.model.model import AnyModel, Model, base_path, opened
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.loading import require_loadable
 from workbench.recipe.provenance import Calibration
-from workbench.recipe.recipe import RECIPE_FILE, Recipe
+from workbench.recipe.recipe import Recipe
 from workbench.rounding.calibration import calibrate, inherit_tokenizer, needs_analysis
 from workbench.rounding.quantizer import Quantizer
 from workbench.runtime.devices import peak_memory

@@ -5,11 +5,12 @@ import shlex
 from typing import Any
 
 from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.repository import RECIPE_FILE
 from workbench.checkpoint.source import Lineage
 from workbench.display.card import markdown
 from workbench.evaluation.report import Report
 from workbench.recipe.provenance import Calibration
-from workbench.recipe.recipe import RECIPE_FILE, Recipe
+from workbench.recipe.recipe import Recipe
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES
 from workbench.targets import target_named

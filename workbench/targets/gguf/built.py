@@ -63,11 +63,10 @@ def built_template(layout: Layout, origin: Origin) -> Template:
 def _display_name(layout: Layout, tokenizer: Any) -> str:
     """By this name llama.cpp decides whether special tokens take in the white space after them, as Phi-3's do."""
     name = layout.name.rpartition("/")[2].encode(errors="replace").decode()
-    needed = {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= tokenizer.get_vocab().keys()
     if (
-        needed
+        layout.model_type == "phi3"
+        and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= tokenizer.get_vocab().keys()
         and any(token.rstrip for token in tokenizer.added_tokens_decoder.values())
-        and layout.model_type == "phi3"
     ):
         return name if _PHI_3.search(name) else f"{name} (Phi-3)"
     return _PHI_3.sub("Phi 3", name)

@@ -27,6 +27,7 @@ from workbench.targets.gguf.settings import require_same_settings
 from workbench.targets.gguf.small_tensors import small_differences
 from workbench.targets.gguf.template import Entry, Part, Template
 from workbench.targets.gguf.types import PLAIN
+from workbench.util.runs import runs_of
 
 _RUN_ELEMENTS = 2**22
 
@@ -232,7 +233,7 @@ def _compact(numbers: Tensor) -> Sequence[int]:
 
 def _runs(rows: int, layer: Layer) -> Iterator[range]:
     step = rows if layer.transposed else max(1, _RUN_ELEMENTS // layer.columns)
-    return (range(start, min(start + step, rows)) for start in range(0, rows, step))
+    return iter(runs_of(rows, step))
 
 
 def _shifted(rows: range, by: int) -> range:

@@ -18,6 +18,7 @@ from workbench.targets.gguf.files import GgufFiles
 from workbench.targets.gguf.header import GgufTensor
 from workbench.targets.gguf.names import block_of, package_name
 from workbench.targets.gguf.types import FLOATS
+from workbench.util.runs import runs_of
 
 _LARGEST_SORTED = 2**22
 # The converter adds 1 to the norms of these architectures.
@@ -93,7 +94,7 @@ class _Comparison:
         files, dtype = self._files, torch_dtype(FLOATS.get(tensor.type, "F32"))
         if math.prod(tensor.shape) > _LARGEST_SORTED:  # A table of tokens, which keeps its order.
             step = max(1, _LARGEST_SORTED // tensor.shape[-1])
-            runs = (range(start, min(start + step, tensor.rows)) for start in range(0, tensor.rows, step))
+            runs = runs_of(tensor.rows, step)
             same = (self._read(own, run).to(dtype).float().equal(files.values(tensor.name, run)) for run in runs)
             return self._shape(own)[-1] == tensor.shape[-1] and all(same)
         values, theirs = self._read(own).flatten(), files.values(tensor.name).flatten().sort().values

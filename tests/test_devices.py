@@ -17,17 +17,20 @@ from workbench.sensitivity.probe import fisher_direction
 from workbench.sensitivity.recorder import capped
 
 
+def on_the_host(function):
+    def call(*arguments):
+        with torch.device("cpu"):
+            return function(*arguments)
+
+    return call
+
+
 @pytest.mark.parametrize(("family", "limit"), [("granitemoe", None), ("llama", "1kB")])
 @pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 def test_the_default_device_has_no_effect(models, tmp_path, monkeypatch, family, limit):
     """With meta as the default, the CPU stands where a GPU would: a tensor made without a device fails."""
-    model, build = models(family), skeleton.empty_model
-
-    def on_the_host(*arguments):
-        with torch.device("cpu"):
-            return build(*arguments)
-
-    monkeypatch.setattr(skeleton, "empty_model", on_the_host)
+    model = models(family)
+    monkeypatch.setattr(skeleton, "empty_model", on_the_host(skeleton.empty_model))
     options = {"text": limit and tiny.TEXT, "samples": 4, "seq_len": 16, "trials": 2, "max_memory": limit}
     kl = {}
     for default in ("cpu", "meta"):

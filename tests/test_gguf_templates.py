@@ -8,6 +8,7 @@ import torch
 import workbench as wb
 from tests import gguf_converter, gguf_families, gguf_models, tiny
 from tests.mixes import every_scheme
+from tests.test_devices import on_the_host
 from tests.test_gguf_writing import SIXTEEN, SMALL, tensors_in
 from workbench.errors import collected_notes
 from workbench.model import skeleton
@@ -27,14 +28,6 @@ def based(tmp_path_factory):
     return lambda family: (
         made.get(family) or made.setdefault(family, gguf_families.with_base(family, tmp_path_factory.mktemp(family)))
     )
-
-
-def on_the_host(function):
-    def call(*arguments):
-        with torch.device("cpu"):
-            return function(*arguments)
-
-    return call
 
 
 def values(tensor):

@@ -18,7 +18,7 @@ from workbench.targets.codec import Codec, Content, Origin
 from workbench.targets.container import Container, FileLayout, Scatter, TensorSpec
 from workbench.targets.gguf.finding import FILE, find_gguf
 from workbench.targets.gguf.template import Template, is_kept, template_of
-from workbench.targets.gguf.types import ALIGNMENT, PLAIN, block_size, row_bytes
+from workbench.targets.gguf.types import ALIGNMENT, block_size, row_bytes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -132,8 +132,7 @@ class GgufCodec(Codec):
             return TensorSpec(
                 vector.tensor, "F32" if template.tensors[vector.tensor].wide else layout.dtype, tensor.shape
             )
-        stored = template.base.listed[tensor.name].type if template.base else "f32"
-        return TensorSpec(*tensor[:3], block_type=None if stored in PLAIN else stored)
+        return TensorSpec(*tensor[:3])
 
     def read_other(self, name: str, rows: range | None, reader: Reader, layout: Layout) -> Tensor:
         import torch

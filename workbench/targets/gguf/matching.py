@@ -5,7 +5,7 @@ looked for under its likely name, and otherwise its rows are paired with those t
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -231,9 +231,9 @@ def _compact(numbers: Tensor) -> Sequence[int]:
     return spaced if list(spaced) == listed else tuple(listed)
 
 
-def _runs(rows: int, layer: Layer) -> Iterator[range]:
+def _runs(rows: int, layer: Layer) -> list[range]:
     step = rows if layer.transposed else max(1, _RUN_ELEMENTS // layer.columns)
-    return iter(runs_of(rows, step))
+    return runs_of(rows, step)
 
 
 def _shifted(rows: range, by: int) -> range:

@@ -5,14 +5,18 @@ GPU kernels are replaced by the stand-ins of tests/rehearsal.
 
 import functools
 import itertools
+import random
 import re
+from dataclasses import replace
 
 import pytest
 
 import workbench as wb
 from tests import tiny, vllm_cases, vllm_loader
-from tests.vllm_cases import AR, CT, EDGES, LOADED, MO, ONLY_TRANSFORMERS, RUN, WRONG
+from tests.vllm_cases import AR, CT, EDGES, EMBEDDED, LOADED, MO, ONLY_TRANSFORMERS, RUN, WRONG
 from workbench.recipe.fitting import fit
+from workbench.recipe.serving import serve_options
+from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named
 from workbench.targets.layer_map import LayerMap
 
@@ -26,13 +30,18 @@ _PRESETS = [*itertools.product(("w4a16", "w4a16_mixed"), ["llava"], TARGETS)]
 _PRESETS += [("w4a16", family, MO) for family in ("deepseek_v4", "falcon_h1", "granitemoehybrid", "jamba")]
 PRESETS = {" ".join(words): words for words in _PRESETS}
 NOT_FOR_VLLM = [name for name, pair in MIXED.items() if pair in ONLY_TRANSFORMERS]
-OURS = [*(name for name in MIXED if name not in NOT_FOR_VLLM), *SEARCHED, *PRESETS]
+UNTIED = {f"{family} untied": family for family in EMBEDDED}
+CACHED = {f"an FP8 cache in {f} as {t}": (f, t) for f, t in (*(("llama", t) for t in TARGETS), ("llava", CT))}
+UNSKIPPED = "an FP8 cache served without its layers to skip"
+OURS = [*(name for name in MIXED if name not in NOT_FOR_VLLM), *SEARCHED, *PRESETS, *UNTIED, *CACHED]
 
 
 def whole_menu(source, target, gpus):
     """Asks for all of a target's schemes in turn, for the head too. Fitting has to make that load."""
-    layout, target = wb.inspect(source).layout, target_named(target)
-    deck = itertools.cycle(target.rules.menu(target.rules.widths, target.rules.group_sizes)[::-1])
+    layout, target = wb.inspect(source).layout, target_named(target).with_everything()
+    menu = target.rules.menu(target.rules.widths, target.rules.group_sizes)[::-1]
+    random.Random(f"{layout.model_type} {gpus}").shuffle(menu if target.name == CT else [])  # Too long to deal whole.
+    deck = itertools.cycle(menu)
     requested = {}
     for layers in target.rules.decisions(layout).values():
         if layers[0].in_decoder or layers[0].kind == "head":
@@ -63,6 +72,22 @@ def all_jobs(folder):
             source = source_of(family)
             checkpoint = vllm_cases.written(source, recipe, next(places), analysis_of)
             yield name, vllm_loader.Job(checkpoint, gpus, expected(family, source, checkpoint))
+        tables = itertools.cycle((Scheme(4, 32), Scheme(8, -1), Scheme(2, 64)))
+        for (name, family), table in zip(UNTIED.items(), tables, strict=False):
+            source = source_of(family, (("tie_word_embeddings", True),))
+            schemes = {"model.embed_tokens": table, "lm_head": Scheme(6, 64, sym=False)}
+            recipe = wb.Recipe(LayerMap(FULL, schemes).with_context(untied=True), CT, tensor_parallel=gpus)
+            checkpoint = vllm_cases.written(source, recipe, next(places), analysis_of)
+            yield name, vllm_loader.Job(checkpoint, gpus, vllm_loader.save_expected(source, checkpoint, next(places)))
+        for name, (family, target) in CACHED.items():
+            source = source_of(family)
+            recipe = whole_menu(source, target, gpus)
+            recipe = replace(recipe, layer_map=recipe.layer_map.with_context(fp8_cache=[1]))
+            checkpoint = vllm_cases.written(source, recipe, next(places), analysis_of)
+            options = serve_options(recipe, wb.inspect(source).layout)
+            yield name, vllm_loader.Job(checkpoint, gpus, expected(family, source, checkpoint), options=options)
+            if (family, target, gpus) == ("llama", CT, 1):
+                yield UNSKIPPED, vllm_loader.Job(checkpoint, gpus, expected(family, source, checkpoint))
     for name, case in (WRONG | EDGES).items():
         source = source_of(case.family, case.shapes)
         checkpoint = case.write(source, next(places), analysis_of)
@@ -119,3 +144,8 @@ def test_the_two_cases_that_look_wrong_do_run(rehearsed):
     _, halved = rehearsed["128 x 192 experts as autoround 4-bit g64", 2]
     _, padded = rehearsed["128 x 96 experts as compressed-tensors 4-bit per row", 1]
     assert not any((*halved.values(), padded[8.0], padded[10.0]))
+
+
+def test_without_the_serve_line_every_block_has_an_fp8_cache(rehearsed):
+    _, faults = rehearsed[UNSKIPPED, 1]
+    assert faults == dict.fromkeys(CAPABILITIES, "wrong cache in blocks [0]")

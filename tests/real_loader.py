@@ -32,8 +32,10 @@ def expected_logits(source, checkpoint):
 
     with opened(source, None, Runtime.of("cpu")) as model:
         original = model.runner.whole()(input_ids=TOKENS).logits.float()
-        with model.runner.using(CheckpointWeights(Path(checkpoint), model)):
-            return original, model.runner.whole()(input_ids=TOKENS).logits.float()
+        written = CheckpointWeights(Path(checkpoint), model)
+        runner = model.matching(written.layout).runner
+        with runner.using(written):
+            return original, runner.whole()(input_ids=TOKENS).logits.float()
 
 
 def compare(checkpoint, original, expected):

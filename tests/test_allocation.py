@@ -159,7 +159,7 @@ def test_the_wide_menu_is_filtered_and_comes_with_a_note(sens):
     found = allocate(sens, "3.6bpw", bits=(2, 3, 4, 7, 16))
     assert {scheme.bits for scheme in schemes_of(found).values()} >= {3}
     assert "[7] are left out" in found.notes[0]
-    assert "humming kernels" in found.notes[-1]
+    assert "Humming kernels" in found.notes[-1]
 
 
 def test_the_smallest_recipe_under_a_cap(sens):

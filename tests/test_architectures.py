@@ -63,7 +63,7 @@ def test_predicted_bytes_are_written_bytes(reports, family):
     facts = report.recipe.provenance
     assert tiny.written_bytes(report.checkpoint) == facts["bytes"] <= facts["budget_bytes"]
     assert wb.check(report.checkpoint).ok
-    assert report.kl == pytest.approx(facts["measured_kl"], rel=0.75)  # On other text, and little of it.
+    assert 1 / 3 < report.kl / facts["measured_kl"] < 3  # On so little other text, one flipped router counts.
 
 
 @pytest.mark.parametrize("family", FAMILIES)

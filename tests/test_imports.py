@@ -164,7 +164,7 @@ def test_a_conversion_that_needs_shapes_asks_for_the_model(llama):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-@pytest.mark.parametrize("edit", [{f"{AT}.self_attn": {"bits": 16}}, {K: {"bits": 16}}, {DOWN: {"bits": 7}}])
+@pytest.mark.parametrize("edit", [{f"{AT}.self_attn": {"bits": 16}}, {K: {"bits": 16}}, {DOWN: {"bits": 9}}])
 def test_an_edited_recipe_is_fitted_again_before_export(models, family, edit):
     model = models(family)
     data = every_scheme(model, "compressed-tensors", [Scheme(4, 32)]).to_json()

@@ -13,7 +13,7 @@ import optuna
 import pytest
 
 import workbench as wb
-from tests import released
+from tests import released, tiny
 from workbench.evaluation import report
 from workbench.recipe import recipe
 from workbench.rounding.quantizer import ROUNDING_VERSION
@@ -70,7 +70,9 @@ def test_a_released_study_resumes_without_repeating_trials(run, fixed):
     options["on_trial"] = lambda _, trial: measured.append(trial.number)
     found = wb.search(run / "sensitivity.npz", trials=released.TRIALS, **options)
     assert (measured, trials_in(run / "study.db")) == ([], stored)
-    assert found.recipe.layer_map == wb.Recipe.load(run / "recipe.json").layer_map
+    now, then = (recipe.layer_map.entries for recipe in (found.recipe, wb.Recipe.load(run / "recipe.json")))
+    # Layers are rounded and priced again, and a better rounding may move a close call between group sizes.
+    assert {name: s.bits for name, s in now.items()} == {name: s.bits for name, s in then.items()}
     wb.search(run / "sensitivity.npz", trials=released.TRIALS + 2, **options)
     assert (measured, trials_in(run / "study.db")[:-2]) == ([4, 5], stored)
 
@@ -161,6 +163,13 @@ def test_a_version_2_recipe_exports_its_keys_under_both_names_without_the_model(
         == keys["model.layers.1.mlp.experts"]
         == {"bits": 8, "group_size": 32}
     )
+
+
+def test_a_version_3_recipe_keeps_its_untied_head_and_its_cache(models, tmp_path):
+    written = wb.quantize(models("tied"), SAMPLES / "recipe-v3.json", tmp_path / "out", rounding="rtn", text=tiny.TEXT)
+    assert written.size.bytes == 104_448
+    assert written.serve.endswith("--max-model-len 512 --kv-cache-dtype fp8")
+    assert "lm_head.weight_packed" in tiny.tensors_of(written.path)
 
 
 def test_a_version_1_report_keeps_its_domains_and_verdict():

@@ -65,6 +65,20 @@ def test_each_rounding_beats_the_simpler_one_by_its_own_measure():
     assert loss(weight, fed_back, hessian) < 0.4 * loss(weight, searched, hessian)
 
 
+def test_outlying_inputs_do_not_drown_the_others_in_damping():
+    weight, hessian = problem()
+    sizes = torch.ones(160).index_fill_(0, torch.tensor([3, 70]), 30)
+    hessian = hessian * sizes * sizes[:, None]
+    ours, by_mean = gptq([weight] * 2, [GRID] * 2, [factorise(hessian), factorise(hessian, 0, least=0.1)])
+    assert loss(weight, ours, hessian) < 0.8 * loss(weight, by_mean, hessian)
+
+
+def test_outlying_inputs_that_always_rise_together_are_still_factorised():
+    hessian = torch.eye(4096)
+    hessian[:8, :8] = 1e9
+    assert factorise(hessian) is not None
+
+
 def test_gptq_agrees_with_the_papers_algorithm(monkeypatch):
     monkeypatch.setattr("workbench.schemes.gptq.refit_scales", lambda weight, levels, scales, *_: scales)
     weight, hessian = problem()

@@ -22,7 +22,7 @@ from workbench.targets.config_format import write_config
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
 WRITERS = [name for name in TARGETS if name != "gguf"]  # Those of folders. The test_gguf files have the other.
-SETTINGS = [(name, 16) for name in WRITERS] + [(name, 4) for name in WRITERS if TARGETS[name].rules.rounds_inputs]
+SETTINGS = [(name, 16) for name in WRITERS] + [(name, 4) for name in WRITERS if 4 in TARGETS[name].rules.input_widths]
 FAMILIES = ["tied", "odd", "qwen3_moe", "mixtral", "granitemoe", "deepseek_v3", "gemma3", "gpt2"]
 REFUSED = {(target, family) for target in ("compressed-tensors", "modelopt") for family in ("granitemoe", "gpt2")}
 

@@ -48,7 +48,7 @@ def test_the_search_measures_what_is_written(sens, llama, tmp_path, rounding):
 def test_a_winner_that_loses_on_fresh_text_gives_way_to_trial_0(sens, monkeypatch):
     real, seen = TrialEvaluator.windows, {}
 
-    def misleading(self, assignment, split="validation"):
+    def misleading(self, assignment, split="validation", cache=True):
         """On validation text, each new recipe looks better than the last."""
         order = seen.setdefault(frozenset(assignment.items()), len(seen))
         return (kl * (0.5 if split == "validation" else 2.0) ** order for kl in real(self, assignment, split))

@@ -11,6 +11,7 @@ import workbench as wb
 from tests import tiny
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Scheme
 from workbench.targets.layer_map import LayerMap
+from workbench.targets.vllm_models import PACKED_EMBEDDINGS
 
 AR, CT, MO = "autoround", "compressed-tensors", "modelopt"
 
@@ -96,8 +97,18 @@ _SAVED_NAMES = {
 }
 
 
+# The families whose embedding vLLM loads packed.
+EMBEDDED = dict.fromkeys(PACKED_EMBEDDINGS, _TEXT) | {
+    "olmoe": _QWEN3_MOE,
+    "qwen2_moe": _QWEN3_MOE | {"shared_expert_intermediate_size": 128},
+    "qwen3_moe": _QWEN3_MOE,
+    "deepseek_v2": _LATENT | _ROUTED | {"topk_method": "greedy", "scoring_func": "softmax"},
+    "deepseek_v3": RUN["deepseek_v3"],
+}
+
+
 def build(family, folder, **changes):
-    with mock.patch.dict(tiny.FAMILIES, {family: (family, (RUN | LOADED)[family])}):
+    with mock.patch.dict(tiny.FAMILIES, {family: (family, (EMBEDDED | RUN | LOADED)[family])}):
         tiny.build(family, folder, **changes)
     (folder / "config.json").write_text(json.dumps(tiny.config_of(folder) | _PUBLISHED.get(family, {})))
     for saved, published in _SAVED_NAMES.get(family, {}).items():
@@ -108,6 +119,7 @@ def build(family, folder, **changes):
 
 def written(source, recipe, out, analysis_of):
     calibrates = recipe.target == MO or NVFP4_A4 in recipe.layer_map.entries.values() or recipe.rounding != "rtn"
+    calibrates = calibrates or recipe.layer_map.context.fp8_cache
     return wb.quantize(source, recipe, out, sensitivity=analysis_of(source) if calibrates else None).path
 
 
@@ -169,6 +181,7 @@ def _with_unlucky_input_scale(_, tensors):
 
 
 _FOUR, _EIGHT = Scheme(4, 32), Scheme(8, 32)
+_ZERO_POINTS = Scheme(4, 32, sym=False)
 _ONE_BLOCK = (("num_hidden_layers", 1),)
 _ALL_EXPERTS = r"re:model\.language_model\.layers\.\d+\.mlp\.experts\."
 _GLOBAL = {"layers.1.self_attn": _EIGHT, "mlp": _FOUR}
@@ -187,6 +200,12 @@ WRONG = {
     "a 6-bit head": Case("llama", AR, {"lm_head": Scheme(6, 64)}, "head only at 4 or 8"),
     "an odd vocabulary": Case("llama", AR, {"lm_head": _EIGHT}, "multiples of 64", (("vocab_size", 352),)),
     "per-row experts": Case("qwen3_moe", CT, {"experts": Scheme(8, -1)}, "per-row experts"),
+    "8-bit experts with zero points": Case("qwen3_moe", CT, {"experts": _EIGHT._replace(sym=False)}, "zero points"),
+    "a 3-bit embedding": Case("llama", CT, {"model.embed_tokens": Scheme(3, 32)}, "2, 4 or 8 bits"),
+    "a packed embedding in Mixtral": Case("mixtral", CT, {"model.embed_tokens": _EIGHT}, "packed embedding"),
+    "a tied packed embedding": Case(
+        "llama", CT, {"model.embed_tokens": _EIGHT}, "tied embedding", (("tie_word_embeddings", True),)
+    ),
     "a bare lm_head": Case(
         "llava", CT, {"lm_head": _EIGHT}, "language_model.lm_head", edit=_retargeted("lm_head", "lm_head")
     ),
@@ -227,7 +246,7 @@ EDGES = {
     for hidden, width in ((128, 64), (128, 96), (128, 128), (128, 192), (128, 256), (192, 128), (96, 64))
     for target, schemes in {
         AR: (Scheme(4, 32), Scheme(4, 64), Scheme(8, -1), Scheme(3, 64)),
-        CT: (Scheme(8, 32), Scheme(4, 64), Scheme(4, 128), Scheme(4, -1), NVFP4),
+        CT: (Scheme(8, 32), Scheme(4, 64), Scheme(4, 128), Scheme(4, -1), NVFP4, _ZERO_POINTS),
         MO: (NVFP4_A4, FP8_STATIC),
     }.items()
     for scheme in schemes
@@ -237,4 +256,15 @@ EDGES = {
         "llama", target, {"mlp": scheme}, None, (*_ONE_BLOCK, ("intermediate_size", 96))
     )
     for target, scheme in ((AR, _FOUR), (AR, Scheme(4, -1)), (CT, Scheme(8, -1)), (CT, NVFP4), (MO, FP8_STATIC))
+}
+EDGES |= {
+    f"{layers} as {scheme.label}": Case(family, CT, {layers: scheme}, None, _ONE_BLOCK)
+    for (family, layers), schemes in {
+        ("qwen3_moe", "experts"): (*(Scheme(bits, 32, sym=False) for bits in (2, 3, 5, 6, 7)), Scheme(7, 32), FP8),
+        ("llama", "layers"): (
+            *(Scheme(bits, group, sym=False) for bits, group in ((4, 32), (4, 64), (4, -1), (8, 64), (5, -1))),
+            *(Scheme(4, 32, act_bits=8), Scheme(8, -1, act_bits=8), Scheme(6, 64, act_bits=8), FP8),
+        ),
+    }.items()
+    for scheme in schemes
 }

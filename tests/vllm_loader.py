@@ -27,16 +27,20 @@ class Job(NamedTuple):
     gpus: int
     expected: Path | None = None  # Without it, the checkpoint is only loaded.
     draft: bool = False  # The multi-token predictor in place of the model.
+    options: str = ""  # Of the serve line.
 
 
 @torch.no_grad()
 def save_expected(source, checkpoint, path):
     with opened(source, None, Runtime.of("cpu")) as model:
         weights = CheckpointWeights(checkpoint, model)
-        layers = [layer for layer in model.layout.layers if layer.in_decoder or layer.kind == "head"]
+        layout, runner = weights.layout, model.matching(weights.layout).runner
+        layers = [x for x in layout.layers if x.in_decoder or x.kind == "head" or x.name in weights.assignment]
         tensors = {layer.name: weights.layer(layer).float().contiguous() for layer in layers}
-        with model.runner.using(weights):
-            logits = model.runner.whole()(input_ids=real_loader.TOKENS).logits[0].float()
+        if weights.cache:
+            tensors["cache"] = torch.tensor([weights.cache.get(block, (0.0, 0.0)) for block in range(layout.blocks)])
+        with runner.using(weights):
+            logits = runner.whole()(input_ids=real_loader.TOKENS).logits[0].float()
     save_file(tensors | {"tokens": real_loader.TOKENS[0], "logits": logits}, path)
     return path
 
@@ -67,7 +71,9 @@ def fault(job, report):
     for name, error in report["weight_errors"].items():
         if not error < WEIGHT_LIMIT:
             return f"wrong weights: {name} is off by {error:.3f}"
-    rounds_inputs = "input_activations" in (job.checkpoint / "config.json").read_text()
+    if blocks := report.get("wrong_caches"):
+        return f"wrong cache in blocks {blocks}"
+    rounds_inputs = "wrong_caches" in report or "input_activations" in (job.checkpoint / "config.json").read_text()
     if not report["logit_error"] < (ROUNDED_LOGIT_LIMIT if rounds_inputs else LOGIT_LIMIT):
         return f"wrong logits: off by {report['logit_error']:.3f}"
     return None

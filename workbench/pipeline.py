@@ -11,16 +11,20 @@ from workbench.evaluation.evaluate import evaluate
 from workbench.evaluation.held_out import FEWEST_WINDOWS, unseen_windows
 from workbench.evaluation.report import Report
 from workbench.evaluation.tasks import Tasks
+from workbench.model.machine import Machine
 from workbench.model.model import base_path, opened
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
-from workbench.schemes.scheme import DEFAULT_GROUP_SIZES
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Bits
+from workbench.searching.objectives import WORST_DOMAIN, ObjectiveLike, objective_from
 from workbench.searching.pricing import DEFAULT_ROUNDING
-from workbench.searching.search import DEFAULT_TRIALS, Goal, StudySettings, search_space
+from workbench.searching.procedure import search_space
+from workbench.searching.settings import Goal, StudySettings
+from workbench.searching.sharing import largest_budget
 from workbench.searching.space import Constraints, Space
-from workbench.sensitivity.analysis import analyze_as, as_resumed, require_counts
+from workbench.sensitivity.analysis import FEWEST_SAMPLES, analyze_as, as_resumed, require_counts
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 from workbench.targets import target_named
 from workbench.targets.capability import OLDEST, Capability, capability_from
@@ -42,19 +46,24 @@ def run(
     out: PathLike,
     tokenizer: Any = None,
     max_kl: float | None = None,
+    gpu_memory: str | int | None = None,
+    context: int | None = None,
     text: Text | None = None,
-    samples: int = 32,
+    samples: int | None = None,
     seq_len: int = 256,
     target: str = "autoround",
-    bits: Sequence[int] | None = None,
-    group_sizes: Sequence[int] = DEFAULT_GROUP_SIZES,
+    bits: Bits | None = None,
+    group_sizes: Sequence[int] | None = None,
     rounding: str | None = None,
-    trials: int = DEFAULT_TRIALS,
+    trials: int | None = None,
+    objective: ObjectiveLike = "mean",
+    sampler: Any = None,
     pins: Mapping[str, int] | None = None,
     fuse: bool = True,
     tensor_parallel: int = 1,
     capability: Capability = OLDEST,
     head: bool = False,
+    embedding: bool = False,
     act_bits: int = 16,
     gguf_base: PathLike | None = None,
     eval_text: Text | None = None,
@@ -86,26 +95,31 @@ def run(
     constraints = Constraints(
         target=target, bits=bits, group_sizes=group_sizes, pins=pins or {},
         fuse=fuse, tensor_parallel=tensor_parallel, head=head, act_bits=act_bits,
-        capability=capability_from(capability),
+        capability=capability_from(capability), embedding=embedding,
     )  # fmt: skip
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as shared:
         # Whatever shapes and paths can reveal is raised now, not after the analysis.
         planned, base = shared.layout, base_path(gguf_base, target)
         space = Space(shared.layout_for(target_named(target), base), constraints)
-        goal, study = Goal(budget, max_kl), StudySettings(trials, seed, folder / STUDY_FILE)
+        goal = Goal(budget, max_kl, Machine.of(gpu_memory, context, tensor_parallel))
+        study = StudySettings(trials, seed, folder / STUDY_FILE, None, objective_from(objective), sampler)
         rounding_named(rounding or DEFAULT_ROUNDING)
-        require_disk(folder, space.smallest.bytes if budget is None else space.budget_bytes(budget, quiet=True))
+        size = space.smallest.bytes if budget is None else space.budget_bytes(budget, quiet=True)
+        require_disk(folder, largest_budget(space, goal.machine) if goal.machine else size)
+        if text is not None and study.objective is WORST_DOMAIN:
+            text = readable_twice(text)
+            study.objective.require_domains([domain.name for domain in read_domains(text)])
         require_free(folder / "checkpoint", shared.source.folders)
         _require_own_files(folder)
         eval_text = readable_twice(eval_text)
         if eval_domains := None if eval_text is None else read_domains(eval_text):
-            require_counts(shared.layout, samples, seq_len, seed)
+            require_counts(shared.layout, FEWEST_SAMPLES if samples is None else samples, seq_len, seed)
             unseen_windows(shared, eval_domains, FEWEST_WINDOWS, seq_len, seed)
         if tasks:
             Tasks(tasks, task_limit, seed)
 
         asked = as_resumed(Calibration(samples=samples, seq_len=seq_len, seed=seed), shared, folder / SENSITIVITY_FILE)
-        sensitivity = analyze_as(shared, text, asked, space.bits, group_sizes)
+        sensitivity = analyze_as(shared, text, asked, space.bits, group_sizes or DEFAULT_GROUP_SIZES)
         sensitivity.save(folder / SENSITIVITY_FILE)
         if shared.layout is not planned:  # The weights have shown another tie or range than the config claims.
             space = Space(shared.layout_for(target_named(target), base), constraints)
@@ -114,6 +128,8 @@ def run(
         found = search_space(shared, sensitivity, space, goal, rounding, study)
         for note in found.allocator.space.notes:
             warn(note)
+        for remark in found.outcome:
+            shared.runtime.say(remark)
         found.sensitivity.save(folder / SENSITIVITY_FILE)
         found.recipe.save(folder / "recipe.json")
         checkpoint = quantize(

@@ -3,6 +3,7 @@
 CAPABILITY is 80 for 8.0. JOBS is a JSON list of objects with a `checkpoint`, its number of `gpus`, and the path of what
 is `expected`: a safetensors file with `tokens`, `logits` and a matrix under each layer's name. Without that file the
 checkpoint is only loaded, and without `tokens` it is not run. With `draft`, its multi-token predictor takes its place.
+`options` are those of a serve line, and the file's `cache` has the scales [blocks, 2] that they should lead to.
 REPORTS gets a line of JSON for each job.
 """
 
@@ -22,7 +23,7 @@ from safetensors.torch import load_file
 
 from tests.rehearsal.machine import pretend_gpu
 from tests.rehearsal.serving import load, logits_of
-from tests.rehearsal.weights import absorbed_errors, kernel_of, layers_of, relative, weight_errors
+from tests.rehearsal.weights import absorbed_errors, kernel_of, layers_of, relative, weight_errors, wrong_caches
 
 SECONDS_A_JOB = 300
 
@@ -34,17 +35,19 @@ def is_unloaded(name, parameter):
     return bool(parameter.float().isnan().any() or ("scale" in name and not parameter.float().any()))
 
 
-def findings(checkpoint, gpus, expected=None, draft=False):
+def findings(checkpoint, gpus, expected=None, draft=False, options=""):
     """Yields parts of the report, so that a failure keeps those before it."""
     from vllm.config import set_current_vllm_config
 
-    ranks = [load(checkpoint, gpus, rank, draft) for rank in range(gpus)]
+    ranks = [load(checkpoint, gpus, rank, draft, options) for rank in range(gpus)]
     config, model = ranks[0]
     yield {"kernels": sorted(set(map(kernel_of, layers_of(model).values())))}
     yield {"unloaded": [name for name, parameter in model.named_parameters() if is_unloaded(name, parameter)]}
     if expected is None:
         return
     wanted, dtype = load_file(expected), config.model_config.dtype
+    if (cache := wanted.pop("cache", None)) is not None:
+        yield {"wrong_caches": wrong_caches(model, cache)}
     if "tokens" in wanted:
         logits = logits_of(ranks, wanted.pop("tokens"))
         # Of the median token, since bfloat16 noise can flip one token's experts.

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from tests.rehearsal.decoding import (
     cutlass_fp4_matrix,
+    embedding_matrix,
     humming_matrix,
     levels,
     marlin_matrix,
@@ -29,17 +30,22 @@ def marlin_gemm(a, c, packed, bias, scales, a_scales, global_scale, zeros, works
     from vllm.model_executor.layers.quantization.utils.marlin_utils import get_scale_perms
     from vllm.scalar_type import ScalarType
 
-    assert zeros is None or not zeros.numel(), "the rehearsal has no zero points"
     bias = None if bias is None else unpermuted(bias, get_scale_perms()[1])
-    return multiply(a, marlin_matrix(packed, scales, global_scale, ScalarType.from_id(kind), a.dtype), bias)
+    return multiply(a, marlin_matrix(packed, scales, global_scale, ScalarType.from_id(kind), a.dtype, zeros), bias)
 
 
 def machete_mm(a, packed, kind, out_type, scales, zeros, *_):
     from vllm.scalar_type import ScalarType
 
-    assert zeros is None, "the rehearsal has no zero points"
-    bits = ScalarType.from_id(kind).size_bits
-    return multiply(a, scaled(levels(unpack(packed.T, bits), bits, False), scales.T))
+    kind = ScalarType.from_id(kind)
+    matrix = scaled(unpack(packed.T, kind.size_bits).float() - kind.bias, scales.T)
+    # Its zero points are offsets, already multiplied by the scales.
+    return multiply(a, matrix if zeros is None else matrix + scaled(torch.ones_like(matrix), zeros.T))
+
+
+def gathered(ids, packed, scales, hidden, bits):
+    multiplied[:] = [embedding_matrix(packed, scales, hidden, bits)]
+    return multiplied[0][ids].to(scales.dtype)
 
 
 def cutlass_scaled_mm(out, a, b, a_scale, b_scale, bias):
@@ -63,8 +69,8 @@ def humming_repack(config, tensors):
     return {name: tensor for name, tensor in check_and_pad_tensors(config, tensors).items() if name in kept}
 
 
-def humming_forward(config, inputs, weight, weight_scale=None, weight_scale_2=None, bias=None, **_):
-    matrix = humming_matrix(config, weight, weight_scale, weight_scale_2)
+def humming_forward(config, inputs, weight, weight_scale=None, weight_scale_2=None, bias=None, zero_point=None, **_):
+    matrix = humming_matrix(config, weight, weight_scale, weight_scale_2, zero_point)
     return multiply(inputs, matrix, None if bias is None else bias[: len(matrix)])
 
 
@@ -87,10 +93,11 @@ def expert_matrix(experts, packed, side, number, dtype):
         return None if value is None else value[number] if value.numel() > 1 else value.reshape(())
 
     kernel, config, scales, packed = type(experts).__name__, experts.quant_config, part("w{}_scale"), packed[number]
+    second, zeros = part("g{}_alphas"), part("w{}_zp")
     if "Marlin" in kernel:
-        return marlin_matrix(packed, scales, part("g{}_alphas"), ScalarType.from_id(experts.quant_type_id), dtype), None
+        return marlin_matrix(packed, scales, second, ScalarType.from_id(experts.quant_type_id), dtype, zeros), None
     if "Humming" in kernel:
-        return humming_matrix(getattr(config, f"w{side}_humming_config"), packed, scales, part("g{}_alphas")), None
+        return humming_matrix(getattr(config, f"w{side}_humming_config"), packed, scales, second, zeros), None
     if kernel == "CutlassExpertsFp4":
         inverse = part("a{}_gscale")
         matrix = cutlass_fp4_matrix(packed, scales) * part("g{}_alphas") * inverse
@@ -99,9 +106,9 @@ def expert_matrix(experts, packed, side, number, dtype):
         return packed.float(), None
     if packed.dtype == torch.float8_e4m3fn:
         return packed.float() * scales.reshape(-1, 1), lambda x: rounded_fp8(x, part("a{}_scale"))
-    assert "Triton" in kernel and part("w{}_zp") is None, f"the rehearsal has no stand-in for {kernel}"
+    assert "Triton" in kernel, f"the rehearsal has no stand-in for {kernel}"
     bits = 4 if config.use_int4_w4a16 else 8
-    values = levels(unpack(packed, bits), bits, False)
+    values = levels(unpack(packed, bits), bits, False, None if zeros is None else unpack(zeros.T, bits).T)
     assert values.shape[1] == scales.shape[1] * config.block_shape[1], "the kernel's group size misses the scales"
     return scaled(values, scales), None
 
@@ -134,6 +141,8 @@ def attend(q, k, v, scale, window=None, sinks=None):
 
 
 def attention(layer, q, k, v, *_, **__):
+    if layer.kv_cache_dtype.startswith("fp8"):
+        k, v = rounded_fp8(k.float(), layer._k_scale), rounded_fp8(v.float(), layer._v_scale)
     widths = layer.head_size, layer.head_size, layer.head_size_v
     heads = (part.reshape(len(part), -1, width) for part, width in zip((q, k, v), widths, strict=True))
     return (
@@ -184,6 +193,7 @@ def install_kernels(capability):
     from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
     from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
     from vllm.model_executor.layers.fusion import fused_act_quant
+    from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_embedding
     from vllm.model_executor.models import registry
     from vllm.triton_utils import triton
     from vllm.v1.attention.backends.mla import prefill
@@ -196,6 +206,7 @@ def install_kernels(capability):
 
     humming.config.config._cuda_compiler_version = lambda _: (13, 0)
     humming.ops.unpack_weight = unpack
+    compressed_tensors_embedding._dequant_gather_triton = gathered
     humming.transform.transform_humming_tensors = humming_repack
     vllm.utils.humming.humming_forward = humming_forward
     vllm.utils.humming.get_heuristics_config = lambda *_, **__: []

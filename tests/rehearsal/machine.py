@@ -94,3 +94,7 @@ def pretend_gpu(capability):
 
     vllm.platforms.current_platform = Pretended()
     install_kernels(capability)
+    if capability < 89:  # There an FP8 cache needs FlashInfer, which is absent. Triton's backend stands in for it.
+        from vllm.v1.attention.backends import triton_attn
+
+        triton_attn.current_platform = mock.Mock(wraps=Pretended(), has_device_capability=lambda *_: True)

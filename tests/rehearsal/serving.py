@@ -9,8 +9,8 @@ import torch
 from tests.rehearsal.ranks import Waiting, become_rank
 
 
-def load(folder, size, rank, draft=False):
-    """`draft`: the multi-token predictor in place of the model."""
+def load(folder, size, rank, draft=False, options=""):
+    """`draft`: the multi-token predictor in place of the model. `options` are those of a `vllm serve` line."""
     from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.layers import rotary_embedding
@@ -28,11 +28,23 @@ def load(folder, size, rank, draft=False):
         max_model_len=64,
         compilation_config={"custom_ops": ["none"]},
         use_tqdm_on_load=False,
+        **cache_arguments(options),
         speculative_config={"method": "mtp", "num_speculative_tokens": 1} if draft else None,
     ).create_engine_config()
     with set_current_vllm_config(config), mock.patch.object(gc, "collect"), mock.patch("torch.empty", poisoned):
         model_config = config.speculative_config.draft_model_config if draft else None
         return config, get_model(vllm_config=config, model_config=model_config)
+
+
+def cache_arguments(options):
+    """As vLLM's own parser reads them."""
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    if not options:
+        return {}
+    parsed = vars(EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(options.split()))
+    return {name: parsed[name] for name in ("kv_cache_dtype", "kv_cache_dtype_skip_layers")}
 
 
 def poisoned(*shape, _empty=torch.empty, **options):

@@ -56,6 +56,10 @@ def weight_errors(model, dtype, wanted):
     """On one GPU, each layer's distance from its matrix in `wanted`. Infinite for one that vLLM does not hold."""
     wanted = {common_name(name): matrix for name, matrix in wanted.items()}
     errors = dict.fromkeys(wanted, torch.inf)
+    for name, layer in model.named_modules():
+        if common_name(name) == "embed_tokens" and "embed_tokens" in wanted:
+            rows = torch.arange(len(wanted["embed_tokens"]))
+            errors["embed_tokens"] = float(relative(layer(rows).float(), wanted["embed_tokens"]))
     for name, layer in layers_of(model).items():
         parent, _, leaf = (name := common_name(name)).rpartition(".")
         if hasattr(layer, "moe_config"):
@@ -85,3 +89,15 @@ def absorbed_errors(model, dtype):
             held = held_matrix(module.kv_b_proj, dtype)[: len(copy), : copy.shape[1]]
             errors[f"{name}'s copy of kv_b_proj"] = float(relative(copy, held))
     return errors
+
+
+def wrong_caches(model, wanted):
+    """The blocks whose cache has another type or other scales than `wanted`, in which zeros stand for 16 bits."""
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.models.utils import extract_layer_index
+
+    found = torch.zeros_like(wanted)
+    for name, layer in model.named_modules():
+        if isinstance(layer, Attention) and layer.kv_cache_dtype.startswith("fp8"):
+            found[extract_layer_index(name)] = torch.tensor([layer._k_scale_float, layer._v_scale_float])
+    return (found != wanted).any(1).nonzero().flatten().tolist()

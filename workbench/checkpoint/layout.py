@@ -15,6 +15,7 @@ from workbench.util.files import digest
 
 # "extra" is a Linear outside the decoder blocks that is none of the others, such as those of `mtp.*`.
 Kind = Literal["linear", "expert", "embedding", "head", "router", "tower", "extra"]
+_EXPERTS_A_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "moe_k", "top_k_experts")
 
 
 class Layer(NamedTuple):
@@ -73,6 +74,9 @@ class Layout:
     dropped: Mapping[str, str]  # Source tensors that are not written, each with the reason.
     from_shapes: bool = False  # Made from a few numbers of a config, so no model can be built for it. Not stored.
     template: Any = None  # For GGUF, the file's metadata and tensors: see targets/gguf/template.py. Not stored.
+    # The next two say how a checkpoint departs from its source, and are not stored. See `as_written`.
+    untied: bool = False  # The head is a second copy of the source's tied embedding.
+    fp8_cache: tuple[int, ...] = ()  # The blocks whose KV cache is to be served in FP8.
 
     def __repr__(self) -> str:
         return f"Layout({self.name!r}, {len(self.layers)} layers in {self.blocks} blocks)"
@@ -138,6 +142,17 @@ class Layout:
     def setting(self, key: str) -> Any:
         """A value of the text decoder's config."""
         return text_setting(self.config, key)
+
+    def count(self, *keys: str, default: int = 0) -> int:
+        """The first of these settings that is a whole number above zero."""
+        values = (self.setting(key) for key in keys)
+        return next((value for value in values if type(value) is int and 0 < value < 2**31), default)
+
+    @cached_property
+    def active_share(self) -> float:
+        """Of a block's routed experts, those that one token goes through."""
+        experts = 1 + max((layer.expert or 0 for layer in self.layers), default=0)
+        return min(1.0, self.count(*_EXPERTS_A_TOKEN, default=experts) / experts)
 
     def full_name(self, tensor: str) -> str:
         """The name under which we write a source tensor, or a module that a config names."""

@@ -20,6 +20,7 @@ from workbench.cli import torchrun
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.model.model import Model, ModelReference, opened
 from workbench.runtime.settings import Runtime
+from workbench.schemes.scheme import ALL
 from workbench.targets import target_named
 from workbench.util.files import as_path, require_writable
 
@@ -38,7 +39,8 @@ def _given(**options: Any) -> dict[str, Any]:
 
 
 def _menu(bits: str | None, group_sizes: str | None) -> dict[str, Any]:
-    return _given(bits=o.numbers(bits, "--bits"), group_sizes=o.numbers(group_sizes, "--group-sizes"))
+    widths = ALL if bits and bits.strip().lower() == ALL else o.numbers(bits, "--bits")
+    return _given(bits=widths, group_sizes=o.numbers(group_sizes, "--group-sizes"))
 
 
 def _show(result: Any, as_json: bool) -> None:
@@ -68,6 +70,8 @@ def _require_replaceable(out: Path, model: str | None, *inputs: str | Path | Non
 @app.command()
 def run(
     model: o.Model, out: o.OutFolder, budget: o.Budget = None, max_kl: o.MaxKl = None,
+    gpu_memory: o.GpuMemory = None, context: o.Context = None,
+    objective: o.Objective = None, embedding: o.Embedding = False,
     text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
     target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
@@ -83,6 +87,7 @@ def run(
         trials=trials, pins=o.pins(pin), fuse=not no_fuse, tensor_parallel=tensor_parallel, head=head,
         act_bits=act_bits, eval_text=eval_text, tasks=o.words(tasks), task_limit=task_limit, max_memory=max_memory,
         capability=capability, gguf_base=gguf_base, device=device, seed=seed, trust_remote_code=trust_remote_code,
+        gpu_memory=gpu_memory, context=context, objective=objective, embedding=embedding,
     )
     _show(wb.run(model, budget, out=out, **options), as_json)
     print(f"\nThe checkpoint, recipe, sensitivities and report are in {out}", file=sys.stderr)
@@ -92,7 +97,7 @@ def run(
 def inspect(
     model: o.Model, target: o.Target = None, tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
     gpu_memory: Annotated[str | None, typer.Option(help="Of one card, such as 24GB: gives a weight budget.")] = None,
-    context: Annotated[int | None, typer.Option(help="Tokens of KV cache to leave room for. Default: 8192.")] = None,
+    context: o.Context = None,
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
     """List layers, fused groups and reachable sizes, from headers alone."""
@@ -124,12 +129,15 @@ def analyze(
 @app.command()
 def search(
     file: o.SensitivityFile, out: o.OutFile, budget: o.Budget = None, max_kl: o.MaxKl = None,
+    gpu_memory: o.GpuMemory = None, context: o.Context = None,
+    objective: o.Objective = None, embedding: o.Embedding = False,
     target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
     tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
     head: o.Head = False, act_bits: o.ActBits = None, gguf_base: o.GgufBase = None,
     start: Annotated[str | None, typer.Option(help="A recipe, config or GGUF to compare with and try.")] = None,
     frontier: Annotated[bool, typer.Option("--frontier", help="Study all sizes, then take --budget's.")] = False,
+    max_read: Annotated[str | None, typer.Option(help="Study KL against bytes read per token, and take this.")] = None,
     storage: o.Storage = None, model: o.ModelOption = None, max_memory: o.MaxMemory = None,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
@@ -138,21 +146,30 @@ def search(
     options = _menu(bits, group_sizes) | _given(
         target=target, rounding=rounding, trials=trials, pins=o.pins(pin), fuse=not no_fuse,
         tensor_parallel=tensor_parallel, capability=capability, head=head, act_bits=act_bits, seed=seed,
-        gguf_base=gguf_base,
+        gguf_base=gguf_base, embedding=embedding,
     )
-    if frontier and (budget is None or max_kl is not None or start is not None):
-        raise WorkbenchError("--frontier takes --budget, and neither --max-kl nor --start.")
+    aims = _given(max_kl=max_kl, start=start, gpu_memory=gpu_memory, context=context, objective=objective)
+    if (frontier or max_read) and (aims or not (budget or max_read)):
+        raise WorkbenchError(
+            "--frontier takes --budget or --max-read, and none of --max-kl, --start, --gpu-memory and --objective."
+        )
     sensitivity = wb.Sensitivity.load(file)
     with _on_all_ranks(sensitivity.reference(model), Runtime.of(device, max_memory, trust_remote_code)) as shared:
         ranks = shared.runtime.ranks
         options |= {"model": shared, "storage": storage or (out.with_suffix(".study.log") if ranks.size > 1 else None)}
-        if frontier:
+        if max_read:
+            from workbench.searching.frontier import read_limit
+
+            plain = wb.search(sensitivity, budget or "100%", **options | {"trials": 0})
+            read_limit(plain.allocator.space, max_read)  # Before the long work.
+            result = wb.frontier(sensitivity, against="read", budget=budget, **options)
+        elif frontier:
             wb.search(sensitivity, budget, **options | {"trials": 0})  # Refuses a bad budget before the long work.
             result = wb.frontier(sensitivity, **options)
         else:
-            result = wb.search(sensitivity, budget, max_kl=max_kl, start=start, **options)
+            result = wb.search(sensitivity, budget, **aims, **options)
     if ranks.first:
-        (result.recipe(budget) if frontier else result.recipe).save(out)
+        (result.recipe(max_read or budget) if frontier or max_read else result.recipe).save(out)
         _show(result, as_json)
 
 

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from workbench.errors import WorkbenchError
 from workbench.schemes.roundings import ROUNDINGS
+from workbench.searching.objectives import OBJECTIVES
 from workbench.targets import TARGETS
 
 Model = Annotated[
@@ -28,26 +29,30 @@ Trust = Annotated[bool, Option("--trust-remote-code", help="Allow running code t
 _DOMAIN = "A file, folder or Hub data set, or NAME[:WEIGHT]=PATH; repeats."
 Text = Annotated[list[Path] | None, Option(help=f"{_DOMAIN} Default: the model's own text.")]
 EvalText = Annotated[list[Path] | None, Option(help=f"To evaluate on. {_DOMAIN} Default: text set aside.")]
-Samples = Annotated[int | None, Option(help="Windows of text. Default: 32 to calibrate, 16 to evaluate.")]
+Samples = Annotated[int | None, Option(help="Windows of text. Default: 32 to 128 to calibrate, 16 to evaluate.")]
 SeqLen = Annotated[int | None, Option(help="Tokens per window. Default: 256.")]
 Sensitivities = Annotated[Path | None, Option("--sensitivity", help="The analysis, if it is not in the cache.")]
 
 Budget = Annotated[str | None, Option(help="127300000, 128MB, 14.5GiB, 30% or 5.3bpw.")]
 MaxKl = Annotated[float | None, Option(help="In place of a budget: the smallest recipe under this KL.")]
+GpuMemory = Annotated[str | None, Option(help="In place of a budget: one card, as 24GB, for weights and KV cache.")]
+Context = Annotated[int | None, Option(help="Tokens of KV cache to leave room for. Default: 8192.")]
 Target = Annotated[
     str | None,
     Option(help=f"{', '.join(TARGETS)}. Default: the recipe's own, or autoround."),
 ]
-Bits = Annotated[str | None, Option(help="Widths to choose from. Default: 4,8,16; for mlx and gguf, from 3.")]
+Bits = Annotated[str | None, Option(help="Widths to choose from, or all. Default: 4,8,16; for mlx and gguf, from 3.")]
 GroupSizes = Annotated[str | None, Option(help="Group sizes to choose from; -1 is a row. Default: 32,64,128.")]
 Rounding = Annotated[str | None, Option(help=f"{', '.join(ROUNDINGS)}. Default: the recipe's own, or gptq.")]
-Trials = Annotated[int | None, Option(help="Measured trials; 0 allocates from predictions alone.")]
+Trials = Annotated[int | None, Option(help="The most measured trials; 0 goes by predictions alone. Default: 24.")]
+Objective = Annotated[str | None, Option(help=f"What trials minimise: {', '.join(OBJECTIVES)}. Default: mean.")]
 Pins = Annotated[list[str] | None, Option("--pin", metavar="PATTERN=BITS", help="Fix a width; repeats.")]
 NoFuse = Annotated[bool, Option("--no-fuse", help="Let q/k/v and gate/up differ. vLLM cannot load that.")]
 TensorParallel = Annotated[int | None, Option(help="GPUs that the model will be split across. Default: 1.")]
 Capability = Annotated[str | None, Option(help="The oldest GPU to serve, as 8.9. Default: the recipe's, or 8.0.")]
 Head = Annotated[bool, Option("--head", help="Also search an untied lm_head.")]
-ActBits = Annotated[int | None, Option(help="4 also rounds the inputs of NVFP4 layers. Default: 16.")]
+Embedding = Annotated[bool, Option("--embedding", help="Also search the embedding and the head, untied if need be.")]
+ActBits = Annotated[int | None, Option(help="Also round inputs: to 8 bits, or to 4 under NVFP4. Default: 16.")]
 GgufBase = Annotated[Path | None, Option(help="A 16-bit GGUF of the model, for families that we do not know.")]
 Storage = Annotated[str | None, Option(help="A file or URL that keeps the Optuna study, and resumes it.")]
 Repair = Annotated[bool, Option("--repair", help="Widen fused modules whose members disagree.")]

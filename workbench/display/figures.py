@@ -48,7 +48,8 @@ def placed(subject: Any, model: Any = None) -> Placed:
     with collected_notes():  # They are for those who write the recipe, not for those who draw it.
         if own and recipe.target == GGUF.name:  # A file is drawn as it is, with the types that we do not write.
             return Placed(layout, recipe, {name: s for name, s in recipe.requested(layout).items() if s.quantized})
-        return Placed(layout, recipe, recipe.fitted(layout).assignment)
+        fitted = recipe.fitted(layout)
+        return Placed(fitted.layout, recipe, fitted.assignment)
 
 
 def layout_of(subject: Any) -> Layout | None:
@@ -85,14 +86,16 @@ def predicted_point(name: str, size: int, sensitivity: Sensitivity, folds: np.nd
 
 def chosen_point(allocator: Allocator, choice: Choice, name: str = "this recipe") -> Point:
     folds = np.sum([costs[option] for costs, option in zip(allocator.fold_costs, choice, strict=True)], axis=0)
-    return predicted_point(name, allocator.space.size(choice).bytes, allocator.sensitivity, folds)
+    return predicted_point(
+        name, allocator.space.size(choice).bytes, allocator.sensitivity, folds + allocator.fixed_folds
+    )
 
 
 def best_curve(allocator: Allocator) -> list[Point]:
     """Least predicted KL against size: the corners of the knapsack's convex hull, each a recipe in itself."""
     knapsack, fold_costs = allocator.knapsack, allocator.fold_costs
     size = allocator.space.size(knapsack.smallest).bytes
-    folds = np.zeros(len(allocator.sensitivity.statistics.fold_tokens))
+    folds = allocator.fixed_folds.astype(float)
     folds += np.sum([costs[option] for costs, option in zip(fold_costs, knapsack.smallest, strict=True)], axis=0)
     changes = (fold_costs[s.decision][s.after] - fold_costs[s.decision][s.before] for s in knapsack.steps)
     all_sizes = np.cumsum([size, *(step.growth for step in knapsack.steps)])
@@ -104,7 +107,7 @@ def best_curve(allocator: Allocator) -> list[Point]:
 def uniform_points(allocator: Allocator) -> list[Point]:
     """Every searched layer at one width, for each width on the menu."""
     space, constraints, sensitivity = allocator.space, allocator.space.constraints, allocator.sensitivity
-    menu = space.bits, constraints.group_sizes, constraints.fuse, constraints.tensor_parallel
+    menu = space.bits, space.group_sizes, constraints.fuse, constraints.tensor_parallel
     baselines = Baselines(space.layout, space.target, *menu, unfit=sensitivity.without_price)
     points = []
     for bits in (bits for bits in space.bits if bits < 16):
@@ -112,7 +115,8 @@ def uniform_points(allocator: Allocator) -> list[Point]:
         tables = {s: sensitivity.fold_kl(s, allocator.rounding) for s in set(baseline.assignment.values())}
         rows = [tables[s][sensitivity.index[x]] for x, s in baseline.assignment.items() if x in sensitivity.index]
         if rows and any(scheme.bits == bits for scheme in tables):  # A width may fit no layer.
-            points.append(predicted_point(baseline.name, baseline.size.bytes, sensitivity, np.sum(rows, axis=0)))
+            folds = np.sum(rows, axis=0) + allocator.fixed_folds
+            points.append(predicted_point(baseline.name, baseline.size.bytes, sensitivity, folds))
     return points
 
 

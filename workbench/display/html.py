@@ -181,9 +181,10 @@ def _search(found: SearchResult) -> Html:
     facts, size = found.recipe.facts, found.size
     numbers = [(size_text(size.bytes), f"{size.bytes / found.budget:.2%} of the budget")]
     numbers.append((f"{size.bpw:.3f}", "bits per weight"))
+    numbers.append((size_text(found.bytes_per_token), "read per generated token"))
     name = kl_name(found.sensitivity)
     remark = f"No trials were run: this is the exact knapsack on {name}."
-    if found.measured_kl is None:
+    if found.measured_kl is None or not facts.trials:
         numbers.append((nats(found.predicted_kl), f"{name}, nats per token"))
     else:
         numbers.append((nats(found.measured_kl), "measured KL, nats per token"))
@@ -199,7 +200,7 @@ def _search(found: SearchResult) -> Html:
         note(f"{found.recipe.target} target, {found.recipe.rounding} rounding"),
         figures(*numbers),
         table(("recipe", "size", "bits per weight", name), cells),
-        *map(note, (remark, *found.notes)),
+        *map(note, (remark, *found.remarks)),
         folded("Schemes", _schemes(found.recipe)),
         _provenance(found.recipe.provenance),
     )
@@ -208,12 +209,16 @@ def _search(found: SearchResult) -> Html:
 def _frontier(found: Frontier) -> Html:
     frame = found.to_frame()
     best = frame[frame["best"]]
-    rows = [(size_text(p.bytes), f"{p.bpw:.3f}", nats(p.measured_kl), nats(p.predicted_kl)) for p in best.itertuples()]
+    rows = [
+        (size_text(p.bytes), size_text(p.bytes_per_token), f"{p.bpw:.3f}", nats(p.measured_kl), nats(p.predicted_kl))
+        for p in best.itertuples()
+    ]
+    axis = "size" if found.file_budget is None else "number of bytes read"
     return page(
         f"Frontier of {found.sensitivity.layout.name}",
-        figures((len(frame), "trials"), (len(best), "unbeaten in both size and KL")),
-        table(("size", "bits per weight", "measured KL", "predicted KL"), rows, ()),
-        note("In nats per token, on validation text. .recipe(budget) gives a recipe for any size."),
+        figures((len(frame), "trials"), (len(best), f"unbeaten in both {axis} and KL")),
+        table(("size", "read per token", "bits per weight", "measured KL", "predicted KL"), rows, ()),
+        note(f"In nats per token, on validation text. .recipe(budget) gives a recipe for any {axis}."),
     )
 
 
@@ -232,9 +237,11 @@ def _checkpoint(found: Checkpoint) -> Html:
         figures(
             (size_text(found.size.bytes), "written"),
             (f"{found.size.bpw:.3f}", "bits per weight"),
+            (size_text(found.bytes_per_token), "read per generated token"),
             (f"{found.seconds:.1f} s", "to write"),
             (size_text(found.peak_bytes), "peak memory of this process"),
         ),
+        tag("pre", found.serve) if found.serve else "",
         folded("Schemes", _schemes(found.recipe)),
         _provenance(found.recipe.provenance),
     )
@@ -252,6 +259,7 @@ def _report(report: Report) -> Html:
             (size_text(ours["bytes"]), f"{ours['bytes'] / source['bytes']:.0%} of the 16-bit size"),
             (nats(ours["kl"]), "KL, nats per token"),
             (f"{ours['top1']:.1%}", "same top token as the source"),
+            *([(size_text(read), "read per generated token")] if (read := ours["bytes_per_token"]) else []),
         ),
         table(*quality_table(report)),
         tag("div", verdict(report)),

@@ -117,14 +117,14 @@ def evaluate(
             analysis = _recalibrate(found, recipe, text, request, stored)
         windows, origin, proof = held_out(found, request, recorded, stored, analysis)
 
-        sizer = Sizer(written.layout, written.target)
+        sizer, shaped = Sizer(written.layout, written.target), found.matching(written.layout)
         entrants = [_Entrant(CHECKPOINT, written, sizer.size(written.assignment)._replace(bytes=written.files.nbytes))]
         if made:
-            quantizer = Quantizer(found, written.target, rounding_named(recipe.rounding), analysis)
-            weights = quantizer.weights_for([baseline.assignment for baseline in made])
+            quantizer = Quantizer(shaped, written.target, rounding_named(recipe.rounding), analysis)
+            weights = quantizer.weights_for([baseline.assignment for baseline in made], written.cache)
             entrants += [_Entrant(b.name, own, b.size) for b, own in zip(made, weights, strict=True)]
-        with float32_runner(found) as runner:
-            results, original = _measure(runner, entrants, windows, analysis, recipe.rounding)
+        with float32_runner(shaped) as runner:
+            results, original = _measure(runner, entrants, windows, sizer, analysis, recipe.rounding)
             conditions = Conditions(
                 device=_device_name(runner.device),
                 precision=str(runner.dtype).removeprefix("torch."),
@@ -133,8 +133,9 @@ def evaluate(
                 checkpoint_dtype=written.dtype,
                 held_out=proof,
             )
-        scores = suite.compare(found.runner, own_tokenizer, written) if suite else {}
-    unchanged = _quality("16-bit source", sizer.size({}), {}, original, windows, None)
+        scores = suite.compare(shaped.runner, own_tokenizer, written) if suite else {}
+    plain = Sizer(layout, written.target) if written.layout.untied or written.cache else sizer
+    unchanged = _quality("16-bit source", plain.size({}), {}, plain, original, windows, None)
     return Report(
         source.name, folder, replace(recipe, analysis=None), layout, origin, windows.tokens.shape[1], windows.domains,
         unchanged, results, scores, conditions, dict(windows.weights),
@@ -151,8 +152,9 @@ def _opened_checkpoint(place: Path, checkpoint: PathLike, model: Model) -> tuple
         return GgufWeights(place, model), recipe
     for fault in scale_findings(written.files):
         raise WorkbenchError(f"{fault.modules} in {place}: {fault.problem} {fault.remedy}")
-    require_all_applied(written, model.layout)
-    return written, recipe
+    require_all_applied(written, written.layout)
+    changes = {"untied": written.layout.untied, "fp8_cache": list(written.cache)}
+    return written, replace(recipe, layer_map=recipe.layer_map.with_context(**changes))
 
 
 def _recipe_of(place: Path, checkpoint: PathLike) -> Recipe:
@@ -165,7 +167,7 @@ def _recipe_of(place: Path, checkpoint: PathLike) -> Recipe:
 
 def _baselines(model: Model, recipe: Recipe, written: WrittenWeights) -> list[Baseline]:
     facts, target, layout, size = recipe.facts, written.target, written.layout, written.files.nbytes
-    absmax = absmax_of(model.reader)
+    absmax = absmax_of(model.matching(layout).reader)
 
     def overflowing(scheme: Scheme) -> Iterator[str]:
         for layer in filter(target.rules.searches, layout.layers):
@@ -186,11 +188,16 @@ def _baselines(model: Model, recipe: Recipe, written: WrittenWeights) -> list[Ba
 
 
 def _measure(
-    runner: Runner, entrants: Sequence[_Entrant], windows: Windows, analysis: Sensitivity | None, rounding: str
+    runner: Runner,
+    entrants: Sequence[_Entrant],
+    windows: Windows,
+    sizer: Sizer,
+    analysis: Sensitivity | None,
+    rounding: str,
 ) -> tuple[list[Quality], TokenScores]:
     """Each entrant's quality, and the scores of the source against itself."""
     runner.require_blockwise()
-    results = []
+    results, analysis = [], analysis and analysis.matching(sizer.layout)
     with runner.runtime.progress("Evaluating", len(entrants) + 1, "model") as bar:
         reference = Reference(runner, windows)
         bar.update()
@@ -201,8 +208,10 @@ def _measure(
                 scores = reference.compare(weights)
             predicted = None
             with suppress(WorkbenchError):  # The analysis may have no price for a layer that could be measured.
-                predicted = analysis.total_kl(weights.assignment, rounding) if analysis else None
-            results.append(_quality(name, size, weights.assignment, scores, windows, predicted))
+                if analysis:
+                    cache = analysis.cache_total(sizer.layout, sizer.target.rules.cache_scales, rounding)
+                    predicted = analysis.total_kl(weights.assignment, rounding) + cache
+            results.append(_quality(name, size, weights.assignment, sizer, scores, windows, predicted))
             bar.update()
     reference.release()
     return results, scores._replace(
@@ -238,7 +247,13 @@ def _device_name(device: torch.device) -> str:
 
 
 def _quality(
-    name: str, size: Size, assignment: Assignment, scores: TokenScores, windows: Windows, predicted: float | None
+    name: str,
+    size: Size,
+    assignment: Assignment,
+    sizer: Sizer,
+    scores: TokenScores,
+    windows: Windows,
+    predicted: float | None,
 ) -> Quality:
     domains = np.array(windows.domains)[:, None]
     counted = np.ones_like(scores.kl, bool) if windows.counted is None else windows.counted
@@ -256,4 +271,5 @@ def _quality(
         },
         predicted_kl=predicted,
         group_sizes=sorted({scheme.group_size for scheme in assignment.values()}),
+        bytes_per_token=sizer.read_per_token(assignment),
     )

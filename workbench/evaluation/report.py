@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +17,7 @@ from workbench.checkpoint.layout import Layer, Layout
 from workbench.errors import WorkbenchError
 from workbench.recipe.baselines import SAME_SIZE
 from workbench.recipe.recipe import Recipe
+from workbench.recipe.serving import serve_line
 from workbench.targets.layer_map import validated
 from workbench.text.windows import window_factors
 from workbench.util.console import table
@@ -65,6 +67,7 @@ class Quality(pydantic.BaseModel, frozen=True):
     kl_p99_by_domain: dict[str, _Finite]
     predicted_kl: float | None = None
     group_sizes: list[int] | None = None  # Version 1 has none.
+    bytes_per_token: pydantic.NonNegativeInt | None = None  # Of weights that generating one token reads.
 
 
 class Proof(pydantic.BaseModel, frozen=True):
@@ -163,6 +166,10 @@ class Report(HtmlRepr):
             f"The decoded weights were run in {found.precision} on {found.device}, with a measured noise floor of "
             f"{found.noise_floor:.1e} nats per token.",
         ]
+        if blocks := self.recipe.layer_map.context.fp8_cache:
+            words.append(
+                f"The KV cache was rounded to FP8 in {len(blocks)} of {self.layout.blocks} blocks, for baselines too."
+            )
         if self.domain_weights:
             weights = (f"{domain} {self.domain_weights[domain]:g}" for domain in dict.fromkeys(self.domains))
             words.append(f"Means weigh the kinds of text as {', '.join(weights)}.")
@@ -181,12 +188,14 @@ class Report(HtmlRepr):
     def _weights(self) -> int:
         layout = self.layout
         others = self.recipe.configured_target.codec.kept(layout.others, layout)
-        return sum(layer.weights for layer in self.layers) + sum(math.prod(tensor.shape) for tensor in others)
+        own = (layer for layer in self.layers if layer.name in layout.by_name)  # An untied head is a copy.
+        return sum(layer.weights for layer in own) + sum(math.prod(tensor.shape) for tensor in others)
 
     @cached_property
     def layers(self) -> list[Layer]:
         """Those that the checkpoint's format holds."""
-        return self.recipe.configured_target.codec.kept(self.layout.layers, self.layout)
+        layout = self.recipe.as_written(self.layout)
+        return self.recipe.configured_target.codec.kept(layout.layers, layout)
 
     def interval(self, result: Quality, domain: str | None = None) -> Interval:
         return Interval.of(self._within(result.kl, domain), self._factors(domain))
@@ -216,6 +225,7 @@ class Report(HtmlRepr):
                 "file_bpw": 8 * result.bytes / max(1, self._weights),
                 **dict(zip(("kl", "kl_low", "kl_high"), self.interval(result, domain), strict=True)),
             }
+            row["bytes_per_token"] = result.bytes_per_token
             row["kl_p99"] = result.kl_p99 if domain is None else result.kl_p99_by_domain[domain]
             row["top1"] = float((self._within(result.top1, domain) * self._factors(domain)).mean())
             row["perplexity"] = math.exp(min(700, (self._within(result.loss, domain) * self._factors(domain)).mean()))
@@ -229,7 +239,8 @@ class Report(HtmlRepr):
 
         `kl` and its 95% interval are in nats per token, and `top1` is the share of tokens with the source's most
         likely successor. `bpw` is bits per weight of the quantizable layers, and `file_bpw` of the whole files. A
-        baseline's `gain` is its KL minus the checkpoint's.
+        baseline's `gain` is its KL minus the checkpoint's. `bytes_per_token` are the weights that generating a token
+        reads.
 
         Args:
             by_domain: Give those rows for each kind of text.
@@ -271,6 +282,9 @@ class Report(HtmlRepr):
         fields["checkpoint"] = Path(os.path.relpath(self.checkpoint.resolve(), path.resolve().parent)).as_posix()
         fields |= {"recipe": self.recipe.to_json(), "layout": self.layout.to_json()}
         data = {"format": FORMAT, "format_version": FORMAT_VERSION, **_File(**fields).model_dump()}
+        for result in (data["source"], *data["results"]):
+            if result["bytes_per_token"] is None:  # An older report has none.
+                del result["bytes_per_token"]
         if self.conditions is None:  # It was read from version 1, and has nothing more to say.
             data["format_version"] = 1
             del data["conditions"], data["domain_weights"]
@@ -333,6 +347,7 @@ class Report(HtmlRepr):
                 (
                     row["name"],
                     f"{row['bytes'] / 1e6:.2f}",
+                    "" if result.bytes_per_token is None else f"{result.bytes_per_token / 1e6:.2f}",
                     f"{row['bpw']:.2f}",
                     f"{row['file_bpw']:.2f}",
                     *figures,
@@ -340,7 +355,7 @@ class Report(HtmlRepr):
                 )
             )
         rounding = f"{self.rounding} rounding" if self.rounding else "rounded by another tool"
-        header = ("", "MB", "layer bits", "file bits", "KL", "KL p99", "top-1", "perplexity")
+        header = ("", "MB", "MB a token", "layer bits", "file bits", "KL", "KL p99", "top-1", "perplexity")
         notes = self.caveats
         if rival := self.rival:
             notes.insert(0, f"Against the best baseline of about this size, {rival.name}: {self.verdict(rival)}.")
@@ -351,6 +366,7 @@ class Report(HtmlRepr):
             table((*header, "our gain in KL [95%, paired]"), cells),
             "\n".join(notes),
         ]
+        parts += filter(None, [serve_line(self.recipe, self.layout, shlex.quote(str(self.checkpoint)))])
         if len(domains) > 1:
             kl = [(r.name, *(f"{self.interval(r, domain).mean:.4f}" for domain in domains)) for r in self.results]
             parts.append(table(("KL by domain", *domains), kl))

@@ -2,29 +2,33 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from workbench.checkpoint.attention import CacheScales, attention_modules, scale_names
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import placement_of
 from workbench.checkpoint.places import open_repository
-from workbench.checkpoint.repository import CONFIG
+from workbench.checkpoint.repository import CONFIG, RECIPE_FILE
 from workbench.checkpoint.tensor_files import TensorFiles
+from workbench.checkpoint.ties import HEAD, as_written
 from workbench.errors import WorkbenchError
 from workbench.model.model import Model
 from workbench.model.weights import Weights
 from workbench.recipe.checkpoint_config import checkpoint_config
 from workbench.recipe.recipe import Recipe
-from workbench.schemes.floats import float_grid
 from workbench.schemes.grids import Grid
+from workbench.schemes.inputs import input_grid
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named
 from workbench.targets.container import TensorSpec
-from workbench.targets.settings import unapplied_settings
+from workbench.targets.settings import is_fp8_cache, unapplied_settings
 from workbench.targets.target import Target
 
 UNAPPLIED = "which we do not apply, so a KL from us would not be its own. Evaluate it in its runtime."
@@ -39,6 +43,10 @@ class WrittenWeights(Weights):
     target: Target
     assignment: dict[str, Scheme]
     dtype: str  # What loaders run it in.
+    cache: Mapping[int, CacheScales] = MappingProxyType({})  # Of the blocks whose KV cache is served in FP8.
+
+    def cache_scales(self, block: int) -> CacheScales | None:
+        return self.cache.get(block)
 
     def tag(self, content: Layer | str) -> Hashable:
         return self
@@ -53,12 +61,14 @@ class CheckpointWeights(WrittenWeights):
 
     def __init__(self, folder: Path, model: Model) -> None:
         """`model` is the one that the checkpoint was made from."""
-        super().__init__(model.reader)
-        checkpoint, layout = open_repository(folder), model.layout
+        checkpoint = open_repository(folder)
         self.config = checkpoint_config(checkpoint)
         recipe = Recipe.from_json(self.config, checkpoint.name)
-        self.layout, self._codec = layout, target_named(recipe.target).decoder
+        self._codec = target_named(recipe.target).decoder
         self.files = self._codec.container.open(checkpoint, self._codec.unindexed)
+        layout = model.reader.source.layout  # The reader has settled it.
+        layout = self.layout = as_written(layout, self._has_own_head(layout), self._fp8_blocks(recipe, layout))
+        super().__init__(model.matching(layout).reader)
         self.assignment = {
             name: s for name, s in recipe.completed(self.files).resolved(layout).schemes.items() if s.quantized
         }
@@ -93,6 +103,8 @@ class CheckpointWeights(WrittenWeights):
         self.unread = sorted(self.files.tensors.keys() - {spec.name for spec in (*specs, *self._others.values())})
         stored = (self.files.tensors[self._specs(x)[0].name].dtype for x in layout.layers if x.kind == "embedding")
         self.dtype = _stated_dtype(checkpoint.config) or _FLOATS.get(next(stored, ""), _FLOATS[layout.dtype])
+        scales = self._codec.cache_scales(layout)
+        self.cache = {b: CacheScales(*(float(self.tensor(x)) for x in scales.get(b, ()))) for b in layout.fp8_cache}
 
     @cached_property
     def quantized_modules(self) -> dict[str, Layer]:
@@ -119,7 +131,32 @@ class CheckpointWeights(WrittenWeights):
     def input_grid(self, layer: Layer) -> Grid | None:
         scheme = self.assignment.get(layer.name, FULL)
         scale = self._codec.decode_input_scale(self._read(self._specs(layer)[-1]), layer) if scheme.calibrated else None
-        return float_grid(scheme, scale) if scheme.act_bits < 16 else None
+        return input_grid(scheme, scale)
+
+    def _has_own_head(self, source: Layout) -> bool:
+        """Whether the checkpoint unties a head to quantize it or the embedding. A plain copy is still a tie."""
+        names = self.files.tensors
+        if not source.tied or self.files.repository.config.get("tie_word_embeddings") is not False:
+            return False
+        head = {name for name in names if name.startswith(f"{HEAD}.")}
+        table = next(layer.name for layer in source.layers if layer.is_input_embedding)
+        return bool(head) and (head != {f"{HEAD}.weight"} or f"{table}.weight_packed" in names)
+
+    def _fp8_blocks(self, configured: Recipe, source: Layout) -> tuple[int, ...]:
+        """Our recipe says which the serve line leaves out. The config alone turns on all."""
+        checkpoint, everywhere = self.files.repository, is_fp8_cache(configured.layer_map.context.kv_cache)
+        if RECIPE_FILE in checkpoint.files and (everywhere or not configured.configured_target.rules.cache_scales):
+            with suppress(WorkbenchError):  # No loader reads that file.
+                if blocks := Recipe.load(checkpoint.fetch(RECIPE_FILE)).as_written(source).fp8_cache:
+                    return blocks
+        if everywhere and configured.configured_target.rules.cache_scales:
+            names = [name for module in attention_modules(source).values() for name in scale_names(module)]
+            if not names or not all(source.full_name(name) in self.files.tensors for name in names):
+                raise WorkbenchError(
+                    f"{checkpoint.name} sets kv_cache_scheme without a scale for each block, {UNAPPLIED}"
+                )
+            return tuple(attention_modules(source))
+        return ()
 
     def _require_applied_settings(self, folder: Path) -> None:
         if keys := unapplied_settings(self.target.name, self.config):

@@ -7,7 +7,8 @@ from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.opening import ModelLike, open_source
 from workbench.checkpoint.placement import why_unchecked
-from workbench.model.memory import Forecast, forecast, weight_budget
+from workbench.model.machine import DEFAULT_CONTEXT, Machine
+from workbench.model.memory import Forecast, forecast
 from workbench.recipe.fitting import fit
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named
@@ -105,7 +106,7 @@ def inspect(
     tensor_parallel: int = 1,
     capability: Capability = OLDEST,
     gpu_memory: str | int | None = None,
-    context: int = 8192,
+    context: int = DEFAULT_CONTEXT,
 ) -> Inspection:
     """List layers, fused groups, legal group sizes, exact sizes and memory forecasts, from headers alone.
 
@@ -133,7 +134,10 @@ def inspect(
         alike.setdefault((_pattern(layer.name), layer.role, layer.rows, layer.columns), []).append(layer)
     rows = [_row(layers, sizer, tensor_parallel) for layers in alike.values()]
     sizes = {bits: _uniform_size(layout, chosen, bits, tensor_parallel) for bits in chosen.rules.widths}
-    budget = None if gpu_memory is None else weight_budget(layout, gpu_memory, context, tensor_parallel)
+    machine = None if gpu_memory is None else Machine(gpu_memory, context, tensor_parallel)
+    budget = machine.weight_budget(layout) if machine else None
+    if machine and machine.weight_budget(layout) <= 0:
+        raise machine.too_small(layout, min(size.bytes for size in sizes.values()))
     return Inspection(layout, chosen.name, rows, sizes | {16: sizer.size({})}, forecast(layout), budget)
 
 

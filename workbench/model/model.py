@@ -15,6 +15,7 @@ from workbench.checkpoint.opening import ModelLike, open_source
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
 from workbench.checkpoint.tokenizer import load_tokenizer, tokenizer_files
+from workbench.checkpoint.untied_source import UntiedSource
 from workbench.errors import TransientError, WorkbenchError, warn
 from workbench.runtime.settings import Runtime
 from workbench.targets import target_named
@@ -46,10 +47,29 @@ class Model:
         self._runner: Runner | None = None
         self._settled = False
         self._completed: dict[tuple[object, ...], Layout] = {}
+        self._tied: Model | None = None
+        self._untied: Model | None = None
 
     @cached_property
     def source(self) -> WeightSource:
-        return open_source(self.reference.model, self.runtime)
+        if self._tied is None:
+            return open_source(self.reference.model, self.runtime)
+        return UntiedSource(self._tied.source) if self._tied.settled_layout.tied else self._tied.source
+
+    @property
+    def as_stored(self) -> Model:
+        return self._tied or self
+
+    def matching(self, layout: Layout) -> Model:
+        """This model, or for a layout that unties its head the same weights with a runner of their own."""
+        stored = self.as_stored
+        if not layout.untied:
+            return stored
+        if stored._untied is None:
+            stored.unload()
+            stored._untied = Model(stored.reference, stored.runtime)
+            stored._untied._tied, stored._untied._settled = stored, True
+        return stored._untied
 
     @property
     def layout(self) -> Layout:
@@ -133,6 +153,7 @@ class Model:
         """The same weights and tokenizer, with a runner of their own."""
         other = copy.copy(self)
         other.runtime, other._runner, other.source, other.reader = runtime, None, self.source, self.reader
+        other._untied = None
         return other
 
     def unload(self) -> None:
@@ -144,6 +165,8 @@ class Model:
         if self._runner:
             self._runner.close()
             self._runner = None
+        if self._untied:
+            self._untied.close()
 
     def _picture_inputs(self, tokens: Tensor, pictures: tuple[bytes, ...]) -> dict[str, Tensor]:
         if not self.processor:

@@ -17,6 +17,7 @@ from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
 from workbench.errors import TransientError, WorkbenchError, first_line, warn
 from workbench.model.activation_store import ActivationStore
+from workbench.model.kv_cache import rounding_cache
 from workbench.model.memory import Forecast, forecast
 from workbench.model.replay import Batch, Handover, Replay
 from workbench.model.skeleton import TOWERS, Slot, build_skeleton
@@ -49,6 +50,7 @@ class Runner:
         self._tags: dict[int, Hashable] = {}  # By the id of a place, since tied places have one content.
         self._loaded: dict[int | None, Weights | None] = {}  # With whose weights, once all are in place.
         self._input_hooks: dict[Layer, RemovableHandle] = {}
+        self._cache_hooks: dict[int, RemovableHandle] = {}
         self._axes = (0, 1)  # Of windows and tokens in a hidden state.
         self._runs_blockwise = False
         self.batch_tokens = batch_tokens(self.device)
@@ -272,12 +274,20 @@ class Runner:
             self._tags[id(place)] = tag
         if block is None and self.layout.tied:
             self._tie(self._weights.own_head())
+        if block is not None and block != TOWERS:
+            self._round_cache(block)
         self._loaded[block] = self._weights
 
     def _tie(self, own_head: Tensor | None) -> None:
         tied = self.model.get_input_embeddings().weight
         head = tied if own_head is None else torch.nn.Parameter(own_head.to(tied), requires_grad=False)
         self.model.get_output_embeddings().weight = head
+
+    def _round_cache(self, block: int) -> None:
+        if earlier := self._cache_hooks.pop(block, None):
+            earlier.remove()
+        if scales := self._weights.cache_scales(block):
+            self._cache_hooks[block] = rounding_cache(self.blocks[block], scales)
 
     def _round_inputs(self, layer: Layer, grid: Grid | None) -> None:
         if earlier := self._input_hooks.pop(layer, None):

@@ -9,8 +9,8 @@ import torch
 from torch.nn.functional import pad
 from transformers.cache_utils import DynamicLayer
 
+from workbench.checkpoint.attention import cache_bytes
 from workbench.errors import WorkbenchError, first_line
-from workbench.model.memory import kv_cache_bytes
 from workbench.model.model import Model
 from workbench.model.runner import Runner
 from workbench.text.prompts import OWN_TEXT_VERSION, prompts
@@ -90,7 +90,7 @@ def _counting_from(windows: Windows, starts: np.ndarray) -> Windows:
 
 def _rows_that_fit(runner: Runner, length: int) -> int:
     try:
-        a_row = kv_cache_bytes(runner.layout, length) * runner.dtype.itemsize // 2
+        a_row = sum(cache_bytes(runner.layout, length)) * runner.dtype.itemsize // 2
     except WorkbenchError:  # No attention, so no cache that grows.
         return _ROWS
     return max(_FEWEST_ROWS, runner.spare_bytes // max(a_row, 1))

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 import torch
 from torch import Tensor
 
+from workbench.checkpoint.attention import CacheScales
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
 from workbench.schemes.grids import Grid
@@ -33,6 +34,10 @@ class Weights:
 
     def input_grid(self, layer: Layer) -> Grid | None:
         """What the runtime rounds the layer's inputs to, if anything."""
+        return None
+
+    def cache_scales(self, block: int) -> CacheScales | None:
+        """Of a block whose keys and values the runtime keeps in FP8."""
         return None
 
 

@@ -93,6 +93,7 @@ def check(
     target, layout = on_gpus.configured_target, recipe.layout_for(model)
     if layout is None:
         return Check(target.name, _by_names(recipe, target) + unseen, False)
+    layout = recipe.as_written(layout)
     return Check(target.name, _by_shapes(on_gpus, target, layout, recipe.resolved(layout)) + unseen, True)
 
 
@@ -121,7 +122,7 @@ def _by_shapes(recipe: Recipe, target: Target, layout: Layout, resolution: Resol
     if reason := target.rules.why_model_unsupported(layout):
         findings.append(Finding("warning" if imported else "error", "the model", reason, ""))
     if reason := target.rules.why_only_vllm(schemes, layout):
-        findings.append(Finding("warning", "the experts", reason, ""))
+        findings.append(Finding("warning", "the model", reason, ""))
     replacement = target.rules.replacement
     reasons = {
         layer.name: target.rules.why_not_runnable(layer, schemes[layer.name], layout, recipe.tensor_parallel)

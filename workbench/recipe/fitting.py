@@ -62,14 +62,19 @@ def nearest_legal(
     if not why_group_unsupported(target, layers, wanted, layout, tensor_parallel):
         return wanted
     columns = max(layer.columns for layer in layers)
+    usual = target.rules.default_bits  # Who asks for one of these gets no slower kernel unasked.
 
-    def distance(scheme: Scheme) -> tuple[int, bool, int]:
+    def distance(scheme: Scheme) -> tuple[bool, int, bool, int]:
         gap = scheme.group(columns) - wanted.group(columns)
-        return scheme.bits, gap > 0, abs(gap)
+        return wanted.bits in usual and scheme.bits not in usual, scheme.bits, gap > 0, abs(gap)
 
     sizes = [size for size in target.rules.group_sizes if size != -1 or wanted.group_size == -1]
-    menu = sorted(target.rules.menu(range(wanted.bits, 16), sizes), key=distance)
-    legal = (s for s in menu if not why_group_unsupported(target, layers, s, layout, tensor_parallel))
+    menu = target.rules.menu(range(wanted.bits, 16), sizes)
+    if target.rules.act_bits == 8:  # A layer with no kernel for such inputs still has its weights quantized.
+        menu += target.with_act_bits(16).rules.menu(range(wanted.bits, 16), sizes)
+    legal = (
+        s for s in sorted(menu, key=distance) if not why_group_unsupported(target, layers, s, layout, tensor_parallel)
+    )
     return next(legal, FULL)
 
 

@@ -16,7 +16,7 @@ from workbench.targets.capability import capability_from
 OWN_TEXT, NO_TEXT = "own", "none"  # In place of the names of the calibration files.
 DATA_FREE = "data-free: weight error with role priors"
 # True only of the weights, target and rounding that they were found with.
-FIGURES = ("predicted_kl", "measured_kl", "knapsack_kl")
+FIGURES = ("predicted_kl", "measured_kl", "knapsack_kl", "objective_value", "knapsack_value")
 # Name the weights, and the analysis of them.
 IDENTITY = ("fingerprint", "content_hash", "analysis")
 
@@ -47,6 +47,7 @@ class Calibration(_Record, frozen=True):
     samples: Lenient[int] = None
     seq_len: Lenient[int] = None
     seed: Lenient[int] = None
+    held_out: Lenient[Annotated[int, pydantic.Field(le=2**16)]] = None  # Windows for trials, if more than usual.
     weights: Lenient[dict[str, Annotated[float, pydantic.Field(ge=1e-6, le=1e6)]]] = None  # By domain.
     text_version: Lenient[int] = None  # Of the prompts for the model's own text. None is the first.
 
@@ -78,6 +79,10 @@ class Provenance(_Record, frozen=True):
     pins: dict[str, int] | None = None
     head: bool | None = None
     act_bits: int | None = None
+    all_schemes: Lenient[bool] = None  # The widths were given as "all".
+    embedding: Lenient[bool] = None
+    gpu_memory: Lenient[str | int] = None
+    context: Lenient[pydantic.PositiveInt] = None
     capability: Lenient[Annotated[float, pydantic.BeforeValidator(capability_from)]] = None  # If not the default.
     # The search and its result
     bytes: Lenient[int] = None
@@ -91,6 +96,10 @@ class Provenance(_Record, frozen=True):
     winning_trial: Lenient[int] = None
     measured_kl: float | None = None
     knapsack_kl: Lenient[float] = None
+    objective: Lenient[str] = None  # Unless it is mean KL. The next two are its values for the recipe and for trial 0.
+    objective_value: Lenient[float] = None
+    knapsack_value: Lenient[float] = None
+    stopped: Lenient[str] = None  # Why the trials ended early.
     # Other origins
     gguf_base: Lenient[bool] = None  # Whether a checkpoint was written from a template.
     preset: Lenient[str] = None

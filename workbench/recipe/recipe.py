@@ -10,12 +10,14 @@ from typing import Annotated, Any
 
 import pydantic
 
+from workbench.checkpoint.attention import attention_modules
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.opening import ModelLike, open_source
 from workbench.checkpoint.places import names_repository, open_repository
 from workbench.checkpoint.repository import RECIPE_FILE, Repository
 from workbench.checkpoint.shapes import layout_from, shapes_in
 from workbench.checkpoint.tensor_files import TensorFiles
+from workbench.checkpoint.ties import HEAD, as_written, untied_layout
 from workbench.checkpoint.tokenizer import tokenizer_files
 from workbench.errors import WorkbenchError, warn
 from workbench.recipe.checkpoint_config import checkpoint_config, config_in_weights, read_config
@@ -47,7 +49,7 @@ from workbench.util.files import PathLike, as_path, require_format, write_text
 from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import ranges
 
-FORMAT, FORMAT_VERSION = "workbench-recipe", 2
+FORMAT, FORMAT_VERSION = "workbench-recipe", 3
 _NUMERIC = {"bits", "group_sizes", "pins", "head", "act_bits", "budget_bytes", "predicted_kl", "measured_kl"}
 
 
@@ -175,11 +177,11 @@ class Recipe(HtmlRepr):
         return cls(layer_map, target_name, rounding, file.fuse, file.tensor_parallel, provenance)
 
     def to_json(self) -> dict[str, Any]:
-        default = self.layer_map.default
+        default, context = self.layer_map.default, self.layer_map.context
         return {
             "format": FORMAT,
-            # Version 2 added the aliases. A recipe without any still opens in the first release.
-            "format_version": FORMAT_VERSION if self.layer_map.context.aliases else 1,
+            # The oldest version that holds it, so that an earlier release opens what it can read rightly.
+            "format_version": 3 if context.untied or context.fp8_cache else 2 if context.aliases else 1,
             "target": self.target,
             "rounding": self.rounding,
             "fuse": self.fuse,
@@ -235,7 +237,9 @@ class Recipe(HtmlRepr):
             'auto-round'
         """
         recipe = self.changed(target=target, capability=capability)
-        chosen = target_named(recipe.target)
+        chosen, context = target_named(recipe.target), recipe.layer_map.context
+        if context.untied and not context.made_for:
+            warn("This recipe unties the head. Set tie_word_embeddings to false in the model that the config is for.")
         if model is None and not repair and recipe._exports_verbatim():
             for finding in recipe.configured_target.rules.name_findings(recipe.layer_map):
                 warn(f"{finding.modules}: {finding.problem} {finding.remedy}")
@@ -316,7 +320,19 @@ class Recipe(HtmlRepr):
             tensor_parallel=tensor_parallel or self.tensor_parallel,
         )
 
+    def as_written(self, layout: Layout) -> Layout:
+        """A source's layout with the recipe's untied head and FP8 cache, as far as its target has them."""
+        context, rules = self.layer_map.context, target_named(self.target).rules
+        cache = sorted(set(context.fp8_cache) & attention_modules(layout).keys()) if context.fp8_cache else []
+        untie = context.untied and (not context.made_for or rules.unties(layout))
+        return as_written(layout, untie, tuple(cache) if rules.fp8_cache else ())
+
     def resolved(self, layout: Layout) -> Resolution:
+        if self.layer_map.context.untied and layout.tied:  # One table has to serve as both, so it takes the wider.
+            schemes, unmatched = self.resolved(untied_layout(layout))
+            table = next(layer.name for layer in layout.layers if layer.is_input_embedding)
+            schemes[table] = max(schemes[table], schemes.pop(HEAD))
+            return Resolution(schemes, unmatched)
         if self.layer_map.matching == OWN_MATCHING:
             return resolve_own(self.layer_map, layout)
         return target_named(self.layer_map.matching).config.resolve(self.layer_map, layout)
@@ -338,6 +354,7 @@ class Recipe(HtmlRepr):
 
     def fitted(self, layout: Layout, *, repair: bool = False) -> Fitted:
         """What will be written for this model. Each change is given as a warning."""
+        layout = self.as_written(layout)
         requested, prefixes = self.requested(layout), self.layer_map.prefixes
         if prefixes and not any(name.startswith(tuple(map(layout.full_name, prefixes))) for name in requested):
             raise WorkbenchError(
@@ -359,6 +376,8 @@ class Recipe(HtmlRepr):
             )
         if context.made_for and not self.facts.preset:
             warn(conversion_cost(requested, origin, fitted))
+        if lost := sorted(set(context.fp8_cache) - set(layout.fp8_cache)):
+            warn(f"The KV cache of {len(lost)} blocks stays at 16 bits: {self.target} or this model has none in FP8.")
         if context.kv_cache:
             warn("The config also quantizes the KV cache, which we do not calibrate. That setting is left out.")
         return fitted
@@ -371,4 +390,6 @@ class Recipe(HtmlRepr):
         lines = [f"Recipe for {self.target}, {self.rounding} rounding, default {self.layer_map.default.label}"]
         for scheme in sorted(by_scheme.keys() - {self.layer_map.default}):
             lines += [f"  {scheme.label:<12} {names}" for names in ranges(by_scheme[scheme])]
+        if blocks := self.layer_map.context.fp8_cache:
+            lines.append(f"  {'FP8 cache':<12} {', '.join(ranges(f'blocks.{block}' for block in blocks))}")
         return "\n".join(lines)

@@ -2,6 +2,7 @@
 
 from workbench.errors import WorkbenchError
 from workbench.model.model import Model
+from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.roundings import rounding_named
@@ -15,6 +16,11 @@ from workbench.util.files import PathLike
 
 def needs_analysis(recipe: Recipe, assignment: Assignment) -> bool:
     return rounding_named(recipe.rounding).needs_analysis or any(s.calibrated for s in set(assignment.values()))
+
+
+def needs_calibration(recipe: Recipe, fitted: Fitted) -> bool:
+    """For its layers, or for the scales of its KV cache."""
+    return needs_analysis(recipe, fitted.assignment) or bool(fitted.target.codec.cache_scales(fitted.layout))
 
 
 def inherit_tokenizer(model: Model, recipe: Recipe) -> None:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.absmax import absmax_of
-from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.attention import CacheScales, attention_modules
+from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import placement_of
 from workbench.errors import TransientError, warn
 from workbench.model.model import Model
@@ -24,6 +25,7 @@ from workbench.schemes.nearest import rtn_error
 from workbench.schemes.roundings import Rounding
 from workbench.schemes.scheme import Assignment, Scheme
 from workbench.sensitivity.activations import measure_inputs
+from workbench.sensitivity.cache_prices import price_cache
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.probe import probe
 from workbench.sensitivity.table import Sensitivity
@@ -31,7 +33,7 @@ from workbench.targets.target import Target
 from workbench.util.files import digest
 from workbench.util.names import brief
 
-ROUNDING_VERSION = 2  # Raise it when a change makes cached layers stale.
+ROUNDING_VERSION = 3  # Raise it when a change makes cached layers stale.
 _BATCH_ELEMENTS = 2**25
 
 Wanted = Mapping[Layer, Collection[Scheme]]
@@ -44,16 +46,28 @@ class Quantizer:
     def __init__(self, model: Model, target: Target, rounding: Rounding, sensitivity: Sensitivity | None) -> None:
         """`sensitivity` may be None if neither the rounding nor any scheme needs an analysis."""
         self.model, self.rounding = model, rounding
-        self._target, self._sensitivity = target, sensitivity
+        self._target, self._sensitivity = target, sensitivity and sensitivity.matching(model.layout)
         self._reader, self._device = model.reader, model.runtime.device
         self._absmax = absmax_of(model.reader)
         self._records: dict[tuple[Layer, Scheme], Record] = {}  # Of what is known to be in the cache.
         self.key = (target.name, rounding.name, sensitivity and sensitivity.key)
 
-    def weights(self, assignment: Assignment) -> QuantizedWeights:
-        return self.weights_for([assignment])[0]
+    def weights(self, assignment: Assignment, layout: Layout | None = None) -> QuantizedWeights:
+        """With the KV cache that `layout` has."""
+        cache = {block: self.cache_scales(layout)[block] for block in layout.fp8_cache} if layout else {}
+        return self.weights_for([assignment], cache)[0]
 
-    def weights_for(self, assignments: Sequence[Assignment]) -> list[QuantizedWeights]:
+    def cache_scales(self, layout: Layout) -> dict[int, CacheScales]:
+        """Of every block, if any of the layout's has an FP8 cache."""
+        blocks = attention_modules(layout) if layout.fp8_cache else {}
+        if not (blocks and self._target.rules.cache_scales):
+            return dict.fromkeys(blocks, CacheScales())
+        self._sensitivity = price_cache(self.model, self._analysis)
+        return {block: CacheScales(*self._analysis.kv_cache["scales"][block].tolist()) for block in blocks}
+
+    def weights_for(
+        self, assignments: Sequence[Assignment], cache: Mapping[int, CacheScales] | None = None
+    ) -> list[QuantizedWeights]:
         """Whatever needs the model run is done here, in one pass for all, so that reading the result never does."""
         wanted: dict[Layer, set[Scheme]] = {}
         for name, scheme in (pair for assignment in assignments for pair in assignment.items()):
@@ -61,7 +75,7 @@ class Quantizer:
             self.input_scale(layer, scheme)
         if self.rounding.needs_hessians:
             self._prepare(wanted, measure=False)
-        return [QuantizedWeights(self.model, assignment, self) for assignment in assignments]
+        return [QuantizedWeights(self.model, assignment, self, cache or {}) for assignment in assignments]
 
     def kl_ratios(self, wanted: Wanted) -> dict[tuple[str, Scheme], float]:
         """Round these options, and give each one's KL over rtn's, as measured on validation text."""

@@ -1,15 +1,16 @@
 """A model under a recipe: what the writer, the trials and the baselines all consume."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Protocol
 
 from torch import Tensor
 
+from workbench.checkpoint.attention import CacheScales
 from workbench.checkpoint.layout import Layer
 from workbench.model.model import Model
 from workbench.model.weights import Weights
-from workbench.schemes.floats import float_grid
 from workbench.schemes.grids import Grid, Quantized
+from workbench.schemes.inputs import input_grid
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 
 
@@ -28,9 +29,12 @@ class QuantizedLayers(Protocol):
 class QuantizedWeights(Weights):
     """The source's weights, with the assigned layers exactly as they are written. Made by `Quantizer.weights`."""
 
-    def __init__(self, model: Model, assignment: Assignment, layers: QuantizedLayers) -> None:
+    def __init__(
+        self, model: Model, assignment: Assignment, layers: QuantizedLayers, cache: Mapping[int, CacheScales]
+    ) -> None:
+        """`cache` has the blocks whose KV cache is in FP8."""
         super().__init__(model.reader)
-        self.assignment, self._layers = assignment, layers
+        self.assignment, self.cache, self._layers = assignment, cache, layers
 
     def quantized(self, layer: Layer, rows: range | None = None) -> Quantized | None:
         """Codes and scales; None for a layer that stays at 16 bits."""
@@ -50,5 +54,7 @@ class QuantizedWeights(Weights):
         return super().layer(layer) if quantized is None else quantized.values()
 
     def input_grid(self, layer: Layer) -> Grid | None:
-        scheme = self.assignment.get(layer.name, FULL)
-        return float_grid(scheme, self.input_scale(layer)) if scheme.act_bits < 16 else None
+        return input_grid(self.assignment.get(layer.name, FULL), self.input_scale(layer))
+
+    def cache_scales(self, block: int) -> CacheScales | None:
+        return self.cache.get(block)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -64,6 +65,11 @@ class Runtime:
         from workbench.runtime.devices import free_memory
 
         return self.max_memory or free_memory(self.device, self.ranks)
+
+    def say(self, text: str) -> None:
+        """How a stage came out, where progress is shown."""
+        if self.shows_progress and self.ranks.first:
+            print(text, file=sys.stderr)
 
     def progress(self, label: str, total: float, unit: str = "step") -> Any:
         return progress_bar(label, total, unit, self.shows_progress and self.ranks.first)

@@ -77,16 +77,18 @@ class Nvfp4Grid(Grid):
 
 @dataclass(frozen=True)
 class Fp8Grid(Grid):
-    """E4M3 levels under a float32 scale for each row, or under one global scale."""
+    """E4M3 levels under a scale for each row, or under one global scale."""
 
     global_scale: float | None
+    scale_dtype: torch.dtype = torch.float32
 
     def fit(self, low: Tensor, high: Tensor) -> Scales:
         return Scales(self.storable(torch.maximum(high, -low) / E4M3_MAX))
 
     def storable(self, scale: Tensor) -> Tensor:
         if self.global_scale is None:
-            return scale.clamp(min=_SMALLEST_ABSMAX)
+            least = 1e-7 if self.scale_dtype == torch.float16 else _SMALLEST_ABSMAX
+            return scale.clamp(min=least).to(self.scale_dtype).float()
         return torch.full_like(scale, self.global_scale)
 
     def round(self, values: Tensor) -> Tensor:

@@ -11,18 +11,21 @@ The solver uses the LDL form (Chee et al. 2023), which needs one Cholesky factor
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from workbench.schemes.block_grids import BlockGrid
 from workbench.schemes.block_refit import refit_blocks
-from workbench.schemes.grids import Grid, Quantized, Scales, joined
+from workbench.schemes.grids import Grid, Quantized, Scales, ZeroPointGrid, joined
 from workbench.schemes.nearest import search_scales
 
-DAMPING = 0.1
-ROW_BANDS = 4
+DAMPING = 0.2  # Of the median of H's diagonal. A few outlying inputs can make up nearly all of its mean.
+LEAST_DAMPING, CAUTIOUS_DAMPING = 0.002, 0.1  # Of its mean.
+ROW_BANDS = 16
 _PANEL = 64
 _DISTRUST = 2
+_RIDGE = 1e-3  # Outlying inputs rise together, and the damping is too small to set them apart in float32.
 
 
 class Factor(NamedTuple):
@@ -34,16 +37,17 @@ class Factor(NamedTuple):
     pivots: Tensor  # [K] in the original order: what a unit of rounding error in each column costs.
 
 
-def factorise(hessian: Tensor, damping: float = DAMPING, group: int | None = None, tokens: int = 0) -> Factor | None:
+def factorise(
+    hessian: Tensor, damping: float = DAMPING, group: int | None = None, tokens: int = 0, least: float = LEAST_DAMPING
+) -> Factor | None:
     """None if H is singular even when damped.
 
     With a `group`, that many neighbouring columns stay together in the order, and as in `factorise_rows` the
     correlations are trusted less, the fewer `tokens` there are for each column.
     """
     damped = hessian / hessian.diagonal().mean()
-    if tokens:
-        damped.diagonal().mul_(1 + _DISTRUST * len(hessian) / tokens)
-    damped.diagonal().add_(damping)
+    added = (damping * damped.diagonal().median()).clamp(min=least)
+    damped.diagonal().mul_(1 + (_DISTRUST * len(hessian) / tokens if tokens else _RIDGE)).add_(added)
     by_group = damped.diagonal().view(-1, group or len(hessian))
     starts = torch.arange(0, len(hessian), by_group.shape[1], device=hessian.device)
     within = by_group.argsort(dim=1, stable=True) + starts[:, None]
@@ -66,13 +70,15 @@ def factorise_rows(outputs: Tensor, tokens: int) -> RowFactor | None:
     damped.diagonal().mul_(1.1 + 2 * len(outputs) / tokens).add_(0.01)
     order = damped.diagonal().argsort(descending=True, stable=True)
     damped, feedback = damped[order][:, order], torch.zeros_like(damped)
+    # With G = U U^T, the corner of U from any row on is the factor of the same corner of G.
+    lower, failed = torch.linalg.cholesky_ex(damped.flip(0, 1))
+    if failed or not lower.diagonal().isfinite().all():
+        return None
+    upper = lower.flip(0, 1)
     for band in _bands(len(order))[1:]:
-        # The best change to all later rows, given the errors so far.
-        lower, failed = torch.linalg.cholesky_ex(damped[band.start :, band.start :])
-        if failed or not lower.diagonal().isfinite().all():
-            return None
-        best = torch.cholesky_solve(damped[band.start :, : band.start], lower)
-        feedback[band, : band.start] = best[: band.stop - band.start]
+        # This band's part of the best change to all later rows, given the errors so far.
+        own = upper[band, band].T
+        feedback[band, : band.start] = torch.linalg.solve_triangular(own, upper[: band.start, band].T, upper=False)
     return RowFactor(order, feedback)
 
 
@@ -151,9 +157,17 @@ def _solve(weights: Tensor, scales: Tensor, feedback: Tensor, grid: Grid) -> Ten
     """Levels for [layers, K, N]. `weights` is overwritten with the errors."""
     levels = torch.empty_like(weights)
     errors = weights
+    if compiled := grid.integers if weights.is_cpu else None:
+        from workbench.schemes.cpu_kernels import solve_panel
+
+        scales, feedback = scales.contiguous(), feedback.contiguous()
+        ends = np.float32(compiled[0]), np.float32(compiled[1])
     for start in range(0, weights.shape[1], _PANEL):
         panel = slice(start, start + _PANEL)
         aims = torch.baddbmm(weights[:, panel], feedback[:, panel, :start], errors[:, :start])
+        if compiled:
+            solve_panel(aims.numpy(), scales.numpy(), feedback.numpy(), errors.numpy(), levels.numpy(), start, ends)
+            continue
         within, panel_errors = feedback[:, panel, panel], errors[:, panel]
         columns = (t.split(1, 1) for t in (aims, scales[:, panel], levels[:, panel], panel_errors))
         for j, (aim, scale, level, error) in enumerate(zip(*columns, strict=True)):
@@ -168,6 +182,10 @@ def refit_scales(weight: Tensor, levels: Tensor, scales: Scales, grid: Grid, hes
     if isinstance(grid, BlockGrid):
         return refit_blocks(weight, levels, scales, grid, hessian)
     groups = levels.unflatten(1, (scales.scale.shape[1], -1))
+    if isinstance(grid, ZeroPointGrid) and scales.offset is not None:  # Its offset moves with its scale.
+        zeros = grid.zero_points(scales)
+        scale = refit_scales(weight, (groups - zeros).flatten(1), Scales(scales.scale), grid, hessian).scale
+        return Scales(scale, -zeros * scale)
     error = weight - scales.apply(groups).flatten(1)
     scale, size = scales.scale.clone(), groups.shape[2]
     for index, level in enumerate(groups.unbind(1)):

@@ -44,6 +44,11 @@ class Grid(ABC):
         """Whether gptq takes one group after the other, and searches its scale only when its turn has come."""
         return False
 
+    @property
+    def integers(self) -> tuple[int, int] | None:
+        """The least and the greatest level, if the levels are all whole numbers between."""
+        return None
+
     def clip_ratios(self) -> tuple[float, float]:
         """The least and most by which a search scales per group's range. The coarser the grid, the more to clip."""
         return 1 - min(0.6, 1.1 * 2 ** (-self.scheme.bits / 2)), 1.1
@@ -121,6 +126,10 @@ class SymmetricGrid(Grid):
     def half(self) -> int:
         return 1 << (self.scheme.bits - 1)
 
+    @property
+    def integers(self) -> tuple[int, int]:
+        return -self.half, self.half - 1
+
     def fit(self, low: Tensor, high: Tensor) -> Scales:
         return Scales(self.storable(signed_peak(low, high) / -self.half))
 
@@ -147,6 +156,10 @@ class AffineGrid(Grid):
     def top(self) -> int:
         return (1 << self.scheme.bits) - 1
 
+    @property
+    def integers(self) -> tuple[int, int]:
+        return 0, self.top
+
     def fit(self, low: Tensor, high: Tensor) -> Scales:
         step = ((high - low) / self.top).clamp_(min=1e-7)
         from_low = low.abs() > high.abs()
@@ -166,6 +179,23 @@ class AffineGrid(Grid):
 
     def levels(self, codes: Tensor) -> Tensor:
         return codes.float()
+
+
+@dataclass(frozen=True)
+class ZeroPointGrid(AffineGrid):
+    """Unsigned integers less a whole zero point, which is itself one of the codes."""
+
+    def fit(self, low: Tensor, high: Tensor) -> Scales:
+        low, high = low.clamp(max=0), high.clamp(min=0)
+        scale = self.storable((high - low) / self.top)
+        return Scales(scale, (low / scale).round_().clamp_(min=-self.top).mul_(scale))
+
+    def storable(self, scale: Tensor) -> Tensor:
+        return scale.clamp(min=1e-7).to(self.scale_dtype).float()
+
+    def zero_points(self, scales: Scales) -> Tensor:
+        assert scales.offset is not None
+        return (-scales.offset / scales.scale).round_()
 
 
 def extremes(groups: Tensor) -> tuple[Tensor, Tensor]:

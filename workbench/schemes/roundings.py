@@ -33,6 +33,7 @@ class Rounding(ABC):
     name: str
     summary: str  # For the model card.
     typical_kl_ratio: float  # Its KL over rtn's, used until a search has measured it on the model at hand.
+    typical_ratio_alone = 1.0  # The same for a layer that goes through `round`.
     needs_analysis = True
     needs_hessians = False  # They take a pass of the model, after which `round_with_hessians` is called.
 
@@ -65,7 +66,7 @@ class Nearest(Rounding):
 class Weighted(Rounding):
     name = "weighted"
     summary = "each group's scale is searched under the measured importance of its inputs"
-    typical_kl_ratio = 0.8
+    typical_kl_ratio = typical_ratio_alone = 0.8
 
     def round(self, weight: Tensor, grid: Grid, importance: Tensor | None) -> Quantized:
         from workbench.schemes.nearest import rtn, weighted
@@ -94,8 +95,10 @@ class Gptq(Weighted):
             if (inputs := curvature.input_hessian(layer)) is None:
                 continue
             groups = [grid.scheme.group_size if grid.scales_by_group else None for grid in grids[layer]]
+            # An expert sees few tokens, and feedback in a tied embedding adds to the error of its look-ups.
+            least = gptq.LEAST_DAMPING if layer.kind == "linear" else gptq.CAUTIOUS_DAMPING
             factors = {
-                group: gptq.factorise(inputs, group=group, tokens=curvature.tokens if group else 0)
+                group: gptq.factorise(inputs, group=group, tokens=curvature.tokens if group else 0, least=least)
                 for group in set(groups)
             }
             if not all(factors.values()):

@@ -1,10 +1,12 @@
 """How one layer is stored, in AutoRound's vocabulary. Importing this does not import torch."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, Literal, NamedTuple
 
 DEFAULT_BITS = (4, 8, 16)
 DEFAULT_GROUP_SIZES = (32, 64, 128)
+ALL: Final = "all"  # In place of widths: every scheme that the target's runtime loads.
+Bits = Sequence[int] | Literal["all"]
 
 
 class Scheme(NamedTuple):
@@ -22,6 +24,15 @@ class Scheme(NamedTuple):
     def calibrated(self) -> bool:
         """Whether the layer's inputs are rounded under a stored scale, which takes text to find."""
         return self in (NVFP4_A4, FP8_STATIC)
+
+    @property
+    def integer_inputs(self) -> bool:
+        return self.data_type == "int" and self.act_bits < 16
+
+    @property
+    def input_kind(self) -> int:
+        """Names the grid of the inputs in a sensitivity file: its width, negative for integers."""
+        return -self.act_bits if self.integer_inputs else self.act_bits
 
     @property
     def label(self) -> str:

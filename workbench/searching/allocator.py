@@ -1,6 +1,7 @@
 """From predicted costs to recipes. The allocator sees costs and sizes, never a model."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -8,6 +9,8 @@ import numpy as np
 
 from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError
+from workbench.recipe.baselines import Baselines
+from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.scheme import FULL, Scheme
@@ -21,11 +24,14 @@ from workbench.util.names import brief
 if TYPE_CHECKING:
     import pandas as pd
 
+_MOST_OPTIONS = 6
+_FAR_PRICES = np.array([0.04, 0.01, 0, 0.01, 0.04])[:, None]
 _NO_PRICE = "has no finite predicted KL (its scales overflow, or it was never scored)"
 
 
 class Allocator:
     def __init__(self, space: Space, sensitivity: Sensitivity, rounding: str) -> None:
+        sensitivity = sensitivity.matching(space.layout)
         schemes = {scheme for decision in space.decisions for scheme in decision.schemes}
         tables = {scheme: sensitivity.fold_kl(scheme, rounding) for scheme in schemes}
         space = _with_prices(space, sensitivity, tables)
@@ -36,6 +42,21 @@ class Allocator:
             rows = [sensitivity.index[x.name] for x in decision.layers if x.name in sensitivity.index]
             self.fold_costs.append(np.array([tables[scheme][rows].sum(0) for scheme in decision.schemes]))
         self.costs = [costs @ sensitivity.statistics.fold_shares for costs in self.fold_costs]
+        self.cache_costs = sensitivity.cache_kl(space.target.rules.cache_scales, rounding)  # [blocks, folds]
+
+    @property
+    def fixed_folds(self) -> np.ndarray:
+        """What the FP8 cache adds to every choice."""
+        return self.cache_costs[list(self.space.layout.fp8_cache)].sum(0)
+
+    @property
+    def fixed_cost(self) -> float:
+        return self.sensitivity.cache_total(self.space.layout, self.space.target.rules.cache_scales, self.rounding)
+
+    def with_cache(self, blocks: Collection[int]) -> "Allocator":
+        other = copy.copy(self)
+        other.space = self.space.with_cache(blocks)
+        return other
 
     @cached_property
     def knapsack(self) -> Knapsack:
@@ -50,7 +71,24 @@ class Allocator:
         return self.knapsack.relax(budget - self.space.fixed_bytes)
 
     def predict(self, choice: Choice) -> float:
-        return float(sum(costs[option] for costs, option in zip(self.costs, choice, strict=True)))
+        return self.fixed_cost + float(sum(costs[option] for costs, option in zip(self.costs, choice, strict=True)))
+
+    def solve_reading(self, budget: int, read: int, costs: Arrays | None = None) -> list[int]:
+        """Within `budget`, at the lowest toll on each byte read that keeps a token's to `read`, or as near as any."""
+        space, costs = self.space, self.costs if costs is None else costs
+        if space.read_per_token(choice := self.solve(budget, costs)) <= read:
+            return choice
+        reads = [space.sizer.read_share(d.layers[0]) * d.data_sizes for d in space.decisions]
+        unit = sum(float(own.max()) for own in costs) / sum(float(own.max()) for own in reads) or 1.0
+
+        def tolled(power: float) -> list[int]:
+            return self.solve(budget, [own + unit * 2**power * more for own, more in zip(costs, reads, strict=True)])
+
+        low, high = -30.0, 20.0
+        for _ in range(16):
+            middle = (low + high) / 2
+            low, high = (low, middle) if space.read_per_token(tolled(middle)) <= read else (middle, high)
+        return tolled(high)
 
     def smallest_under(self, max_kl: float) -> int:
         """The fewest bytes at which predicted KL is at most `max_kl`."""
@@ -73,6 +111,9 @@ class Allocator:
         for decision, costs, chosen in zip(self.space.decisions, self.costs, self.solve(budget), strict=True):
             totals = costs + price * np.array([0.25, 0.5, 1, 2, 4])[:, None] * decision.sizes
             near = (totals - 0.05 * costs <= totals.min(1, keepdims=True)).any(0)
+            if self.space.target.rules.everything:  # Dozens are near. Each price's best comes first.
+                excess = ((totals - totals.min(1, keepdims=True)) / (costs + 1e-30) + _FAR_PRICES).min(0)
+                near[np.argsort(excess, kind="stable")[_MOST_OPTIONS:]] = False
             near[chosen] = True
             schemes = {scheme for scheme, kept in zip(decision.schemes, near, strict=True) if kept}
             wanted |= {layer: schemes | {FULL} for layer in decision.layers}
@@ -93,14 +134,24 @@ class Allocator:
         frame = pd.DataFrame({"module": [d.name for d in decisions], "bits": widths, "flips": flips / resamples})
         return frame.sort_values("flips", ascending=False, kind="stable", ignore_index=True)
 
+    def baselines(self, choice: Choice, start: Fitted | None = None) -> Baselines:
+        """They get the choice's embedding and head, or the bytes that those save would count as a gain from mixing."""
+        space, constraints = self.space, self.space.constraints
+        layers, searches = space.layout.by_name, space.target.rules.searches
+        shared = {name: s for name, s in space.assignment(choice).items() if not searches(layers[name])}
+        menu = space.bits, space.group_sizes, constraints.fuse, constraints.tensor_parallel
+        return Baselines(space.layout, space.target, *menu, start, self.sensitivity.without_price, shared)
+
     def recipe(self, choice: Choice, facts: Provenance) -> Recipe:
         """`facts` are added to the provenance."""
         space, constraints, size = self.space, self.space.constraints, self.space.size(choice)
         chosen = Provenance(
             bits=space.bits,
-            group_sizes=list(constraints.group_sizes),
+            group_sizes=list(space.group_sizes),
             pins=dict(constraints.pins),
             head=constraints.head,
+            all_schemes=space.target.rules.everything or None,
+            embedding=constraints.embedding or None,
             act_bits=constraints.act_bits if constraints.act_bits < 16 else None,
             capability=None if constraints.capability == OLDEST else constraints.capability,
             bytes=size.bytes,

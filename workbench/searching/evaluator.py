@@ -1,9 +1,12 @@
 """Measuring choices on held-out text, with the weights that would really be written."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
+from typing import Any
 
 import numpy as np
+import torch
 
 from workbench.checkpoint.layout import Layer
 from workbench.model.divergence import Reference
@@ -16,6 +19,8 @@ from workbench.schemes.scheme import Assignment, Scheme
 from workbench.searching.allocator import Allocator
 from workbench.searching.knobs import Knobs
 from workbench.searching.space import Choice
+from workbench.text.windows import Windows
+from workbench.util.runs import runs_of
 
 _STAGE = 2  # Windows between chances to prune.
 
@@ -24,45 +29,64 @@ class TrialEvaluator:
     def __init__(self, allocator: Allocator, quantizer: Quantizer, runner: Runner) -> None:
         self.allocator, self._quantizer = allocator, quantizer
         self.runtime, self._runner = quantizer.model.runtime, runner
-        self._references: dict[tuple[str, int], Reference] = {}
-        self._known: dict[tuple[object, ...], list[float]] = {}
+        self._references: dict[tuple[str, tuple[int, ...]], Reference] = {}
+        self._known: dict[tuple[object, ...], np.ndarray] = {}
 
     def release(self) -> None:
         """Free the source's answers."""
         for reference in self._references.values():
             reference.release()
 
-    def windows(self, assignment: Assignment, split: str = "validation") -> Iterator[float]:
+    def text(self, split: str) -> Windows:
+        return self.allocator.sensitivity.text[split]
+
+    def token_kl(self, assignment: Assignment, split: str, numbers: Sequence[int], cache: bool = True) -> np.ndarray:
+        """KL [windows, length] of some windows. Without `cache`, no KV cache is rounded."""
+        text, layout = self.text(split), self.allocator.space.layout if cache else None
+        # Each pass reads a streamed model anew, so it takes all windows.
+        own = tuple(range(len(text)) if self._runner.streamed else numbers)
+        key = split, own, frozenset(assignment.items()), layout.fp8_cache if layout else ()
+        if (split, own) not in self._references:
+            self._references[split, own] = Reference(self._runner, text.take(own))
+        if key not in self._known:
+            self._known[key] = self._references[split, own].compare(self._quantizer.weights(assignment, layout)).kl
+        return self._known[key][[own.index(number) for number in numbers]]
+
+    def windows(self, assignment: Assignment, split: str = "validation", cache: bool = True) -> Iterator[float]:
         """KL of each window, times what it counts for by its domain's weight, measured only as it is asked for."""
-        text, identity = self.allocator.sensitivity.text[split], frozenset(assignment.items())
-        stage = len(text) if self._runner.streamed else _STAGE  # Each stage reads a streamed model anew.
-        for start in range(0, len(text), stage):
-            place = split, start
-            if place not in self._references:
-                self._references[place] = Reference(self._runner, text.take(range(len(text))[start : start + stage]))
-            if (place, identity) not in self._known:
-                scores = self._references[place].compare(self._quantizer.weights(assignment))
-                self._known[place, identity] = (scores.kl.mean(1) * text.factors[start : start + stage]).tolist()
-            yield from self._known[place, identity]
+        text = self.text(split)
+        for numbers in runs_of(len(text), _STAGE):
+            yield from (self.token_kl(assignment, split, numbers, cache).mean(1) * text.factors[numbers]).tolist()
 
     def kl(self, choice: Choice, split: str = "validation") -> float:
         return float(np.mean(list(self.windows(self.allocator.space.assignment(choice), split))))
 
-    def group_ratios(self, knobs: Knobs, choice: Choice) -> dict[str, float]:
-        """Measured over predicted KL with one role, or one third of the depth, rounded at a time.
+    @contextmanager
+    def quantized_model(self, assignment: Assignment) -> Iterator[Any]:
+        """The transformers model, with the weights and the KV cache that would be served."""
+        with self._runner.using(self._quantizer.weights(assignment, self.allocator.space.layout)), torch.no_grad():
+            yield self._runner.whole()
 
-        That shows a group's bias far more clearly than a trial, in which it is a small change to a large sum.
+    def group_ratios(self, knobs: Knobs, choice: Choice, among_others: bool) -> dict[str, float]:
+        """Measured over predicted KL of one role, or one third of the depth, at a time.
+
+        That shows a group's bias far more clearly than a trial, in which it is a small change to a large sum. Its
+        cost is that of rounding it alone, or `among_others` what its return to 16 bits saves. The two differ where
+        errors do not add: at few bits, and where routers flip.
         """
         allocator, ratios = self.allocator, {}
         whole = allocator.space.assignment(choice)
-        for group in knobs.groups:
-            members = (x for d in allocator.space.decisions if group in knobs.groups_of(d) for x in d.layers)
-            part = {layer.name: whole[layer.name] for layer in members if layer.name in whole}
-            if (predicted := allocator.sensitivity.total_kl(part, allocator.rounding)) > 0.02 * allocator.predict(
-                choice
-            ):
-                measured = np.mean([kl for _, kl in zip(range(2 * _STAGE), self.windows(part), strict=False)])
-                ratios[group] = max(float(measured), 1e-12) / predicted
+
+        def measured(assignment: Assignment) -> float:
+            return float(np.mean(list(islice(self.windows(assignment, cache=False), 2 * _STAGE))))
+
+        for group, members in knobs.members().items():
+            part = {name: whole[name] for name in members if name in whole}
+            predicted = allocator.sensitivity.total_kl(part, allocator.rounding)
+            if predicted > 0.02 * allocator.predict(choice):
+                rest = {name: scheme for name, scheme in whole.items() if name not in part}
+                cost = measured(whole) - measured(rest) if among_others else measured(part)
+                ratios[group] = max(cost / predicted, 1e-3)
         return ratios
 
     def corrected(self, choice: Choice, measured: float) -> Allocator:
@@ -80,6 +104,7 @@ def trial_evaluator(
 ) -> Iterator[TrialEvaluator]:
     """Round `options`. The evaluator's allocator chooses among those alone, at what they were found to cost."""
     space, sensitivity, rounding = allocator.space, allocator.sensitivity, rounding_named(allocator.rounding)
+    model = model.matching(space.layout)
     quantizer, ranks = Quantizer(model, space.target, rounding, sensitivity), model.runtime.ranks
     model.runner.require_blockwise()
     if ranks.size > 1:  # With a shared cache, each then finds the others' shares done.

@@ -1,4 +1,4 @@
-"""`frontier`: one study of size against measured KL, which gives a recipe for any size."""
+"""`frontier`: one study of measured KL against size or bytes read per token, which gives a recipe for any."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,13 +13,24 @@ from workbench.model.model import AnyModel, base_path
 from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
-from workbench.schemes.scheme import DEFAULT_GROUP_SIZES
+from workbench.schemes.scheme import Bits
 from workbench.searching.allocator import Allocation, Allocator
 from workbench.searching.evaluator import TrialEvaluator, trial_evaluator
+from workbench.searching.knapsack import Arrays
 from workbench.searching.knobs import Knobs
 from workbench.searching.pricing import priced, rounding_for, sized_layout
+from workbench.searching.settings import require_sampler
 from workbench.searching.space import Constraints, Space
-from workbench.searching.studies import Storage, ask, finished, open_storage, open_study, problem_of, quiet_optuna
+from workbench.searching.studies import (
+    Storage,
+    ask,
+    finished,
+    open_storage,
+    open_study,
+    problem_of,
+    quiet_optuna,
+    stored_knobs,
+)
 from workbench.sensitivity.cache import keep_for_recipes
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.capability import OLDEST, Capability, capability_from
@@ -27,14 +38,22 @@ from workbench.util.console import table
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike
 from workbench.util.html_repr import HtmlRepr
+from workbench.util.units import parse_bytes
 
 _PLAIN_POINTS = 6
+_AXES = {"size": "bytes", "read": "bytes read per token"}
 
 
 @dataclass(frozen=True, repr=False)
 class Frontier(HtmlRepr):
     study: optuna.Study
     allocator: Allocator
+    file_budget: int | None = None  # Set if the study is of bytes read per token, and not of size.
+
+    @property
+    def axis(self) -> str:
+        """The column of `to_frame` that KL was traded against."""
+        return "bytes" if self.file_budget is None else "bytes_per_token"
 
     @property
     def allocation(self) -> Allocation:
@@ -45,28 +64,39 @@ class Frontier(HtmlRepr):
         return self.allocator.sensitivity
 
     def to_frame(self) -> pd.DataFrame:
-        """One row per trial, by size. `best` marks those that no other beats in both size and KL."""
+        """One row per trial, along `axis`. `best` marks those that no other beats in both that and KL."""
         best = {trial.number for trial in self.study.best_trials}
         rows = [
             {"trial": t.number, **t.user_attrs, "measured_kl": t.values[1], "best": t.number in best}
             for t in finished(self.study)
         ]
-        return pd.DataFrame(rows).sort_values("bytes", ignore_index=True)
+        knobs, space = Knobs(self.allocator, None), self.allocator.space
+        for row, trial in zip(rows, finished(self.study), strict=True):
+            if "bytes_per_token" not in row:  # The first release did not record it.
+                choice = self.allocator.solve(
+                    max(trial.params["budget"], space.smallest.bytes), knobs.costs(trial.params)
+                )
+                row["bytes_per_token"] = space.read_per_token(choice)
+        return pd.DataFrame(rows).sort_values(self.axis, ignore_index=True)
 
     def to_json(self) -> dict[str, object]:
         return {"points": self.to_frame().to_dict("records")}
 
     def recipe(self, budget: str | float) -> Recipe:
-        """With the knobs of the nearest best trial, and predicted KL scaled to the measured points around it."""
-        allocator, limit = self.allocator, self.allocator.space.budget_bytes(budget)
+        """With the knobs of the nearest best trial, and predicted KL scaled to the measured points around it.
+
+        In a study of bytes read per token, `budget` is of those.
+        """
+        allocator, cap = self.allocator, self.file_budget
+        limit = allocator.space.budget_bytes(budget) if cap is None else read_limit(allocator.space, budget)
         nearest = min(self.study.best_trials, key=lambda trial: abs(trial.values[0] - limit))
-        choice = allocator.solve(limit, Knobs(allocator, None).costs(nearest.params))
+        choice = _solve(allocator, cap, limit, Knobs(allocator, None).costs(nearest.params))
         points = self.to_frame().query("predicted_kl > 0")
         ratios = points["measured_kl"] / points["predicted_kl"]
-        scale = np.interp(limit, points["bytes"], ratios) if len(points) else 1.0
+        scale = np.interp(limit, points[self.axis], ratios) if len(points) else 1.0
         facts = Provenance(
-            budget=str(budget),
-            budget_bytes=limit,
+            budget=str(budget) if cap is None else None,
+            budget_bytes=cap or limit,
             trials=len(finished(self.study)),
             predicted_kl=recorded_kl(scale * allocator.predict(choice)),
         )
@@ -74,24 +104,28 @@ class Frontier(HtmlRepr):
 
     def __repr__(self) -> str:
         best = self.to_frame().query("best").itertuples()
-        rows = [(f"{point.bytes:,}", f"{point.bpw:.3f}", f"{point.measured_kl:.4f}") for point in best]
-        return table(("bytes", "bits per weight", "KL measured on validation text"), rows)
+        rows = [(f"{p.bytes:,}", f"{p.bytes_per_token:,}", f"{p.bpw:.3f}", f"{p.measured_kl:.4f}") for p in best]
+        return table(("bytes", "read per token", "bits per weight", "KL measured on validation text"), rows)
 
 
 @with_shared_options
 def frontier(
     sensitivity: Sensitivity | PathLike,
-    bits: Sequence[int] | None = None,
+    bits: Bits | None = None,
     target: str = "autoround",
     *,
-    group_sizes: Sequence[int] = DEFAULT_GROUP_SIZES,
+    against: str = "size",
+    budget: str | float | None = None,
+    group_sizes: Sequence[int] | None = None,
     rounding: str | None = None,
     trials: int = 12,
+    sampler: Any = None,
     pins: Mapping[str, int] | None = None,
     fuse: bool = True,
     tensor_parallel: int = 1,
     capability: Capability = OLDEST,
     head: bool = False,
+    embedding: bool = False,
     act_bits: int = 16,
     gguf_base: PathLike | None = None,
     storage: Storage = None,
@@ -105,6 +139,9 @@ def frontier(
     """Measure recipes from the smallest size up to the widest quantized one, in one study of size against KL.
 
     Args:
+        against: "size", or "read" for the bytes of weights that generating a token reads. A mixture of experts
+            reads few of its experts, so its speed is far from following its size.
+        budget: With against="read", a size that no recipe may exceed.
         trials: Measured trials in the study, at least 2.
         model: The analysed model, if it is no longer where it was.
 
@@ -121,47 +158,69 @@ def frontier(
     """
     if trials < 2:
         raise WorkbenchError("A frontier needs at least 2 trials. Raise --trials.")
+    if against not in _AXES:
+        raise WorkbenchError(f"Cannot study KL against {against!r}. Use 'size' or 'read'.")
+    if against == "size" and budget is not None:
+        raise WorkbenchError("A study of size spans all budgets. Give yours to .recipe(), or pass against='read'.")
+    require_sampler(sampler)
     sensitivity = Sensitivity.load(sensitivity)
     constraints = Constraints(
         target=target, bits=bits, group_sizes=group_sizes, pins=pins or {},
         fuse=fuse, tensor_parallel=tensor_parallel, head=head, act_bits=act_bits,
-        capability=capability_from(capability),
+        capability=capability_from(capability), embedding=embedding,
     )  # fmt: skip
     if sensitivity.statistics.data_free:
         raise WorkbenchError("A frontier is measured on text, and this analysis is data-free. Analyze with text.")
     rounding, runtime = rounding_for(rounding, sensitivity), Runtime.of(device, max_memory, trust_remote_code)
     with quiet_optuna(), sensitivity.opened(model, tokenizer, runtime) as analysed:
         space = Space(sized_layout(analysed, sensitivity, target, base_path(gguf_base, target)), constraints)
+        cap = None if against == "size" else space.largest.bytes if budget is None else space.budget_bytes(budget)
         stored = open_storage(storage)
         sensitivity.require_model(analysed)
         allocator = Allocator(space, priced(analysed, sensitivity, space), rounding)
         keep_for_recipes(allocator.sensitivity, analysed.runtime)
         options = {layer: set(schemes) for layer, schemes in allocator.space.options().items()}
         with trial_evaluator(analysed, allocator, options) as evaluator:
-            problem = problem_of(sensitivity, constraints, rounding)
-            study = open_study(stored, problem, ["bytes", "KL on validation text"], seed, analysed.runtime.ranks)
-            _run_trials(study, evaluator, trials)
-    return Frontier(study, evaluator.allocator)
+            problem = problem_of(sensitivity, constraints, rounding) | ({"budget_bytes": cap} if cap else {})
+            objectives = [_AXES[against], "KL on validation text"]
+            study = open_study(stored, problem, objectives, seed, analysed.runtime.ranks, sampler)
+            _run_trials(study, evaluator, trials, cap)
+    return Frontier(study, evaluator.allocator, cap)
 
 
-def _run_trials(study: optuna.Study, evaluator: TrialEvaluator, trials: int) -> None:
+def read_limit(space: Space, read: str | float) -> int:
+    """In bytes. One that is too small is refused."""
+    limit, least = parse_bytes(read, "--max-read"), space.read_per_token([int(own.argmin()) for own in space.sizes])
+    if limit < least:
+        raise WorkbenchError(f"With these widths and pins a token reads at least {least:,} bytes. Allow that many.")
+    return limit
+
+
+def _solve(allocator: Allocator, cap: int | None, limit: int, costs: Arrays) -> list[int]:
+    return allocator.solve(limit, costs) if cap is None else allocator.solve_reading(cap, limit, costs)
+
+
+def _run_trials(study: optuna.Study, evaluator: TrialEvaluator, trials: int, cap: int | None) -> None:
     allocator, runtime, space = evaluator.allocator, evaluator.runtime, evaluator.allocator.space
     quantized = (
         [size for size, s in zip(d.sizes, d.schemes, strict=True) if s.quantized] or d.sizes for d in space.decisions
     )
     low, high = space.smallest.bytes, space.fixed_bytes + sum(int(max(sizes)) for sizes in quantized)
-    knobs = Knobs(allocator, None)
-    distributions = knobs.distributions | {"budget": optuna.distributions.IntDistribution(low, high)}
+    if cap:
+        low, high = (space.read_per_token(allocator.solve(size)) for size in (low, min(high, cap)))
+    knobs = Knobs(allocator, None, stored=stored_knobs(study))
+    distributions = knobs.distributions | {"budget": optuna.distributions.IntDistribution(low, max(low, high))}
     # KL falls fastest at small sizes, so the first points are denser there.
     plain = [int(low + (high - low) * share**1.5) for share in np.linspace(0, 1, min(trials, _PLAIN_POINTS))]
     planned = [(knobs.neutral | {"budget": size}).copy for size in plain]
     with runtime.progress("Searching the frontier", trials, "trial") as bar:
         while len(finished(study)) < trials:
             if trial := ask(study, distributions, planned, trials, runtime.ranks):
-                choice = allocator.solve(trial.params["budget"], knobs.costs(trial.params))
-                size = space.size(choice)
-                for name, value in {**size._asdict(), "predicted_kl": allocator.predict(choice)}.items():
+                choice = _solve(allocator, cap, trial.params["budget"], knobs.costs(trial.params))
+                size, read = space.size(choice), space.read_per_token(choice)
+                figures = {"bytes_per_token": read, "predicted_kl": allocator.predict(choice)}
+                for name, value in (size._asdict() | figures).items():
                     trial.set_user_attr(name, value)
-                study.tell(trial, [size.bytes, evaluator.kl(choice)])
+                study.tell(trial, [size.bytes if cap is None else read, evaluator.kl(choice)])
             runtime.ranks.wait()
             bar.update(len(finished(study)) - bar.n)

@@ -27,7 +27,7 @@ def rounding_for(asked: str | None, sensitivity: Sensitivity) -> str:
 
 def sized_layout(model: Model | None, sensitivity: Sensitivity, target: str, base: Path | None) -> Layout:
     """The analysed layers, with what makes the target's sizes exact. Without that they are estimated, with a note."""
-    chosen, cause = target_named(target), "The model is not at hand."
+    chosen, cause, sensitivity = target_named(target), "The model is not at hand.", sensitivity.as_analysed
     if not chosen.codec.needs_origin:
         return sensitivity.layout
     try:
@@ -53,7 +53,7 @@ def priced(model: Model, sensitivity: Sensitivity, space: Space, also: Assignmen
 
     If the user gave no model and the analysed one is not at hand, they are left to be estimated.
     """
-    options = space.options()
+    options, sensitivity = space.options(), sensitivity.matching(space.layout)
     for name, scheme in (also or {}).items():
         layer = space.layout.by_name[name]
         options[layer] = sorted({*options.get(layer, ()), scheme})
@@ -71,7 +71,19 @@ def priced(model: Model, sensitivity: Sensitivity, space: Space, also: Assignmen
     from workbench.sensitivity.activations import price_inputs
     from workbench.sensitivity.scoring import score_schemes
 
+    model = model.matching(space.layout)
     return score_schemes(model, price_inputs(model, sensitivity, _schemes_of(options)), space.target, options)
+
+
+def with_cache_prices(model: Model, sensitivity: Sensitivity) -> Sensitivity:
+    """This takes one pass of the model."""
+    if sensitivity.kv_cache:
+        return sensitivity
+
+    from workbench.sensitivity.cache_prices import price_cache
+
+    sensitivity.require_model(model)
+    return price_cache(model, sensitivity)
 
 
 def _schemes_of(options: Mapping[Layer, Sequence[Scheme]]) -> set[Scheme]:

@@ -1,14 +1,19 @@
 """What a search found."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from workbench.model.machine import Machine
 from workbench.recipe.baselines import Baseline
 from workbench.recipe.recipe import Recipe
+from workbench.recipe.serving import serve_line
 from workbench.searching.allocator import Allocation, Allocator
+from workbench.searching.outlook import Alternative, Outlook
+from workbench.searching.sharing import sharing_note
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.sizes import Size
-from workbench.util.console import table
+from workbench.util.console import size_text, table
 from workbench.util.html_repr import HtmlRepr
 
 if TYPE_CHECKING:
@@ -25,6 +30,7 @@ class SearchResult(HtmlRepr):
     notes: list[str]
     allocator: Allocator
     choice: list[int]
+    machine: Machine | None = None
 
     @property
     def allocation(self) -> Allocation:
@@ -49,6 +55,43 @@ class SearchResult(HtmlRepr):
         """On the confirmation text."""
         return self.recipe.facts.measured_kl
 
+    @property
+    def bytes_per_token(self) -> int:
+        """Of weights that generating one token reads, which bounds its speed."""
+        return self.allocator.space.read_per_token(self.choice)
+
+    @property
+    def serve(self) -> str | None:
+        """The command for vLLM, if the search was for a machine."""
+        return serve_line(self.recipe, self.allocator.space.source)
+
+    @property
+    def alternatives(self) -> list[Alternative]:
+        """The `.predicted_kl` of the same size under other `.options`, estimated without reading the weights."""
+        return self._outlook.at(self.size.bytes)
+
+    @property
+    def outcome(self) -> list[str]:
+        """Sentences on how the search went, and on what else could be had."""
+        facts = self.recipe.facts
+        lines = [sharing_note(self.allocator.space, self.machine, self.size.bytes)] if self.machine else []
+        if facts.stopped:
+            lines.append(f"The trials stopped early: {facts.stopped}.")
+        if facts.objective_value is not None:
+            plain = "" if facts.knapsack_value is None else f", against the plain knapsack's {facts.knapsack_value:.4g}"
+            lines.append(f"The objective {facts.objective} is {facts.objective_value:.4g}{plain}.")
+        outlook = self._outlook.note(self.size.bytes, self.allocator.predict(self.choice))
+        return lines + ([outlook] if outlook else [])
+
+    @property
+    def remarks(self) -> list[str]:
+        """All that is shown below the figures."""
+        return [*self.notes, *self.outcome, *filter(None, [self.serve])]
+
+    @cached_property
+    def _outlook(self) -> Outlook:
+        return Outlook(self.allocator)
+
     def stability(self, resamples: int = 30) -> "pd.DataFrame":
         """For each module, the share of resamplings of the calibration text in which its width flips."""
         return self.allocator.stability(self.budget, self.choice, resamples)
@@ -56,7 +99,9 @@ class SearchResult(HtmlRepr):
     def to_json(self) -> dict[str, Any]:
         baselines = [{"name": b.name, **b.size._asdict(), "predicted_kl": b.predicted_kl} for b in self.baselines]
         settings = {"target": self.recipe.target, "rounding": self.recipe.rounding}
-        return {**settings, **self.recipe.provenance, "baselines": baselines, "notes": self.notes}
+        serving = {"bytes_per_token": self.bytes_per_token, "serve": self.serve}
+        compared = {"baselines": baselines, "alternatives": [other._asdict() for other in self.alternatives]}
+        return {**settings, **self.recipe.provenance, **serving, **compared, "notes": self.notes}
 
     def __repr__(self) -> str:
         facts = self.recipe.facts
@@ -66,10 +111,11 @@ class SearchResult(HtmlRepr):
         lines = [
             f"{self.size}: {self.size.bytes / self.budget:.2%} of the budget, {self.recipe.rounding}",
             table(("recipe", "bytes", "bits per weight", "predicted KL"), cells),
+            f"Each generated token reads {size_text(self.bytes_per_token)} of weights.",
         ]
-        if self.measured_kl is not None:
+        if self.measured_kl is not None and facts.trials:
             lines.append(
                 f"Measured on confirmation text: KL {self.measured_kl:.4f} (trial {facts.winning_trial} of "
                 f"{facts.trials}; the plain knapsack has {facts.knapsack_kl:.4f}). Predictions are scaled to it."
             )
-        return "\n".join(lines + self.notes)
+        return "\n".join(lines + self.remarks)

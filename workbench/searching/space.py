@@ -2,15 +2,16 @@
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from workbench.checkpoint.layout import Layer, Layout
+from workbench.checkpoint.ties import as_written
 from workbench.errors import WorkbenchError, warn
 from workbench.recipe.fitting import nearest_legal, require_supported, split_error, why_group_unsupported
-from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FULL, Scheme
+from workbench.schemes.scheme import ALL, DEFAULT_GROUP_SIZES, FULL, Bits, Scheme
 from workbench.targets import target_named
 from workbench.targets.capability import OLDEST
 from workbench.targets.layer_map import selected
@@ -28,14 +29,16 @@ class Constraints:
     """What the user allows a search. A new field needs a default that searches as before: see `problem_of`."""
 
     target: str = "autoround"
-    bits: Sequence[int] | None = None  # None: the target's usual widths.
-    group_sizes: Sequence[int] = DEFAULT_GROUP_SIZES
+    bits: Bits | None = None  # None: the target's usual widths.
+    group_sizes: Sequence[int] | None = None  # None: the usual ones, or with all schemes all of the target's.
     pins: Mapping[str, int] = field(default_factory=dict)  # Where patterns overlap, the later wins.
     fuse: bool = True
     tensor_parallel: int = 1
     head: bool = False
     act_bits: int = 16
     capability: float = OLDEST
+    embedding: bool = False
+    fp8_cache: tuple[int, ...] = ()  # These blocks' KV cache is in FP8, at a cost in KL that no choice changes.
 
 
 class Decision(NamedTuple):
@@ -60,30 +63,37 @@ class Space:
     def __init__(self, layout: Layout, constraints: Constraints, data_free: bool = False) -> None:
         """`data_free`: the analysis ran no text, so it gives no input scales."""
         require_tensor_parallel(constraints.tensor_parallel)
-        self.layout, self.constraints, self.data_free = layout, constraints, data_free
+        if isinstance(constraints.bits, str) and constraints.bits != ALL:
+            raise WorkbenchError(f"Cannot read the widths {constraints.bits!r}. Give a list such as [4, 8], or 'all'.")
+        self.source, self.constraints, self.data_free = layout, constraints, data_free
         target = target_named(constraints.target).with_capability(constraints.capability)
         target = target.without_calibration() if data_free else target
-        self.target = target.with_act_bits(constraints.act_bits)
+        target = target.with_everything() if constraints.bits == ALL else target
+        self.target, rules = target.with_act_bits(constraints.act_bits), target.rules
+        usual = rules.group_sizes if rules.everything else DEFAULT_GROUP_SIZES
+        self.group_sizes = usual if constraints.group_sizes is None else constraints.group_sizes
         require_supported(self.target, layout)
+        layout = self.layout = as_written(layout, constraints.embedding and rules.unties(layout), constraints.fp8_cache)
         self.sizer = Sizer(layout, self.target)
         self.notes = self.target.rules.search_notes(layout)
         self.bits = self._usable_bits()
+        self._check_ends()
         self._narrowed: dict[tuple[str, str], list[Decision]] = {}
-        self._lost: dict[str, list[str]] = {}
+        self._lost: dict[tuple[str, str], list[str]] = {}
         pins = self._pinned_layers()
         self.decisions: list[Decision] = []
         self.fixed_bytes = self.sizer.fixed
         for name, layers in self.target.rules.choices(layout, constraints.fuse, pins).items():
             widths = {pins[layer.name] for layer in layers if layer.name in pins}
-            searched = self.target.rules.searches(layers[0]) or (constraints.head and layers[0].kind == "head")
-            if searched or widths - {16}:
+            if self._searches(layers[0]) or widths - {16}:
                 self.decisions.append(self._decision(name, layers, widths, pins))
             else:
                 self.fixed_bytes += self.sizer.bytes(layers, FULL)
         for (reason, outcome), decisions in self._narrowed.items():
             size = size_text(sum(int(decision.sizes.min()) for decision in decisions))
             self.notes.append(f"{brief(d.name for d in decisions)}: {reason}, so {outcome} (at least {size}).")
-        self.notes += [f"{brief(names)}: {what}." for what, names in self._lost.items()]
+        for (reason, lost), names in self._lost.items():
+            self.notes.append(f"{brief(names)}: {reason}, so {lost} bits are not offered.")
         self.weights = sum(layer.weights for decision in self.decisions for layer in decision.layers)
 
     @property
@@ -108,6 +118,18 @@ class Space:
             space.decisions.append(decision._replace(schemes=schemes, sizes=sizes, data_sizes=data))
         return space
 
+    def with_cache(self, blocks: Collection[int]) -> "Space":
+        """A copy in which these blocks have an FP8 cache, whose scales take a few bytes."""
+        space, fp8 = copy.copy(self), tuple(sorted(blocks))
+        space.constraints = replace(self.constraints, fp8_cache=fp8)
+        space.layout = as_written(self.source, self.layout.untied, fp8)
+        space.sizer = Sizer(space.layout, self.target)
+        space.fixed_bytes += space.sizer.fixed - self.sizer.fixed
+        return space
+
+    def read_per_token(self, choice: Choice) -> int:
+        return self.sizer.read_per_token(self.assignment(choice))
+
     def size(self, choice: Choice) -> Size:
         chosen = list(zip(self.decisions, choice, strict=True))
         total = self.fixed_bytes + sum(int(decision.sizes[option]) for decision, option in chosen)
@@ -124,7 +146,7 @@ class Space:
     def budget_bytes(self, budget: str | float, *, quiet: bool = False) -> int:
         """The limit on written bytes. One that is too small is refused; one too large becomes the largest size."""
         amount, unit = parse_budget(budget)
-        limit = int(amount * self.sizer.size({}).bytes if unit == "share" else amount)
+        limit = int(amount * Sizer(self.source, self.target).size({}).bytes if unit == "share" else amount)
         if unit == "bpw":
             headers = sum(int((decision.sizes - decision.data_sizes).min()) for decision in self.decisions)
             limit = self.fixed_bytes + headers + int(amount * self.weights / 8)
@@ -144,17 +166,40 @@ class Space:
         target, constraints = self.target, self.constraints
         offered = f"{target.name} has {', '.join(map(str, (*target.rules.widths, 16)))}"
         asked = target.rules.default_bits if constraints.bits is None else constraints.bits
+        asked = (*target.rules.widths, 16) if isinstance(asked, str) else asked
         usable = sorted({bits for bits in asked if bits in (*target.rules.widths, 16)})
         if not set(usable) - {16}:
             raise WorkbenchError(f"None of the widths {list(asked)} is usable: {offered}. Change --bits.")
         if left_out := sorted(set(asked) - set(usable)):
             self.notes.append(f"The widths {left_out} are left out: {offered}.")
-        if not target.rules.menu(usable, constraints.group_sizes):
+        if not target.rules.menu(usable, self.group_sizes):
             sizes = ", ".join(map(str, target.rules.group_sizes))
             raise WorkbenchError(f"{target.name} has the group sizes {sizes}. Change --group-sizes.")
-        if constraints.head and self.layout.tied and not any(map(target.rules.searches, self.layout.layers[:1])):
-            raise WorkbenchError(f"The head is tied to the embedding, which {target.name} keeps. Drop --head.")
         return usable
+
+    def _check_ends(self) -> None:
+        """The embedding and the head."""
+        rules, layout, asked = self.target.rules, self.layout, self.constraints
+        if any(map(rules.searches, layout.layers[:1])):
+            return
+        kept = rules.why_embedding_kept(layout) if asked.embedding else None
+        if kept and layout.tied:
+            other = "mlx or gguf" if target_named("compressed-tensors").rules.why_embedding_kept(layout) else None
+            raise WorkbenchError(
+                f"For {rules.name} the tied embedding and head stay at 16 bits: {kept}. "
+                f"Drop --embedding, or use --target {other or 'compressed-tensors, mlx or gguf'}."
+            )
+        if asked.head and layout.tied:
+            remedy = "Drop --head, or untie it with --embedding." if rules.unties(layout) else "Drop --head."
+            raise WorkbenchError(f"The head is tied to the embedding, which {rules.name} keeps. {remedy}")
+        if kept:
+            self.notes.append(f"The head is searched, and the embedding is not: {kept}.")
+
+    def _searches(self, layer: Layer) -> bool:
+        rules, asked = self.target.rules, self.constraints
+        if layer.is_input_embedding and asked.embedding and not rules.why_embedding_kept(self.layout):
+            return True
+        return rules.searches(layer) or (layer.kind == "head" and (asked.head or asked.embedding))
 
     def _pinned_layers(self) -> dict[str, int]:
         pins: dict[str, int] = {}
@@ -185,7 +230,7 @@ class Space:
         schemes = self._legal(layers, bits)
         if not widths:
             schemes = self.target.rules.offered(layers, schemes, self.layout)
-        asked = self.target.rules.menu(bits, self.constraints.group_sizes)
+        asked = self.target.rules.menu(bits, self.group_sizes)
         reason = None
         if asked and not set(asked) & set(schemes):
             reason = why_group_unsupported(self.target, layers, asked[0], self.layout, self.constraints.tensor_parallel)
@@ -202,9 +247,12 @@ class Space:
 
     def _note_lost_widths(self, decision: Decision, asked: Sequence[Scheme]) -> None:
         kept, gpus = {scheme.bits for scheme in decision.schemes}, self.constraints.tensor_parallel
+        lost: dict[str, list[str]] = {}
         for bits, scheme in {scheme.bits: scheme for scheme in asked if scheme.bits not in kept}.items():
             reason = why_group_unsupported(self.target, decision.layers, scheme, self.layout, gpus)
-            self._lost.setdefault(f"{reason}, so {bits} bits are not offered", []).append(decision.name)
+            lost.setdefault(str(reason), []).append(str(bits))
+        for reason, widths in lost.items():
+            self._lost.setdefault((reason, ", ".join(widths)), []).append(decision.name)
 
     def _legal(self, layers: list[Layer], bits: Sequence[int]) -> list[Scheme]:
         """The asked-for schemes that fit; for a width at which none does, the nearest that does."""
@@ -212,7 +260,7 @@ class Space:
         shapes = list(layout.tally(layers))
         schemes = [FULL] if 16 in bits else []
         for width in bits:
-            if asked := target.rules.menu([width], self.constraints.group_sizes):
+            if asked := target.rules.menu([width], self.group_sizes):
                 fitting = [s for s in asked if not why_group_unsupported(target, shapes, s, layout, tensor_parallel)]
                 schemes += fitting or [nearest_legal(target, shapes, asked[0], layout, tensor_parallel)]
         return sorted(set(schemes))

@@ -17,12 +17,14 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from workbench.errors import WorkbenchError, first_line
 from workbench.runtime.distributed import Ranks
+from workbench.schemes.scheme import ALL, DEFAULT_GROUP_SIZES
 from workbench.searching.space import Constraints
 from workbench.sensitivity.table import Sensitivity
 from workbench.util.files import PathLike, as_path, digest, require_format, require_writable
 
 FORMAT, FORMAT_VERSION = "workbench-study", 1
 PLANNED = "planned"  # A trial's place among those that are not the sampler's.
+FAILURE = "failure"  # Why a trial's objective gave no value.
 FINISHED = (optuna.trial.TrialState.COMPLETE, optuna.trial.TrialState.PRUNED)
 
 _ANALYSIS_KEYS = ("model", "architecture", "fingerprint", "analysis", "calibration")
@@ -87,13 +89,21 @@ def problem_of(sensitivity: Sensitivity, constraints: Constraints, rounding: str
     So version 1's keys are spelled out, and a later constraint counts only when it is not at its default.
     """
     facts, given, usual = sensitivity.facts.to_json(), asdict(constraints), asdict(Constraints())
+    if constraints.bits != ALL:
+        usual["group_sizes"] = DEFAULT_GROUP_SIZES
+        given["group_sizes"] = given["group_sizes"] or DEFAULT_GROUP_SIZES
     later = {key: value for key, value in given.items() if value != usual[key]}
     first = {key: facts[key] for key in _ANALYSIS_KEYS} | {key: given[key] for key in _CONSTRAINT_KEYS}
     return first | later | {"rounding": rounding}
 
 
 def open_study(
-    storage: optuna.storages.BaseStorage, problem: Mapping[str, Any], objectives: Sequence[str], seed: int, ranks: Ranks
+    storage: optuna.storages.BaseStorage,
+    problem: Mapping[str, Any],
+    objectives: Sequence[str],
+    seed: int,
+    ranks: Ranks,
+    sampler: optuna.samplers.BaseSampler | None = None,
 ) -> optuna.Study:
     """The study is named after the whole problem, so only the same problem resumes it."""
     with ranks.in_turn(), _readable():
@@ -102,7 +112,8 @@ def open_study(
             study_name=f"{problem['model']} {digest(problem, objectives, seed)[:12]}",
             directions=["minimize"] * len(objectives),
             # Compares a trial with the best one window by window, which cancels the differences between windows.
-            pruner=optuna.pruners.WilcoxonPruner(p_threshold=0.2),
+            # The first check comes after two windows, where the least p is 1/4.
+            pruner=optuna.pruners.WilcoxonPruner(p_threshold=0.26),
             load_if_exists=True,
         )
         if not ranks.first and not study.user_attrs:
@@ -115,7 +126,7 @@ def open_study(
     if not _are_whole(finished(study), len(objectives)):
         raise WorkbenchError("Trials in the stored study are damaged. Delete it, or give another --storage.")
     own_seed = (seed + len(finished(study))) * ranks.size + ranks.rank
-    study.sampler = optuna.samplers.TPESampler(n_startup_trials=2, seed=own_seed % 2**32)
+    study.sampler = sampler or optuna.samplers.TPESampler(n_startup_trials=2, seed=own_seed % 2**32)
     return study
 
 
@@ -133,15 +144,29 @@ def finished(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
     return study.get_trials(deepcopy=False, states=FINISHED)
 
 
+def best_trial(study: optuna.Study) -> optuna.trial.FrozenTrial | None:
+    """The earliest of the best, if any is complete."""
+    complete = study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.COMPLETE])
+    return min(complete, key=lambda trial: trial.values[0], default=None)
+
+
+def stored_knobs(study: optuna.Study) -> dict[str, optuna.distributions.BaseDistribution] | None:
+    return next((trial.distributions for trial in finished(study)), None)
+
+
 def ask(
     study: optuna.Study,
     distributions: Mapping[str, optuna.distributions.BaseDistribution],
     planned: Sequence[Callable[[], Mapping[str, Any]]],
     trials: int,
     ranks: Ranks,
+    failed: Sequence[optuna.trial.FrozenTrial] = (),
 ) -> optuna.Trial | None:
-    """This rank's next trial, if any is left for it. The `planned` settings come first, then the sampler's."""
-    done = finished(study)
+    """This rank's next trial, if any is left for it. The `planned` settings come first, then the sampler's.
+
+    The `failed` trials count as done.
+    """
+    done = [*finished(study), *failed]
     measured = {trial.user_attrs.get(PLANNED) for trial in done}
     due = [number for number in range(len(planned)) if number not in measured][ranks.rank : ranks.rank + 1]
     wanted = len(done) + ranks.rank < trials

@@ -1,82 +1,158 @@
-"""The Optuna study at one budget: propose knobs, solve the knapsack, measure KL."""
+"""The Optuna study at one budget: propose knobs, solve the knapsack, measure the objective."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
-import numpy as np
 import optuna
+from optuna.trial import FrozenTrial, TrialState
 
 from workbench.errors import warn
+from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.schemes.scheme import Assignment
 from workbench.searching.evaluator import TrialEvaluator
-from workbench.searching.knobs import FOLLOW, Knobs
-from workbench.searching.studies import ask, finished
+from workbench.searching.knobs import FOLLOW, ROUTERS, STEEPNESS, Knobs, Setting
+from workbench.searching.objectives import BY_DOMAIN, MEAN, WORST_DOMAIN, ObjectiveError
+from workbench.searching.settings import StudySettings
+from workbench.searching.stopping import FEWEST_ASKED, MOST_FAILURES, MOST_TRIALS, why_stop
+from workbench.searching.studies import FAILURE, ask, best_trial, finished, stored_knobs
 
 # Told of each finished trial. Returning True ends the search with the trials that it has.
-OnTrial = Callable[[optuna.Study, optuna.trial.FrozenTrial], bool | None]
+OnTrial = Callable[[optuna.Study, FrozenTrial], bool | None]
+
+_STOPPED = "stopped"  # A study's attribute: the number of trials that was asked for, and why fewer were run.
+_FEW_BITS = 3.5  # Per weight. Below it, errors stop adding.
 
 
-class Winner(NamedTuple):
-    choice: list[int]
-    trial: int
-    kl: float  # On the confirmation text, as is the next.
-    knapsack_kl: float
+class Trials:
+    def __init__(
+        self,
+        study: optuna.Study,
+        evaluator: TrialEvaluator,
+        budget: int,
+        settings: StudySettings,
+        start: Assignment | None,
+    ) -> None:
+        self._study, self._evaluator, self._budget, self._settings = study, evaluator, budget, settings
+        self._allocator, self._objective = evaluator.allocator, settings.objective
+        self._knobs = Knobs(self._allocator, budget, start, stored_knobs(study), self._objective is not MEAN)
+        self._plain = self._allocator.solve(budget)
+        self._planned = self._plan(start is not None)
+        self._earlier, self._first_number = len(finished(study)), len(study.get_trials(deepcopy=False))
 
+    def run(self) -> tuple[list[int], Provenance]:
+        """Bring the study up to its number of trials. Returns the winner's choice, and what was measured of it."""
+        study, runtime, most = self._study, self._evaluator.runtime, self._settings.trials or MOST_TRIALS
+        asked, reason = study.user_attrs.get(_STOPPED, (0, None))
+        reason = reason if most <= asked else None
+        with runtime.progress("Searching", most, "trial") as bar:
+            bar.update(min(most, self._earlier))
+            try:
+                while not reason and (done := len(finished(study)) + len(self._failed)) < most:
+                    bar.update(done - bar.n)
+                    if not runtime.ranks.all(self._step(most)):
+                        break
+                    if best := best_trial(study):
+                        bar.set_postfix_str(f"best {best.values[0]:.4g}", refresh=False)
+                    reason = self._why_stop(most)
+                    runtime.ranks.wait()  # So that all judge the same trials.
+            except KeyboardInterrupt:
+                if not finished(study):
+                    raise
+                warn(f"Interrupted: the best of {len(finished(study))} finished trials is kept.")
+        if reason and best_trial(study) and runtime.ranks.first:
+            study.set_user_attr(_STOPPED, [most, reason])
+        choice, facts = self._confirmed()
+        return choice, facts.updated(Provenance(trials=len(finished(study)), stopped=reason))
 
-def run_trials(
-    study: optuna.Study,
-    evaluator: TrialEvaluator,
-    budget: int,
-    trials: int,
-    start: Assignment | None,
-    on_trial: OnTrial | None,
-) -> Winner:
-    """Bring the study up to `trials` finished trials, and confirm the best."""
-    allocator, runtime = evaluator.allocator, evaluator.runtime
-    stored = next((trial.params for trial in finished(study)), ())
-    knobs, plain = Knobs(allocator, budget, start, stored), allocator.solve(budget)
-    planned: list[Callable[[], Mapping[str, Any]]] = [lambda: knobs.neutral]
-    if start is not None:
-        planned.append(lambda: knobs.neutral | {FOLLOW: 1.0})
-    planned.append(lambda: knobs.from_ratios(evaluator.group_ratios(knobs, plain)))
+    @property
+    def _failed(self) -> list[FrozenTrial]:
+        """Of this call alone: an earlier one's cause may have been mended."""
+        failed = self._study.get_trials(deepcopy=False, states=[TrialState.FAIL])
+        return [trial for trial in failed if trial.number >= self._first_number and FAILURE in trial.user_attrs]
 
-    with runtime.progress("Searching", trials, "trial") as bar:
-        bar.update(min(trials, len(finished(study))))
+    def _plan(self, has_start: bool) -> list[Callable[[], Setting]]:
+        """The settings that come before the sampler's. Each builds on the best so far."""
+        # None of them holds `self`: a cycle would keep the model alive.
+        knobs, study, evaluator, plain = self._knobs, self._study, self._evaluator, self._plain
+
+        def best() -> Setting:
+            return dict(found.params) if (found := best_trial(study)) else knobs.neutral
+
+        def towards_worst(power: float) -> Setting:
+            measured = (trial.user_attrs[BY_DOMAIN] for trial in finished(study) if BY_DOMAIN in trial.user_attrs)
+            return knobs.towards_worst(knobs.neutral, next(measured, {}), power)
+
+        def measured(among_others: bool) -> Setting:
+            return knobs.from_ratios(best(), evaluator.group_ratios(knobs, plain, among_others))
+
+        planned: list[Callable[[], Setting]] = [lambda: knobs.neutral]
+        if has_start:
+            planned.append(lambda: knobs.neutral | {FOLLOW: 1.0})
+        if self._objective is WORST_DOMAIN:
+            planned += [lambda: towards_worst(4), lambda: towards_worst(16)]
+        planned.append(lambda: measured(False))
+        few_bits, routed = self._allocator.space.size(self._plain).bpw < _FEW_BITS, ROUTERS in knobs.distributions
+        if few_bits or routed:
+            planned.append(lambda: measured(True))
+        if few_bits:
+            planned.append(lambda: knobs.changed(best(), {"width 2": 1.5}))
+            planned.append(lambda: knobs.changed(best(), {STEEPNESS: 1.2}))
+        if routed:
+            planned.append(lambda: knobs.changed(best(), {ROUTERS: 2.0}))
+        return planned
+
+    def _step(self, most: int) -> bool:
+        """Run this rank's next trial. False if the caller wants no more."""
+        study, on_trial, ranks = self._study, self._settings.on_trial, self._evaluator.runtime.ranks
+        if (trial := ask(study, self._knobs.distributions, self._planned, most, ranks, self._failed)) is None:
+            return True
+        frozen = self._measure(trial)
+        return frozen.state == TrialState.FAIL or not (on_trial and on_trial(study, frozen))
+
+    def _measure(self, trial: optuna.Trial) -> FrozenTrial:
+        study, allocator, choice = self._study, self._allocator, self._choice(trial.params)
+        trial.set_user_attr("bytes", allocator.space.size(choice).bytes)
+        trial.set_user_attr("predicted_kl", allocator.predict(choice))
         try:
-            while len(finished(study)) < trials:
-                stop = False
-                if trial := ask(study, knobs.distributions, planned, trials, runtime.ranks):
-                    frozen = _measure(study, trial, evaluator, allocator.solve(budget, knobs.costs(trial.params)))
-                    stop = bool(on_trial and on_trial(study, frozen))
-                if not runtime.ranks.all(not stop):
-                    break
-                bar.set_postfix_str(f"best KL {study.best_value:.4f}", refresh=False)
-                bar.update(len(finished(study)) - bar.n)
-        except KeyboardInterrupt:
-            if not finished(study):
-                raise
-            warn(f"Interrupted: the best of {len(finished(study))} finished trials is kept.")
+            value = self._objective.measure(self._evaluator, allocator.space.assignment(choice), "validation", trial)
+        except ObjectiveError as error:
+            trial.set_user_attr(FAILURE, str(error))
+            warn(f"Trial {trial.number} failed: {error}.")
+            return study.tell(trial, state=TrialState.FAIL)
+        except BaseException:
+            study.tell(trial, state=TrialState.FAIL)
+            raise
+        return study.tell(trial, state=TrialState.PRUNED) if value is None else study.tell(trial, value)
 
-    best, knapsack_kl = study.best_trial, evaluator.kl(plain, "confirmation")
-    choice = allocator.solve(budget, knobs.costs(best.params))
-    if (kl := evaluator.kl(choice, "confirmation")) < knapsack_kl:
-        return Winner(choice, best.number, kl, knapsack_kl)
-    return Winner(plain, finished(study)[0].number, knapsack_kl, knapsack_kl)
+    def _choice(self, setting: Setting) -> list[int]:
+        return self._allocator.solve(self._budget, self._knobs.costs(setting))
 
+    def _why_stop(self, most: int) -> str | None:
+        trials, failed = finished(self._study), self._failed
+        if not trials and len(failed) >= min(most, MOST_FAILURES):
+            return f"every one failed ({failed[-1].user_attrs[FAILURE]}), so this is the plain knapsack"
+        if len(trials) + len(failed) >= most:
+            return None
+        if self._settings.trials is not None and len(trials) - self._earlier < FEWEST_ASKED:
+            return None
+        return why_stop(trials, len(self._planned), patient=not self._objective.reads_text)
 
-def _measure(
-    study: optuna.Study, trial: optuna.Trial, evaluator: TrialEvaluator, choice: list[int]
-) -> optuna.trial.FrozenTrial:
-    allocator, measured = evaluator.allocator, []
-    trial.set_user_attr("bytes", allocator.space.size(choice).bytes)
-    trial.set_user_attr("predicted_kl", allocator.predict(choice))
-    try:
-        for window, kl in enumerate(evaluator.windows(allocator.space.assignment(choice))):
-            measured.append(kl)
-            trial.report(kl, window)
-            if window % 2 and window + 1 < len(allocator.sensitivity.text["validation"]) and trial.should_prune():
-                return study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-    except BaseException:
-        study.tell(trial, state=optuna.trial.TrialState.FAIL)
-        raise
-    return study.tell(trial, float(np.mean(measured)))
+    def _confirmed(self) -> tuple[list[int], Provenance]:
+        """The best trial replaces the plain knapsack only if it also wins on fresh text."""
+        evaluator, objective, space = self._evaluator, self._objective, self._allocator.space
+        trials, best = finished(self._study), best_trial(self._study)
+        first = next((trial for trial in trials if trial.params == self._knobs.neutral), None)
+        choice = self._choice(best.params) if best else self._plain
+        values = [trial.values[0] if trial and trial.values else None for trial in (best, first)]
+        if objective.reads_text:
+            values = [objective.measure(evaluator, space.assignment(c), "confirmation") for c in (choice, self._plain)]
+        if values[0] is not None and values[1] is not None and values[0] >= values[1]:
+            choice, best, values[0] = self._plain, first or trials[0], values[1]
+        facts = Provenance(
+            winning_trial=best.number if best else None,
+            measured_kl=recorded_kl(evaluator.kl(choice, "confirmation")),
+            knapsack_kl=recorded_kl(evaluator.kl(self._plain, "confirmation")),
+        )
+        if objective is MEAN:
+            return choice, facts
+        ours, plain = (None if value is None else recorded_kl(value) for value in values)
+        return choice, facts.updated(Provenance(objective=objective.name, objective_value=ours, knapsack_value=plain))

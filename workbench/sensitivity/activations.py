@@ -2,7 +2,8 @@
 
 If rounding leaves column j of a layer's input with a noise-to-signal ratio n_j, the output changes as it would
 under a weight error with dW_ij^2 = n_j W_ij^2. So the probe's statistics price it, given n. For FP8, n is a
-constant of the format. For NVFP4 it depends on each column's neighbours, and takes one more forward pass.
+constant of the format. For NVFP4 and 8-bit integers it depends on each column's neighbours, and takes one more
+forward pass.
 """
 
 from collections import defaultdict
@@ -22,9 +23,10 @@ from workbench.errors import WorkbenchError
 from workbench.model.model import Model
 from workbench.model.runner import Runner
 from workbench.runtime.devices import chunk_rows
-from workbench.schemes.floats import float_grid, global_scale
+from workbench.schemes.floats import global_scale
+from workbench.schemes.inputs import input_grid
 from workbench.schemes.nearest import rtn_error
-from workbench.schemes.scheme import FLOAT_NOISE, NVFP4_A4, Scheme
+from workbench.schemes.scheme import FLOAT_NOISE, FP8, NVFP4_A4, Scheme
 from workbench.sensitivity.statistics import Statistics
 from workbench.sensitivity.table import Sensitivity
 from workbench.text.windows import Windows
@@ -32,12 +34,14 @@ from workbench.text.windows import Windows
 
 class Inputs(NamedTuple):
     absmax: dict[str, float]  # The largest magnitude, over all layers that share an input scale.
-    noise: dict[str, np.ndarray]  # [columns], under NVFP4
+    noise: dict[str, np.ndarray]  # [columns]
 
 
 @torch.no_grad()
-def measure_inputs(runner: Runner, windows: Windows, statistics: Statistics | None = None) -> Inputs:
-    """Noise is measured only with the `statistics` of these tokens, which say how much each one counts."""
+def measure_inputs(
+    runner: Runner, windows: Windows, statistics: Statistics | None = None, scheme: Scheme = NVFP4_A4
+) -> Inputs:
+    """The noise of `scheme` is measured only with the `statistics` of these tokens, which say how much each counts."""
     layers = [x for x in runner.layout.layers if (x.in_decoder or x.kind == "head") and x.name in runner.modules]
     largest: dict[object, float] = defaultdict(float)
     sums: dict[str, Tensor] = {}
@@ -56,7 +60,9 @@ def measure_inputs(runner: Runner, windows: Windows, statistics: Statistics | No
             start, seen[layer.name] = seen[layer.name], seen[layer.name] + len(x)
             weights = x.new_tensor(statistics.token_weights[layer.name].ravel()[start : start + len(x)])
         # The absmax so far will do: a floating-point grid barely changes with its global scale.
-        error = rtn_error(x, float_grid(NVFP4_A4, global_scale(NVFP4_A4, absmax)))
+        grid = input_grid(scheme, global_scale(scheme, absmax) if scheme.calibrated else None)
+        assert grid is not None
+        error = rtn_error(x, grid)
         sums[layer.name] = torch.stack([weights @ error.square_(), weights @ x.square()]) + sums.get(layer.name, 0)
 
     runner.require_blockwise()
@@ -77,29 +83,34 @@ def _sharing(layer: Layer) -> object:
 
 
 def price_inputs(model: Model, sensitivity: Sensitivity, schemes: Collection[Scheme]) -> Sensitivity:
-    """A copy that also prices the rounded inputs of these schemes. Calibrated ones take a forward pass."""
+    """A copy that also prices the rounded inputs of these schemes. All but FP8 take a forward pass."""
     if not sensitivity.lacks_inputs(schemes):
         return sensitivity
     inputs, statistics = Inputs(dict(sensitivity.input_absmax), {}), sensitivity.statistics
-    if any(scheme.calibrated for scheme in schemes):
+    integers = next((scheme for scheme in schemes if scheme.integer_inputs), None)
+    measured = integers or (NVFP4_A4 if any(scheme.calibrated for scheme in schemes) else None)
+    if measured:
         if statistics.data_free:
-            raise WorkbenchError("4-bit activations need calibration text. Analyze with text, or drop --act-bits.")
-        inputs = measure_inputs(model.runner, sensitivity.text["calibration"], statistics)
-    priced = input_kl(model.reader, statistics, sensitivity.layers, inputs.noise)
+            raise WorkbenchError(
+                f"{measured.act_bits}-bit activations need calibration text. Analyze with text, or drop --act-bits."
+            )
+        inputs = measure_inputs(model.runner, sensitivity.text["calibration"], statistics, measured)
+    priced = input_kl(model.reader, statistics, sensitivity.layers, inputs.noise, measured or NVFP4_A4)
     return replace(sensitivity, input_kl={**sensitivity.input_kl, **priced}, input_absmax=inputs.absmax)
 
 
 def input_kl(
-    reader: Reader, statistics: Statistics, layers: Sequence[Layer], noise: Mapping[str, np.ndarray]
+    reader: Reader, statistics: Statistics, layers: Sequence[Layer], noise: Mapping[str, np.ndarray], scheme: Scheme
 ) -> dict[int, np.ndarray]:
-    """By the inputs' width, [layers, folds]. Without measured `noise`, only for 8 bits."""
-    found = {bits: np.zeros((len(layers), len(statistics.fold_tokens)), np.float32) for bits in (8, 4)}
+    """By the kind of inputs, [layers, folds]: for FP8, and for `scheme` if its `noise` was measured."""
+    fp8, kind, usual = FP8.input_kind, scheme.input_kind, FLOAT_NOISE[scheme.act_bits]
+    found = {own: np.zeros((len(layers), len(statistics.fold_tokens)), np.float32) for own in (fp8, kind)}
     for row, layer in enumerate(layers):
         if layer.kind != "embedding":
             reach = 1.0 if statistics.data_free else _reach(reader, layer, statistics.rows[layer.name])
-            for bits, ratio in ((8, FLOAT_NOISE[8]), (4, noise.get(layer.name, FLOAT_NOISE[4]))):
-                found[bits][row] = (statistics.columns[layer.name] * reach * ratio).sum(1)
-    return found if noise else {8: found[8]}
+            for own, ratio in ((fp8, FLOAT_NOISE[8]), (kind, noise.get(layer.name, usual))):
+                found[own][row] = (statistics.columns[layer.name] * reach * ratio).sum(1)
+    return found if noise else {fp8: found[fp8]}
 
 
 def _reach(reader: Reader, layer: Layer, rows: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from workbench.model.model import AnyModel, Model, ModelReference, opened
 from workbench.model.sampling import own_text
 from workbench.recipe.provenance import DATA_FREE, NO_TEXT, OWN_TEXT, Calibration, Provenance, without
 from workbench.runtime.settings import Runtime
-from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES
+from workbench.schemes.scheme import ALL, DEFAULT_BITS, DEFAULT_GROUP_SIZES, Bits
 from workbench.sensitivity.cache import store_analysis, stored_analysis
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.priors import role_priors
@@ -34,20 +34,22 @@ from workbench.util.files import digest, require_disk
 from workbench.util.names import brief
 
 METHOD_VERSION = 1  # Raise it when a change makes cached analyses stale.
-_USUAL = {"samples": 32, "seq_len": 256, "seed": 0}
+FEWEST_SAMPLES = 32  # Of those that are taken unasked.
+_USUAL = {"samples": FEWEST_SAMPLES, "seq_len": 256, "seed": 0}
+_SMALL_MODEL = 300_000_000  # Weights.
 
 
 @with_shared_options
 def analyze(
     model: AnyModel,
     text: Text | None = None,
-    samples: int = 32,
+    samples: int | None = None,
     seq_len: int = 256,
     device: str = "auto",
     cache: bool = True,
     *,
     tokenizer: Any = None,
-    bits: Sequence[int] = DEFAULT_BITS,
+    bits: Bits = DEFAULT_BITS,
     group_sizes: Sequence[int] = DEFAULT_GROUP_SIZES,
     data_free: bool = False,
     max_memory: str | int | None = None,
@@ -84,12 +86,13 @@ def analyze_as(
     model: Model,
     text: Text | None,
     asked: Calibration,
-    bits: Sequence[int],
+    bits: Bits,
     group_sizes: Sequence[int],
     cache: bool = True,
 ) -> Sensitivity:
     """`asked` may be what a recipe recorded, whose weights and version of the model's own text then hold again."""
-    target, runtime = target_named("autoround"), model.runtime
+    target, runtime, model = target_named("autoround"), model.runtime, model.as_stored
+    bits = target.rules.widths if bits == ALL else bits
     menu = target.rules.menu(bits, group_sizes) or target.rules.menu(DEFAULT_BITS, DEFAULT_GROUP_SIZES)
     runtime.require_device()
     domains = None if text is None else with_weights(read_domains(text), asked.weights or {})
@@ -134,7 +137,13 @@ def _measured(model: Model, domains: list[Domain] | None, asked: Calibration, us
     require_counts(layout, samples, seq_len, seed)
     require_runnable(layout, runtime.trust_remote_code)
     tokenizer, prompts_version = model.tokenizer, _own_text_version(asked)
-    splits = None if domains is None else split_text(domains, tokenizer, samples, seq_len, seed, model.processor)
+    plans, splits = _plans(asked, samples, _afforded_samples(model, seq_len), len(domains or ())), None
+    if domains is not None:
+        splits = split_text(domains, tokenizer, plans, seq_len, seed, model.processor)
+    sizes = {name: len(windows) for name, windows in splits.items()} if splits else plans[0]
+    samples = settings["samples"] = sizes["calibration"]
+    if sizes != split_sizes(samples):
+        settings["held_out"] = sizes["validation"]
     # Stored studies are named after this key, so for the same windows it changes only with METHOD_VERSION.
     text_key = _own_text_key(model, prompts_version) if splits is None else _text_key(model, splits)
     key = digest(METHOD_VERSION, model.source.fingerprint, text_key, settings, runtime.dtype)
@@ -147,7 +156,6 @@ def _measured(model: Model, domains: list[Domain] | None, asked: Calibration, us
     if runner.streamed:
         require_disk(runtime.cache.folder(), runner.forecast(samples * seq_len).spilled, "Offloading activations")
     if splits is None:
-        sizes = split_sizes(samples)
         splits = split_windows(_own_text(model, sum(sizes.values()), seq_len, seed, prompts_version, key), sizes)
     _require_known_tokens(layout, splits)
     gradients = BlockGradients(runtime.cache, key, "calibration") if use_cache else None
@@ -158,6 +166,24 @@ def _measured(model: Model, domains: list[Domain] | None, asked: Calibration, us
         source = Calibration(text=[domain.name for domain in domains], weights=weights_of(domains) or None)
     provenance = _provenance(key, source.updated(Calibration.model_validate(settings)))
     return Sensitivity(layout, statistics.weighted(splits["calibration"]), splits, provenance, "")
+
+
+def _afforded_samples(model: Model, seq_len: int) -> int:
+    """Each doubling of the text takes about 6% off the KL of gptq."""
+    small = sum(layer.weights for layer in model.layout.layers) <= _SMALL_MODEL
+    tokens = 32_768 if model.runtime.device.type == "cuda" else 16_384 if small else 0
+    return min(128, max(FEWEST_SAMPLES, tokens // max(seq_len, _USUAL["seq_len"])))
+
+
+def _plans(asked: Calibration, samples: int, afforded: int, domains: int) -> list[dict[str, int]]:
+    """Sizes of the splits, the best first. A text that is too short for one takes the next."""
+    if asked.text is not None:  # A replay.
+        return [split_sizes(samples, asked.held_out)]
+    counts = [samples] if asked.samples is not None else [afforded, samples]
+    # Trials that judge each domain need windows of all.
+    wide = [split_sizes(count, min(2 * domains, count // 2)) for count in counts if domains > 8]
+    plans = [*wide, *map(split_sizes, counts)]
+    return [plan for number, plan in enumerate(plans) if plan not in plans[number + 1 :]]
 
 
 def _stored(key: str, model: Model) -> Sensitivity | None:

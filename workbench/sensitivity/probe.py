@@ -61,6 +61,23 @@ def probe(
     gradients: BlockGradients | None = None,
 ) -> Statistics:
     """With a `key`, a pass that is cut off resumes. The `ranks` share the windows, and all get the whole result."""
+    sums = probe_sums(runner, windows, seed, label, key, ranks, gradients)
+    rows, columns, token_weights = (sums.of_kind(kind) for kind in ("rows", "columns", "token_weights"))
+    coverage = {name: int(tokens) for name, tokens in sums.of_kind("coverage").items()}
+    folds = [windows.take(fold) for fold in make_folds(windows.domains)]
+    return Statistics.from_sums(runner.layout, folds, rows, columns, token_weights, coverage)
+
+
+def probe_sums(
+    runner: Runner,
+    windows: Windows,
+    seed: int,
+    label: str,
+    key: str | None = None,
+    ranks: Ranks = ALONE,
+    gradients: BlockGradients | None = None,
+    recording: type[Recorder] = Recorder,
+) -> Sums:
     runtime, folds = runner.runtime, make_folds(windows.domains)
     own = set(ranks.share([window for fold in folds for window in fold]))
 
@@ -68,7 +85,7 @@ def probe(
         parts = []
         for number, fold in enumerate([window for window in fold if window in own] for fold in folds):
             parts += [Part(number, group) for group in runner.together(windows, fold)]
-        recorder = Recorder(runner, len(folds), windows, gradients)
+        recorder = recording(runner, len(folds), windows, gradients)
         savepoint = Savepoint(runtime.cache, key and f"{key}-{digest(parts, runner.streamed, _SAVEPOINT_VERSION)}")
         with runtime.progress(label, 100, "%") as bar, recorder.attached(), torch.enable_grad():
             one_pass = _streamed if runner.streamed else _resident
@@ -86,9 +103,7 @@ def probe(
         own_sums, sums = to_bytes(sums.items()), Sums()
         for name, array in (pair for data in ranks.exchange(own_sums) for pair in from_bytes(data)):
             sums.add(name, array)
-    rows, columns, token_weights = (sums.of_kind(kind) for kind in ("rows", "columns", "token_weights"))
-    coverage = {name: int(tokens) for name, tokens in sums.of_kind("coverage").items()}
-    return Statistics.from_sums(runner.layout, [windows.take(f) for f in folds], rows, columns, token_weights, coverage)
+    return sums
 
 
 def _resident(

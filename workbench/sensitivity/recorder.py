@@ -83,13 +83,23 @@ class Recorder:
                     watched.append((model.get_output_embeddings(), partial(self._linear, head_key(name), True)))
             elif kind in ("linear", "expert", "head"):
                 watched.append((module, partial(self._linear, name, kind != "expert")))
-        with ExitStack() as stack:
-            tables = (self.runner.modules.get(layer.name) for layer in layout.layers if layer.kind == "embedding")
-            for table in {model.get_input_embeddings(), *filter(None, tables)}:
-                stack.callback(table.register_forward_hook(_start_graph).remove)
+        with self.from_embeddings(), ExitStack() as stack:
             for module, record in watched:
                 stack.callback(module.register_forward_hook(partial(_on_gradient, record)).remove)
             yield
+
+    @contextmanager
+    def from_embeddings(self) -> Iterator[None]:
+        """Gradients are taken as far back as the embeddings' outputs."""
+        runner = self.runner
+        with ExitStack() as stack:
+            tables = (runner.modules.get(layer.name) for layer in runner.layout.layers if layer.kind == "embedding")
+            for table in {runner.model.get_input_embeddings(), *filter(None, tables)}:
+                stack.callback(table.register_forward_hook(_start_graph).remove)
+            yield
+
+    def add_to_fold(self, name: str, values: Tensor) -> None:
+        self._sum(name, values, self._folds, len(values))[self._fold].add_(values)
 
     def _sum(self, name: str, like: Tensor, *shape: int) -> Tensor:
         if name not in self._on_device:
@@ -98,7 +108,7 @@ class Recorder:
 
     def _add(self, key: str, rows: Tensor, columns: Tensor, tokens: int) -> None:
         self._sum(f"rows:{key}", rows, len(rows)).add_(rows)
-        self._sum(f"columns:{key}", columns, self._folds, len(columns))[self._fold].add_(columns)
+        self.add_to_fold(f"columns:{key}", columns)
         self._coverage[key] += tokens
 
     def _keep_token_weights(self, key: str, weights: Tensor) -> None:

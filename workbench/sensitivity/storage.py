@@ -42,6 +42,7 @@ class _Arrays(pydantic.BaseModel):
     gains: list[tuple[tuple[str, Scheme], _Shape]]
     input_kl: list[tuple[int, _Shape]] = []
     counted: list[tuple[str, _Shape]] = []
+    kv_cache: list[tuple[str, _Shape]] = []  # A release that does not know it loses only work that it never needs.
     pictures: list[tuple[tuple[str, _Count, _Count], _Shape]] = []  # By split, window and place in it.
 
 
@@ -82,7 +83,8 @@ def write_fields(path: Path, fields: Mapping[str, Any]) -> None:
         for window, files in enumerate(windows.pictures)
         for number, file in enumerate(files)
     }
-    groups |= {name: group for name, group in (("counted", counted), ("pictures", pictures)) if group}
+    optional = {"counted": counted, "pictures": pictures, "kv_cache": fields["kv_cache"]}
+    groups |= {name: group for name, group in optional.items() if group}
     description = {
         "format": FORMAT,
         # The oldest version that holds it, so that an earlier release opens what it can read rightly.
@@ -151,6 +153,7 @@ def _fields(described: _Description, groups: Mapping[str, dict[Any, np.ndarray]]
         "layout": Layout.from_json(described.layout),
         "statistics": Statistics(*sums, described.coverage, described.fold_domains, described.fold_tokens, weights),
         "text": text,
+        "kv_cache": groups["kv_cache"],
         **{name: getattr(described, key) for key, name in _VALUES.items()},
         **{name: groups[key] for key, name in _ARRAYS.items()},
     }
@@ -162,8 +165,12 @@ def _require_shapes(fields: Mapping[str, Any]) -> None:
     folds, free = len(statistics.fold_tokens), statistics.data_free
     by_fold = (*fields["scores"].values(), *fields["input_kl"].values())
     by_layer = (*fields["weight_errors"].values(), *fields["kl_ratios"].values())
+    cache = {"scales": (layout.blocks, 2), "scaled": (layout.blocks, folds), "unscaled": (layout.blocks, folds)}
     if not (
         fields["scores"]
+        and {name: array.shape for name, array in fields["kv_cache"].items()} in ({}, cache)
+        and not any((array < 0).any() or np.isinf(array).any() for array in fields["kv_cache"].values())
+        and np.all(fields["kv_cache"].get("scales", 1) > 0)
         and fields["scores"].keys() == fields["weight_errors"].keys()
         and all(0 < s.bits < 16 and (s.group_size == -1 or 0 < s.group_size < 2**31) for s in fields["scores"])
         and all(array.shape == (len(layers), folds) for array in by_fold)

@@ -19,6 +19,7 @@ from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FLOAT_NOISE, FULL, Assignment, Scheme
 from workbench.sensitivity.statistics import Statistics
 from workbench.sensitivity.storage import read_fields, write_fields
+from workbench.sensitivity.untying import tied_again, untied
 from workbench.text.windows import Windows
 from workbench.util.console import table
 from workbench.util.docstrings import with_shared_options
@@ -48,10 +49,13 @@ class Sensitivity(HtmlRepr):
     # By rounding and scheme, [layers]: the rounding's measured KL over rtn's.
     kl_ratios: Mapping[tuple[str, Scheme], np.ndarray] = field(default_factory=dict)
     corrections: Mapping[str, float] = field(default_factory=dict)  # By rounding: measured over predicted KL
-    input_kl: Mapping[int, np.ndarray] = field(default_factory=dict)  # [layers, folds], by the width of the inputs
+    input_kl: Mapping[int, np.ndarray] = field(default_factory=dict)  # [layers, folds], by `Scheme.input_kind`
     input_absmax: Mapping[str, float] = field(default_factory=dict)
     # The way back to a model or tokenizer that was given as an object. It is not saved.
     in_memory: ModelReference | None = None
+    # `scales` [blocks, 2] of an FP8 KV cache, and its KL [blocks, folds] `scaled` by those and `unscaled`.
+    kv_cache: Mapping[str, np.ndarray] = field(default_factory=dict)
+    tied_form: "Sensitivity | None" = None  # What an untied one was made from. That is what is saved.
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -99,7 +103,7 @@ class Sensitivity(HtmlRepr):
             >>> sens.save("out/sensitivity.npz").name
             'sensitivity.npz'
         """
-        write_fields(as_path(path), {name: getattr(self, name) for name in self.__dataclass_fields__})
+        write_fields(as_path(path), {name: getattr(self.as_analysed, name) for name in self.__dataclass_fields__})
         return as_path(path)
 
     @classmethod
@@ -116,11 +120,24 @@ class Sensitivity(HtmlRepr):
             >>> wb.Sensitivity.load(sens.save("out/sensitivity.npz")).domains == sens.domains
             True
         """
-        return (
-            path
-            if isinstance(path, Sensitivity)
-            else cls(**read_fields(as_path(path, "the result of `analyze` or its file")))
-        )
+        if isinstance(path, Sensitivity):
+            return path.as_analysed
+        return cls(**read_fields(as_path(path, "the result of `analyze` or its file")))
+
+    @property
+    def as_analysed(self) -> "Sensitivity":
+        return self if self.tied_form is None else self._tied_again
+
+    @cached_property
+    def _tied_again(self) -> "Sensitivity":
+        assert self.tied_form is not None
+        return tied_again(self, self.tied_form)
+
+    def matching(self, layout: Layout) -> "Sensitivity":
+        """With a head of its own if the layout unties it, and otherwise as analysed."""
+        if not layout.untied:
+            return self.as_analysed
+        return untied(self) if self.layout.tied else self
 
     def reference(self, model: ModelLike | None = None, tokenizer: Any = None) -> ModelReference:
         """The given model, or else the analysed one."""
@@ -137,7 +154,8 @@ class Sensitivity(HtmlRepr):
 
     def detached(self) -> "Sensitivity":
         """Without its hold on a model in memory, which a recipe should not keep alive."""
-        return replace(self, in_memory=self.in_memory._replace(model=self.location)) if self.in_memory else self
+        own = self.as_analysed
+        return replace(own, in_memory=own.in_memory._replace(model=own.location)) if own.in_memory else own
 
     def require_model(self, model: Model) -> None:
         """Refuse a model that is not at hand, or has other weights than those that were analysed."""
@@ -153,8 +171,8 @@ class Sensitivity(HtmlRepr):
                 f"The sensitivities were measured on other weights than those of {model.source.name}. "
                 "Analyze this model, or give the one that they came from."
             )
-        layout = model.layout
-        if layout.tied != self.layout.tied or not self.index.keys() <= layout.by_name.keys():
+        layout, analysed = model.as_stored.layout, self.tied_form or self
+        if layout.tied != analysed.layout.tied or not analysed.index.keys() <= layout.by_name.keys():
             raise WorkbenchError(
                 f"The analysis took {layout.name} for other layers than transformers loads. Analyze it again."
             )
@@ -176,7 +194,7 @@ class Sensitivity(HtmlRepr):
             scores = np.where(np.isinf(self.weight_errors[known])[:, None], np.inf, self.scores[known])
             kl = np.where(np.isnan(kl), scores * scale[:, None], kl)
         # Until it is measured, rounding inputs is taken to cost what rounding weights to the same grid does.
-        inputs = self.input_kl.get(scheme.act_bits, kl) if scheme.act_bits < 16 else 0.0
+        inputs = self.input_kl.get(scheme.input_kind, kl) if scheme.act_bits < 16 else 0.0
         return (kl * self._kl_ratio(scheme, rounding)[:, None] + inputs) * self.corrections.get(rounding, 1.0)
 
     def kl(self, scheme: Scheme, rounding: str = "rtn") -> np.ndarray:
@@ -190,6 +208,20 @@ class Sensitivity(HtmlRepr):
         if not np.isfinite(total := float(sum(terms.values()))):
             name = next(name for name, kl in terms.items() if not np.isfinite(kl))
             raise WorkbenchError(f"{name} has no finite predicted KL at {assignment[name].label}. Keep it at 16 bits.")
+        return total
+
+    def cache_kl(self, scaled: bool, rounding: str) -> np.ndarray:
+        """Predicted KL [blocks, folds] of each block's KV cache in FP8. NaN where it has no price."""
+        unpriced = np.full((self.layout.blocks, len(self.statistics.fold_tokens)), np.nan)
+        return self.kv_cache.get("scaled" if scaled else "unscaled", unpriced) * self.corrections.get(rounding, 1.0)
+
+    def cache_total(self, layout: Layout, scaled: bool, rounding: str) -> float:
+        """Of the blocks whose cache the layout has in FP8."""
+        folds = self.cache_kl(scaled, rounding)[list(layout.fp8_cache)].sum(0)
+        if not np.isfinite(total := float(folds @ self.statistics.fold_shares)):
+            raise WorkbenchError(
+                "The FP8 cache has no price in this analysis. Search with the model at hand (--model)."
+            )
         return total
 
     def without_price(self, scheme: Scheme) -> set[str]:
@@ -212,11 +244,14 @@ class Sensitivity(HtmlRepr):
         ratio = np.full(len(self.layers), np.nan)
         for known in _by_likeness((s for name, s in self.kl_ratios if name == rounding), scheme):
             ratio = np.where(np.isnan(ratio), self.kl_ratios[rounding, known], ratio)
-        return np.where(np.isnan(ratio), rounding_named(rounding).typical_kl_ratio, ratio)
+        own = rounding_named(rounding)
+        # Error feedback does nothing for a table that is only looked up.
+        tables = [layer.kind == "embedding" and not self.layout.tied for layer in self.layers]
+        return np.where(np.isnan(ratio), np.where(tables, own.typical_ratio_alone, own.typical_kl_ratio), ratio)
 
     def unscored(self, wanted: Mapping[Layer, Sequence[Scheme]]) -> dict[Layer, list[Scheme]]:
         # Most schemes are scored for all layers or for none, which spares a look-up for each pair.
-        known = {scheme: np.isfinite(kl[:, 0]) for scheme, kl in self.scores.items()}
+        known = {s: np.isfinite(kl[:, 0] + self.weight_errors[s]) for s, kl in self.scores.items()}
         complete = {FULL, *(scheme for scheme, scored in known.items() if scored.all())}
         missing = {
             layer: [s for s in schemes if s.quantized and not (s in known and known[s][self.index[layer.name]])]
@@ -235,7 +270,7 @@ class Sensitivity(HtmlRepr):
 
     def lacks_inputs(self, schemes: Iterable[Scheme]) -> bool:
         return any(
-            (s.act_bits < 16 and s.act_bits not in self.input_kl) or (s.calibrated and not self.input_absmax)
+            (s.act_bits < 16 and s.input_kind not in self.input_kl) or (s.calibrated and not self.input_absmax)
             for s in schemes
         )
 

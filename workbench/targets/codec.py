@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from workbench.checkpoint.attention import attention_modules, scale_names
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import LOADED
@@ -74,6 +75,10 @@ class Codec(ABC):
     def other_spec(self, tensor: TensorInfo, layout: Layout) -> TensorSpec:
         """Where a tensor of no layer goes."""
 
+    def cache_scales(self, layout: Layout) -> dict[int, tuple[str, str]]:
+        """By block, the names among `others` of the scales of its keys and values."""
+        return {}
+
     def read_other(self, name: str, rows: range | None, reader: Reader, layout: Layout) -> Tensor:
         """One of `others`, or a run of its rows."""
         return reader.plain(name, rows)
@@ -128,7 +133,13 @@ class TensorCodec(Codec):
 
     def others(self, layout: Layout) -> Sequence[TensorInfo]:
         replacement = self.config.rules.replacement
-        return replacement.others(layout) if replacement else layout.others
+        scales = (TensorInfo(name, layout.dtype, (1,)) for pair in self.cache_scales(layout).values() for name in pair)
+        return [*(replacement.others(layout) if replacement else layout.others), *scales]
+
+    def cache_scales(self, layout: Layout) -> dict[int, tuple[str, str]]:
+        """All blocks get them, so that the checkpoint also serves with its whole cache in FP8."""
+        written = layout.fp8_cache and self.config.rules.cache_scales
+        return {block: scale_names(name) for block, name in attention_modules(layout).items()} if written else {}
 
     def other_spec(self, tensor: TensorInfo, layout: Layout) -> TensorSpec:
         return TensorSpec(layout.full_name(tensor.name.removesuffix(LOADED)), tensor.dtype, tensor.shape)

@@ -36,6 +36,8 @@ class Context(pydantic.BaseModel, frozen=True, extra="forbid"):
     packing: str = ""
     written_as_16_bits: list[str] = []
     aliases: dict[str, str] = {}  # Other names under which runtimes look up a key. See `all_aliases`.
+    untied: bool = False  # As in a Layout, as is the next.
+    fp8_cache: list[pydantic.NonNegativeInt] = []
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,13 @@ class LayerMap:
         if "vision_config" in layout.config and not any(map(is_tower, kept)):  # A layout from a config has no towers.
             kept |= dict.fromkeys(f"*{word}*" for word in TOWER_WORDS)
         default = weights.most_common(1)[0][0] if weights else Scheme(8, 64)
+        shapes = shapes_of(layout) or {}
         context = Context(
             model_type=layout.model_type,
-            shapes=shapes_of(layout) or {},
+            shapes=shapes | {"tie_word_embeddings": True} if shapes and layout.untied else shapes,  # The source's.
             kept=list(kept),
+            untied=layout.untied,
+            fp8_cache=list(layout.fp8_cache),
             keys=digest(sorted(entries)),
             aliases={
                 a: name for a, name in all_aliases(layout).items() if name in entries or name in ("", layout.prefix)

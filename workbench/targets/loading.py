@@ -6,7 +6,7 @@ from typing import NamedTuple
 class Snippet(NamedTuple):
     sentence: str  # May hold {capability}, that of the oldest GPU to serve.
     language: str
-    code: str  # May hold {shell} or {python} for the checkpoint, {loader} for its class, {parallel} and {file}.
+    code: str  # May hold {shell} or {python} for the checkpoint, {loader} for its class, {options} and {file}.
     from_hub: str | None = None  # The code for a checkpoint on the Hub, where that differs.
 
 
@@ -18,7 +18,7 @@ class Loading(NamedTuple):
 
 
 VLLM = Snippet(
-    "With vLLM, on NVIDIA GPUs of compute capability {capability} or later:", "bash", "vllm serve {shell}{parallel}"
+    "With vLLM, on NVIDIA GPUs of compute capability {capability} or later:", "bash", "vllm serve {shell}{options}"
 )
 _TRANSFORMERS = """from transformers import {loader}, AutoTokenizer
 

@@ -26,9 +26,12 @@ class SchemeRules(ABC):
     group_sizes: tuple[int, ...]
     fuses = True  # Whether the runtime needs one scheme for each of vLLM's fused modules.
     default_bits: tuple[int, ...] = DEFAULT_BITS
-    rounds_inputs = False  # Whether it has schemes with 4-bit activations.
+    input_widths: tuple[int, ...] = ()  # Of the activations that a search can ask for.
+    fp8_cache = False  # Whether the runtime can keep the KV cache in FP8.
+    cache_scales = False  # Whether the format then stores scales for it. If not, they are 1.
     replacement: Replacement | None = None  # For a format that transformers loads.
     act_bits = 16  # Which of them `schemes` offers.
+    everything = False  # Whether `schemes` offers every grid of a width, or only the usual one.
     capability = OLDEST  # Of the oldest GPU to serve. Every later one is served too.
     calibrates = True  # False: no text will be run, so `schemes` offers input scales only if `act_bits` asks for them.
 
@@ -49,6 +52,14 @@ class SchemeRules(ABC):
     def searches(self, layer: Layer) -> bool:
         """Whether a search decides this layer without being asked to."""
         return layer.in_decoder
+
+    def why_embedding_kept(self, layout: Layout) -> str | None:
+        """Why the input embedding of this model has to stay at 16 bits, even if it is untied."""
+        return None
+
+    def unties(self, layout: Layout) -> bool:
+        """Whether a tied embedding can be quantized only once the head has a copy of its own."""
+        return False
 
     def why_model_unsupported(self, layout: Layout) -> str | None:
         """Why this model cannot go to this target at all, with the remedy."""

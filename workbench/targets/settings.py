@@ -7,6 +7,7 @@ is unapplied, so a setting that a tool adds tomorrow is refused and not ignored.
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from workbench.targets.compressed_tensors.config import FP8_CACHE
 from workbench.targets.config_format import quantization_section
 from workbench.targets.mlx.config import section_of as mlx_section
 
@@ -20,9 +21,10 @@ quant_block_list supported_types static_attention_granularity static_kv_granular
 _AUTOROUND_PACKINGS = ("auto_round:auto_gptq",)  # The others store zero points or codes another way.
 
 _CT_TOP = "quant_method config_groups ignore version global_compression_ratio"
-_CT_FORMATS = ("pack-quantized", "nvfp4-pack-quantized", "mixed-precision")
+_CT_FORMATS = ("pack-quantized", "nvfp4-pack-quantized", "float-quantized", "mixed-precision")
 _CT_ARGUMENTS = "num_bits type symmetric group_size strategy observer observer_kwargs scale_dtype zp_dtype"
-_CT_INPUTS = {"num_bits": 4, "type": "float", "group_size": 16, "dynamic": "local"}
+_CT_NVFP4_INPUTS = {"num_bits": 4, "type": "float", "group_size": 16, "dynamic": "local"}
+_CT_TOKEN_INPUTS = {"num_bits": 8, "strategy": "token", "dynamic": True, "symmetric": True}
 
 _MODELOPT = "quant_method quant_algo group_size exclude_modules ignore quantized_layers config_groups producer"
 
@@ -52,14 +54,27 @@ def _compressed_tensors(config: Section) -> Iterator[str]:
     section = dict(quantization_section(config))
     if isinstance(sparsity := section.get("sparsity_config"), Mapping) and sparsity.get("format") == "dense":
         del section["sparsity_config"]
+    if is_fp8_cache(section.get("kv_cache_scheme")):
+        del section["kv_cache_scheme"]
     yield from _others(section, "", _CT_TOP, format=_CT_FORMATS, quantization_status=("compressed",))
     for name, group in (section.get("config_groups") or {}).items():
         path, weights, inputs = f"config_groups > {name} > ", group.get("weights"), group.get("input_activations")
         yield from _others(group, path, "targets weights input_activations", format=_CT_FORMATS)
         # Under these two orders the columns were only visited in another order, and are stored in their own.
         yield from _others(weights, f"{path}weights > ", _CT_ARGUMENTS, actorder=("weight", "static"))
-        if inputs and not (weights and weights.get("num_bits") == 4 and _CT_INPUTS.items() <= inputs.items()):
+        if inputs and not _are_applied(inputs, weights or {}):
             yield f"{path}input_activations"
+
+
+def _are_applied(inputs: Section, weights: Section) -> bool:
+    if weights.get("num_bits") == 4 and _CT_NVFP4_INPUTS.items() <= inputs.items():
+        return True
+    return _CT_TOKEN_INPUTS.items() <= inputs.items() and inputs.get("type") == weights.get("type")
+
+
+def is_fp8_cache(scheme: object) -> bool:
+    """With one stored scale for a block's keys, and one for its values."""
+    return isinstance(scheme, Mapping) and FP8_CACHE.items() <= ({"dynamic": False} | dict(scheme)).items()
 
 
 def _modelopt(config: Section) -> Iterator[str]:

@@ -42,13 +42,30 @@ class Sizer:
     def bytes(self, layers: Iterable[Layer], scheme: Scheme) -> int:
         return sum(self.split(layers, scheme))
 
+    def read_share(self, layer: Layer) -> float:
+        """How much of a layer generating one token reads. Of an embedding it is one row, unless it is also the head."""
+        if layer.kind == "expert":
+            return self.layout.active_share
+        if layer.kind == "embedding":
+            return 1.0 if layer.is_input_embedding and self.layout.tied else 1 / layer.rows
+        return 0.0 if layer.kind == "tower" or self.layout.is_extra(layer.name) else 1.0
+
+    def read_per_token(self, assignment: Assignment) -> int:
+        """Bytes of weights that generating one token for one sequence reads, which bounds its speed."""
+        counts = self._counts(assignment).items()
+        return round(sum(n * self.read_share(x) * self._layer_bytes(x, s)[0] for (x, s), n in counts))
+
+    def _counts(self, assignment: Assignment) -> dict[tuple[Layer, Scheme], int]:
+        names = self.layout.representatives
+        counts = Counter(zip(names.values(), map(assignment.get, names), strict=True))
+        found = Counter[tuple[Layer, Scheme]]()
+        for (name, scheme), count in counts.items():
+            found[self.layout.by_name[name], scheme or FULL] += count
+        return found
+
     def size(self, assignment: Assignment) -> Size:
         total, counted, weights = self.fixed, 0, 0
-        representatives = self.layout.representatives
-        for (name, given), count in Counter(
-            zip(representatives.values(), map(assignment.get, representatives), strict=True)
-        ).items():
-            layer, scheme = self.layout.by_name[name], given or FULL
+        for (layer, scheme), count in self._counts(assignment).items():
             data, header = self._layer_bytes(layer, scheme)
             total += count * (data + header)
             if scheme.quantized or self.target.rules.searches(layer):

@@ -38,27 +38,31 @@ class Target:
 
     def with_act_bits(self, act_bits: int) -> "Target":
         """A copy that offers the schemes with inputs of this width."""
-        if act_bits != 16 and not (act_bits == 4 and self.rules.rounds_inputs):
+        if act_bits not in (16, *self.rules.input_widths):
             raise WorkbenchError(
-                f"{self.name} has no {act_bits}-bit activations. "
-                "--act-bits is 16, or 4 for the modelopt and compressed-tensors targets."
+                f"{self.name} has no {act_bits}-bit activations to ask for. "
+                "--act-bits is 16, 8 for compressed-tensors, or 4 for that and modelopt."
             )
-        rules = copy.copy(self.rules)
-        rules.act_bits = act_bits
-        return replace(self, rules=rules)
+        return self._with(act_bits=act_bits)
+
+    def with_everything(self) -> "Target":
+        """A copy that offers every grid that the runtime loads."""
+        return self._with(everything=True)
 
     def with_capability(self, capability: Capability) -> "Target":
         """A copy whose rules leave out the GPUs that are older than this."""
-        rules = copy.copy(self.rules)
-        rules.capability = capability_from(capability)
-        return replace(self, rules=rules)
+        return self._with(capability=capability_from(capability))
 
     def without_calibration(self) -> "Target":
         """A copy that offers schemes with stored input scales only where `act_bits` asks for them."""
-        rules = copy.copy(self.rules)
-        rules.calibrates = False
-        return replace(self, rules=rules)
+        return self._with(calibrates=False)
 
     def suited_to(self, schemes: Iterable[Scheme]) -> "Target":
-        """Offering 4-bit activations if any of `schemes` has them."""
-        return self.with_act_bits(4 if self.rules.rounds_inputs and any(s.act_bits == 4 for s in schemes) else 16)
+        """Offering the narrowest activations that any of `schemes` has. FP8 has its own whatever was asked."""
+        widths = {scheme.act_bits for scheme in schemes if scheme.act_bits == 4 or scheme.integer_inputs}
+        return self.with_act_bits(min(widths & set(self.rules.input_widths), default=16))
+
+    def _with(self, **settings: object) -> "Target":
+        rules = copy.copy(self.rules)
+        vars(rules).update(settings)
+        return replace(self, rules=rules)

@@ -28,7 +28,7 @@ def why_model_unsupported(target: str, layout: Layout) -> str | None:
 def why_not_runnable(layer: Layer, scheme: Scheme) -> str | None:
     """What any format asks of a layer's kind and shape."""
     multiple = 32 if scheme.data_type == "int" else 16
-    if layer.kind in ("embedding", "router"):
+    if layer.kind == "router" or layer.role == "token_table":
         return f"the loaders keep every {layer.kind} at 16 bits"
     if layer.rows % multiple or layer.columns % multiple:
         return f"the shape {layer.rows} x {layer.columns} is not in multiples of {multiple}"

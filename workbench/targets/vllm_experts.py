@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.schemes.scheme import FP8_STATIC, NVFP4, NVFP4_A4, Scheme
+from workbench.schemes.scheme import FP8, FP8_STATIC, NVFP4, NVFP4_A4, Scheme
 from workbench.targets.capability import FP8_KERNELS, HUMMING_FIRST
 from workbench.targets.findings import Finding, findings_by
-
-MARLIN_WIDTHS = (4, 8)  # Humming runs the other integers.
+from workbench.targets.vllm_kernels import takes_marlin
 
 
 class Experts(NamedTuple):
@@ -38,7 +37,7 @@ class Experts(NamedTuple):
     def fit_marlin(self) -> bool:
         """For integers. Marlin is the first choice on all capabilities but 9.0."""
         tile = max(1 if self.pads else 64, self.scheme.group_size)
-        return self.scheme.bits in MARLIN_WIDTHS and self.hidden % 128 == 0 and self.width % tile == 0
+        return takes_marlin(self.scheme) and self.hidden % 128 == 0 and self.width % tile == 0
 
     @property
     def scrambled(self) -> bool:
@@ -61,7 +60,9 @@ class Experts(NamedTuple):
 
     def _why_not_floats(self, capability: float) -> str | None:
         scheme = self.scheme
-        native_from = {NVFP4: float("inf"), NVFP4_A4: HUMMING_FIRST, FP8_STATIC: FP8_KERNELS}.get(scheme, 0.0)
+        native_from = {NVFP4: float("inf"), NVFP4_A4: HUMMING_FIRST, FP8: FP8_KERNELS, FP8_STATIC: FP8_KERNELS}.get(
+            scheme, 0.0
+        )
         # Marlin's tiles are 64 x 128 either way round. It pads the width to 64, and for NVFP4 to 128 if need be.
         tiled = self.hidden % 128 == 0 or (self.hidden % 64 == 0 and (scheme.bits == 4 or -self.width % 128 < 64))
         if capability < native_from and not tiled:
@@ -82,7 +83,7 @@ def kernel_findings(schemes: Mapping[str, Scheme], layout: Layout, tensor_parall
     slow = {}
     for layer in layout.layers:
         scheme = schemes[layer.name]
-        grouped = scheme.bits in MARLIN_WIDTHS and scheme.group_size != -1
+        grouped = takes_marlin(scheme) and scheme.group_size != -1
         experts = Experts.of(layer, scheme, tensor_parallel, pads) if grouped else None
         if experts and experts.weight_only_integers and not experts.fit_marlin:
             slow[layer.fused or layer.name] = f"{experts.shape} miss Marlin, so vLLM uses its slower fallback"

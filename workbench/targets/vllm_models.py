@@ -18,6 +18,12 @@ _UNPACKED_HEADS = {
     *("opt", "phimoe", "plamo3", "qwen3_next", "qwen4_exp", "step3_text", "zamba2"),
 }
 
+# Families whose embedding it builds with the quantization config, and whose head it then loads apart.
+PACKED_EMBEDDINGS = (
+    *("llama", "mistral", "granite", "olmoe", "stablelm", "gemma3_text"),
+    *("qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "deepseek_v2", "deepseek_v3"),
+)
+
 # Families that it cannot load once their main layers are packed, and what those are. transformers can.
 _UNSERVED = {
     **dict.fromkeys(("mamba", "falcon_mamba"), ("Mamba 1 layers", ".mixer.")),

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.schemes.scheme import Assignment, Scheme
-from workbench.targets import vllm, vllm_experts, vllm_lookups, vllm_models
+from workbench.targets import vllm, vllm_experts, vllm_kernels, vllm_lookups, vllm_models
 from workbench.targets.config_format import schemes_by_key
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import LayerMap
@@ -18,6 +18,10 @@ _USUAL_GPU_COUNTS = (1, 2, 4, 8, 16)
 class VllmRules(SchemeRules):
     pads_experts = False  # Whether vLLM pads this format's integer experts to Marlin's tiles.
     renames_weight = True  # Whether packed codes are in a tensor with another name than `weight`.
+    fp8_cache = True
+
+    def why_embedding_kept(self, layout: Layout) -> str | None:
+        return "the loaders keep every embedding at 16 bits"
 
     def why_name_not_runnable(self, name: str, scheme: Scheme) -> str | None:
         """The part of `why_not_runnable` that takes no shapes. `name` may also be a key of a config."""
@@ -28,7 +32,8 @@ class VllmRules(SchemeRules):
     def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
         experts = Experts.of(layer, scheme, tensor_parallel, self.pads_experts)
         return (
-            self.why_name_not_runnable(layer.container or layer.name, scheme)
+            (self.why_embedding_kept(layout) if layer.kind == "embedding" else None)
+            or self.why_name_not_runnable(layer.container or layer.name, scheme)
             or vllm_models.why_unpacked_in_family(layer, layout)
             or vllm.why_not_runnable(layer, scheme)
             or self.why_not_splittable(layer, scheme, tensor_parallel)
@@ -44,9 +49,14 @@ class VllmRules(SchemeRules):
         return vllm_models.why_unpacked(layer.name) or super().why_not_written(layer, scheme)
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
+        notes = vllm_kernels.kernel_advice(schemes)
         if layout is None:
-            return []
-        return [*self.why_only_transformers(layout), *filter(None, [vllm_models.why_predictor_unserved(layout)])]
+            return notes
+        return [
+            *notes,
+            *self.why_only_transformers(layout),
+            *filter(None, [vllm_models.why_predictor_unserved(layout)]),
+        ]
 
     def why_only_transformers(self, layout: Layout) -> list[str]:
         unserved = vllm_models.why_unserved(layout)

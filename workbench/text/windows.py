@@ -54,9 +54,11 @@ def window_factors(domains: Sequence[str], weights: Mapping[str, float]) -> np.n
     return factors * len(factors) / factors.sum()
 
 
-def split_sizes(samples: int) -> dict[str, int]:
-    held = min(8, max(2, samples // 4))
-    return dict(zip(SPLITS, (samples, held, held, 2 * held), strict=True))
+def split_sizes(samples: int, held_out: int | None = None) -> dict[str, int]:
+    """`held_out` asks for more windows than usual in each of the other parts."""
+    usual = min(8, max(2, samples // 4))
+    held = max(usual, held_out or 0)
+    return dict(zip(SPLITS, (samples, held, held, max(held, 2 * usual)), strict=True))
 
 
 def split_windows(windows: Windows, sizes: Mapping[str, int]) -> dict[str, Windows]:
@@ -98,16 +100,19 @@ def cut_windows(
 def split_text(
     domains: Sequence[Domain],
     tokenizer: Any,
-    samples: int,
+    plans: int | Sequence[Mapping[str, int]],
     length: int,
     seed: int,
     processor: PictureProcessor | None = None,
 ) -> dict[str, Windows]:
-    """No window occurs twice. Passages do only if the text is too short otherwise, and then a note says so."""
-    sizes = split_sizes(samples)
-    needed = sum(sizes.values())
+    """By the first of the `plans` of sizes that the text fills, or by the usual one for a number of samples.
+
+    No window occurs twice. Passages do only if the text is too short otherwise, and then a note says so.
+    """
+    plans = [split_sizes(plans)] if isinstance(plans, int) else plans
     _check_pictures(domains, processor)
-    for strict in (True, False):
+    for sizes, strict in (*((plan, True) for plan in plans), (plans[-1], False)):
+        samples, needed = sizes["calibration"], sum(sizes.values())
         supply = _Supply(domains, tokenizer, processor, length, seed, strict)
         parts = supply.deal(list(sizes.values()) if weights_of(domains) else [needed])
         if (found := sum(map(len, parts))) == needed:

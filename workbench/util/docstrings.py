@@ -16,23 +16,34 @@ SHARED_OPTIONS = {
     "sensitivity": "The result of `analyze`, or its file.",
     "text": "Calibration text: files, folders, Hub data sets, strings, rows or conversations, or a mapping from the "
     "name of each domain to those or to (those, weight). By default the model writes its own.",
-    "samples": "Windows of calibration text. More are set aside for the search and the evaluation.",
+    "samples": "Windows of calibration text. More are set aside for the search and the evaluation. By default 128 on "
+    "CUDA, and elsewhere 64 for a small model and 32 for a large one; 32 if the text is too short for that.",
     "seq_len": "Tokens per window.",
     "budget": 'A size: bytes (127300000, "128MB", "14.5GiB"), a share of the 16-bit size ("30%"), or bits per weight '
     '("5.3bpw").',
     "max_kl": "In place of a budget: find the smallest recipe whose KL stays under this many nats per token.",
+    "gpu_memory": 'In place of a budget: the memory of one card, such as "24GB", to share between the weights and the '
+    "KV cache. Blocks whose cache costs little KL get it in FP8.",
+    "context": "With `gpu_memory`, the tokens that the KV cache must hold. By default 8192.",
     "target": 'The format: "autoround", "compressed-tensors", "mlx", "modelopt" or "gguf".',
-    "bits": "The widths to choose from. By default 4, 8 and 16; for mlx and gguf, from 3.",
-    "group_sizes": "The numbers of weights that may share a scale; -1 is a whole row.",
+    "bits": 'The widths to choose from, or "all" for every scheme that the runtime loads. By default 4, 8 and 16; '
+    "for mlx and gguf, from 3.",
+    "group_sizes": "The numbers of weights that may share a scale; -1 is a whole row. By default 32, 64 and 128, or "
+    "with all schemes all that the target has.",
     "rounding": '"rtn", "weighted" or "gptq". By default gptq.',
-    "trials": "Measured trials in the study, those of an earlier search included. With 0 the model is not run.",
+    "trials": "The most measured trials in the study, those of an earlier search included. They stop when no gain "
+    "is in sight, but not before 8 if a number is given. By default up to 24. With 0 the model is not run.",
+    "objective": 'What the trials minimise: "mean" KL, that of the "worst-domain", its "p99" over tokens, or a '
+    "function that takes the quantized transformers model and returns a number.",
+    "sampler": "An Optuna sampler for the trials that follow the planned ones. By default TPE.",
     "pins": 'Fixed widths by pattern, such as {"layers.0": 8}. Where patterns overlap, the later wins.',
     "fuse": "False lets q, k and v, and gate and up, have different schemes, which vLLM cannot load.",
     "tensor_parallel": "The number of GPUs that the model will be split across.",
     "capability": 'The compute capability of the oldest GPU to serve with vLLM, such as 8.9 or "sm_90". By default a '
     "checkpoint must load on all from 8.0 to 10.0.",
     "head": "Also search an untied `lm_head`.",
-    "act_bits": "4 also rounds the inputs of NVFP4 layers; 16 leaves all inputs alone.",
+    "embedding": "Also search the embedding and the head, untying them where the runtime needs that.",
+    "act_bits": "4 also rounds the inputs of NVFP4 layers, and 8 those of all layers; 16 leaves all inputs alone.",
     "gguf_base": "For the gguf target, a 16-bit GGUF of the model from llama.cpp's converter, as the template. "
     "Needed for a family or a tokenizer that we do not know.",
     "storage": "A `.db` or `.log` file, a database URL or an Optuna storage. The same search resumes its study.",

@@ -35,7 +35,7 @@ def as_applied(recipe: Recipe, fitted: Fitted, source: WeightSource, analysis: S
     )
     if changed or facts.searched_on or recorded.searched_on:
         provenance = without(provenance, *FIGURES)
-    layer_map = LayerMap.explicit(source.layout, fitted.assignment)
+    layer_map = LayerMap.explicit(recipe.as_written(source.layout), fitted.assignment)
     return replace(
         recipe, layer_map=layer_map, provenance=provenance | facts.to_json(), analysis=analysis and analysis.detached()
     )

@@ -109,6 +109,9 @@ def _convert(job: Job, weights: QuantizedWeights, fitted: Fitted) -> list[Tensor
     codec, layout = fitted.target.codec, fitted.layout
     content, reader, dtype = job.content, weights.reader, torch_dtype(job.specs[0].dtype)
     if not isinstance(content, Layer):
+        for block, names in codec.cache_scales(layout).items():
+            if content.name in names:
+                return [torch.tensor([weights.cache[block][names.index(content.name)]], dtype=dtype)]
         stored = codec.read_other(job.tensor, job.rows, reader, layout)
         return [codec.encode_other(_narrowed(stored, dtype, job), content.name)]
     if (quantized := weights.quantized(content, job.rows)) is None:

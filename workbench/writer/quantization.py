@@ -1,5 +1,6 @@
 """`quantize`: from a model and a recipe to a checkpoint."""
 
+import shlex
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -20,7 +21,8 @@ from workbench.recipe.fitting import Fitted
 from workbench.recipe.loading import require_loadable
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
-from workbench.rounding.calibration import calibrate, inherit_tokenizer, needs_analysis
+from workbench.recipe.serving import serve_line
+from workbench.rounding.calibration import calibrate, inherit_tokenizer, needs_calibration
 from workbench.rounding.quantizer import Quantizer
 from workbench.runtime.devices import peak_memory
 from workbench.runtime.settings import Runtime
@@ -28,7 +30,7 @@ from workbench.schemes.roundings import rounding_named
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import TARGETS, target_named
 from workbench.targets.capability import Capability
-from workbench.targets.sizes import Size
+from workbench.targets.sizes import Size, Sizer
 from workbench.targets.target import Target
 from workbench.text.documents import Text
 from workbench.text.seen import SEEN_TEXT_FILE
@@ -55,6 +57,8 @@ class Checkpoint(HtmlRepr):
     seconds: float
     peak_bytes: int  # Of the whole process, so far.
     resumed_bytes: int  # Kept from an earlier run that was cut off.
+    bytes_per_token: int = 0  # Of weights that generating one token reads.
+    serve: str | None = None  # The command for vLLM, if the recipe was made for a machine.
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -63,13 +67,17 @@ class Checkpoint(HtmlRepr):
         return str(self.path)
 
     def to_json(self) -> dict[str, Any]:
-        costs = {name: getattr(self, name) for name in ("seconds", "peak_bytes", "resumed_bytes")}
+        costs = {
+            name: getattr(self, name) for name in ("seconds", "peak_bytes", "resumed_bytes", "bytes_per_token", "serve")
+        }
         return {"path": str(self.path), **self.size._asdict(), **costs}
 
     def __repr__(self) -> str:
         resumed = f", {size_text(self.resumed_bytes)} kept from an earlier run" if self.resumed_bytes else ""
         costs = f"{self.seconds:.1f} s, peak memory {size_text(self.peak_bytes)}{resumed}"
-        return f"{self.recipe!r}\nWrote {self.path}: {self.size}, in {costs}"
+        lines = [repr(self.recipe), f"Wrote {self.path}: {self.size}, in {costs}"]
+        lines.append(f"Each generated token reads {size_text(self.bytes_per_token)} of weights.")
+        return "\n".join(filter(None, [*lines, self.serve]))
 
 
 @with_shared_options
@@ -135,7 +143,11 @@ def quantize(
         inherit_tokenizer(found, recipe)
         planned = source.layout
         fitted = recipe.fitted(found.layout_for(chosen, base), repair=repair)
-        plan, calibrated = make_plan(fitted, source.decoded.tensors), needs_analysis(recipe, fitted.assignment)
+        plan, calibrated = make_plan(fitted, source.decoded.tensors), needs_calibration(recipe, fitted)
+        if drop_shards and fitted.layout.untied:
+            raise WorkbenchError(
+                "This recipe unties the head, which reads the embedding twice. Leave out --drop-shards."
+            )
         if drop_shards and calibrated:
             raise WorkbenchError(
                 "--drop-shards reads each shard once, which is too few to calibrate. Use --rounding rtn and no input "
@@ -161,8 +173,12 @@ def quantize(
             given = None if analysis or sensitivity is None else Sensitivity.load(sensitivity)
             seen = seen_text(recipe, given, analysis, found.runtime.cache)
             side_files = side_files.updated(SideFiles({SEEN_TEXT_FILE: seen.to_bytes()}))
-        resumed = _write(found, applied, fitted, plan, side_files, hidden)
-    return Checkpoint(folder, applied, fitted.size, time.perf_counter() - began, peak_memory(), resumed)
+        resumed = _write(found.matching(fitted.layout), applied, fitted, plan, side_files, hidden)
+    costs = time.perf_counter() - began, peak_memory(), resumed
+    read = Sizer(fitted.layout, fitted.target).read_per_token(fitted.assignment)
+    return Checkpoint(
+        folder, applied, fitted.size, *costs, read, serve_line(applied, planned, shlex.quote(str(folder)))
+    )
 
 
 def _write(model: Model, recipe: Recipe, fitted: Fitted, plan: WritePlan, side_files: SideFiles, folder: Path) -> int:
@@ -172,7 +188,8 @@ def _write(model: Model, recipe: Recipe, fitted: Fitted, plan: WritePlan, side_f
     jobs = plan.share(ranks)
     own = {job.content.name for job in jobs}
     quantizer = Quantizer(model, fitted.target, rounding_named(recipe.rounding), recipe.analysis)
-    weights = quantizer.weights({name: scheme for name, scheme in fitted.assignment.items() if name in own})
+    assignment = {name: scheme for name, scheme in fitted.assignment.items() if name in own}
+    (weights,) = quantizer.weights_for([assignment], quantizer.cache_scales(fitted.layout))
     model.unload()
     resumed = sum(map(int, ranks.exchange(b"%d" % write_weights(weights, fitted, jobs, partial, model.runtime))))
     if ranks.first:

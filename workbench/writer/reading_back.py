@@ -26,6 +26,7 @@ def read_back(folder: Path, model: Model, fitted: Fitted, plan: WritePlan, weigh
         "tensors": written.files.tensors == plan.files.tensors,
         "config": written.assignment == fitted.assignment,
         "size": written.files.nbytes == fitted.size.bytes,
+        "cache scales": written.cache == {block: weights.cache[block] for block in fitted.layout.fp8_cache},
     }
     for layer in _samples(plan.jobs, weights)[:_DECODED_SAMPLES]:
         expected = weights.layer(layer).cpu()

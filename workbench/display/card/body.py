@@ -36,7 +36,7 @@ def pictures(report: Report) -> dict[str, bytes]:
     def picture(plot: Callable[..., Axes], height: float) -> bytes:
         return png(lambda figure: plot(report, ax=figure.subplots(), theme="light"), height)
 
-    rows = len(LayerGrid.of_recipes(report.layout, placed(report).assignment).roles)
+    rows = len(LayerGrid.of_recipes(placed(report).layout, placed(report).assignment).roles)
     found = {WIDTHS: picture(plots.bit_map, map_height(rows))}
     if len(report.results) > 1:
         found[FRONTIER] = picture(plots.frontier, HEIGHT)
@@ -57,7 +57,8 @@ def body(report: Report, base_model: str | None, repo_id: str | None, about_sour
         f"{ours['bytes'] / source['bytes']:.0%} of the 16-bit size. That is {ours['file_bpw']:.2f} bits per weight "
         f"over the whole file, and {ours['bpw']:.2f} over the layers that can be quantized. "
         f"On {text(report.measured_on)}, its KL divergence from the source is **{nats(ours['kl'])}** nats per token, "
-        f"and it picks the same next token {ours['top1']:.1%} of the time.",
+        f"and it picks the same next token {ours['top1']:.1%} of the time."
+        + (f" Generating a token reads {size_text(read)} of weights." if (read := ours["bytes_per_token"]) else ""),
         text(tables.verdict(report)),
         "## Size and quality",
         *_quality(report),
@@ -135,6 +136,10 @@ def _method(recipe: Recipe) -> str:
     for bits in sorted(set(pins.values())):
         pinned = brief((name for name, own in pins.items() if own == bits), 12)
         lines.append(f"- **Pinned at {text(bits)} bits:** {text(pinned)}.")
+    if recipe.layer_map.context.untied:
+        lines.append("- **Head:** untied from the embedding, since the runtime quantizes the two only apart.")
+    if blocks := recipe.layer_map.context.fp8_cache:
+        lines.append(f"- **KV cache:** FP8 in blocks {', '.join(map(str, blocks))}, under the command above.")
     lines.append(f"- **Rounding:** `{rounding.name}`: {rounding.summary}.")
     lines.append(f"- **Calibration:** {_calibration(facts.text_calibration)}.")
     return "\n".join(lines)
@@ -165,6 +170,8 @@ def _widths(facts: Provenance) -> str:
     )
     if facts.trials:
         words += f" Optuna then measured {counted(facts.trials, 'recipe')} on validation text."
+    if facts.objective:
+        words += f" It minimised {text(facts.objective)}."
     if facts.winning_trial is not None:
         words += f" Trial {facts.winning_trial} won." if facts.winning_trial else " None beat the knapsack's own."
     if facts.searched_on:

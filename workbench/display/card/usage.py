@@ -11,8 +11,10 @@ from workbench.display.card import markdown
 from workbench.evaluation.report import Report
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
+from workbench.recipe.serving import serve_options
 from workbench.schemes.roundings import rounding_named
-from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES
+from workbench.schemes.scheme import ALL, DEFAULT_BITS, DEFAULT_GROUP_SIZES
+from workbench.searching.objectives import OBJECTIVES
 from workbench.targets import target_named
 from workbench.targets.gguf.finding import find_gguf
 from workbench.targets.loading import VLLM
@@ -31,17 +33,17 @@ def loading(report: Report, repo_id: str | None) -> list[str]:
         "python": json.dumps(place),
         "shell": shlex.quote(place),
         "loader": "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM",
-        "parallel": f" --tensor-parallel-size {recipe.tensor_parallel}" if recipe.tensor_parallel > 1 else "",
+        "options": serve_options(recipe, report.layout),
         "capability": str(recipe.capability),
         "file": shlex.quote(gguf_file.name) if (gguf_file := find_gguf(report.checkpoint)) else "",
     }
-    parts, target = [], target_named(recipe.target)
-    only_vllm = target.rules.why_only_vllm(recipe.resolved(report.layout).schemes, report.layout)
+    parts, target, layout = [], target_named(recipe.target), recipe.as_written(report.layout)
+    only_vllm = target.rules.why_only_vllm(recipe.resolved(layout).schemes, layout)
     for snippet in target.loading.snippets:
         sentence, language, source, from_hub = snippet
         source = (repo_id and from_hub) or source
         shown = [sentence.format(**fields), markdown.code(source.format(**fields), language)]
-        parts += _in_vllm(recipe, report.layout, shown) if snippet is VLLM else [only_vllm] if only_vllm else shown
+        parts += _in_vllm(recipe, layout, shown) if snippet is VLLM else [only_vllm] if only_vllm else shown
     return parts
 
 
@@ -69,7 +71,8 @@ def reproducing(recipe: Recipe, model: str) -> list[str]:
     elif lineage.form == "memory" and model == facts.model:
         source = SAVED_SOURCE
     texts = [("--text", _text_option(calibration, name)) for name in calibration.domains] if calibration else []
-    scaled_inputs = any(scheme.calibrated for scheme in recipe.layer_map.entries.values())
+    scaled_cache = bool(recipe.layer_map.context.fp8_cache) and recipe.configured_target.rules.cache_scales
+    scaled_inputs = scaled_cache or any(scheme.calibrated for scheme in recipe.layer_map.entries.values())
     base = [("--gguf-base", "path/to/model-16bit.gguf")] if facts.gguf_base else []
     rebuild = [
         ("--recipe", RECIPE_FILE),
@@ -81,7 +84,8 @@ def reproducing(recipe: Recipe, model: str) -> list[str]:
         f"`{RECIPE_FILE}` in this folder names the scheme of every layer. To write the same checkpoint from it:",
         _command("quantize", source, rebuild),
     ]
-    if (facts.budget or facts.max_kl) and not facts.searched_on and calibration:
+    by_name = facts.objective in (None, *OBJECTIVES)  # A user's function is in no command.
+    if (facts.budget or facts.max_kl or facts.gpu_memory) and not facts.searched_on and calibration and by_name:
         options = [*_search_options(recipe, calibration), *base, *texts, ("--out", "out")]
         parts += ["To repeat the analysis, the search and the evaluation:", _command("run", source, options)]
     if texts:
@@ -97,19 +101,23 @@ def _text_option(calibration: Calibration, name: str) -> str:
 def _search_options(recipe: Recipe, calibration: Calibration) -> list[tuple[object, ...]]:
     facts = recipe.facts
     options: list[tuple[object, ...]] = [
-        ("--max-kl", facts.max_kl) if facts.max_kl else ("--budget", facts.budget),
+        ("--max-kl", facts.max_kl) if facts.max_kl else ("--budget", None if facts.gpu_memory else facts.budget),
+        ("--gpu-memory", facts.gpu_memory),
+        ("--context", facts.context),
         ("--target", recipe.target),
-        ("--bits", ",".join(map(str, facts.bits or DEFAULT_BITS))),
+        ("--bits", ALL if facts.all_schemes else ",".join(map(str, facts.bits or DEFAULT_BITS))),
         # With an equals sign, since -1 would be taken for an option.
         ("--group-sizes=" + ",".join(map(str, facts.group_sizes or DEFAULT_GROUP_SIZES)),),
         ("--rounding", recipe.rounding),
         ("--trials", facts.trials or 0),
+        ("--objective", facts.objective),
         ("--samples", calibration.samples),
         ("--seq-len", calibration.seq_len),
         ("--seed", calibration.seed),
         *(("--pin", f"{pattern}={bits}") for pattern, bits in (facts.pins or {}).items()),
         *([] if recipe.fuse else [("--no-fuse",)]),
         *([("--head",)] if facts.head else []),
+        *([("--embedding",)] if facts.embedding else []),
         ("--act-bits", facts.act_bits),
         ("--tensor-parallel", recipe.tensor_parallel if recipe.tensor_parallel > 1 else None),
         ("--capability", facts.capability),

@@ -32,7 +32,7 @@ class Access:
 
     def layout_for(self, sensitivity: Sensitivity, target: str) -> Layout:
         if not target_named(target).codec.needs_origin:
-            return sensitivity.layout
+            return sensitivity.as_analysed.layout
         if target not in self._layouts:
             model = self.at_hand(sensitivity) or (Model(self.reference, self.runtime) if self.gguf_base else None)
             with closing(model) if model else nullcontext():

@@ -14,8 +14,9 @@ from workbench.display.wording import counted, nats, with_interval
 from workbench.errors import WorkbenchError
 from workbench.evaluation.report import Interval
 from workbench.recipe.recipe import Recipe
+from workbench.schemes.scheme import Bits
 from workbench.searching.allocator import Allocation
-from workbench.searching.search import DEFAULT_TRIALS
+from workbench.searching.settings import REFINING_TRIALS
 from workbench.searching.space import Constraints
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
@@ -58,6 +59,11 @@ class Explorer:
     @property
     def size(self) -> Size:
         return self._solution.size
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Of weights that generating one token reads."""
+        return self._solution.bytes_per_token
 
     @property
     def pins(self) -> dict[str, int]:
@@ -119,17 +125,18 @@ class Explorer:
     @with_shared_options
     def set_menu(
         self,
-        bits: Sequence[int] | None = None,
+        bits: Bits | None = None,
         target: str | None = None,
         *,
         group_sizes: Sequence[int] | None = None,
         rounding: str | None = None,
         act_bits: int | None = None,
+        embedding: bool | None = None,
     ) -> None:
         """Change what the search may choose from. The budget, the pins and options left at None stay.
 
         Args:
-            bits: The widths to choose from.
+            bits: The widths to choose from, or "all".
             rounding: "rtn", "weighted" or "gptq".
 
         Raises:
@@ -141,9 +148,9 @@ class Explorer:
             [4, 5, 8]
         """
         with self._store.acting("map"):
-            if target is not None and not target_named(target).rules.rounds_inputs:
-                act_bits = act_bits or 16
-            given = options_given({"bits": bits, "target": target, "group_sizes": group_sizes, "act_bits": act_bits})
+            given = {} if target is None else self._solution.problem.dropped_under(target_named(target))
+            given |= options_given({"bits": bits, "target": target, "group_sizes": group_sizes, "act_bits": act_bits})
+            given |= options_given({"embedding": embedding})
             constraints, rounding = replace(self._constraints, **given), rounding or self._solution.problem.rounding
             self._solve(
                 Problem.of(self.sensitivity, constraints, rounding, self._worker.access, self._store.tell), "That menu"
@@ -265,7 +272,7 @@ class Explorer:
 
     # Actions
 
-    def refine(self, trials: int = DEFAULT_TRIALS) -> None:
+    def refine(self, trials: int = REFINING_TRIALS) -> None:
         """Run measured Optuna trials at this budget. Stopped or repeated, it keeps the trials that finished.
 
         Args:
@@ -403,7 +410,7 @@ class Explorer:
         return list(named | dict.fromkeys(partners))
 
     def _repin(self, pins: Mapping[str, int], added: str | None) -> None:
-        patterns = as_patterns(pins, self.sensitivity.layout)
+        patterns = as_patterns(pins, self._solution.problem.space.layout)
         problem = self._solution.problem.repinned(patterns, self._worker.access, self._store.tell)
         self._solve(problem, f"Pinning {added}" if added else "Releasing that pin")
 

@@ -12,10 +12,14 @@ from workbench.display.explorer.solution import Problem, Solution
 from workbench.display.explorer.state import ExplorerState, Message, StateStore
 from workbench.display.explorer.work import Worker
 from workbench.errors import WorkbenchError, collected_notes
+from workbench.model.machine import Machine
 from workbench.model.model import base_path
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
+from workbench.schemes.scheme import ALL, Bits
+from workbench.searching.procedure import search_space
 from workbench.searching.result import SearchResult
+from workbench.searching.settings import Goal, StudySettings
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.cache import keep_for_recipes
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
@@ -34,9 +38,11 @@ class Opened(NamedTuple):
 def explore(
     sensitivity: Sensitivity | SearchResult | PathLike,
     budget: str | float | None = None,
-    bits: Sequence[int] | None = None,
+    bits: Bits | None = None,
     target: str | None = None,
     *,
+    gpu_memory: str | int | None = None,
+    context: int | None = None,
     group_sizes: Sequence[int] | None = None,
     rounding: str | None = None,
     pins: Mapping[str, int] | None = None,
@@ -44,6 +50,7 @@ def explore(
     tensor_parallel: int | None = None,
     capability: Capability | None = None,
     head: bool | None = None,
+    embedding: bool | None = None,
     act_bits: int | None = None,
     gguf_base: PathLike | None = None,
     model: ModelLike | None = None,
@@ -76,13 +83,18 @@ def explore(
         {"target": target, "bits": bits, "group_sizes": group_sizes, "act_bits": act_bits, "pins": pins}
     )
     constraints |= options_given({"fuse": fuse, "tensor_parallel": tensor_parallel, "head": head})
+    constraints |= options_given({"embedding": embedding})
     if capability is not None:
         constraints["capability"] = capability_from(capability)
     opened = _contents_of(sensitivity)
     runtime, base = Runtime.of(device, max_memory, trust_remote_code), base_path(gguf_base, "gguf")
     access = Access(opened.sensitivity.reference(model, tokenizer), runtime, base)
     with collected_notes() as notes:
-        solution = _first_solution(opened, budget, constraints, rounding, access)
+        cards = replace(_constraints_of(opened.recipe), **constraints).tensor_parallel
+        if machine := Machine.of(gpu_memory, context, cards):
+            solution = _for_machine(opened, Goal(budget, None, machine), constraints, rounding, access)
+        else:
+            solution = _first_solution(opened, budget, constraints, rounding, access)
     keep_for_recipes(solution.sensitivity, access.runtime)
     return Explorer(
         StateStore(ExplorerState(solution, solution, message=Message(" ".join(notes)))), Worker(access, seed)
@@ -103,11 +115,25 @@ def _first_solution(
     return Solution.solved(problem, _telling_budget(problem.space) if budget is None else budget)
 
 
+def _for_machine(
+    opened: Opened, goal: Goal, given: Mapping[str, Any], rounding: str | None, access: Access
+) -> Solution:
+    """The cache is settled here, and the budget that can then be moved is that of the weights."""
+    sensitivity, recipe, _ = opened
+    constraints = replace(_constraints_of(recipe), **given, fp8_cache=())
+    rounding = rounding or (recipe.rounding if recipe else None)
+    space = Space(access.layout_for(sensitivity, constraints.target), constraints, sensitivity.statistics.data_free)
+    with access.opened() as model:
+        found = search_space(model, sensitivity, space, goal, rounding, StudySettings(0, 0))
+    problem = Problem.of(found.sensitivity, found.allocator.space.constraints, rounding, access)
+    return Solution.following(problem, found.recipe)
+
+
 def _contents_of(subject: Sensitivity | SearchResult | PathLike) -> Opened:
     if isinstance(subject, SearchResult):
-        return Opened(subject.sensitivity, subject.recipe, subject.study)
+        return Opened(subject.sensitivity.as_analysed, subject.recipe, subject.study)
     if isinstance(subject, Sensitivity):
-        return Opened(subject)
+        return Opened(subject.as_analysed)
     if not isinstance(subject, str | os.PathLike):
         raise WorkbenchError(f"Cannot explore a {type(subject).__name__}. Give the result of `analyze` or `search`.")
     if not (path := as_path(subject)).is_dir():
@@ -120,7 +146,11 @@ def _contents_of(subject: Sensitivity | SearchResult | PathLike) -> Opened:
 def _constraints_of(recipe: Recipe | None) -> Constraints:
     if recipe is None:
         return Constraints()
-    menu = recipe.facts.model_dump(include={"bits", "group_sizes", "pins", "head", "act_bits"}, exclude_none=True)
+    keys = {"bits", "group_sizes", "pins", "head", "act_bits", "embedding"}
+    menu = recipe.facts.model_dump(include=keys, exclude_none=True)
+    if recipe.facts.all_schemes:
+        menu["bits"] = ALL
+    menu["fp8_cache"] = tuple(recipe.layer_map.context.fp8_cache)
     return Constraints(
         recipe.target, fuse=recipe.fuse, tensor_parallel=recipe.tensor_parallel, capability=recipe.capability, **menu
     )

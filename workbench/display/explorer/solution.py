@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.display.explorer.access import Access, Tell
@@ -15,13 +15,16 @@ from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.report import Interval
 from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.recipe.recipe import Recipe
+from workbench.recipe.serving import serve_line
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.searching.allocator import Allocation, Allocator
-from workbench.searching.pricing import priced, rounding_for, unpriced
+from workbench.searching.outlook import Outlook
+from workbench.searching.pricing import priced, rounding_for, unpriced, with_cache_prices
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.layer_map import selected
 from workbench.targets.sizes import Size
+from workbench.targets.target import Target
 from workbench.util.console import size_text
 from workbench.util.names import no_match_error
 
@@ -37,6 +40,7 @@ class Problem:
     free: Allocator  # The same without the pins.
     rounding: str | None  # As asked for.
     uniform: list[Point]
+    outlook: Outlook
 
     @classmethod
     def of(
@@ -52,14 +56,17 @@ class Problem:
         used = rounding_for(rounding, sensitivity)
         if not space.decisions:
             raise WorkbenchError(f"{space.target.name} can quantize no layer of this model. Choose another target.")
+        if constraints.fp8_cache and not sensitivity.kv_cache:
+            with access.opened() as model:
+                sensitivity = with_cache_prices(model, sensitivity.as_analysed)
         free = Allocator(space, _priced(sensitivity, space, access, tell), used)
-        return cls(free, free, rounding, uniform_points(free)).repinned(constraints.pins, access, tell)
+        return cls(free, free, rounding, uniform_points(free), Outlook(free)).repinned(constraints.pins, access, tell)
 
     def repinned(self, pins: Mapping[str, int], access: Access, tell: Tell | None) -> "Problem":
         free = self.free
         if not pins:
             return replace(self, allocator=free)
-        space = Space(free.space.layout, replace(free.space.constraints, pins=pins), free.space.data_free)
+        space = Space(free.space.source, replace(free.space.constraints, pins=pins), free.space.data_free)
         sensitivity = _priced(self.allocator.sensitivity, space, access, tell)
         return replace(self, allocator=Allocator(space, sensitivity, free.rounding))
 
@@ -98,6 +105,17 @@ class Problem:
         """The sizes that the menu reaches, with the pins or without: the slider keeps its ends as pins change."""
         spaces = (self.space, self.free.space)
         return min(space.smallest.bytes for space in spaces), max(space.largest.bytes for space in spaces)
+
+    def dropped_under(self, target: Target) -> dict[str, Any]:
+        """The constraints that go back to their defaults under another target, which lacks them."""
+        asked, rules, source = self.space.constraints, target.rules, self.space.source
+        dropped: dict[str, Any] = {} if asked.act_bits in rules.input_widths else {"act_bits": 16}
+        if source.tied and rules.why_embedding_kept(source):
+            dropped["embedding"] = False
+        if asked.fp8_cache and not rules.fp8_cache:
+            warn(f"{target.name} has no FP8 cache, so all of the KV cache is now at 16 bits.")
+            dropped["fp8_cache"] = ()
+        return dropped
 
     def offers(self, number: int) -> list[tuple[Allocator, int, int]]:
         """A decision's options from the smallest up, those that its pin rules out among them.
@@ -167,6 +185,20 @@ class Solution:
         return self.measured.mean if self.measured else self.facts.measured_kl
 
     @cached_property
+    def bytes_per_token(self) -> int:
+        return self.problem.space.read_per_token(self.choice)
+
+    @cached_property
+    def notes(self) -> list[str]:
+        space, free = self.problem.space, self.problem.free
+        schemes = {self.scheme(number) for number in range(len(self.choice))}
+        size = min(max(self.size.bytes, free.space.smallest.bytes), free.space.largest.bytes)
+        outlook = self.problem.outlook.note(size, free.predict(free.relax(size).choice))
+        serve = serve_line(self.recipe, space.source) if space.layout.fp8_cache or self.facts.context else None
+        more = [outlook and f"{'Without the pins: ' * bool(space.constraints.pins)}{outlook}", serve]
+        return [*space.notes, *space.target.rules.advice(schemes, space.layout), *filter(None, more)]
+
+    @cached_property
     def cut_off(self) -> float:
         """Nats saved per byte by the first widening that the budget could not pay for."""
         return self.problem.allocator.relax(self.budget).price
@@ -223,6 +255,7 @@ def as_patterns(pins: Mapping[str, int], layout: Layout) -> dict[str, int]:
 
 
 def _priced(sensitivity: Sensitivity, space: Space, access: Access, tell: Tell | None) -> Sensitivity:
+    sensitivity = sensitivity.matching(space.layout)
     if not (missing := unpriced(sensitivity, space.options())):
         return sensitivity
     labels = ", ".join(dict.fromkeys(f"{scheme.bits}-bit" for scheme in missing))

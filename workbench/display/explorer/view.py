@@ -22,7 +22,7 @@ from workbench.display.figures import Point
 from workbench.display.wording import caveats, kl_name, nats, size_unit
 from workbench.errors import WorkbenchError, collected_notes
 from workbench.schemes.roundings import ROUNDINGS
-from workbench.searching.search import DEFAULT_TRIALS
+from workbench.searching.settings import REFINING_TRIALS
 from workbench.targets import TARGETS
 from workbench.util.console import size_text
 from workbench.util.files import as_path
@@ -76,7 +76,8 @@ class View:
         self.rounding = _picker("Rounding", list(ROUNDINGS))
         self.widths, self.groups = _classed(w.HBox(), "wb-toggles"), _classed(w.HBox(), "wb-toggles")
         self.group_menu = _row(w.Label("Groups"), self.groups)
-        self.inputs = _picker("Inputs", (("16-bit", 16), ("4-bit", 4)))
+        self.inputs = _picker("Inputs", (("16-bit", 16),))
+        self.embedding = w.Checkbox(description="Embedding and head", indent=False, layout={"width": "auto"})
         self.colour = _picker("Colour by", ("bits", "sensitivity"))
         self.brush = _picker("A click", ())
         self.undo = self._button("Undo", explorer.undo)
@@ -86,17 +87,19 @@ class View:
         self._follow(self.target, lambda name: explorer.set_menu(target=name))
         self._follow(self.rounding, lambda name: explorer.set_menu(rounding=name))
         self._follow(self.inputs, lambda bits: explorer.set_menu(act_bits=bits))
+        self._follow(self.embedding, lambda searched: explorer.set_menu(embedding=searched))
         self._follow(self.colour, explorer.colour_by)
         self._follow(self.brush, lambda _: self._refresh())
+        widths = _row(w.Label("Widths"), self.widths)
         return [
             _row(self.budget, self.bpw, _classed(w.Label("bits per weight"), "wb-unit")),
-            _row(self.target, self.rounding, _row(w.Label("Widths"), self.widths), self.group_menu, self.inputs),
+            _row(self.target, self.rounding, widths, self.group_menu, self.inputs, self.embedding),
             _row(self.colour, self.brush, _classed(w.Box(), "wb-spacer"), self.undo, self.reset),
         ]
 
     def _actions(self) -> list[w.Widget]:
         explorer = self._explorer
-        self.trials = w.BoundedIntText(DEFAULT_TRIALS, min=1, max=10_000, layout={"width": "60px"})
+        self.trials = w.BoundedIntText(REFINING_TRIALS, min=1, max=10_000, layout={"width": "60px"})
         self.refine = self._button("Refine with Optuna", self._on_refine)
         self.stop = self._button("Stop", explorer.stop)
         self.measure = self._button("Measure KL", lambda: self._start(explorer.measure))
@@ -243,6 +246,7 @@ class View:
         self.budget.description = f"Budget, {unit}"
         self._toggles(self.widths, (*space.target.rules.widths, 16), "bits")
         self._toggles(self.groups, space.target.rules.group_sizes, "group_sizes")
+        self.inputs.options = [(f"{bits}-bit", bits) for bits in (16, *reversed(space.target.rules.input_widths))]
         brushes = [("pins at the next width", _NEXT), *((f"pins at {bits} bits", bits) for bits in space.bits)]
         brush, self.brush.options = self.brush.value, [*brushes, ("only explains", _EXPLAIN)]
         self.brush.value = brush if brush in (*space.bits, _EXPLAIN) else _NEXT
@@ -266,6 +270,7 @@ class View:
         solution, space, message = state.solution, state.solution.problem.space, state.message
         kind = space.target.name, solution.problem.allocator.rounding
         numbers = [(size_text(solution.size.bytes), "size"), (f"{solution.size.bpw:.2f}", "bits per weight")]
+        numbers.append((size_text(solution.bytes_per_token), "read per token"))
         numbers.append((nats(solution.predicted_kl), f"{kl_name(solution.sensitivity)}, nats per token"))
         if (kl := solution.measured_kl) is not None:
             numbers.append((nats(kl), "measured KL"))
@@ -275,13 +280,12 @@ class View:
         self.header.value = markup.page(space.layout.name, markup.figures(*numbers))
 
         measured = [point for key, point in self._measured.items() if key[:2] == kind]
-        schemes = {solution.scheme(number) for number in range(len(solution.choice))}
         self.board.scene = scene.scene(solution, self.board.catalogue["schemes"], state.selected, measured) | {
             "colour": state.colour,
             "hint": self._hint(),
             "busy": message.kind == "busy",
             "message": message._asdict() if message.place == "map" else None,
-            "notes": caveats(solution.sensitivity) + space.notes + space.target.rules.advice(schemes, space.layout),
+            "notes": caveats(solution.sensitivity) + solution.notes,
         }
 
     def _slider_place(self, solution: Solution) -> float:
@@ -305,9 +309,11 @@ class View:
         self.target.value, self.rounding.value = space.target.name, solution.problem.allocator.rounding
         self.colour.value = state.colour
         _tick(self.widths.children, (*space.target.rules.widths, 16), space.bits)
-        _tick(self.groups.children, space.target.rules.group_sizes, space.constraints.group_sizes)
+        _tick(self.groups.children, space.target.rules.group_sizes, space.group_sizes)
         self.inputs.value = space.constraints.act_bits
-        _show(self.inputs, space.target.rules.rounds_inputs)
+        _show(self.inputs, bool(space.target.rules.input_widths))
+        self.embedding.value, rules = space.constraints.embedding, space.target.rules
+        _show(self.embedding, not (rules.why_embedding_kept(space.source) or rules.searches(space.source.layers[0])))
         _show(
             self.group_menu, not space.target.rules.menu(space.bits, [])
         )  # Some targets have one size for each width.
@@ -315,7 +321,7 @@ class View:
         busy = message.kind == "busy"
         settings = (self.budget, self.bpw, self.target, *self.widths.children, *self.groups.children)
         actions = (self.trials, self.refine, self.measure, self.save, self.export, self.quantize)
-        for control in (*settings, self.inputs, *actions):
+        for control in (*settings, self.inputs, self.embedding, *actions):
             control.disabled = busy
         self.rounding.disabled = self.quantize.disabled = busy
         self.undo.disabled, self.reset.disabled = busy or not state.history, busy or solution is state.first

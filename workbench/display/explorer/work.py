@@ -2,14 +2,17 @@
 
 import threading
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from workbench.display.explorer.access import Access, Tell
 from workbench.display.explorer.solution import Problem, Solution
 from workbench.errors import WorkbenchError
 from workbench.evaluation.report import Interval
+from workbench.recipe.provenance import Provenance
 from workbench.schemes.roundings import rounding_named
-from workbench.searching.search import Goal, StudySettings, search_space
+from workbench.searching.procedure import search_space
+from workbench.searching.settings import Goal, StudySettings
 from workbench.sensitivity.table import Sensitivity
 from workbench.util.files import PathLike, digest
 
@@ -47,8 +50,12 @@ class Worker:
             found = search_space(
                 model, allocator.sensitivity, allocator.space, Goal(budget, None), allocator.rounding, study
             )
-        problem = Problem.of(found.sensitivity, constraints, solution.problem.rounding, self.access)
-        return Solution.following(problem, found.recipe, found.study)
+        problem = Problem.of(
+            found.sensitivity, found.allocator.space.constraints, solution.problem.rounding, self.access
+        )
+        refined = Solution.following(problem, found.recipe, found.study)
+        machine = Provenance(gpu_memory=solution.facts.gpu_memory, context=solution.facts.context)
+        return replace(refined, facts=refined.facts.updated(machine))
 
     def measure(self, solution: Solution, tell: Tell) -> Interval:
         """On the confirmation text, as a search's own figure is. The test text is left for the report."""
@@ -60,11 +67,12 @@ class Worker:
         _require_text(sensitivity)
         tell("Loading the model and rounding the layers…", None)
         text = sensitivity.text["confirmation"]
-        with self.access.opened() as model:
-            sensitivity.require_model(model)
+        with self.access.opened() as stored:
+            sensitivity.require_model(stored)
+            model = stored.matching(allocator.space.layout)
             model.runner.require_blockwise()
             quantizer = Quantizer(model, allocator.space.target, rounding_named(allocator.rounding), sensitivity)
-            weights = quantizer.weights(allocator.space.assignment(solution.choice))
+            weights = quantizer.weights(allocator.space.assignment(solution.choice), allocator.space.layout)
             tell(f"Measuring on {len(text)} x {text.tokens.shape[1]} tokens of the confirmation text…", None)
             with float32_runner(model) as runner:
                 return Interval.of(Reference(runner, text).compare(weights).kl.mean(1), text.factors)

@@ -23,6 +23,7 @@ from workbench.display.plots.canvas import (
 from workbench.display.wording import counted, nats, size_unit
 from workbench.errors import WorkbenchError
 from workbench.evaluation.report import Report
+from workbench.searching.objectives import BY_DOMAIN, MEAN
 from workbench.util.docstrings import with_shared_options
 
 _AUDIT_COLUMNS = ("role", "predicted_kl", "predicted_se", "measured_kl", "measured_se")
@@ -182,7 +183,7 @@ def _paired(result: Any) -> tuple[dict[str, list[tuple[float, ...]]], str]:
 
 @with_shared_options
 def trial_history(result: Any, *, ax: Axes | None = None, theme: str | None = None) -> Axes:
-    """Measured KL of each trial, in nats per token.
+    """Each trial's measured KL in nats per token, or its value of another objective.
 
     Args:
         result: A search result, an explorer or an Optuna study.
@@ -209,10 +210,11 @@ def trial_history(result: Any, *, ax: Axes | None = None, theme: str | None = No
     # A pruned trial saw only the first windows, which may be easier than the rest. Its gap to the first
     # trial on those same windows is what can be compared.
     first = trials[int(numbers[0])].intermediate_values
+    by_window = BY_DOMAIN not in trials[int(numbers[0])].user_attrs  # Else what it saw is a lower bound.
     pruned = [
-        (t.number, kl[0] + np.mean([value - first[step] for step, value in t.intermediate_values.items()]))
+        (t.number, kl[0] + np.mean([seen[step] - first[step] for step in seen]) if by_window else max(seen.values()))
         for t in trials
-        if t.state.name == "PRUNED" and t.intermediate_values and t.intermediate_values.keys() <= first.keys()
+        if t.state.name == "PRUNED" and (seen := t.intermediate_values) and seen.keys() <= first.keys()
     ]
     if pruned:
         marks = ax.scatter(*np.array(pruned).T, marker="x", color=palette.ORANGE, zorder=3)
@@ -226,5 +228,8 @@ def trial_history(result: Any, *, ax: Axes | None = None, theme: str | None = No
     ax.ticklabel_format(axis="y", style="plain", useOffset=False)
     ax.grid(axis="y", color=colours.rule)
     legend(ax, colours, entries)
-    label(ax, colours, "Trials of the search", "Measured on validation text.", "trial", "KL, nats per token")
+    measure = "Measured on validation text.", "KL, nats per token"
+    if (name := (study.metric_names or [MEAN.label])[-1]) != MEAN.label:
+        measure = plain(f"{name}. Lower is better.", 90), "objective"
+    label(ax, colours, "Trials of the search", measure[0], "trial", measure[1])
     return ax

@@ -47,6 +47,8 @@ def frontier(result: Any, *, ax: Axes | None = None, theme: str | None = None) -
         return _measured(result, *prepare(ax, theme, HEIGHT))
     if not isinstance(getattr(result, "allocation", None), Allocation):
         raise unsupported("frontier", result, "a report, a search result, an explorer or a frontier study")
+    if getattr(result, "file_budget", None):
+        return _against_reading(result.to_frame(), *prepare(ax, theme, HEIGHT))
     (allocator, choice), ours, measured = result.allocation, [], []
     if choice is not None:
         ours = [chosen_point(allocator, choice)]
@@ -67,6 +69,22 @@ def _measured(report: Report, ax: Axes, theme: Theme) -> Axes:
     ax.grid(color=theme.rule)
     subtitle = f"Measured on {measured_on(report)}, with 95% intervals."
     label(ax, theme, "Size against distance from the source", subtitle, f"size, {unit}", "KL, nats per token")
+    return ax
+
+
+def _against_reading(trials: Any, ax: Axes, theme: Theme) -> Axes:
+    unit, scale = size_unit(trials["bytes_per_token"].max())
+    best, beaten = trials[trials["best"]], trials[~trials["best"]]
+    (line,) = ax.plot(best["bytes_per_token"] / scale, best["measured_kl"], "o-", color=theme.accent, linewidth=1.6)
+    entries: list[tuple[Any, str]] = [(line, "unbeaten")]
+    if len(beaten):
+        marks = ax.scatter(beaten["bytes_per_token"] / scale, beaten["measured_kl"], marker="x", color=theme.muted)
+        entries.append((marks, "other trials"))
+    ax.set_ylim(bottom=0)
+    ax.grid(color=theme.rule)
+    legend(ax, theme, entries)
+    axes = f"weights read per generated token, {unit}", "KL, nats per token"
+    label(ax, theme, "Bytes read against distance from the source", "Measured on validation text.", *axes)
     return ax
 
 

@@ -11,7 +11,8 @@ from workbench.schemes.scheme import Scheme
 from workbench.targets import vllm_lookups
 from workbench.targets.autoround.replacement import REPLACEMENT
 from workbench.targets.layer_map import LayerMap
-from workbench.targets.vllm_experts import MARLIN_WIDTHS, Experts
+from workbench.targets.vllm_experts import Experts
+from workbench.targets.vllm_kernels import MARLIN_WIDTHS
 from workbench.targets.vllm_models import NUMBERED_EXPERTS
 from workbench.targets.vllm_rules import VllmRules
 
@@ -54,9 +55,7 @@ class AutoRoundRules(VllmRules):
         return reason
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
-        unusual = sorted({scheme.bits for scheme in schemes} - {4, 8, 16})
-        widths = ", ".join(map(str, unusual))
-        notes = [f"vLLM needs its separate humming kernels for {widths}-bit layers."] if unusual else []
+        notes = []
         if layout and not family_of(layout.model_type).plain_stacks:
             notes.append(f"The experts of {layout.model_type} are laid out for transformers, and not checked for vLLM.")
         return notes + super().advice(schemes, layout)

@@ -9,14 +9,16 @@ import pydantic
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.placement import placement_of
 from workbench.errors import WorkbenchError
-from workbench.schemes.scheme import FULL, Scheme
+from workbench.schemes.scheme import FP8, FULL, Scheme
 from workbench.targets.config_format import quantization_section
 from workbench.targets.layer_map import OWN_MATCHING, Context, LayerMap, Lowered, Patterns, Resolution, validated
 from workbench.util.names import Matcher, regex_matcher
 
 NAME = "compressed-tensors"
 REGEX = "re:"
-_LINEAR = "Linear"
+_LINEAR, _EMBEDDING = "Linear", "Embedding"
+FP8_CACHE = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "tensor", "dynamic": False}
+_BY_TOKEN = {"num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": True}
 _EACH_EXPERT = r"\.\d+\."
 _EXPERTS_TARGET = re.compile(rf"{REGEX}((?:\w+\\\.)+experts){re.escape(_EACH_EXPERT)}")
 # vLLM renames plain targets to its own module names, but neither regexes nor targets without a dot. These two match
@@ -116,8 +118,9 @@ def resolve(layer_map: LayerMap, layout: Layout) -> Resolution:
         linear = layer.kind not in ("embedding", "router")
         module = (placement and placement.module(layer)) or layer.name
         named = lookup(layer.name) or (in_memory(module) if module != layer.name else None)
-        found[layer.name] = named or (layer_map.default if linear else FULL)
-    known = {*layout.by_name, *layout.fused, "lm_head", _ANY_HEAD, *filter(_container_in, entries)}
+        by_class = entries.get(_EMBEDDING, FULL) if layer.kind == "embedding" else FULL
+        found[layer.name] = named or (layer_map.default if linear else by_class)
+    known = {*layout.by_name, *layout.fused, "lm_head", _ANY_HEAD, _EMBEDDING, *filter(_container_in, entries)}
     inexact = Patterns({key: scheme for key, scheme in entries.items() if key not in known}, _matcher)
     # A key without a dot may be the name of a class, which a layout does not know.
     return Resolution(found, inexact.unmatched(layout, lambda key: "." in key and not key.startswith(REGEX)))
@@ -129,6 +132,9 @@ def export(layer_map: LayerMap, holds: Callable[[Scheme], bool]) -> dict[str, An
     if layer_map.matching == OWN_MATCHING:
         layer_map = layer_map.with_aliases()
         entries = {"lm_head": FULL} | dict(layer_map.entries)
+        # vLLM's Llama gives its embedding no name to be looked up by.
+        for scheme in [own for key, own in entries.items() if key.endswith(".embed_tokens") and own.quantized]:
+            entries[_EMBEDDING] = scheme
     elif layer_map.default.quantized:
         entries[_LINEAR] = layer_map.default
     targets: dict[Scheme, dict[str, None]] = {}
@@ -146,15 +152,20 @@ def export(layer_map: LayerMap, holds: Callable[[Scheme], bool]) -> dict[str, An
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": ignore,
     }
-    return config | ({"kv_cache_scheme": layer_map.context.kv_cache} if layer_map.context.kv_cache else {})
+    cache = FP8_CACHE if layer_map.context.fp8_cache else layer_map.context.kv_cache
+    return config | ({"kv_cache_scheme": cache} if cache else {})
 
 
 def _group(scheme: Scheme) -> dict[str, Any]:
-    weights: dict[str, Any] = {"num_bits": scheme.bits, "type": "int", "symmetric": True, "strategy": "channel"}
+    weights: dict[str, Any] = {"num_bits": scheme.bits, "type": "int", "symmetric": scheme.sym, "strategy": "channel"}
     if scheme.group_size != -1:
         weights |= {"strategy": "group", "group_size": scheme.group_size}
     if scheme.data_type == "int":
-        return {"format": "pack-quantized", "weights": weights}
+        inputs = {"input_activations": _BY_TOKEN | {"type": "int"}} if scheme.integer_inputs else {}
+        return {"format": "pack-quantized", "weights": weights} | inputs
+    if scheme == FP8:
+        floats = {"type": "float"}
+        return {"format": "float-quantized", "weights": weights | floats, "input_activations": _BY_TOKEN | floats}
     weights |= {"type": "float", "strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
     inputs = {"input_activations": weights | {"dynamic": "local"}} if scheme.calibrated else {}
     return {"format": "nvfp4-pack-quantized", "weights": weights} | inputs

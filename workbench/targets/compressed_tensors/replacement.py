@@ -83,12 +83,15 @@ def unpacked_together(layout: Layout) -> list[str]:
 
 
 def why_only_vllm(schemes: Assignment, layout: Layout) -> str | None:
+    if any(layer.kind == "embedding" and schemes.get(layer.name, FULL).quantized for layer in layout.layers):
+        return "Only vLLM loads a packed embedding. Without --embedding, transformers loads the checkpoint too."
     found = {schemes.get(layout.fused[container][0].name, FULL) for container in unpacked_together(layout)}
-    if len(found) <= 1 and all(scheme.quantized and scheme.data_type == "int" for scheme in found):
+    if len(found) <= 1 and all(scheme.quantized and scheme.data_type == "int" and scheme.sym for scheme in found):
         return None
     return (
-        "Only vLLM loads these experts rightly: transformers needs one integer scheme for all of them, and they have "
-        f"{' and '.join(scheme.label for scheme in sorted(found))}. The autoround target loads such a mix in both."
+        "Only vLLM loads these experts rightly: transformers needs one symmetric integer scheme for all of them, and "
+        f"they have {' and '.join(scheme.label for scheme in sorted(found))}. "
+        "The autoround target loads such a mix in both."
     )
 
 

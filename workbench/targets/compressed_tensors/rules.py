@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.checkpoint.placement import placement_of
-from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, NVFP4, NVFP4_A4, Assignment, Scheme
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FP8, NVFP4, NVFP4_A4, Assignment, Scheme
 from workbench.targets import floats, vllm, vllm_lookups
+from workbench.targets.capability import FP8_KERNELS
 from workbench.targets.compressed_tensors import config as maps
 from workbench.targets.compressed_tensors.replacement import REPLACEMENT, unpacked_together, why_only_vllm
 from workbench.targets.layer_map import LayerMap
+from workbench.targets.vllm_models import PACKED_EMBEDDINGS
 from workbench.targets.vllm_rules import VllmRules
 from workbench.util.names import brief
 
@@ -24,9 +26,10 @@ _NVFP4_BLOCK = NVFP4.group_size
 class CompressedTensorsRules(VllmRules):
     name = maps.NAME
     replacement = REPLACEMENT
-    widths = (4, 8)
+    widths = (2, 3, 4, 5, 6, 7, 8)
     group_sizes = (_NVFP4_BLOCK, 32, 64, 128, -1)
-    rounds_inputs = True
+    input_widths = (4, 8)
+    cache_scales = True
     pads_experts = True
 
     def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
@@ -34,15 +37,42 @@ class CompressedTensorsRules(VllmRules):
         if bits == 4 and self.act_bits == 4:
             return [NVFP4_A4]
         sizes = [size for size in group_sizes if size in self.group_sizes[1:]]
-        if _NVFP4_BLOCK not in group_sizes:
-            return [Scheme(bits, size) for size in sizes]
-        if bits == 4:
-            return [NVFP4, *(Scheme(4, size) for size in sizes)]
-        return [Scheme(bits, size) for size in sizes or DEFAULT_GROUP_SIZES]
+        nvfp4 = [NVFP4] if _NVFP4_BLOCK in group_sizes and bits == 4 and self.act_bits != 8 else []
+        if _NVFP4_BLOCK in group_sizes and not nvfp4:
+            sizes = sizes or list(DEFAULT_GROUP_SIZES)
+        if self.act_bits == 8:  # Older GPUs load FP8 too, but multiply it at 16 bits.
+            fp8 = [FP8] if bits == 8 and self.capability >= FP8_KERNELS else []
+            return fp8 or [Scheme(bits, size, act_bits=8) for size in sizes]
+        usual = [*nvfp4, *(Scheme(bits, size) for size in sizes)]
+        if not self.everything:
+            return usual
+        return [*usual, *(Scheme(bits, size, sym=False) for size in sizes), *([FP8] if bits == 8 else [])]
 
     def holds(self, scheme: Scheme) -> bool:
-        integers = (Scheme(bits, size) for bits in self.widths for size in self.group_sizes[1:])
-        return scheme in (NVFP4, NVFP4_A4, *integers)
+        if scheme.data_type != "int":
+            return scheme in (NVFP4, NVFP4_A4, FP8)
+        inputs = (8, 16) if scheme.sym else (16,)
+        return scheme.bits in self.widths and scheme.group_size in self.group_sizes[1:] and scheme.act_bits in inputs
+
+    def why_embedding_kept(self, layout: Layout) -> str | None:
+        if layout.model_type not in PACKED_EMBEDDINGS:
+            return f"vLLM is not known to load a packed embedding for {layout.model_type}"
+        return None
+
+    def unties(self, layout: Layout) -> bool:
+        return layout.tied and not self.why_embedding_kept(layout)
+
+    def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
+        if layer.is_input_embedding and not self.why_embedding_kept(layout):
+            if layout.tied:
+                return "a tied embedding loads only at 16 bits (--embedding unties it)"
+            if scheme != Scheme(scheme.bits, scheme.group_size) or 32 % scheme.bits:
+                return "vLLM looks up an embedding only in symmetric integers of 2, 4 or 8 bits"
+        if scheme.act_bits == 8 and (layer.kind == "head" or (layer.kind == "expert" and scheme.integer_inputs)):
+            return f"vLLM has no kernel for 8-bit inputs of this kind in the {layer.kind}s"
+        if layer.kind == "expert" and scheme.bits == 8 and not scheme.sym:
+            return "vLLM has no kernel for 8-bit experts with zero points"
+        return super().why_not_runnable(layer, scheme, layout, tensor_parallel)
 
     def why_model_unsupported(self, layout: Layout) -> str | None:
         if placement_of(layout):
@@ -70,8 +100,11 @@ class CompressedTensorsRules(VllmRules):
 
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
         from workbench.checkpoint.buffers import torch_dtype
-        from workbench.schemes.grids import SymmetricGrid
+        from workbench.schemes.floats import Fp8Grid
+        from workbench.schemes.grids import SymmetricGrid, ZeroPointGrid
 
         if scheme.data_type == "int":
-            return SymmetricGrid(scheme, torch_dtype(layout.dtype))
+            return (SymmetricGrid if scheme.sym else ZeroPointGrid)(scheme, torch_dtype(layout.dtype))
+        if scheme == FP8:
+            return Fp8Grid(scheme, None, torch_dtype(layout.dtype))
         return floats.weight_grid(layer, scheme, layout, absmax)

@@ -1,4 +1,4 @@
-"""compressed-tensors checkpoints: symmetric integer groups and NVFP4, mixed freely."""
+"""compressed-tensors checkpoints: integer groups with or without zero points, FP8 and NVFP4, mixed freely."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout, full_name
 from workbench.checkpoint.tensor_files import TensorFiles
-from workbench.schemes.scheme import Assignment, Scheme
+from workbench.schemes.scheme import FP8, Assignment, Scheme
 from workbench.targets import floats, vllm
 from workbench.targets.codec import TensorCodec
 from workbench.targets.compressed_tensors import config as maps
@@ -59,10 +59,18 @@ class CompressedTensorsCodec(TensorCodec):
     def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
         name, rows, columns = self.module_name(layer, True, layout), layer.rows, layer.columns
         if scheme.data_type == "int":
+            groups = columns // scheme.group(columns)
+            zeros = TensorSpec(f"{name}.weight_zero_point", "I32", (rows * scheme.bits // 32, groups))
             return [
                 TensorSpec(f"{name}.weight_packed", "I32", (rows, columns * scheme.bits // 32)),
-                TensorSpec(f"{name}.weight_scale", layout.dtype, (rows, columns // scheme.group(columns))),
+                TensorSpec(f"{name}.weight_scale", layout.dtype, (rows, groups)),
                 TensorSpec(f"{name}.weight_shape", "I64", (2,), row_axis=None),
+                *([] if scheme.sym else [zeros]),
+            ]
+        if scheme == FP8:
+            return [
+                TensorSpec(f"{name}.weight", "F8_E4M3", (rows, columns)),
+                TensorSpec(f"{name}.weight_scale", layout.dtype, (rows, 1)),
             ]
         specs = [
             TensorSpec(f"{name}.weight_packed", "U8", (rows, columns // 2)),
@@ -77,24 +85,38 @@ class CompressedTensorsCodec(TensorCodec):
         import torch
 
         from workbench.checkpoint.buffers import torch_dtype
+        from workbench.schemes.grids import ZeroPointGrid
         from workbench.schemes.packing import pack
 
-        scheme = quantized.grid.scheme
-        if scheme.data_type != "int":
+        grid, scheme = quantized.grid, quantized.grid.scheme
+        if scheme.data_type == "nv_fp":
             packed, block_scales, global_scale = floats.encode_nvfp4(quantized)
             stored = (1 / scale for scale in (global_scale, input_scale) if scale)  # This format holds reciprocals.
             return [packed, block_scales, *(torch.tensor([scale], dtype=torch.float32) for scale in stored)]
         scales = quantized.scales.scale[..., 0].to(torch_dtype(layout.dtype))
-        return [pack(quantized.codes, scheme.bits).view(torch.int32), scales, torch.tensor([layer.rows, layer.columns])]
+        if scheme == FP8:
+            return [quantized.codes.cpu().view(torch.float8_e4m3fn), scales]
+        tensors = [
+            pack(quantized.codes, scheme.bits).view(torch.int32),
+            scales,
+            torch.tensor([layer.rows, layer.columns]),
+        ]
+        if isinstance(grid, ZeroPointGrid):  # Packed along the rows.
+            zeros = grid.codes(grid.zero_points(quantized.scales))[..., 0]
+            tensors.append(pack(zeros.T.flatten(), scheme.bits).view(zeros.shape[1], -1).view(torch.int32).T)
+        return tensors
 
     def decode(self, tensors: Sequence[Tensor], scheme: Scheme) -> Tensor:
         from workbench.schemes.packing import unpack
 
         packed, scales = tensors[:2]
+        if scheme == FP8:
+            return packed.float() * scales.float()
         if scheme.data_type != "int":
             return floats.decode_nvfp4(packed, scales, float(1 / tensors[2]), scheme)
-        levels = unpack(packed, scheme.bits).float().sub_(1 << (scheme.bits - 1))
-        return levels.unflatten(1, (scales.shape[1], -1)).mul_(scales.float()[..., None]).flatten(1)
+        codes = unpack(packed, scheme.bits).float().unflatten(1, (scales.shape[1], -1))
+        zeros = 1 << (scheme.bits - 1) if scheme.sym else unpack(tensors[3].T, scheme.bits).T[..., None]
+        return codes.sub_(zeros).mul_(scales.float()[..., None]).flatten(1)
 
     def decode_input_scale(self, stored: Tensor, layer: Layer) -> float:
         return float(1 / stored)
@@ -121,7 +143,14 @@ class CompressedTensorsCodec(TensorCodec):
         return plain, schemes
 
     def tensor_findings(self, files: TensorFiles, layout: Layout, schemes: Assignment) -> list[Finding]:
-        return floats.scale_findings(files, layout, schemes, "weight_global_scale", "input_global_scale")
+        zeros = {layout.full_name(name).removesuffix(".weight_zero_point") for name in files.tensors}
+        lacking = {
+            x.name: "the config says that it has zero points, and there is no weight_zero_point"
+            for x in layout.layers
+            if not schemes[x.name].sym and zeros.isdisjoint((x.name, self.module_name(x, True, layout)))
+        }
+        findings = findings_by("error", lacking, "Correct the config, or write the checkpoint again.")
+        return findings + floats.scale_findings(files, layout, schemes, "weight_global_scale", "input_global_scale")
 
 
 def _overlap_findings(entries: Mapping[str, Scheme]) -> list[Finding]:

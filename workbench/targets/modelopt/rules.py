@@ -23,7 +23,7 @@ class ModelOptRules(VllmRules):
     name = maps.NAME
     widths = (4, 8)
     group_sizes = (16, -1)
-    rounds_inputs = True
+    input_widths = (4,)
     renames_weight = False
 
     def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:

@@ -1,0 +1,149 @@
+"""What trials minimise. The knapsack knows only mean KL; these can be anything that a run of the model tells."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench.errors import WorkbenchError, first_line
+from workbench.schemes.scheme import Assignment
+from workbench.util.files import digest
+
+if TYPE_CHECKING:
+    import optuna
+
+    from workbench.searching.evaluator import TrialEvaluator
+
+ObjectiveLike = str | Callable[[Any], float]
+BY_DOMAIN = "kl_by_domain"  # A trial's attribute.
+
+
+class ObjectiveError(Exception):
+    """It costs one trial, and not the study."""
+
+
+class Objective(ABC):
+    name: str
+    label: str  # Of the study's values.
+    reads_text = True  # If so, a winner can be confirmed on fresh text.
+
+    @property
+    def identity(self) -> str:
+        """Values of another identity cannot be compared with these, so they go to another study."""
+        return self.label
+
+    def require_domains(self, domains: Sequence[str]) -> None:  # noqa: B027 (most take any text)
+        """Refuse text on which it means nothing."""
+
+    @abstractmethod
+    def measure(
+        self, evaluator: TrialEvaluator, assignment: Assignment, split: str, trial: optuna.Trial | None = None
+    ) -> float | None:
+        """None if `trial` was pruned."""
+
+
+class _Mean(Objective):
+    name, label = "mean", "KL on validation text"
+
+    def measure(
+        self, evaluator: TrialEvaluator, assignment: Assignment, split: str, trial: optuna.Trial | None = None
+    ) -> float | None:
+        measured, count = [], len(evaluator.text(split))
+        for window, kl in enumerate(evaluator.windows(assignment, split)):
+            measured.append(kl)
+            if trial:
+                trial.report(kl, window)
+                if window % 2 and window + 1 < count and trial.should_prune():
+                    return None
+        return float(np.mean(measured))
+
+
+class _WorstDomain(Objective):
+    name, label = "worst-domain", "KL on the worst domain of the validation text"
+
+    def require_domains(self, domains: Sequence[str]) -> None:
+        if len(set(domains)) < 2:
+            raise WorkbenchError("worst-domain needs at least two domains. Repeat --text, with a file for each.")
+
+    def measure(
+        self, evaluator: TrialEvaluator, assignment: Assignment, split: str, trial: optuna.Trial | None = None
+    ) -> float | None:
+        """The best trial's worst domains come first, and one that is worse than all of those settles it."""
+        from workbench.searching.studies import best_trial
+
+        best = best_trial(trial.study) if trial else None
+        known = best.user_attrs.get(BY_DOMAIN, {}) if best else {}
+        order = sorted(dict.fromkeys(evaluator.text(split).domains), key=lambda domain: -known.get(domain, 0))
+        found: dict[str, float] = {}
+        for domain, kl in zip(order, self._by_domain(evaluator, assignment, split, order), strict=True):
+            found[domain] = kl
+            if trial:
+                trial.report(max(found.values()), len(found) - 1)
+            if best and kl > best.values[0] and len(found) < len(order):
+                return None
+        if trial:
+            trial.set_user_attr(BY_DOMAIN, found)
+        return max(found.values())
+
+    def _by_domain(
+        self, evaluator: TrialEvaluator, assignment: Assignment, split: str, order: Sequence[str]
+    ) -> Iterator[float]:
+        domains = np.array(evaluator.text(split).domains)
+        for domain in order:
+            yield float(evaluator.token_kl(assignment, split, np.flatnonzero(domains == domain).tolist()).mean())
+
+
+class _Tail(Objective):
+    name, label = "p99", "99th percentile of KL by token on validation text"
+
+    def measure(
+        self, evaluator: TrialEvaluator, assignment: Assignment, split: str, trial: optuna.Trial | None = None
+    ) -> float | None:
+        text = evaluator.text(split)
+        kl = evaluator.token_kl(assignment, split, range(len(text)))
+        return float(np.quantile(kl if text.counted is None else kl[text.counted], 0.99))
+
+
+class _Function(Objective):
+    reads_text = False
+
+    def __init__(self, function: Callable[[Any], float]) -> None:
+        self._function = function
+        self.name = self.label = f"{getattr(function, '__name__', type(function).__name__)}(model)"
+
+    @property
+    def identity(self) -> str:
+        """An edited function starts a new study."""
+        code = getattr(self._function, "__code__", None)
+        constants = [x for x in code.co_consts if isinstance(x, int | float | str)] if code else []
+        return digest(self.name, code and (code.co_code.hex(), code.co_names, repr(constants)))
+
+    def measure(
+        self, evaluator: TrialEvaluator, assignment: Assignment, split: str, trial: optuna.Trial | None = None
+    ) -> float | None:
+        with evaluator.quantized_model(assignment) as model:
+            try:
+                value = float(self._function(model))
+            except Exception as error:  # It is the user's code.
+                raise ObjectiveError(f"{self.name} raised {type(error).__name__}: {first_line(error)}") from error
+        if not math.isfinite(value):
+            raise ObjectiveError(f"{self.name} returned {value}")
+        return value
+
+
+MEAN, WORST_DOMAIN = _Mean(), _WorstDomain()
+OBJECTIVES = {objective.name: objective for objective in (MEAN, WORST_DOMAIN, _Tail())}
+
+
+def objective_from(given: ObjectiveLike) -> Objective:
+    if callable(given):
+        return _Function(given)
+    if (found := OBJECTIVES.get(str(given).strip().lower().replace("_", "-"))) is None:
+        raise WorkbenchError(
+            f"Unknown objective {given!r}. Use one of {', '.join(OBJECTIVES)}, or in Python a function of the model."
+        )
+    return found

@@ -1,0 +1,218 @@
+"""The steps of a search, once its options are read."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from workbench.checkpoint.layout import Layer
+from workbench.errors import WorkbenchError
+from workbench.model.model import Model
+from workbench.recipe.fitting import Fitted
+from workbench.recipe.provenance import Provenance, recorded_kl
+from workbench.schemes.scheme import FULL, Assignment, Scheme
+from workbench.searching.allocator import Allocator
+from workbench.searching.objectives import MEAN
+from workbench.searching.pricing import priced, rounding_for, with_cache_prices
+from workbench.searching.result import SearchResult
+from workbench.searching.settings import Goal, StudySettings
+from workbench.searching.sharing import Share, largest_budget, shares, why_cache_kept
+from workbench.searching.space import Space
+from workbench.sensitivity.cache import keep_for_recipes
+from workbench.sensitivity.table import Sensitivity
+from workbench.util.files import digest
+
+if TYPE_CHECKING:
+    from workbench.searching.evaluator import TrialEvaluator
+
+_FLOAT_GAIN = 0.02  # Less is within the error of the prediction.
+
+
+def search_space(
+    model: Model,
+    sensitivity: Sensitivity,
+    space: Space,
+    goal: Goal,
+    rounding: str | None,
+    study: StudySettings,
+    start: Fitted | None = None,
+) -> SearchResult:
+    """The model is opened only if prices are missing or trials are run."""
+    rounding, data_free = rounding_for(rounding, sensitivity), sensitivity.statistics.data_free
+    if goal.machine:
+        largest_budget(space, goal.machine)
+    elif goal.budget is not None:
+        space.budget_bytes(goal.budget)
+    if data_free and study.objective is not MEAN:
+        raise WorkbenchError("An objective is measured on text, and this analysis is data-free. Analyze with text.")
+    if measuring := study.trials != 0 and not data_free:
+        study.objective.require_domains(sensitivity.text["validation"].domains)
+        sensitivity.require_model(model)
+    if space.layout.fp8_cache or (goal.machine and not why_cache_kept(space)):
+        sensitivity = with_cache_prices(model.matching(space.layout), sensitivity)
+    sensitivity = priced(model, sensitivity, space, start.assignment if start else None)
+    candidates = _candidates(Allocator(space, sensitivity, rounding), goal)
+    if space.layout.untied and not (start and start.layout.untied):
+        candidates = _unless_tied_is_better(candidates, goal)
+    if space.target.rules.everything and space.constraints.act_bits == 16 and not start:
+        candidates = _without_needless_floats(candidates, goal)
+    allocator, budget, _ = candidates[0]
+    keep_for_recipes(allocator.sensitivity, model.runtime)
+    facts = Provenance(
+        budget=None if goal.budget is None else str(goal.budget), max_kl=goal.max_kl, seed=study.seed, trials=0
+    )
+    if goal.machine:
+        facts = facts.updated(Provenance(gpu_memory=goal.machine.gpu_memory, context=goal.machine.context))
+    if not measuring:
+        facts = facts.updated(Provenance(budget_bytes=budget))
+        return _result(allocator, allocator.solve(budget), facts, None, goal, start)
+    allocator, choice, measured, trials = _measured(model, candidates, goal, study, start)
+    return _result(allocator, choice, facts.updated(measured), trials, goal, start)
+
+
+def _candidates(allocator: Allocator, goal: Goal) -> list[Share]:
+    """The best by prediction first. Only a machine gives more than one."""
+    if goal.machine:
+        return shares(allocator, goal.machine)
+    if goal.budget is None:
+        budget = allocator.smallest_under(goal.max_kl or 0.0)
+    else:  # Again, as options without a price are gone.
+        budget = allocator.space.budget_bytes(goal.budget, quiet=True)
+    return [Share(allocator, budget, allocator.predict(allocator.solve(budget)))]
+
+
+def _unless_tied_is_better(untied: list[Share], goal: Goal) -> list[Share]:
+    """A second copy of the embedding can cost more than quantizing both saves."""
+    allocator, budget, kl = untied[0]
+    space = allocator.space
+    with suppress(WorkbenchError):  # Tied, the goal or a pin may be out of reach.
+        plain = Space(
+            space.source, replace(space.constraints, embedding=False, head=False, fp8_cache=()), space.data_free
+        )
+        plain = plain if goal.machine else plain.with_cache(space.layout.fp8_cache)
+        same = goal if goal.budget is None else Goal(budget, None)
+        tied = _candidates(Allocator(plain, allocator.sensitivity, allocator.rounding), same)
+        if tied[0].budget <= budget if goal.max_kl else tied[0].predicted_kl <= kl:
+            for share in tied:
+                note = "The embedding stays tied at 16 bits, which here beats untying and quantizing it."
+                share.allocator.space.notes = [*share.allocator.space.notes, note]
+            return tied
+    return untied
+
+
+def _without_needless_floats(mixed: list[Share], goal: Goal) -> list[Share]:
+    """Each further format is another family of kernels, and fewer tools read the file. So it has to earn its place."""
+    allocator, budget, kl = mixed[0]
+    space, options = allocator.space, {}
+    for decision in space.decisions:
+        integers = [scheme for scheme in decision.schemes if scheme.data_type == "int"]
+        options[decision.layers[0]] = integers if any(s.quantized for s in integers) else decision.schemes
+    plain = Allocator(space.restricted(options), allocator.sensitivity, allocator.rounding)
+    if plain.space.smallest.bytes > budget or plain.predict(plain.solve(budget)) > (1 + _FLOAT_GAIN) * kl:
+        return mixed
+    if any(scheme.data_type != "int" for scheme in space.assignment(allocator.solve(budget)).values()):
+        note = f"NVFP4 and FP8 are left out: they would lower the predicted KL by less than {_FLOAT_GAIN:.0%}."
+        plain.space.notes = [*space.notes, note]
+    return _candidates(plain, goal)
+
+
+def _measured(
+    model: Model, candidates: Sequence[Share], goal: Goal, settings: StudySettings, start: Fitted | None
+) -> tuple[Allocator, list[int], Provenance, Any]:
+    from workbench.searching.evaluator import trial_evaluator
+    from workbench.searching.studies import open_storage, open_study, problem_of, quiet_optuna
+    from workbench.searching.trials import Trials
+
+    (allocator, budget, _), seeded, objective = candidates[0], start.assignment if start else None, settings.objective
+    # The baselines are rounded in the same pass, since the evaluation will want them.
+    baselines = allocator.baselines(allocator.solve(budget), start)
+    others = [baseline.assignment for baseline in (*baselines.at(budget), *baselines.around(budget))]
+    options = _options(allocator, () if goal.max_kl else candidates, others, seeded)
+    with quiet_optuna():
+        storage = open_storage(settings.storage)
+        with trial_evaluator(model, allocator, options) as evaluator:
+            if goal.machine:
+                budget = _best_share(evaluator, shares(evaluator.allocator, goal.machine))
+            elif goal.max_kl:
+                budget = _smallest_measured(evaluator, goal.max_kl)
+            allocator = evaluator.allocator
+            problem = problem_of(allocator.sensitivity, allocator.space.constraints, allocator.rounding)
+            problem |= {"budget_bytes": budget, "start": seeded and digest(seeded)}
+            problem |= {} if objective is MEAN else {"objective": objective.identity}
+            ranks = model.runtime.ranks
+            study = open_study(storage, problem, [objective.label], settings.seed, ranks, settings.sampler)
+            choice, facts = Trials(study, evaluator, budget, settings, seeded).run()
+            corrected = evaluator.corrected(choice, evaluator.kl(choice, "confirmation"))
+    # The prediction is recorded as it was before any KL was measured.
+    facts = facts.updated(Provenance(budget_bytes=budget, predicted_kl=recorded_kl(allocator.predict(choice))))
+    return corrected, choice, facts, study
+
+
+def _best_share(evaluator: "TrialEvaluator", candidates: Sequence[Share]) -> int:
+    """Give the evaluator the cache that measures best, and return its budget for weights."""
+
+    def measured(share: Share) -> float:
+        evaluator.allocator = share.allocator
+        return evaluator.kl(share.allocator.solve(share.budget))
+
+    evaluator.allocator, budget, _ = min(candidates, key=measured)
+    return budget
+
+
+def _options(
+    allocator: Allocator, candidates: Sequence[Share], others: Sequence[Assignment], start: Assignment | None
+) -> dict[Layer, set[Scheme]]:
+    """What to round. Without the budgets of `candidates`, any option may turn out to be needed."""
+    if candidates:  # Without what earlier searches measured, so that a resumed study has the options that it had.
+        unmeasured = replace(allocator.sensitivity, kl_ratios={}, corrections={})
+        plain = Allocator(allocator.space, unmeasured, allocator.rounding)
+        lists = [plain.with_cache(own.space.layout.fp8_cache).shortlist(budget) for own, budget, _ in candidates]
+        options = {layer: set().union(*(own[layer] for own in lists)) for layer in lists[0]}
+    else:
+        options = {layer: set(found) for layer, found in allocator.space.options().items()}
+    for layer, schemes in options.items():
+        schemes |= {assignment.get(layer.name, FULL) for assignment in others}
+    if not start:
+        return options
+    for decision in allocator.space.decisions:
+        wanted = max(start.get(layer.name, FULL) for layer in decision.layers)
+        for layer in decision.layers:
+            options[layer] |= {scheme for scheme in decision.schemes if scheme.bits == wanted.bits}
+    return options
+
+
+def _smallest_measured(evaluator: "TrialEvaluator", max_kl: float) -> int:
+    """Scale predictions by measurements until the smallest size that really stays under the cap is found."""
+    allocator, passing = evaluator.allocator, []
+    largest = allocator.space.largest.bytes
+    least, aim = allocator.predict(allocator.solve(largest)), max_kl
+    for attempt in range(12):
+        size = allocator.smallest_under(max(aim, least))
+        choice = allocator.solve(size)
+        measured = max(evaluator.kl(choice), evaluator.kl(choice, "confirmation"), 1e-12)
+        if measured <= max_kl:
+            passing.append(size)
+        if passing and (attempt >= 3 or 0.95 * max_kl < measured <= max_kl):
+            break
+        aim *= 0.98 ** (attempt + 1) * max_kl / measured
+    if not passing:
+        raise WorkbenchError(f"No recipe measured under a KL of {max_kl:.3g}. Raise the cap, or allow 16 in --bits.")
+    return min(passing)
+
+
+def _result(
+    allocator: Allocator, choice: list[int], facts: Provenance, study: Any, goal: Goal, start: Fitted | None
+) -> SearchResult:
+    space, sensitivity = allocator.space, allocator.sensitivity
+    size, assignment = space.size(choice), space.assignment(choice)
+    compared = [
+        baseline._replace(
+            predicted_kl=sensitivity.total_kl(baseline.assignment, allocator.rounding) + allocator.fixed_cost
+        )
+        for baseline in allocator.baselines(choice, start).at(size.bytes)
+    ]
+    notes = space.notes + space.target.rules.advice(set(assignment.values()), space.layout)
+    notes += filter(None, [space.target.rules.why_only_vllm(assignment, space.layout)])
+    if sensitivity.statistics.data_free:
+        notes.append("Data-free: KL is a rough estimate from weight error and role priors, and no trial was run.")
+    return SearchResult(allocator.recipe(choice, facts), study, compared, size, notes, allocator, choice, goal.machine)

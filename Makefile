@@ -36,7 +36,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: .venv/installed-dev
+benchmark: .venv/installed-dev .venv-mlx/installed .venv-llama/installed
 	$(BIN)/python benchmarks/quality.py
 
 gpu-check: .venv/installed-dev

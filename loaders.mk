@@ -16,7 +16,7 @@ test-loaders: .venv/installed-dev .venv-mlx/installed .venv-modelopt/installed .
 sweep: .venv/installed-dev .venv-mlx/installed
 	$(BIN)/python -m tests.sweep
 
-benchmark-targets: .venv/installed-dev .venv-mlx/installed
+benchmark-targets: .venv/installed-dev
 	$(BIN)/python benchmarks/targets.py
 
 # mlx-optiq is here for its Mage-VL alone. Its own dependencies would bring an older transformers.

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from shared import last_json, measure, parser
+from texts import WIKI_VALID, Texts
 
 import workbench as wb
 from workbench.model.model import Model, ModelReference
@@ -22,7 +23,7 @@ def main() -> None:
     options.add_argument("part", choices=("speed", "ranking"))
     args = options.parse_args()
     os.environ["WORKBENCH_DTYPE"] = "float32"
-    settings = {"text": args.data / "wiki.valid.raw", "samples": 16, "group_sizes": (64,)}
+    settings = {"text": Texts(args.data, args.out).file(WIKI_VALID), "samples": 16, "group_sizes": (64,)}
     if args.part == "ranking":
         audit = wb.analyze(args.model, **settings).audit(40)
         correlation = audit["predicted_kl"].corr(audit["measured_kl"], method="spearman")

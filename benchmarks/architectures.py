@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from shared import measure, parser
+from texts import WIKI_VALID, Texts
 
 import workbench as wb
 
@@ -38,7 +39,7 @@ def main() -> None:
     args = options.parse_args()
     model, out = MODELS[args.name], args.out / args.name
     if not (out / "report.json").exists():
-        wb.run(model, "5.3bpw", out=out, text=args.data / "wiki.valid.raw")
+        wb.run(model, "5.3bpw", out=out, text=Texts(args.data, args.out).file(WIKI_VALID))
     report = wb.Report.load(out / "report.json")
     print(f"{report!r}\n{report.results[0].bytes:,} of {report.recipe.provenance['budget_bytes']:,} bytes", flush=True)
     loader = Path(__file__).parents[1] / "tests" / "real_loader.py"

@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import torch
 from shared import parser
+from texts import WIKI_VALID, Texts
 
 import workbench as wb
 from workbench.model.divergence import Reference
@@ -33,7 +34,8 @@ GRID = SymmetricGrid(Scheme(4, 64))
 
 class Variant(NamedTuple):
     temper: float = 0.5
-    damping: float = 0.1
+    damping: float = gptq.DAMPING
+    least: float = gptq.LEAST_DAMPING
     refit: bool = True
     fed_forward: bool = False
     two_sided: bool = False
@@ -42,8 +44,8 @@ class Variant(NamedTuple):
 VARIANTS = {
     "one-sided": Variant(),
     "two-sided": Variant(two_sided=True),
-    "damping-0.01": Variant(damping=0.01),
-    "damping-0.3": Variant(damping=0.3),
+    "mean-damping-0.01": Variant(damping=0, least=0.01),
+    "mean-damping-0.1": Variant(damping=0, least=0.1),
     "no-refit": Variant(refit=False),
     "fed-forward": Variant(fed_forward=True),
     "unweighted": Variant(temper=0.0),
@@ -77,7 +79,7 @@ def rounded(runner: Runner, hessians: dict, variant: Variant) -> Weights:
         )
     with mock.patch.object(gptq, "refit_scales", refit):
         for (*_, two_sided), layers in alike.items():
-            factors = [gptq.factorise(hessians[layer][0], variant.damping) for layer in layers]
+            factors = [gptq.factorise(hessians[layer][0], variant.damping, least=variant.least) for layer in layers]
             problem = [runner.reader.weight(layer) for layer in layers], [GRID] * len(layers), factors
             rows = [hessians[layer][1] for layer in layers]
             solved = gptq.two_sided_gptq(*problem, rows) if two_sided else gptq.gptq(*problem)
@@ -91,7 +93,7 @@ def main() -> None:
     options.add_argument("--samples", type=int, default=16)
     options.add_argument("variants", nargs="*", help=f"to set beside one-sided; default: {' '.join(VARIANTS)}")
     args = options.parse_args()
-    sens = wb.analyze(args.model, args.data / "wiki.valid.raw", args.samples, group_sizes=(64,))
+    sens = wb.analyze(args.model, Texts(args.data, args.out).file(WIKI_VALID), args.samples, group_sizes=(64,))
     model = Model(sens.reference(), Runtime.of("cpu"))
     runner = model.runner
     own = own_text(model, 8, 256, seed=7)

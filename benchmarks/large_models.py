@@ -1,6 +1,6 @@
 """Time and memory on models that are large, wide or deep. Every figure is of a whole process.
 
-The synthetic FP8 sources come from the script given with --maker, and are kept under --out.
+The synthetic FP8 sources come from make_fp8_moe.py, and are kept under --out.
 """
 
 import filecmp
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from shared import Measured, measure, parser
+from texts import WIKI_VALID, Texts
 
 import workbench as wb
 
@@ -36,15 +37,15 @@ def difference(one: Path, other: Path) -> str:
 
 
 class Parts:
-    def __init__(self, maker: Path, data: Path, out: Path) -> None:
-        self.maker, self.text, self.out = maker, data / "wiki.valid.raw", out
+    def __init__(self, texts: Texts, out: Path) -> None:
+        self.texts, self.out = texts, out
         out.mkdir(parents=True, exist_ok=True)
 
     def _source(self, *options: object) -> Path:
         folder = self.out / "-".join(("source", *(str(option).strip("-") for option in options)))
         if not (folder / "config.json").exists():
             shutil.rmtree(folder, ignore_errors=True)
-            measure(sys.executable, self.maker, folder, *options)
+            measure(sys.executable, Path(__file__).with_name("make_fp8_moe.py"), folder, *options)
         return folder
 
     def _fresh(self, name: str) -> Path:
@@ -55,7 +56,17 @@ class Parts:
         return "quantize", source, "--recipe", "w4a16_mixed", "--out", self._fresh(name)
 
     def _analyze(self, model: object, name: str, *options: object) -> tuple[object, ...]:
-        settings = ("--text", self.text, "--samples", 4, "--group-sizes", 64, "--bits", 4, "--no-cache")
+        settings = (
+            "--text",
+            self.texts.file(WIKI_VALID),
+            "--samples",
+            4,
+            "--group-sizes",
+            64,
+            "--bits",
+            4,
+            "--no-cache",
+        )
         return "analyze", model, *settings, *options, "--out", self.out / name
 
     def speed(self) -> None:
@@ -139,9 +150,8 @@ def main() -> None:
     options = parser(__doc__)
     names = ("speed", "memory", "layers", "granite", "depth", "ranks")
     options.add_argument("parts", nargs="*", help=f"default: {' '.join(names)}")
-    options.add_argument("--maker", type=Path, default=Path("../shared/tools/make_fp8_moe.py"))
     args = options.parse_args()
-    parts = Parts(args.maker, args.data, args.out / "large")
+    parts = Parts(Texts(args.data, args.out), args.out / "large")
     for name in args.parts or names:
         print(f"\n{name}")
         getattr(parts, name)()

@@ -10,6 +10,7 @@ import os
 import resource
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 ROUNDINGS = {
@@ -29,6 +30,7 @@ def main() -> None:
     parser.add_argument("--windows", type=Path, required=True, help="JSON list of calibration texts")
     parser.add_argument("--seq-len", type=int, default=256)
     parser.add_argument("--bits", default="4,8")
+    parser.add_argument("--group-sizes", default="64")
     parser.add_argument("--bpw", type=float, default=5.31)
     parser.add_argument("--rounding", choices=ROUNDINGS, default="plain")
     parser.add_argument("--out", type=Path, help="without it, stop after scoring")
@@ -49,6 +51,7 @@ def main() -> None:
         began = time.perf_counter()
         layer_config = score(self)
         result["scoring_seconds"] = time.perf_counter() - began
+        print(Counter((entry["bits"], entry.get("group_size")) for entry in layer_config.values()), flush=True)
         if args.out is None:
             raise ScoringDoneError
         return layer_config
@@ -57,17 +60,19 @@ def main() -> None:
     samples = len(json.loads(args.windows.read_text(encoding="utf-8")))
     start = time.perf_counter()
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    widths, groups = ([int(word) for word in words.split(",")] for words in (args.bits, args.group_sizes))
+    menu = [QuantizationScheme(bits=bits, group_size=size, sym=True) for bits in widths if bits < 16 for size in groups]
     scheme = AutoScheme(
         avg_bits=args.bpw,
-        options=[QuantizationScheme(bits=int(b), group_size=64, sym=True) for b in args.bits.split(",")],
+        options=[*menu, *["BF16"] * (16 in widths)],
         shared_layers=[["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]],
-        nsamples=min(samples, 16),
+        nsamples=min(samples, 16),  # Its own default for scoring. Rounding sees them all.
         seqlen=args.seq_len,
         dataset=str(args.windows),
         low_gpu_mem_usage=False,  # Its faster setting: no recomputation in the backward pass.
     )
     with contextlib.suppress(ScoringDoneError):
-        AutoRound(
+        tuner = AutoRound(
             model,
             AutoTokenizer.from_pretrained(args.model),
             scheme=scheme,
@@ -78,7 +83,11 @@ def main() -> None:
             amp=False,
             enable_torch_compile=False,
             **ROUNDINGS[args.rounding],
-        ).quantize_and_save(str(args.out or tempfile.mkdtemp()), format="auto_round")
+        )
+        tuner.quantize()
+        # Groups that do not divide a layer's width are padded, and only auto-round itself decodes those.
+        model.save_pretrained(args.out / "decoded")
+        tuner.save_quantized(str(args.out / "packed"), format="auto_round")
     result["seconds"] = time.perf_counter() - start
     result["peak_bytes"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     result["threads"] = torch.get_num_threads()

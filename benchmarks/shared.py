@@ -1,16 +1,18 @@
-"""What the benchmarks have in common: their texts, and a way to time a whole process."""
+"""What the benchmarks have in common: their options, a way to time a whole process, and steps that are kept."""
 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -23,24 +25,13 @@ class Measured(NamedTuple):
 def parser(description: str) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--model", default=MODEL)
-    result.add_argument("--data", type=Path, default=Path("../shared/data"), help="see docs/benchmarks.md")
+    result.add_argument("--data", type=Path, help="a folder of texts, in place of the Hub's; see docs/benchmarks.md")
     result.add_argument("--out", type=Path, default=Path("out/benchmarks"))
     return result
 
 
-def domain_files(data: Path, out: Path) -> dict[str, Path]:
-    """Evaluation text, which nothing is calibrated on. The code is from Python's standard library."""
-    out.mkdir(parents=True, exist_ok=True)
-    library = Path(sysconfig.get_path("stdlib"))
-    modules = ("argparse", "calendar", "difflib", "fractions", "ipaddress", "pathlib", "statistics", "tarfile")
-    sources = [path.read_text(encoding="utf-8") for name in modules for path in library.glob(f"{name}.py")]
-    (out / "code.txt").write_text("\n".join(sources), encoding="utf-8")
-    names = {"wiki": "wiki.test.raw", "chat": "chat-oasst.jsonl", "maths": "math-gsm8k.jsonl"}
-    return {domain: data / name for domain, name in names.items()} | {"code": out / "code.txt"}
-
-
 def measure(*command: object, env: dict[str, str] | None = None) -> Measured:
-    """Run a command to its end. Absmax memory is that of its largest process."""
+    """Run a command to its end. Peak memory is that of its largest process."""
     began = time.perf_counter()
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors, env=os.environ | (env or {}))
@@ -56,3 +47,17 @@ def measure(*command: object, env: dict[str, str] | None = None) -> Measured:
 
 def last_json(output: str) -> dict:
     return json.loads(output.strip().splitlines()[-1])
+
+
+def kept(path: Path, make: Callable[[Path], object]) -> Path:
+    """A file or folder that is made once, and is there only when it is whole."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(draft := path.with_name(f"draft-{path.name}"), ignore_errors=True)
+        make(draft)
+        draft.rename(path)
+    return path
+
+
+def kept_figures(path: Path, find: Callable[[], object]) -> Any:
+    return json.loads(kept(path, lambda draft: draft.write_text(json.dumps(find()))).read_text())

@@ -2,10 +2,12 @@
 
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 from workbench.errors import WorkbenchError
 from workbench.runtime.distributed import ALONE, Ranks
@@ -48,6 +50,12 @@ def batch_tokens(device: torch.device) -> int:
 def chunk_rows(columns: int, device: torch.device) -> int:
     """Rows to work on at a time. On a CPU, a chunk that stays in cache through all steps is several times faster."""
     return max(1, (2**18 if device.type == "cpu" else 2**26) // columns)
+
+
+@cache
+def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """In float32. Made once, since a copy to a GPU waits for all the work before it."""
+    return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 def free_memory(device: torch.device, ranks: Ranks) -> int:

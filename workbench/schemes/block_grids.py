@@ -13,8 +13,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from workbench.runtime.devices import constant
 from workbench.schemes.block_types import NON_LINEAR_LEVELS, TYPES, BlockType
 from workbench.schemes.grids import Grid, Scales, away_from_zero, extremes, joined_scales, signed_peak
+from workbench.schemes.kernels import kernels_for
 from workbench.schemes.scheme import Scheme
 
 _SMALLEST_HALF = 2.0**-24
@@ -42,6 +44,10 @@ class BlockGrid(Grid):
     def ends(self) -> tuple[int, int]:
         """llama.cpp never writes -128 in Q8_0, and its kernels may negate a code."""
         return max(self.first_code, -127), self.first_code + (1 << self.scheme.bits) - 1
+
+    @property
+    def integers(self) -> tuple[int, int] | None:
+        return self.ends
 
     @property
     def scales_by_group(self) -> bool:
@@ -108,16 +114,16 @@ class BlockGrid(Grid):
         This pays only where scale and offset are stored finely, so not in a super-block.
         """
         assert plain.offset is not None
-        top, tries = self.ends[1], [plain]
-        ratios = torch.linspace(1 - 3 / top, 1 + 2.5 / top, _PHASED_TRIES, device=groups.device).view(-1, 1, 1, 1)
+        top, tries = self.ends[1], [_stacked([plain])]
+        ratios = torch.linspace(1 - 3 / top, 1 + 2.5 / top, _PHASED_TRIES, device=groups.device).view(-1, 1, 1, 1, 1)
         for scale in (plain.scale * ratios).split(_tries_at_once(groups)):
             centred, turn = plain.offset + (plain.scale - scale) * top / 2, 2 * math.pi / scale
             angles = (groups - centred).mul_(turn)
             phase = torch.atan2(
                 angles.sin().mul_(importance).sum(-1, True), angles.cos_().mul_(importance).sum(-1, True)
             )
-            tries += map(Scales, scale, centred + phase / turn)
-        return _stacked(tries)
+            tries.append(Scales(scale, centred + phase / turn))
+        return joined_scales(tries)
 
     def _exact(self, low: Tensor, high: Tensor) -> Scales:
         lowest, highest = self.ends
@@ -153,26 +159,20 @@ class BlockGrid(Grid):
 
     def _least_squares(self, groups: Tensor, tries: Scales, importance: Tensor) -> Scales:
         """Fit the scales to the codes of each try, and take the best fit. If none has any, the first try stays."""
-        weighed, step = groups * importance, _tries_at_once(groups)
-        total, value = importance.sum(-1, True), weighed.sum(-1, True)
-        runs = [_sliced(tries, slice(start, start + step)) for start in range(0, len(tries.scale), step)]
-        fits, gains = [_sliced(tries, slice(1))], [torch.zeros_like(tries.scale[:1])]
-        for scales in runs:
-            levels = self.round(scales.remove(groups))
-            product = (weighed * levels).sum(-1, True)
-            if scales.offset is None:
-                fits.append(Scales(product / levels.square_().mul_(importance).sum(-1, True)))
-                gains.append(fits[-1].scale * product)
-                continue
-            counted = levels * importance
-            level, square = counted.sum(-1, True), counted.mul_(levels).sum(-1, True)
+        product, square, level = kernels_for(groups.device).try_scales(groups, tries, importance, self, fitting=True)
+        if tries.offset is None:
+            fits = Scales(product / square)
+            gains = fits.scale * product
+        else:
+            total, value = importance.sum(-1, True), (groups * importance).sum(-1, True)
             spread = total * square - level.square()
             # Where the codes are all but alike, scale and offset cannot be told apart.
             offset = torch.where(spread > 1e-4 * total * square, (square * value - level * product) / spread, torch.nan)
             offset = offset.clamp_(max=0) if self.block.scale_bits else offset
-            fits.append(Scales((product - offset * level) / square, offset))
-            gains.append((fits[-1].scale * product + offset * value).masked_fill_(fits[-1].scale <= 0, 0))
-        return joined_scales(fits).picked(torch.cat(gains).nan_to_num_(0, 0, 0).max(0, keepdim=True).indices)
+            fits = Scales((product - offset * level) / square, offset)
+            gains = (fits.scale * product + offset * value).masked_fill_(fits.scale <= 0, 0)
+        gain, best = gains.nan_to_num_(0, 0, 0).max(0, keepdim=True)
+        return joined_scales([fits, tries.each(lambda part: part[:1])]).picked(best.masked_fill_(gain <= 0, len(gains)))
 
 
 @dataclass(frozen=True)
@@ -180,6 +180,14 @@ class NonLinearGrid(BlockGrid):
     @property
     def ends(self) -> tuple[int, int]:
         return NON_LINEAR_LEVELS[0], NON_LINEAR_LEVELS[-1]
+
+    @property
+    def integers(self) -> None:
+        return None
+
+    @property
+    def ordered_levels(self) -> tuple[float, ...]:
+        return tuple(NON_LINEAR_LEVELS)
 
     def clip_ratios(self) -> tuple[float, float]:
         return 0.85, 1.2
@@ -197,7 +205,7 @@ class NonLinearGrid(BlockGrid):
         return _looked_up(_tables(levels.device)[1], levels)
 
     def levels(self, codes: Tensor) -> Tensor:
-        return torch.tensor(NON_LINEAR_LEVELS, dtype=torch.float32, device=codes.device)[codes.int()]
+        return constant(self.ordered_levels, codes.device)[codes.int()]
 
 
 @cache
@@ -216,10 +224,6 @@ def _looked_up(table: Tensor, values: Tensor) -> Tensor:
 def _tries_at_once(groups: Tensor) -> int:
     """On a CPU, as many as stay in cache."""
     return max(1, (2**18 if groups.is_cpu else 2**26) // groups.numel())
-
-
-def _sliced(tries: Scales, run: slice) -> Scales:
-    return Scales(tries.scale[run], None if tries.offset is None else tries.offset[run])
 
 
 def _stacked(tries: Iterable[Scales]) -> Scales:

@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.decoding import E2M1_LEVELS
+from workbench.runtime.devices import constant
 from workbench.schemes.grids import Grid, Scales
 from workbench.schemes.scheme import Scheme
 
 E2M1_MAX, E4M3_MAX = 6.0, 448.0
 _SMALLEST_ABSMAX = 1e-20  # An all-zero tensor would give a scale of zero, and NaN codes.
+_E2M1_ORDERED = tuple(sorted(set(E2M1_LEVELS)))
+_E4M3_SIZES = [(code % 8 + 8 * (code > 7)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)]
+_E4M3_ORDERED = tuple(sorted({*_E4M3_SIZES, *(-size for size in _E4M3_SIZES)}))
 
 
 def _nearest_float(values: Tensor, mantissa_bits: int, smallest_normal: float, largest: float) -> Tensor:
@@ -43,13 +47,17 @@ class Nvfp4Grid(Grid):
 
     global_scale: float
 
+    @property
+    def ordered_levels(self) -> tuple[float, ...]:
+        return _E2M1_ORDERED
+
     def clip_ratios(self) -> tuple[float, float]:
         """The top levels are 4 and 6, so a block can also gain from landing its absmax on 4."""
         return 0.85, 1.6
 
     def fit(self, low: Tensor, high: Tensor) -> Scales:
         # Dividing by a tensor, in this order, gives ModelOpt's bytes on every device.
-        block = torch.maximum(high, -low) / high.new_tensor(E2M1_MAX * self.global_scale)
+        block = torch.maximum(high, -low) / high.new_full((), E2M1_MAX * self.global_scale)
         return Scales(self._from_block_scale(block.masked_fill_(block == 0, 1.0)))
 
     def storable(self, scale: Tensor) -> Tensor:
@@ -71,8 +79,7 @@ class Nvfp4Grid(Grid):
         return rank.add_(levels.signbit(), alpha=8).to(torch.uint8)
 
     def levels(self, codes: Tensor) -> Tensor:
-        table = torch.tensor(E2M1_LEVELS, device=codes.device)
-        return table[codes.int()]
+        return constant(tuple(E2M1_LEVELS), codes.device)[codes.int()]
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,10 @@ class Fp8Grid(Grid):
 
     global_scale: float | None
     scale_dtype: torch.dtype = torch.float32
+
+    @property
+    def ordered_levels(self) -> tuple[float, ...]:
+        return _E4M3_ORDERED
 
     def fit(self, low: Tensor, high: Tensor) -> Scales:
         return Scales(self.storable(torch.maximum(high, -low) / E4M3_MAX))

@@ -1,13 +1,16 @@
 """Grids: the values that a stored weight can take, `scale * level + offset`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from workbench.runtime.devices import constant
+from workbench.schemes.kernels import kernels_for
 from workbench.schemes.scheme import Scheme
 
 SCALE_TRIES = 20
@@ -27,6 +30,9 @@ class Scales(NamedTuple):
 
     def remove(self, values: Tensor) -> Tensor:
         return values / self.scale if self.offset is None else (values - self.offset).div_(self.scale)
+
+    def each(self, change: Callable[[Tensor], Tensor]) -> "Scales":
+        return Scales(change(self.scale), *(None if part is None else change(part) for part in self[1:]))
 
     def picked(self, best: Tensor) -> "Scales":
         """Of tries along the first axis, the one that `best` numbers for each group."""
@@ -49,6 +55,12 @@ class Grid(ABC):
         """The least and the greatest level, if the levels are all whole numbers between."""
         return None
 
+    @property
+    def ordered_levels(self) -> tuple[float, ...]:
+        """In ascending order. A grid that is not of `integers` must list them."""
+        assert self.integers is not None
+        return tuple(range(self.integers[0], self.integers[1] + 1))
+
     def clip_ratios(self) -> tuple[float, float]:
         """The least and most by which a search scales per group's range. The coarser the grid, the more to clip."""
         return 1 - min(0.6, 1.1 * 2 ** (-self.scheme.bits / 2)), 1.1
@@ -57,22 +69,19 @@ class Grid(ABC):
         """Factors on a group's range. Coarse grids gain from clipping; fine ones only from a lucky fit."""
         smallest, largest = self.clip_ratios()
         spread = [smallest + (largest - smallest) * i / (SCALE_TRIES - 2) for i in range(SCALE_TRIES - 1)]
-        return torch.tensor([1.0, *spread] if self.scheme.bits < 8 else [1.0], device=device).view(-1, 1, 1, 1)
+        return constant((1.0, *spread), device).view(-1, 1, 1, 1, 1)
 
     def searched(self, groups: Tensor, importance: Tensor) -> Scales:
-        """Scales for [rows, groups, size] with little squared error, weighted by `importance` [groups, size]."""
+        """Scales for [layers, rows, groups, size] with little squared error under `importance`, which has one row."""
+        if self.scheme.bits == 8:
+            return self.fit(*extremes(groups))
         ratios, (low, high) = self.tried_ratios(groups.device), extremes(groups)
         return self.best_of(groups, self.fit(low * ratios, high * ratios), importance)
 
     def best_of(self, groups: Tensor, tries: Scales, importance: Tensor) -> Scales:
         """`tries` has one more axis in front. Each group takes the first of its best."""
-        errors = []
-        for i, scale in enumerate(tries.scale):
-            exact = Scales(scale, None if tries.offset is None else tries.offset[i]).remove(groups)
-            miss = self.round(exact.clone()).sub_(exact)
-            errors.append(miss.mul_(miss).mul_(importance).sum(-1, keepdim=True) * scale.square())
-        best = torch.stack(errors).nan_to_num_(torch.inf).min(0, keepdim=True).indices
-        return tries.picked(best)
+        (errors,) = kernels_for(groups.device).try_scales(groups, tries, importance, self, fitting=False)
+        return tries.picked(errors.nan_to_num_(torch.inf).min(0, keepdim=True).indices)
 
     @abstractmethod
     def fit(self, low: Tensor, high: Tensor) -> Scales:
@@ -105,15 +114,24 @@ class Quantized(NamedTuple):
         return self.scales.apply(levels).flatten(-2)
 
 
-def joined(runs: Sequence[Quantized], order: Tensor | slice = slice(None)) -> Quantized:
-    """Runs of rows as one layer, with its rows taken in `order`."""
-    scales = joined_scales([run.scales for run in runs], order)
-    return Quantized(runs[0].grid, torch.cat([run.codes for run in runs])[order], scales)
+def joined(runs: Sequence[Quantized]) -> Quantized:
+    """Runs of rows as one layer."""
+    return Quantized(runs[0].grid, torch.cat([run.codes for run in runs]), joined_scales([run.scales for run in runs]))
 
 
-def joined_scales(runs: Sequence[Scales], order: Tensor | slice = slice(None)) -> Scales:
+def joined_scales(runs: Sequence[Scales], axis: int = 0) -> Scales:
+    if len(runs) == 1:
+        return runs[0]
     scale, *others = zip(*runs, strict=True)
-    return Scales(torch.cat(scale)[order], *(None if parts[0] is None else torch.cat(parts)[order] for parts in others))
+    return Scales(torch.cat(scale, axis), *(None if parts[0] is None else torch.cat(parts, axis) for parts in others))
+
+
+def alike(grids: Sequence[Grid]) -> Iterator[tuple[Grid, slice]]:
+    """Runs of layers that share a grid. Those of one scheme differ only if each has a global scale."""
+    start = 0
+    for grid, run in groupby(grids):
+        yield grid, slice(start, end := start + len(list(run)))
+        start = end
 
 
 @dataclass(frozen=True)

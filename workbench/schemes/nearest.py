@@ -1,8 +1,11 @@
 """Roundings that treat each weight alone: `rtn`, and `weighted` with its search for scales."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from workbench.schemes.grids import Grid, Quantized, Scales, extremes, joined_scales
+from workbench.schemes.grids import Grid, Quantized, Scales, alike, extremes, joined_scales
+from workbench.schemes.kernels import kernels_for
 
 
 def grouped(weight: Tensor, grid: Grid) -> Tensor:
@@ -27,15 +30,19 @@ def rtn_error(weight: Tensor, grid: Grid) -> Tensor:
 
 def weighted(weight: Tensor, grid: Grid, importance: Tensor) -> Quantized:
     """Round to nearest under the scales that `search_scales` finds."""
-    return round_with(weight, grid, search_scales(weight, grid, importance))
+    return round_with(weight, grid, search_scales(weight[None], [grid], importance[None]).each(lambda part: part[0]))
 
 
-def search_scales(weight: Tensor, grid: Grid, importance: Tensor) -> Scales:
-    """For each group, the tried scale with the least squared error weighted by `importance` [columns].
+def search_scales(weights: Tensor, grids: Sequence[Grid], importance: Tensor) -> Scales:
+    """For each group of [layers, rows, columns], the tried scale with the least squared error under `importance`.
 
-    The first try is rtn's own scale, so the result is never worse by that measure.
+    That is [layers, columns]. The first try is rtn's own scale, so the result is never worse by that measure.
     """
-    # On a CPU, a chunk that stays in cache through all the tries is several times faster.
-    rows = max(1, (2**18 if weight.is_cpu else 2**26) // weight.shape[-1])
-    importance = grouped(importance / importance.amax().clamp(min=1e-30) + 1e-8, grid)
-    return joined_scales([grid.searched(grouped(chunk, grid), importance) for chunk in weight.split(rows)])
+    chunk = kernels_for(weights.device).cpu_chunk if weights.is_cpu else 2**26
+    rows, layers = max(1, chunk // weights.shape[2]), max(1, chunk // weights[0].numel())
+    importance = grouped((importance / importance.amax(1, True).clamp_(min=1e-30)).add_(1e-8)[:, None], grids[0])
+    found = []
+    for grid, run in alike(grids):
+        for own, weighing in zip(weights[run].split(layers), importance[run].split(layers), strict=True):
+            found.append(joined_scales([grid.searched(grouped(x, grid), weighing) for x in own.split(rows, 1)], 1))
+    return joined_scales(found)

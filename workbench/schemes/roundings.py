@@ -18,9 +18,14 @@ if TYPE_CHECKING:
 
     from workbench.schemes.grids import Grid, Quantized
 
+MOST_OUTPUTS = 16_384  # A larger G and its factors would take more memory than all else in a block.
+
 
 class Curvature(Protocol):
-    """The matrices of the loss trace(G E H E^T) for a weight error E. None where none was collected."""
+    """The matrices of the loss trace(G E H E^T) for a weight error E. None where none was collected.
+
+    Each is handed over once, and may be overwritten. Layers with the same inputs may be given the same tensor.
+    """
 
     tokens: int  # That they were summed over.
 
@@ -82,38 +87,15 @@ class Gptq(Weighted):
 
     def needs_output_hessian(self, layer: Layer, scheme: Scheme, tokens: int) -> bool:
         """A gate's outputs are hardly correlated, an expert sees too few tokens, and 8 bits leave little to gain."""
-        return layer.kind == "linear" and not layer.role.endswith("gate") and scheme.bits < 8 and layer.rows <= tokens
+        correlated = layer.kind == "linear" and not layer.role.endswith("gate")
+        return correlated and scheme.bits < 8 and layer.rows <= min(tokens, MOST_OUTPUTS)
 
     def round_with_hessians(
         self, weights: Mapping[Layer, Tensor], grids: Mapping[Layer, Sequence[Grid]], curvature: Curvature
     ) -> Iterator[tuple[Layer, Quantized]]:
-        from workbench.schemes import gptq
+        from workbench.schemes.gptq_batches import round_together
 
-        batches: dict[tuple[Scheme, bool], dict[Layer, tuple[Grid, gptq.Factor]]] = {}
-        rows: dict[Layer, gptq.RowFactor] = {}
-        for layer in weights:
-            if (inputs := curvature.input_hessian(layer)) is None:
-                continue
-            groups = [grid.scheme.group_size if grid.scales_by_group else None for grid in grids[layer]]
-            # An expert sees few tokens, and feedback in a tied embedding adds to the error of its look-ups.
-            least = gptq.LEAST_DAMPING if layer.kind == "linear" else gptq.CAUTIOUS_DAMPING
-            factors = {
-                group: gptq.factorise(inputs, group=group, tokens=curvature.tokens if group else 0, least=least)
-                for group in set(groups)
-            }
-            if not all(factors.values()):
-                continue
-            outputs = curvature.output_hessian(layer)
-            if outputs is not None and (row_factor := gptq.factorise_rows(outputs, curvature.tokens)):
-                rows[layer] = row_factor
-            for grid, factor in zip(grids[layer], filter(None, map(factors.get, groups)), strict=True):
-                two_sided = layer in rows and self.needs_output_hessian(layer, grid.scheme, curvature.tokens)
-                batches.setdefault((grid.scheme, two_sided), {})[layer] = grid, factor
-        for (_, two_sided), batch in batches.items():
-            own_grids, columns = zip(*batch.values(), strict=True)
-            problem = [weights[layer] for layer in batch], own_grids, columns
-            solved = gptq.two_sided_gptq(*problem, [rows[x] for x in batch]) if two_sided else gptq.gptq(*problem)
-            yield from zip(batch, solved, strict=True)
+        return round_together(weights, grids, curvature, self.needs_output_hessian)
 
 
 RTN, GPTQ = Nearest(), Gptq()

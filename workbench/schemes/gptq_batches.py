@@ -1,0 +1,73 @@
+"""Putting layers of one shape into batches for gptq, so that one launch serves many experts."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.layout import Layer
+from workbench.schemes.factors import CAUTIOUS_DAMPING, LEAST_DAMPING, Factor, RowFactor, factorise, factorise_rows
+from workbench.schemes.gptq import gptq
+from workbench.schemes.grids import Grid, Quantized
+from workbench.schemes.roundings import Curvature
+from workbench.schemes.scheme import Scheme
+
+F = TypeVar("F", Factor, RowFactor)
+
+
+def round_together(
+    weights: Mapping[Layer, Tensor],
+    grids: Mapping[Layer, Sequence[Grid]],
+    curvature: Curvature,
+    two_sided: Callable[[Layer, Scheme, int], bool],
+) -> Iterator[tuple[Layer, Quantized]]:
+    """The layers are of one kind. Those without a usable H are left out."""
+    hessians, place = _stacked({layer: curvature.input_hessian(layer) for layer in weights})
+    if hessians is None:
+        return
+    # An expert sees few tokens, and feedback in a tied embedding adds to the error of its look-ups.
+    least, tokens = LEAST_DAMPING if next(iter(place)).kind == "linear" else CAUTIOUS_DAMPING, curvature.tokens
+    groups, factors = {_group(grid) for layer in place for grid in grids[layer]}, {}
+    while groups:
+        group = groups.pop()
+        own = hessians.clone() if groups else hessians
+        factors[group] = factorise(own, group=group, tokens=tokens if group else 0, least=least)
+    usable = torch.stack([factor.usable for factor in factors.values()]).all(0).tolist()
+    place = {layer: number for layer, number in place.items() if usable[number]}
+
+    outputs, row_place = _stacked({layer: curvature.output_hessian(layer) for layer in place})
+    if rows := None if outputs is None else factorise_rows(outputs, tokens):
+        usable = rows.usable.tolist()
+        row_place = {layer: number for layer, number in row_place.items() if usable[number]}
+
+    batches: dict[tuple[Scheme, bool], dict[Layer, Grid]] = {}
+    for layer, grid in ((layer, grid) for layer in place for grid in grids[layer]):
+        batches.setdefault((grid.scheme, layer in row_place and two_sided(layer, grid.scheme, tokens)), {})[layer] = grid
+    for (_, both_sides), batch in batches.items():
+        own_grids = list(batch.values())
+        columns = _taken(factors[_group(own_grids[0])], [place[layer] for layer in batch])
+        own_rows = _taken(rows, [row_place[layer] for layer in batch]) if rows and both_sides else None
+        yield from zip(batch, gptq(_stack([weights[x] for x in batch]), own_grids, columns, own_rows), strict=True)
+
+
+def _group(grid: Grid) -> int | None:
+    return grid.scheme.group_size if grid.scales_by_group else None
+
+
+def _stack(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))
+
+
+def _stacked(matrices: Mapping[Layer, Tensor | None]) -> tuple[Tensor | None, dict[Layer, int]]:
+    """Each distinct matrix once, and where each layer's is."""
+    distinct = {id(matrix): matrix for matrix in matrices.values() if matrix is not None}
+    numbers = {identity: number for number, identity in enumerate(distinct)}
+    places = {layer: numbers[id(matrix)] for layer, matrix in matrices.items() if matrix is not None}
+    return _stack(list(distinct.values())) if distinct else None, places
+
+
+def _taken(factor: F, numbers: list[int]) -> F:
+    if numbers == list(range(len(factor.order))):
+        return factor
+    return type(factor)(*(_stack([part[number] for number in numbers]) for part in factor))

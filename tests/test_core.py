@@ -9,7 +9,7 @@ import torch
 import workbench as wb
 from tests import real_loader, tiny
 from workbench.writer import quantization
-from workbench.writer.folder import staged
+from workbench.writer.folder import reserved
 
 W4 = {"bits": 4, "group_size": 64, "extra_config": {}}
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -130,7 +130,7 @@ def test_a_checkpoint_that_reads_back_wrongly_does_not_replace_the_last(llama, t
 
 
 def test_a_full_disk_and_a_second_writer_are_refused(llama, tmp_path, monkeypatch):
-    with staged(tmp_path / "out", [llama]), pytest.raises(wb.WorkbenchError, match="Another run"):
+    with reserved(tmp_path / "out"), pytest.raises(wb.WorkbenchError, match="Another run"):
         wb.quantize(llama, W4, tmp_path / "out")
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)

@@ -1,9 +1,17 @@
 """The one error type and the one warning type that users meet."""
 
+import errno
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+
+# safetensors and tokenizers quote the system's words, or its number on Windows. NumPy counts what it wrote.
+_FULL_DISK = re.compile(
+    r"No space left on device|Dis[ck] quota exceeded|File too large|os error 112\b|database or disk is full"
+    r"|^\d+ requested and \d+ written"
+)
 
 
 class WorkbenchError(Exception):
@@ -12,6 +20,10 @@ class WorkbenchError(Exception):
 
 class TransientError(WorkbenchError):
     """The same command may succeed later, so unfinished work is kept."""
+
+
+class DiskFullError(TransientError, OSError):
+    """A write found no room."""
 
 
 class WorkbenchWarning(UserWarning):
@@ -42,3 +54,40 @@ def collected_notes() -> Iterator[list[str]]:
 def first_line(error: BaseException) -> str:
     """Of another library's error, to quote in one of ours."""
     return str(error).strip().partition("\n")[0]
+
+
+@contextmanager
+def explaining_full_disk(place: object = None) -> Iterator[None]:
+    """Give one error for a full disk, whichever library met it and however it was wrapped."""
+    try:
+        yield
+    except DiskFullError:
+        raise
+    except Exception as error:
+        chain = list(_chain(error))
+        if ours := next((found for found in chain if isinstance(found, DiskFullError)), None):
+            raise DiskFullError(str(ours)) from error
+        if not (cause := next(filter(_means_full_disk, reversed(chain)), None)):
+            raise
+        place = place or getattr(cause, "filename", None) or "the output, or the cache that WORKBENCH_CACHE places"
+        raise DiskFullError(
+            f"There is no room to write {place} ({getattr(cause, 'strerror', None) or first_line(cause)}). "
+            "Make room on that disk, and run the same command again: finished work is kept."
+        ) from error
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _means_full_disk(error: BaseException) -> bool:
+    if isinstance(error, OSError) and error.errno:
+        return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    # SQLite reports a quota as a failed write.
+    if getattr(error, "sqlite_errorname", None) in ("SQLITE_FULL", "SQLITE_IOERR_WRITE"):
+        return True
+    return not isinstance(error, WorkbenchError) and bool(_FULL_DISK.search(str(error)))

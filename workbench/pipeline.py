@@ -1,12 +1,13 @@
 """`run`: the whole job in one call."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.opening import ModelLike
 from workbench.display.card.writing import model_card
-from workbench.errors import WorkbenchError, warn
+from workbench.errors import WorkbenchError, explaining_full_disk, warn
 from workbench.evaluation.evaluate import evaluate
 from workbench.evaluation.held_out import FEWEST_WINDOWS, unseen_windows
 from workbench.evaluation.report import Report
@@ -32,13 +33,14 @@ from workbench.text.documents import Text, read_domains, readable_twice
 from workbench.text.seen import SeenText
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path, require_disk, require_writable
-from workbench.writer.folder import require_free
-from workbench.writer.quantization import quantize
+from workbench.writer.folder import require_free, reserved
+from workbench.writer.reuse import kept_bytes, quantize_once
 
 STUDY_FILE = "study.db"
 
 
 @with_shared_options
+@explaining_full_disk()
 def run(
     model: ModelLike,
     budget: str | float | None = None,
@@ -84,7 +86,8 @@ def run(
         The `Report`, with KL in nats per token.
 
     Raises:
-        WorkbenchError: As the stages do. Mistakes in the budget, the menu and `out` are found before the analysis.
+        WorkbenchError: As the stages do. Mistakes in the budget, the menu and `out` are found before the analysis,
+            and so is another run into `out`.
 
     Example:
         >>> report = wb.run(model, "6bpw", out="out/run", samples=4, seq_len=32, rounding="rtn", trials=0)
@@ -92,12 +95,13 @@ def run(
         'checkpoint'
     """
     folder = as_path(out, "the path of a folder to write")
+    checkpoint = folder / "checkpoint"
     constraints = Constraints(
         target=target, bits=bits, group_sizes=group_sizes, pins=pins or {},
         fuse=fuse, tensor_parallel=tensor_parallel, head=head, act_bits=act_bits,
         capability=capability_from(capability), embedding=embedding,
     )  # fmt: skip
-    with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as shared:
+    with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as shared, ExitStack() as stack:
         # Whatever shapes and paths can reveal is raised now, not after the analysis.
         planned, base = shared.layout, base_path(gguf_base, target)
         space = Space(shared.layout_for(target_named(target), base), constraints)
@@ -105,11 +109,13 @@ def run(
         study = StudySettings(trials, seed, folder / STUDY_FILE, None, objective_from(objective), sampler)
         rounding_named(rounding or DEFAULT_ROUNDING)
         size = space.smallest.bytes if budget is None else space.budget_bytes(budget, quiet=True)
-        require_disk(folder, largest_budget(space, goal.machine) if goal.machine else size)
+        size = largest_budget(space, goal.machine) if goal.machine else size
+        require_free(checkpoint, shared.source.folders)
+        stack.enter_context(reserved(checkpoint))
+        require_disk(folder, size - kept_bytes(checkpoint, budget))
         if text is not None and study.objective is WORST_DOMAIN:
             text = readable_twice(text)
             study.objective.require_domains([domain.name for domain in read_domains(text)])
-        require_free(folder / "checkpoint", shared.source.folders)
         _require_own_files(folder)
         eval_text = readable_twice(eval_text)
         if eval_domains := None if eval_text is None else read_domains(eval_text):
@@ -132,14 +138,12 @@ def run(
             shared.runtime.say(remark)
         found.sensitivity.save(folder / SENSITIVITY_FILE)
         found.recipe.save(folder / "recipe.json")
-        checkpoint = quantize(
-            shared, found.recipe, folder / "checkpoint", sensitivity=found.sensitivity, gguf_base=gguf_base
-        )
+        quantize_once(shared, found.recipe, checkpoint, found.sensitivity, base)
         report = evaluate(
             shared, checkpoint, eval_text, tasks=tasks, task_limit=task_limit, sensitivity=found.sensitivity, seed=seed
         )
-    report.save(folder / "report.json")
-    model_card(report)
+        report.save(folder / "report.json")
+        model_card(report)
     return report
 
 

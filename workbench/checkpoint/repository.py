@@ -9,7 +9,7 @@ from typing import Any
 from workbench.checkpoint.header import TensorInfo, read_header
 from workbench.errors import WorkbenchError
 from workbench.runtime.cache import Cache
-from workbench.util.files import digest, list_folder, read_json_object
+from workbench.util.files import digest, file_stamp, list_folder, read_json_object
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 RECIPE_FILE = "workbench_recipe.json"  # In every checkpoint that we write. A GGUF one has no config.json.
@@ -57,9 +57,8 @@ class Repository:
         return cache.file_hash(self.fetch(file))
 
     def stamp(self, files: Iterable[str]) -> str:
-        """Changes whenever these files may have. Unlike a hash, it reads none of them."""
-        states = [(self.folder / file).stat() for file in files]
-        return digest([(state.st_size, state.st_mtime_ns) for state in states])
+        """Changes whenever these files may have."""
+        return digest([file_stamp(self.folder / file) for file in files])
 
 
 def matches(file: str, patterns: Iterable[str]) -> bool:

@@ -17,7 +17,7 @@ import workbench as wb
 from workbench.checkpoint.opening import local_folders
 from workbench.cli import options as o
 from workbench.cli import torchrun
-from workbench.errors import WorkbenchError, WorkbenchWarning
+from workbench.errors import WorkbenchError, WorkbenchWarning, explaining_full_disk
 from workbench.model.model import Model, ModelReference, opened
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import ALL
@@ -156,6 +156,11 @@ def search(
     sensitivity = wb.Sensitivity.load(file)
     with _on_all_ranks(sensitivity.reference(model), Runtime.of(device, max_memory, trust_remote_code)) as shared:
         ranks = shared.runtime.ranks
+        if storage and ranks.size > 1:
+            from workbench.searching.studies import open_storage
+
+            with ranks.in_turn():  # The first creates a database's tables.
+                open_storage(storage)
         options |= {"model": shared, "storage": storage or (out.with_suffix(".study.log") if ranks.size > 1 else None)}
         if max_read:
             from workbench.searching.frontier import read_limit
@@ -276,6 +281,7 @@ def main() -> None:
 
     warnings.formatwarning = as_note  # type: ignore[assignment]
     try:
-        app(prog_name="workbench")
+        with explaining_full_disk():
+            app(prog_name="workbench")
     except (WorkbenchError, OSError) as error:
         sys.exit(f"error: {error}")

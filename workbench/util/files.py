@@ -14,7 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import WorkbenchError
+from workbench.errors import TransientError, WorkbenchError, explaining_full_disk
 
 PathLike = str | os.PathLike[str]
 
@@ -23,6 +23,8 @@ MAX_JSON_DEPTH = 64
 _NESTING = (dict, list)
 _JSON_VALUE = re.compile(r"[^\s\ufeff]")  # Files that were joined with `cat` keep their byte-order marks.
 LFS_POINTER = b"version https://git-lfs"
+DRAFTS = f".{'[0-9a-f]' * 32}.partial"  # Matches the files that a kill in `replacing` leaves.
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
 class NotTextError(WorkbenchError):
@@ -39,6 +41,20 @@ def as_path(path: PathLike, wanted: str = "a path") -> Path:
 def digest(*values: object) -> str:
     """A short content key for JSON-like values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+def file_stamp(path: Path) -> str:
+    """Changes whenever the file may have. Unlike a hash, it reads next to nothing.
+
+    Archives and images restore or fix the time of modification, but cannot set that of the last change. Windows has
+    no such time, so pieces of the content count too. Inodes do not: many mounts number them anew each time.
+    """
+    state, pieces = path.stat(), hashlib.sha256()
+    with path.open("rb", buffering=0) as stream:
+        for number in range(_SAMPLES):
+            stream.seek(state.st_size * number // _SAMPLES)
+            pieces.update(stream.read(_SAMPLE_BYTES))
+    return digest(state.st_size, state.st_mtime_ns, state.st_ctime_ns, pieces.hexdigest())
 
 
 def require_real_file(opening: bytes, origin: object) -> None:
@@ -148,28 +164,29 @@ def require_writable(path: Path) -> None:
 def require_disk(folder: Path, needed: int, purpose: str = "The checkpoint") -> None:
     existing = next(place for place in (folder.absolute(), *folder.absolute().parents) if place.exists())
     if (free := shutil.disk_usage(existing).free) < needed:
-        raise WorkbenchError(f"{purpose} needs {needed:,} bytes, and {existing} has {free:,} free. Make room.")
+        raise TransientError(f"{purpose} needs {needed:,} bytes, and {existing} has {free:,} free. Make room.")
 
 
 @contextmanager
 def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
     """Yield a path beside `path` that takes its place only if the block ends well; if `durable`, once on disk."""
     require_writable(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        yield draft
-        if durable:
-            with draft.open("r+b") as stream:
-                os.fsync(stream.fileno())
-        draft.replace(path)
+        with explaining_full_disk(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield draft
+            if durable:
+                with draft.open("r+b") as stream:
+                    os.fsync(stream.fileno())
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_text(text, encoding="utf-8", newline="\n")
 
 
 def write_json(path: Path, value: object) -> None:

@@ -8,7 +8,7 @@ import shutil
 import zlib
 from pathlib import Path
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, explaining_full_disk
 from workbench.runtime.distributed import Ranks
 from workbench.targets.container import TensorSpec
 from workbench.util.files import list_folder
@@ -34,7 +34,7 @@ class PartialCheckpoint:
         if not mark.exists():
             shutil.rmtree(self.folder)
         for file in set(list_folder(self.folder)) - self._plan.files.headers.keys():
-            (self.folder / file).unlink()
+            (self.folder / file).unlink(missing_ok=True)  # macOS deletes a `._` file with its owner.
         for file, size in self._plan.files.sizes.items():
             (self.folder / file).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / file).touch()
@@ -47,13 +47,13 @@ class PartialCheckpoint:
     def write(self, job: Job, spec: TensorSpec, data: memoryview) -> None:
         file, starts, size = self._plan.place(job, spec)
         assert len(data) == len(starts) * size, spec
-        with (self.folder / file).open("r+b") as stream:
+        with explaining_full_disk(self.folder), (self.folder / file).open("r+b") as stream:
             for number, start in enumerate(starts):
                 stream.seek(start)
                 stream.write(data[number * size : (number + 1) * size])
 
     def note(self, job: Job, checksum: int) -> None:
-        with self._journal.open("ab") as journal:
+        with explaining_full_disk(self.folder), self._journal.open("ab") as journal:
             journal.write(b"\n%d %d" % (job.number, checksum))
 
     def holds(self, job: Job) -> bool:

@@ -15,7 +15,7 @@ from workbench.checkpoint.repository import CONFIG, RECIPE_FILE
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
 from workbench.checkpoint.ties import are_equal, tied_copies
-from workbench.errors import WorkbenchError, collected_notes, warn
+from workbench.errors import WorkbenchError, collected_notes, explaining_full_disk, warn
 from workbench.model.model import AnyModel, Model, base_path, opened
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.loading import require_loadable
@@ -41,7 +41,7 @@ from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import brief
 from workbench.writer.applied import as_applied, seen_text
 from workbench.writer.conversion import write_weights
-from workbench.writer.folder import partial_bytes, partial_folder, require_free, staged
+from workbench.writer.folder import partial_bytes, partial_folder, require_free, reserved, staged
 from workbench.writer.partial import WORK, PartialCheckpoint
 from workbench.writer.plan import WritePlan, make_plan
 from workbench.writer.reading_back import read_back
@@ -81,6 +81,7 @@ class Checkpoint(HtmlRepr):
 
 
 @with_shared_options
+@explaining_full_disk()
 def quantize(
     model: AnyModel,
     recipe: Recipe | PathLike | Mapping[str, Any],
@@ -122,7 +123,7 @@ def quantize(
 
     Raises:
         WorkbenchError: If the recipe does not fit the model, its calibration text is not at hand, weights are not
-            finite, `out` holds other files, or the disk is too small.
+            finite, `out` holds other files or another run is writing it, or the disk is too small.
 
     Example:
         >>> written = wb.quantize(model, "w8a16", "out/w8a16")
@@ -140,6 +141,8 @@ def quantize(
         found.runtime.require_device()
         source, ranks = found.source, found.runtime.ranks
         require_free(folder, [*source.folders, *([base] if base else [])])
+        if ranks.first:
+            stack.enter_context(reserved(folder))
         inherit_tokenizer(found, recipe)
         planned = source.layout
         fitted = recipe.fitted(found.layout_for(chosen, base), repair=repair)

@@ -20,9 +20,9 @@ from workbench.evaluation.report import Report
 from workbench.recipe.recipe import Recipe
 from workbench.targets import target_named
 from workbench.targets.gguf.finding import find_gguf
-from workbench.util.files import PathLike, as_path, digest, read_text, replacing, require_writable, write_text
+from workbench.util.files import PathLike, as_path, digest, read_text, replacing, require_writable
 from workbench.util.html_repr import HtmlRepr
-from workbench.writer.folder import record_files
+from workbench.writer.manifest import Manifest, recording
 
 CARD, SOURCE_CARD = "README.md", "README.source.md"
 # The last line of our card. Its digest tells an untouched card from one that has been edited since.
@@ -111,19 +111,19 @@ def model_card(report: Report | PathLike, *, base_model: str | None = None, repo
     words = body(report, base_model, repo_id, about)
     content, drawn = f"---\n{data.to_yaml()}\n---\n\n{words}", pictures(report)
 
-    files = [CARD, *drawn]
-    for name, picture in drawn.items():
-        with replacing(folder / name) as draft:
-            draft.write_bytes(picture)
-    if is_sources:
-        (folder / CARD).rename(folder / SOURCE_CARD)
-        files.append(SOURCE_CARD)
-    elif (folder / CARD).exists() and not (seal and seal[1] == digest(_SEAL.sub("", present))):
-        # Left out of the manifest: it is the user's, so no later run may replace it.
-        notes.append(f"Your edited card is kept as {(folder / CARD).rename(_free_name(folder)).name}.")
     sealed = f"{content}\n<!-- workbench-card {digest(content)} -->\n"
-    write_text(folder / CARD, sealed)
-    record_files(folder, files)
+    written = {**drawn, CARD: sealed.encode()}
+    # What the user has edited is left out of the manifest, so that no later run may replace it.
+    is_copied = is_sources and Manifest.of(folder).has_unchanged(folder, CARD)
+    with recording(folder, written | ({SOURCE_CARD: (folder / CARD).read_bytes()} if is_copied else {})):
+        if is_sources:
+            (folder / CARD).rename(folder / SOURCE_CARD)
+        elif (folder / CARD).exists() and not (seal and seal[1] == digest(_SEAL.sub("", present))):
+            notes.append(f"Your edited card is kept as {(folder / CARD).rename(_free_name(folder)).name}.")
+        for name, contents in written.items():
+            with replacing(folder / name) as draft:
+                draft.write_bytes(contents)
+    files = [CARD, *drawn, *([SOURCE_CARD] if is_sources else [])]
     return Card(folder / CARD, sealed, data.to_dict(), tables.verdict(report), files, notes, preview(words, drawn))
 
 

@@ -5,21 +5,22 @@ import numpy as np
 import pytest
 import torch
 
-from tests.test_schemes import loss, problem
+from tests.test_schemes import factor_of, fed_back, loss, problem, refitted
 from workbench.schemes.block_grids import BlockGrid, block_grid
 from workbench.schemes.block_packing import pack_blocks
 from workbench.schemes.block_types import NON_LINEAR_LEVELS, TYPES
-from workbench.schemes.gptq import factorise, factorise_rows, gptq, refit_scales, two_sided_gptq
+from workbench.schemes.factors import factorise, factorise_rows
+from workbench.schemes.gptq import gptq
 from workbench.schemes.nearest import rtn, rtn_error, weighted
 
 WEIGHT, HESSIAN = problem(rows=24, columns=512)
-FACTOR = factorise(HESSIAN, group=32)
+FACTOR = factor_of(HESSIAN, group=32)
 each_type = pytest.mark.parametrize("name", TYPES)
 
 
 def all_roundings(weight, name):
     grid = block_grid(TYPES[name].scheme)
-    return rtn(weight, grid), weighted(weight, grid, HESSIAN.diagonal()), gptq([weight], [grid], [FACTOR])[0]
+    return rtn(weight, grid), weighted(weight, grid, HESSIAN.diagonal()), fed_back(weight, grid, FACTOR)
 
 
 def require_decoded_as_meant(quantized):
@@ -32,23 +33,22 @@ def require_decoded_as_meant(quantized):
 @each_type
 def test_each_rounding_is_stored_exactly_and_beats_the_simpler_one(name):
     assert (TYPES[name].weights, TYPES[name].bytes) == gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name.upper()]]
-    plain, searched, fed_back = results = all_roundings(WEIGHT, name)
+    plain, searched, solved = results = all_roundings(WEIGHT, name)
     for quantized in results:
         require_decoded_as_meant(quantized)
     torch.testing.assert_close(rtn_error(WEIGHT, plain.grid), plain.values() - WEIGHT)
     diagonal = HESSIAN.diag().diag()
     assert loss(WEIGHT, searched, diagonal) <= (1 if name == "q8_0" else 0.92) * loss(WEIGHT, plain, diagonal)
-    assert loss(WEIGHT, fed_back, HESSIAN) < 0.4 * loss(WEIGHT, searched, HESSIAN)
+    assert loss(WEIGHT, solved, HESSIAN) < 0.4 * loss(WEIGHT, searched, HESSIAN)
 
 
 @each_type
 def test_a_refit_lowers_the_loss_in_numbers_that_the_file_holds(name):
-    plain = rtn(WEIGHT, grid := block_grid(TYPES[name].scheme))
-    refitted = plain._replace(scales=refit_scales(WEIGHT, grid.levels(plain.codes), plain.scales, grid, HESSIAN))
-    require_decoded_as_meant(refitted)
-    assert loss(WEIGHT, refitted, HESSIAN) < 0.9 * loss(WEIGHT, plain, HESSIAN)
+    plain = rtn(WEIGHT, block_grid(TYPES[name].scheme))
+    require_decoded_as_meant(better := refitted(WEIGHT, plain, HESSIAN))
+    assert loss(WEIGHT, better, HESSIAN) < 0.9 * loss(WEIGHT, plain, HESSIAN)
     if TYPES[name].scale_bits:
-        assert not torch.equal(refitted.scales.block_scale, plain.scales.block_scale)
+        assert not torch.equal(better.scales.block_scale, plain.scales.block_scale)
 
 
 @each_type
@@ -68,17 +68,18 @@ def test_awkward_rows_come_out_finite_and_close(name):
 @pytest.mark.parametrize("name", ["q4_0", "q5_1", "iq4_nl"])
 def test_scales_searched_group_by_group_beat_those_searched_beforehand(name, monkeypatch):
     (weight, hessian), (other, other_hessian) = problem(rows=400, columns=256), problem(1, rows=400, columns=256)
-    grid, factors = block_grid(TYPES[name].scheme), [factorise(own, 0.01, 32) for own in (hessian, other_hessian)]
-    (alone,), (together, _) = gptq([weight], [grid], factors[:1]), gptq([weight, other], [grid] * 2, factors)
+    grid, factor = block_grid(TYPES[name].scheme), factor_of(hessian, 0.01, 32)
+    alone, both = fed_back(weight, grid, factor), factorise(torch.stack([hessian, other_hessian]), 0.01, 32)
+    together, _ = gptq(torch.stack([weight, other]), [grid] * 2, both)
     assert (alone.codes == together.codes).float().mean() > 0.95
     monkeypatch.setattr(BlockGrid, "scales_by_group", False)
-    assert loss(weight, alone, hessian) < 0.99 * loss(weight, gptq([weight], [grid], factors[:1])[0], hessian)
+    assert loss(weight, alone, hessian) < 0.99 * loss(weight, fed_back(weight, grid, factor), hessian)
 
 
 def test_bands_of_rows_keep_their_super_block_scales():
     outputs = problem(1, columns=24)[1]
     require_decoded_as_meant(
-        *two_sided_gptq([WEIGHT], [block_grid(TYPES["q4_k"].scheme)], [FACTOR], [factorise_rows(outputs, 900)])
+        fed_back(WEIGHT, block_grid(TYPES["q4_k"].scheme), FACTOR, factorise_rows(outputs[None], 900))
     )
 
 

@@ -8,7 +8,8 @@ from tests import tiny
 from workbench.checkpoint.decoding import decode
 from workbench.model import skeleton
 from workbench.schemes.floats import Fp8Grid, Nvfp4Grid
-from workbench.schemes.gptq import Factor, RowFactor, gptq, two_sided_gptq
+from workbench.schemes.factors import factorise, factorise_rows
+from workbench.schemes.gptq import gptq
 from workbench.schemes.grids import AffineGrid, SymmetricGrid
 from workbench.schemes.nearest import rtn, rtn_error, weighted
 from workbench.schemes.packing import pack, unpack
@@ -45,13 +46,10 @@ GRIDS = [SymmetricGrid(Scheme(3, 32)), AffineGrid(Scheme(5, 32, sym=False)), Nvf
 
 @pytest.mark.parametrize("grid", GRIDS, ids=lambda grid: type(grid).__name__)
 def test_roundings_never_read_a_value_back(grid):
-    """Meta tensors have a device and no values, so mixing devices or waiting for a result raises.
-
-    Factorising does wait, once for each matrix, so the factors here are made up.
-    """
+    """Meta tensors have a device and no values, so mixing devices or waiting for a result raises."""
     weight, column, square = (torch.empty(shape, device="meta") for shape in ((32, 64), (64,), (64, 64)))
-    problem = [weight], [grid], [Factor(square, column.long(), square, column)]
-    rounded = [*gptq(*problem), *two_sided_gptq(*problem, [RowFactor(column.long()[:32], square[:32, :32])])]
+    problem = weight[None], [grid], factorise(square[None])
+    rounded = [*gptq(*problem), *gptq(*problem, factorise_rows(square[None, :32, :32], 100))]
     results = [found.values() for found in (*rounded, weighted(weight, grid, column))] + [rtn_error(weight, grid)]
     results.append(unpack(pack(rtn(weight, grid).codes, grid.scheme.bits), grid.scheme.bits))
     assert {(result.device.type, result.shape) for result in results} == {("meta", (32, 64))}

@@ -6,11 +6,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from workbench.schemes.factors import factorise
 from workbench.schemes.floats import Fp8Grid, Nvfp4Grid, e4m3_codes, e4m3_levels, nearest_e4m3
-from workbench.schemes.gptq import factorise, gptq, refit_scales
+from workbench.schemes.gptq import gptq
 from workbench.schemes.grids import AffineGrid, SymmetricGrid
 from workbench.schemes.nearest import rtn, rtn_error, weighted
 from workbench.schemes.packing import pack, unpack
+from workbench.schemes.refit import refit_scales
 from workbench.schemes.scheme import FP8, FP8_STATIC, NVFP4, Scheme
 
 GRID = SymmetricGrid(Scheme(4, 32))
@@ -22,6 +24,20 @@ def problem(seed=0, rows=48, columns=160):
     weight, mixing, inputs = (torch.randn(n, columns, generator=generator) for n in (rows, 12, 900))
     inputs = (inputs + inputs[:, :12] @ mixing) * torch.linspace(0.2, 3, columns)
     return weight, inputs.T @ inputs
+
+
+def factor_of(hessian, *arguments, **options):
+    return factorise(hessian[None].clone(), *arguments, **options)
+
+
+def fed_back(weight, grid, factor, rows=None):
+    return gptq(weight[None], [grid], factor, rows)[0]
+
+
+def refitted(weight, plain, hessian):
+    levels, scales = plain.grid.levels(plain.codes)[None], plain.scales.each(lambda part: part[None])
+    found = refit_scales(weight[None], levels, scales, [plain.grid], hessian[None])
+    return plain._replace(scales=found.each(lambda part: part[0]))
 
 
 def loss(weight, quantized, hessian):
@@ -53,39 +69,37 @@ def test_rtn_puts_the_largest_weight_on_the_lowest_code_and_stays_within_a_step(
 def test_constant_groups_come_out_finite_and_close(value):
     weight, hessian = torch.full((48, 160), value), problem()[1]
     results = [rtn(weight, GRID), weighted(weight, GRID, torch.zeros(160))]
-    for result in results + gptq([weight], [GRID], [factorise(hessian)]):
+    for result in (*results, fed_back(weight, GRID, factor_of(hessian))):
         torch.testing.assert_close(result.values(), weight, atol=1e-3, rtol=0)
 
 
 def test_each_rounding_beats_the_simpler_one_by_its_own_measure():
     weight, hessian = problem()
     plain, searched = rtn(weight, GRID), weighted(weight, GRID, hessian.diagonal())
-    (fed_back,) = gptq([weight], [GRID], [factorise(hessian)])
     assert loss(weight, searched, hessian.diag().diag()) < 0.9 * loss(weight, plain, hessian.diag().diag())
-    assert loss(weight, fed_back, hessian) < 0.4 * loss(weight, searched, hessian)
+    assert loss(weight, fed_back(weight, GRID, factor_of(hessian)), hessian) < 0.4 * loss(weight, searched, hessian)
 
 
 def test_outlying_inputs_do_not_drown_the_others_in_damping():
     weight, hessian = problem()
     sizes = torch.ones(160).index_fill_(0, torch.tensor([3, 70]), 30)
     hessian = hessian * sizes * sizes[:, None]
-    ours, by_mean = gptq([weight] * 2, [GRID] * 2, [factorise(hessian), factorise(hessian, 0, least=0.1)])
+    ours, by_mean = (fed_back(weight, GRID, f) for f in (factor_of(hessian), factor_of(hessian, 0, least=0.1)))
     assert loss(weight, ours, hessian) < 0.8 * loss(weight, by_mean, hessian)
 
 
 def test_outlying_inputs_that_always_rise_together_are_still_factorised():
     hessian = torch.eye(4096)
     hessian[:8, :8] = 1e9
-    assert factorise(hessian) is not None
+    assert factor_of(hessian).usable
 
 
 def test_gptq_agrees_with_the_papers_algorithm(monkeypatch):
     monkeypatch.setattr("workbench.schemes.gptq.refit_scales", lambda weight, levels, scales, *_: scales)
     weight, hessian = problem()
-    factor = factorise(hessian)
-    (result,) = gptq([weight], [GRID], [factor])
-    order, scales = factor.order, result.scales.scale[..., 0].repeat_interleave(32, 1).double()
-    upper = torch.linalg.cholesky(torch.linalg.inv(factor.hessian.double()[order][:, order]), upper=True)
+    result = fed_back(weight, GRID, factor := factor_of(hessian))
+    order, scales = factor.order[0], result.scales.scale[..., 0].repeat_interleave(32, 1).double()
+    upper = torch.linalg.cholesky(torch.linalg.inv(factor.hessian[0].double()[order][:, order]), upper=True)
     remaining, expected = weight.double()[:, order], torch.empty_like(scales)
     for j, column in enumerate(order):
         expected[:, column] = (remaining[:, j] / scales[:, column]).round().clamp(-8, 7) * scales[:, column]
@@ -95,22 +109,22 @@ def test_gptq_agrees_with_the_papers_algorithm(monkeypatch):
 
 def test_layers_solved_together_equal_layers_solved_alone():
     weights, hessians = zip(problem(0), problem(1), strict=True)
-    factors = [factorise(hessian) for hessian in hessians]
-    for weight, factor, together in zip(weights, factors, gptq(weights, [GRID] * 2, factors), strict=True):
-        assert (gptq([weight], [GRID], [factor])[0].codes == together.codes).float().mean() > 0.99
+    both = gptq(torch.stack(weights), [GRID] * 2, factorise(torch.stack(hessians)))
+    for weight, hessian, together in zip(weights, hessians, both, strict=True):
+        assert (fed_back(weight, GRID, factor_of(hessian)).codes == together.codes).float().mean() > 0.99
 
 
 def test_refitted_scales_lower_the_loss_and_fit_in_float16():
     weight, hessian = problem()
     plain = rtn(weight, GRID)
-    scales = refit_scales(weight, GRID.levels(plain.codes), plain.scales, GRID, hessian)
+    scales = refitted(weight, plain, hessian).scales
     assert loss(weight, plain._replace(scales=scales), hessian) < loss(weight, plain, hessian)
     assert torch.equal(scales.scale, scales.scale.half().float())
 
 
 @pytest.mark.parametrize("hessian", [torch.zeros(8, 8), torch.full((8, 8), torch.nan), 2 * torch.eye(8) - 1])
 def test_singular_matrices_are_recognised(hessian):
-    assert factorise(hessian) is None
+    assert factorise(torch.stack([hessian, torch.eye(8)])).usable.tolist() == [False, True]
 
 
 def test_e2m1_rounds_ties_to_even_codes_and_keeps_the_sign_of_what_rounds_to_zero():
@@ -134,7 +148,7 @@ def test_e4m3_arithmetic_equals_torchs_cast():
 def test_all_roundings_serve_the_other_grids(grid):
     weight, hessian = problem()
     plain, searched = rtn(weight, grid), weighted(weight, grid, hessian.diagonal())
-    (fed_back,) = gptq([weight], [grid], [factorise(hessian)])
+    solved = fed_back(weight, grid, factor_of(hessian))
     assert loss(weight, searched, hessian.diag().diag()) <= loss(weight, plain, hessian.diag().diag())
-    assert loss(weight, fed_back, hessian) < 0.5 * loss(weight, plain, hessian)
-    assert torch.equal(grid.storable(fed_back.scales.scale.clone()), fed_back.scales.scale)
+    assert loss(weight, solved, hessian) < 0.5 * loss(weight, plain, hessian)
+    assert torch.equal(grid.storable(solved.scales.scale.clone()), solved.scales.scale)

@@ -6,7 +6,8 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.schemes import gptq
+from tests.test_schemes import factor_of, fed_back
+from workbench.schemes.factors import factorise_rows
 from workbench.schemes.grids import SymmetricGrid
 from workbench.schemes.scheme import Scheme
 from workbench.searching.evaluator import TrialEvaluator
@@ -130,8 +131,9 @@ def test_two_sided_rounding_lowers_the_loss_under_correlated_outputs():
     torch.manual_seed(0)
     grid, weight, x = SymmetricGrid(Scheme(4, 32)), torch.randn(64, 96), torch.randn(4000, 96) @ torch.randn(96, 96)
     g = torch.randn(4000, 6) @ torch.randn(6, 64) + 0.3 * torch.randn(4000, 64)
-    problem = [weight], [grid], [gptq.factorise(x.T @ x)]
-    results = gptq.gptq(*problem) + gptq.two_sided_gptq(*problem, [gptq.factorise_rows(g.T @ g, len(g))])
+    results = [
+        fed_back(weight, grid, factor_of(x.T @ x), rows) for rows in (None, factorise_rows((g.T @ g)[None], 4000))
+    ]
     one, two = ((g @ (result.values() - weight) @ x.T).square().mean() for result in results)
     assert two < 0.6 * one
 

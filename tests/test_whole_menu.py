@@ -8,8 +8,8 @@ import torch
 
 import workbench as wb
 from tests import mixes, tiny
+from tests.test_schemes import factor_of, fed_back
 from workbench.model.checkpoint_weights import CheckpointWeights
-from workbench.schemes import gptq, grids
 from workbench.schemes.scheme import FP8, NVFP4, Scheme
 from workbench.searching.space import Space
 from workbench.targets import target_named
@@ -83,7 +83,7 @@ def test_a_zero_point_fits_a_skewed_group_better_and_stays_a_whole_code(llama):
     layout, errors = wb.inspect(llama).layout, {}
     for sym in (True, False):
         grid = target_named(CT).rules.grid(layout.layers[1], Scheme(3, 32, sym=sym), layout, 1.0)
-        (found,) = gptq.gptq([weight], [grid], [gptq.factorise(torch.eye(64))])
+        found = fed_back(weight, grid, factor_of(torch.eye(64)))
         errors[sym] = (found.values() - weight).square().sum()
     zeros = -found.scales.offset / found.scales.scale
     torch.testing.assert_close(zeros, zeros.round().clamp(0, 7))
@@ -95,18 +95,6 @@ def test_zero_points_that_the_config_promises_must_be_there(llama, tmp_path):
     name = "model.layers.1.self_attn.o_proj.weight_zero_point"
     assert wb.check(path).ok
     assert "no weight_zero_point" in repr(wb.check(tiny.altered(path, tmp_path / "lacking", lambda t: t.pop(name))))
-
-
-@pytest.mark.parametrize("sym", [True, False])
-def test_the_compiled_column_loop_gives_the_codes_of_the_torch_one(monkeypatch, sym):
-    chance = torch.Generator().manual_seed(0)
-    weights, inputs = torch.randn(2, 24, 320, generator=chance), torch.randn(900, 320, generator=chance).cumsum(1)
-    kind, factors = grids.SymmetricGrid if sym else grids.ZeroPointGrid, [gptq.factorise(inputs.T @ inputs)] * 2
-    both = [kind(Scheme(3, 32, sym=sym), torch.float16)] * 2
-    compiled = gptq.gptq(weights, both, factors)
-    monkeypatch.setattr(kind, "integers", None)
-    for ours, reference in zip(compiled, gptq.gptq(weights, both, factors), strict=True):
-        assert (ours.codes == reference.codes).all(1).float().mean() > 0.9
 
 
 def test_a_tied_embedding_is_untied_and_written_as_it_was_measured(untied, models):

@@ -4,7 +4,7 @@ H = sum_t |g_t| x_t x_t^T over its inputs, and G = sum_t |x_t| g_t g_t^T / |g_t|
 outputs. The KL of a weight error E is about proportional to trace(G E H E^T).
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -37,11 +37,13 @@ class Hessians:
         temper: float = TEMPER,
     ) -> None:
         self.tokens, self._gradients = windows.tokens.size, gradients
+        self.output_tokens = self.tokens
         self._runner, self._token_weights, self._temper = runner, token_weights, temper
         self._batches = runner.batches(windows)
         self._span = slice(0, 0)
         self._tempered: dict[str, Tensor] = {}
         self._lower: dict[str, Tensor] = {}
+        self._seen: set[str] = set()
         self._outputs: dict[str, Tensor] = {}
         self._routed: dict[str, list[tuple[Tensor, ...]]] = {}
         self._routes: dict[Any, tuple[Tensor, Tensor, Tensor]] = {}
@@ -64,6 +66,7 @@ class Hessians:
                         windows = range(self._span.start, self._span.stop)
                         output.backward(runner.as_hidden(self._gradients.get(block, windows, output)))
                     batch.hidden = output.detach()
+        self._seen = set(self._lower)
         for container, parts in self._routed.items():
             experts = runner.modules[container]
             assert isinstance(experts, Experts)
@@ -77,22 +80,28 @@ class Hessians:
         for batch in self._batches:
             batch.release()
 
-    def input_hessian(self, layer: Layer) -> Tensor | None:
-        """None if no token reached the layer."""
-        lower = self._of_expert(layer) if layer.container in self._routed else self._lower.get(layer.name)
-        return _symmetric(lower)
+    def reached(self, layer: Layer) -> bool:
+        return self._expert(layer) in self._routes if layer.container in self._routed else layer.name in self._seen
 
-    def output_hessian(self, layer: Layer) -> Tensor | None:
-        return _symmetric(self._outputs.get(layer.name))
+    def input_hessians(self, layers: Iterable[Layer]) -> dict[Layer, Tensor]:
+        """Those of experts are made on demand: hundreds of them would not fit in memory together."""
+        found, of_experts = {}, {}
+        for layer in filter(self.reached, layers):
+            if layer.container not in self._routed:
+                found[layer] = _symmetric(self._lower.pop(layer.name))
+                continue
+            if (key := (self._expert(layer), layer.role == "expert_down")) not in of_experts:
+                inputs, tokens, weights = self._routes[key[0]]
+                x = key[0].inner(inputs[tokens]) if key[1] else inputs[tokens]
+                of_experts[key] = _symmetric(_add_products(None, x, weights))
+            found[layer] = of_experts[key]
+        return found
 
-    def _of_expert(self, layer: Layer) -> Tensor | None:
-        """Made on demand: the matrices of hundreds of experts would not fit in memory together."""
-        expert: Any = self._runner.modules[layer.container or ""].get_submodule(str(layer.expert))
-        if expert not in self._routes:
-            return None
-        inputs, tokens, weights = self._routes[expert]
-        x = expert.inner(inputs[tokens]) if layer.role == "expert_down" else inputs[tokens]
-        return _add_products(None, x, weights)
+    def output_hessians(self, layers: Iterable[Layer]) -> dict[Layer, Tensor]:
+        return {x: _symmetric(self._outputs.pop(x.name)) for x in layers if x.name in self._outputs}
+
+    def _expert(self, layer: Layer) -> Any:
+        return self._runner.modules[layer.container or ""].get_submodule(str(layer.expert))
 
     @contextmanager
     def _watching(self, layers: Collection[Layer]) -> Iterator[None]:
@@ -140,17 +149,23 @@ class Hessians:
         self._routed.setdefault(container, []).append((*kept, self._weights(container, inputs[0])))
 
 
-def _symmetric(lower: Tensor | None) -> Tensor | None:
-    return None if lower is None else lower.tril() + lower.tril(-1).T
+def _panels(width: int) -> list[slice]:
+    step = max(_PANEL, -(-width // 8))
+    return [slice(start, start + step) for start in range(0, width, step)]
+
+
+def _symmetric(lower: Tensor) -> Tensor:
+    """In place."""
+    for panel in _panels(len(lower))[1:]:
+        lower[: panel.start, panel] = lower[panel, : panel.start].T
+    return lower
 
 
 def _add_products(total: Tensor | None, x: Tensor, weights: Tensor) -> Tensor:
-    """Only the lower triangle is right, which saves nearly half of the work."""
+    """Only the panels on and below the diagonal are summed, which saves nearly half of the work."""
     x = x.float() * weights.sqrt()[:, None]
     width = x.shape[1]
     total = x.new_zeros(width, width) if total is None else total
-    panel = max(_PANEL, width // 8)
-    for start in range(0, width, panel):
-        end = start + panel
-        total[start:end, :end].addmm_(x[:, start:end].T, x[:, :end])
+    for panel in _panels(width):
+        total[panel, : panel.stop].addmm_(x[:, panel].T, x[:, : panel.stop])
     return total

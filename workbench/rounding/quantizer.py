@@ -33,7 +33,7 @@ from workbench.targets.target import Target
 from workbench.util.files import digest
 from workbench.util.names import brief
 
-ROUNDING_VERSION = 3  # Raise it when a change makes cached layers stale.
+ROUNDING_VERSION = 4  # Raise it when a change makes cached layers stale.
 _BATCH_ELEMENTS = 2**25
 
 Wanted = Mapping[Layer, Collection[Scheme]]
@@ -210,14 +210,18 @@ class Quantizer:
     def _round_together(self, wanted: Wanted, fitted: Hessians, held_out: Hessians | None = None) -> _Rounded:
         weights = {layer: self._reader.weight(layer, self._device) for layer in wanted}
         grids = {layer: [self._grid(layer, scheme) for scheme in schemes] for layer, schemes in wanted.items()}
-        judges = {x: (held_out.input_hessian(x), held_out.output_hessian(x)) for x in wanted} if held_out else {}
+        inputs, outputs = (held_out.input_hessians(wanted), held_out.output_hessians(wanted)) if held_out else ({}, {})
         unsolved = dict(wanted)
         for layer, quantized in self.rounding.round_with_hessians(weights, grids, fitted):
             unsolved.pop(layer, None)
-            ratio = self._kl_ratio(layer, weights[layer], quantized, *judges[layer]) if held_out else None
+            ratio = (
+                self._kl_ratio(layer, weights[layer], quantized, inputs.get(layer), outputs.get(layer))
+                if held_out
+                else None
+            )
             yield layer, quantized, Record(ratio, None)
         for layer, schemes in unsolved.items():  # The analysis has already warned of layers that no token reached.
-            reached = fitted.input_hessian(layer) is not None
+            reached = fitted.reached(layer)
             yield from self._round_alone(layer, schemes, "its matrix is singular" if reached else None)
 
     def _kl_ratio(
@@ -258,9 +262,9 @@ class Quantizer:
 
 
 def _same_shapes(layers: Collection[Layer]) -> Iterator[list[Layer]]:
-    by_shape: dict[tuple[int, int], list[Layer]] = {}
+    by_shape: dict[tuple[int, int, str], list[Layer]] = {}
     for layer in layers:
-        by_shape.setdefault((layer.rows, layer.columns), []).append(layer)
-    for (rows, columns), alike in by_shape.items():
+        by_shape.setdefault((layer.columns, layer.rows, layer.kind), []).append(layer)
+    for (columns, rows, _), alike in sorted(by_shape.items()):
         size = max(1, _BATCH_ELEMENTS // (columns * (rows + columns) + rows**2 * (alike[0].kind == "linear")))
         yield from (alike[start : start + size] for start in range(0, len(alike), size))

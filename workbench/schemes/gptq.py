@@ -46,7 +46,10 @@ def _rounded(weights: Tensor, grids: Sequence[Grid], factor: Factor, places: Ten
     if grid.scales_by_group:
         levels, scales = _group_by_group(errors, grid, factor)
     else:
-        scales, groups = search_scales(weights, grids, factor.pivots), factor.order // grid.scheme.group(errors.shape[1])
+        scales, groups = (
+            search_scales(weights, grids, factor.pivots),
+            factor.order // grid.scheme.group(errors.shape[1]),
+        )
         if scales.offset is not None:
             errors -= rows_in(scales.offset[..., 0].mT, groups)
         levels = _solve(errors, rows_in(scales.scale[..., 0].mT, groups), factor.feedback, grid)

@@ -23,7 +23,7 @@ def round_together(
     two_sided: Callable[[Layer, Scheme, int], bool],
 ) -> Iterator[tuple[Layer, Quantized]]:
     """The layers are of one kind. Those without a usable H are left out."""
-    hessians, place = _stacked({layer: curvature.input_hessian(layer) for layer in weights})
+    hessians, place = _stacked(curvature.input_hessians(weights))
     if hessians is None:
         return
     # An expert sees few tokens, and feedback in a tied embedding adds to the error of its look-ups.
@@ -36,14 +36,17 @@ def round_together(
     usable = torch.stack([factor.usable for factor in factors.values()]).all(0).tolist()
     place = {layer: number for layer, number in place.items() if usable[number]}
 
-    outputs, row_place = _stacked({layer: curvature.output_hessian(layer) for layer in place})
+    (outputs, row_place), tokens = _stacked(curvature.output_hessians(place)), curvature.output_tokens
     if rows := None if outputs is None else factorise_rows(outputs, tokens):
         usable = rows.usable.tolist()
         row_place = {layer: number for layer, number in row_place.items() if usable[number]}
+    del outputs
 
     batches: dict[tuple[Scheme, bool], dict[Layer, Grid]] = {}
     for layer, grid in ((layer, grid) for layer in place for grid in grids[layer]):
-        batches.setdefault((grid.scheme, layer in row_place and two_sided(layer, grid.scheme, tokens)), {})[layer] = grid
+        batches.setdefault((grid.scheme, layer in row_place and two_sided(layer, grid.scheme, tokens)), {})[layer] = (
+            grid
+        )
     for (_, both_sides), batch in batches.items():
         own_grids = list(batch.values())
         columns = _taken(factors[_group(own_grids[0])], [place[layer] for layer in batch])
@@ -59,11 +62,11 @@ def _stack(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))
 
 
-def _stacked(matrices: Mapping[Layer, Tensor | None]) -> tuple[Tensor | None, dict[Layer, int]]:
+def _stacked(matrices: Mapping[Layer, Tensor]) -> tuple[Tensor | None, dict[Layer, int]]:
     """Each distinct matrix once, and where each layer's is."""
-    distinct = {id(matrix): matrix for matrix in matrices.values() if matrix is not None}
+    distinct = {id(matrix): matrix for matrix in matrices.values()}
     numbers = {identity: number for number, identity in enumerate(distinct)}
-    places = {layer: numbers[id(matrix)] for layer, matrix in matrices.items() if matrix is not None}
+    places = {layer: numbers[id(matrix)] for layer, matrix in matrices.items()}
     return _stack(list(distinct.values())) if distinct else None, places
 
 

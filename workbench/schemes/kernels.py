@@ -48,7 +48,9 @@ class Kernels:
         for number, scale in enumerate(tries.scale):
             exact = (groups if tries.offset is None else groups - tries.offset[number]) / scale
             levels = grid.round(exact.clone())
-            terms = [levels * groups, levels.square(), levels] if fitting else [levels.sub_(exact).mul_(scale).square_()]
+            terms = (
+                [levels * groups, levels.square(), levels] if fitting else [levels.sub_(exact).mul_(scale).square_()]
+            )
             found.append(torch.stack([term.mul_(importance).sum(-1, True) for term in terms]))
         return torch.stack(found, 1)
 

@@ -6,7 +6,7 @@ A rounding says what it needs, and `rounding/quantizer.py` collects that and cac
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from workbench.checkpoint.layout import Layer
@@ -22,16 +22,17 @@ MOST_OUTPUTS = 16_384  # A larger G and its factors would take more memory than 
 
 
 class Curvature(Protocol):
-    """The matrices of the loss trace(G E H E^T) for a weight error E. None where none was collected.
+    """The matrices of the loss trace(G E H E^T) for a weight error E, of the layers that have one.
 
     Each is handed over once, and may be overwritten. Layers with the same inputs may be given the same tensor.
     """
 
-    tokens: int  # That they were summed over.
+    tokens: int  # That H was summed over.
+    output_tokens: int  # The same for G.
 
-    def input_hessian(self, layer: Layer) -> Tensor | None: ...
+    def input_hessians(self, layers: Iterable[Layer]) -> dict[Layer, Tensor]: ...
 
-    def output_hessian(self, layer: Layer) -> Tensor | None: ...
+    def output_hessians(self, layers: Iterable[Layer]) -> dict[Layer, Tensor]: ...
 
 
 class Rounding(ABC):

@@ -128,7 +128,11 @@ def try_scales(
     for number in range(tries):
         place = count.to(tl.int64) * number + group
         scale, offset = tl.load(scales + place, real, 1.0)[:, None], tl.load(offsets + place, real, 0.0)[:, None]
-        total, square, counted = tl.zeros((GROUPS,), tl.float32), tl.zeros((GROUPS,), tl.float32), tl.zeros((GROUPS,), tl.float32)
+        total, square, counted = (
+            tl.zeros((GROUPS,), tl.float32),
+            tl.zeros((GROUPS,), tl.float32),
+            tl.zeros((GROUPS,), tl.float32),
+        )
         for first in range(0, size, WIDTH):
             within = (first + tl.arange(0, WIDTH))[None, :]
             present = real[:, None] & (within < size)

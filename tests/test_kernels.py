@@ -1,0 +1,85 @@
+"""The compiled kernels against the torch reference."""
+
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+import workbench as wb
+from tests.test_schemes import problem
+from workbench.schemes import kernels
+from workbench.schemes.block_grids import block_grid
+from workbench.schemes.block_types import TYPES
+from workbench.schemes.cpu_kernels import NumbaKernels
+from workbench.schemes.factors import factorise
+from workbench.schemes.floats import Fp8Grid, Nvfp4Grid
+from workbench.schemes.gptq import gptq
+from workbench.schemes.grids import AffineGrid, SymmetricGrid, ZeroPointGrid
+from workbench.schemes.kernel_check import require_reference_results
+from workbench.schemes.scheme import FP8, NVFP4, Scheme
+
+CPU = torch.device("cpu")
+GRIDS = [
+    SymmetricGrid(Scheme(3, 32)),
+    AffineGrid(Scheme(5, 32, sym=False)),
+    ZeroPointGrid(Scheme(4, 32, sym=False)),
+    Nvfp4Grid(NVFP4, 2e-3),
+    Fp8Grid(FP8, None),
+    *(block_grid(TYPES[name].scheme) for name in ("iq4_nl", "q4_k", "q4_0")),
+]
+each_grid = pytest.mark.parametrize("grid", GRIDS, ids=lambda grid: grid.scheme.label)
+needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux")
+
+
+def require_the_references_codes(compiled, grid, rows=24, columns=256):
+    """Sums in another order move a tie, and feedback then moves the rest of that row."""
+    weights, hessians = map(torch.stack, zip(*(problem(seed, rows, columns) for seed in (0, 1)), strict=True))
+    factor, found = factorise(hessians, group=32 if grid.scales_by_group else None), []
+    for own in (compiled, kernels.TORCH):
+        with mock.patch.object(kernels, "_checked", lambda _, own=own: own):
+            found.append(torch.stack([grid.levels(x.codes) for x in gptq(weights, [grid] * 2, factor)]))
+    assert (found[0] == found[1]).all(2).float().mean() > 0.8
+
+
+@each_grid
+def test_the_cpus_kernels_equal_the_reference(grid):
+    require_reference_results(NumbaKernels(), CPU, [grid], (3, 300, 64))
+    require_the_references_codes(NumbaKernels(), grid)
+
+
+def test_the_cpus_kernels_are_the_ones_in_use():
+    assert isinstance(kernels.kernels_for(CPU), NumbaKernels)
+
+
+@pytest.mark.parametrize(
+    ("method", "fault", "cause"),
+    [
+        ("solve_panel", mock.Mock(), "column loop differs"),
+        ("try_scales", lambda *given: 1.01 * kernels.Kernels.try_scales(*given), "scale search differs"),
+        ("solve_panel", mock.Mock(side_effect=RuntimeError("Failed to find C compiler")), "find C compiler"),
+    ],
+)
+def test_a_kernel_that_fails_gives_way_with_a_note(monkeypatch, method, fault, cause):
+    monkeypatch.setattr(NumbaKernels, method, fault)
+    with pytest.warns(wb.WorkbenchWarning, match=f"{cause}.*torch's operations"):
+        assert kernels._checked.__wrapped__(CPU) is kernels.TORCH
+
+
+def check_triton(tmp_path, *arguments, **env):
+    env = os.environ | env | {"TRITON_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-m", "tests.triton_checks", *arguments], env=env, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()[-3000:]
+
+
+@needs_triton
+def test_tritons_kernels_equal_the_reference_in_its_interpreter(tmp_path):
+    check_triton(tmp_path, "interpret", TRITON_INTERPRET="1")
+
+
+@needs_triton
+@pytest.mark.parametrize("capability", ["80", "90", "100"])
+def test_tritons_kernels_compile(tmp_path, capability):
+    check_triton(tmp_path, "compile_for", capability)

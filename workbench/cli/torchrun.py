@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 
+from workbench.cli.heartbeat import watching
 from workbench.errors import WorkbenchError
 from workbench.runtime.distributed import Ranks
 from workbench.runtime.settings import Runtime
 
-# Ranks can wait hours for each other. A dead one is noticed by its closed connection, not by this.
-_TIMEOUT = timedelta(hours=48)
+_LONGEST_WAIT = timedelta(days=30)  # For a rank that is alive and computes.
+LONGEST_SILENCE = timedelta(minutes=5)  # Of a rank that has yet to join, or of its heartbeat.
 
 
 def _launched() -> bool:
@@ -37,10 +38,14 @@ def joined(runtime: Runtime) -> Iterator[Runtime]:
     import torch.distributed as distributed
 
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    runtime = replace(runtime, ranks=Ranks(*(int(os.environ.get(name, 1)) for name in names)))
-    if runtime.device.type == "cuda":
-        torch.cuda.set_device(runtime.device)
-    distributed.init_process_group("nccl" if runtime.device.type == "cuda" else "gloo", timeout=_TIMEOUT)
-    yield runtime
-    runtime.ranks.wait()
+    ranks = Ranks(*(int(os.environ.get(name, 1)) for name in names))
+    if (device := replace(runtime, ranks=ranks).device).type == "cuda":
+        torch.cuda.set_device(device)
+    # Only bytes on the host are exchanged, so gloo serves on CUDA too. Unlike NCCL, it notices a closed connection.
+    distributed.init_process_group("gloo", timeout=LONGEST_SILENCE)
+    patient = ranks._replace(group=distributed.new_group(timeout=_LONGEST_WAIT))
+    with watching(ranks):
+        yield replace(runtime, ranks=patient)
+        patient.wait()
+    # Not after an error: the others would fail first, and torchrun would end this rank before it has told the cause.
     distributed.destroy_process_group()

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from workbench.errors import TransientError
 
 T = TypeVar("T")
+STOPPED = "Another rank has stopped; see its output for the cause. Finished work is kept: run the same command again."
 
 
 class Ranks(NamedTuple):
@@ -14,6 +15,7 @@ class Ranks(NamedTuple):
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
+    group: Any = None  # A gloo process group. None: torch's default one.
 
     @property
     def first(self) -> bool:
@@ -26,11 +28,11 @@ class Ranks(NamedTuple):
     def exchange(self, data: bytes) -> Iterator[bytes]:
         """Every rank's data in turn. All ranks must call this, and read it to the end."""
         for sender in range(self.size):
-            yield data if self.size == 1 else _broadcast(data if sender == self.rank else b"", sender)
+            yield data if self.size == 1 else _broadcast(data if sender == self.rank else b"", sender, self.group)
 
     def all(self, flag: bool) -> bool:
         """Whether every rank has set its flag. All ranks must call this."""
-        return flag if self.size == 1 else _all(flag)
+        return flag if self.size == 1 else _all(flag, self.group)
 
     def wait(self) -> None:
         self.all(True)
@@ -49,35 +51,36 @@ ALONE = Ranks()
 
 
 @contextmanager
-def _collective() -> Iterator[str]:
-    """Yield the device on which the backend communicates."""
-    import torch.distributed as distributed
-
-    try:
-        yield "cuda" if distributed.get_backend() == "nccl" else "cpu"
-    except RuntimeError as error:
-        raise TransientError(
-            "Another rank has stopped; see its output for the cause. Finished work is kept: run the same command again."
-        ) from error
-
-
-def _all(flag: bool) -> bool:
+def _collective() -> Iterator[None]:
+    """Around the exchange alone: torch raises the same type when this rank itself runs out of memory."""
     import torch
 
-    with _collective() as device:
-        lowest = torch.tensor([int(flag)], device=device)
-        torch.distributed.all_reduce(lowest, torch.distributed.ReduceOp.MIN)
-        return bool(lowest)
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise TransientError(STOPPED) from error
 
 
-def _broadcast(data: bytes, sender: int) -> bytes:
+def _all(flag: bool, group: Any) -> bool:
+    import torch
+
+    lowest = torch.tensor([int(flag)], device="cpu")
+    with _collective():
+        torch.distributed.all_reduce(lowest, torch.distributed.ReduceOp.MIN, group=group)
+    return bool(lowest)
+
+
+def _broadcast(data: bytes, sender: int, group: Any) -> bytes:
     """As plain bytes: torch's helpers for objects would unpickle what arrives."""
     import numpy as np
     import torch
 
-    with _collective() as device:
-        length = torch.tensor([len(data)], device=device)
-        torch.distributed.broadcast(length, sender)
-        buffer = torch.tensor(np.frombuffer(data.ljust(int(length) + 1), np.uint8), device=device)
-        torch.distributed.broadcast(buffer, sender)
-        return buffer[:-1].cpu().numpy().tobytes()
+    length = torch.tensor([len(data)], device="cpu")
+    with _collective():
+        torch.distributed.broadcast(length, sender, group=group)
+    buffer = torch.tensor(np.frombuffer(data.ljust(int(length) + 1), np.uint8), device="cpu")
+    with _collective():
+        torch.distributed.broadcast(buffer, sender, group=group)
+    return buffer[:-1].numpy().tobytes()

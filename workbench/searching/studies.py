@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sqlite3
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,14 +14,16 @@ from typing import Any
 from urllib.parse import quote
 
 import optuna
-from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 
-from workbench.errors import WorkbenchError, first_line
+from workbench.errors import WorkbenchError, explaining_full_disk, first_line
 from workbench.runtime.distributed import Ranks
 from workbench.schemes.scheme import ALL, DEFAULT_GROUP_SIZES
+from workbench.searching.owners import claim, fail_abandoned
 from workbench.searching.space import Constraints
 from workbench.sensitivity.table import Sensitivity
 from workbench.util.files import PathLike, as_path, digest, require_format, require_writable
+from workbench.util.locks import locked
 
 FORMAT, FORMAT_VERSION = "workbench-study", 1
 PLANNED = "planned"  # A trial's place among those that are not the sampler's.
@@ -29,17 +32,18 @@ FINISHED = (optuna.trial.TrialState.COMPLETE, optuna.trial.TrialState.PRUNED)
 
 _ANALYSIS_KEYS = ("model", "architecture", "fingerprint", "analysis", "calibration")
 _CONSTRAINT_KEYS = ("target", "bits", "group_sizes", "pins", "fuse", "tensor_parallel", "head", "act_bits")
+_RECORD_OPENING = b'{"op_code":'  # Of each line of a journal.
 
 Storage = PathLike | optuna.storages.BaseStorage | None
 
 
 @contextmanager
 def quiet_optuna() -> Iterator[None]:
-    """Its log line for a trial lists every parameter."""
+    """Its log line for a trial lists every parameter, and its error for a full disk blames the data."""
     level = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), explaining_full_disk():
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
             yield
     finally:
@@ -63,18 +67,32 @@ def _open_file(path: Path) -> optuna.storages.BaseStorage:
     if path.suffix not in (".log", ".journal"):
         # Not opened through the URL, in which `?` and `%` would have a meaning.
         connect = partial(sqlite3.connect, path.absolute(), check_same_thread=False)
-        return optuna.storages.RDBStorage(f"sqlite:///{quote(str(path))}", engine_kwargs={"creator": connect})
-    # Optuna passes over a bad last line, and would append to any file of one line.
-    for line in path.read_bytes().splitlines(keepends=True)[-1:] if path.exists() else ():
-        if not line.endswith(b"\n") or "op_code" not in json.loads(line):
-            raise ValueError(f"{path} does not end as a journal does")
-    return JournalStorage(JournalFileBackend(str(path.absolute())))
+        with locked(path):  # Optuna looks for each table and then creates it, which two processes cannot both do.
+            return optuna.storages.RDBStorage(f"sqlite:///{quote(str(path))}", engine_kwargs={"creator": connect})
+    lock = JournalFileOpenLock(str(path.absolute()))  # The default is a symlink, which Windows grants few users.
+    if path.exists() and _torn_bytes(path):
+        lock.acquire()  # Or the line may be one that is still being written.
+        try:
+            os.truncate(path, path.stat().st_size - _torn_bytes(path))
+        finally:
+            lock.release()
+    return JournalStorage(JournalFileBackend(str(path.absolute()), lock))
+
+
+def _torn_bytes(journal: Path) -> int:
+    """Of a last record that a kill or a full disk cut short. Optuna would append to it, as to any file of one line."""
+    whole, line_end, torn = journal.read_bytes().rpartition(b"\n")
+    ends_well = not line_end or "op_code" in json.loads(whole.rpartition(b"\n")[2])
+    if not (ends_well and _RECORD_OPENING.startswith(torn[: len(_RECORD_OPENING)])):
+        raise ValueError(f"{journal} does not end as a journal does")
+    return len(torn)
 
 
 @contextmanager
 def _readable() -> Iterator[None]:
     try:
-        yield
+        with explaining_full_disk("the study"):
+            yield
     except WorkbenchError:
         raise
     except Exception as error:  # Optuna replays a journal unchecked, and each database driver has its own errors.
@@ -118,11 +136,14 @@ def open_study(
         )
         if not ranks.first and not study.user_attrs:
             raise WorkbenchError("The ranks do not see one study. Put --storage on a file system that all share.")
-        if not study.user_attrs:
+        # A kill can come between any two of these writes. Once trials have run, a missing one is damage.
+        if ranks.first and not (study.user_attrs and study.get_trials(deepcopy=False)):
             study.set_metric_names(list(objectives))
             for key, value in {"format": FORMAT, "format_version": FORMAT_VERSION, "problem": problem}.items():
-                study.set_user_attr(key, value)
-    require_format(study.user_attrs, FORMAT, FORMAT_VERSION, "The stored study")
+                if key not in study.user_attrs:
+                    study.set_user_attr(key, value)
+        require_format(study.user_attrs, FORMAT, FORMAT_VERSION, "The stored study")
+        fail_abandoned(study)
     if not _are_whole(finished(study), len(objectives)):
         raise WorkbenchError("Trials in the stored study are damaged. Delete it, or give another --storage.")
     own_seed = (seed + len(finished(study))) * ranks.size + ranks.rank
@@ -178,6 +199,8 @@ def ask(
         for setting in settings:
             study.enqueue_trial(setting, user_attrs={PLANNED: due[0]})
         trial = study.ask(dict(distributions)) if wanted else None
+        if trial:
+            claim(trial)
     if trial and ranks.size > 1:
         trial.set_user_attr("rank", ranks.rank)
     return trial

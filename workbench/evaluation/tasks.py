@@ -1,10 +1,10 @@
 """Benchmark tasks through lm-eval, an optional extra."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, explaining_full_disk, first_line
 from workbench.model.runner import Runner
 from workbench.model.weights import Weights
 from workbench.util.files import as_path
@@ -24,6 +24,36 @@ class Tasks:
         if unknown := [name for name in names if name not in files and name not in self._manager.all_tasks]:
             raise WorkbenchError(f"lm-eval has no task {unknown[0]!r}. `lm-eval ls tasks` lists them.")
         self._names, self._limit, self._seed = [str(files.get(name, name)) for name in names], limit, seed
+        # By the index first, since loading such a task already tries to run code.
+        unsafe = [task for name in names for task in self._running_code(name)]
+        if unsafe := unsafe or [name for name, task in self._loaded().items() if getattr(task, "UNSAFE_CODE", False)]:
+            raise WorkbenchError(
+                f"The task {unsafe[0]} runs code that the model writes, which we never do. "
+                "Leave it out, and run it with lm-eval in a sandbox."
+            )
+
+    def _running_code(self, name: str) -> Iterator[str]:
+        """Among the tasks that a name stands for, which may be a group's or a tag's."""
+        if entry := self._manager.task_index.get(name):
+            config = entry.cfg or {}
+            if config.get("unsafe_code"):
+                yield name
+            members = config["task"] if isinstance(config.get("task"), list) else () if config else entry.tags
+            for member in sorted(member for member in members if isinstance(member, str) and member != name):
+                yield from self._running_code(member)
+
+    def _loaded(self) -> dict[str, Any]:
+        """This fetches their data, so one that is out of reach shows now."""
+        try:
+            with explaining_full_disk("the tasks' data"):
+                return self._manager.load(list(self._names))["tasks"]
+        except WorkbenchError:
+            raise
+        except Exception as error:  # Each task's code and data set fail in their own way.
+            raise WorkbenchError(
+                f"lm-eval cannot load {', '.join(self._names)} ({first_line(error)}). "
+                "Check each task's file and that its data can be fetched, or leave it out."
+            ) from error
 
     def compare(self, runner: Runner, tokenizer: Any, written: Weights) -> dict[str, dict[str, dict[str, float]]]:
         """By task and metric, the scores of source and checkpoint."""

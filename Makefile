@@ -1,5 +1,13 @@
 # Every target sets up .venv by itself.
-PYTHON ?= python3
+IS_NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+# macOS has 3.9 as python3, and newer ones under their full names.
+PYTHONS := python3 python3.13 python3.12 python3.11 python3.14 python
+PYTHON ?= $(shell for name in $(PYTHONS); do $$name $(IS_NEW_ENOUGH) 2>/dev/null && echo $$name && break; done)
+# Makes the target's environment, anew if its Python is too old or gone.
+VENV = $(@D)/bin/python $(IS_NEW_ENOUGH) 2>/dev/null || { \
+	$(or $(PYTHON),false) $(IS_NEW_ENOUGH) 2>/dev/null || { \
+		echo "Python 3.11 or newer is needed. Install one, or name it: make PYTHON=/path/to/python3.12" >&2; exit 1; }; \
+	$(PYTHON) -m venv --clear $(@D); } && { test -x $(@D)/bin/pip || $(@D)/bin/python -m ensurepip --default-pip; }
 BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 NOTEBOOKS ?= $(wildcard notebooks/*.ipynb)
@@ -43,7 +51,7 @@ gpu-check: .venv/installed-dev
 	$(BIN)/python benchmarks/gpu_check.py
 
 .venv/installed: pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@$(VENV)
 	$(BIN)/pip install -q -c constraints.txt torch
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@

@@ -21,20 +21,20 @@ benchmark-targets: .venv/installed-dev
 
 # mlx-optiq is here for its Mage-VL alone. Its own dependencies would bring an older transformers.
 .venv-mlx/installed: loaders.mk
-	$(PYTHON) -m venv $(@D)
+	@$(VENV)
 	$(@D)/bin/pip install -q $(if $(filter Darwin,$(shell uname -s)),mlx,'mlx[cpu]')==0.32.5 mlx-lm==0.32.2
 	$(@D)/bin/pip install -q --no-deps mlx-optiq==0.7.7
 	touch $@
 
 .venv-modelopt/installed:
-	$(PYTHON) -m venv $(@D)
+	@$(VENV)
 	$(@D)/bin/pip install -q -c constraints.txt torch
 	$(@D)/bin/pip install -q -c constraints.txt nvidia-modelopt==0.49.0
 	touch $@
 
 # vLLM's CUDA wheel, for its Python code alone. Its own dependencies are several GB of CUDA libraries.
 .venv-vllm/installed: tests/rehearsal/requirements.txt
-	$(PYTHON) -m venv $(@D)
+	@$(VENV)
 	$(@D)/bin/pip install -q -c constraints.txt torch
 	$(@D)/bin/pip install -q --no-compile -r $<
 	$(@D)/bin/pip install -q --no-compile --no-deps vllm==0.33.0 humming-kernels==0.1.19

@@ -1,6 +1,6 @@
 """An exported config on disk. A type file for llama-quantize comes with an imatrix from our statistics."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -71,8 +71,7 @@ def _write_imatrix(path: Path, analysis: Sensitivity) -> None:
         total[layer.expert or 0] += analysis.statistics.importance(layer)
         if layer.role == "shared_gate_up":
             sums[name.replace("_gate_", "_up_")] = total
-    with replacing(path) as draft:
-        writer = gguf.GGUFWriter(draft, "")
+    with replacing(path) as draft, closing(gguf.GGUFWriter(draft, "")) as writer:
         writer.add_type(gguf.GGUFType.IMATRIX)
         writer.add_string(_MAKER, _US)
         writer.add_array("imatrix.datasets", list(dict.fromkeys(windows.domains)))
@@ -86,4 +85,3 @@ def _write_imatrix(path: Path, analysis: Sensitivity) -> None:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-        writer.close()

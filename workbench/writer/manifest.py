@@ -64,7 +64,7 @@ class Manifest(pydantic.BaseModel):
 @contextmanager
 def recording(folder: Path, contents: Mapping[str, bytes]) -> Iterator[None]:
     """For a block that writes these files. They count as ours before it starts, so a kill makes none foreign."""
-    for draft in folder.glob(DRAFTS):
+    for draft in folder.rglob(DRAFTS):
         draft.unlink(missing_ok=True)
     manifest = Manifest.of(folder)
     manifest.add(folder, [file for file in manifest.pending if manifest.has_unchanged(folder, file)])

@@ -122,7 +122,7 @@ def run(
             require_counts(shared.layout, FEWEST_SAMPLES if samples is None else samples, seq_len, seed)
             unseen_windows(shared, eval_domains, FEWEST_WINDOWS, seq_len, seed)
         if tasks:
-            Tasks(tasks, task_limit, seed)
+            Tasks([tasks] if isinstance(tasks, str) else tasks, task_limit, seed)
 
         asked = as_resumed(Calibration(samples=samples, seq_len=seq_len, seed=seed), shared, folder / SENSITIVITY_FILE)
         sensitivity = analyze_as(shared, text, asked, space.bits, group_sizes or DEFAULT_GROUP_SIZES)

@@ -7,14 +7,14 @@ import workbench as wb
 from tests import tiny
 from workbench.checkpoint.decoding import decode
 from workbench.model import skeleton
-from workbench.schemes.floats import Fp8Grid, Nvfp4Grid
 from workbench.schemes.factors import factorise, factorise_rows
+from workbench.schemes.floats import Fp8Grid, Nvfp4Grid
 from workbench.schemes.gptq import gptq
 from workbench.schemes.grids import AffineGrid, SymmetricGrid
 from workbench.schemes.nearest import rtn, rtn_error, weighted
 from workbench.schemes.packing import pack, unpack
 from workbench.schemes.scheme import FP8, NVFP4, Scheme
-from workbench.sensitivity.probe import fisher_direction
+from workbench.sensitivity.directions import Signs, fisher_direction
 from workbench.sensitivity.recorder import capped
 
 
@@ -57,7 +57,7 @@ def test_roundings_never_read_a_value_back(grid):
 
 def test_decoding_and_the_probes_steps_never_read_a_value_back():
     weight = torch.empty(32, 64, device="meta")
-    results = [capped(weight[None])[0], fisher_direction(weight[None], [0], seed=0)[0]]
+    results = [capped(weight[None])[0], fisher_direction(weight, Signs(0), range(32))]
     results.append(decode(weight.byte(), "F8_E4M3", weight[:, :2], 48))
     results.append(decode(weight.byte()[:, :32], "U8", weight[:, :2], 32))
     assert {(result.device.type, result.shape) for result in results} == {("meta", (32, 64))}

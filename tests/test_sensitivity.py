@@ -9,10 +9,11 @@ import torch
 
 import workbench as wb
 from tests import tiny
+from workbench.model.memory import MemoryPlan
 from workbench.model.sampling import own_text
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity import analysis
-from workbench.sensitivity.probe import fisher_direction
+from workbench.sensitivity.directions import Signs, fisher_direction
 
 SMALL = {"samples": 8, "seq_len": 32}
 
@@ -20,7 +21,7 @@ SMALL = {"samples": 8, "seq_len": 32}
 def test_the_direction_has_the_fisher_matrix_as_its_covariance():
     logits = torch.tensor([2.0, 0.5, 0.0, -1.0, 1.0])
     p = logits.softmax(0)
-    v = fisher_direction(logits.expand(4, 10_000, 5), range(4), seed=0).flatten(0, 1)
+    v = fisher_direction(logits.expand(40_000, 5), signs := Signs(0), signs.offsets(range(4), 10_000))
     torch.testing.assert_close(v.T @ v / len(v), p.diag() - p.outer(p), atol=0.005, rtol=0)
 
 
@@ -78,14 +79,14 @@ def test_own_text_is_what_the_uncached_model_would_write(llama):
     draws = torch.rand(12, 32, generator=torch.Generator().manual_seed(0))
     expected = torch.searchsorted(cumulative[:, 15:-1].contiguous(), draws[:, 16:, None].contiguous())[..., 0]
     assert (expected.numpy() == text[:, 16:]).mean() > 0.98
-    runner.spare_bytes = 0  # So in two batches.
+    runner.plan = runner.plan._replace(sampled_rows=8)
     assert (own_text(model, 12, 32, 0).tokens == text).mean() > 0.9
 
 
 def test_batching_does_not_change_the_result(llama, monkeypatch):
     options = {"samples": 16, "seq_len": 32, "cache": False}
     together = wb.analyze(llama, tiny.TEXT, **options)
-    monkeypatch.setattr("workbench.model.runner.batch_tokens", lambda _: 1)
+    monkeypatch.setattr("workbench.model.memory.roomiest", lambda _: MemoryPlan(1, 1, 1, 1, 1))
     np.testing.assert_allclose(
         wb.analyze(llama, tiny.TEXT, **options).kl(Scheme(4, 64)), together.kl(Scheme(4, 64)), 1e-3
     )

@@ -9,9 +9,10 @@ import torch
 import workbench as wb
 from tests import tiny
 from workbench.checkpoint.opening import open_source
-from workbench.model import memory
 from workbench.model.activation_store import ActivationStore
+from workbench.model.memory import Planner
 from workbench.model.runner import Runner
+from workbench.model.slots import Slots
 from workbench.runtime.cache import Cache
 
 SMALL = {"text": tiny.TEXT, "samples": 8, "seq_len": 32}
@@ -34,13 +35,13 @@ def test_streamed_scores_are_the_resident_ones(models, family):
 
 
 def test_a_whole_streamed_job_holds_one_block_and_gives_the_resident_result(models, tmp_path, monkeypatch):
-    held, load = [], Runner._load
+    held, load = [], Slots.load
 
-    def counting(runner, block):
-        load(runner, block)
-        held.append(sum(any(weight.numel() for weight in block.parameters()) for block in runner.blocks))
+    def counting(slots, block, weights):
+        load(slots, block, weights)
+        held.append(sum(any(weight.numel() for weight in block.parameters()) for block in slots._skeleton.blocks))
 
-    monkeypatch.setattr(Runner, "_load", counting)
+    monkeypatch.setattr(Slots, "load", counting)
     reports = {}
     for limit, blocks in (("1kB", 1), (None, 2)):
         monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / f"cache-{limit}"))
@@ -56,26 +57,24 @@ def test_streaming_is_chosen_when_the_model_will_not_fit(llama, monkeypatch):
     monkeypatch.setattr("workbench.runtime.devices.free_memory", lambda *_: 1000)
     assert tiny.opened(llama).runner.streamed
     assert not tiny.opened(llama, max_memory=10**12).runner.streamed
-    with pytest.raises(wb.WorkbenchError, match="Pass --text"):
-        wb.analyze(llama, samples=2, seq_len=8)
     with pytest.raises(wb.WorkbenchError, match="Cannot read --max-memory '30%'"):
         wb.analyze(llama, max_memory="30%")
 
 
-def test_activations_are_offloaded_past_the_limit_and_freed_places_are_used_again(tmp_path):
-    tensors = [torch.randn(200) for _ in range(3)]
-    with closing(ActivationStore(1000, Cache(tmp_path, 0))) as store:
+def test_activations_go_to_the_host_and_then_to_disk_and_freed_places_are_used_again(tmp_path):
+    tensors = [torch.randn(200) for _ in range(4)]
+    with closing(ActivationStore(1000, 1000, Cache(tmp_path, 0))) as store:
         stored = [store.put(tensor) for tensor in tensors]
-        assert [own.get() is tensor for own, tensor in zip(stored, tensors, strict=True)] == [True, False, False]
-        stored[1].release()
-        stored[1] = store.put(tensors[1])
+        assert [own.get() is tensor for own, tensor in zip(stored, tensors, strict=True)] == [True, False, False, False]
+        stored[2].release()
+        stored[2] = store.put(tensors[2])
         assert all(torch.equal(own.get(), tensor) for own, tensor in zip(stored, tensors, strict=True))
-        assert (store.held_bytes, store.file_bytes) == (800, 1600)
+        assert (store.held_bytes, store.host_bytes, store.file_bytes) == (800, 800, 1600)
 
 
 def test_a_streamed_job_releases_every_activation(models, tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench.model.runner.forecast", lambda *_: memory.Forecast(2 * 10**9, 0, 0))
-    model = tiny.opened(models("qwen3_moe"), max_memory=10**9)
+    monkeypatch.setattr(Planner, "room", lambda *_: 10**9)
+    model = tiny.opened(models("qwen3_moe"), max_memory=1000)
     wb.run(model, "5.5bpw", out=tmp_path / "out", **SMALL, trials=2)
     assert model.runner.streamed
     assert (model.runner.activations.held_bytes, model.runner.activations.file_bytes) == (0, 0)
@@ -126,7 +125,7 @@ def test_an_unknown_model_type_goes_from_a_data_free_search_to_a_checkpoint(mode
 
 
 def test_forecasts_follow_the_shapes(models):
-    shallow, deep = (memory.forecast(open_source(models(name)).layout) for name in ("llama", "deep"))
+    shallow, deep = (wb.inspect(models(name)).memory for name in ("llama", "deep"))
     block = 4 * sum(layer.weights for layer in open_source(models("llama")).layout.layers if layer.block == 0)
     assert deep.resident - shallow.resident > 9 * block
     assert deep.streamed - shallow.streamed < 2 * block  # Only the statistics grow.
@@ -146,14 +145,14 @@ def test_the_weight_budget_is_what_the_kv_cache_leaves(models, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Even a block at a time")
 def test_twice_the_depth_holds_no_more_weights_when_streamed(llama, tmp_path, monkeypatch):
-    peaks, load = {}, Runner._load
+    peaks, load = {}, Slots.load
 
-    def weighing(runner, block):
-        load(runner, block)
-        held = sum(weight.nbytes for module in runner.blocks for weight in module.parameters())
-        peaks[len(runner.blocks)] = max(held, peaks.get(len(runner.blocks), 0))
+    def weighing(slots, block, weights):
+        load(slots, block, weights)
+        held = sum(weight.nbytes for module in slots._skeleton.blocks for weight in module.parameters())
+        peaks[len(slots._skeleton.blocks)] = max(held, peaks.get(len(slots._skeleton.blocks), 0))
 
-    monkeypatch.setattr(Runner, "_load", weighing)
+    monkeypatch.setattr(Slots, "load", weighing)
     for model in (llama, tiny.build("llama", tmp_path / "deeper", num_hidden_layers=6)):
         wb.analyze(model, tiny.TEXT, samples=2, seq_len=16, cache=False, max_memory="1kB")
     assert peaks[3] == peaks[6] > 0

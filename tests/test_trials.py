@@ -143,7 +143,7 @@ def test_gptq_writes_the_same_when_the_cached_gradients_are_gone(llama, tmp_path
     for cache in (True, False):
         monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / str(cache)))
         sens = wb.analyze(llama, tiny.TEXT, samples=8, seq_len=32, cache=cache)
-        assert bool(list(tmp_path.glob(f"{cache}/bulk/*/gradients-*/*"))) == cache
+        assert bool(list(tmp_path.glob(f"{cache}/bulk/*/gradients/*"))) == cache
         out = wb.quantize(
             llama,
             {"bits": 4, "group_size": 32, "extra_config": {}},

@@ -12,6 +12,8 @@ from workbench.evaluation.evaluate import evaluate
 from workbench.evaluation.held_out import FEWEST_WINDOWS, unseen_windows
 from workbench.evaluation.report import Report
 from workbench.evaluation.tasks import Tasks
+from workbench.model.allowances import FEWEST_SAMPLES, require_counts
+from workbench.model.forecast import forecast_job
 from workbench.model.machine import Machine
 from workbench.model.model import base_path, opened
 from workbench.recipe.provenance import Calibration
@@ -25,7 +27,7 @@ from workbench.searching.procedure import search_space
 from workbench.searching.settings import Goal, StudySettings
 from workbench.searching.sharing import largest_budget
 from workbench.searching.space import Constraints, Space
-from workbench.sensitivity.analysis import FEWEST_SAMPLES, analyze_as, as_resumed, require_counts
+from workbench.sensitivity.analysis import analyze_as, as_resumed
 from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 from workbench.targets import target_named
 from workbench.targets.capability import OLDEST, Capability, capability_from
@@ -107,24 +109,27 @@ def run(
         space = Space(shared.layout_for(target_named(target), base), constraints)
         goal = Goal(budget, max_kl, Machine.of(gpu_memory, context, tensor_parallel))
         study = StudySettings(trials, seed, folder / STUDY_FILE, None, objective_from(objective), sampler)
-        rounding_named(rounding or DEFAULT_ROUNDING)
+        gptq = rounding_named(rounding or DEFAULT_ROUNDING).needs_hessians
+        require_counts(shared.layout, FEWEST_SAMPLES if samples is None else samples, seq_len, seed)
         size = space.smallest.bytes if budget is None else space.budget_bytes(budget, quiet=True)
         size = largest_budget(space, goal.machine) if goal.machine else size
         require_free(checkpoint, shared.source.folders)
         stack.enter_context(reserved(checkpoint))
-        require_disk(folder, size - kept_bytes(checkpoint, budget))
+        require_disk(folder, unwritten := size - kept_bytes(checkpoint, budget))
         if text is not None and study.objective is WORST_DOMAIN:
             text = readable_twice(text)
             study.objective.require_domains([domain.name for domain in read_domains(text)])
         _require_own_files(folder)
         eval_text = readable_twice(eval_text)
         if eval_domains := None if eval_text is None else read_domains(eval_text):
-            require_counts(shared.layout, FEWEST_SAMPLES if samples is None else samples, seq_len, seed)
             unseen_windows(shared, eval_domains, FEWEST_WINDOWS, seq_len, seed)
         if tasks:
             Tasks([tasks] if isinstance(tasks, str) else tasks, task_limit, seed)
 
         asked = as_resumed(Calibration(samples=samples, seq_len=seq_len, seed=seed), shared, folder / SENSITIVITY_FILE)
+        job = forecast_job(shared.layout, shared.runtime.hardware(), asked.samples, seq_len, text is None, gptq, trials)
+        shared.runtime.cache.require_disk(job.disk.total, folder, unwritten + job.disk.analysis)
+        shared.runtime.say(str(job))
         sensitivity = analyze_as(shared, text, asked, space.bits, group_sizes or DEFAULT_GROUP_SIZES)
         sensitivity.save(folder / SENSITIVITY_FILE)
         if shared.layout is not planned:  # The weights have shown another tie or range than the config claims.

@@ -23,6 +23,11 @@ class Reader:
 
     def __init__(self, source: WeightSource) -> None:
         self.source = source
+        self.largest: dict[Layer, float] = {}  # Magnitudes, as far as anyone who read a layer has noted them.
+
+    def is_bfloat16(self, layer: Layer) -> bool:
+        encoding = self.source.decoded.encodings.get(layer.tensor) or Encoding("slice", layer.tensor)
+        return encoding.kind == "slice" and self.source.tensors[encoding.data].dtype == "BF16"
 
     def plain(self, name: str, rows: range | None = None) -> Tensor:
         """A tensor in its own dtype, or bfloat16 if it is FP8 or MXFP4. `rows` counts over all axes but the last."""

@@ -97,13 +97,14 @@ def run(
 def inspect(
     model: o.Model, target: o.Target = None, tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
     gpu_memory: Annotated[str | None, typer.Option(help="Of one card, such as 24GB: gives a weight budget.")] = None,
-    context: o.Context = None,
+    context: o.Context = None, samples: o.Samples = None, seq_len: o.SeqLen = None, max_memory: o.MaxMemory = None,
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
-    """List layers, fused groups and reachable sizes, from headers alone."""
+    """List layers, fused groups, reachable sizes and the forecast for a run, from headers alone."""
     options = _given(
         target=target, tensor_parallel=tensor_parallel, capability=capability, gpu_memory=gpu_memory, context=context
     )
+    options |= _given(samples=samples, seq_len=seq_len, max_memory=max_memory, device=device)
     _show(wb.inspect(model, **options), as_json)
 
 

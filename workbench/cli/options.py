@@ -21,15 +21,15 @@ OutFile = Annotated[Path, Option("--out", help="The file to write.")]
 OutFolder = Annotated[Path, Option("--out", help="The folder to write.")]
 
 Device = Annotated[str, Option(help="auto, cuda, cuda:N, mps or cpu.")]
-MaxMemory = Annotated[str | None, Option(help="Run a block at a time if more is needed. Default: what is free.")]
+MaxMemory = Annotated[str | None, Option(help="The memory to plan for on the device. Default: what is free.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Seed = Annotated[int | None, Option(help="Seeds the choice of text and the search. Default: 0.", min=0)]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Allow running code that the model ships.")]
 
 _DOMAIN = "A file, folder or Hub data set, or NAME[:WEIGHT]=PATH; repeats."
-Text = Annotated[list[Path] | None, Option(help=f"{_DOMAIN} Default: the model's own text.")]
+Text = Annotated[list[Path] | None, Option(help=f"{_DOMAIN} Default: own or built-in text.")]
 EvalText = Annotated[list[Path] | None, Option(help=f"To evaluate on. {_DOMAIN} Default: text set aside.")]
-Samples = Annotated[int | None, Option(help="Windows of text. Default: 32 to 128 to calibrate, 16 to evaluate.")]
+Samples = Annotated[int | None, Option(help="Windows of text. Default: 32 to 256 to calibrate, 16 to evaluate.")]
 SeqLen = Annotated[int | None, Option(help="Tokens per window. Default: 256.")]
 Sensitivities = Annotated[Path | None, Option("--sensitivity", help="The analysis, if it is not in the cache.")]
 

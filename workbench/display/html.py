@@ -54,7 +54,6 @@ def _inspection(found: Inspection) -> Html:
     sizes = [(f"{bits}-bit", size_text(size.bytes), f"{size.bpw:.3f}") for bits, size in found.sizes.items()]
     untouched = [(names, size_text(size)) for names, size in found.untouched.items()]
     header = ("layers", "role", "out x in", "at 16 bits", "fused in", "group sizes")
-    resident, streamed, spilled = map(size_text, found.memory)
     budget = [(size_text(found.weight_budget), "left for weights on the GPUs")] if found.weight_budget else []
     return page(
         layout.name,
@@ -66,7 +65,7 @@ def _inspection(found: Inspection) -> Html:
             *budget,
         ),
         table((f"uniform, for {found.target}", "size", "bits per weight"), sizes),
-        note(f"Memory forecast for analysis in float32: {resident}, or streamed {streamed} and {spilled} of disk."),
+        note(str(found.job)),
         folded("Layers", table(header, layers, (0, 1, 4, 5))),
         table(("large tensors that no target quantizes", "size"), untouched) if untouched else "",
         note(unchecked) if (unchecked := why_unchecked(layout)) else "",

@@ -22,7 +22,7 @@ from workbench.model.checkpoint_weights import CheckpointWeights, WrittenWeights
 from workbench.model.divergence import Reference, TokenScores
 from workbench.model.gguf_weights import GgufWeights
 from workbench.model.model import AnyModel, Model, opened
-from workbench.model.precision import float32_runner, noise_floor, within_range
+from workbench.model.precision import float32_runner, within_range
 from workbench.model.runner import Runner
 from workbench.recipe.baselines import Baseline, Baselines
 from workbench.recipe.provenance import Calibration
@@ -124,11 +124,11 @@ def evaluate(
             weights = quantizer.weights_for([baseline.assignment for baseline in made], written.cache)
             entrants += [_Entrant(b.name, own, b.size) for b, own in zip(made, weights, strict=True)]
         with float32_runner(shaped) as runner:
-            results, original = _measure(runner, entrants, windows, sizer, analysis, recipe.rounding)
+            results, original, noise = _measure(runner, entrants, windows, sizer, analysis, recipe.rounding)
             conditions = Conditions(
                 device=_device_name(runner.device),
                 precision=str(runner.dtype).removeprefix("torch."),
-                noise_floor=noise_floor(runner, windows),
+                noise_floor=noise,
                 tokens=sum(len(windows.text_tokens(index)) for index in range(len(windows))),
                 checkpoint_dtype=written.dtype,
                 held_out=proof,
@@ -194,12 +194,11 @@ def _measure(
     sizer: Sizer,
     analysis: Sensitivity | None,
     rounding: str,
-) -> tuple[list[Quality], TokenScores]:
-    """Each entrant's quality, and the scores of the source against itself."""
-    runner.require_blockwise()
+) -> tuple[list[Quality], TokenScores, float]:
+    """Each entrant's quality, the scores of the source against itself, and the noise floor."""
     results, analysis = [], analysis and analysis.matching(sizer.layout)
     with runner.runtime.progress("Evaluating", len(entrants) + 1, "model") as bar:
-        reference = Reference(runner, windows)
+        reference = Reference(runner, windows, noise=True)
         bar.update()
         for name, weights, size in entrants:
             with ExitStack() as stack:
@@ -214,9 +213,8 @@ def _measure(
             results.append(_quality(name, size, weights.assignment, sizer, scores, windows, predicted))
             bar.update()
     reference.release()
-    return results, scores._replace(
-        kl=np.zeros_like(scores.kl), agrees=np.ones_like(scores.agrees), loss=scores.source_loss
-    )
+    same = scores._replace(kl=np.zeros_like(scores.kl), agrees=np.ones_like(scores.agrees), loss=scores.source_loss)
+    return results, same, reference.noise_floor
 
 
 def _beside(folder: Path, recipe: Recipe) -> Sensitivity | None:

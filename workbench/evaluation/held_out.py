@@ -8,11 +8,12 @@ import numpy as np
 
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.report import OWN_TEXT, Proof
+from workbench.model.allowances import require_counts
 from workbench.model.model import Model
-from workbench.model.sampling import own_text, without_prompts
-from workbench.recipe.provenance import Calibration
-from workbench.sensitivity.analysis import require_counts
+from workbench.model.sampling import TooLargeToWriteError, own_text, without_prompts
+from workbench.recipe.provenance import BUILT_IN_TEXT, Calibration
 from workbench.sensitivity.table import Sensitivity
+from workbench.text.built_in import built_in_domains
 from workbench.text.documents import Domain
 from workbench.text.prompts import OWN_TEXT_VERSION
 from workbench.text.seen import SeenText
@@ -50,9 +51,11 @@ def held_out(
     if analysis and not (stored and has_seen(stored, analysis)):
         hashes.append(SeenText.of(analysis.fitted_text))
     calibration = recorded or (analysis.facts.calibration if analysis else None) or Calibration()
+    built_in = False
     if analysis and request.is_default:
         made = analysis.facts.calibration or Calibration()
-        windows, own = analysis.text["test"], not made.domains
+        windows, own = analysis.text["test"], not made.domains and made.text != BUILT_IN_TEXT
+        built_in = made.text == BUILT_IN_TEXT
         first, checked = sum(map(len, analysis.fitted_text)), windows
         if own:
             checked = without_prompts(windows, model, made.seed or 0, made.text_version or 1, first)
@@ -68,8 +71,12 @@ def held_out(
                     f"The part of {', '.join(calibration.domains)} that was set aside is not at hand, so KL is "
                     "measured on the model's own text instead. Pass --sensitivity or --text."
                 )
-            windows = own_text(model, count, length, _FRESH_SEEDS + request.seed)
-            checked = without_prompts(windows, model, _FRESH_SEEDS + request.seed, OWN_TEXT_VERSION)
+            try:
+                windows = own_text(model, count, length, _FRESH_SEEDS + request.seed)
+                checked = without_prompts(windows, model, _FRESH_SEEDS + request.seed, OWN_TEXT_VERSION)
+            except TooLargeToWriteError:
+                own, built_in, domains = False, True, built_in_domains(model.tokenizer)
+                windows = checked = unseen_windows(model, domains, count, length, request.seed, hashes)
     fresh = [index for index in range(len(windows)) if _is_unseen(checked.take([index]), hashes)]
     if len(fresh) >= FEWEST_WINDOWS:  # Else all are measured, and the proof says what they repeat.
         drawn, windows, checked = set(windows.domains), windows.take(fresh), checked.take(fresh)
@@ -78,7 +85,8 @@ def held_out(
     proof = _proof(checked, stored)
     if not proof.proven and not own:
         warn(proof.words)
-    return HeldOut(windows, OWN_TEXT if own else ", ".join(dict.fromkeys(windows.domains)), proof)
+    origin = "the workbench's built-in text" if built_in else ", ".join(dict.fromkeys(windows.domains))
+    return HeldOut(windows, OWN_TEXT if own else origin, proof)
 
 
 def has_seen(seen: SeenText, analysis: Sensitivity) -> bool:

@@ -1,5 +1,6 @@
 """Measured KL from the source model to a changed one."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,10 +8,14 @@ import numpy as np
 import torch
 
 from workbench.errors import WorkbenchError
+from workbench.model.activation_store import Activation
+from workbench.model.head import Projection
 from workbench.model.replay import Batch
 from workbench.model.runner import Runner
 from workbench.model.weights import Weights
 from workbench.text.windows import Windows
+
+_NOISE_WINDOWS = 2
 
 
 class TokenScores(NamedTuple):
@@ -21,44 +26,47 @@ class TokenScores(NamedTuple):
 
 
 class Reference:
-    """The source's answers on some windows, kept as hidden states: logits would be a hundred times larger."""
+    """The source's answers on some windows, kept as the head's inputs: logits would be a hundred times larger."""
 
-    def __init__(self, runner: Runner, windows: Windows, advance: Callable[[float], object] | None = None) -> None:
+    def __init__(
+        self, runner: Runner, windows: Windows, advance: Callable[[float], object] | None = None, noise: bool = False
+    ) -> None:
         self.runner, self.tokens, self._windows = runner, windows.tokens, windows
-        self._by_batch_size: dict[int, list[Batch]] = {}
-        runner.retry_on_oom(lambda: self._expected(advance), self.tokens.shape[1])
+        self._features: list[Activation] = []  # Of each window.
+        # With `noise`, the mean size of the KL per token that rounding alone gives between two runs of the source.
+        self.noise_floor = math.nan
+        runner.retry_on_oom(lambda: self._run_source(advance, noise), self.tokens.shape[1])
 
     def compare(self, weights: Weights, advance: Callable[[float], object] | None = None) -> TokenScores:
         return self.runner.retry_on_oom(lambda: self._compare(weights, advance), self.tokens.shape[1])
 
     def release(self) -> None:
         """Free the source's answers. A later comparison works them out again."""
-        for batch in (batch for batches in self._by_batch_size.values() for batch in batches):
-            batch.release()
-        self._by_batch_size = {}
+        while self._features:
+            self._features.pop().release()
 
-    def _expected(self, advance: Callable[[float], object] | None = None) -> list[Batch]:
-        runner = self.runner
-        if runner.batch_tokens not in self._by_batch_size:
-            self.release()
-            self._by_batch_size = {runner.batch_tokens: runner.finish(self._windows, advance)}
-        return self._by_batch_size[runner.batch_tokens]
+    @torch.no_grad()
+    def _run_source(self, advance: Callable[[float], object] | None, noise: bool) -> None:
+        runner, windows = self.runner, self._windows
+        runner.require_blockwise()
+        self.release()
+        twins = runner.batches(windows.take(range(min(len(windows), _NOISE_WINDOWS)))) if noise else []
+        runner.through_blocks((batches := runner.batches(windows)) + twins, advance, nudged=twins)
+        features: list[Activation] = []
+        for batch in batches:
+            features += map(runner.activations.put, runner.features(batch))
+            batch.release()
+        self._features = features
+        if twins:
+            self.noise_floor = float(np.abs(self._scored(twins, runner.source_head).kl).mean())
 
     @torch.no_grad()
     def _compare(self, weights: Weights, advance: Callable[[float], object] | None) -> TokenScores:
-        runner, batches = self.runner, self._expected()
+        if not self._features:
+            self._run_source(None, noise=False)
+        runner, source_head = self.runner, self.runner.source_head
         with runner.using(weights):
-            finished = runner.finish(self._windows, advance)
-        parts = []
-        for expected, changed in zip(batches, finished, strict=True):
-            log_p = self._log_probabilities(expected)
-            with runner.using(weights):
-                scores = _scores(log_p, self._log_probabilities(changed), expected.tokens)
-            changed.release()
-            parts.append(_over_text(scores, expected.counted))
-        found = TokenScores(*(torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)))
-        if np.isnan(found.source_loss).any():
-            raise WorkbenchError(f"{runner.layout.name} gives NaN or infinite logits on this text. Check its weights.")
+            found = self._scored(runner.finish(self._windows, advance), source_head)
         if not np.isfinite(found.kl).all():
             raise WorkbenchError(
                 f"Once quantized, {runner.layout.name} gives NaN or infinite logits, so it has no KL. "
@@ -66,16 +74,33 @@ class Reference:
             )
         return found
 
-    def _log_probabilities(self, batch: Batch) -> torch.Tensor:
-        return self.runner.logits(batch).log_softmax(-1, dtype=torch.float32)
+    def _scored(self, batches: list[Batch], source_head: Projection) -> TokenScores:
+        runner, parts, stored = self.runner, [], iter(self._features)
+        for batch in batches:
+            expected = torch.cat([next(stored).get() for _ in range(len(batch.tokens))])
+            changed, following = runner.features(batch).flatten(0, 1), batch.tokens.roll(-1, 1).flatten()
+            batch.release()
+            runs = []
+            for run in runner.logit_runs(len(following)):
+                log_p = runner.head.logits(expected[run], source_head).log_softmax(-1, dtype=torch.float32)
+                log_q = runner.head.logits(changed[run]).log_softmax(-1, dtype=torch.float32)
+                runs.append(_scores(log_p, log_q, following[run]))
+                del log_p, log_q
+            kl, agrees, *losses = torch.cat(runs, 1).unflatten(1, batch.tokens.shape)
+            parts.append(_over_text((kl, agrees, *(loss[:, :-1] for loss in losses)), batch.counted))
+        found = TokenScores(*(torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)))
+        if np.isnan(found.source_loss).any():
+            raise WorkbenchError(f"{runner.layout.name} gives NaN or infinite logits on this text. Check its weights.")
+        return found
 
 
-def _scores(log_p: torch.Tensor, log_q: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    agrees = log_q.gather(-1, log_p.max(-1, keepdim=True).indices)[..., 0] == log_q.amax(-1)
-    loss, source_loss = (-logs[:, :-1].gather(-1, tokens[:, 1:, None])[..., 0] for logs in (log_q, log_p))
+def _scores(log_p: torch.Tensor, log_q: torch.Tensor, following: torch.Tensor) -> torch.Tensor:
+    """The four of `TokenScores`, for [tokens, vocabulary]."""
+    agrees = log_q.gather(-1, log_p.max(-1, keepdim=True).indices)[:, 0] == log_q.amax(-1)
+    loss, source_loss = (-logs.gather(-1, following[:, None])[:, 0] for logs in (log_q, log_p))
     masked = log_p == -torch.inf  # There the term is zero, and the arithmetic gives NaN.
-    kl = log_q.neg_().add_(log_p).mul_(log_p.exp_()).masked_fill_(masked, 0).sum(-1)
-    return kl, agrees.float(), loss, source_loss
+    kl = torch.sub(log_p, log_q, out=log_q).mul_(log_p.exp_()).masked_fill_(masked, 0).sum(-1)
+    return torch.stack([kl, agrees.float(), loss, source_loss])
 
 
 def _over_text(scores: tuple[torch.Tensor, ...], counted: torch.Tensor | None) -> tuple[torch.Tensor, ...]:

@@ -7,9 +7,11 @@ from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.opening import ModelLike, open_source
 from workbench.checkpoint.placement import why_unchecked
+from workbench.model.allowances import USUAL_LENGTH, require_counts
+from workbench.model.forecast import Forecast, JobForecast, forecast, forecast_job
 from workbench.model.machine import DEFAULT_CONTEXT, Machine
-from workbench.model.memory import Forecast, forecast
 from workbench.recipe.fitting import fit
+from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named
 from workbench.targets.capability import OLDEST, Capability
@@ -31,8 +33,9 @@ class Inspection(HtmlRepr):
     target: str
     rows: list[dict[str, Any]]  # One for each run of like layers.
     sizes: dict[int, Size]  # With every searched layer at one width, in the coarsest groups that fit.
-    memory: Forecast  # For the default text, in float32 on a CPU.
+    memory: Forecast
     weight_budget: int | None  # Bytes that the given GPUs have for weights.
+    job: JobForecast
 
     @property
     def untouched(self) -> dict[str, int]:
@@ -62,6 +65,7 @@ class Inspection(HtmlRepr):
             "unchecked": why_unchecked(self.layout),
             "memory": self.memory._asdict(),
             "weight_budget": self.weight_budget,
+            "job": self.job.to_json(),
         }
 
     def __repr__(self) -> str:
@@ -81,11 +85,7 @@ class Inspection(HtmlRepr):
             table(("layers", "role", "out x in", "at 16 bits", "fused in", "group sizes"), layers),
             table((f"uniform, for {self.target}", "bytes", "bits per weight"), sizes),
         ]
-        resident, streamed, spilled = map(size_text, self.memory)
-        parts.append(
-            f"Forecast for analysis and gptq in float32 (about half in bfloat16): {resident} of memory, or streamed "
-            f"{streamed} and up to {spilled} of disk. gptq also keeps each rounded option on disk."
-        )
+        parts.append(str(self.job))
         if self.weight_budget:
             parts.append(f"After the KV cache and the runtime's own needs: --budget {self.weight_budget}")
         if untouched := self.untouched:
@@ -107,15 +107,20 @@ def inspect(
     capability: Capability = OLDEST,
     gpu_memory: str | int | None = None,
     context: int = DEFAULT_CONTEXT,
+    samples: int | None = None,
+    seq_len: int = USUAL_LENGTH,
+    max_memory: str | int | None = None,
+    device: str = "auto",
 ) -> Inspection:
-    """List layers, fused groups, legal group sizes, exact sizes and memory forecasts, from headers alone.
+    """List layers, fused groups, legal group sizes, exact sizes and the forecast for a run, from headers alone.
 
     Args:
         gpu_memory: The memory of one card, in bytes or such as "24GB". With it, the result has a budget for weights.
         context: Tokens of KV cache that this budget leaves room for.
+        device: The device to forecast a run for. With `max_memory`, "cuda" need not be present.
 
     Returns:
-        An inspection, with `.to_frame()`, `.sizes` by width, and `.memory` and `.weight_budget` in bytes.
+        An inspection, with `.to_frame()`, `.sizes` by width, `.job` (the forecast), and `.weight_budget` in bytes.
 
     Raises:
         WorkbenchError: If the model is damaged or already packed to integers, or the KV cache leaves no room.
@@ -138,7 +143,10 @@ def inspect(
     budget = machine.weight_budget(layout) if machine else None
     if machine and machine.weight_budget(layout) <= 0:
         raise machine.too_small(layout, min(size.bytes for size in sizes.values()))
-    return Inspection(layout, chosen.name, rows, sizes | {16: sizer.size({})}, forecast(layout), budget)
+    require_counts(layout, 2 if samples is None else samples, 8 if seq_len == USUAL_LENGTH else seq_len, 0)
+    job = forecast_job(layout, Runtime.of(device, max_memory).planned_hardware(), samples, seq_len)
+    memory = forecast(layout, job.hardware, job.samples, seq_len)
+    return Inspection(layout, chosen.name, rows, sizes | {16: sizer.size({})}, memory, budget, job)
 
 
 def _pattern(name: str) -> str:

@@ -1,41 +1,188 @@
-"""Forecasts of memory and disk, from shapes alone. Importing this does not import torch."""
+"""The memory plan, which `inspect` shows and a run follows. It needs shapes alone, and does not import torch.
 
-from collections import Counter
+When memory is short, batches shrink first. Then the probe keeps only each block's input, and runs the block again on
+the way back. Last, weights are streamed: one block is on the device at a time.
+"""
+
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from workbench.checkpoint.layout import Layout
+from workbench.model.dimensions import Block, Dimensions, cached_numbers, dimensions
+from workbench.runtime.hardware import Hardware
+from workbench.schemes.roundings import run_elements
 
-_LIBRARIES = 600_000_000  # torch and transformers.
-_STATISTICS_FOLDS = 8
-_LOGIT_COPIES = 6  # Logits, probabilities, signs and their gradients, all in float32.
-
-
-class Forecast(NamedTuple):
-    """Peak bytes of analysis and gptq."""
-
-    resident: int
-    streamed: int
-    spilled: int  # Activations that a streamed analysis keeps, on disk if memory is short.
+_LIBRARIES = 560_000_000  # torch, transformers and a tokenizer.
+_COMPILER = 150_000_000  # Numba, once anything has been rounded.
+_WORKSPACES = 400_000_000  # Of cuBLAS and cuSOLVER.
+_GAPS = 1.08  # What an allocator holds for each byte in use.
+_SAVED = 1.25  # Numbers that a backward pass keeps, for each that goes into or comes out of a layer.
+_FEWEST_ROWS = 8
 
 
-def forecast(layout: Layout, bytes_a_number: int = 4, batch_tokens: int = 512, tokens: int = 32 * 256) -> Forecast:
-    weights, activations, matrices = Counter[int | None](), Counter[int | None](), Counter[int | None]()
-    statistics = vocabulary = 0
-    for layer in (layer for layer in layout.layers if layer.kind not in ("tower", "extra")):
-        weights[layer.block] += layer.weights * bytes_a_number
-        statistics += 4 * (layer.rows + _STATISTICS_FOLDS * layer.columns)
-        if layer.block is None:
-            vocabulary = max(vocabulary, layer.rows)
-            continue
-        share = layout.active_share if layer.kind == "expert" else 1
-        activations[layer.block] += int(1.5 * share * (layer.rows + layer.columns) * batch_tokens * bytes_a_number)
-        # Inputs' and outputs', for two texts and as two factors. Experts' are made a few at a time.
-        matrices[layer.block] += 4 * 4 * (layer.columns**2 + layer.rows**2) if not layer.expert else 0
-    fixed = _LIBRARIES + statistics + weights.pop(None, 0) + 4 * _LOGIT_COPIES * vocabulary * batch_tokens
-    largest_matrices = max(matrices.values(), default=0)
-    hidden = min((layer.columns for layer in layout.layers if layer.is_input_embedding), default=0)
-    return Forecast(
-        fixed + weights.total() + max(activations.total(), largest_matrices),
-        fixed + max(weights.values(), default=0) + max([*activations.values(), largest_matrices]),
-        tokens * hidden * bytes_a_number * (layout.blocks + 1),
-    )
+class Peaks(NamedTuple):
+    """Bytes on the device at each stage. On a CPU that is the whole process."""
+
+    sampling: int
+    analysis: int
+    rounding: int
+    measuring: int
+
+
+class MemoryPlan(NamedTuple):
+    batch_tokens: int  # That go through a block at once. Never less than a window.
+    probe_tokens: int  # The same for the probe's pass through the whole model and back.
+    logits: int  # Numbers that the head gives at once.
+    solve_elements: int  # Numbers in the weights and matrices of one batch of gptq.
+    sampled_rows: int  # Windows that the model writes at once.
+    recomputes: bool = False
+    streamed: bool = False
+
+    @property
+    def mode(self) -> str:
+        return "streamed" if self.streamed else "resident, with blocks run again" if self.recomputes else "resident"
+
+    def smaller(self, seq_len: int) -> "MemoryPlan | None":
+        """The next plan to try when this one has run out of memory."""
+        if max(self.batch_tokens, self.probe_tokens) > seq_len:
+            return self._halved(seq_len)
+        if not self.recomputes:
+            return self._halved(seq_len)._replace(recomputes=True)
+        return None if self.streamed else self._halved(seq_len)._replace(streamed=True)
+
+    def _halved(self, seq_len: int) -> "MemoryPlan":
+        return self._replace(
+            batch_tokens=max(seq_len, self.batch_tokens // 2),
+            probe_tokens=max(seq_len, self.probe_tokens // 2),
+            logits=self.logits // 2,
+            solve_elements=self.solve_elements // 2,
+            sampled_rows=max(1, self.sampled_rows // 2),
+        )
+
+    def logit_tokens(self, vocabulary: int) -> int:
+        """Whole runs of the probe's."""
+        return max(1, self.logits // vocabulary // 32) * 32
+
+
+def roomiest(hardware: Hardware) -> MemoryPlan:
+    """Enough to fill a GPU's matrix units, and little enough to stay near a CPU's caches."""
+    return MemoryPlan(4096, 4096, 2**26, 2**28, 512) if hardware.gpu else MemoryPlan(512, 512, 2**24, 2**25, 64)
+
+
+class Planner:
+    """For windows of one length on one device."""
+
+    def __init__(self, layout: Layout, hardware: Hardware, seq_len: int) -> None:
+        self.hardware, self.seq_len = hardware, seq_len
+        self._sizes: Dimensions = dimensions(layout)
+        self._bytes, self._a_row = hardware.number_bytes, cached_numbers(layout, seq_len)
+
+    def plan(self) -> MemoryPlan:
+        """The roomiest that fits, or else the smallest."""
+        free = self.hardware.free
+        for streamed in (False, True):
+            for plan in self._ladder(roomiest(self.hardware)._replace(recomputes=True, streamed=streamed)):
+                if max(self._analysis(plan), self._measuring(plan)) <= free:
+                    break
+            else:
+                continue
+            break
+        # Rounding takes a block at a time under any plan, so it has no say in the mode.
+        plan = next((own for own in self._ladder(plan) if self._rounding(own) <= free), plan)
+        if plan.streamed:
+            return plan
+        for own in self._ladder(plan._replace(recomputes=False)):
+            if self._analysis(own) <= free:
+                plan = plan._replace(recomputes=False, probe_tokens=own.probe_tokens, logits=own.logits)
+                break
+        rows = range(roomiest(self.hardware).sampled_rows, _FEWEST_ROWS, -1)
+        fitting = (n for n in rows if self._sampling(plan._replace(sampled_rows=n)) <= free)
+        return plan._replace(sampled_rows=next(fitting, min(_FEWEST_ROWS, plan.sampled_rows)))
+
+    def peaks(self, plan: MemoryPlan) -> Peaks:
+        """Without the hidden states, which take whatever room is left."""
+        sampling = 0 if plan.streamed else self._sampling(plan)
+        return Peaks(sampling, self._analysis(plan), self._rounding(plan), self._measuring(plan))
+
+    def room(self, plan: MemoryPlan) -> int:
+        """For hidden states on the device. Past it they go to the host's memory, and then to disk."""
+        return max(0, self.hardware.free - max(self.peaks(plan)[1:])) // 2
+
+    def hidden_bytes(self, windows: int) -> int:
+        return windows * self.seq_len * self._sizes.hidden * self._bytes
+
+    def stored(self, plan: MemoryPlan, windows: int) -> int:
+        """Bytes of hidden states that the probe of these windows keeps."""
+        return self.hidden_bytes(windows) * (self._sizes.depth + 1) * plan.recomputes
+
+    def spilled(self, plan: MemoryPlan, windows: int) -> int:
+        """Those of them that go to disk."""
+        return max(0, self.stored(plan, windows) - self.room(plan) - self.hardware.host_free // 2)
+
+    def _ladder(self, plan: MemoryPlan) -> Iterator[MemoryPlan]:
+        for _ in range(5):
+            yield plan
+            plan = plan._halved(self.seq_len)
+
+    def _tokens(self, allowed: int) -> int:
+        return max(1, allowed // self.seq_len) * self.seq_len
+
+    def _total(self, needed: float, streamed: bool, compiled: bool = False) -> int:
+        sizes = self._sizes
+        weights = sizes.outside + max((x.weights for x in sizes.blocks), default=0) if streamed else sizes.weights
+        fixed = _WORKSPACES if self.hardware.gpu else _LIBRARIES + _COMPILER * compiled + 12 * sizes.statistics
+        return int(fixed + weights * self._bytes + _GAPS * needed)
+
+    def _kept(self, block: Block, tokens: int) -> float:
+        """By one block for its backward pass."""
+        return tokens * self._bytes * (_SAVED * block.numbers + 3 * self._sizes.scored_heads * self.seq_len)
+
+    def _passing(self, tokens: int) -> float:
+        """By the widest layer and its gradient, with their float32 copies, and by the attention mask."""
+        widest = max((x.rows + x.columns for block in self._sizes.blocks for x, _ in block.active), default=0)
+        return 4 * tokens * (3 * widest + self.seq_len / 2)
+
+    def _logits(self, plan: MemoryPlan, tokens: int) -> int:
+        """Of one copy in float32."""
+        vocabulary = self._sizes.vocabulary
+        return 4 * vocabulary * min(tokens, plan.logit_tokens(vocabulary))
+
+    def _loading(self) -> int:
+        """The head is read in float32, before any block."""
+        return 0 if self._bytes == 4 else 6 * self._sizes.vocabulary * self._sizes.hidden
+
+    def _sampling(self, plan: MemoryPlan) -> int:
+        return self._total(plan.sampled_rows * (self._a_row * self._bytes + 16 * self._sizes.vocabulary), False)
+
+    def _analysis(self, plan: MemoryPlan) -> int:
+        sizes, tokens = self._sizes, self._tokens(plan.batch_tokens if plan.recomputes else plan.probe_tokens)
+        kept = [self._kept(block, tokens) for block, count in sizes.blocks.items() for _ in range(count)]
+        logits, passing = 4 * self._logits(plan, tokens), self._passing(tokens)
+        if plan.recomputes:
+            needed = max(logits, max(kept, default=0) + passing, self._loading() * plan.streamed)
+        else:
+            needed = sum(kept) + max(logits, passing)
+        scoring = 16 * min(sizes.vocabulary * sizes.hidden, 2**26 if self.hardware.gpu else 2**22)
+        return self._total(max(needed, scoring), plan.streamed)
+
+    def _rounding(self, plan: MemoryPlan) -> int:
+        tokens, needs = self._tokens(plan.batch_tokens), [0.0]
+        for block in self._sizes.blocks:
+            # For the calibration and the validation text. Those of experts are made as they are needed.
+            matrices = [8 * (n * x.columns**2 * (x.kind != "expert") + g * x.rows**2) for x, n, g in block.shapes]
+            needs.append(sum(matrices) + self._kept(block, tokens) + self._passing(tokens))
+            for place, (shape, count, two_sided) in enumerate(block.shapes):
+                columns, rows, weights = shape.columns**2, shape.rows**2 * bool(two_sided), shape.rows * shape.columns
+                solving = columns + rows + 2.5 * weights + 6 * min(weights, run_elements(self.hardware.gpu))
+                work = max(2 * columns + weights, columns + 3 * rows + weights, solving)
+                batch = min(count, shape.batch(plan.solve_elements))
+                stacked = 2 * columns * (shape.kind == "expert") + (columns + rows + weights) * (batch > 1)
+                needs.append(sum(matrices[place:]) + 4 * batch * (work + stacked))
+        return self._total(max(needs), True, compiled=True)
+
+    def _measuring(self, plan: MemoryPlan) -> int:
+        sizes, tokens = self._sizes, self._tokens(plan.batch_tokens)
+        head = sizes.vocabulary * sizes.hidden  # The source's is kept beside a checkpoint's.
+        layer = max((x.rows * x.columns for block in sizes.blocks for x, _ in block.active), default=0)
+        needed = max(3 * self._logits(plan, tokens), self._passing(tokens), 9 * layer, 2 * head)
+        return self._total(head * self._bytes + needed, plan.streamed, compiled=True)

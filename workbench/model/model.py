@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
+import gc
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Union
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Union
 
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.opening import ModelLike, open_source
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from workbench.checkpoint.reader import Reader
     from workbench.model.pictures import Processor
     from workbench.model.runner import Runner
+
+T = TypeVar("T")
 
 
 class ModelReference(NamedTuple):
@@ -161,6 +164,18 @@ class Model:
         if self._runner:
             self._runner.unload()
 
+    def unloading_on_oom(self, work: Callable[[], T]) -> T:
+        """Do work that does not run the model. If the device runs out of memory, again without the weights on it."""
+        import torch
+
+        for _ in range(2):
+            with suppress(torch.OutOfMemoryError):
+                return work()
+            self.unload()
+            gc.collect()
+            torch.cuda.empty_cache()
+        raise TransientError("Out of memory, even without the model on the device. Free it, or use --device cpu.")
+
     def close(self) -> None:
         if self._runner:
             self._runner.close()
@@ -196,9 +211,12 @@ def opened(model: AnyModel | ModelReference, tokenizer: Any, runtime: Runtime) -
 
 @contextmanager
 def _in_default_modes() -> Iterator[None]:
-    """The caller may be inside inference mode, where the probe has no gradients, or autocast, which rounds our sums."""
+    """The caller may be in inference mode, where the probe has no gradients, or in a mode that rounds our sums."""
     with ExitStack() as stack:
         if torch := sys.modules.get("torch"):
+            from workbench.runtime.products import exact_products
+
+            stack.enter_context(exact_products())
             stack.enter_context(torch.inference_mode(False))
             for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
                 stack.enter_context(torch.autocast(kind, enabled=False))

@@ -1,72 +1,29 @@
-"""The precision in which KL is measured, its noise, and the range of the precision that a checkpoint will run in."""
+"""The precision in which KL is measured, and the range of the precision that a checkpoint will run in."""
 
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError
-from workbench.model.divergence import Reference
 from workbench.model.model import Model
 from workbench.model.runner import Runner
-from workbench.model.weights import Weights
-from workbench.text.windows import Windows
-
-_NOISE_WINDOWS = 2
+from workbench.runtime.products import exact_products
 
 
 @contextmanager
 def float32_runner(model: Model) -> Iterator[Runner]:
     """For measuring KL. The rounding of bfloat16 passes adds more to it than all the layers of an 8-bit model do."""
     with ExitStack() as stack:
-        stack.enter_context(_without_tf32())
+        stack.enter_context(exact_products())
         if model.runtime.dtype != torch.float32:
             model.unload()
             model = stack.enter_context(closing(model.with_runtime(replace(model.runtime, dtype_name="float32"))))
         yield model.runner
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    """Training scripts often let torch run float32 products in TF32 or bfloat16."""
-    # torch 2.9 added a setting for each back end, and the older getter raises once one of those has been used.
-    backends: list[Any] = [torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None)]
-    own = [(backend, backend.fp32_precision) for backend in backends if hasattr(backend, "fp32_precision")]
-    overall = "highest"
-    with suppress(RuntimeError):
-        overall = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(overall)
-        for backend, precision in own:
-            backend.fp32_precision = precision
-
-
-class _Nudged(Weights):
-    """The source's, with the last bit of each weight changed, so that every sum rounds another way."""
-
-    def tag(self, content: Layer | str) -> Hashable:
-        return self if isinstance(content, Layer) else None
-
-    def layer(self, layer: Layer) -> Tensor:
-        return super().layer(layer) * (1 + torch.finfo(torch.float32).eps)
-
-
-def noise_floor(runner: Runner, windows: Windows) -> float:
-    """The mean size of the KL per token that rounding alone gives between two runs of the source."""
-    reference = Reference(runner, windows.take(range(min(len(windows), _NOISE_WINDOWS))))
-    try:
-        return float(np.abs(reference.compare(_Nudged(runner.reader, runner.device)).kl).mean())
-    finally:
-        reference.release()
 
 
 @contextmanager

@@ -115,7 +115,7 @@ class Replay:
             (module, "get_image_features", partial(_once, batch.picture_features, key, module.get_image_features))
             for key, module in enumerate(self._seeing if batch.inputs else ())
         ]
-        with _replaced([*forwards, *towers]):
+        with replaced([*forwards, *towers]):
             return self._model(input_ids=batch.tokens, **batch.inputs, use_cache=False)
 
 
@@ -127,7 +127,7 @@ def _once(results: dict[int, Any], key: int, function: Callable[..., Any], *argu
 
 
 @contextmanager
-def _replaced(methods: list[tuple[Any, str, Any]]) -> Iterator[None]:
+def replaced(methods: list[tuple[Any, str, Any]]) -> Iterator[None]:
     for module, name, replacement in methods:
         vars(module)[name] = replacement
     try:

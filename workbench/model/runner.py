@@ -1,73 +1,88 @@
 """Running a model whole, or one block at a time over many batches."""
 
 import gc
-import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
-from workbench.checkpoint.architecture import WITHOUT_RUNNING
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
-from workbench.errors import TransientError, WorkbenchError, first_line, warn
+from workbench.errors import TransientError, WorkbenchError, warn
 from workbench.model.activation_store import ActivationStore
-from workbench.model.kv_cache import rounding_cache
-from workbench.model.memory import Forecast, forecast
+from workbench.model.blockwise import Learned, learn
+from workbench.model.dimensions import dimensions
+from workbench.model.head import Head, Projection
+from workbench.model.memory import Planner
 from workbench.model.replay import Batch, Handover, Replay
-from workbench.model.skeleton import TOWERS, Slot, build_skeleton
+from workbench.model.skeleton import TOWERS, build_skeleton
+from workbench.model.slots import Slots
 from workbench.model.weights import Weights
-from workbench.runtime.devices import batch_tokens
 from workbench.runtime.settings import Runtime
-from workbench.schemes.grids import Grid
-from workbench.schemes.nearest import rtn_error
 from workbench.text.windows import Windows
 from workbench.util.console import size_text
 
 # From a window's tokens [length] and its image files to the model's other arguments, for a batch of one.
 PictureInputs = Callable[[Tensor, tuple[bytes, ...]], Mapping[str, Tensor]]
 T = TypeVar("T")
-_TRIAL_SHAPE = (3, 7)  # Windows and tokens. No other axis of a hidden state is likely to have these sizes.
 
 
 class Runner:
-    """A model that would not fit the memory limit is streamed: a block's weights replace the last one's."""
+    """Follows the memory plan for the longest windows that it has been prepared for."""
 
     def __init__(self, reader: Reader, runtime: Runtime, picture_inputs: PictureInputs | None = None) -> None:
         self.reader, self.layout, self.runtime = reader, reader.source.layout, runtime
         self.device, self.dtype = runtime.device, runtime.dtype
-        self.model, self.blocks, slots, self.modules = build_skeleton(reader.source, runtime)
+        skeleton = build_skeleton(reader.source, runtime)
+        self.model, self.blocks, _, self.modules = skeleton
         self._replay, self._picture_inputs = Replay(self.model, self.blocks), picture_inputs
-        self._weights = Weights(reader, self.device)
-        self._slots: dict[int | None, list[Slot]] = {b: [] for b in (None, TOWERS, *range(len(self.blocks)))}
-        for slot in slots:
-            self._slots[slot.block].append(slot)
-        self._tags: dict[int, Hashable] = {}  # By the id of a place, since tied places have one content.
-        self._loaded: dict[int | None, Weights | None] = {}  # With whose weights, once all are in place.
-        self._input_hooks: dict[Layer, RemovableHandle] = {}
-        self._cache_hooks: dict[int, RemovableHandle] = {}
-        self._axes = (0, 1)  # Of windows and tokens in a hidden state.
-        self._runs_blockwise = False
-        self.batch_tokens = batch_tokens(self.device)
-        limit, needs = runtime.memory_limit(), self.forecast()
-        self.spare_bytes = limit - needs.resident
-        self.streamed = self.spare_bytes < 0
-        room = max(0, limit - needs.streamed) // 2 if self.streamed else math.inf
-        self.activations = ActivationStore(room, runtime.cache)
-        if needs.streamed > limit:
-            warn(
-                f"Even a block at a time, {self.layout.name} is forecast to need {size_text(needs.streamed)}, "
-                f"more than the {size_text(limit)} at hand."
-            )
+        self._slots = Slots(skeleton, self.layout.tied)
+        self._weights = self._source = Weights(reader, self.device)
+        self._learned: Learned | None = None
+        self._one_block = False
+        self.planner = Planner(self.layout, runtime.hardware(), 1)
+        self.plan = self.planner.plan()
+        self.activations = ActivationStore(
+            self.planner.room(self.plan), self.planner.hardware.host_free // 2, runtime.cache
+        )
         self._load_hooks = [
             block.register_forward_pre_hook(partial(self._load_when_called, index))
             for index, block in enumerate(self.blocks)
         ]
+
+    @property
+    def streamed(self) -> bool:
+        """Whether a block's weights replace the last one's."""
+        return self.plan.streamed or self._one_block
+
+    def prepare(self, seq_len: int) -> None:
+        """Plan for windows of this length."""
+        if seq_len <= self.planner.seq_len:
+            return
+        self.planner = planner = Planner(self.layout, self.planner.hardware, seq_len)
+        self.plan = planner.plan()
+        self.activations.limit = planner.room(self.plan)
+        if self.streamed:
+            self._slots.unload_blocks()
+        if (needed := planner.peaks(self.plan).analysis) > planner.hardware.free:
+            warn(
+                f"Even a block at a time, {self.layout.name} is forecast to need {size_text(needed)} for windows of "
+                f"{seq_len} tokens, more than the {size_text(planner.hardware.free)} at hand."
+            )
+
+    @contextmanager
+    def streaming(self) -> Iterator[None]:
+        """For one pass that needs the room more than it needs the weights afterwards."""
+        earlier, self._one_block = self._one_block, True
+        self._slots.unload_blocks()
+        try:
+            yield
+        finally:
+            self._one_block = earlier
 
     @contextmanager
     def using(self, weights: Weights) -> Iterator[None]:
@@ -80,7 +95,8 @@ class Runner:
 
     def unload(self) -> None:
         """Free all weights. They are read again when they are needed."""
-        self._unload(self._loaded)
+        self._slots.unload(self._slots.loaded)
+        vars(self).pop("source_head", None)
 
     def close(self) -> None:
         self.unload()
@@ -94,29 +110,32 @@ class Runner:
             self._load(block)
         return self.model
 
-    def forecast(self, tokens: int = 0) -> Forecast:
-        return forecast(self.layout, self.dtype.itemsize, self.batch_tokens, tokens)
+    def source_weight(self, layer: Layer, device: torch.device) -> Tensor:
+        """As the reader gives it, but not read again if it is in place unrounded. It must not be changed."""
+        exact = self.dtype == torch.float32 or self.reader.is_bfloat16(layer)
+        if exact and (found := self._slots.source_weight(layer)) is not None:
+            return found.to(device, torch.float32).contiguous()
+        return self.reader.weight(layer, device)
 
     def retry_on_oom(self, work: Callable[[], T], seq_len: int) -> T:
-        """Do `work`; each time that the device runs out of memory, again with smaller batches, and then streamed."""
+        """Do `work` on windows of this length; each time that the device runs out of memory, under a smaller plan."""
+        self.prepare(seq_len)
         while True:
             with suppress(torch.OutOfMemoryError):
                 return work()
-            if self.batch_tokens > seq_len:
-                self.batch_tokens //= 2
-            elif not self.streamed or self.activations.limit > 0:
-                self.streamed, self.activations.limit = True, 0
-                self._unload(self._loaded.keys() - {None})
-            else:
+            if (smaller := self.plan.smaller(seq_len)) is None:
                 raise TransientError(
                     "Out of memory, even with one block and one window at a time. Lower --seq-len, or use --device cpu."
                 )
+            self.plan, self.activations.limit = smaller, 0
+            if self.streamed:
+                self._slots.unload_blocks()
             gc.collect()  # The traceback's frames hold the failed attempt's tensors in cycles.
             torch.cuda.empty_cache()
 
-    def together(self, windows: Windows, numbers: Sequence[int]) -> list[list[int]]:
+    def together(self, windows: Windows, numbers: Sequence[int], tokens: int | None = None) -> list[list[int]]:
         """These windows, in order, in groups that go through the model at once. One with pictures goes alone."""
-        rows, groups = max(1, self.batch_tokens // windows.tokens.shape[1]), []
+        rows, groups = max(1, (tokens or self.plan.batch_tokens) // windows.tokens.shape[1]), []
         for pictured, run in groupby(numbers, lambda number: bool(windows.pictures and windows.pictures[number])):
             alike, step = list(run), 1 if pictured else rows
             groups += [alike[start : start + step] for start in range(0, len(alike), step)]
@@ -166,70 +185,66 @@ class Runner:
         self._load_outside(batch)
         return self._replay.logits(batch)
 
+    def features(self, batch: Batch) -> Tensor:
+        """What the head is given, [windows, length, width], from the last block's hidden state."""
+        return self.head.features(partial(self.logits, batch))
+
+    def logit_runs(self, tokens: int) -> list[slice]:
+        """Runs of this many tokens whose logits fit in memory."""
+        step = self.plan.logit_tokens(dimensions(self.layout).vocabulary)
+        return [slice(start, start + step) for start in range(0, tokens, step)]
+
+    @property
+    def head(self) -> Head:
+        return self._blockwise().head
+
+    @cached_property
+    def source_head(self) -> Projection:
+        with self.using(self._source):
+            self._load(None)
+        return self.head.frozen()
+
     @torch.no_grad()
     def finish(self, windows: Windows, advance: Callable[[float], object] | None = None) -> list[Batch]:
         """Take windows through all blocks. `advance` is told each share of a window that is done."""
         self.require_blockwise()
-        return self._through_blocks(self.batches(windows), advance)
+        return self.through_blocks(self.batches(windows), advance)
 
-    def by_window(self, hidden: Tensor) -> Tensor:
-        """A view of a hidden state, or of its gradient, as [windows, length, ...]."""
-        return hidden.movedim(self._axes, (0, 1))
-
-    def as_hidden(self, by_window: Tensor) -> Tensor:
-        return by_window.movedim((0, 1), self._axes)
-
-    @torch.no_grad()
-    def require_blockwise(self) -> None:
-        """Learn what the blocks pass each other, and refuse a model that a block at a time would mismeasure."""
-        if self._runs_blockwise:
-            return
-        name, count = self.layout.name, math.prod(_TRIAL_SHAPE)
-        tokens = torch.arange(5, 5 + count, device=self.device).view(_TRIAL_SHAPE)
-        try:
-            expected = self.forward(Batch(tokens, {}, self.activations)).float()
-        except (WorkbenchError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:  # Each architecture fails in its own way.
-            raise WorkbenchError(
-                f"transformers cannot run {name} on text alone ({type(error).__name__}: {first_line(error)}). "
-                f"{WITHOUT_RUNNING}"
-            ) from error
-        if not expected.softmax(-1).isfinite().all():
-            raise WorkbenchError(f"{name} gives NaN or infinite logits. Check its weights.")
-        for self._replay.keeps_extras in (False, True):
-            if self._gives(expected, Batch(tokens, {}, self.activations)):
-                self._runs_blockwise = True
-                return
-        raise WorkbenchError(
-            f"The blocks of {self.layout.model_type} cannot be run one at a time, which measuring needs. "
-            f"{WITHOUT_RUNNING}"
-        )
-
-    def _gives(self, expected: Tensor, batch: Batch) -> bool:
-        try:
-            self._through_blocks([batch], None)
-            assert batch.hidden is not None
-            windows, length = map(batch.hidden.shape.index, _TRIAL_SHAPE)
-            self._axes, finite = (windows, length), expected.isfinite()
-            return bool((self.logits(batch).float() - expected)[finite].norm() <= 1e-2 * expected[finite].norm())
-        except (WorkbenchError, torch.OutOfMemoryError):
-            raise
-        except Exception:  # A block missed something that an earlier one gives.
-            return False
-        finally:
-            batch.release()
-
-    def _through_blocks(self, batches: list[Batch], advance: Callable[[float], object] | None) -> list[Batch]:
+    def through_blocks(
+        self, batches: list[Batch], advance: Callable[[float], object] | None = None, nudged: Sequence[Batch] = ()
+    ) -> list[Batch]:
+        """In those of the batches that are `nudged`, the last bit of the first block's output is changed."""
         for index in range(len(self.blocks)):
             for batch in batches:
                 if (output := self.run(batch, index)) is not None:
-                    batch.hidden = output
+                    nudge = index == 0 and batch in nudged
+                    batch.hidden = output * (1 + torch.finfo(output.dtype).eps) if nudge else output
             if advance:
                 advance(sum(len(batch.tokens) for batch in batches) / len(self.blocks))
         for batch in batches:  # Shared keys and values would stay on the device for as long as the batch does.
             batch.handovers = {index: Handover(left.extras, {}) for index, left in batch.handovers.items()}
         return batches
+
+    def by_window(self, hidden: Tensor) -> Tensor:
+        """A view of a hidden state, or of its gradient, as [windows, length, ...]."""
+        return hidden.movedim(self._blockwise().axes, (0, 1))
+
+    def as_hidden(self, by_window: Tensor) -> Tensor:
+        return by_window.movedim((0, 1), self._blockwise().axes)
+
+    def require_blockwise(self) -> None:
+        """Refuse a model that a block at a time would mismeasure."""
+        self._blockwise()
+
+    def _blockwise(self) -> Learned:
+        def attempt() -> Learned:
+            with self.using(self._source):
+                with suppress(WorkbenchError), self.streaming(), self._slots.lending():
+                    return learn(self, self._replay)
+                return learn(self, self._replay)  # Only its own weights can be held against a model.
+
+        self._learned = self._learned or self.retry_on_oom(attempt, self.planner.seq_len)
+        return self._learned
 
     def _run(self, batch: Batch, index: int) -> tuple[Tensor, Handover] | None:
         self._load_outside(batch)
@@ -245,57 +260,8 @@ class Runner:
         if self.streamed and "forward" not in vars(block):  # Replaced blocks need no weights.
             self._load(index)
 
-    def _unload(self, blocks: Collection[int | None]) -> None:
-        for block in list(blocks):
-            del self._loaded[block]
-            for place, *_ in self._slots[block]:
-                place.data = place.new_empty(0)
-                self._tags.pop(id(place), None)
-
     def _load(self, block: int | None) -> None:
-        if self._loaded.get(block) is self._weights:
-            return
-        if self.streamed and block not in (None, TOWERS):
-            self._unload(self._loaded.keys() - {None, TOWERS, block})
-        self._loaded[block] = None
-        for place, shape, content, _ in self._slots[block]:
-            tag = self._weights.tag(content)
-            if id(place) in self._tags and self._tags[id(place)] == tag:
-                continue
-            if isinstance(content, Layer):
-                value = self._weights.layer(content)
-                value = value.T if content.transposed else value
-                self._round_inputs(content, self._weights.input_grid(content))
-            else:
-                value = self._weights.tensor(content)
-            if value.numel() != shape.numel():
-                raise WorkbenchError(f"{content} does not have the shape {list(shape)} that config.json gives it.")
-            place.data = value.to(self.device, place.dtype).reshape(shape).contiguous()
-            self._tags[id(place)] = tag
-        if block is None and self.layout.tied:
-            self._tie(self._weights.own_head())
-        if block is not None and block != TOWERS:
-            self._round_cache(block)
-        self._loaded[block] = self._weights
-
-    def _tie(self, own_head: Tensor | None) -> None:
-        tied = self.model.get_input_embeddings().weight
-        head = tied if own_head is None else torch.nn.Parameter(own_head.to(tied), requires_grad=False)
-        self.model.get_output_embeddings().weight = head
-
-    def _round_cache(self, block: int) -> None:
-        if earlier := self._cache_hooks.pop(block, None):
-            earlier.remove()
-        if scales := self._weights.cache_scales(block):
-            self._cache_hooks[block] = rounding_cache(self.blocks[block], scales)
-
-    def _round_inputs(self, layer: Layer, grid: Grid | None) -> None:
-        if earlier := self._input_hooks.pop(layer, None):
-            earlier.remove()
-        if grid and layer.name in self.modules:
-            self._input_hooks[layer] = self.modules[layer.name].register_forward_pre_hook(partial(_on_grid, grid))
-
-
-def _on_grid(grid: Grid, _: Any, inputs: tuple[Tensor, ...]) -> Tensor:
-    x = inputs[0].float()
-    return rtn_error(x, grid).add_(x).to(inputs[0].dtype)
+        if self._slots.loaded.get(block) is not self._weights:
+            if self.streamed:
+                self._slots.unload_blocks(but=block)
+            self._slots.load(block, self._weights)

@@ -1,6 +1,7 @@
 """The model writes its own calibration text, so that nothing is downloaded or licensed."""
 
 import inspect
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,17 +10,17 @@ import torch
 from torch.nn.functional import pad
 from transformers.cache_utils import DynamicLayer
 
-from workbench.checkpoint.attention import cache_bytes
 from workbench.errors import WorkbenchError, first_line
 from workbench.model.model import Model
-from workbench.model.runner import Runner
 from workbench.text.prompts import OWN_TEXT_VERSION, prompts
 from workbench.text.windows import Windows
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state")  # What families call the argument.
-_ROWS = 64  # A step reads every weight, however few rows it has.
-_FEWEST_ROWS = 8  # These fit in the room that the forecast keeps for the backward pass.
 _LONG_PROMPT = 96  # Tokens. Such a prompt is mostly the template's preamble, and would outweigh the model's reply.
+
+
+class TooLargeToWriteError(Exception):
+    """A streamed model would read every weight for each token."""
 
 
 class _PreallocatedCacheLayer(DynamicLayer):
@@ -46,32 +47,37 @@ class _PreallocatedCacheLayer(DynamicLayer):
 def own_text(model: Model, count: int, length: int, seed: int, version: int = OWN_TEXT_VERSION) -> Windows:
     """Sample at temperature 1, which is the distribution under which KL is defined. The ranks share the work."""
     tokenizer, runner, ranks = model.tokenizer, model.runner, model.runtime.ranks
-    if runner.streamed:
-        raise WorkbenchError(
-            f"{runner.layout.name} does not fit in memory whole, and writing its own text would read every weight "
-            "for each token. Pass --text, or raise --max-memory."
-        )
     openings = prompts(tokenizer, count, length, seed, version)
     forced = torch.full((count, length), -1, device="cpu")
     for row, (_, tokens) in zip(forced, openings, strict=True):
         row[: len(tokens)] = torch.tensor(tokens, device="cpu")
     # Drawn on the CPU beforehand, so that devices and batch sizes differ only where rounding moves a draw.
     draws = torch.rand(count, length, generator=torch.Generator().manual_seed(seed), device="cpu")
-    shared = ranks.share(list(torch.arange(count, device="cpu").split(_ROWS)))
-    own = [rows for batch in shared for rows in batch.split(_rows_that_fit(runner, length))]
-    runner.require_blockwise()  # Before the sampling, which would be for nothing.
-    module, written = runner.whole(), b""
-    with model.runtime.progress("Writing text", length * sum(map(len, own)), "token") as bar:
-        for rows in own:
-            try:
-                filled = _complete(module, forced[rows].to(runner.device), draws[rows].to(runner.device), bar)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # Each architecture's cache fails in its own way.
-                raise WorkbenchError(
-                    f"transformers cannot generate with {runner.layout.name} ({first_line(error)}). Pass --text."
-                ) from error
-            written += filled.cpu().numpy().tobytes()
+    own = torch.tensor(ranks.share(range(count)), dtype=torch.long, device="cpu")
+
+    def attempt() -> bytes:
+        runner.require_blockwise()  # Before the sampling, which would be for nothing.
+        if runner.streamed:
+            raise TooLargeToWriteError
+        module, written = runner.whole(), b""
+        with model.runtime.progress("Writing text", length * len(own), "token") as bar:
+            for rows in own.tensor_split(-(-len(own) // runner.plan.sampled_rows)) if len(own) else ():
+                try:
+                    filled = _complete(module, forced[rows].to(runner.device), draws[rows].to(runner.device), bar)
+                except torch.OutOfMemoryError:
+                    raise
+                except Exception as error:  # Each architecture's cache fails in its own way.
+                    raise WorkbenchError(
+                        f"transformers cannot generate with {runner.layout.name} ({first_line(error)}). Pass --text."
+                    ) from error
+                written += filled.cpu().numpy().tobytes()
+        return written
+
+    written = None
+    with suppress(TooLargeToWriteError):
+        written = runner.retry_on_oom(attempt, length)
+    if not ranks.all(written is not None) or written is None:
+        raise TooLargeToWriteError
     gathered = np.frombuffer(b"".join(ranks.exchange(written)), np.int64).reshape(count, length)
     windows = Windows(gathered.astype(np.int32), tuple(domain for domain, _ in openings))
     starts = np.array([len(tokens) - 1 if len(tokens) >= _LONG_PROMPT else 0 for _, tokens in openings])
@@ -86,14 +92,6 @@ def without_prompts(windows: Windows, model: Model, seed: int, version: int, fir
 
 def _counting_from(windows: Windows, starts: np.ndarray) -> Windows:
     return replace(windows, counted=np.arange(windows.tokens.shape[1]) >= starts[:, None])
-
-
-def _rows_that_fit(runner: Runner, length: int) -> int:
-    try:
-        a_row = sum(cache_bytes(runner.layout, length)) * runner.dtype.itemsize // 2
-    except WorkbenchError:  # No attention, so no cache that grows.
-        return _ROWS
-    return max(_FEWEST_ROWS, runner.spare_bytes // max(a_row, 1))
 
 
 def _complete(model: Any, tokens: torch.Tensor, chances: torch.Tensor, bar: Any) -> torch.Tensor:

@@ -13,7 +13,7 @@ from workbench.checkpoint.source import Lineage, WeightSource
 from workbench.errors import WorkbenchError
 from workbench.targets.capability import capability_from
 
-OWN_TEXT, NO_TEXT = "own", "none"  # In place of the names of the calibration files.
+OWN_TEXT, BUILT_IN_TEXT, NO_TEXT = "own", "built-in", "none"  # In place of the names of the calibration files.
 DATA_FREE = "data-free: weight error with role priors"
 # True only of the weights, target and rounding that they were found with.
 FIGURES = ("predicted_kl", "measured_kl", "knapsack_kl", "objective_value", "knapsack_value")
@@ -42,7 +42,7 @@ class _Record(pydantic.BaseModel, frozen=True):
 
 
 class Calibration(_Record, frozen=True):
-    text: str | list[str] | None = None  # OWN_TEXT, NO_TEXT, or the name of each domain.
+    text: str | list[str] | None = None  # One of the three names above, or the name of each domain.
     method: Lenient[str] = None
     samples: Lenient[int] = None
     seq_len: Lenient[int] = None
@@ -57,10 +57,10 @@ class Calibration(_Record, frozen=True):
 
     @property
     def domains(self) -> list[str]:
-        """The user's texts. Empty for the model's own text."""
+        """The user's texts. Empty for the model's own text and for the built-in one."""
         if isinstance(self.text, list):
             return self.text
-        return [] if self.text in (None, OWN_TEXT, NO_TEXT) else [str(self.text)]
+        return [] if self.text in (None, OWN_TEXT, BUILT_IN_TEXT, NO_TEXT) else [str(self.text)]
 
 
 class Provenance(_Record, frozen=True):

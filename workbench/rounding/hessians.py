@@ -16,9 +16,9 @@ from torch import Tensor
 from workbench.checkpoint.layout import Layer
 from workbench.model.experts import Experts
 from workbench.model.runner import Runner
+from workbench.runtime.devices import solving_device
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.statistics import head_key
-from workbench.text.windows import Windows
 
 # Token weights |g|^2 are heavy-tailed. A power below 1 lets more tokens count.
 TEMPER = 0.5
@@ -31,15 +31,17 @@ class Hessians:
     def __init__(
         self,
         runner: Runner,
-        windows: Windows,
-        token_weights: Mapping[str, np.ndarray],
         gradients: BlockGradients,
+        split: str,
+        token_weights: Mapping[str, np.ndarray],
         temper: float = TEMPER,
     ) -> None:
-        self.tokens, self._gradients = windows.tokens.size, gradients
-        self.output_tokens = self.tokens
+        windows, numbers, kept = gradients.windows, gradients.numbers[split], gradients.kept[split]
+        self.tokens, self.output_tokens = len(numbers) * windows.tokens.shape[1], gradients.kept_tokens(split)
         self._runner, self._token_weights, self._temper = runner, token_weights, temper
-        self._batches = runner.batches(windows)
+        self._gradients, self._device = gradients, solving_device(runner.device)
+        groups = [group for own in (kept, numbers[len(kept) :]) for group in runner.together(windows, own)]
+        self._batches = [(group, runner.start(windows.take(group))) for group in groups]
         self._span = slice(0, 0)
         self._tempered: dict[str, Tensor] = {}
         self._lower: dict[str, Tensor] = {}
@@ -53,19 +55,19 @@ class Hessians:
         runner = self._runner
         self._tempered, self._lower, self._outputs, self._routed, self._routes = {}, {}, {}, {}, {}
         self._span = slice(0, 0)
-        with self._watching(layers), torch.set_grad_enabled(bool(two_sided)), ExitStack() as stack:
+        with self._watching(layers), ExitStack() as stack:
             for layer in two_sided:
                 hook = runner.modules[layer.name].register_forward_hook(partial(self._watch_output, layer.name))
                 stack.callback(hook.remove)
-            for batch in self._batches:
-                self._span = slice(self._span.stop, self._span.stop + len(batch.tokens))
-                if block is None:
-                    runner.logits(batch)
-                elif (output := runner.run(batch, block)) is not None:
-                    if output.requires_grad:
-                        windows = range(self._span.start, self._span.stop)
-                        output.backward(runner.as_hidden(self._gradients.get(block, windows, output)))
-                    batch.hidden = output.detach()
+            for windows, batch in self._batches:
+                self._span = slice(self._span.stop, self._span.stop + len(windows))
+                with torch.set_grad_enabled(bool(two_sided) and self._gradients.keeps(windows[0])):
+                    if block is None:
+                        runner.features(batch)
+                    elif (output := runner.run(batch, block)) is not None:
+                        if output.requires_grad:
+                            output.backward(runner.as_hidden(self._gradients.get(block, windows, output)))
+                        batch.hidden = output.detach()
         self._seen = set(self._lower)
         for container, parts in self._routed.items():
             experts = runner.modules[container]
@@ -77,7 +79,7 @@ class Hessians:
 
     def release(self) -> None:
         """Free the hidden states."""
-        for batch in self._batches:
+        for _, batch in self._batches:
             batch.release()
 
     def reached(self, layer: Layer) -> bool:
@@ -88,17 +90,18 @@ class Hessians:
         found, of_experts = {}, {}
         for layer in filter(self.reached, layers):
             if layer.container not in self._routed:
-                found[layer] = _symmetric(self._lower.pop(layer.name))
+                found[layer] = _symmetric(self._lower.pop(layer.name)).to(self._device)
                 continue
             if (key := (self._expert(layer), layer.role == "expert_down")) not in of_experts:
                 inputs, tokens, weights = self._routes[key[0]]
                 x = key[0].inner(inputs[tokens]) if key[1] else inputs[tokens]
-                of_experts[key] = _symmetric(_add_products(None, x, weights))
+                of_experts[key] = _symmetric(_add_products(None, x, weights)).to(self._device)
             found[layer] = of_experts[key]
         return found
 
     def output_hessians(self, layers: Iterable[Layer]) -> dict[Layer, Tensor]:
-        return {x: _symmetric(self._outputs.pop(x.name)) for x in layers if x.name in self._outputs}
+        found = (layer for layer in layers if layer.name in self._outputs)
+        return {layer: _symmetric(self._outputs.pop(layer.name)).to(self._device) for layer in found}
 
     def _expert(self, layer: Layer) -> Any:
         return self._runner.modules[layer.container or ""].get_submodule(str(layer.expert))

@@ -1,19 +1,22 @@
-"""Rounded layers on disk, so that search, checkpoint and baselines share the very same weights."""
+"""Rounded layers on disk, so that search, checkpoint and baselines share the very same weights.
+
+A file has one line of JSON, and then the bytes of the arrays that it lists.
+"""
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
+from workbench.checkpoint.buffers import bytes_of
 from workbench.checkpoint.layout import Layer
 from workbench.runtime.cache import Cache
+from workbench.runtime.sealed import is_sound, writing_sealed
 from workbench.schemes.grids import Grid, Quantized, Scales
 from workbench.schemes.packing import pack, unpack
 from workbench.schemes.scheme import Scheme
-from workbench.util.files import digest, replacing
+from workbench.util.files import digest
 
 
 class Record(NamedTuple):
@@ -22,32 +25,49 @@ class Record(NamedTuple):
 
 
 class RoundedLayerCache:
-    def __init__(self, cache: Cache, analysis: str, name: str) -> None:
-        self.folder = cache.evictable_folder(analysis, name)
+    def __init__(self, cache: Cache, key: str, name: str) -> None:
+        self.folder = cache.evictable_folder(key, name)
+        self._checked: set[Path] = set()
 
     def record(self, layer: Layer, scheme: Scheme) -> Record | None:
-        try:
-            with safe_open(self._path(layer, scheme), "np") as file:
-                return Record(*json.loads(file.metadata()["record"]))
-        except (OSError, SafetensorError):
+        if not self._holds(path := self._path(layer, scheme)):
             return None
+        with path.open("rb") as stream:
+            return Record(*json.loads(stream.readline())["record"])
 
     def put(self, layer: Layer, quantized: Quantized, record: Record) -> None:
         scheme = quantized.grid.scheme
         tensors = {"codes": pack(quantized.codes, scheme.bits), **quantized.scales._asdict()}
-        kept = {name: tensor.cpu().contiguous() for name, tensor in tensors.items() if tensor is not None}
-        with replacing(self._path(layer, scheme)) as draft:
-            save_file(kept, draft, {"record": json.dumps(record)})
+        arrays = {name: tensor.contiguous().cpu().numpy() for name, tensor in tensors.items() if tensor is not None}
+        header = {"record": record, "arrays": {name: (x.dtype.name, x.shape) for name, x in arrays.items()}}
+        with writing_sealed(path := self._path(layer, scheme)) as stream:
+            stream.writelines([f"{json.dumps(header)}\n".encode(), *(array.data for array in arrays.values())])
+        self._checked.add(path)
 
     def get(self, layer: Layer, grid: Grid, device: torch.device, rows: range | None = None) -> Quantized | None:
-        path, rows = self._path(layer, grid.scheme), rows or range(layer.rows)
-        if not path.exists():
+        if not self._holds(path := self._path(layer, grid.scheme)):
             return None
-        with safe_open(path, "np") as file:
-            names = file.keys()
-            arrays = {name: file.get_slice(name)[rows.start : rows.stop] for name in names}
-        tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+        with path.open("rb") as stream:
+            specs, rows = json.loads(stream.readline())["arrays"], rows or range(layer.rows)
+            tensors = {name: _read_rows(stream, dtype, shape, rows, device) for name, (dtype, shape) in specs.items()}
         return Quantized(grid, unpack(tensors.pop("codes"), grid.scheme.bits), Scales(**tensors))
+
+    def _holds(self, path: Path) -> bool:
+        """The whole file is checked once, since the writer reads it in many runs of rows."""
+        if path not in self._checked and is_sound(path):
+            self._checked.add(path)
+        return path in self._checked and path.exists()
 
     def _path(self, layer: Layer, scheme: Scheme) -> Path:
         return self.folder / f"{digest(layer.name, scheme)}.bank"
+
+
+def _read_rows(stream: IO[bytes], dtype: str, shape: list[int], rows: range, device: torch.device) -> torch.Tensor:
+    """Of the array that comes next. The stream is left at its end."""
+    pinned = device.type == "cuda"  # So that the copy does not wait for the device.
+    found = torch.empty(len(rows), *shape[1:], dtype=getattr(torch, dtype), device="cpu", pin_memory=pinned)
+    start, a_row = stream.tell(), found[0].nbytes
+    stream.seek(start + rows.start * a_row)
+    stream.readinto(bytes_of(found))  # type: ignore[attr-defined]
+    stream.seek(start + shape[0] * a_row)
+    return found.to(device, non_blocking=pinned)

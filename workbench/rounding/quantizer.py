@@ -5,6 +5,7 @@ from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,29 +13,33 @@ from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.attention import CacheScales, attention_modules
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import placement_of
+from workbench.checkpoint.ties import HEAD
 from workbench.errors import TransientError, warn
+from workbench.model.allowances import rounded_bytes
+from workbench.model.dimensions import Shape
 from workbench.model.model import Model
 from workbench.recipe.provenance import Calibration
 from workbench.rounding.hessians import Hessians
 from workbench.rounding.layer_cache import Record, RoundedLayerCache
+from workbench.rounding.ratios import kl_ratio
 from workbench.rounding.weights import QuantizedWeights
-from workbench.runtime.devices import chunk_rows
+from workbench.runtime.devices import chunk_rows, solving_device
+from workbench.runtime.products import exact_products
 from workbench.schemes.floats import global_scale
 from workbench.schemes.grids import Grid, Quantized, joined
-from workbench.schemes.nearest import rtn_error
-from workbench.schemes.roundings import Rounding
+from workbench.schemes.roundings import Rounding, run_elements
 from workbench.schemes.scheme import Assignment, Scheme
 from workbench.sensitivity.activations import measure_inputs
 from workbench.sensitivity.cache_prices import price_cache
-from workbench.sensitivity.gradients import BlockGradients
-from workbench.sensitivity.probe import probe
+from workbench.sensitivity.gradients import SPLITS, BlockGradients, GradientLostError, bulk_key
+from workbench.sensitivity.probe import find_gradients
+from workbench.sensitivity.statistics import head_key
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.target import Target
 from workbench.util.files import digest
 from workbench.util.names import brief
 
 ROUNDING_VERSION = 4  # Raise it when a change makes cached layers stale.
-_BATCH_ELEMENTS = 2**25
 
 Wanted = Mapping[Layer, Collection[Scheme]]
 _Rounded = Iterator[tuple[Layer, Quantized, Record]]
@@ -47,7 +52,7 @@ class Quantizer:
         """`sensitivity` may be None if neither the rounding nor any scheme needs an analysis."""
         self.model, self.rounding = model, rounding
         self._target, self._sensitivity = target, sensitivity and sensitivity.matching(model.layout)
-        self._reader, self._device = model.reader, model.runtime.device
+        self._reader, self._device = model.reader, solving_device(model.runtime.device)
         self._absmax = absmax_of(model.reader)
         self._records: dict[tuple[Layer, Scheme], Record] = {}  # Of what is known to be in the cache.
         self.key = (target.name, rounding.name, sensitivity and sensitivity.key)
@@ -105,7 +110,7 @@ class Quantizer:
     @cached_property
     def _cache(self) -> RoundedLayerCache:
         name = digest(ROUNDING_VERSION, self._target.name, self.rounding.name)
-        return RoundedLayerCache(self.model.runtime.cache, self._analysis.key, name)
+        return RoundedLayerCache(self.model.runtime.cache, bulk_key(self._analysis.key, self._analysis.text), name)
 
     @cached_property
     def _input_absmax(self) -> Mapping[str, float]:
@@ -132,10 +137,16 @@ class Quantizer:
     @torch.no_grad()
     def _prepare(self, wanted: Wanted, measure: bool) -> None:
         """Round into the cache what it lacks."""
-        with suppress(torch.OutOfMemoryError):  # Apart, since a first try that runs no model must not build one.
-            return self._fill_cache(wanted, measure)
-        seq_len = self._analysis.text["calibration"].tokens.shape[1]
-        return self.model.runner.retry_on_oom(lambda: self._fill_cache(wanted, measure), seq_len)
+
+        def attempt() -> None:
+            while True:
+                with suppress(GradientLostError):  # The next try finds it again.
+                    return self._fill_cache(wanted, measure)
+
+        with exact_products():
+            with suppress(torch.OutOfMemoryError):  # Apart, since a first try that runs no model must not build one.
+                return attempt()
+            return self.model.runner.retry_on_oom(attempt, self._analysis.text["calibration"].tokens.shape[1])
 
     def _fill_cache(self, wanted: Wanted, measure: bool) -> None:
         def serves(record: Record | None) -> TypeGuard[Record]:
@@ -151,8 +162,7 @@ class Quantizer:
                 missing.setdefault(layer, []).append(scheme)
         if missing:
             runtime, count = self.model.runtime, sum(map(len, missing.values()))
-            needed = sum(x.weights * (s.bits + 2) // 8 for x, schemes in missing.items() for s in schemes)
-            runtime.cache.make_room(needed, self._analysis.key)
+            runtime.cache.make_room(sum(rounded_bytes(x, s) for x, schemes in missing.items() for s in schemes))
             with runtime.progress(f"Rounding ({self.rounding.name})", count, "layer") as bar:
                 for layer, quantized, record in self._round(missing, measure):
                     self._cache.put(layer, quantized, record)
@@ -172,99 +182,61 @@ class Quantizer:
                 yield from self._round_alone(layer, schemes, None)
         if not by_block:
             return
-        runner, tokens = self.model.runner, self._analysis.text["calibration"].tokens
+        runner, analysis, splits = self.model.runner, self._analysis, SPLITS if measure else SPLITS[:1]
+        gradients = BlockGradients(self.model.runtime.cache, self.model.as_stored.layout, analysis.key, analysis.text)
+        runner.prepare(gradients.windows.tokens.shape[1])
         runner.require_blockwise()
-        with ExitStack() as stack:
-            # On the text that it was fitted to, gptq looks two to three times better than it is.
-            texts = [
-                self._hessians(split) for split in (("calibration", "validation") if measure else ("calibration",))
-            ]
+        find_gradients(runner, gradients, splits, (analysis.facts.calibration or Calibration()).seed or 0)
+        with runner.streaming(), ExitStack() as stack:
+            texts = [Hessians(runner, gradients, "calibration", analysis.statistics.token_weights)]
+            if measure:  # On the text that it was fitted to, gptq looks two to three times better than it is.
+                texts.append(Hessians(runner, gradients, "validation", self._validation_weights(gradients)))
             for text in texts:
                 stack.callback(text.release)
             for block in (*range(len(runner.blocks)), None):
                 if not by_block:
                     break
                 layers, needs = by_block.pop(block, []), self.rounding.needs_output_hessian
-                two_sided = [x for x in layers if any(needs(x, scheme, tokens.size) for scheme in missing[x])]
+                two_sided = [x for x in layers if any(needs(x, s, texts[0].output_tokens) for s in missing[x])]
                 for text in texts:
                     text.advance(block, layers, two_sided)
-                for alike in _same_shapes(layers):
+                for alike in _batches(layers, runner.plan.solve_elements):
                     yield from self._round_together({layer: missing[layer] for layer in alike}, *texts)
 
-    def _hessians(self, split: str) -> Hessians:
-        analysis, runner, windows = self._analysis, self.model.runner, self._analysis.text[split]
-        gradients = BlockGradients(self.model.runtime.cache, analysis.key, split)
-        weights, seed = analysis.statistics.token_weights, (analysis.facts.calibration or Calibration()).seed or 0
-        if split != "calibration":
-            weights = probe(runner, windows, seed + 1, "Weighing validation text", gradients=gradients).token_weights
-        elif not gradients.complete(len(runner.blocks), len(windows)):
-            probe(runner, windows, seed, "Finding the gradients again", gradients=gradients)
-        return Hessians(runner, windows, weights, gradients)
+    def _validation_weights(self, gradients: BlockGradients) -> dict[str, np.ndarray]:
+        """The head's go by either of its names, since a model and its untied form share them."""
+        if (weights := gradients.validation_weights) is None:
+            raise GradientLostError
+        names = {HEAD, *(head_key(x.name) for x in self.model.layout.layers if x.is_input_embedding)}
+        return {name: weights[known] for known in names & weights.keys() for name in names} | weights
 
     def _round_alone(self, layer: Layer, schemes: Collection[Scheme], fallback: str | None) -> _Rounded:
         weight = self._reader.weight(layer, self._device)
-        for scheme in schemes:
-            quantized = self._alone(layer, weight, self._grid(layer, scheme))
-            yield layer, quantized, Record(self._kl_ratio(layer, weight, quantized, self._importance(layer)), fallback)
+        for grid in (self._grid(layer, scheme) for scheme in schemes):
+            runs = weight.split(max(1, run_elements(weight.is_cuda) // layer.columns))
+            quantized = joined([self._alone(layer, run, grid) for run in runs])
+            ratio = kl_ratio(self._analysis.statistics, layer, weight, quantized, self._importance(layer))
+            yield layer, quantized, Record(ratio, fallback)
 
     def _round_together(self, wanted: Wanted, fitted: Hessians, held_out: Hessians | None = None) -> _Rounded:
-        weights = {layer: self._reader.weight(layer, self._device) for layer in wanted}
+        weights = {layer: self.model.runner.source_weight(layer, self._device) for layer in wanted}
         grids = {layer: [self._grid(layer, scheme) for scheme in schemes] for layer, schemes in wanted.items()}
         inputs, outputs = (held_out.input_hessians(wanted), held_out.output_hessians(wanted)) if held_out else ({}, {})
-        unsolved = dict(wanted)
+        unsolved, statistics = dict(wanted), self._analysis.statistics
         for layer, quantized in self.rounding.round_with_hessians(weights, grids, fitted):
             unsolved.pop(layer, None)
-            ratio = (
-                self._kl_ratio(layer, weights[layer], quantized, inputs.get(layer), outputs.get(layer))
-                if held_out
-                else None
-            )
+            judges = inputs.get(layer), outputs.get(layer)
+            ratio = kl_ratio(statistics, layer, weights[layer], quantized, *judges) if held_out else None
             yield layer, quantized, Record(ratio, None)
         for layer, schemes in unsolved.items():  # The analysis has already warned of layers that no token reached.
-            reached = fitted.reached(layer)
-            yield from self._round_alone(layer, schemes, "its matrix is singular" if reached else None)
-
-    def _kl_ratio(
-        self, layer: Layer, weight: Tensor, quantized: Quantized, inputs: Tensor | None, outputs: Tensor | None = None
-    ) -> float:
-        """This rounding's loss under H and G (or their diagonals), over the loss that the probe predicts for rtn."""
-        if inputs is None:
-            return 1.0
-        statistics = self._analysis.statistics
-        if outputs is None:
-            outputs = torch.tensor(statistics.rows[statistics.keys_of(layer)[-1]], device=self._device)
-        rows, columns = (matrix if matrix.ndim == 1 else matrix.diagonal() for matrix in (outputs, inputs))
-        error, plain_error = quantized.values() - weight, rtn_error(weight, quantized.grid).square_()
-        as_table = self._as_table(layer, error, plain_error) if inputs.ndim == 2 else None
-        right = error * inputs if inputs.ndim == 1 else error @ inputs
-        left = error.mul_(outputs[:, None]) if outputs.ndim == 1 else outputs @ error
-        plain = float(rows @ plain_error @ columns)
-        # In this order a NaN stays one, and is refused: it must not pass for no loss.
-        ratio = max(float(left.mul_(right).sum()), 0.0) / plain if plain > 0 else 1.0
-        return ratio if as_table is None else as_table[0] + as_table[1] * ratio
-
-    def _as_table(self, layer: Layer, error: Tensor, plain_error: Tensor) -> tuple[float, float] | None:
-        """For a tied embedding, over rtn's whole loss: this rounding's loss in look-ups, and rtn's as the head.
-
-        Its H is the head's, and feedback that suits the head adds to the error of each look-up.
-        """
-        statistics = self._analysis.statistics
-        if len(keys := statistics.keys_of(layer)) < 2:
-            return None
-
-        def loss(key: str, squares: Tensor) -> float:
-            sides = statistics.rows[key], statistics.fold_shares @ statistics.columns[key]
-            rows, columns = (torch.tensor(side, dtype=torch.float32, device=self._device) for side in sides)
-            return float(rows @ squares @ columns)
-
-        table, head = (loss(key, plain_error) for key in keys)
-        return (loss(keys[0], error.square()) / (table + head), head / (table + head)) if table + head > 0 else None
+            yield from self._round_alone(layer, schemes, "its matrix is singular" if fitted.reached(layer) else None)
 
 
-def _same_shapes(layers: Collection[Layer]) -> Iterator[list[Layer]]:
-    by_shape: dict[tuple[int, int, str], list[Layer]] = {}
+def _batches(layers: Collection[Layer], elements: int) -> Iterator[list[Layer]]:
+    """The widest come last, when the matrices of the others have been freed."""
+    by_shape: dict[Shape, list[Layer]] = {}
     for layer in layers:
-        by_shape.setdefault((layer.columns, layer.rows, layer.kind), []).append(layer)
-    for (columns, rows, _), alike in sorted(by_shape.items()):
-        size = max(1, _BATCH_ELEMENTS // (columns * (rows + columns) + rows**2 * (alike[0].kind == "linear")))
+        by_shape.setdefault(Shape.of(layer), []).append(layer)
+    for shape, alike in sorted(by_shape.items()):
+        size = shape.batch(elements)
         yield from (alike[start : start + size] for start in range(0, len(alike), size))

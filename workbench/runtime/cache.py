@@ -1,16 +1,25 @@
-"""The cache on disk. When room is needed, the large files of the longest unused analysis are evicted."""
+"""The cache on disk. When room is needed, the large files of the longest unused analysis are evicted.
+
+Those of an analysis that any process is using stay.
+"""
 
 import hashlib
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from filelock import BaseFileLock, FileLock
+
 from workbench.errors import WorkbenchError
-from workbench.util.files import as_path, digest, require_disk, write_text
+from workbench.runtime.leases import Lease, is_leased
+from workbench.runtime.sealed import read_sealed, writing_sealed
+from workbench.util.files import as_path, digest, require_disk
 
 DEFAULT_LIMIT_GB = 20
+_CACHE = "The cache, whose place WORKBENCH_CACHE sets,"
 _REMEMBERED_BYTES = 50_000_000  # Smaller files are hashed faster than a note of their hash is worth.
 
 
@@ -18,6 +27,7 @@ _REMEMBERED_BYTES = 50_000_000  # Smaller files are hashed faster than a note of
 class Cache:
     root: Path
     limit: float  # Bytes of gradients and rounded layers.
+    _leases: dict[Path, Lease] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def from_environment(cls) -> "Cache":
@@ -33,32 +43,47 @@ class Cache:
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    def evictable_folder(self, analysis: str, name: str) -> Path:
-        """For large files that belong to one analysis. Asking for it counts as a use."""
-        folder = self.folder("bulk", digest(analysis), name)  # Hashed, since keys also come from users' files.
-        folder.parent.touch()
+    def evictable_folder(self, key: str, name: str) -> Path:
+        """For large files that belong to one analysis. They are in use for as long as this object lives."""
+        with self._eviction_lock():
+            folder = self.folder("bulk", digest(key), name)  # Hashed, since keys also come from users' files.
+            if folder.parent not in self._leases:
+                self._leases[folder.parent] = Lease(folder.parent)
+            folder.parent.touch()
         return folder
 
-    def make_room(self, needed: int, analysis: str) -> None:
-        """Evict other analyses' files until `needed` more bytes fit the limit."""
+    def make_room(self, needed: int) -> None:
+        """Evict what is not in use until `needed` more bytes fit the limit and the disk."""
         root = self.folder("bulk")
-        folders = sorted(root.iterdir(), key=lambda folder: folder.stat().st_mtime)
-        # Hidden files are still being written, perhaps by another rank.
-        sizes = {folder: sum(file.stat().st_size for file in folder.glob("*/[!.]*")) for folder in folders}
-        for folder in folders:
-            if folder.name != digest(analysis) and sum(sizes.values()) + needed > self.limit:
-                shutil.rmtree(folder, ignore_errors=True)
-                del sizes[folder]
-        require_disk(root, needed, "The cache, whose place WORKBENCH_CACHE sets,")
+        with self._eviction_lock():
+            sizes = {folder: _size(folder) for folder in sorted(root.glob("*/"), key=lambda x: x.stat().st_mtime)}
+            for folder in list(sizes):
+                short = sum(sizes.values()) + needed > self.limit or shutil.disk_usage(root).free < needed
+                if short and not is_leased(folder):
+                    shutil.rmtree(folder, ignore_errors=True)
+                    del sizes[folder]
+        require_disk(root, needed, _CACHE)
+
+    def require_disk(self, needed: int, out: Path, needed_there: int) -> None:
+        """For a whole job, which also writes into `out`. What the cache holds is the job's own, or can be evicted."""
+        root = self.folder("bulk")
+        needed = max(0, needed - sum(map(_size, root.glob("*/"))))
+        if root.stat().st_dev == next(x for x in (out, *out.absolute().parents) if x.exists()).stat().st_dev:
+            require_disk(root, needed + needed_there, f"{_CACHE} together with {out}")
+        require_disk(root, needed, _CACHE)
+
+    def _eviction_lock(self) -> BaseFileLock:
+        return FileLock(self.folder() / ".eviction")
 
     def remembered_hash(self, identity: str, size: int, compute: Callable[[], str]) -> str:
         """The hash of `size` bytes that `identity` stands for. Large ones are computed once."""
         memo = self.folder("hashes") / identity
-        if memo.exists():
-            return memo.read_text()
+        if known := read_sealed(memo):
+            return known.decode()
         value = compute()
         if size > _REMEMBERED_BYTES:
-            write_text(memo, value)
+            with writing_sealed(memo) as stream:
+                stream.write(value.encode())
         return value
 
     def file_hash(self, path: Path) -> str:
@@ -71,3 +96,11 @@ class Cache:
         status = path.stat()
         identity = digest(path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         return self.remembered_hash(identity, status.st_size, compute)
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for file in folder.glob("*/*"):
+        with suppress(FileNotFoundError):  # Another process has just finished writing it.
+            total += file.stat().st_size
+    return total

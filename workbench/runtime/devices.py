@@ -1,9 +1,7 @@
 """Where tensors live, and in which precision."""
 
 import sys
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import psutil
 import torch
@@ -11,6 +9,7 @@ from torch import Tensor
 
 from workbench.errors import WorkbenchError
 from workbench.runtime.distributed import ALONE, Ranks
+from workbench.runtime.hardware import Hardware, free_host_memory
 
 
 def choose_device(name: str, ranks: Ranks = ALONE) -> torch.device:
@@ -42,11 +41,6 @@ def compute_dtype(device: torch.device, forced: str) -> torch.dtype:
     return torch.bfloat16 if fast else torch.float32
 
 
-def batch_tokens(device: torch.device) -> int:
-    """Tokens per pass: enough to fill the device's matrix units, few enough that logits stay small."""
-    return 4096 if device.type == "cuda" else 512
-
-
 def chunk_rows(columns: int, device: torch.device) -> int:
     """Rows to work on at a time. On a CPU, a chunk that stays in cache through all steps is several times faster."""
     return max(1, (2**18 if device.type == "cpu" else 2**26) // columns)
@@ -63,10 +57,20 @@ def free_memory(device: torch.device, ranks: Ranks) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # A container's limit, which psutil does not see.
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free // ranks.local_size
+    return free_host_memory() // ranks.local_size
+
+
+def hardware_of(device: torch.device, dtype: torch.dtype, limit: int | None, ranks: Ranks) -> Hardware:
+    free = limit or free_memory(device, ranks)
+    if device.type != "cuda":
+        return Hardware(device.type, dtype.itemsize, free, free, 0, torch.get_num_threads())
+    total = limit or torch.cuda.get_device_properties(device).total_memory
+    return Hardware(device.type, dtype.itemsize, free, total, free_host_memory() // ranks.local_size)
+
+
+def solving_device(device: torch.device) -> torch.device:
+    """Where layers are rounded. Apple's GPUs lack parts of LAPACK and have no kernel, and share the CPU's memory."""
+    return torch.device("cpu") if device.type == "mps" else device
 
 
 def peak_memory() -> int:

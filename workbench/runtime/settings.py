@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.runtime.cache import Cache
 from workbench.runtime.distributed import ALONE, Ranks
+from workbench.runtime.hardware import Hardware, may_have_gpu
 from workbench.util.console import progress_bar
 from workbench.util.units import parse_bytes
 
@@ -60,11 +61,18 @@ class Runtime:
         """Refuse a device or a precision that is not available, before long work."""
         _ = self.dtype
 
-    def memory_limit(self) -> int:
-        """Bytes that this process may still take on the device."""
-        from workbench.runtime.devices import free_memory
+    def hardware(self) -> Hardware:
+        """With the memory that is free now."""
+        from workbench.runtime.devices import hardware_of
 
-        return self.max_memory or free_memory(self.device, self.ranks)
+        return hardware_of(self.device, self.dtype, self.max_memory, self.ranks)
+
+    def planned_hardware(self) -> Hardware:
+        """For a forecast alone, which may be for a GPU elsewhere and should not wait for torch's import."""
+        kind = self.device_name.lower()
+        if kind == "cpu" or (kind == "auto" and not may_have_gpu()) or (kind == "cuda" and self.max_memory):
+            return Hardware.assumed(kind == "cuda", self.max_memory)
+        return self.hardware()
 
     def say(self, text: str) -> None:
         """How a stage came out, where progress is shown."""

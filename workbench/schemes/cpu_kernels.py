@@ -1,5 +1,7 @@
 """The kernels for the CPU, compiled by Numba. In torch each of their steps costs more to dispatch than to compute."""
 
+from typing import Any
+
 import numba
 import numpy as np
 import torch
@@ -9,7 +11,7 @@ from workbench.schemes.grids import Grid, Scales
 from workbench.schemes.kernels import Kernels, level_table
 
 _LANES = 256  # Groups that are searched side by side, so that no sum runs across a vector.
-_compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
+_compiled: Any = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
 
 
 class NumbaKernels(Kernels):

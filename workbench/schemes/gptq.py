@@ -18,16 +18,20 @@ from workbench.schemes.grids import Grid, Quantized, Scales, joined_scales
 from workbench.schemes.kernels import kernels_for
 from workbench.schemes.nearest import grouped, search_scales
 from workbench.schemes.refit import refit_scales
+from workbench.schemes.roundings import run_elements
 
 
 def gptq(weights: Tensor, grids: Sequence[Grid], factor: Factor, rows: RowFactor | None = None) -> list[Quantized]:
     """For [layers, rows, columns]. With `rows`, each band aims to make up for the errors of those before."""
-    places = factor.order.argsort(dim=1)
+    places, all_codes, all_scales = factor.order.argsort(dim=1), [], []
     if rows is None:
-        levels, scales = _rounded(weights, grids, factor, places)
-        codes = grids[0].codes(levels)
+        for run in weights.split(max(1, run_elements(not weights.is_cpu) // weights.shape[2]), 1):
+            levels, scales = _rounded(run, grids, factor, places)
+            all_codes.append(grids[0].codes(levels))
+            all_scales.append(scales)
+        codes, scales = torch.cat(all_codes, 1), joined_scales(all_scales, 1)
     else:
-        errors, all_codes, all_scales = rows_in(weights, rows.order), [], []
+        errors = rows_in(weights, rows.order)
         for band in bands(weights.shape[1]):
             aims = torch.baddbmm(errors[:, band], rows.feedback[:, band, : band.start], errors[:, : band.start])
             levels, scales = _rounded(aims, grids, factor, places)

@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 MOST_OUTPUTS = 16_384  # A larger G and its factors would take more memory than all else in a block.
 
 
+def run_elements(gpu: bool) -> int:
+    """The most weights of a layer that are worked on at once, where its rows do not depend on each other."""
+    return 2**26 if gpu else 2**22
+
+
 class Curvature(Protocol):
     """The matrices of the loss trace(G E H E^T) for a weight error E, of the layers that have one.
 

@@ -23,13 +23,14 @@ from workbench.text.windows import Windows
 from workbench.util.runs import runs_of
 
 _STAGE = 2  # Windows between chances to prune.
+_SPLITS = ("validation", "confirmation")
 
 
 class TrialEvaluator:
     def __init__(self, allocator: Allocator, quantizer: Quantizer, runner: Runner) -> None:
         self.allocator, self._quantizer = allocator, quantizer
         self.runtime, self._runner = quantizer.model.runtime, runner
-        self._references: dict[tuple[str, tuple[int, ...]], Reference] = {}
+        self._references: dict[tuple[tuple[str, int], ...], Reference] = {}
         self._known: dict[tuple[object, ...], np.ndarray] = {}
 
     def release(self) -> None:
@@ -43,14 +44,16 @@ class TrialEvaluator:
     def token_kl(self, assignment: Assignment, split: str, numbers: Sequence[int], cache: bool = True) -> np.ndarray:
         """KL [windows, length] of some windows. Without `cache`, no KV cache is rounded."""
         text, layout = self.text(split), self.allocator.space.layout if cache else None
-        # Each pass reads a streamed model anew, so it takes all windows.
-        own = tuple(range(len(text)) if self._runner.streamed else numbers)
-        key = split, own, frozenset(assignment.items()), layout.fp8_cache if layout else ()
-        if (split, own) not in self._references:
-            self._references[split, own] = Reference(self._runner, text.take(own))
+        own = wanted = tuple((split, number) for number in numbers)
+        if self._runner.streamed:  # Each pass reads the model anew, so it takes all windows that a search looks at.
+            own = tuple((name, number) for name in _SPLITS for number in range(len(self.text(name))))
+        key = own, frozenset(assignment.items()), layout.fp8_cache if layout else ()
+        if own not in self._references:
+            text = Windows.joined(*map(self.text, _SPLITS)) if own is not wanted else text.take(numbers)
+            self._references[own] = Reference(self._runner, text)
         if key not in self._known:
-            self._known[key] = self._references[split, own].compare(self._quantizer.weights(assignment, layout)).kl
-        return self._known[key][[own.index(number) for number in numbers]]
+            self._known[key] = self._references[own].compare(self._quantizer.weights(assignment, layout)).kl
+        return self._known[key][[own.index(window) for window in wanted]]
 
     def windows(self, assignment: Assignment, split: str = "validation", cache: bool = True) -> Iterator[float]:
         """KL of each window, times what it counts for by its domain's weight, measured only as it is asked for."""
@@ -106,6 +109,7 @@ def trial_evaluator(
     space, sensitivity, rounding = allocator.space, allocator.sensitivity, rounding_named(allocator.rounding)
     model = model.matching(space.layout)
     quantizer, ranks = Quantizer(model, space.target, rounding, sensitivity), model.runtime.ranks
+    model.runner.prepare(sensitivity.text["validation"].tokens.shape[1])
     model.runner.require_blockwise()
     if ranks.size > 1:  # With a shared cache, each then finds the others' shares done.
         quantizer.kl_ratios({layer: options[layer] for layer in ranks.share(list(options))})
@@ -115,6 +119,7 @@ def trial_evaluator(
     )
     offered = space.restricted(options) if rounding.needs_analysis else space
     with float32_runner(model) as runner:
+        runner.prepare(sensitivity.text["validation"].tokens.shape[1])
         evaluator = TrialEvaluator(Allocator(offered, measured, rounding.name), quantizer, runner)
         try:
             yield evaluator

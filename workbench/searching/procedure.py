@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.layout import Layer
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, warn
+from workbench.model.allowances import rounded_allowance, rounded_bytes
 from workbench.model.model import Model
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import Provenance, recorded_kl
@@ -128,6 +129,10 @@ def _measured(
     baselines = allocator.baselines(allocator.solve(budget), start)
     others = [baseline.assignment for baseline in (*baselines.at(budget), *baselines.around(budget))]
     options = _options(allocator, () if goal.max_kl else candidates, others, seeded)
+    options = _affordable(options, [allocator.space.assignment(allocator.solve(budget)), *others, seeded or {}], model)
+    if settings.trials is None and objective is MEAN and not start and _is_streamed(model, allocator):
+        settings = replace(settings, trials=1)
+        model.runtime.say("One trial is run, since each reads a streamed model again. Ask for more with --trials.")
     with quiet_optuna():
         storage = open_storage(settings.storage)
         with trial_evaluator(model, allocator, options) as evaluator:
@@ -179,6 +184,34 @@ def _options(
         for layer in decision.layers:
             options[layer] |= {scheme for scheme in decision.schemes if scheme.bits == wanted.bits}
     return options
+
+
+def _is_streamed(model: Model, allocator: Allocator) -> bool:
+    runner = model.matching(allocator.space.layout).runner
+    runner.prepare(allocator.sensitivity.text["validation"].tokens.shape[1])
+    return runner.streamed
+
+
+def _affordable(
+    options: dict[Layer, set[Scheme]], needed: Sequence[Assignment], model: Model
+) -> dict[Layer, set[Scheme]]:
+    """Within what the cache allows. Widths furthest from those of the first `needed` assignment are left out first."""
+    allowed = rounded_allowance(model.layout, model.runtime.cache.limit)
+
+    def within(reach: float) -> dict[Layer, set[Scheme]]:
+        def stays(layer: Layer, scheme: Scheme) -> bool:
+            chosen = [assignment.get(layer.name, FULL) for assignment in needed]
+            return scheme in (FULL, *chosen) or abs(scheme.bits - chosen[0].bits) <= reach
+
+        return {layer: {scheme for scheme in schemes if stays(layer, scheme)} for layer, schemes in options.items()}
+
+    for reach in (16, 4, 2, 1, 0, -1):
+        kept = options if reach == 16 else within(reach)
+        if sum(rounded_bytes(layer, scheme) for layer, schemes in kept.items() for scheme in schemes) <= allowed:
+            break
+    if kept != options:
+        warn("Some options are left out, since rounding all would outgrow the cache. WORKBENCH_CACHE_GB makes room.")
+    return kept
 
 
 def _smallest_measured(evaluator: "TrialEvaluator", max_kl: float) -> int:

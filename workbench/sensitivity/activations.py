@@ -6,7 +6,6 @@ constant of the format. For NVFP4 and 8-bit integers it depends on each column's
 forward pass.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -37,33 +36,35 @@ class Inputs(NamedTuple):
     noise: dict[str, np.ndarray]  # [columns]
 
 
-@torch.no_grad()
 def measure_inputs(
     runner: Runner, windows: Windows, statistics: Statistics | None = None, scheme: Scheme = NVFP4_A4
 ) -> Inputs:
     """The noise of `scheme` is measured only with the `statistics` of these tokens, which say how much each counts."""
+    return runner.retry_on_oom(partial(_measure, runner, windows, statistics, scheme), windows.tokens.shape[1])
+
+
+@torch.no_grad()
+def _measure(runner: Runner, windows: Windows, statistics: Statistics | None, scheme: Scheme) -> Inputs:
     layers = [x for x in runner.layout.layers if (x.in_decoder or x.kind == "head") and x.name in runner.modules]
-    largest: dict[object, float] = defaultdict(float)
+    largest: dict[object, Tensor] = {}
     sums: dict[str, Tensor] = {}
-    seen: dict[str, int] = defaultdict(int)
+    waiting: dict[str, Tensor] = {}  # The weights of the tokens that a layer has yet to see.
+    # A floating-point grid barely changes with its global scale, so inputs are brought to one that is known here.
+    grid = input_grid(scheme, global_scale(scheme, 1.0) if scheme.calibrated else None)
 
     def record(layer: Layer, _: Any, arguments: tuple[Tensor, ...]) -> None:
-        x = arguments[0].flatten(0, -2).float()
-        absmax = float(x.abs().amax())
-        if not np.isfinite(absmax):
-            raise WorkbenchError(f"The inputs of {layer.name} are not finite. Set WORKBENCH_DTYPE=float32.")
-        absmax = largest[_sharing(layer)] = max(largest[_sharing(layer)], absmax)
+        x, name = arguments[0].flatten(0, -2).float(), layer.name
+        peak = x.abs().amax()
+        peak = largest[_sharing(layer)] = torch.maximum(largest.get(_sharing(layer), peak), peak)
         if statistics is None or layer.columns % NVFP4_A4.group_size:
             return
         weights = x.new_ones(len(x))
-        if layer.name in statistics.token_weights:
-            start, seen[layer.name] = seen[layer.name], seen[layer.name] + len(x)
-            weights = x.new_tensor(statistics.token_weights[layer.name].ravel()[start : start + len(x)])
-        # The absmax so far will do: a floating-point grid barely changes with its global scale.
-        grid = input_grid(scheme, global_scale(scheme, absmax) if scheme.calibrated else None)
+        if name in statistics.token_weights:
+            own = waiting[name] if name in waiting else x.new_tensor(statistics.token_weights[name].ravel())
+            weights, waiting[name] = own[: len(x)], own[len(x) :]
         assert grid is not None
-        error = rtn_error(x, grid)
-        sums[layer.name] = torch.stack([weights @ error.square_(), weights @ x.square()]) + sums.get(layer.name, 0)
+        error = rtn_error(x / peak.clamp(min=1e-30), grid).mul_(peak) if scheme.calibrated else rtn_error(x, grid)
+        sums[name] = torch.stack([weights @ error.square_(), weights @ x.square()]) + sums.get(name, 0)
 
     runner.require_blockwise()
     with ExitStack() as stack, runner.runtime.progress("Measuring activations", len(windows), "window") as bar:
@@ -71,10 +72,14 @@ def measure_inputs(
             stack.callback(runner.modules[layer.name].register_forward_pre_hook(partial(record, layer)).remove)
         for batch in runner.finish(windows, bar.update):
             if not runner.layout.tied:
-                runner.logits(batch)
+                runner.features(batch)
             batch.release()
+    peaks = dict(zip(largest, torch.stack(list(largest.values())).tolist(), strict=True))
+    absmax = {layer.name: peaks.get(_sharing(layer), 0.0) for layer in layers}
+    for name in (name for name, peak in absmax.items() if not np.isfinite(peak)):
+        raise WorkbenchError(f"The inputs of {name} are not finite. Set WORKBENCH_DTYPE=float32.")
     noise = {name: (error / signal.clamp(min=1e-30)).cpu().numpy() for name, (error, signal) in sums.items()}
-    return Inputs({layer.name: largest[_sharing(layer)] for layer in layers}, noise)
+    return Inputs(absmax, noise)
 
 
 def _sharing(layer: Layer) -> object:

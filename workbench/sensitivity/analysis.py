@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -13,19 +14,21 @@ from workbench.checkpoint.architecture import require_runnable
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.side_files import PROCESSOR_FILES
 from workbench.errors import WorkbenchError, warn
+from workbench.model.allowances import FEWEST_SAMPLES, USUAL_LENGTH, default_samples, require_counts
 from workbench.model.model import AnyModel, Model, ModelReference, opened
-from workbench.model.sampling import own_text
-from workbench.recipe.provenance import DATA_FREE, NO_TEXT, OWN_TEXT, Calibration, Provenance, without
+from workbench.model.sampling import TooLargeToWriteError, own_text
+from workbench.recipe.provenance import BUILT_IN_TEXT, DATA_FREE, NO_TEXT, OWN_TEXT, Calibration, Provenance, without
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import ALL, DEFAULT_BITS, DEFAULT_GROUP_SIZES, Bits
 from workbench.sensitivity.cache import store_analysis, stored_analysis
-from workbench.sensitivity.gradients import BlockGradients
+from workbench.sensitivity.gradients import BlockGradients, bulk_key
 from workbench.sensitivity.priors import role_priors
 from workbench.sensitivity.probe import probe
 from workbench.sensitivity.savepoint import Savepoint, discard_savepoints
 from workbench.sensitivity.scoring import score_schemes
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
+from workbench.text.built_in import built_in_domains
 from workbench.text.documents import Domain, Text, read_domains, weights_of, with_weights
 from workbench.text.prompts import OWN_TEXT_VERSION
 from workbench.text.windows import Windows, split_sizes, split_text, split_windows
@@ -34,9 +37,7 @@ from workbench.util.files import digest, require_disk
 from workbench.util.names import brief
 
 METHOD_VERSION = 1  # Raise it when a change makes cached analyses stale.
-FEWEST_SAMPLES = 32  # Of those that are taken unasked.
-_USUAL = {"samples": FEWEST_SAMPLES, "seq_len": 256, "seed": 0}
-_SMALL_MODEL = 300_000_000  # Weights.
+_USUAL = {"samples": FEWEST_SAMPLES, "seq_len": USUAL_LENGTH, "seed": 0}
 
 
 @with_shared_options
@@ -114,10 +115,10 @@ def analyze_as(
 
 
 def as_resumed(asked: Calibration, model: Model, file: Path) -> Calibration:
-    """If `file` holds this very analysis of the model's own text, with the version of that text which it had."""
+    """If `file` holds this very analysis of the default text, with the kind and version of that text which it had."""
     facts = Sensitivity.load(file).facts if file.exists() else Provenance()
     earlier = facts.calibration
-    same = earlier and earlier.text == OWN_TEXT and earlier.updated(asked) == earlier
+    same = earlier and earlier.text in (OWN_TEXT, BUILT_IN_TEXT) and earlier.updated(asked) == earlier
     return earlier if earlier and same and not facts.is_of_other_weights(model.source) else asked
 
 
@@ -131,13 +132,35 @@ def _estimated(model: Model, use_cache: bool) -> Sensitivity:
 
 
 def _measured(model: Model, domains: list[Domain] | None, asked: Calibration, use_cache: bool) -> Sensitivity:
-    layout, runtime = model.layout, model.runtime
+    usual = _USUAL | asked.model_dump(include=set(_USUAL), exclude_none=True)
+    require_counts(model.layout, *usual.values())
+    require_runnable(model.layout, model.runtime.trust_remote_code)
+    if domains is not None:
+        source = Calibration(text=[domain.name for domain in domains], weights=weights_of(domains) or None)
+        return _measured_on(model, domains, source, asked, use_cache)
+    if asked.text != BUILT_IN_TEXT:
+        version = _own_text_version(asked)
+        with suppress(TooLargeToWriteError):
+            source = Calibration(text=OWN_TEXT, text_version=version if version > 1 else None)
+            return _measured_on(model, None, source, asked, use_cache)
+        warn(
+            f"{model.layout.name} does not fit in memory whole, so it cannot write its own text, and the built-in text "
+            "is used. Text like that which the model will see is better: pass it with --text."
+        )
+        asked = asked.model_copy(update={"text": None})
+    return _measured_on(model, built_in_domains(model.tokenizer), Calibration(text=BUILT_IN_TEXT), asked, use_cache)
+
+
+def _measured_on(
+    model: Model, domains: list[Domain] | None, source: Calibration, asked: Calibration, use_cache: bool
+) -> Sensitivity:
+    """Without `domains`, on the model's own text."""
+    runtime, prompts_version = model.runtime, source.text_version or 1
     settings = _USUAL | asked.model_dump(include=set(_USUAL), exclude_none=True)
     samples, seq_len, seed = settings.values()
-    require_counts(layout, samples, seq_len, seed)
-    require_runnable(layout, runtime.trust_remote_code)
-    tokenizer, prompts_version = model.tokenizer, _own_text_version(asked)
-    plans, splits = _plans(asked, samples, _afforded_samples(model, seq_len), len(domains or ())), None
+    tokenizer, afforded = model.tokenizer, default_samples(model.layout, runtime.hardware(), seq_len)
+    fewest = 2 if source.text == BUILT_IN_TEXT else samples
+    plans, splits = _plans(asked, samples, afforded, fewest, len(domains or ())), None
     if domains is not None:
         splits = split_text(domains, tokenizer, plans, seq_len, seed, model.processor)
     sizes = {name: len(windows) for name, windows in splits.items()} if splits else plans[0]
@@ -153,33 +176,26 @@ def _measured(model: Model, domains: list[Domain] | None, asked: Calibration, us
         return stored
 
     runner = model.runner
-    if runner.streamed:
-        require_disk(runtime.cache.folder(), runner.forecast(samples * seq_len).spilled, "Offloading activations")
+    runner.prepare(seq_len)
     if splits is None:
         splits = split_windows(_own_text(model, sum(sizes.values()), seq_len, seed, prompts_version, key), sizes)
+    spilled = runner.planner.spilled(runner.plan, samples + sizes["validation"])
+    require_disk(runtime.cache.folder(), spilled // runtime.ranks.size, "Offloading activations")
     _require_known_tokens(layout, splits)
-    gradients = BlockGradients(runtime.cache, key, "calibration") if use_cache else None
-    statistics = probe(runner, splits["calibration"], seed, key=key, ranks=runtime.ranks, gradients=gradients)
-    if domains is None:
-        source = Calibration(text=OWN_TEXT, text_version=prompts_version if prompts_version > 1 else None)
-    else:
-        source = Calibration(text=[domain.name for domain in domains], weights=weights_of(domains) or None)
+    gradients = BlockGradients(runtime.cache, layout, key, splits) if use_cache else None
+    # With the tokens in its name, so that a pass never goes on with other text of the model's own.
+    resumed_as = f"{key}-{bulk_key(key, splits)}"
+    statistics = probe(runner, splits["calibration"], seed, resumed_as, runtime.ranks, gradients)
     provenance = _provenance(key, source.updated(Calibration.model_validate(settings)))
     return Sensitivity(layout, statistics.weighted(splits["calibration"]), splits, provenance, "")
 
 
-def _afforded_samples(model: Model, seq_len: int) -> int:
-    """Each doubling of the text takes about 6% off the KL of gptq."""
-    small = sum(layer.weights for layer in model.layout.layers) <= _SMALL_MODEL
-    tokens = 32_768 if model.runtime.device.type == "cuda" else 16_384 if small else 0
-    return min(128, max(FEWEST_SAMPLES, tokens // max(seq_len, _USUAL["seq_len"])))
-
-
-def _plans(asked: Calibration, samples: int, afforded: int, domains: int) -> list[dict[str, int]]:
+def _plans(asked: Calibration, samples: int, afforded: int, fewest: int, domains: int) -> list[dict[str, int]]:
     """Sizes of the splits, the best first. A text that is too short for one takes the next."""
     if asked.text is not None:  # A replay.
         return [split_sizes(samples, asked.held_out)]
-    counts = [samples] if asked.samples is not None else [afforded, samples]
+    halves = [count for shift in range(afforded.bit_length()) if (count := afforded >> shift) > fewest]
+    counts = [samples] if asked.samples is not None else [*halves, fewest]
     # Trials that judge each domain need windows of all.
     wide = [split_sizes(count, min(2 * domains, count // 2)) for count in counts if domains > 8]
     plans = [*wide, *map(split_sizes, counts)]
@@ -246,14 +262,6 @@ def _own_text_key(model: Model, prompts_version: int) -> list[Any]:
     if prompts_version == 1:
         return files.hashes(model.runtime.cache)
     return [prompts_version, *files.hashes(model.runtime.cache)]
-
-
-def require_counts(layout: Layout, samples: int, seq_len: int, seed: int) -> None:
-    if samples < 2 or seq_len < 8 or seed < 0:
-        raise WorkbenchError("Use at least 2 samples, a --seq-len of at least 8, and a seed of 0 or more.")
-    longest = layout.setting("max_position_embeddings") or layout.setting("n_positions")
-    if isinstance(longest, int) and seq_len > longest:
-        raise WorkbenchError(f"{layout.name} reads at most {longest} tokens at once. Lower --seq-len.")
 
 
 def _require_known_tokens(layout: Layout, splits: dict[str, Windows]) -> None:

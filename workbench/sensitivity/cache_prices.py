@@ -19,7 +19,7 @@ from workbench.model.kv_cache import in_fp8, intercept_cache
 from workbench.model.model import Model
 from workbench.recipe.provenance import Calibration
 from workbench.schemes.floats import E4M3_MAX
-from workbench.sensitivity.probe import probe_sums
+from workbench.sensitivity.probe import make_folds, probe_sums
 from workbench.sensitivity.recorder import Recorder
 from workbench.sensitivity.table import Sensitivity
 
@@ -55,7 +55,10 @@ def price_cache(model: Model, sensitivity: Sensitivity) -> Sensitivity:
             self.add_to_fold(f"cache:{block}", losses)
 
     seed = (sensitivity.facts.calibration or Calibration()).seed or 0
-    sums = probe_sums(runner, sensitivity.text["calibration"], seed, "Pricing the KV cache", recording=CacheRecorder)
+    windows = sensitivity.text["calibration"]
+    sums = probe_sums(
+        runner, windows, seed, "Pricing the KV cache", make_folds(windows.domains), recording=CacheRecorder
+    )
     kl = np.full((runner.layout.blocks, len(statistics.fold_tokens), 2), np.nan, np.float32)
     for block, losses in sums.of_kind("cache").items():
         kl[int(block)] = losses / (2 * np.array(statistics.fold_tokens))[:, None]

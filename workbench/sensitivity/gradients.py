@@ -1,30 +1,78 @@
-"""The probe's gradient at each block's output, cached so that gptq can take any block backwards by itself."""
+"""What the probe leaves for gptq: the gradient at each block's output, so that any block can be taken backwards alone.
 
-from collections.abc import Sequence
+The calibration and validation windows are numbered in one row.
+"""
+
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
+from workbench.checkpoint.layout import Layout
+from workbench.model.allowances import gradient_bytes, gradient_share
 from workbench.runtime.cache import Cache
-from workbench.util.files import replacing
+from workbench.runtime.sealed import read_sealed, writing_sealed
+from workbench.sensitivity.savepoint import from_bytes, to_bytes
+from workbench.text.windows import Windows
+from workbench.util.files import digest
+
+SPLITS = ("calibration", "validation")
+
+
+class GradientLostError(Exception):
+    """Its file was damaged, and is now gone."""
+
+
+def bulk_key(analysis: str, text: Mapping[str, Windows]) -> str:
+    """Names an analysis's large files. The model's own text may come out otherwise when it is written again."""
+    return digest(analysis, [text[split].tokens.tolist() for split in SPLITS if split in text])
 
 
 class BlockGradients:
-    def __init__(self, cache: Cache, analysis: str, split: str) -> None:
-        self.analysis, self._folder = analysis, cache.evictable_folder(analysis, f"gradients-{split}")
+    def __init__(self, cache: Cache, layout: Layout, analysis: str, text: Mapping[str, Windows]) -> None:
+        self._cache, self._layout = cache, layout
+        self._folder = cache.evictable_folder(bulk_key(analysis, text), "gradients")
+        self.windows, first = text["calibration"].joined(text["validation"]), len(text["calibration"])
+        self.numbers = {"calibration": range(first), "validation": range(first, len(self.windows))}
+        share = gradient_share(layout, self.windows.tokens.size)
+        # The first ones, in which the domains take turns as in all.
+        self.kept = {split: own[: max(1, int(share * len(own)))] for split, own in self.numbers.items()}
 
-    def complete(self, blocks: int, windows: int) -> bool:
-        return sum(file.stat().st_size > 0 for file in self._folder.glob("*.safetensors")) == blocks * windows
+    def kept_tokens(self, split: str) -> int:
+        return len(self.kept[split]) * self.windows.tokens.shape[1]
 
-    def put(self, block: int, windows: Sequence[int], gradient: Tensor) -> None:
-        for window, own in zip(windows, gradient.bfloat16().contiguous().cpu(), strict=True):
-            with replacing(self._path(block, window)) as draft:
-                draft.write_bytes(save({"gradient": own}))
+    def make_room(self, splits: Sequence[str]) -> None:
+        self._cache.make_room(gradient_bytes(self._layout, sum(map(self.kept_tokens, splits))))
+
+    def complete(self, split: str, blocks: int) -> bool:
+        present = set(self._folder.iterdir())
+        return all(self._path(block, window) in present for block in range(blocks) for window in self.kept[split])
+
+    def keeps(self, window: int) -> bool:
+        return any(window in own for own in self.kept.values())
+
+    def put(self, block: int, window: int, gradient: Tensor) -> None:
+        with writing_sealed(self._path(block, window)) as stream:
+            stream.write(save({"gradient": gradient.contiguous()}))
 
     def get(self, block: int, windows: Sequence[int], like: Tensor) -> Tensor:
-        return torch.stack([load(self._path(block, window).read_bytes())["gradient"] for window in windows]).to(like)
+        files = [read_sealed(self._path(block, window)) for window in windows]
+        if None in files:
+            raise GradientLostError
+        return torch.stack([load(data or b"")["gradient"] for data in files]).to(like.device).to(like.dtype)
+
+    @property
+    def validation_weights(self) -> dict[str, np.ndarray] | None:
+        """Of its tokens, as `Statistics` has those of the calibration text."""
+        data = read_sealed(self._folder / "token-weights")
+        return None if data is None else dict(from_bytes(data))
+
+    def put_validation_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        with writing_sealed(self._folder / "token-weights") as stream:
+            stream.write(to_bytes(weights.items()))
 
     def _path(self, block: int, window: int) -> Path:
-        return self._folder / f"{block}-{window}.safetensors"
+        return self._folder / f"{block}-{window}"

@@ -12,7 +12,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,24 +22,17 @@ from workbench.model.activation_store import Activation
 from workbench.model.replay import Batch
 from workbench.model.runner import Runner
 from workbench.runtime.distributed import ALONE, Ranks
-from workbench.sensitivity.gradients import BlockGradients
-from workbench.sensitivity.recorder import Recorder, Sums
+from workbench.sensitivity.directions import Signs, fisher_direction
+from workbench.sensitivity.gradients import SPLITS, BlockGradients
+from workbench.sensitivity.recorder import Part, Recorder, Sums
 from workbench.sensitivity.savepoint import Arrays, Savepoint, from_bytes, to_bytes
-from workbench.sensitivity.statistics import Statistics
+from workbench.sensitivity.statistics import Statistics, over_their_mean
 from workbench.text.windows import Windows
 from workbench.util.files import digest
 
 MAX_FOLDS = 8
-_SIGN_POOL = 2**20
-_SAVEPOINT_VERSION = 2
+_SAVEPOINT_VERSION = 3
 _DONE, _GRADIENT = "done", "gradient"  # Names in a savepoint, beside the sums.
-
-
-class Part(NamedTuple):
-    """Windows that go through the model together."""
-
-    fold: int
-    windows: list[int]
 
 
 def make_folds(domains: Sequence[str]) -> list[list[int]]:
@@ -55,17 +48,45 @@ def probe(
     runner: Runner,
     windows: Windows,
     seed: int,
-    label: str = "Measuring sensitivity",
     key: str | None = None,
     ranks: Ranks = ALONE,
     gradients: BlockGradients | None = None,
 ) -> Statistics:
     """With a `key`, a pass that is cut off resumes. The `ranks` share the windows, and all get the whole result."""
-    sums = probe_sums(runner, windows, seed, label, key, ranks, gradients)
-    rows, columns, token_weights = (sums.of_kind(kind) for kind in ("rows", "columns", "token_weights"))
+    folds, probed = make_folds(windows.domains), windows
+    weighed: Sequence[int] = ()
+    if gradients:
+        runner.prepare(windows.tokens.shape[1])
+        if not ranks.all(not runner.streamed):  # A search would else read the model twice more for these.
+            probed, weighed = gradients.windows, gradients.numbers["validation"]
+        gradients.make_room(SPLITS if weighed else SPLITS[:1])
+    sums = probe_sums(runner, probed, seed, "Measuring sensitivity", folds, weighed, key, ranks, gradients)
+    if gradients and weighed:
+        _keep_validation_weights(sums, gradients)
+    token_weights = {name: found[: len(windows)] for name, found in sums.of_kind("token_weights").items()}
     coverage = {name: int(tokens) for name, tokens in sums.of_kind("coverage").items()}
-    folds = [windows.take(fold) for fold in make_folds(windows.domains)]
-    return Statistics.from_sums(runner.layout, folds, rows, columns, token_weights, coverage)
+    parts = [windows.take(fold) for fold in folds], sums.of_kind("rows"), sums.of_kind("columns")
+    return Statistics.from_sums(runner.layout, *parts, token_weights, coverage)
+
+
+def find_gradients(runner: Runner, gradients: BlockGradients, splits: Sequence[str], seed: int) -> None:
+    """Of those of these splits that the cache lacks, and the weights of the validation text's tokens."""
+    lacking = [split for split in splits if not gradients.complete(split, len(runner.blocks))]
+    if "validation" in splits and "validation" not in lacking and gradients.validation_weights is None:
+        lacking.append("validation")
+    if lacking:
+        gradients.make_room(lacking)
+        wanted = gradients.kept | {"validation": gradients.numbers["validation"]}
+        weighed = [window for split in lacking for window in wanted[split]]
+        label = f"Weighing the {' and '.join(lacking)} text"
+        sums = probe_sums(runner, gradients.windows, seed, label, [], weighed, gradients=gradients)
+        if "validation" in lacking:
+            _keep_validation_weights(sums, gradients)
+
+
+def _keep_validation_weights(sums: Sums, gradients: BlockGradients) -> None:
+    first = gradients.numbers["validation"].start
+    gradients.put_validation_weights(over_their_mean({k: x[first:] for k, x in sums.of_kind("token_weights").items()}))
 
 
 def probe_sums(
@@ -73,31 +94,31 @@ def probe_sums(
     windows: Windows,
     seed: int,
     label: str,
+    folds: Sequence[Sequence[int]],
+    weighed: Sequence[int] = (),
     key: str | None = None,
     ranks: Ranks = ALONE,
     gradients: BlockGradients | None = None,
     recording: type[Recorder] = Recorder,
 ) -> Sums:
-    runtime, folds = runner.runtime, make_folds(windows.domains)
-    own = set(ranks.share([window for fold in folds for window in fold]))
+    """Of the windows in `folds`. Those that are `weighed` add only their tokens' weights and their gradients."""
+    runtime, own = runner.runtime, {*ranks.share([window for fold in folds for window in fold]), *ranks.share(weighed)}
 
     def attempt() -> Sums:
-        parts = []
-        for number, fold in enumerate([window for window in fold if window in own] for fold in folds):
-            parts += [Part(number, group) for group in runner.together(windows, fold)]
-        recorder = recording(runner, len(folds), windows, gradients)
-        savepoint = Savepoint(runtime.cache, key and f"{key}-{digest(parts, runner.streamed, _SAVEPOINT_VERSION)}")
+        runner.require_blockwise()
+        plan, parts = runner.plan, []
+        blockwise = plan.recomputes or runner.streamed
+        for fold, numbers in (*enumerate(folds), (None, weighed)):
+            tokens = plan.batch_tokens if blockwise else plan.probe_tokens
+            groups = runner.together(windows, [window for window in numbers if window in own], tokens)
+            parts += [Part(fold, tuple(group)) for group in groups]
+        recorder, signs = recording(runner, len(folds), windows, gradients), Signs(seed)
+        savepoint = Savepoint(runtime.cache, key and f"{key}-{digest(parts, blockwise, _SAVEPOINT_VERSION)}")
         with runtime.progress(label, 100, "%") as bar, recorder.attached(), torch.enable_grad():
-            one_pass = _streamed if runner.streamed else _resident
-            for done in one_pass(recorder, windows, parts, seed, savepoint):
+            for done in (_blockwise if blockwise else _whole)(recorder, windows, parts, signs, savepoint):
                 bar.update(int(100 * done) - bar.n)
         return recorder.sums
 
-    if gradients:
-        runtime.cache.make_room(
-            runner.forecast(windows.tokens.size).spilled * 2 // runner.dtype.itemsize, gradients.analysis
-        )
-    runner.retry_on_oom(runner.require_blockwise, windows.tokens.shape[1])
     sums = runner.retry_on_oom(attempt, windows.tokens.shape[1])
     if ranks.size > 1:
         own_sums, sums = to_bytes(sums.items()), Sums()
@@ -106,8 +127,8 @@ def probe_sums(
     return sums
 
 
-def _resident(
-    recorder: Recorder, windows: Windows, parts: list[Part], seed: int, savepoint: Savepoint
+def _whole(
+    recorder: Recorder, windows: Windows, parts: list[Part], signs: Signs, savepoint: Savepoint
 ) -> Iterator[float]:
     """Each part goes through the whole model and back. Yields the share that is done."""
     runner = recorder.runner
@@ -121,16 +142,18 @@ def _resident(
             stack.callback(block.register_forward_hook(functools.partial(_watch_output, recorder, index)).remove)
         for done in range(int(recorder.sums.pop(_DONE, 0)), len(parts)):
             part = parts[done]
-            recorder.begin_part(*part)
             batch = runner.start(windows.take(part.windows))
-            _backward(runner.forward(batch), batch.counted, part, seed)
+            recorder.begin_part(part, batch.counted)
+            features = runner.head.features(functools.partial(runner.forward, batch))
+            _backward(runner, features, batch.counted, part, signs)
+            del features
             recorder.flush()
             savepoint.save_if_due(functools.partial(state, done + 1))
             yield (done + 1) / len(parts)
 
 
-def _streamed(
-    recorder: Recorder, windows: Windows, parts: list[Part], seed: int, savepoint: Savepoint
+def _blockwise(
+    recorder: Recorder, windows: Windows, parts: list[Part], signs: Signs, savepoint: Savepoint
 ) -> Iterator[float]:
     """All parts go through one block at a time, and then back, each block being run again from its kept inputs."""
     runner, depth = recorder.runner, len(recorder.runner.blocks)
@@ -156,14 +179,14 @@ def _streamed(
 
     if remaining == depth:  # Else the savepoint gave the gradients.
         for part, batch in zip(parts, batches, strict=True):
-            recorder.begin_part(*part)
+            recorder.begin_part(part, batch.counted)
             hidden = _as_leaf(batch, batch.hidden)
-            _backward(runner.logits(batch), batch.counted, part, seed)
+            _backward(runner, runner.features(batch), batch.counted, part, signs)
             gradients.append(_gradient_of(hidden, batch, runner))
     for index in reversed(range(remaining)):
         for number, stored in inputs.pop().items():
             batch = batches[number]
-            recorder.begin_part(*parts[number])
+            recorder.begin_part(parts[number], batch.counted)
             # The first block has no stored input: its gradient goes on into the embedding.
             hidden = _as_leaf(batch, stored.get() if stored else None)
             runner.run_back(batch, index, recorder.between_blocks(index, gradients[number].get()))
@@ -180,11 +203,19 @@ def _streamed(
         gradient.release()
 
 
-def _backward(logits: Tensor, counted: Tensor | None, part: Part, seed: int) -> None:
-    direction = fisher_direction(logits.detach(), part.windows, seed)
-    if counted is not None:  # KL is a mean over the places that count.
-        direction *= (counted / counted.float().mean(1, True).sqrt())[..., None]
-    logits.backward(direction)
+def _backward(runner: Runner, features: Tensor, counted: Tensor | None, part: Part, signs: Signs) -> None:
+    """From the logits of these features, a run of tokens at a time, back through whatever made the features."""
+    flat, gradients = features.detach().flatten(0, 1), []
+    offsets = signs.offsets(part.windows, features.shape[1])
+    # KL is a mean over the places that count.
+    factors = None if counted is None else (counted / counted.float().mean(1, True).sqrt()).view(-1, 1)
+    for run in runner.logit_runs(len(flat)):
+        logits = runner.head.logits(leaf := flat[run].requires_grad_())
+        direction = fisher_direction(logits.detach(), signs, offsets[run])
+        logits.backward(direction if factors is None else direction.mul_(factors[run]))
+        gradients.append(leaf.grad)
+        del logits, direction
+    features.backward(torch.cat(gradients).view_as(features))  # type: ignore[arg-type]
 
 
 def _as_leaf(batch: Batch, hidden: Tensor | None) -> Tensor | None:
@@ -207,16 +238,3 @@ def _watch_output(recorder: Recorder, block: int, _: Any, __: Any, output: Any) 
     hidden = output[0] if isinstance(output, tuple | list) else output
     if hidden.requires_grad:
         hidden.register_hook(functools.partial(recorder.between_blocks, block))
-
-
-def fisher_direction(logits: Tensor, windows: Sequence[int], seed: int) -> Tensor:
-    """The signs depend on the seed and the window alone, not on batching or the device."""
-    length, vocabulary = logits.shape[1:]
-    # Slices of one pool at random offsets are far cheaper than fresh signs, and as good as independent.
-    pool = np.random.default_rng(seed).integers(0, 2, _SIGN_POOL + vocabulary, dtype=np.int8) * 2 - 1
-    offsets = np.stack([np.random.default_rng([seed, w]).integers(0, _SIGN_POOL, length) for w in windows])
-    slices = torch.tensor(pool, device=logits.device).float().unfold(0, vocabulary, 1)
-    p = logits.softmax(-1, dtype=torch.float32)
-    v = slices.index_select(0, torch.tensor(offsets.ravel(), device=logits.device)).view_as(p)
-    v *= p.sqrt_()
-    return v.addcmul_(p.square_(), v.sum(-1, keepdim=True), value=-1).to(logits.dtype)

@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 
 from workbench.runtime.cache import Cache
-from workbench.util.files import replacing
+from workbench.runtime.sealed import is_sound, writing_sealed
 
 Arrays = Iterable[tuple[str, np.ndarray]]
 
@@ -24,14 +24,14 @@ class Savepoint:
         self._due = time.monotonic() + INTERVAL_SECONDS
 
     def load(self) -> Iterator[tuple[str, np.ndarray]]:
-        if self._path and self._path.exists():
+        if self._path and is_sound(self._path):
             with self._path.open("rb") as stream:
                 yield from _read(stream)
 
     def save(self, arrays: Arrays) -> None:
         began = time.monotonic()
         if self._path:
-            with replacing(self._path, durable=True) as draft, draft.open("wb") as stream:
+            with writing_sealed(self._path, durable=True) as stream:
                 _write(stream, arrays)
         self._due = time.monotonic() + max(INTERVAL_SECONDS, (time.monotonic() - began) / _TIME_SHARE)
 

@@ -1,7 +1,8 @@
 """Pricing schemes from weights and the probe's statistics. The model is not run."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,8 @@ def score_schemes(
     with model.runtime.progress("Scoring schemes", len(missing), "layer") as bar:
         for layer, schemes in missing.items():
             grids = [target.rules.grid(layer, scheme, model.layout, absmax) for scheme in schemes]
-            scores = _score(model.reader, sensitivity.statistics, layer, grids, model.runtime.device)
+            work = partial(_score, model.reader, sensitivity.statistics, layer, grids, model.runtime.device)
+            scores = model.unloading_on_oom(work)
             for scheme, score in zip(schemes, scores, strict=True):
                 kl[layer.name, scheme], errors[layer.name, scheme] = score
             bar.update()
@@ -51,22 +53,24 @@ def score_schemes(
 
 def _score(
     reader: Reader, statistics: Statistics, layer: Layer, grids: Sequence[Grid], device: torch.device
-) -> Iterator[Score]:
+) -> list[Score]:
     keys, step = [] if statistics.data_free else statistics.keys_of(layer), chunk_rows(layer.columns, device)
     # One more row, of ones, gives the plain squared error from the same product.
     rows = np.stack([*(statistics.rows[key] for key in keys), np.ones(layer.rows, np.float32)])
     sums = torch.zeros(len(grids), len(rows), layer.columns, device=device)
-    energy = torch.zeros((), device=device)
+    energy, largest, scores = torch.zeros((), device=device), torch.zeros((), device=device), []
     for run, weights in zip(
         reader.runs(layer, step, device), torch.tensor(rows, device=device).split(step, 1), strict=True
     ):
         energy += run.square().sum()
+        largest = torch.maximum(largest, run.abs().amax())
         for total, grid in zip(sums, grids, strict=True):
             total.addmm_(weights, rtn_error(run, grid).square_())
-    signal = max(float(energy), 1e-60)
-    for *by_key, plain in sums.cpu().numpy():
+    found = torch.cat([energy[None], largest[None], sums.flatten()]).cpu().numpy()  # One wait for each layer.
+    signal, reader.largest[layer] = max(float(found[0]), 1e-60), float(found[1])
+    for *by_key, plain in found[2:].reshape(sums.shape):
         if not math.isfinite(error := float(plain.sum()) / signal):  # The reader has refused weights that are not.
-            yield Score(np.full(len(statistics.fold_tokens), np.nan), math.inf)
+            scores.append(Score(np.full(len(statistics.fold_tokens), np.nan), math.inf))
             continue
         if statistics.data_free:
             kl = statistics.columns[layer.name][:, 0] * error
@@ -76,4 +80,5 @@ def _score(
             raise WorkbenchError(
                 f"The predicted KL of {layer.tensor} is NaN or infinite. Analyze again with WORKBENCH_DTYPE=float32."
             )
-        yield Score(kl, math.sqrt(error))
+        scores.append(Score(kl, math.sqrt(error)))
+    return scores

@@ -42,7 +42,7 @@ class Statistics:
         scale = 1 / (2 * np.array(tokens, dtype=np.float32))[:, None]
         rows = {key: (found + 1e-30) / (found + 1e-30).sum() for key, found in rows.items()}
         columns = {key: found * scale for key, found in columns.items()}
-        token_weights = {key: _compact(found / max(found.mean(), 1e-30)) for key, found in token_weights.items()}
+        token_weights = over_their_mean(token_weights)
         for layer in layout.layers:
             if layer.in_decoder and layer.name not in rows:
                 rows[layer.name] = np.full(layer.rows, 1 / layer.rows, dtype=np.float32)
@@ -80,6 +80,10 @@ class Statistics:
         """What a unit of squared error costs in each column; None for a layer that text does not reach."""
         keys = self.keys_of(layer)
         return (self.fold_shares @ sum(self.columns[key] for key in keys)).astype(np.float32) if keys else None
+
+
+def over_their_mean(token_weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {key: _compact(found / max(found.mean(), 1e-30)) for key, found in token_weights.items()}
 
 
 def _compact(weights: np.ndarray) -> np.ndarray:

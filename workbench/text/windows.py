@@ -42,6 +42,16 @@ class Windows:
         counted = None if self.counted is None else self.counted[list(indices)]
         return Windows(self.tokens[list(indices)], domains, pictures if any(pictures) else (), counted, self.weights)
 
+    def joined(self, other: "Windows") -> "Windows":
+        both, counted = (self, other), None
+        pictures: tuple[tuple[bytes, ...], ...] = ()
+        if self.pictures or other.pictures:
+            pictures = tuple(shown for x in both for shown in x.pictures or [()] * len(x))
+        if any(x.counted is not None for x in both):
+            counted = np.concatenate([np.ones(x.tokens.shape, bool) if x.counted is None else x.counted for x in both])
+        tokens = np.concatenate([self.tokens, other.tokens])
+        return Windows(tokens, self.domains + other.domains, pictures, counted, self.weights)
+
     def text_tokens(self, index: int) -> np.ndarray:
         """Of one window, without its pictures and padding, which are the same tokens in every window."""
         return self.tokens[index] if self.counted is None else self.tokens[index][self.counted[index]]

@@ -19,7 +19,7 @@ from workbench.display.plots.maps import map_height
 from workbench.display.wording import counted, nats
 from workbench.evaluation.report import CHECKPOINT, OWN_TEXT, Report
 from workbench.recipe.baselines import RULE_OF_THUMB
-from workbench.recipe.provenance import Calibration, Provenance
+from workbench.recipe.provenance import BUILT_IN_TEXT, Calibration, Provenance
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FULL, Assignment, Scheme
@@ -182,7 +182,10 @@ def _widths(facts: Provenance) -> str:
 def _calibration(calibration: Calibration | None) -> str:
     if calibration is None:
         return "none"
-    origin = text(", ".join(calibration.domains) or "text that the model wrote itself")
+    default = (
+        "the workbench's built-in text" if calibration.text == BUILT_IN_TEXT else "text that the model wrote itself"
+    )
+    origin = text(", ".join(calibration.domains) or default)
     if None in (calibration.samples, calibration.seq_len, calibration.seed):
         return origin
     return f"{calibration.samples} windows of {calibration.seq_len} tokens of {origin}, seed {calibration.seed}"

@@ -1,0 +1,54 @@
+"""How a rounding's KL compares with rtn's, which the probe predicts."""
+
+from operator import itemgetter
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.checkpoint.layout import Layer
+from workbench.schemes.grids import Quantized
+from workbench.schemes.nearest import rtn_error
+from workbench.schemes.roundings import run_elements
+from workbench.sensitivity.statistics import Statistics
+
+
+def kl_ratio(
+    statistics: Statistics,
+    layer: Layer,
+    weight: Tensor,
+    quantized: Quantized,
+    inputs: Tensor | None,
+    outputs: Tensor | None = None,
+) -> float:
+    """This rounding's loss under H and G (or their diagonals), over the loss that the probe predicts for rtn."""
+    if inputs is None:
+        return 1.0
+
+    def on_device(array: np.ndarray) -> Tensor:
+        return torch.tensor(array, dtype=torch.float32, device=weight.device)
+
+    keys = statistics.keys_of(layer)
+    outputs = on_device(statistics.rows[keys[-1]]) if outputs is None else outputs
+    rows, columns = (matrix if matrix.ndim == 1 else matrix.diagonal() for matrix in (outputs, inputs))
+    # A tied embedding's H is the head's, and feedback that suits the head adds to the error of each look-up.
+    uses = [
+        (on_device(statistics.rows[key]), on_device(statistics.fold_shares @ statistics.columns[key]))
+        for key in (keys if len(keys) > 1 and inputs.ndim == 2 else ())
+    ]
+    step, sums = max(1, run_elements(weight.is_cuda) // layer.columns) if outputs.ndim == 1 else layer.rows, []
+    for run in (slice(start, start + step) for start in range(0, layer.rows, step)):
+        own = Quantized(quantized.grid, quantized.codes[run], quantized.scales.each(itemgetter(run)))
+        error, squares = own.values().sub_(weight[run]), rtn_error(weight[run], own.grid).square_()
+        losses = [rows[run] @ squares @ columns, *(left[run] @ squares @ right for left, right in uses)]
+        losses += [left[run] @ error.square() @ right for left, right in uses[:1]]
+        right = error * inputs if inputs.ndim == 1 else error @ inputs
+        left = error.mul_(outputs[run, None]) if outputs.ndim == 1 else outputs @ error
+        sums.append(torch.stack([left.mul_(right).sum(), *losses]))
+    loss, plain, *tied = torch.stack(sums).sum(0).tolist()
+    # In this order a NaN stays one, and is refused: it must not pass for no loss.
+    ratio = max(loss, 0.0) / plain if plain > 0 else 1.0
+    if not tied or (whole := tied[0] + tied[1]) <= 0:
+        return ratio
+    _, plain_as_head, in_look_ups = tied
+    return (in_look_ups + plain_as_head * ratio) / whole

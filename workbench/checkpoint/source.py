@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -52,6 +53,8 @@ class WeightSource(ABC):
 
     def __init__(self, cache: Cache) -> None:
         self.cache, self._tie_is_tested = cache, False
+        self._hashing = False
+        self._hashed: dict[str, tuple[int, xxhash.xxh3_128]] = {}  # How many of a tensor's elements, from the first.
 
     @property
     @abstractmethod
@@ -89,6 +92,23 @@ class WeightSource(ABC):
 
         return digest(effective_config(self.config), self._tensors_hash)
 
+    @contextmanager
+    def hashing_in_passing(self) -> Iterator[None]:
+        """What one thread reads meanwhile need not be read again for `content_hash`."""
+        self._hashing = "_tensors_hash" not in vars(self)
+        try:
+            yield
+        finally:
+            self._hashing = False
+
+    def _passing(self, name: str, start: int, run: Tensor) -> Tensor:
+        from workbench.checkpoint.buffers import bytes_of
+
+        if self._hashing and start == (found := self._hashed.get(name, (0, xxhash.xxh3_128())))[0]:
+            found[1].update(bytes_of(run))
+            self._hashed[name] = start + run.numel(), found[1]
+        return run
+
     @cached_property
     def _tensors_hash(self) -> str:
         return self._hash_tensors()
@@ -99,8 +119,8 @@ class WeightSource(ABC):
         layout, hashes = self.layout, {}
         for name, tensor in self.tensors.items():
             if name not in layout.dropped:
-                state, count = xxhash.xxh3_128(), math.prod(tensor.shape)
-                for start in range(0, count, _HASHED_ELEMENTS):
+                (done, state), count = self._hashed.pop(name, (0, xxhash.xxh3_128())), math.prod(tensor.shape)
+                for start in range(done, count, _HASHED_ELEMENTS):
                     state.update(bytes_of(self.read(name, start, (min(_HASHED_ELEMENTS, count - start),))))
                 hashes[layout.full_name(name)] = tensor.dtype, tensor.shape, state.hexdigest()
         return digest(hashes)
@@ -196,7 +216,7 @@ class SafetensorsSource(WeightSource):
         return tensors
 
     def read(self, name: str, start: int, shape: tuple[int, ...], pinned: bool = False) -> Tensor:
-        return self.shards.read(name, start, shape, pinned)
+        return self._passing(name, start, self.shards.read(name, start, shape, pinned))
 
     @cached_property
     def side_files(self) -> SideFiles:

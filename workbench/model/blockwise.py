@@ -69,4 +69,4 @@ def _head(runner: "Runner", replay: Replay, sample: Batch, expected: Tensor) -> 
 
 def _close(found: Tensor, expected: Tensor) -> bool:
     finite = expected.isfinite()
-    return bool((found.float() - expected)[finite].norm() <= 1e-2 * expected[finite].norm())
+    return bool((found.float() - expected).where(finite, 0).norm() <= 1e-2 * expected.where(finite, 0).norm())

@@ -213,7 +213,7 @@ class Quantizer:
     def _round_alone(self, layer: Layer, schemes: Collection[Scheme], fallback: str | None) -> _Rounded:
         weight = self._reader.weight(layer, self._device)
         for grid in (self._grid(layer, scheme) for scheme in schemes):
-            runs = weight.split(max(1, run_elements(weight.is_cuda) // layer.columns))
+            runs = weight.split(max(1, run_elements(not weight.is_cpu) // layer.columns))
             quantized = joined([self._alone(layer, run, grid) for run in runs])
             ratio = kl_ratio(self._analysis.statistics, layer, weight, quantized, self._importance(layer))
             yield layer, quantized, Record(ratio, fallback)

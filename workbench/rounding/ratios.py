@@ -36,7 +36,7 @@ def kl_ratio(
         (on_device(statistics.rows[key]), on_device(statistics.fold_shares @ statistics.columns[key]))
         for key in (keys if len(keys) > 1 and inputs.ndim == 2 else ())
     ]
-    step, sums = max(1, run_elements(weight.is_cuda) // layer.columns) if outputs.ndim == 1 else layer.rows, []
+    step, sums = max(1, run_elements(not weight.is_cpu) // layer.columns) if outputs.ndim == 1 else layer.rows, []
     for run in (slice(start, start + step) for start in range(0, layer.rows, step)):
         own = Quantized(quantized.grid, quantized.codes[run], quantized.scales.each(itemgetter(run)))
         error, squares = own.values().sub_(weight[run]), rtn_error(weight[run], own.grid).square_()

@@ -98,7 +98,7 @@ def _try_scales(
     table: np.ndarray,
     whole: bool,
 ) -> None:
-    """`groups` is [all groups, size], `importance` [layers, groups in a row, size], and the tries [tries, all groups]."""
+    """`groups` is [all groups, size], `importance` [layers, groups a row, size], and the tries [tries, all groups]."""
     count, size = groups.shape
     a_layer, low, high = count // importance.shape[0], table[0, 0], table[0, -1]
     values, weights = np.empty((size, _LANES + 8), np.float32), np.empty((size, _LANES + 8), np.float32)

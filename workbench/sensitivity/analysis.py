@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -185,7 +185,8 @@ def _measured_on(
     gradients = BlockGradients(runtime.cache, layout, key, splits) if use_cache else None
     # With the tokens in its name, so that a pass never goes on with other text of the model's own.
     resumed_as = f"{key}-{bulk_key(key, splits)}"
-    statistics = probe(runner, splits["calibration"], seed, resumed_as, runtime.ranks, gradients)
+    with model.source.hashing_in_passing() if runner.streamed else nullcontext():
+        statistics = probe(runner, splits["calibration"], seed, resumed_as, runtime.ranks, gradients)
     provenance = _provenance(key, source.updated(Calibration.model_validate(settings)))
     return Sensitivity(layout, statistics.weighted(splits["calibration"]), splits, provenance, "")
 

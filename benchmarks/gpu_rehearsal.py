@@ -1,0 +1,181 @@
+"""What the default run asks of a GPU, counted without one, and the time that this implies on an H100 (modelled).
+
+Each stage runs on one block and on two, under the whole model's plan, and the counts are extended to its depth.
+"""
+
+import argparse
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import shapes
+from pretended_gpu import Counts, PretendedGpu, PretendedRuntime
+
+import workbench as wb
+from workbench.model import sampling
+from workbench.model.dimensions import dimensions
+from workbench.model.divergence import Reference
+from workbench.model.forecast import JobForecast
+from workbench.model.memory import Planner
+from workbench.model.model import Model, ModelReference
+from workbench.model.precision import float32_runner
+from workbench.rounding.quantizer import Quantizer
+from workbench.runtime.cache import Cache
+from workbench.runtime.hardware import H100
+from workbench.schemes.roundings import GPTQ
+from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES, Scheme
+from workbench.searching.stopping import MOST_TRIALS
+from workbench.sensitivity.gradients import BlockGradients
+from workbench.sensitivity.probe import probe
+from workbench.sensitivity.scoring import score_schemes
+from workbench.targets import target_named
+from workbench.text.windows import Windows, split_sizes, split_windows
+from workbench.util.console import table
+
+CASES = [("Llama-8B", "80GB"), *((name, "24GB") for name in shapes.CONFIGS)]
+OPTIONS = Scheme(4, 64), Scheme(4, 32), Scheme(8, 128)  # As many as a default search rounds for each layer.
+SAMPLING, PROBE, SCORING, ROUNDING, MEASURING = "sampling", "probe", "scoring", "gptq, 3 schemes", "one measured KL"
+SHORT_PROBE, ONE_SCHEME = "probe of 16 x 256 tokens", "gptq, 1 scheme"
+_STEPS = 6  # Of sampling, which are all alike.
+_READS = {SAMPLING: 1, PROBE: 1, SHORT_PROBE: 1, SCORING: 1, ROUNDING: 1, ONE_SCHEME: 1, MEASURING: 0.3}
+_MORE_PASSES = 18  # Beside a search's trials: its references and its measurements of roles, and the evaluation.
+_STREAMED_PASSES = 7
+
+
+class _Enough(BaseException):
+    pass
+
+
+@contextmanager
+def _without_files() -> Iterator[None]:
+    """Rounded layers become holes in their files, which are not checked."""
+
+    @contextmanager
+    def holes(path: Path) -> Iterator[Any]:
+        with path.open("wb") as stream:
+
+            def writelines(parts: list[Any]) -> None:
+                stream.truncate(stream.write(parts[0]) + sum(part.nbytes for part in parts[1:]))
+
+            yield mock.Mock(writelines=writelines)
+
+    cache = "workbench.rounding.layer_cache"
+    with mock.patch(f"{cache}.writing_sealed", holes), mock.patch(f"{cache}.is_sound", Path.exists):
+        yield
+
+
+def _stages(folder: Path, whole: wb.Inspection) -> dict[str, Counts]:
+    job, gpu, found = whole.job, PretendedGpu(), {}
+    runtime = PretendedRuntime(
+        "meta", "bfloat16", None, False, Cache(folder / "cache", 0), False, memory=job.hardware.free
+    )
+    sizes, target = split_sizes(job.samples), target_named("autoround")
+    count, chance = sum(sizes.values()), np.random.default_rng(0)
+    tokens, domains = chance.integers(0, 300, (count, job.seq_len), np.int32), tuple(str(i % 5) for i in range(count))
+    text = split_windows(Windows(tokens, domains), sizes)
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch("workbench.model.runner.Planner", lambda _, *rest: Planner(whole.layout, *rest)))
+        stack.enter_context(mock.patch.object(Planner, "room", return_value=0))  # They take only what is left.
+        stack.enter_context(_without_files())
+        model = stack.enter_context(closing(Model(ModelReference(folder), runtime)))
+        runner, layout = model.runner, model.layout
+        runner.prepare(job.seq_len)
+        with gpu.stage():
+            runner.require_blockwise()
+            runner.whole()
+        if not job.plan.streamed:
+            bar = mock.Mock(update=mock.Mock(side_effect=[*[None] * (_STEPS - 1), _Enough]))
+            complete = sampling._complete
+            with gpu.stage() as counts, suppress(_Enough), mock.patch.object(sampling, "_complete") as cut_short:
+                cut_short.side_effect = lambda *given: complete(*given[:-1], bar)
+                sampling.own_text(model, count, job.seq_len, 0)
+            cut_short.reset_mock()
+            times = -(-count // job.plan.sampled_rows) * job.seq_len / _STEPS
+            found[SAMPLING] = Counts(
+                *(times * x for x in astuple(counts)[:3]), counts.peak_bytes, times * counts.seconds
+            )
+        with gpu.stage() as found[SHORT_PROBE]:
+            probe(runner, text["calibration"].take(range(16)), 0)
+        with gpu.stage() as found[PROBE]:
+            statistics = probe(
+                runner, text["calibration"], 0, gradients=BlockGradients(runtime.cache, layout, "", text)
+            )
+        analysis = wb.Sensitivity(layout, statistics, text, {"analysis": ""}, "")
+        with gpu.stage() as found[SCORING]:
+            menu = target.rules.menu(DEFAULT_BITS, DEFAULT_GROUP_SIZES)
+            score_schemes(model, analysis, target, dict.fromkeys(analysis.layers, menu))
+        quantizer, layers = Quantizer(model, target, GPTQ, analysis), [x for x in layout.layers if x.in_decoder]
+        with gpu.stage() as found[ONE_SCHEME]:
+            weights = quantizer.weights({layer.name: Scheme(4, 128) for layer in layers})
+        with gpu.stage() as found[ROUNDING]:
+            quantizer.kl_ratios(dict.fromkeys(layers, OPTIONS))
+        with float32_runner(model) as exact:
+            with gpu.stage():
+                reference = Reference(exact, text["test"])
+            with gpu.stage() as found[MEASURING]:
+                reference.compare(weights)
+    return found
+
+
+def rehearse(config: dict, memory: str | int) -> tuple[JobForecast, dict[str, Counts]]:
+    depth = config["num_hidden_layers"]
+    with tempfile.TemporaryDirectory() as name:
+        whole = wb.inspect(shapes.hollow(Path(name, "whole"), config), device="cuda", max_memory=memory)
+        one, two = (
+            _stages(shapes.hollow(Path(name, str(blocks)), config | {"num_hidden_layers": blocks}), whole)
+            for blocks in (1, 2)
+        )
+    job, reading = whole.job, 2 * dimensions(whole.layout).weights / H100.reading
+    streams_kl = Planner(whole.layout, job.hardware._replace(number_bytes=4), job.seq_len).plan().streamed
+    streamed = {ROUNDING: True, ONE_SCHEME: True, MEASURING: streams_kl}
+    found = {}
+    for stage in one:
+        found[stage] = Counts(
+            *(a + (b - a) * (depth - 1) for a, b in zip(*map(astuple, (one[stage], two[stage])), strict=True))
+        )
+        if streamed.get(stage, job.plan.streamed):
+            found[stage].peak_bytes = two[stage].peak_bytes
+        reads = _READS[stage] * (stage not in (PROBE, SHORT_PROBE) or 2 * job.plan.streamed)
+        found[stage].seconds += reads * reading
+    return job, found
+
+
+def run_seconds(job: JobForecast, found: dict[str, Counts]) -> float:
+    """With the most trials that a default search runs."""
+    passes = _STREAMED_PASSES + 1 if job.plan.streamed else MOST_TRIALS + _MORE_PASSES
+    once = sum(found[stage].seconds for stage in (SAMPLING, PROBE, SCORING, ROUNDING) if stage in found)
+    return once + passes * found[MEASURING].seconds
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("models", nargs="*", help=f"default: {' '.join(shapes.CONFIGS)}")
+    given = options.parse_args()
+    os.environ["WORKBENCH_PROGRESS"] = "0"
+    for name, memory in (case for case in CASES if case[0] in (given.models or shapes.CONFIGS)):
+        job, found = rehearse(shapes.config_of(name), memory)
+        planned = dict(zip((SAMPLING, PROBE, ROUNDING, MEASURING), job.peaks, strict=True))
+        rows = [
+            (
+                *(stage, f"{x.launches:,.0f}", f"{x.waits:,.0f}", f"{x.operations / 1e12:,.0f}"),
+                *(
+                    f"{x.peak_bytes / 1e9:.1f}",
+                    f"{planned[stage] / 1e9:.1f}" if stage in planned else "",
+                    f"{x.seconds:,.0f}",
+                ),
+            )
+            for stage, x in found.items()
+        ]
+        print(f"\n{name} in {memory}. {job}")
+        print(table(("stage", "launches", "host waits", "TFLOP", "peak GB", "planned GB", "H100 s (modelled)"), rows))
+        print(f"The default run: {run_seconds(job, found) / 60:.0f} min on an H100 (modelled).", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -21,7 +21,7 @@ from workbench.model.sampling import own_text
 from workbench.model.weights import ReplacedWeights, Weights
 from workbench.rounding.hessians import Hessians
 from workbench.runtime.settings import Runtime
-from workbench.schemes import gptq
+from workbench.schemes import factors, gptq
 from workbench.schemes.grids import SymmetricGrid
 from workbench.schemes.roundings import GPTQ
 from workbench.schemes.scheme import Scheme
@@ -34,8 +34,8 @@ GRID = SymmetricGrid(Scheme(4, 64))
 
 class Variant(NamedTuple):
     temper: float = 0.5
-    damping: float = gptq.DAMPING
-    least: float = gptq.LEAST_DAMPING
+    damping: float = factors.DAMPING
+    least: float = factors.LEAST_DAMPING
     refit: bool = True
     fed_forward: bool = False
     two_sided: bool = False
@@ -54,37 +54,27 @@ VARIANTS = {
 
 
 def matrices(runner: Runner, sens: wb.Sensitivity, variant: Variant) -> dict:
-    gradients = BlockGradients(runner.runtime.cache, sens.key, "calibration")
-    text = Hessians(runner, sens.text["calibration"], sens.statistics.token_weights, gradients, variant.temper)
-    found = {}
+    gradients = BlockGradients(runner.runtime.cache, sens.layout, sens.key, sens.text)
+    text, found = Hessians(runner, gradients, "calibration", sens.statistics.token_weights, variant.temper), {}
     for block in range(len(runner.blocks)):
         layers = [layer for layer in sens.layers if layer.block == block]
-        two_sided = [
-            layer
-            for layer in layers
-            if variant.two_sided and GPTQ.needs_output_hessian(layer, GRID.scheme, text.tokens)
-        ]
+        two_sided = [x for x in layers if variant.two_sided and GPTQ.needs_output_hessian(x, GRID.scheme, text.tokens)]
         text.advance(block, layers, two_sided)
-        outputs = {layer: gptq.factorise_rows(text.output_hessian(layer), text.tokens) for layer in two_sided}
-        found |= {layer: (text.input_hessian(layer), outputs.get(layer)) for layer in layers}
+        rows = {x: factors.factorise_rows(g[None], text.tokens) for x, g in text.output_hessians(two_sided).items()}
+        found |= {layer: (hessian, rows.get(layer)) for layer, hessian in text.input_hessians(layers).items()}
     return found
 
 
 def rounded(runner: Runner, hessians: dict, variant: Variant) -> Weights:
-    refit = gptq.refit_scales if variant.refit else lambda weight, levels, scales, *_: scales
-    results, alike = {}, {}
-    for layer, (_, rows) in hessians.items():
-        alike.setdefault((layer.rows, layer.columns, layer.block // 3, variant.two_sided and bool(rows)), []).append(
-            layer
-        )
+    refit, values = gptq.refit_scales if variant.refit else lambda weight, levels, scales, *_: scales, {}
     with mock.patch.object(gptq, "refit_scales", refit):
-        for (*_, two_sided), layers in alike.items():
-            factors = [gptq.factorise(hessians[layer][0], variant.damping, least=variant.least) for layer in layers]
-            problem = [runner.reader.weight(layer) for layer in layers], [GRID] * len(layers), factors
-            rows = [hessians[layer][1] for layer in layers]
-            solved = gptq.two_sided_gptq(*problem, rows) if two_sided else gptq.gptq(*problem)
-            results |= dict(zip(layers, solved, strict=True))
-    return ReplacedWeights(runner.reader, {layer.name: quantized.values() for layer, quantized in results.items()})
+        for layer, (hessian, rows) in hessians.items():
+            factor = factors.factorise(hessian[None].clone(), variant.damping, least=variant.least)
+            (solved,) = gptq.gptq(
+                runner.reader.weight(layer)[None], [GRID], factor, rows if variant.two_sided else None
+            )
+            values[layer.name] = solved.values()
+    return ReplacedWeights(runner.reader, values)
 
 
 @torch.no_grad()

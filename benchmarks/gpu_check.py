@@ -1,34 +1,101 @@
-"""Compare CUDA with the CPU on small models, then time it on a random model of Llama-8B's shape.
+"""Check a GPU against the CPU, and time the default run on a random model of Llama-8B's shape beside the rehearsal.
 
-Needs no network, about 40 GB of GPU memory to run resident, and 35 GB of disk. Exits with 1 if a check fails.
-`--device cpu --blocks 1 --shrink 16` rehearses the script itself on a machine without a GPU.
+Needs no network, 24 GB of GPU memory and 60 GB of disk. Exits with 1 if a check fails.
+`--device cpu --blocks 1 --shrink 16` tries the script itself on a machine without a GPU.
 """
 
 import argparse
-import json
 import os
 import sys
 import tempfile
 import time
+import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
+import shapes
 import torch
-from safetensors.torch import save_file
+from shapes import tiny
 
 import workbench as wb
+from tests import gguf_models
+from tests.test_kernels import GRIDS, unlike_rows
+from workbench.model.runner import Runner
 from workbench.runtime.devices import choose_device
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests import tiny
+from workbench.runtime.settings import Runtime
+from workbench.schemes.kernel_check import require_reference_results
+from workbench.schemes.kernels import TORCH, kernels_for
+from workbench.targets import TARGETS
+from workbench.util.console import table
 
 W4 = {"bits": 4, "group_size": 64, "extra_config": {}}
+Gaps = Iterator[
+    tuple[str, float, float]
+]  # What was compared, how far it is from the CPU's result, and how far it may be.
 
 
-def agreement(model: Path, device: str, folder: Path) -> Iterator[tuple[str, float, float]]:
-    """What was compared, how far it is from the CPU's result, and how far it may be."""
+def kernels(device: str, _: Path) -> Gaps:
+    compiled = kernels_for(torch.device(device))
+    yield f"{compiled.name}'s kernels are in use", float(compiled is TORCH), 0
+    for grid in GRIDS:  # Each raises if it differs.
+        require_reference_results(compiled, torch.device(device), [grid], (3, 300, 320))
+        yield f"rows of {grid.scheme.label} unlike the reference's", unlike_rows(compiled, grid, device=device), 0.2
+
+
+def targets(device: str, folder: Path) -> Gaps:
+    for target in TARGETS:
+        model = (
+            gguf_models.build("llama", folder / target) if target == "gguf" else tiny.build("llama", folder / target)
+        )
+        kl = {}
+        for where in dict.fromkeys(("cpu", device)):
+            os.environ["WORKBENCH_CACHE"] = str(folder / f"cache-{target}-{len(kl)}")
+            options = {"text": tiny.TEXT, "samples": 16, "seq_len": 32, "trials": 2, "target": target, "device": where}
+            kl[where] = wb.run(model, "7bpw", out=folder / f"run-{target}-{len(kl)}", **options).kl
+        yield f"KL of a run for {target}", abs(kl[device] / kl["cpu"] - 1), 0.3
+
+
+def recovery(device: str, folder: Path) -> Gaps:
+    """The plan is told of more memory than there is. A CPU is made to fail as a GPU would."""
+    model = shapes.drawn(folder / "model", shrunk(*((2, 16) if device == "cpu" else (8, 4))), device)
+    analyze = partial(wb.analyze, model, tiny.TEXT * 8, 32, 256, device, cache=False, max_memory="70GB")
+    expected, plans, start = analyze().to_frame()["kl"], set(), Runner.start
+
+    def watching(runner: Runner, windows: Any) -> Any:
+        plans.add(runner.plan)
+        if device == "cpu" and len(windows) > 1:
+            raise torch.OutOfMemoryError
+        return start(runner, windows)
+
+    with mock.patch.object(Runner, "start", watching), limited_to(device, 550_000_000):
+        found = analyze().to_frame()["kl"]
+    yield "memory ran out", float(len(plans) < 2), 0
+    yield "scores after running out", float((found - expected).abs().sum() / expected.sum()), 0.1
+
+
+@contextmanager
+def limited_to(device: str, size: int) -> Iterator[None]:
+    def allow(share: Callable[[int], float]) -> None:
+        if device != "cpu":
+            torch.cuda.empty_cache()
+            index = torch.device(device).index or 0
+            torch.cuda.set_per_process_memory_fraction(share(torch.cuda.mem_get_info(index)[1]), index)
+
+    allow(lambda total: size / total)
+    try:
+        yield
+    finally:
+        allow(lambda _: 1.0)
+
+
+def agreement(family: str, device: str, folder: Path) -> Gaps:
+    model = tiny.build(family, folder / "model")
 
     def analysis(where: str, dtype: str, **options: Any) -> Any:
         os.environ["WORKBENCH_DTYPE"] = dtype
@@ -39,7 +106,7 @@ def agreement(model: Path, device: str, folder: Path) -> Iterator[tuple[str, flo
         return float(np.abs(scores - expected).sum() / expected.sum())
 
     reference = analysis("cpu", "float32")
-    yield "scores, bfloat16", gap(analysis(device, "bfloat16")), 0.25
+    yield f"{family}: scores, bfloat16", gap(analysis(device, "bfloat16")), 0.25
     yield "scores, streamed", gap(analysis(device, "float32", max_memory="1kB")), 0.01
     on_device = analysis(device, "float32")
     yield "scores, float32", gap(on_device), 0.01
@@ -52,54 +119,58 @@ def agreement(model: Path, device: str, folder: Path) -> Iterator[tuple[str, flo
         kl[side] = wb.evaluate(model, fitted, sensitivity=found, baselines=False, device=where).kl
     yield "share of rtn bytes", float(np.mean(written["cpu"] != written["device"])), 1e-4
     yield "KL after gptq", abs(kl["device"] / kl["cpu"] - 1), 0.15
-    del os.environ["WORKBENCH_DTYPE"]
 
 
-def random_llama(folder: Path, blocks: int, shrink: int, device: str) -> Path:
-    hidden, width, shared, vocabulary = 4096 // shrink, 14336 // shrink, max(128, 1024 // shrink), 128256 // shrink
-    shapes = {"self_attn.q_proj": (hidden, hidden), "self_attn.o_proj": (hidden, hidden)}
-    shapes |= {f"self_attn.{name}_proj": (shared, hidden) for name in "kv"}
-    shapes |= {"mlp.gate_proj": (width, hidden), "mlp.up_proj": (width, hidden), "mlp.down_proj": (hidden, width)}
-    shapes |= dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (hidden,))
-    shards = [{f"model.layers.{block}.{name}": shape for name, shape in shapes.items()} for block in range(blocks)]
-    shards += [{"model.embed_tokens": (vocabulary, hidden), "lm_head": (vocabulary, hidden), "model.norm": (hidden,)}]
-    tiny.tokenizer().save_pretrained(folder)
-    for number, shard in enumerate(shards):
-        drawn = {name: 0.02 * torch.randn(shape, device=device) + (len(shape) == 1) for name, shape in shard.items()}
-        save_file({f"{name}.weight": t.bfloat16().cpu() for name, t in drawn.items()}, folder / f"{number}.safetensors")
-    config = {"model_type": "llama", "hidden_size": hidden, "intermediate_size": width, "vocab_size": vocabulary}
-    config |= {"num_attention_heads": hidden // 128, "num_key_value_heads": shared // 128, "num_hidden_layers": blocks}
-    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
-    return folder
+def shrunk(blocks: int, shrink: int) -> dict:
+    config = shapes.config_of("Llama-8B", num_hidden_layers=blocks)
+    widths = ("hidden_size", "intermediate_size", "vocab_size", "num_attention_heads", "num_key_value_heads")
+    return config | {key: max(1, config[key] // shrink) for key in widths}
 
 
-def timed(label: str, device: str, work: Callable[[], Any]) -> Any:
-    on_gpu, began = device.startswith("cuda"), time.perf_counter()
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats(device)
-    result = work()
-    peak = f", {torch.cuda.max_memory_allocated(device) / 1e9:.1f} GB on the GPU" if on_gpu else ""
-    print(f"{label}: {time.perf_counter() - began:.1f} s{peak}", flush=True)
-    return result
+def timings(config: dict, device: str, folder: Path, samples: int | None) -> None:
+    """The stages are told apart by their progress bars."""
+    model, on_gpu = shapes.drawn(folder / "model", config, device), device.startswith("cuda")
+    seconds, peaks, progress = Counter[str](), Counter[str](), Runtime.progress
 
+    @contextmanager
+    def timing(runtime: Runtime, label: str, *rest: Any) -> Iterator[Any]:
+        began = time.perf_counter()
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats(device)
+        with progress(runtime, label, *rest) as bar:
+            yield bar
+        seconds[label] += time.perf_counter() - began
+        peaks[label] = max(peaks[label], torch.cuda.max_memory_allocated(device) if on_gpu else 0)
 
-def timings(model: Path, device: str, folder: Path) -> None:
-    def analyze(**options: Any) -> Any:
-        return wb.analyze(model, tiny.TEXT * 4, 16, 256, device, cache=False, **options)
+    began = time.perf_counter()
+    with mock.patch.object(Runtime, "progress", timing):
+        wb.run(model, "5.3bpw", out=folder / "run", device=device, samples=samples)
+    whole, began = time.perf_counter() - began, time.perf_counter()
+    wb.analyze(model, tiny.TEXT * 4, 16, 256, device, cache=False)
+    short = time.perf_counter() - began
 
-    timed("analysis, first time (with hashing the files)", device, analyze)
-    found = timed("analysis of 16 x 256 tokens, 4 and 8 bits in three group sizes", device, analyze)
-    timed("the same, streamed", device, lambda: analyze(max_memory="12GB"))
-    timed("core, rtn", device, lambda: wb.quantize(model, "w4a16", folder / "written", device=device))
-    options = {"rounding": "gptq", "sensitivity": found, "device": device}
-    timed("gptq and core", device, lambda: wb.quantize(model, "w4a16", folder / "written", **options))
+    import gpu_rehearsal as rehearsal
+
+    job, modelled = rehearsal.rehearse(config, torch.cuda.mem_get_info(device)[1] if on_gpu else "24GB")
+    stages = {"Writing text": rehearsal.SAMPLING, "Measuring sensitivity": rehearsal.PROBE}
+    stages |= {"Scoring schemes": rehearsal.SCORING, "Rounding (gptq)": rehearsal.ROUNDING}
+    rows = []
+    for label in seconds:
+        own = modelled.get(stages.get(label, ""))
+        theirs = (f"{own.seconds:.0f}", f"{own.peak_bytes / 1e9:.1f}") if own else ("", "")
+        rows.append((label, f"{seconds[label]:.0f}", theirs[0], f"{peaks[label] / 1e9:.1f}", theirs[1]))
+    rows.append(("the whole run", f"{whole:.0f}", f"{rehearsal.run_seconds(job, modelled):.0f}", "", ""))
+    short_modelled = modelled[rehearsal.SHORT_PROBE].seconds + modelled[rehearsal.SCORING].seconds
+    rows.append(("analysis of 16 x 256 tokens", f"{short:.0f}", f"{short_modelled:.0f}", "", ""))
+    print(table(("", "measured s", "modelled s (H100)", "measured GB", "modelled GB"), rows))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--blocks", type=int, default=32)
+    parser.add_argument("--blocks", type=int, default=32, help="0 leaves out the timing")
     parser.add_argument("--shrink", type=int, default=1, choices=(1, 2, 4, 8, 16), help="divides every width")
+    parser.add_argument("--samples", type=int, help="for the timed run")
     parser.add_argument("--out", type=Path, default=Path("out"))
     args = parser.parse_args()
     try:
@@ -109,14 +180,25 @@ def main() -> None:
     print(torch.cuda.get_device_name(device) if device.startswith("cuda") else device, "torch", torch.__version__)
     args.out.mkdir(exist_ok=True)
     failed = False
-    with tempfile.TemporaryDirectory(dir=args.out) as name:
-        folder = Path(name)
-        os.environ["WORKBENCH_CACHE"] = str(folder / "cache")
-        for family in ("llama", "qwen3_moe"):
-            for label, gap, limit in agreement(tiny.build(family, folder / family), device, folder):
-                failed |= not gap <= limit
-                print(f"{'ok' if gap <= limit else 'FAILED':<7}{family}, {label}: {gap:.1e} (limit {limit:g})")
-        timings(random_llama(folder / "large", args.blocks, args.shrink, device), device, folder)
+
+    @contextmanager
+    def scratch() -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=args.out) as name, mock.patch.dict(os.environ):
+            os.environ |= {"WORKBENCH_CACHE": str(Path(name, "cache")), "WORKBENCH_PROGRESS": "0"}
+            yield Path(name)
+
+    for check in (kernels, partial(agreement, "llama"), partial(agreement, "qwen3_moe"), targets, recovery):
+        try:
+            with scratch() as folder:
+                for label, gap, limit in check(device, folder):
+                    failed |= not gap <= limit
+                    print(f"{'ok' if gap <= limit else 'FAILED':<7}{label}: {gap:.1e} (limit {limit:g})", flush=True)
+        except Exception:  # A GPU is seldom at hand, so the other checks still run.
+            failed = True
+            traceback.print_exc()
+    if args.blocks:
+        with scratch() as folder:
+            timings(shrunk(args.blocks, args.shrink), device, folder, args.samples)
     sys.exit(int(failed))
 
 

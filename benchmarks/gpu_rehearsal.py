@@ -22,6 +22,7 @@ from workbench.model import sampling
 from workbench.model.dimensions import dimensions
 from workbench.model.divergence import Reference
 from workbench.model.forecast import JobForecast
+from workbench.model.inspection import Inspection
 from workbench.model.memory import Planner
 from workbench.model.model import Model, ModelReference
 from workbench.model.precision import float32_runner
@@ -70,7 +71,7 @@ def _without_files() -> Iterator[None]:
         yield
 
 
-def _stages(folder: Path, whole: wb.Inspection) -> dict[str, Counts]:
+def _stages(folder: Path, whole: Inspection) -> dict[str, Counts]:
     job, gpu, found = whole.job, PretendedGpu(), {}
     runtime = PretendedRuntime(
         "meta", "bfloat16", None, False, Cache(folder / "cache", 0), False, memory=job.hardware.free

@@ -22,6 +22,7 @@ CONFIGS = {
     "Qwen3-235B": _QWEN | dict(zip(_KEYS, (94, 4096, 12288, 64, 4), strict=True), moe_intermediate_size=1536),
 }
 _HEAD = 128
+WORDS = tiny.TEXT.split()
 
 
 def config_of(name: str, **changes: int) -> dict:

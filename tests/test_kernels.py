@@ -34,20 +34,23 @@ each_grid = pytest.mark.parametrize("grid", GRIDS, ids=lambda grid: grid.scheme.
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux")
 
 
-def require_the_references_codes(compiled, grid, rows=24, columns=256):
-    """Sums in another order move a tie, and feedback then moves the rest of that row."""
+def unlike_rows(compiled, grid, rows=24, columns=256, device="cpu"):
+    """The share of rows that gptq rounds otherwise than with the reference.
+
+    Sums in another order move a tie, and feedback then moves the rest of that row.
+    """
     weights, hessians = map(torch.stack, zip(*(problem(seed, rows, columns) for seed in (0, 1)), strict=True))
-    factor, found = factorise(hessians, group=32 if grid.scales_by_group else None), []
+    factor, found = factorise(hessians.to(device), group=32 if grid.scales_by_group else None), []
     for own in (compiled, kernels.TORCH):
         with mock.patch.object(kernels, "_checked", lambda _, own=own: own):
-            found.append(torch.stack([grid.levels(x.codes) for x in gptq(weights, [grid] * 2, factor)]))
-    assert (found[0] == found[1]).all(2).float().mean() > 0.8
+            found.append(torch.stack([grid.levels(x.codes) for x in gptq(weights.to(device), [grid] * 2, factor)]))
+    return float((found[0] != found[1]).any(2).float().mean())
 
 
 @each_grid
 def test_the_cpus_kernels_equal_the_reference(grid):
     require_reference_results(NumbaKernels(), CPU, [grid], (3, 300, 64))
-    require_the_references_codes(NumbaKernels(), grid)
+    assert unlike_rows(NumbaKernels(), grid) < 0.2
 
 
 def test_the_cpus_kernels_are_the_ones_in_use():

@@ -85,7 +85,8 @@ def test_damaged_savepoints_are_passed_over(llama, cache, monkeypatch, damage):
     interrupt(monkeypatch, probe, "fisher_direction", 3)
     with pytest.raises(KeyboardInterrupt):
         wb.analyze(llama, samples=8, seq_len=16, cache=False)
-    assert len(files := list(cache.glob("unfinished/*"))) == 2
+    files = list(cache.glob("unfinished/*"))
+    assert len(files) == 2
     for file in files:
         file.write_bytes(DAMAGE[damage](file.read_bytes()))
     assert wb.analyze(llama, samples=8, seq_len=16, cache=False).to_frame().equals(expected)

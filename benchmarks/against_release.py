@@ -1,4 +1,4 @@
-"""Time and memory beside an earlier commit, on the same threads: the demo, gptq on granite, and FP8 conversion.
+"""CPU time and memory beside an earlier commit, on the same threads: the demo, gptq on granite, and FP8 conversion.
 
 Finished measurements are kept under --out. Delete a side's folder to measure it again.
 """
@@ -85,9 +85,9 @@ def main() -> None:
         if given.earlier_only:
             continue
         now, model = sides[1].cost(part), PARTS[part]
-        costs = [f"{cost.seconds:.0f} s, {cost.peak_bytes / 1e9:.2f} GB" for cost in (then, now)]
+        costs = [f"{cost.cpu_seconds:.0f} s, {cost.peak_bytes / 1e9:.2f} GB" for cost in (then, now)]
         kl = quality(model, [side.checkpoint(part) for side in sides], texts) if model else ["-"] * 3
-        rows.append((part, *costs, f"{now.seconds / then.seconds:.2f}", *kl))
+        rows.append((part, *costs, f"{now.cpu_seconds / then.cpu_seconds:.2f}", *kl))
     print(table(("", given.commit, "now", "time ratio", "KL then", "KL now", "gain (95%, paired)"), rows))
 
 

@@ -20,6 +20,7 @@ class Measured(NamedTuple):
     seconds: float
     peak_bytes: int
     output: str
+    cpu_seconds: float = 0.0  # Other work on the machine changes it less.
 
 
 def parser(description: str) -> argparse.ArgumentParser:
@@ -42,7 +43,8 @@ def measure(*command: object, env: dict[str, str] | None = None) -> Measured:
         errors.seek(0)
         if process.returncode:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{errors.read()[-3000:]}")
-        return Measured(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), output.read())
+        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return Measured(seconds, peak, output.read(), usage.ru_utime + usage.ru_stime)
 
 
 def last_json(output: str) -> dict:

@@ -69,7 +69,7 @@ def held_out(
             if calibration.domains and request.is_default:
                 warn(
                     f"The part of {', '.join(calibration.domains)} that was set aside is not at hand, so KL is "
-                    "measured on the model's own text instead. Pass --sensitivity or --text."
+                    "measured on other text instead. Pass --sensitivity or --text."
                 )
             try:
                 windows = own_text(model, count, length, _FRESH_SEEDS + request.seed)

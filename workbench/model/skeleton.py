@@ -13,6 +13,7 @@ from workbench.checkpoint.recognise import is_tower
 from workbench.checkpoint.source import WeightSource
 from workbench.errors import WorkbenchError
 from workbench.model.experts import Experts, PreScaledExperts
+from workbench.runtime.products import Linear
 from workbench.runtime.settings import Runtime
 
 TOWERS = -1  # In place of a block's number: what only pictures need.
@@ -69,6 +70,8 @@ def build_skeleton(source: WeightSource, runtime: Runtime) -> Skeleton:
     if layout.tied:
         head.weight = embedding.weight
     for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = Linear
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
     return Skeleton(model.eval(), model.get_submodule(placement.prefix), slots, modules)

@@ -17,6 +17,7 @@ from workbench.checkpoint.layout import Layer
 from workbench.model.experts import Experts
 from workbench.model.runner import Runner
 from workbench.runtime.devices import solving_device
+from workbench.runtime.products import add_product
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.statistics import head_key
 
@@ -166,9 +167,9 @@ def _symmetric(lower: Tensor) -> Tensor:
 
 def _add_products(total: Tensor | None, x: Tensor, weights: Tensor) -> Tensor:
     """Only the panels on and below the diagonal are summed, which saves nearly half of the work."""
-    x = x.float() * weights.sqrt()[:, None]
-    width = x.shape[1]
+    x = (x.float() * weights.sqrt()[:, None]).T
+    x, width = x.contiguous() if x.is_cpu else x, len(x)  # So that no panel is copied.
     total = x.new_zeros(width, width) if total is None else total
     for panel in _panels(width):
-        total[panel, : panel.stop].addmm_(x[:, panel].T, x[:, : panel.stop])
+        add_product(total[panel, : panel.stop], x[panel], x[: panel.stop].T)
     return total

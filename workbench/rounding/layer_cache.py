@@ -15,7 +15,6 @@ from workbench.runtime.cache import Cache
 from workbench.runtime.sealed import is_sound, writing_sealed
 from workbench.schemes.grids import Grid, Quantized, Scales
 from workbench.schemes.packing import pack, unpack
-from workbench.schemes.scheme import Scheme
 from workbench.util.files import digest
 
 
@@ -29,8 +28,8 @@ class RoundedLayerCache:
         self.folder = cache.evictable_folder(key, name)
         self._checked: set[Path] = set()
 
-    def record(self, layer: Layer, scheme: Scheme) -> Record | None:
-        if not self._holds(path := self._path(layer, scheme)):
+    def record(self, layer: Layer, grid: Grid) -> Record | None:
+        if not self._holds(path := self._path(layer, grid)):
             return None
         with path.open("rb") as stream:
             return Record(*json.loads(stream.readline())["record"])
@@ -40,12 +39,12 @@ class RoundedLayerCache:
         tensors = {"codes": pack(quantized.codes, scheme.bits), **quantized.scales._asdict()}
         arrays = {name: tensor.contiguous().cpu().numpy() for name, tensor in tensors.items() if tensor is not None}
         header = {"record": record, "arrays": {name: (x.dtype.name, x.shape) for name, x in arrays.items()}}
-        with writing_sealed(path := self._path(layer, scheme)) as stream:
+        with writing_sealed(path := self._path(layer, quantized.grid)) as stream:
             stream.writelines([f"{json.dumps(header)}\n".encode(), *(array.data for array in arrays.values())])
         self._checked.add(path)
 
     def get(self, layer: Layer, grid: Grid, device: torch.device, rows: range | None = None) -> Quantized | None:
-        if not self._holds(path := self._path(layer, grid.scheme)):
+        if not self._holds(path := self._path(layer, grid)):
             return None
         with path.open("rb") as stream:
             specs, rows = json.loads(stream.readline())["arrays"], rows or range(layer.rows)
@@ -58,8 +57,9 @@ class RoundedLayerCache:
             self._checked.add(path)
         return path in self._checked and path.exists()
 
-    def _path(self, layer: Layer, scheme: Scheme) -> Path:
-        return self.folder / f"{digest(layer.name, scheme)}.bank"
+    def _path(self, layer: Layer, grid: Grid) -> Path:
+        """Targets that have the same grid share the file."""
+        return self.folder / f"{digest(layer.name, grid.scheme, repr(grid))}.bank"
 
 
 def _read_rows(stream: IO[bytes], dtype: str, shape: list[int], rows: range, device: torch.device) -> torch.Tensor:

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
-from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -42,6 +41,7 @@ from workbench.util.names import brief
 ROUNDING_VERSION = 4  # Raise it when a change makes cached layers stale.
 
 Wanted = Mapping[Layer, Collection[Scheme]]
+Grids = Mapping[Layer, Collection[Grid]]
 _Rounded = Iterator[tuple[Layer, Quantized, Record]]
 
 
@@ -54,7 +54,7 @@ class Quantizer:
         self._target, self._sensitivity = target, sensitivity and sensitivity.matching(model.layout)
         self._reader, self._device = model.reader, solving_device(model.runtime.device)
         self._absmax = absmax_of(model.reader)
-        self._records: dict[tuple[Layer, Scheme], Record] = {}  # Of what is known to be in the cache.
+        self._records: dict[tuple[Layer, Grid], Record] = {}  # Of what is known to be in the cache.
         self.key = (target.name, rounding.name, sensitivity and sensitivity.key)
 
     def weights(self, assignment: Assignment, layout: Layout | None = None) -> QuantizedWeights:
@@ -79,16 +79,21 @@ class Quantizer:
             wanted.setdefault(layer := self.model.layout.by_name[name], set()).add(scheme)
             self.input_scale(layer, scheme)
         if self.rounding.needs_hessians:
-            self._prepare(wanted, measure=False)
+            self.prepare({}, self.grids(wanted))
         return [QuantizedWeights(self.model, assignment, self, cache or {}) for assignment in assignments]
 
     def kl_ratios(self, wanted: Wanted) -> dict[tuple[str, Scheme], float]:
         """Round these options, and give each one's KL over rtn's, as measured on validation text."""
         if not self.rounding.needs_analysis:
             return {}
-        self._prepare(wanted, measure=True)
-        records = ((x.name, s, self._records.get((x, s))) for x in wanted for s in sorted(wanted[x]))
-        return {(name, s): record.kl_ratio for name, s, record in records if record and record.kl_ratio is not None}
+        self.prepare(grids := self.grids(wanted), {})
+        ratios = {(x.name, grid.scheme): self._records[x, grid].kl_ratio for x in grids for grid in grids[x]}
+        return {option: ratio for option, ratio in ratios.items() if ratio is not None}
+
+    def grids(self, wanted: Wanted) -> dict[Layer, list[Grid]]:
+        """Of those options that the cache keeps."""
+        analysed = (layer for layer in wanted if layer.name in self._analysis.index)
+        return {x: [self._grid(x, scheme) for scheme in sorted(wanted[x]) if scheme.quantized] for x in analysed}
 
     def quantized(self, layer: Layer, scheme: Scheme, rows: range | None = None) -> Quantized:
         grid = self._grid(layer, scheme)
@@ -109,7 +114,7 @@ class Quantizer:
 
     @cached_property
     def _cache(self) -> RoundedLayerCache:
-        name = digest(ROUNDING_VERSION, self._target.name, self.rounding.name)
+        name = digest(ROUNDING_VERSION, self.rounding.name)
         return RoundedLayerCache(self.model.runtime.cache, bulk_key(self._analysis.key, self._analysis.text), name)
 
     @cached_property
@@ -135,51 +140,52 @@ class Quantizer:
         return torch.tensor(self._analysis.statistics.importance(layer), device=self._device)
 
     @torch.no_grad()
-    def _prepare(self, wanted: Wanted, measure: bool) -> None:
-        """Round into the cache what it lacks."""
+    def prepare(self, measured: Grids, others: Grids) -> None:
+        """Round into the cache what it lacks, in one pass. Grids may be any target's. `others` need no KL ratio."""
 
         def attempt() -> None:
             while True:
                 with suppress(GradientLostError):  # The next try finds it again.
-                    return self._fill_cache(wanted, measure)
+                    return self._fill_cache(measured, others)
 
         with exact_products():
             with suppress(torch.OutOfMemoryError):  # Apart, since a first try that runs no model must not build one.
                 return attempt()
             return self.model.runner.retry_on_oom(attempt, self._analysis.text["calibration"].tokens.shape[1])
 
-    def _fill_cache(self, wanted: Wanted, measure: bool) -> None:
-        def serves(record: Record | None) -> TypeGuard[Record]:
-            return record is not None and not (measure and record.kl_ratio is None)
+    def _fill_cache(self, measured: Grids, others: Grids) -> None:
+        def serves(record: Record | None, layer: Layer, grid: Grid) -> bool:
+            return record is not None and not (record.kl_ratio is None and grid in measured.get(layer, ()))
 
-        pairs = [(x, s) for x in wanted if x.name in self._analysis.index for s in sorted(wanted[x]) if s.quantized]
-        found: dict[tuple[Layer, Scheme], Record] = {}
-        missing: dict[Layer, list[Scheme]] = {}
-        for layer, scheme in (pair for pair in pairs if not serves(self._records.get(pair))):
-            if serves(record := self._cache.record(layer, scheme)):
-                found[layer, scheme] = record
+        pairs = dict.fromkeys((x, grid) for grids in (measured, others) for x in grids for grid in grids[x])
+        found: dict[tuple[Layer, Grid], Record] = {}
+        missing: dict[Layer, list[Grid]] = {}
+        for layer, grid in (pair for pair in pairs if not serves(self._records.get(pair), *pair)):
+            if (record := self._cache.record(layer, grid)) and serves(record, layer, grid):
+                found[layer, grid] = record
             else:
-                missing.setdefault(layer, []).append(scheme)
+                missing.setdefault(layer, []).append(grid)
         if missing:
             runtime, count = self.model.runtime, sum(map(len, missing.values()))
-            runtime.cache.make_room(sum(rounded_bytes(x, s) for x, schemes in missing.items() for s in schemes))
+            runtime.cache.make_room(sum(rounded_bytes(x, g.scheme) for x, grids in missing.items() for g in grids))
             with runtime.progress(f"Rounding ({self.rounding.name})", count, "layer") as bar:
-                for layer, quantized, record in self._round(missing, measure):
+                for layer, quantized, record in self._round(missing, measured):
                     self._cache.put(layer, quantized, record)
-                    found[layer, quantized.grid.scheme] = record
+                    found[layer, quantized.grid] = record
                     bar.update()
         self._records |= found
         for reason in sorted({record.fallback for record in found.values() if record.fallback}):
             names = (layer.name for (layer, _), record in found.items() if record.fallback == reason)
             warn(f"{brief(names)}: {reason}, so {self.rounding.name} rounded it without error feedback.")
 
-    def _round(self, missing: Wanted, measure: bool) -> _Rounded:
+    def _round(self, missing: Grids, measured: Grids) -> _Rounded:
         by_block: dict[int | None, list[Layer]] = {}
-        for layer, schemes in missing.items():
+        measure = any(grid in measured.get(layer, ()) for layer, grids in missing.items() for grid in grids)
+        for layer, grids in missing.items():
             if self._takes_hessians(layer):
                 by_block.setdefault(layer.block, []).append(layer)
             else:
-                yield from self._round_alone(layer, schemes, None)
+                yield from self._round_alone(layer, grids, None)
         if not by_block:
             return
         runner, analysis, splits = self.model.runner, self._analysis, SPLITS if measure else SPLITS[:1]
@@ -197,11 +203,11 @@ class Quantizer:
                 if not by_block:
                     break
                 layers, needs = by_block.pop(block, []), self.rounding.needs_output_hessian
-                two_sided = [x for x in layers if any(needs(x, s, texts[0].output_tokens) for s in missing[x])]
+                two_sided = [x for x in layers if any(needs(x, g.scheme, texts[0].output_tokens) for g in missing[x])]
                 for text in texts:
                     text.advance(block, layers, two_sided)
                 for alike in _batches(layers, runner.plan.solve_elements):
-                    yield from self._round_together({layer: missing[layer] for layer in alike}, *texts)
+                    yield from self._round_together({layer: missing[layer] for layer in alike}, measured, *texts)
 
     def _validation_weights(self, gradients: BlockGradients) -> dict[str, np.ndarray]:
         """The head's go by either of its names, since a model and its untied form share them."""
@@ -210,26 +216,28 @@ class Quantizer:
         names = {HEAD, *(head_key(x.name) for x in self.model.layout.layers if x.is_input_embedding)}
         return {name: weights[known] for known in names & weights.keys() for name in names} | weights
 
-    def _round_alone(self, layer: Layer, schemes: Collection[Scheme], fallback: str | None) -> _Rounded:
+    def _round_alone(self, layer: Layer, grids: Collection[Grid], fallback: str | None) -> _Rounded:
         weight = self._reader.weight(layer, self._device)
-        for grid in (self._grid(layer, scheme) for scheme in schemes):
+        for grid in grids:
             runs = weight.split(max(1, run_elements(not weight.is_cpu) // layer.columns))
             quantized = joined([self._alone(layer, run, grid) for run in runs])
             ratio = kl_ratio(self._analysis.statistics, layer, weight, quantized, self._importance(layer))
             yield layer, quantized, Record(ratio, fallback)
 
-    def _round_together(self, wanted: Wanted, fitted: Hessians, held_out: Hessians | None = None) -> _Rounded:
+    def _round_together(
+        self, wanted: Grids, measured: Grids, fitted: Hessians, held_out: Hessians | None = None
+    ) -> _Rounded:
         weights = {layer: self.model.runner.source_weight(layer, self._device) for layer in wanted}
-        grids = {layer: [self._grid(layer, scheme) for scheme in schemes] for layer, schemes in wanted.items()}
+        grids = {layer: list(own) for layer, own in wanted.items()}
         inputs, outputs = (held_out.input_hessians(wanted), held_out.output_hessians(wanted)) if held_out else ({}, {})
         unsolved, statistics = dict(wanted), self._analysis.statistics
         for layer, quantized in self.rounding.round_with_hessians(weights, grids, fitted):
             unsolved.pop(layer, None)
-            judges = inputs.get(layer), outputs.get(layer)
-            ratio = kl_ratio(statistics, layer, weights[layer], quantized, *judges) if held_out else None
+            judges, judged = (inputs.get(layer), outputs.get(layer)), quantized.grid in measured.get(layer, ())
+            ratio = kl_ratio(statistics, layer, weights[layer], quantized, *judges) if held_out and judged else None
             yield layer, quantized, Record(ratio, None)
-        for layer, schemes in unsolved.items():  # The analysis has already warned of layers that no token reached.
-            yield from self._round_alone(layer, schemes, "its matrix is singular" if fitted.reached(layer) else None)
+        for layer, own in unsolved.items():  # The analysis has already warned of layers that no token reached.
+            yield from self._round_alone(layer, own, "its matrix is singular" if fitted.reached(layer) else None)
 
 
 def _batches(layers: Collection[Layer], elements: int) -> Iterator[list[Layer]]:

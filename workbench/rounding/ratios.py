@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
+from workbench.runtime.products import product
 from workbench.schemes.grids import Quantized
 from workbench.schemes.nearest import rtn_error
 from workbench.schemes.roundings import run_elements
@@ -42,8 +43,8 @@ def kl_ratio(
         error, squares = own.values().sub_(weight[run]), rtn_error(weight[run], own.grid).square_()
         losses = [rows[run] @ squares @ columns, *(left[run] @ squares @ right for left, right in uses)]
         losses += [left[run] @ error.square() @ right for left, right in uses[:1]]
-        right = error * inputs if inputs.ndim == 1 else error @ inputs
-        left = error.mul_(outputs[run, None]) if outputs.ndim == 1 else outputs @ error
+        right = error * inputs if inputs.ndim == 1 else product(error, inputs)
+        left = error.mul_(outputs[run, None]) if outputs.ndim == 1 else product(outputs, error)
         sums.append(torch.stack([left.mul_(right).sum(), *losses]))
     loss, plain, *tied = torch.stack(sums).sum(0).tolist()
     # In this order a NaN stays one, and is refused: it must not pass for no loss.

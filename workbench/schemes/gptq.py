@@ -13,6 +13,7 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
+from workbench.runtime.products import plus_product
 from workbench.schemes.factors import Factor, RowFactor, bands, rows_in
 from workbench.schemes.grids import Grid, Quantized, Scales, joined_scales
 from workbench.schemes.kernels import kernels_for
@@ -33,7 +34,7 @@ def gptq(weights: Tensor, grids: Sequence[Grid], factor: Factor, rows: RowFactor
     else:
         errors = rows_in(weights, rows.order)
         for band in bands(weights.shape[1]):
-            aims = torch.baddbmm(errors[:, band], rows.feedback[:, band, : band.start], errors[:, : band.start])
+            aims = plus_product(errors[:, band], rows.feedback[:, band, : band.start], errors[:, : band.start])
             levels, scales = _rounded(aims, grids, factor, places)
             errors[:, band] -= scales.apply(grouped(levels, grids[0])).flatten(2)
             all_codes.append(grids[0].codes(levels))
@@ -88,6 +89,6 @@ def _solve(errors: Tensor, scales: Tensor, feedback: Tensor, grid: Grid) -> Tens
     levels, kernels = torch.empty_like(errors), kernels_for(errors.device)
     for start in range(0, errors.shape[1], kernels.panel):
         panel = slice(start, start + kernels.panel)
-        aims = torch.baddbmm(errors[:, panel], feedback[:, panel, :start], errors[:, :start]).contiguous()
+        aims = plus_product(errors[:, panel], feedback[:, panel, :start], errors[:, :start]).contiguous()
         kernels.solve_panel(aims, scales, feedback, errors, levels, start, grid)
     return levels

@@ -1,6 +1,7 @@
 """Putting layers of one shape into batches for gptq, so that one launch serves many experts."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
 from workbench.schemes.factors import CAUTIOUS_DAMPING, LEAST_DAMPING, Factor, RowFactor, factorise, factorise_rows
+from workbench.schemes.floats import Fp8Grid, Nvfp4Grid
 from workbench.schemes.gptq import gptq
 from workbench.schemes.grids import Grid, Quantized
 from workbench.schemes.roundings import Curvature
@@ -42,16 +44,22 @@ def round_together(
         row_place = {layer: number for layer, number in row_place.items() if usable[number]}
     del outputs
 
-    batches: dict[tuple[Scheme, bool], dict[Layer, Grid]] = {}
-    for layer, grid in ((layer, grid) for layer in place for grid in grids[layer]):
-        batches.setdefault((grid.scheme, layer in row_place and two_sided(layer, grid.scheme, tokens)), {})[layer] = (
-            grid
-        )
-    for (_, both_sides), batch in batches.items():
+    batches: dict[tuple[Grid, bool, int], dict[Layer, Grid]] = {}
+    for layer in place:
+        kinds = [_kind(grid) for grid in grids[layer]]
+        for number, (kind, grid) in enumerate(zip(kinds, grids[layer], strict=True)):
+            both_sides = layer in row_place and two_sided(layer, grid.scheme, tokens)
+            batches.setdefault((kind, both_sides, kinds[:number].count(kind)), {})[layer] = grid
+    for (_, both_sides, _), batch in batches.items():
         own_grids = list(batch.values())
         columns = _taken(factors[_group(own_grids[0])], [place[layer] for layer in batch])
         own_rows = _taken(rows, [row_place[layer] for layer in batch]) if rows and both_sides else None
         yield from zip(batch, gptq(_stack([weights[x] for x in batch]), own_grids, columns, own_rows), strict=True)
+
+
+def _kind(grid: Grid) -> Grid:
+    """Grids that differ in their global scale alone can share a batch."""
+    return replace(grid, global_scale=1.0) if isinstance(grid, Nvfp4Grid | Fp8Grid) and grid.global_scale else grid
 
 
 def _group(grid: Grid) -> int | None:

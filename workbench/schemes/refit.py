@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from workbench.runtime.products import product
 from workbench.schemes.block_grids import BlockGrid, as_half
 from workbench.schemes.grids import Grid, Scales, ZeroPointGrid, alike
 from workbench.schemes.nearest import grouped
@@ -20,7 +21,7 @@ class _Descent:
 
     def __init__(self, error: Tensor, hessian: Tensor, run: slice) -> None:
         self._run, self._error, self._hessian = run, error[..., run], hessian[:, run, run]
-        self._columns, self._slope = error.shape[2], error @ hessian[:, run].mT
+        self._columns, self._slope = error.shape[2], product(error, hessian[:, run].mT)
         self._moved: Tensor | None = None
 
     def step(self, values: Tensor, basis: Tensor, nearest: _Nearest) -> None:
@@ -39,7 +40,7 @@ class _Descent:
         slope = (self._slope.unflatten(2, shape) * direction).sum(3, True)
         change = nearest(torch.addcdiv(own, slope, curvature.clamp_(min=1e-30))) - own
         moved = (direction * change).flatten(2)
-        bend = (moved @ self._hessian).mul_(moved).sum(2, True)[..., None].clamp_(min=1e-30)
+        bend = product(moved, self._hessian).mul_(moved).sum(2, True)[..., None].clamp_(min=1e-30)
         better = nearest(torch.addcmul(own, change, (slope * change).sum(2, True).div_(bend).clamp_(0, 1)))
         self._moved = (direction * (better - own)).flatten(2)
         self._error -= self._moved

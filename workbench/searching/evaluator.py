@@ -15,7 +15,7 @@ from workbench.model.precision import float32_runner
 from workbench.model.runner import Runner
 from workbench.rounding.quantizer import Quantizer
 from workbench.schemes.roundings import rounding_named
-from workbench.schemes.scheme import Assignment, Scheme
+from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.searching.allocator import Allocator
 from workbench.searching.knobs import Knobs
 from workbench.searching.space import Choice
@@ -103,16 +103,21 @@ class TrialEvaluator:
 
 @contextmanager
 def trial_evaluator(
-    model: Model, allocator: Allocator, options: Mapping[Layer, set[Scheme]]
+    model: Model, allocator: Allocator, options: Mapping[Layer, set[Scheme]], later: Sequence[Assignment] = ()
 ) -> Iterator[TrialEvaluator]:
-    """Round `options`. The evaluator's allocator chooses among those alone, at what they were found to cost."""
+    """Round `options`. The evaluator's allocator chooses among those alone, at what they were found to cost.
+
+    What the `later` assignments need is rounded in the same pass.
+    """
     space, sensitivity, rounding = allocator.space, allocator.sensitivity, rounding_named(allocator.rounding)
     model = model.matching(space.layout)
     quantizer, ranks = Quantizer(model, space.target, rounding, sensitivity), model.runtime.ranks
     model.runner.prepare(sensitivity.text["validation"].tokens.shape[1])
     model.runner.require_blockwise()
-    if ranks.size > 1:  # With a shared cache, each then finds the others' shares done.
-        quantizer.kl_ratios({layer: options[layer] for layer in ranks.share(list(options))})
+    if rounding.needs_analysis:  # With a shared cache, each rank then finds the others' shares done.
+        own = ranks.share(list(options))
+        others = {x: {assignment.get(x.name, FULL) for assignment in later if rounding.needs_hessians} for x in own}
+        quantizer.prepare(quantizer.grids({layer: options[layer] for layer in own}), quantizer.grids(others))
         ranks.wait()
     measured = sensitivity.with_kl_ratios(rounding.name, quantizer.kl_ratios(options)).with_correction(
         rounding.name, None

@@ -133,9 +133,13 @@ def _measured(
     if settings.trials is None and objective is MEAN and not start and _is_streamed(model, allocator):
         settings = replace(settings, trials=1)
         model.runtime.say("One trial is run, since each reads a streamed model again. Ask for more with --trials.")
+    plain = allocator.solve(budget)
+    chosen = allocator.space.assignment(plain).values()
+    groups = {*allocator.space.group_sizes, *(scheme.group_size for scheme in chosen)}
+    later = [baseline.assignment for baseline in baselines.of_equal_size(allocator.space.size(plain).bytes, groups)]
     with quiet_optuna():
         storage = open_storage(settings.storage)
-        with trial_evaluator(model, allocator, options) as evaluator:
+        with trial_evaluator(model, allocator, options, later) as evaluator:
             if goal.machine:
                 budget = _best_share(evaluator, shares(evaluator.allocator, goal.machine))
             elif goal.max_kl:

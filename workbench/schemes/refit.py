@@ -73,7 +73,8 @@ def refit_scales(weights: Tensor, levels: Tensor, scales: Scales, grids: Sequenc
 
 def _refit_super_blocks(error: Tensor, levels: Tensor, scales: Scales, grid: BlockGrid, hessians: Tensor) -> Scales:
     """The groups' integers go first, and then the blocks' float16s."""
-    assert (unit := scales.block_scale) is not None
+    unit = scales.block_scale
+    assert unit is not None
     # What the term multiplies, its float16s, its integers, and the way to the nearest integers.
     terms = [(grouped(levels, grid), unit.clone(), grid.multiples(scales.scale, unit), grid.scale_multiples)]
     if scales.offset is not None and (unit := scales.block_offset) is not None:

@@ -7,14 +7,12 @@ from workbench.runtime.hardware import Hardware
 from workbench.schemes.scheme import Scheme
 
 FEWEST_SAMPLES, USUAL_LENGTH = 32, 256
-_SMALL_MODEL = 300_000_000  # Weights.
 _GRADIENTS_OF_ANY_MODEL = 4_000_000_000
 
 
-def default_samples(layout: Layout, hardware: Hardware, seq_len: int) -> int:
+def default_samples(hardware: Hardware, seq_len: int) -> int:
     """Each doubling of the text takes about 6% off the KL of gptq."""
-    small = sum(layer.weights for layer in layout.layers) <= _SMALL_MODEL
-    tokens = 65_536 if hardware.large else 32_768 if hardware.gpu else 16_384 if small else 0
+    tokens = 65_536 if hardware.large else 32_768 if hardware.gpu else 0
     return max(FEWEST_SAMPLES, tokens // max(seq_len, USUAL_LENGTH))
 
 

@@ -13,6 +13,7 @@ from workbench.model.head import Projection
 from workbench.model.replay import Batch
 from workbench.model.runner import Runner
 from workbench.model.weights import Weights
+from workbench.runtime.devices import cached_rows
 from workbench.text.windows import Windows
 
 _NOISE_WINDOWS = 2
@@ -82,10 +83,9 @@ class Reference:
             batch.release()
             runs = []
             for run in runner.logit_runs(len(following)):
-                log_p = runner.head.logits(expected[run], source_head).log_softmax(-1, dtype=torch.float32)
-                log_q = runner.head.logits(changed[run]).log_softmax(-1, dtype=torch.float32)
-                runs.append(_scores(log_p, log_q, following[run]))
-                del log_p, log_q
+                source, logits = runner.head.logits(expected[run], source_head), runner.head.logits(changed[run])
+                runs += (_scores(source[rows], logits[rows], following[run][rows]) for rows in cached_rows(source))
+                del source, logits
             kl, agrees, *losses = torch.cat(runs, 1).unflatten(1, batch.tokens.shape)
             parts.append(_over_text((kl, agrees, *(loss[:, :-1] for loss in losses)), batch.counted))
         found = TokenScores(*(torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)))
@@ -94,8 +94,9 @@ class Reference:
         return found
 
 
-def _scores(log_p: torch.Tensor, log_q: torch.Tensor, following: torch.Tensor) -> torch.Tensor:
+def _scores(source: torch.Tensor, logits: torch.Tensor, following: torch.Tensor) -> torch.Tensor:
     """The four of `TokenScores`, for [tokens, vocabulary]."""
+    log_p, log_q = (x.log_softmax(-1, dtype=torch.float32) for x in (source, logits))
     agrees = log_q.gather(-1, log_p.max(-1, keepdim=True).indices)[:, 0] == log_q.amax(-1)
     loss, source_loss = (-logs.gather(-1, following[:, None])[:, 0] for logs in (log_q, log_p))
     masked = log_p == -torch.inf  # There the term is zero, and the arithmetic gives NaN.

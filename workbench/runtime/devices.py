@@ -80,3 +80,9 @@ def peak_memory() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def cached_rows(matrix: Tensor) -> list[slice]:
+    """Runs of rows for a chain of elementwise steps. On a CPU each stays in the cache from one step to the next."""
+    step = max(1, 2**18 * torch.get_num_threads() // matrix.shape[1]) if matrix.is_cpu else len(matrix)
+    return [slice(start, start + step) for start in range(0, len(matrix), step)]

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 # torch sends float32 products to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN is twice as fast there.
 _BY_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_FEWEST_TERMS = 2**21
+_FEWEST_TERMS = 2**20
 _ROWS = 16  # oneDNN compiles a kernel for each shape, and each expert has another number of tokens.
 
 

@@ -158,7 +158,7 @@ def _measured_on(
     runtime, prompts_version = model.runtime, source.text_version or 1
     settings = _USUAL | asked.model_dump(include=set(_USUAL), exclude_none=True)
     samples, seq_len, seed = settings.values()
-    tokenizer, afforded = model.tokenizer, default_samples(model.layout, runtime.hardware(), seq_len)
+    tokenizer, afforded = model.tokenizer, default_samples(runtime.hardware(), seq_len)
     fewest = 2 if source.text == BUILT_IN_TEXT else samples
     plans, splits = _plans(asked, samples, afforded, fewest, len(domains or ())), None
     if domains is not None:

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.runtime.devices import cached_rows
+
 _POOL = 2**20
 
 
@@ -33,6 +35,9 @@ class Signs:
 
 def fisher_direction(logits: Tensor, signs: Signs, offsets: Sequence[int]) -> Tensor:
     """For [tokens, vocabulary]. Its covariance is the Fisher matrix of KL."""
-    p = logits.softmax(-1, dtype=torch.float32)
-    v = signs.at(offsets, logits.shape[1], logits.device).mul_(p.sqrt_())
-    return v.addcmul_(p.square_(), v.sum(-1, keepdim=True), value=-1).to(logits.dtype)
+    direction = torch.empty_like(logits)
+    for rows in cached_rows(logits):
+        p = logits[rows].softmax(-1, dtype=torch.float32)
+        v = signs.at(offsets[rows], logits.shape[1], logits.device).mul_(p.sqrt_())
+        direction[rows] = v.addcmul_(p.square_(), v.sum(-1, keepdim=True), value=-1)
+    return direction

@@ -17,8 +17,7 @@ SHARED_OPTIONS = {
     "text": "Calibration text: files, folders, Hub data sets, strings, rows or conversations, or a mapping from the "
     "name of each domain to those or to (those, weight). By default the model writes its own.",
     "samples": "Windows of calibration text. More are set aside for the search and the evaluation. By default 128 on "
-    "CUDA (256 on a large GPU), and elsewhere 64 for a small model and 32 for a large one; "
-    "32 if the text is too short for that.",
+    "CUDA (256 on a large GPU), and 32 elsewhere or if the text is too short for more.",
     "seq_len": "Tokens per window.",
     "budget": 'A size: bytes (127300000, "128MB", "14.5GiB"), a share of the 16-bit size ("30%"), or bits per weight '
     '("5.3bpw").',

@@ -20,8 +20,8 @@ MLX_PYTHON, LLAMA_CPP = ROOT / ".venv-mlx/bin/python", ROOT / ".venv-llama/bin"
 class Entrants:
     """Each of `ours`, `autoscheme`, `mlx_lm` and `llama_cpp` fills a folder, and returns what that cost."""
 
-    def __init__(self, name: str, out: Path, analyze: Sequence[object] = ()) -> None:
-        """`analyze` are that command's options."""
+    def __init__(self, name: str, out: Path, analyze: Sequence[object] = ("--samples", 64)) -> None:
+        """`analyze` are that command's options. The default samples would depend on the device."""
         self.name, self.out, self._analyze = name, out, analyze
         self.model = Model(ModelReference(name), Runtime.of())
 

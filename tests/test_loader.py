@@ -57,11 +57,11 @@ def rewritten(checkpoint, folder, rename=lambda name: name, edit=lambda text: te
 def test_a_block_at_a_time_gives_the_logits_of_transformers(built, model_type):
     folder, model = built(model_type)
     runner = tiny.opened(folder, max_memory="1kB").runner
-    (batch,) = runner.finish(Windows(small.TOKENS.numpy(), ("text", "text")))
+    batches = runner.finish(Windows(small.TOKENS.numpy(), ("text", "text")))
     with torch.no_grad():
         expected = model(input_ids=small.TOKENS, use_cache=False).logits
     assert runner.streamed
-    torch.testing.assert_close(runner.logits(batch), expected, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(torch.cat([*map(runner.logits, batches)]), expected, atol=1e-3, rtol=1e-3)
 
 
 def test_streaming_takes_gradients_back_through_shared_keys_and_values(built):

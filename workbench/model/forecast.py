@@ -53,7 +53,7 @@ class JobForecast(NamedTuple):
     def to_json(self) -> dict[str, Any]:
         return {
             "device": self.hardware.kind,
-            "memory_limit": self.hardware.free,
+            "fits": self.fits,
             "samples": self.samples,
             "seq_len": self.seq_len,
             "mode": self.plan.mode,

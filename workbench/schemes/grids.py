@@ -57,8 +57,9 @@ class Grid(ABC):
 
     @property
     def ordered_levels(self) -> tuple[float, ...]:
-        """In ascending order. A grid that is not of `integers` must list them."""
-        assert self.integers is not None
+        if self.integers is None:
+            codes = torch.arange(2**self.scheme.bits, device="cpu").to(torch.uint8)
+            return tuple(self.levels(codes).unique().tolist())
         return tuple(range(self.integers[0], self.integers[1] + 1))
 
     def clip_ratios(self) -> tuple[float, float]:

@@ -130,6 +130,8 @@ def _measured(
     others = [baseline.assignment for baseline in (*baselines.at(budget), *baselines.around(budget))]
     options = _options(allocator, () if goal.max_kl else candidates, others, seeded)
     options = _affordable(options, [allocator.space.assignment(allocator.solve(budget)), *others, seeded or {}], model)
+    with quiet_optuna():
+        storage = open_storage(settings.storage)  # Before the model is built.
     if settings.trials is None and objective is MEAN and not start and _is_streamed(model, allocator):
         settings = replace(settings, trials=1)
         model.runtime.say("One trial is run, since each reads a streamed model again. Ask for more with --trials.")
@@ -137,21 +139,19 @@ def _measured(
     chosen = allocator.space.assignment(plain).values()
     groups = {*allocator.space.group_sizes, *(scheme.group_size for scheme in chosen)}
     later = [baseline.assignment for baseline in baselines.of_equal_size(allocator.space.size(plain).bytes, groups)]
-    with quiet_optuna():
-        storage = open_storage(settings.storage)
-        with trial_evaluator(model, allocator, options, later) as evaluator:
-            if goal.machine:
-                budget = _best_share(evaluator, shares(evaluator.allocator, goal.machine))
-            elif goal.max_kl:
-                budget = _smallest_measured(evaluator, goal.max_kl)
-            allocator = evaluator.allocator
-            problem = problem_of(allocator.sensitivity, allocator.space.constraints, allocator.rounding)
-            problem |= {"budget_bytes": budget, "start": seeded and digest(seeded)}
-            problem |= {} if objective is MEAN else {"objective": objective.identity}
-            ranks = model.runtime.ranks
-            study = open_study(storage, problem, [objective.label], settings.seed, ranks, settings.sampler)
-            choice, facts = Trials(study, evaluator, budget, settings, seeded).run()
-            corrected = evaluator.corrected(choice, evaluator.kl(choice, "confirmation"))
+    with quiet_optuna(), trial_evaluator(model, allocator, options, later) as evaluator:
+        if goal.machine:
+            budget = _best_share(evaluator, shares(evaluator.allocator, goal.machine))
+        elif goal.max_kl:
+            budget = _smallest_measured(evaluator, goal.max_kl)
+        allocator = evaluator.allocator
+        problem = problem_of(allocator.sensitivity, allocator.space.constraints, allocator.rounding)
+        problem |= {"budget_bytes": budget, "start": seeded and digest(seeded)}
+        problem |= {} if objective is MEAN else {"objective": objective.identity}
+        ranks = model.runtime.ranks
+        study = open_study(storage, problem, [objective.label], settings.seed, ranks, settings.sampler)
+        choice, facts = Trials(study, evaluator, budget, settings, seeded).run()
+        corrected = evaluator.corrected(choice, evaluator.kl(choice, "confirmation"))
     # The prediction is recorded as it was before any KL was measured.
     facts = facts.updated(Provenance(budget_bytes=budget, predicted_kl=recorded_kl(allocator.predict(choice))))
     return corrected, choice, facts, study

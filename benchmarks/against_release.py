@@ -3,6 +3,7 @@
 Finished measurements are kept under --out. Delete a side's folder to measure it again.
 """
 
+import io
 import shutil
 import subprocess
 import sys
@@ -60,8 +61,9 @@ class Side:
 
 
 def unpack(commit: str, folder: Path) -> None:
-    with subprocess.Popen(["git", "-C", ROOT, "archive", commit, "workbench"], stdout=subprocess.PIPE) as git:
-        tarfile.open(fileobj=git.stdout, mode="r|").extractall(folder, filter="data")
+    packed = subprocess.check_output(["git", "-C", ROOT, "archive", commit, "workbench"])
+    with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+        archive.extractall(folder, filter="data")
 
 
 def quality(name: str, checkpoints: list[Path], texts: Texts) -> list[str]:

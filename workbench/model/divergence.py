@@ -81,7 +81,7 @@ class Reference:
             expected = torch.cat([next(stored).get() for _ in range(len(batch.tokens))])
             changed, following = runner.features(batch).flatten(0, 1), batch.tokens.roll(-1, 1).flatten()
             batch.release()
-            runs = []
+            runs: list[torch.Tensor] = []
             for run in runner.logit_runs(len(following)):
                 source, logits = runner.head.logits(expected[run], source_head), runner.head.logits(changed[run])
                 runs += (_scores(source[rows], logits[rows], following[run][rows]) for rows in cached_rows(source))

@@ -13,7 +13,7 @@ from workbench.runtime.hardware import Hardware
 from workbench.schemes.roundings import run_elements
 
 _LIBRARIES = 560_000_000  # torch, transformers and a tokenizer.
-_COMPILER = 150_000_000  # Numba, once anything has been rounded.
+_COMPILER = 290_000_000  # Numba, Optuna and SciPy, and the gaps in the heap, once anything has been rounded.
 _WORKSPACES = 400_000_000  # Of cuBLAS and cuSOLVER.
 _GAPS = 1.08  # What an allocator holds for each byte in use.
 _SAVED = 1.25  # Numbers that a backward pass keeps, for each that goes into or comes out of a layer.

@@ -22,6 +22,7 @@ from workbench.model.replay import Batch, Handover, Replay
 from workbench.model.skeleton import TOWERS, build_skeleton
 from workbench.model.slots import Slots
 from workbench.model.weights import Weights
+from workbench.runtime.devices import return_freed_memory
 from workbench.runtime.settings import Runtime
 from workbench.text.windows import Windows
 from workbench.util.console import size_text
@@ -120,6 +121,7 @@ class Runner:
     def retry_on_oom(self, work: Callable[[], T], seq_len: int) -> T:
         """Do `work` on windows of this length; each time that the device runs out of memory, under a smaller plan."""
         self.prepare(seq_len)
+        return_freed_memory()
         while True:
             with suppress(torch.OutOfMemoryError):
                 return work()

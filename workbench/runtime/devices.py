@@ -1,5 +1,6 @@
 """Where tensors live, and in which precision."""
 
+import ctypes
 import sys
 from functools import cache
 
@@ -71,6 +72,12 @@ def hardware_of(device: torch.device, dtype: torch.dtype, limit: int | None, ran
 def solving_device(device: torch.device) -> torch.device:
     """Where layers are rounded. Apple's GPUs lack parts of LAPACK and have no kernel, and share the CPU's memory."""
     return torch.device("cpu") if device.type == "mps" else device
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what one stage has freed, and the next stage's larger tensors would come on top of it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def peak_memory() -> int:

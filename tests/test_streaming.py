@@ -10,6 +10,7 @@ import workbench as wb
 from tests import tiny
 from workbench.checkpoint.opening import open_source
 from workbench.model.activation_store import ActivationStore
+from workbench.model.dimensions import dimensions
 from workbench.model.memory import Planner
 from workbench.model.runner import Runner
 from workbench.model.slots import Slots
@@ -128,7 +129,8 @@ def test_forecasts_follow_the_shapes(models):
     shallow, deep = (wb.inspect(models(name)).memory for name in ("llama", "deep"))
     block = 4 * sum(layer.weights for layer in open_source(models("llama")).layout.layers if layer.block == 0)
     assert deep.resident - shallow.resident > 9 * block
-    assert deep.streamed - shallow.streamed < 9 * block / 2  # Only the statistics grow, which at this width are large.
+    few, many = (dimensions(open_source(models(name)).layout).statistics for name in ("llama", "deep"))
+    assert deep.streamed - shallow.streamed == pytest.approx(12 * (many - few), abs=1)  # Only the statistics grow.
 
 
 def test_the_weight_budget_is_what_the_kv_cache_leaves(models, tmp_path):

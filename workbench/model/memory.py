@@ -13,7 +13,7 @@ from workbench.runtime.hardware import Hardware
 from workbench.schemes.roundings import run_elements
 
 _LIBRARIES = 560_000_000  # torch, transformers and a tokenizer.
-_COMPILER = 290_000_000  # Numba, Optuna and SciPy, and the gaps in the heap, once anything has been rounded.
+_LATER_LIBRARIES = 290_000_000  # Numba, Optuna, SciPy and gaps in the heap, once anything has been rounded.
 _WORKSPACES = 400_000_000  # Of cuBLAS and cuSOLVER.
 _GAPS = 1.08  # What an allocator holds for each byte in use.
 _SAVED = 1.25  # Numbers that a backward pass keeps, for each that goes into or comes out of a layer.
@@ -130,7 +130,7 @@ class Planner:
     def _total(self, needed: float, streamed: bool, compiled: bool = False) -> int:
         sizes = self._sizes
         weights = sizes.outside + max((x.weights for x in sizes.blocks), default=0) if streamed else sizes.weights
-        fixed = _WORKSPACES if self.hardware.gpu else _LIBRARIES + _COMPILER * compiled + 12 * sizes.statistics
+        fixed = _WORKSPACES if self.hardware.gpu else _LIBRARIES + _LATER_LIBRARIES * compiled + 12 * sizes.statistics
         return int(fixed + weights * self._bytes + _GAPS * needed)
 
     def _kept(self, block: Block, tokens: int) -> float:

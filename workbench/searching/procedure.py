@@ -126,18 +126,17 @@ def _measured(
 
     (allocator, budget, _), seeded, objective = candidates[0], start.assignment if start else None, settings.objective
     # The baselines are rounded in the same pass, since the evaluation will want them.
-    baselines = allocator.baselines(allocator.solve(budget), start)
+    plain = allocator.solve(budget)
+    baselines, chosen = allocator.baselines(plain, start), allocator.space.assignment(plain)
     others = [baseline.assignment for baseline in (*baselines.at(budget), *baselines.around(budget))]
     options = _options(allocator, () if goal.max_kl else candidates, others, seeded)
-    options = _affordable(options, [allocator.space.assignment(allocator.solve(budget)), *others, seeded or {}], model)
+    options = _affordable(options, [chosen, *others, seeded or {}], model)
     with quiet_optuna():
         storage = open_storage(settings.storage)  # Before the model is built.
     if settings.trials is None and objective is MEAN and not start and _is_streamed(model, allocator):
         settings = replace(settings, trials=1)
         model.runtime.say("One trial is run, since each reads a streamed model again. Ask for more with --trials.")
-    plain = allocator.solve(budget)
-    chosen = allocator.space.assignment(plain).values()
-    groups = {*allocator.space.group_sizes, *(scheme.group_size for scheme in chosen)}
+    groups = {*allocator.space.group_sizes, *(scheme.group_size for scheme in chosen.values())}
     later = [baseline.assignment for baseline in baselines.of_equal_size(allocator.space.size(plain).bytes, groups)]
     with quiet_optuna(), trial_evaluator(model, allocator, options, later) as evaluator:
         if goal.machine:

@@ -74,11 +74,11 @@ def main() -> None:
             cells = output.locator("button.wb-cell")
             cells.first.wait_for()
             output.locator(".jp-RenderedImage").wait_for(state="attached")
-            output.locator(".noUi-handle").focus()
-            plain = [timed("keydown", page.keyboard.press, "PageUp") for _ in range(moves)]
+            output.get_by_role("slider").focus()
+            plain = [timed("keydown", page.keyboard.press, "ArrowRight") for _ in range(moves)]
             pins = [timed("click", cells.nth(40 * i).click) for i in range(10)]
-            output.locator(".noUi-handle").focus()
-            pinned = [timed("keydown", page.keyboard.press, "PageDown") for _ in range(moves)]
+            output.get_by_role("slider").focus()
+            pinned = [timed("keydown", page.keyboard.press, "ArrowLeft") for _ in range(moves)]
             rows = []
             for action, times in (("move", plain), ("pin", pins), ("move, with 10 pins", pinned)):
                 figures = (f"{value:.0f}" for value in np.quantile(times, [0.5, 0.95, 1]))

@@ -92,8 +92,8 @@ def _stages(folder: Path, whole: Inspection) -> dict[str, Counts]:
             runner.whole()
         if not job.plan.streamed:
             bar = mock.Mock(update=mock.Mock(side_effect=[*[None] * (_STEPS - 1), _Enough]))
-            complete = sampling._complete
-            with gpu.stage() as counts, suppress(_Enough), mock.patch.object(sampling, "_complete") as cut_short:
+            complete = sampling.complete
+            with gpu.stage() as counts, suppress(_Enough), mock.patch.object(sampling, "complete") as cut_short:
                 cut_short.side_effect = lambda *given: complete(*given[:-1], bar)
                 sampling.own_text(model, count, job.seq_len, 0)
             cut_short.reset_mock()

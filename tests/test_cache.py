@@ -103,9 +103,9 @@ def test_text_that_comes_out_otherwise_gets_its_own_gradients_and_layers(llama, 
     def written(analysis, name):
         return files_of(wb.quantize(llama, W4, tmp_path / name, rounding="gptq", sensitivity=analysis).path)
 
-    first, complete = wb.analyze(llama, samples=8, seq_len=32), sampling._complete
+    first, complete = wb.analyze(llama, samples=8, seq_len=32), sampling.complete
     written(first, "first")
-    monkeypatch.setattr(sampling, "_complete", lambda *given: complete(*given).flip(1))  # As on another device.
+    monkeypatch.setattr(sampling, "complete", lambda *given: complete(*given).flip(1))  # As on another device.
     second = wb.analyze(llama, samples=8, seq_len=32, cache=False)
     assert second.key == first.key
     beside_the_first = written(second, "second")

@@ -43,7 +43,7 @@ def no_pictures(monkeypatch):
 def test_run_writes_a_card_with_its_pictures_and_figures(report):
     text = (report.checkpoint / "README.md").read_text()
     pictures = re.findall(r"!\[.*\]\((.*)\)", text)
-    assert len(pictures) == 2
+    assert len(pictures) == 3
     assert all((report.checkpoint / picture).read_bytes().startswith(b"\x89PNG") for picture in pictures)
     for row in report.rows():
         assert re.search(rf"\| \**{row['name']}\** \|.*{row['top1']:.1%}.*{row['perplexity']:.2f}", text)
@@ -59,6 +59,56 @@ def test_the_metadata_is_the_hubs(report, no_pictures):
     assert (data.license, data.language, data.library_name) == ("apache-2.0", ["en"], "transformers")
     assert 'from_pretrained("me/mixed"' in card.text
     assert wb.model_card(report).metadata["base_model"] == "owner/source"
+
+
+GATED = """---
+license: other
+tags: [safetensors, onnx, medical, not-for-all-audiences, fp8]
+language: [en, no]
+extra_gated_prompt: "Agree: <b>first</b>"
+extra_gated_fields:
+  Company: text
+  Use: {type: select, options: [Research, {label: Other, value: other}]}
+extra_gated_eu_disallowed: true
+---
+"""
+
+
+def test_gating_fields_and_content_tags_are_kept(report, no_pictures):
+    (report.checkpoint / "README.source.md").write_text(GATED)
+    card, source = wb.model_card(report), ModelCard(GATED).data.to_dict()
+    data = ModelCard.load(card.path).data.to_dict()
+    assert [data[key] for key in source if "gated" in key] == [source[key] for key in source if "gated" in key]
+    assert data["tags"] == ["quantized", "mixed-precision", "auto-round", "medical", "not-for-all-audiences"]
+    assert "language of the source's card is not plain text" in " ".join(card.notes)  # YAML reads `no` as false.
+
+
+def test_metadata_that_aliases_blow_up_is_left_out(report, no_pictures):
+    levels = "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 50)}]\n" for n in range(1, 5))
+    (report.checkpoint / "README.source.md").write_text(f"---\na0: &a0 x\n{levels}extra_gated_fields: *a4\n---\n")
+    assert "extra_gated_fields" not in wb.model_card(report).metadata
+
+
+def test_it_says_how_kl_was_measured_and_where_the_format_was_checked(report):
+    text = (report.checkpoint / "README.md").read_text()
+    assert "KL(source ‖ checkpoint)" in text
+    assert "in transformers with auto-round on a CPU" in text
+
+
+def test_the_widths_show_the_embedding_and_values_stand_at_their_bars(report):
+    assert {"embedding", "head"} <= {x.get_text() for x in wb.plots.bit_map(report).get_yticklabels()}
+    ax = wb.plots.kl_by_domain(report)
+    assert sorted(x.get_position()[0] for x in ax.texts[:-1]) == pytest.approx(
+        sorted(x.get_width() for x in ax.patches)
+    )
+    points = [bars.lines[0].get_xdata()[0] for bars in wb.plots.kl_difference(report).containers]
+    assert points == pytest.approx([report.gain(baseline).mean for baseline in report.results[1:]])
+
+
+def test_the_transformers_snippet_runs(report, no_pictures):
+    (code,) = re.findall(r"```python\n(.*?)```", wb.model_card(report).text, re.DOTALL)
+    exec(code.replace(usage.HERE, report.checkpoint.as_posix()), names := {})
+    assert names["model"](**names["tokenizer"]("Hello", return_tensors="pt")).logits.isfinite().all()
 
 
 def test_the_commands_reproduce_the_checkpoint(finished, report, tmp_path, monkeypatch, no_pictures):

@@ -11,7 +11,7 @@ import workbench as wb
 from tests.test_interface import public_names
 
 PUBLIC = {name: value for name, value in public_names().items() if inspect.isroutine(value)}
-CANNOT_FAIL = ("Report.to_frame", "Explorer.stop")
+CANNOT_FAIL = ("Report.to_frame", "Comparison.to_frame", "Family.to_frame", "Explorer.stop")
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +19,10 @@ def results(llama, sens, tmp_path_factory):
     """What the examples take for granted, under the names that the README gives them."""
     found = wb.search(sens, "6bpw", rounding="rtn", trials=1)
     checkpoint = wb.quantize(llama, found.recipe, tmp_path_factory.mktemp("examples") / "checkpoint")
+    out, small = checkpoint.path.parent, {"samples": 4, "seq_len": 32}
     return {
+        "comparison": wb.compare(llama, [wb.quantize(llama, x, out / x) for x in ("w4a16", "w8a16")], **small),
+        "family": wb.run(llama, ["5bpw", "7bpw"], out=out / "family", rounding="rtn", **small),
         "wb": wb,
         "model": llama,
         "sens": sens,

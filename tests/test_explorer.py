@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -24,7 +25,7 @@ def explorer(sens):
 
 @pytest.fixture
 def view(explorer, tmp_path):
-    explorer._view.folder.value = str(tmp_path)
+    explorer._view.actions.folder.value = str(tmp_path)
     return explorer._view
 
 
@@ -38,8 +39,8 @@ def click(view, layer, kind="cell", **more):
 
 def press(view, button):
     button.click()
-    if view.job:
-        view.job.join()
+    if view.actions.job:
+        view.actions.job.join()
 
 
 def toggle(box, name):
@@ -108,7 +109,7 @@ def test_a_refusal_is_shown_and_changes_nothing(explorer, view, method, argument
     with pytest.raises(wb.WorkbenchError, match=words):
         getattr(explorer, method)(*arguments)
     assert explorer.recipe is recipe
-    assert words in (view.board.scene["message"] or {"text": view.status.value})["text"]
+    assert words in (view.board.scene["message"] or {"text": view.actions.status.value})["text"]
 
 
 def test_why_sets_gain_a_byte_against_the_cut_off(explorer):
@@ -140,9 +141,9 @@ def test_a_saved_file_opens_without_the_model_or_torch(sens, tmp_path):
     toggle(view.widths, "5")
     assert 5 in view._explorer.recipe.provenance["bits"]
     assert "estimated" in view.board.scene["message"]["text"]
-    press(view, view.measure)
-    assert "no longer at" in view.status.value
-    assert not view.measure.disabled
+    press(view, view.actions.measure)
+    assert "no longer at" in view.actions.status.value
+    assert not view.actions.measure.disabled
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -150,7 +151,7 @@ def test_every_target_can_be_picked_and_exported(explorer, view, tmp_path, targe
     explorer.set_budget("8bpw")
     view.target.value = target
     assert explorer.recipe.target == target
-    press(view, view.export)
+    press(view, view.actions.export)
     (path,) = (path for path in tmp_path.iterdir() if "imatrix" not in path.name)
     assert (
         wb.Recipe.load(path).fitted(explorer.sensitivity.layout).assignment
@@ -164,7 +165,7 @@ def test_a_visit_to_another_target_keeps_what_still_applies(sens):
     explorer = wb.explore(sens, "8bpw", target="modelopt", act_bits=4, rounding="weighted", pins={DOWN: 4})
     assert explorer.recipe.requested(sens.layout)[DOWN].act_bits == 4
     explorer.set_menu(target="gguf")
-    assert (explorer.recipe.rounding, explorer._view.quantize.disabled) == ("weighted", False)
+    assert (explorer.recipe.rounding, explorer._view.actions.quantize.disabled) == ("weighted", False)
     explorer.set_menu(target="autoround")
     assert (explorer.recipe.rounding, explorer.pins) == ("weighted", {DOWN: 4})
 
@@ -185,23 +186,142 @@ def test_a_data_free_analysis_is_called_an_estimate(llama):
 # The controls
 
 
-def test_a_drag_of_the_slider_is_one_step_to_undo(explorer, view, monkeypatch):
-    monkeypatch.setattr("workbench.display.explorer.view._DRAG_SECONDS", float("inf"))
-    first = explorer.recipe
-    for _ in range(3):
-        view.budget.value += 0.005
-    assert explorer.budget == round(view.budget.value * 1e6)
-    assert explorer.recipe.layer_map != first.layer_map
+def drag(view, *values, gesture="one"):
+    for value in values:
+        view.budget._handle_custom_msg({"value": value, "gesture": gesture, "move": str(value)}, [])
+
+
+def test_a_drag_of_the_slider_is_one_step_to_undo(explorer, view):
+    first, start = explorer.recipe, view.budget.shown["value"]
+    drag(view, start + 0.005, start + 0.01, start + 0.015)
+    assert explorer.budget == round((start + 0.015) * 1e6)
+    dragged = explorer.recipe
+    assert dragged.layer_map != first.layer_map
+    drag(view, view.budget.shown["low"], gesture="two")
+    assert explorer.budget == explorer.size.bytes < first.provenance["bytes"]
+    press(view, view.undo)
+    assert explorer.recipe == dragged
     press(view, view.undo)
     assert explorer.recipe == first
     assert view.undo.disabled
 
 
-def test_the_browsers_echo_of_the_slider_leaves_the_budget_alone(explorer, view):
-    budget = explorer.budget
-    assert budget != round(view.budget.value * 1e6)
-    view.budget.value += 1e-12
-    assert (explorer.budget, view.undo.disabled) == (budget, True)
+def test_a_refused_move_is_answered_so_that_the_slider_returns(explorer, view):
+    drag(view, 0.001)
+    assert (view.budget.shown["answered"], view.budget.shown["value"]) == ("0.001", explorer.budget / 1e6)
+
+
+def test_the_asked_budget_outlasts_a_menu_that_cannot_spend_it(explorer, view):
+    explorer.set_budget("9bpw")
+    before = explorer.recipe
+    for name in ("8", "16"):
+        toggle(view.widths, name)
+    assert explorer.size.bpw < 5
+    assert "use at most" in view.board.scene["notes"][-1] + view.board.scene["notes"][0]
+    for name in ("8", "16"):
+        toggle(view.widths, name)
+    assert (explorer.budget, explorer.recipe.layer_map) == (before.provenance["budget_bytes"], before.layer_map)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda explorer: explorer.set_budget("1bpw"), r"smallest size, which .* is [\d.]+ kB"),
+        (lambda explorer: explorer.set_menu(bits=[16]), "one width below 16"),
+        (lambda explorer: explorer.set_menu(bits=[7]), "Change Widths"),
+        (lambda explorer: explorer.set_menu(group_sizes=[]), "need a group size"),
+        (lambda explorer: explorer.set_menu(bits=[8]), r"a budget of [\d.]+ kB,"),
+        (lambda explorer: (explorer.pin(DOWN, 3), explorer.set_menu(target="modelopt")), "Release it first"),
+    ],
+)
+def test_refusals_are_in_the_explorers_own_terms(explorer, change, words):
+    with pytest.raises(wb.WorkbenchError, match=words) as refusal:
+        change(explorer)
+    assert not re.search(r"--\w|\d,\d{3}", str(refusal.value))
+
+
+def test_the_budget_that_a_refusal_names_is_enough(explorer):
+    with pytest.raises(wb.WorkbenchError) as refusal:
+        explorer.set_menu(bits=[8])
+    explorer.set_budget(re.search(r"[\d.]+ kB", str(refusal.value))[0])
+    explorer.set_menu(bits=[8])
+    assert explorer.size.bytes <= explorer.budget
+
+
+def test_a_pin_that_the_new_target_does_not_search_is_released_aloud(sens):
+    explorer = wb.explore(sens, "90%", target="mlx", rounding="rtn", pins={"model.embed_tokens": 8, DOWN: 8})
+    with pytest.warns(wb.WorkbenchWarning, match="pin on model.embed_tokens is released"):
+        explorer.set_menu(target="autoround")
+    assert explorer.pins == {DOWN: 8}
+
+
+def test_refining_shows_what_changed_and_keeps_prediction_and_measurement_apart(sens):
+    explorer = wb.explore(sens, BUDGET, (3, 4, 8), rounding="gptq")
+    before, view = explorer.recipe.requested(sens.layout), explorer._view
+    explorer.refine(1)
+    after, decisions = explorer.recipe.requested(sens.layout), explorer.allocation.allocator.space.decisions
+    changed = [before[d.layers[0].name] != after[d.layers[0].name] for d in decisions]
+    assert view.board.scene["changed"] == changed
+    assert f"the {sum(changed)} module" in view.actions.status.value
+    facts = explorer.recipe.provenance
+    assert explorer.predicted_kl == pytest.approx(facts["predicted_kl"], rel=1e-3)
+    assert explorer.predicted_kl != pytest.approx(explorer.measured_kl, rel=1e-3)
+
+
+# Keeping the state
+
+
+@pytest.fixture
+def adjusted(explorer, view):
+    explorer.set_menu(bits=[3, 4, 8], target="compressed-tensors", rounding="weighted")
+    explorer.set_budget("6bpw")
+    click(view, DOWN, "pin", bits=8)
+    return explorer
+
+
+def state(explorer):
+    recipe = explorer.recipe
+    return recipe.layer_map, recipe.target, recipe.rounding, recipe.provenance["bits"], explorer.budget, explorer.pins
+
+
+def test_the_line_of_python_gives_the_same_state(adjusted, sens, view):
+    assert state(eval(view.board.scene["code"], {"wb": wb, "sens": sens})) == state(adjusted)
+
+
+def test_it_reopens_from_its_recipe_its_checkpoint_and_its_folder(adjusted, view, tmp_path, monkeypatch):
+    press(view, view.actions.save)
+    press(view, view.actions.quantize)
+    elsewhere = adjusted.save(tmp_path / "a" / "b" / "c" / "mine.json")
+    assert state(wb.explore(elsewhere)) == state(wb.explore(adjusted.recipe)) == state(adjusted)
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "another machine"))
+    with pytest.raises(wb.WorkbenchError, match="Put its sensitivity"):
+        wb.explore(elsewhere)
+    for place in (tmp_path, tmp_path / "recipe.json", tmp_path / "checkpoint"):
+        assert state(wb.explore(place)) == state(adjusted)
+
+
+def test_clicks_come_back_in_their_own_notebook_and_never_in_a_batch_run(sens, monkeypatch):
+    def opened(budget=BUDGET, **options):
+        for timer in threading.enumerate():
+            if isinstance(timer, threading.Timer):
+                timer.join()
+        return wb.explore(sens, budget, rounding="rtn", **options)
+
+    monkeypatch.setenv("JPY_SESSION_NAME", "one.ipynb")
+    opened().pin(DOWN, 8)
+    explorer = opened()
+    assert not explorer.pins
+    click(explorer._view, DOWN)
+    explorer.set_budget("7bpw")
+    again = opened()
+    assert state(again) == state(explorer)
+    assert "where you left off" in again._view.board.scene["message"]["text"]
+    assert opened("6bpw").pins == opened(resume=False).pins == {}
+    with monkeypatch.context() as batch:
+        batch.delenv("JPY_SESSION_NAME")
+        assert not opened().pins
+    again.reset()
+    assert not opened().pins
 
 
 def test_controls_follow_python_and_return_after_a_refusal(explorer, view):
@@ -261,9 +381,9 @@ def test_experts_fold_into_one_cell_that_opens(analyses):
 
 def test_buttons_save_measure_and_write(explorer, view, tmp_path):
     explorer.pin(DOWN, 8)
-    for button in (view.measure, view.save, view.save, view.quantize):
+    for button in (view.actions.measure, view.actions.save, view.actions.quantize):
         press(view, button)
-        assert "wb-error" not in view.status.value
+        assert "wb-error" not in view.actions.status.value
     assert wb.Recipe.load(tmp_path / "recipe.json") == explorer.recipe
     assert tiny.written_bytes(tmp_path / "checkpoint") == explorer.size.bytes
     searched = wb.search(explorer.sensitivity, explorer.budget, rounding="rtn", trials=1, pins=explorer.pins)
@@ -272,9 +392,29 @@ def test_buttons_save_measure_and_write(explorer, view, tmp_path):
 
 def test_a_button_never_replaces_anothers_file(view, tmp_path):
     (tmp_path / "recipe.json").write_text("mine")
-    press(view, view.save)
-    assert "already exists" in view.status.value
+    press(view, view.actions.save)
+    assert "already exists" in view.actions.status.value
     assert (tmp_path / "recipe.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("button", "file"),
+    [("save", "recipe.json"), ("export", "autoround-config.json"), ("quantize", "checkpoint/config.json")],
+)
+def test_a_button_asks_before_it_replaces_even_its_own_file(explorer, view, tmp_path, button, file):
+    actions, path = view.actions, tmp_path / file
+    press(view, getattr(actions, button))
+    first = path.read_text()
+    explorer.set_budget("8bpw")
+    for answer in (lambda: press(view, actions.keep), lambda: explorer.set_budget("7.5bpw")):
+        press(view, getattr(actions, button))
+        assert actions.replace.layout.display is None
+        answer()
+        press(view, actions.replace)  # The question has been withdrawn.
+        assert (path.read_text(), actions.replace.layout.display) == (first, "none")
+    press(view, getattr(actions, button))
+    press(view, actions.replace)
+    assert path.read_text() != first
 
 
 def test_stop_keeps_finished_trials_and_refine_adds_to_them(explorer, view):
@@ -283,11 +423,11 @@ def test_stop_keeps_finished_trials_and_refine_adds_to_them(explorer, view):
     def stop_at_the_second(change):
         seen.append(change.new)
         if "Trial 2 of 50" in change.new:
-            view.stop.click()
+            view.actions.stop.click()
 
-    view.status.observe(stop_at_the_second, "value")
-    view.trials.value = 50
-    press(view, view.refine)
+    view.actions.status.observe(stop_at_the_second, "value")
+    view.actions.trials.value = 50
+    press(view, view.actions.refine)
     assert any("Trial 1 of 50" in status for status in seen)
     assert len(explorer.study.trials) == explorer.recipe.provenance["trials"] == 2
     assert explorer.measured_kl > 0
@@ -305,12 +445,12 @@ def test_a_change_during_long_work_is_refused_and_a_crash_is_shown(explorer, vie
         raise MemoryError("out of memory")
 
     monkeypatch.setattr(work.Worker, "measure", measure)
-    view.measure.click()
+    view.actions.measure.click()
     started.wait()
-    assert view.budget.disabled
+    assert view.budget.shown["disabled"]
     with pytest.raises(wb.WorkbenchError, match="still working"):
         explorer.pin(DOWN, 8)
     release.set()
-    view.job.join()
-    assert "out of memory" in view.status.value
-    assert not view.budget.disabled
+    view.actions.job.join()
+    assert "out of memory" in view.actions.status.value
+    assert not view.budget.shown["disabled"]

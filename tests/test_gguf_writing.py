@@ -176,7 +176,7 @@ def test_the_explorer_writes_the_size_that_it_shows(report, tmp_path):
     explorer = wb.explore(report.checkpoint.parent)
     assert explorer.size.bytes == report.results[0].bytes
     explorer.pin("lm_head", 8)
-    assert not explorer._view.quantize.disabled
+    assert not explorer._view.actions.quantize.disabled
     assert (explorer.quantize(tmp_path / "out").path / "model.gguf").stat().st_size == explorer.size.bytes <= 700_000
     explorer.export(tmp_path / "types.txt")
     assert (tmp_path / "types.imatrix.gguf").exists()

@@ -16,7 +16,7 @@ from workbench.cli.app import app
 PACKAGE = Path(wb.__file__).parent
 # Each may import only what stands before it. html_repr.py finds the display when a notebook first asks for it.
 ORDER = """errors util runtime checkpoint schemes targets recipe text model sensitivity rounding searching writer
-evaluation display pipeline cli __main__""".split()  # noqa: SIM905
+evaluation comparing display pipeline cli __main__""".split()  # noqa: SIM905
 
 
 def parameters(function):
@@ -33,7 +33,10 @@ def public_names():
         wb.Recipe: "load save export size",
         wb.Sensitivity: "load save to_frame audit",
         wb.Report: "load save to_frame",
-        Explorer: "set_budget set_menu pin unpin why colour_by undo reset refine stop measure save export quantize",
+        wb.Comparison: "load save to_frame difference",
+        wb.Family: "load to_frame",
+        Explorer: "set_budget set_menu pin unpin why colour_by overlay undo reset refine stop measure "
+        "save export quantize",
     }
     return public | {f"{c.__name__}.{name}": getattr(c, name) for c, names in members.items() for name in names.split()}
 

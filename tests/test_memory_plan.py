@@ -125,7 +125,7 @@ def test_a_streamed_run_needs_no_text_and_reads_its_blocks_at_most_8_times(model
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (sampling, "_complete"),
+        (sampling, "complete"),
         (scoring, "_score"),
         (activations, "_measure"),
         (Hessians, "advance"),

@@ -13,6 +13,7 @@ _HOMES = {
     "frontier": "searching.frontier",
     "quantize": "writer.quantization",
     "evaluate": "evaluation.evaluate",
+    "compare": "comparing.compare",
     "check": "recipe.checking",
     "run": "pipeline",
     "explore": "display.explorer.opening",
@@ -20,6 +21,8 @@ _HOMES = {
     "Sensitivity": "sensitivity.table",
     "Recipe": "recipe.recipe",
     "Report": "evaluation.report",
+    "Family": "evaluation.family",
+    "Comparison": "comparing.comparison",
     "WorkbenchError": "errors",
     "WorkbenchWarning": "errors",
 }

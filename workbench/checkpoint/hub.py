@@ -12,7 +12,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import http_backoff
 
 from workbench.checkpoint.header import TensorInfo, checked_tensor
-from workbench.checkpoint.repository import ADAPTER_CONFIG, CONFIG, RECIPE_FILE, Repository
+from workbench.checkpoint.repository import ADAPTER_CONFIG, CONFIG, RECIPE_FILE, NoConfigError, Repository
 from workbench.errors import TransientError, WorkbenchError, first_line
 from workbench.runtime.cache import Cache
 from workbench.util.files import list_folder
@@ -28,13 +28,28 @@ class _UnreachableError(TransientError):
 class HubRepository(Repository):
     """Files are fetched into the Hub's own cache when first needed."""
 
-    def __init__(self, place: str) -> None:
-        """`place` is `owner/name`, or `owner/name@revision` with a branch, a tag or a commit."""
+    def __init__(self, place: str, choose: Callable[[list[str]], str] | None = None) -> None:
+        """`place` is `owner/name`, or `owner/name@revision` with a branch, a tag or a commit.
+
+        For one without a config, `choose` picks from its files the first to fetch.
+        """
         self.name, self.revision = split_revision(place)
+        first = choose and choose(self._files_at_hand())
         with self._explained():
-            self.folder = self._snapshot()
+            self.folder = self._snapshot_with(first) if first else self._snapshot()
         self.revision = self.folder.name
         self.location = f"{self.name}@{self.revision}"
+
+    def _files_at_hand(self) -> list[str]:
+        if self._listing is None:
+            with self._explained():
+                return list_folder(
+                    Path(hub.snapshot_download(self.name, revision=self.revision, local_files_only=True))
+                )
+        return self._listing
+
+    def _snapshot_with(self, file: str) -> Path:
+        return Path(hub.hf_hub_download(self.name, file, revision=self.revision)).parents[file.count("/")]
 
     def _snapshot(self) -> Path:
         """Fetching one file settles the commit for all others."""
@@ -118,7 +133,7 @@ class HubRepository(Repository):
                 f"{self.name} has no revision {self.revision!r}. After the @, give a branch, a tag or a commit."
             ) from None
         except errors.RemoteEntryNotFoundError as error:
-            raise WorkbenchError(
+            raise NoConfigError(
                 f"{self.name} lacks a file that is needed ({first_line(error)}). Give a transformers model or "
                 "checkpoint; for a GGUF file, download it and give its path."
             ) from None

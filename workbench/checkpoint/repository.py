@@ -15,6 +15,10 @@ CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 RECIPE_FILE = "workbench_recipe.json"  # In every checkpoint that we write. A GGUF one has no config.json.
 
 
+class NoConfigError(WorkbenchError):
+    """A repository on the Hub lacks a file that is needed."""
+
+
 class Repository:
     revision: str | None = None  # The commit, on the Hub.
 

@@ -17,6 +17,7 @@ import workbench as wb
 from workbench.checkpoint.opening import local_folders
 from workbench.cli import options as o
 from workbench.cli import torchrun
+from workbench.cli.gate import Gate
 from workbench.errors import WorkbenchError, WorkbenchWarning, explaining_full_disk
 from workbench.model.model import Model, ModelReference, opened
 from workbench.runtime.settings import Runtime
@@ -47,6 +48,19 @@ def _show(result: Any, as_json: bool) -> None:
     print(json.dumps(result.to_json(), indent=2) if as_json else repr(result))
 
 
+def _judge(result: Any, reports: dict[str, Any], gate: Gate, as_json: bool, repo_ids: dict[str, str | None]) -> None:
+    """Show the result, and how to publish what passes the gate."""
+    from workbench.display.card.publishing import upload_line
+
+    passed = {name: report for name, report in reports.items() if gate.passes(report)}
+    uploads = [upload_line(own, report.checkpoint) for name, report in passed.items() if (own := repo_ids.get(name))]
+    if as_json:
+        print(json.dumps(result.to_json() | gate.to_json(reports) | {"upload": uploads}, indent=2))
+    else:
+        print("\n\n".join(filter(None, [repr(result), "\n".join(gate.verdicts(reports)), "\n".join(uploads)])))
+    raise typer.Exit(0 if len(passed) == len(reports) else 1)
+
+
 @contextmanager
 def _on_all_ranks(model: ModelReference, runtime: Runtime) -> Iterator[Model]:
     """Under torchrun, the model carries this process's rank to the function that it is given to."""
@@ -69,11 +83,13 @@ def _require_replaceable(out: Path, model: str | None, *inputs: str | Path | Non
 # fmt: off
 @app.command()
 def run(
-    model: o.Model, out: o.OutFolder, budget: o.Budget = None, max_kl: o.MaxKl = None,
+    model: o.Model, out: o.OutFolder, budget: o.Budgets = None, max_kl: o.MaxKl = None,
+    recipe: Annotated[str | None, typer.Option(help="In place of a search: a recipe, a config or a preset.")] = None,
+    fail_above: o.FailAbove = None, repo_id: o.RepoId = None, base_model: o.BaseModel = None,
     gpu_memory: o.GpuMemory = None, context: o.Context = None,
     objective: o.Objective = None, embedding: o.Embedding = False,
     text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
-    target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
+    target: o.Targets = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
     tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
     head: o.Head = False, act_bits: o.ActBits = None, gguf_base: o.GgufBase = None,
@@ -81,16 +97,22 @@ def run(
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Analyze, search, quantize, evaluate and write the model card."""
+    from workbench.evaluation.family import member_id
+
     torchrun.require_alone("run")
+    gate = Gate(fail_above)
     options = _menu(bits, group_sizes) | _given(
-        max_kl=max_kl, text=text, samples=samples, seq_len=seq_len, target=target, rounding=rounding,
+        max_kl=max_kl, text=text, samples=samples, seq_len=seq_len, target=o.one_or_list(target), rounding=rounding,
         trials=trials, pins=o.pins(pin), fuse=not no_fuse, tensor_parallel=tensor_parallel, head=head,
         act_bits=act_bits, eval_text=eval_text, tasks=o.words(tasks), task_limit=task_limit, max_memory=max_memory,
         capability=capability, gguf_base=gguf_base, device=device, seed=seed, trust_remote_code=trust_remote_code,
         gpu_memory=gpu_memory, context=context, objective=objective, embedding=embedding,
+        recipe=recipe, repo_id=repo_id, base_model=base_model,
     )
-    _show(wb.run(model, budget, out=out, **options), as_json)
-    print(f"\nThe checkpoint, recipe, sensitivities and report are in {out}", file=sys.stderr)
+    result = wb.run(model, o.one_or_list(budget), out=out, **options)
+    reports = getattr(result, "reports", {"": result})
+    print(f"Everything that was written is in {out}", file=sys.stderr)
+    _judge(result, reports, gate, as_json, {name: member_id(repo_id, name) for name in reports})
 
 
 @app.command()
@@ -241,10 +263,12 @@ def evaluate(
     no_baselines: Annotated[bool, typer.Option("--no-baselines", help="Measure the checkpoint alone.")] = False,
     tasks: o.Tasks = None, task_limit: o.TaskLimit = None, sensitivity: o.Sensitivities = None,
     out: Annotated[Path | None, typer.Option(help="Save the report here.")] = None, max_memory: o.MaxMemory = None,
+    fail_above: o.FailAbove = None,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Measure a checkpoint on held-out text, beside baselines."""
     torchrun.require_alone("evaluate")
+    gate = Gate(fail_above)
     if out:
         _require_replaceable(out, model, *text or ())
     options = _given(
@@ -254,18 +278,42 @@ def evaluate(
     report = wb.evaluate(model, checkpoint, text, **options)
     if out:
         report.save(out)
-    _show(report, as_json)
+    _judge(report, {"": report}, gate, as_json, {})
+
+
+@app.command()
+def compare(
+    model: o.Model,
+    checkpoints: Annotated[list[str], typer.Argument(help="Folders, GGUF files or Hub ids, each as [NAME=]PLACE.")],
+    text: o.EvalText = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
+    prompt: Annotated[list[str] | None, typer.Option(help="For the sample generations; repeats.")] = None,
+    out: Annotated[list[Path] | None, typer.Option(help="Save as .json, or as a page as .html; repeats.")] = None,
+    max_memory: o.MaxMemory = None,
+    device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
+) -> None:
+    """Rank anyone's checkpoints of one model on the same tokens."""
+    torchrun.require_alone("compare")
+    for path in out or ():
+        _require_replaceable(path, model, *text or ())
+        places = (as_path(own.rpartition("=")[2]).resolve() for own in checkpoints)
+        if path.exists() and any(as_path(path).resolve().is_relative_to(place) for place in places):
+            raise WorkbenchError(f"--out {path} would replace a file of a checkpoint. Give another name.")
+    options = _given(samples=samples, seq_len=seq_len, prompts=prompt, max_memory=max_memory, seed=seed)
+    comparison = wb.compare(model, checkpoints, text, device=device, trust_remote_code=trust_remote_code, **options)
+    for path in out or ():
+        comparison.save(path)
+    _show(comparison, as_json)
 
 
 @app.command()
 def card(
     report: Annotated[Path, typer.Argument(help="A report, or the folder of a `run`.")],
-    base_model: Annotated[str | None, typer.Option(help="The source's Hub id, if it was read from a folder.")] = None,
-    repo_id: Annotated[str | None, typer.Option(help="Where you will publish, for the loading examples.")] = None,
+    base_model: o.BaseModel = None, repo_id: o.RepoId = None,
+    comparison: Annotated[Path | None, typer.Option(help="What `compare --out` saved, to show in the card.")] = None,
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
     """Write the model card and its pictures into the checkpoint's folder."""
-    _show(wb.model_card(report, base_model=base_model, repo_id=repo_id), as_json)
+    _show(wb.model_card(report, base_model=base_model, repo_id=repo_id, comparison=comparison), as_json)
 # fmt: on
 
 

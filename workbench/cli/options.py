@@ -34,12 +34,18 @@ SeqLen = Annotated[int | None, Option(help="Tokens per window. Default: 256.")]
 Sensitivities = Annotated[Path | None, Option("--sensitivity", help="The analysis, if it is not in the cache.")]
 
 Budget = Annotated[str | None, Option(help="127300000, 128MB, 14.5GiB, 30% or 5.3bpw.")]
+Budgets = Annotated[
+    list[str] | None, Option("--budget", help="127300000, 128MB, 14.5GiB, 30% or 5.3bpw; repeats, for a family.")
+]
 MaxKl = Annotated[float | None, Option(help="In place of a budget: the smallest recipe under this KL.")]
 GpuMemory = Annotated[str | None, Option(help="In place of a budget: one card, as 24GB, for weights and KV cache.")]
 Context = Annotated[int | None, Option(help="Tokens of KV cache to leave room for. Default: 8192.")]
 Target = Annotated[
     str | None,
     Option(help=f"{', '.join(TARGETS)}. Default: the recipe's own, or autoround."),
+]
+Targets = Annotated[
+    list[str] | None, Option("--target", help=f"{', '.join(TARGETS)}; repeats, for a family. Default: autoround.")
 ]
 Bits = Annotated[str | None, Option(help="Widths to choose from, or all. Default: 4,8,16; for mlx and gguf, from 3.")]
 GroupSizes = Annotated[str | None, Option(help="Group sizes to choose from; -1 is a row. Default: 32,64,128.")]
@@ -58,6 +64,13 @@ Storage = Annotated[str | None, Option(help="A file or URL that keeps the Optuna
 Repair = Annotated[bool, Option("--repair", help="Widen fused modules whose members disagree.")]
 Tasks = Annotated[str | None, Option(help="lm-eval task names or YAML files, separated by commas.")]
 TaskLimit = Annotated[int | None, Option(help="Examples per task.", min=1)]
+FailAbove = Annotated[float | None, Option(metavar="KL", help="Exit with 1 if the measured KL is higher.")]
+BaseModel = Annotated[str | None, Option(help="The source's Hub id, if it was read from a folder.")]
+RepoId = Annotated[str | None, Option(help="Where you will publish. A family's members add their names to it.")]
+
+
+def one_or_list(items: list[str] | None) -> str | list[str] | None:
+    return items[0] if items and len(items) == 1 else items or None
 
 
 def words(text: str | None) -> list[str] | None:

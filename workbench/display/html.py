@@ -18,8 +18,10 @@ from workbench.util.console import size_text
 from workbench.util.names import brief, ranges
 
 if TYPE_CHECKING:
+    from workbench.comparing.comparison import Comparison
     from workbench.display.card.writing import Card
     from workbench.display.explorer.reasons import Price, Why
+    from workbench.evaluation.family import Family
     from workbench.evaluation.report import Report
     from workbench.model.inspection import Inspection
     from workbench.recipe.checking import Check
@@ -273,8 +275,21 @@ def _card(card: Card) -> Html:
         f"Model card in {card.path}",
         *map(note, card.notes),
         folded("Metadata for the Hub", _facts(card.metadata)),
+        tag("pre", uploads) if (uploads := "\n".join(x.upload for x in (card, *card.siblings) if x.upload)) else "",
         card._preview,
     )
+
+
+def _comparison(found: Comparison) -> Html:
+    from workbench.display.ranking_pages import comparison_page  # It imports matplotlib.
+
+    return comparison_page(found)
+
+
+def _family(found: Family) -> Html:
+    from workbench.display.ranking_pages import family_page
+
+    return family_page(found)
 
 
 def _why(why: Why) -> Html:
@@ -294,6 +309,8 @@ _RENDERERS: dict[str, Callable[[Any], Html]] = {
     "Check": _check,
     "Checkpoint": _checkpoint,
     "Report": _report,
+    "Comparison": _comparison,
+    "Family": _family,
     "Card": _card,
     "Why": _why,
     "Price": _price,

@@ -64,8 +64,12 @@ class LayerGrid(NamedTuple):
 
     @classmethod
     def of_recipes(cls, layout: Layout, *assignments: Assignment) -> "LayerGrid":
-        """The decoder's Linears, and whatever else is quantized."""
-        layers = [x for x in layout.layers if x.in_decoder or any(x.name in found for found in assignments)]
+        """The decoder's Linears, the embedding, the head, and whatever else is quantized."""
+        layers = [
+            x
+            for x in layout.layers
+            if x.in_decoder or x.is_input_embedding or x.kind == "head" or any(x.name in own for own in assignments)
+        ]
         return cls.of(layers, layout.blocks, {x.name: tuple(a.get(x.name) for a in assignments) for x in layers})
 
     def fold_kl(self, sensitivity: Sensitivity, scheme: Scheme, rounding: str = "rtn") -> np.ndarray:

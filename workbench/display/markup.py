@@ -1,5 +1,6 @@
 """Small HTML parts. Every value passes through `text`, unless it is already `Html`."""
 
+import base64
 import html
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -24,6 +25,7 @@ STYLE = """<style>
 .wb .wb-card table{margin-bottom:14px}
 .wb.wb.wb .wb-card pre{margin:0 0 12px;padding:8px 10px;overflow-x:auto;background:rgba(128,128,128,.12)}
 .wb.wb.wb .wb-card pre code{background:none}
+.wb img{max-width:100%}
 .wb summary{cursor:pointer;padding:2px 0}
 </style>"""
 
@@ -60,16 +62,22 @@ def figures(*pairs: tuple[object, str]) -> Html:
     return tag("div", *items, class_="wb-figures")
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], words: Sequence[int] = (0,)) -> Html:
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], words: Sequence[int] = (0,), most: int | None = MAX_ROWS
+) -> Html:
     """The columns in `words` are set left, and the others, being numbers, right."""
 
     def line(kind: str, cells: Sequence[object]) -> Html:
         return tag("tr", *(tag(kind, cell, class_="wb-left" * (i in words)) for i, cell in enumerate(cells)))
 
     remaining = iter(rows)
-    body = tag("tbody", *(line("td", row) for row in islice(remaining, MAX_ROWS)))
+    body = tag("tbody", *(line("td", row) for row in islice(remaining, most)))
     more = sum(1 for _ in remaining)
     return Html(tag("table", tag("thead", line("th", header)), body) + (note(f"and {more:,} more") if more else ""))
+
+
+def image(png: bytes, meaning: str) -> Html:
+    return tag("img", src=f"data:image/png;base64,{base64.b64encode(png).decode()}", alt=meaning, width=720)
 
 
 def folded(summary: str, *parts: object) -> Html:

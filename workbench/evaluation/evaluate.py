@@ -14,6 +14,7 @@ from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.architecture import require_runnable
 from workbench.checkpoint.repository import RECIPE_FILE
 from workbench.errors import WorkbenchError
+from workbench.evaluation.family import analysis_file
 from workbench.evaluation.held_out import Request, has_seen, held_out
 from workbench.evaluation.report import CHECKPOINT, Conditions, Quality, Report
 from workbench.evaluation.tasks import Tasks
@@ -31,17 +32,18 @@ from workbench.recipe.scales import scale_findings
 from workbench.rounding.calibration import calibrate, inherit_tokenizer, known_analysis, needs_analysis
 from workbench.rounding.quantizer import Quantizer
 from workbench.rounding.weights import QuantizedWeights
+from workbench.runtime.devices import device_name
 from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Assignment, Scheme
-from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
+from workbench.sensitivity.table import Sensitivity
 from workbench.targets.gguf.finding import FILE, find_gguf
 from workbench.targets.sizes import Size, Sizer
 from workbench.text.documents import Text, read_domains
 from workbench.text.seen import SeenText
 from workbench.text.windows import Windows
 from workbench.util.docstrings import with_shared_options
-from workbench.util.files import PathLike, as_path
+from workbench.util.files import PathLike, as_path, digest
 from workbench.writer.quantization import Checkpoint
 
 _SAFE_WEIGHT = torch.finfo(torch.float16).max  # No grid's scale overflows below it.
@@ -51,6 +53,7 @@ class _Entrant(NamedTuple):
     name: str
     weights: WrittenWeights | QuantizedWeights
     size: Size
+    key: str | None = None  # Of weights that another checkpoint may have among its baselines too.
 
 
 @with_shared_options
@@ -122,11 +125,15 @@ def evaluate(
         if made:
             quantizer = Quantizer(shaped, written.target, rounding_named(recipe.rounding), analysis)
             weights = quantizer.weights_for([baseline.assignment for baseline in made], written.cache)
-            entrants += [_Entrant(b.name, own, b.size) for b, own in zip(made, weights, strict=True)]
+            conditions_key = quantizer.key, written.cache, written.layout.untied, windows.tokens.tolist()
+            keys = [digest(conditions_key, baseline.assignment) for baseline in made]
+            entrants += [_Entrant(b.name, own, b.size, key) for b, own, key in zip(made, weights, keys, strict=True)]
         with float32_runner(shaped) as runner:
-            results, original, noise = _measure(runner, entrants, windows, sizer, analysis, recipe.rounding)
+            results, original, noise = _measure(
+                runner, entrants, windows, sizer, analysis, recipe.rounding, found.scores
+            )
             conditions = Conditions(
-                device=_device_name(runner.device),
+                device=device_name(runner.device),
                 precision=str(runner.dtype).removeprefix("torch."),
                 noise_floor=noise,
                 tokens=sum(len(windows.text_tokens(index)) for index in range(len(windows))),
@@ -194,17 +201,20 @@ def _measure(
     sizer: Sizer,
     analysis: Sensitivity | None,
     rounding: str,
+    known: dict[str, TokenScores],
 ) -> tuple[list[Quality], TokenScores, float]:
     """Each entrant's quality, the scores of the source against itself, and the noise floor."""
     results, analysis = [], analysis and analysis.matching(sizer.layout)
     with runner.runtime.progress("Evaluating", len(entrants) + 1, "model") as bar:
         reference = Reference(runner, windows, noise=True)
         bar.update()
-        for name, weights, size in entrants:
+        for name, weights, size, key in entrants:
             with ExitStack() as stack:
                 if isinstance(weights, WrittenWeights):
                     stack.enter_context(within_range(runner, weights.dtype, weights.files.repository.name))
-                scores = reference.compare(weights)
+                scores = known.get(key or "") or reference.compare(weights)
+            if key:
+                known[key] = scores
             predicted = None
             with suppress(WorkbenchError):  # The analysis may have no price for a layer that could be measured.
                 if analysis:
@@ -219,7 +229,7 @@ def _measure(
 
 def _beside(folder: Path, recipe: Recipe) -> Sensitivity | None:
     """`run` leaves the analysis next to the checkpoint."""
-    path = folder.resolve().parent / SENSITIVITY_FILE
+    path = analysis_file(folder.resolve().parent)
     found = Sensitivity.load(path) if path.is_file() else None
     return found if found and found.text and found.key == recipe.facts.analysis else None
 
@@ -238,10 +248,6 @@ def _recalibrate(
         "Baselines that are rounded as the checkpoint is need its analysis, which is not at hand. "
         "Pass it with --sensitivity, or pass --no-baselines."
     )
-
-
-def _device_name(device: torch.device) -> str:
-    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
 
 
 def _quality(

@@ -1,11 +1,13 @@
 """The text to evaluate on, and the proof that the checkpoint was not fitted to it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.report import OWN_TEXT, Proof
 from workbench.model.allowances import require_counts
@@ -21,6 +23,7 @@ from workbench.text.windows import Windows, cut_windows
 
 DEFAULT_WINDOWS, DEFAULT_LENGTH = 16, 256
 FEWEST_WINDOWS = 2  # For an interval.
+_BUILT_IN = "the workbench's built-in text"
 _FRESH_SEEDS = 1_000_003  # Own text from these seeds is not the text of any likely calibration.
 
 
@@ -35,6 +38,17 @@ class Request(NamedTuple):
     @property
     def is_default(self) -> bool:
         return self.domains is None and self.samples is None and self.seq_len is None
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """Windows, and tokens in each."""
+        return (
+            DEFAULT_WINDOWS if self.samples is None else self.samples,
+            DEFAULT_LENGTH if self.seq_len is None else self.seq_len,
+        )
+
+    def require_counts(self, layout: Layout) -> None:
+        require_counts(layout, *self.counts, self.seed)
 
 
 class HeldOut(NamedTuple):
@@ -51,42 +65,51 @@ def held_out(
     if analysis and not (stored and has_seen(stored, analysis)):
         hashes.append(SeenText.of(analysis.fitted_text))
     calibration = recorded or (analysis.facts.calibration if analysis else None) or Calibration()
-    built_in = False
     if analysis and request.is_default:
         made = analysis.facts.calibration or Calibration()
-        windows, own = analysis.text["test"], not made.domains and made.text != BUILT_IN_TEXT
-        built_in = made.text == BUILT_IN_TEXT
-        first, checked = sum(map(len, analysis.fitted_text)), windows
-        if own:
+        windows = checked = analysis.text["test"]
+        origin = _BUILT_IN if made.text == BUILT_IN_TEXT else None if made.domains else OWN_TEXT
+        if origin == OWN_TEXT:
+            first = sum(map(len, analysis.fitted_text))
             checked = without_prompts(windows, model, made.seed or 0, made.text_version or 1, first)
+        windows, checked, origin = _unseen_part(windows, checked, origin, hashes)
     else:
-        count = DEFAULT_WINDOWS if request.samples is None else request.samples
-        length, own = request.seq_len or calibration.seq_len or DEFAULT_LENGTH, request.domains is None
-        require_counts(model.layout, count, length, request.seed)
-        if request.domains is not None:
-            windows = checked = unseen_windows(model, request.domains, count, length, request.seed, hashes)
-        else:
-            if calibration.domains and request.is_default:
-                warn(
-                    f"The part of {', '.join(calibration.domains)} that was set aside is not at hand, so KL is "
-                    "measured on other text instead. Pass --sensitivity or --text."
-                )
-            try:
-                windows = own_text(model, count, length, _FRESH_SEEDS + request.seed)
-                checked = without_prompts(windows, model, _FRESH_SEEDS + request.seed, OWN_TEXT_VERSION)
-            except TooLargeToWriteError:
-                own, built_in, domains = False, True, built_in_domains(model.tokenizer)
-                windows = checked = unseen_windows(model, domains, count, length, request.seed, hashes)
+        sized = request._replace(seq_len=request.seq_len or calibration.seq_len)
+        sized.require_counts(model.layout)
+        if calibration.domains and request.is_default:
+            warn(
+                f"The part of {', '.join(calibration.domains)} that was set aside is not at hand, so KL is "
+                "measured on other text instead. Pass --sensitivity or --text."
+            )
+        windows, checked, origin = fresh_windows(model, sized, hashes)
+    proof = proof_of(checked, stored)
+    if not proof.proven and origin != OWN_TEXT:
+        warn(proof.words)
+    return HeldOut(windows, origin, proof)
+
+
+def fresh_windows(model: Model, request: Request, hashes: Sequence[SeenText]) -> tuple[Windows, Windows, str]:
+    """The windows, the part of them to hold against hashes, and their origin."""
+    (count, length), domains, origin = request.counts, request.domains, None
+    if domains is None:
+        with suppress(TooLargeToWriteError):
+            windows = own_text(model, count, length, _FRESH_SEEDS + request.seed)
+            checked = without_prompts(windows, model, _FRESH_SEEDS + request.seed, OWN_TEXT_VERSION)
+            return _unseen_part(windows, checked, OWN_TEXT, hashes)
+        domains, origin = built_in_domains(model.tokenizer), _BUILT_IN
+    windows = unseen_windows(model, domains, count, length, request.seed, hashes)
+    return _unseen_part(windows, windows, origin, hashes)
+
+
+def _unseen_part(
+    windows: Windows, checked: Windows, origin: str | None, hashes: Sequence[SeenText]
+) -> tuple[Windows, Windows, str]:
     fresh = [index for index in range(len(windows)) if _is_unseen(checked.take([index]), hashes)]
     if len(fresh) >= FEWEST_WINDOWS:  # Else all are measured, and the proof says what they repeat.
         drawn, windows, checked = set(windows.domains), windows.take(fresh), checked.take(fresh)
         if lost := sorted(drawn - set(windows.domains)):
             warn(f"All windows of {', '.join(lost)} repeat text that calibration or search saw, so none is measured.")
-    proof = _proof(checked, stored)
-    if not proof.proven and not own:
-        warn(proof.words)
-    origin = "the workbench's built-in text" if built_in else ", ".join(dict.fromkeys(windows.domains))
-    return HeldOut(windows, OWN_TEXT if own else origin, proof)
+    return windows, checked, origin or ", ".join(dict.fromkeys(windows.domains))
 
 
 def has_seen(seen: SeenText, analysis: Sensitivity) -> bool:
@@ -110,7 +133,7 @@ def _is_unseen(window: Windows, hashes: Sequence[SeenText]) -> bool:
     return not any(overlap.seen for seen in hashes for overlap in seen.overlaps(window))
 
 
-def _proof(windows: Windows, stored: SeenText | None) -> Proof:
+def proof_of(windows: Windows, stored: SeenText | None) -> Proof:
     if stored is None:
         return Proof(doubt="the checkpoint has no hashes of the text that it was fitted to")
     overlaps, doubt = stored.overlaps(windows), None

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT, FORMAT_VERSION = "workbench-report", 2
+REPORT_FILE = "report.json"
 CHECKPOINT = "this checkpoint"
 OWN_TEXT = "the model's own text"
 _ABOVE_NOISE = 10  # A KL of fewer noise floors than this is mostly noise.
@@ -52,6 +53,22 @@ class Interval(NamedTuple):
             return cls(mean, -math.inf, math.inf)
         reach = float(stdtrit(count - 1, 0.975) * ((values - mean) * factors).std(ddof=1)) / math.sqrt(count)
         return cls(mean, mean - reach, mean + reach)
+
+    @classmethod
+    def weighted(
+        cls,
+        values: Sequence[float] | np.ndarray,
+        domains: Sequence[str],
+        weights: Mapping[str, float],
+        only: str | None = None,
+    ) -> "Interval":
+        """Of a value for each window: over all by the weights of their domains, or over `only` one domain."""
+        own = np.array([value for value, domain in zip(values, domains, strict=True) if only in (None, domain)])
+        return cls.of(own, window_factors(domains, weights) if only is None else 1.0)
+
+    def from_zero(self) -> "Interval":
+        """For what cannot be negative, as KL."""
+        return self._replace(low=max(self.low, min(self.mean, 0.0)))
 
 
 class Quality(pydantic.BaseModel, frozen=True):
@@ -198,12 +215,12 @@ class Report(HtmlRepr):
         return self.recipe.configured_target.codec.kept(layout.layers, layout)
 
     def interval(self, result: Quality, domain: str | None = None) -> Interval:
-        return Interval.of(self._within(result.kl, domain), self._factors(domain))
+        return Interval.weighted(result.kl, self.domains, self.domain_weights, domain).from_zero()
 
     def gain(self, baseline: Quality, domain: str | None = None) -> Interval:
         """The baseline's KL minus the checkpoint's, paired by window. Above zero, the checkpoint is better."""
-        gains = self._within(baseline.kl, domain) - self._within(self.results[0].kl, domain)
-        return Interval.of(gains, self._factors(domain))
+        gains = np.subtract(baseline.kl, self.results[0].kl)
+        return Interval.weighted(gains, self.domains, self.domain_weights, domain)
 
     def verdict(self, baseline: Quality) -> str:
         gain = self.gain(baseline)
@@ -255,10 +272,14 @@ class Report(HtmlRepr):
         return pd.DataFrame([row for domain in domains for row in self.rows(domain)])
 
     def to_json(self) -> dict[str, Any]:
-        """A summary. `save` writes everything."""
+        """A summary, in which each figure can be reached by name. `save` writes everything."""
         by_domain = {domain: self.rows(domain) for domain in dict.fromkeys(self.domains)}
         names = {"model": self.model, "checkpoint": str(self.checkpoint), "text": self.text}
-        figures = {"kl": self.kl, "results": self.rows(), "by_domain": by_domain, "tasks": self.tasks}
+        source, ours, *baselines = rows = self.rows()
+        figures = {key: value for key, value in ours.items() if key not in ("name", "domain")}
+        figures["kl_by_domain"] = {domain: self.interval(self.results[0], domain).mean for domain in by_domain}
+        figures |= {"source": source, "baselines": {row["name"]: row for row in baselines}}
+        figures |= {"results": rows, "by_domain": by_domain, "tasks": self.tasks}
         conditions = self.conditions.model_dump() if self.conditions else {}
         conditions["held_out"] = {"proven": self.proof.proven, **self.proof.model_dump()}
         return names | figures | conditions | {"rounding": self.rounding, "rival": self.rival and self.rival.name}

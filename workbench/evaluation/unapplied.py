@@ -11,7 +11,10 @@ from workbench.checkpoint.families import REBUILT_BUFFERS
 from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError
 from workbench.model.checkpoint_weights import UNAPPLIED, CheckpointWeights
+from workbench.model.packed_weights import PackedWeights
 from workbench.util.names import brief
+
+_Folder = CheckpointWeights | PackedWeights
 
 # Keys of config.json that do not change the logits, or are checked apart.
 _BOOKKEEPING = (
@@ -20,21 +23,23 @@ _BOOKKEEPING = (
 )
 
 
-def require_all_applied(written: CheckpointWeights, layout: Layout) -> None:
+def require_all_applied(written: _Folder, layout: Layout) -> None:
     """`layout` is the source's, in whose architecture the decoded weights are run."""
-    name, ours = written.files.repository.name, written.target.config.config_files(layout, written.assignment)
+    name, ours = written.files.repository.name, layout.config
+    if isinstance(written, CheckpointWeights):
+        ours = written.target.config.config_files(layout, written.assignment)["config.json"]
     if tensors := [tensor for tensor in written.unread if not _is_idle(tensor, written, layout)]:
         raise WorkbenchError(f"{name} holds {brief(tensors)}, {UNAPPLIED}")
     config = written.files.repository.config
-    changed = _changed_keys(config, ours["config.json"]) and _changed_keys(config, layout.config)
-    if changed or (changed := _changed_tie(config, ours["config.json"], written, layout)):
+    changed = _changed_keys(config, ours) and _changed_keys(config, layout.config)
+    if changed or (changed := _changed_tie(config, ours, written, layout)):
         raise WorkbenchError(
             f"The config of {name} differs from that of {layout.name} in {', '.join(changed[:4])}. We run its weights "
             "under the source's config, so give a source that has the same."
         )
 
 
-def _is_idle(name: str, written: CheckpointWeights, layout: Layout) -> bool:
+def _is_idle(name: str, written: _Folder, layout: Layout) -> bool:
     """Whether a tensor that we do not read says only what we assume."""
     module, _, leaf = name.rpartition(".")
     if name.endswith(REBUILT_BUFFERS) and (leaf != "bias" or len(written.files.tensors[name].shape) > 1):
@@ -54,12 +59,10 @@ def _is_tied_head(name: str, layout: Layout) -> bool:
     return layout.tied and (name in layout.dropped or f".{name}".endswith(".lm_head.weight"))
 
 
-def _changed_tie(
-    config: Mapping[str, Any], ours: Mapping[str, Any], written: CheckpointWeights, layout: Layout
-) -> list[str]:
+def _changed_tie(config: Mapping[str, Any], ours: Mapping[str, Any], written: _Folder, layout: Layout) -> list[str]:
     """Some tools untie the head, and store a copy of the embedding for it."""
     key = "tie_word_embeddings"
-    same = config.get(key) in (None, layout.tied, ours.get(key))
+    same = config.get(key) in (None, layout.tied, ours.get(key)) or written.own_head() is not None
     return [] if same or any(_is_tied_head(name, layout) for name in written.unread) else [key]
 
 

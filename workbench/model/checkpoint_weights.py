@@ -51,6 +51,9 @@ class WrittenWeights(Weights):
     def tag(self, content: Layer | str) -> Hashable:
         return self
 
+    def stored(self, name: str) -> Tensor:
+        return self.files.read(name, 0, self.files.tensors[name].shape)
+
     def rows_held(self, layer: Layer) -> int:
         """A format may leave out the last rows of an embedding, which no token names."""
         return layer.rows
@@ -102,7 +105,7 @@ class CheckpointWeights(WrittenWeights):
         # The tensors that nothing here decodes.
         self.unread = sorted(self.files.tensors.keys() - {spec.name for spec in (*specs, *self._others.values())})
         stored = (self.files.tensors[self._specs(x)[0].name].dtype for x in layout.layers if x.kind == "embedding")
-        self.dtype = _stated_dtype(checkpoint.config) or _FLOATS.get(next(stored, ""), _FLOATS[layout.dtype])
+        self.dtype = stated_dtype(checkpoint.config) or _FLOATS.get(next(stored, ""), _FLOATS[layout.dtype])
         scales = self._codec.cache_scales(layout)
         self.cache = {b: CacheScales(*(float(self.tensor(x)) for x in scales.get(b, ()))) for b in layout.fp8_cache}
 
@@ -111,9 +114,6 @@ class CheckpointWeights(WrittenWeights):
         """By their names in the files."""
         layers = (self.layout.by_name[name] for name in self.assignment)
         return {self._specs(layer)[0].name.rpartition(".")[0]: layer for layer in layers}
-
-    def stored(self, name: str) -> Tensor:
-        return self.files.read(name, 0, self.files.tensors[name].shape)
 
     def layer(self, layer: Layer) -> Tensor:
         specs = self._specs(layer)
@@ -194,7 +194,7 @@ class CheckpointWeights(WrittenWeights):
         return self.files.read(spec.name, spec.slot * math.prod(shape), shape)[spec.turn :: spec.turns].contiguous()
 
 
-def _stated_dtype(config: Mapping[str, Any]) -> str | None:
+def stated_dtype(config: Mapping[str, Any]) -> str | None:
     sections = (section for section in (config, config.get("text_config")) if isinstance(section, Mapping))
     stated = (str(section.get(key)).removeprefix("torch.") for section in sections for key in ("dtype", "torch_dtype"))
     return next((dtype for dtype in stated if dtype in _FLOATS.values()), None)

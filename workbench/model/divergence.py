@@ -24,6 +24,8 @@ class TokenScores(NamedTuple):
     agrees: np.ndarray  # [windows, length]: 1 where the most likely token is the same
     loss: np.ndarray  # [windows, length - 1]: -log p of the text's next token
     source_loss: np.ndarray
+    top: np.ndarray  # [windows, length]: the most likely token
+    source_top: np.ndarray
 
 
 class Reference:
@@ -40,6 +42,13 @@ class Reference:
 
     def compare(self, weights: Weights, advance: Callable[[float], object] | None = None) -> TokenScores:
         return self.runner.retry_on_oom(lambda: self._compare(weights, advance), self.tokens.shape[1])
+
+    @torch.no_grad()
+    def against(self, logits: Callable[[int], torch.Tensor]) -> TokenScores:
+        """With a model that is run elsewhere. `logits` gives those of its next so many tokens."""
+        if not self._features:
+            self._run_source(None, noise=False)
+        return self._finite(self._scored(self.runner.batches(self._windows), self.runner.source_head, logits))
 
     def release(self) -> None:
         """Free the source's answers. A later comparison works them out again."""
@@ -67,27 +76,35 @@ class Reference:
             self._run_source(None, noise=False)
         runner, source_head = self.runner, self.runner.source_head
         with runner.using(weights):
-            found = self._scored(runner.finish(self._windows, advance), source_head)
+            return self._finite(self._scored(runner.finish(self._windows, advance), source_head))
+
+    def _finite(self, found: TokenScores) -> TokenScores:
         if not np.isfinite(found.kl).all():
             raise WorkbenchError(
-                f"Once quantized, {runner.layout.name} gives NaN or infinite logits, so it has no KL. "
+                f"Once quantized, {self.runner.layout.name} gives NaN or infinite logits, so it has no KL. "
                 "`workbench check` finds scales that are not finite; else give its layers more bits."
             )
         return found
 
-    def _scored(self, batches: list[Batch], source_head: Projection) -> TokenScores:
+    def _scored(
+        self, batches: list[Batch], source_head: Projection, given: Callable[[int], torch.Tensor] | None = None
+    ) -> TokenScores:
         runner, parts, stored = self.runner, [], iter(self._features)
         for batch in batches:
             expected = torch.cat([next(stored).get() for _ in range(len(batch.tokens))])
-            changed, following = runner.features(batch).flatten(0, 1), batch.tokens.roll(-1, 1).flatten()
+            changed = expected if given else runner.features(batch).flatten(0, 1)
+            following = batch.tokens.roll(-1, 1).flatten()
             batch.release()
             runs: list[torch.Tensor] = []
             for run in runner.logit_runs(len(following)):
-                source, logits = runner.head.logits(expected[run], source_head), runner.head.logits(changed[run])
+                source = runner.head.logits(expected[run], source_head)
+                logits = given(len(source)).to(source.device) if given else runner.head.logits(changed[run])
+                if logits.shape != source.shape:
+                    raise WorkbenchError(f"it has {logits.shape[1]} logits, and the source {source.shape[1]}.")
                 runs += (_scores(source[rows], logits[rows], following[run][rows]) for rows in cached_rows(source))
                 del source, logits
-            kl, agrees, *losses = torch.cat(runs, 1).unflatten(1, batch.tokens.shape)
-            parts.append(_over_text((kl, agrees, *(loss[:, :-1] for loss in losses)), batch.counted))
+            kl, agrees, *losses, top, source_top = torch.cat(runs, 1).unflatten(1, batch.tokens.shape)
+            parts.append((*_over_text((kl, agrees, *(x[:, :-1] for x in losses)), batch.counted), top, source_top))
         found = TokenScores(*(torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)))
         if np.isnan(found.source_loss).any():
             raise WorkbenchError(f"{runner.layout.name} gives NaN or infinite logits on this text. Check its weights.")
@@ -95,13 +112,14 @@ class Reference:
 
 
 def _scores(source: torch.Tensor, logits: torch.Tensor, following: torch.Tensor) -> torch.Tensor:
-    """The four of `TokenScores`, for [tokens, vocabulary]."""
+    """The six of `TokenScores`, for [tokens, vocabulary]."""
     log_p, log_q = (x.log_softmax(-1, dtype=torch.float32) for x in (source, logits))
-    agrees = log_q.gather(-1, log_p.max(-1, keepdim=True).indices)[:, 0] == log_q.amax(-1)
+    source_top, (highest, top) = log_p.max(-1).indices, log_q.max(-1)
+    agrees = log_q.gather(-1, source_top[:, None])[:, 0] == highest
     loss, source_loss = (-logs.gather(-1, following[:, None])[:, 0] for logs in (log_q, log_p))
     masked = log_p == -torch.inf  # There the term is zero, and the arithmetic gives NaN.
     kl = torch.sub(log_p, log_q, out=log_q).mul_(log_p.exp_()).masked_fill_(masked, 0).sum(-1)
-    return torch.stack([kl, agrees.float(), loss, source_loss])
+    return torch.stack([kl, agrees.float(), loss, source_loss, top.float(), source_top.float()])
 
 
 def _over_text(scores: tuple[torch.Tensor, ...], counted: torch.Tensor | None) -> tuple[torch.Tensor, ...]:

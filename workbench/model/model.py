@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from workbench.checkpoint.reader import Reader
+    from workbench.model.divergence import TokenScores
     from workbench.model.pictures import Processor
     from workbench.model.runner import Runner
 
@@ -50,6 +51,7 @@ class Model:
         self._runner: Runner | None = None
         self._settled = False
         self._completed: dict[tuple[object, ...], Layout] = {}
+        self.scores: dict[str, TokenScores] = {}  # Of baselines, which the checkpoints of a family share.
         self._tied: Model | None = None
         self._untied: Model | None = None
 

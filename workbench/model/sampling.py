@@ -63,7 +63,7 @@ def own_text(model: Model, count: int, length: int, seed: int, version: int = OW
         with model.runtime.progress("Writing text", length * len(own), "token") as bar:
             for rows in own.tensor_split(-(-len(own) // runner.plan.sampled_rows)) if len(own) else ():
                 try:
-                    filled = _complete(module, forced[rows].to(runner.device), draws[rows].to(runner.device), bar)
+                    filled = complete(module, forced[rows].to(runner.device), draws[rows].to(runner.device), bar)
                 except torch.OutOfMemoryError:
                     raise
                 except Exception as error:  # Each architecture's cache fails in its own way.
@@ -94,8 +94,8 @@ def _counting_from(windows: Windows, starts: np.ndarray) -> Windows:
     return replace(windows, counted=np.arange(windows.tokens.shape[1]) >= starts[:, None])
 
 
-def _complete(model: Any, tokens: torch.Tensor, chances: torch.Tensor, bar: Any) -> torch.Tensor:
-    """Fill the places that hold -1. All rows move in step, so none needs padding."""
+def complete(model: Any, tokens: torch.Tensor, chances: torch.Tensor | None, bar: Any = None) -> torch.Tensor:
+    """Fill the places that hold -1, greedily if there are no `chances`. Rows move in step, so none needs padding."""
     keyword = next((name for name in _CACHES if name in inspect.signature(model.forward).parameters), _CACHES[1])
     memory: Any = None
     for position in range(1, tokens.shape[1]):
@@ -105,9 +105,15 @@ def _complete(model: Any, tokens: torch.Tensor, chances: torch.Tensor, bar: Any)
         for index, layer in enumerate(getattr(memory, "layers", ())):
             if type(layer) is DynamicLayer and layer.get_seq_length():
                 memory.layers[index] = _PreallocatedCacheLayer(layer, tokens.shape[1])
-        cumulative = output.logits[:, -1].float().softmax(-1).cumsum(-1)
-        drawn = torch.searchsorted(cumulative, chances[:, position, None] * cumulative[:, -1:])[:, 0]
-        drawn = drawn.clamp_(max=cumulative.shape[1] - 1)
+        drawn = (
+            output.logits[:, -1].argmax(-1) if chances is None else _drawn(output.logits[:, -1], chances[:, position])
+        )
         tokens[:, position] = torch.where(tokens[:, position] < 0, drawn, tokens[:, position])
-        bar.update(len(tokens))
+        if bar is not None:
+            bar.update(len(tokens))
     return tokens
+
+
+def _drawn(logits: torch.Tensor, chances: torch.Tensor) -> torch.Tensor:
+    cumulative = logits.float().softmax(-1).cumsum(-1)
+    return torch.searchsorted(cumulative, chances[:, None] * cumulative[:, -1:])[:, 0].clamp_(max=logits.shape[1] - 1)

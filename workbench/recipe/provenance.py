@@ -92,6 +92,7 @@ class Provenance(_Record, frozen=True):
     max_kl: Lenient[float] = None
     seed: Lenient[int] = None
     trials: Lenient[int] = None
+    measured_prices: Lenient[bool] = None  # Without trials, each option's price was measured with its rounding.
     budget_bytes: pydantic.PositiveInt | None = None
     winning_trial: Lenient[int] = None
     measured_kl: float | None = None

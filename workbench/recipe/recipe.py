@@ -45,7 +45,7 @@ from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.sizes import Size
 from workbench.targets.target import Target
 from workbench.util.docstrings import with_shared_options
-from workbench.util.files import PathLike, as_path, require_format, write_text
+from workbench.util.files import PathLike, as_path, digest, require_format, write_text
 from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import ranges
 
@@ -102,6 +102,10 @@ class Recipe(HtmlRepr):
     def configured_target(self) -> Target:
         """The recipe's target, with rules for the GPUs that it is to serve."""
         return target_named(self.target).with_capability(self.capability)
+
+    @property
+    def identity(self) -> str:
+        return digest(self.to_json())
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies are as small as the file, and like it they find their analysis in the cache."""

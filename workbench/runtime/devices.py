@@ -93,3 +93,7 @@ def cached_rows(matrix: Tensor) -> list[slice]:
     """Runs of rows for a chain of elementwise steps. On a CPU each stays in the cache from one step to the next."""
     step = max(1, 2**18 * torch.get_num_threads() // matrix.shape[1]) if matrix.is_cpu else len(matrix)
     return [slice(start, start + step) for start in range(0, len(matrix), step)]
+
+
+def device_name(device: torch.device) -> str:
+    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError, warn
@@ -29,6 +29,13 @@ if TYPE_CHECKING:
 _FLOAT_GAIN = 0.02  # Less is within the error of the prediction.
 
 
+class Wanted(NamedTuple):
+    """What to round."""
+
+    options: dict[Layer, set[Scheme]]  # For the search.
+    later: list[Assignment]  # For the evaluation's baselines.
+
+
 def search_space(
     model: Model,
     sensitivity: Sensitivity,
@@ -39,6 +46,20 @@ def search_space(
     start: Fitted | None = None,
 ) -> SearchResult:
     """The model is opened only if prices are missing or trials are run."""
+    candidates = candidates_for(model, sensitivity, space, goal, rounding, study, start)
+    return search_among(model, candidates, goal, study, start)
+
+
+def candidates_for(
+    model: Model,
+    sensitivity: Sensitivity,
+    space: Space,
+    goal: Goal,
+    rounding: str | None,
+    study: StudySettings,
+    start: Fitted | None = None,
+) -> list[Share]:
+    """With every option priced, and the best by prediction first."""
     rounding, data_free = rounding_for(rounding, sensitivity), sensitivity.statistics.data_free
     if goal.machine:
         largest_budget(space, goal.machine)
@@ -46,7 +67,7 @@ def search_space(
         space.budget_bytes(goal.budget)
     if data_free and study.objective is not MEAN:
         raise WorkbenchError("An objective is measured on text, and this analysis is data-free. Analyze with text.")
-    if measuring := study.trials != 0 and not data_free:
+    if study.trials != 0 and not data_free:
         study.objective.require_domains(sensitivity.text["validation"].domains)
         sensitivity.require_model(model)
     if space.layout.fp8_cache or (goal.machine and not why_cache_kept(space)):
@@ -57,18 +78,50 @@ def search_space(
         candidates = _unless_tied_is_better(candidates, goal)
     if space.target.rules.everything and space.constraints.act_bits == 16 and not start:
         candidates = _without_needless_floats(candidates, goal)
+    keep_for_recipes(candidates[0].allocator.sensitivity, model.runtime)
+    return candidates
+
+
+def search_among(
+    model: Model, candidates: Sequence[Share], goal: Goal, study: StudySettings, start: Fitted | None = None
+) -> SearchResult:
     allocator, budget, _ = candidates[0]
-    keep_for_recipes(allocator.sensitivity, model.runtime)
+    if study.trials == 0 or allocator.sensitivity.statistics.data_free:
+        return unmeasured_result(allocator, budget, goal, study, Provenance(), start)
+    allocator, choice, measured, trials = _measured(model, candidates, goal, study, start)
+    return _result(allocator, choice, _asked(goal, study).updated(measured), trials, goal, start)
+
+
+def unmeasured_result(
+    allocator: Allocator, budget: int, goal: Goal, study: StudySettings, facts: Provenance, start: Fitted | None = None
+) -> SearchResult:
+    facts = _asked(goal, study).updated(facts).updated(Provenance(budget_bytes=budget))
+    return _result(allocator, allocator.solve(budget), facts, None, goal, start)
+
+
+def wanted_for(
+    model: Model, candidates: Sequence[Share], goal: Goal, start: Fitted | None = None, measuring: bool = True
+) -> Wanted:
+    """The baselines are rounded in the search's pass, since the evaluation will want them."""
+    (allocator, budget, _), seeded = candidates[0], start.assignment if start else None
+    space, plain = allocator.space, allocator.solve(budget)
+    baselines, chosen = allocator.baselines(plain, start), space.assignment(plain)
+    others = [baseline.assignment for baseline in (*baselines.at(budget), *baselines.around(budget))]
+    if measuring:
+        options = _options(allocator, () if goal.max_kl else candidates, others, seeded)
+    else:
+        options = {x: {own.get(x.name, FULL) for own in (chosen, *others)} for x in space.options()}
+    groups = {*space.group_sizes, *(scheme.group_size for scheme in chosen.values())}
+    later = [baseline.assignment for baseline in baselines.of_equal_size(space.size(plain).bytes, groups)]
+    return Wanted(_affordable(options, [chosen, *others, seeded or {}], model), later)
+
+
+def _asked(goal: Goal, study: StudySettings) -> Provenance:
     facts = Provenance(
         budget=None if goal.budget is None else str(goal.budget), max_kl=goal.max_kl, seed=study.seed, trials=0
     )
-    if goal.machine:
-        facts = facts.updated(Provenance(gpu_memory=goal.machine.gpu_memory, context=goal.machine.context))
-    if not measuring:
-        facts = facts.updated(Provenance(budget_bytes=budget))
-        return _result(allocator, allocator.solve(budget), facts, None, goal, start)
-    allocator, choice, measured, trials = _measured(model, candidates, goal, study, start)
-    return _result(allocator, choice, facts.updated(measured), trials, goal, start)
+    machine = goal.machine
+    return facts.updated(Provenance(gpu_memory=machine.gpu_memory, context=machine.context)) if machine else facts
 
 
 def _candidates(allocator: Allocator, goal: Goal) -> list[Share]:
@@ -125,19 +178,12 @@ def _measured(
     from workbench.searching.trials import Trials
 
     (allocator, budget, _), seeded, objective = candidates[0], start.assignment if start else None, settings.objective
-    # The baselines are rounded in the same pass, since the evaluation will want them.
-    plain = allocator.solve(budget)
-    baselines, chosen = allocator.baselines(plain, start), allocator.space.assignment(plain)
-    others = [baseline.assignment for baseline in (*baselines.at(budget), *baselines.around(budget))]
-    options = _options(allocator, () if goal.max_kl else candidates, others, seeded)
-    options = _affordable(options, [chosen, *others, seeded or {}], model)
+    options, later = wanted_for(model, candidates, goal, start)
     with quiet_optuna():
         storage = open_storage(settings.storage)  # Before the model is built.
     if settings.trials is None and objective is MEAN and not start and _is_streamed(model, allocator):
         settings = replace(settings, trials=1)
         model.runtime.say("One trial is run, since each reads a streamed model again. Ask for more with --trials.")
-    groups = {*allocator.space.group_sizes, *(scheme.group_size for scheme in chosen.values())}
-    later = [baseline.assignment for baseline in baselines.of_equal_size(allocator.space.size(plain).bytes, groups)]
     with quiet_optuna(), trial_evaluator(model, allocator, options, later) as evaluator:
         if goal.machine:
             budget = _best_share(evaluator, shares(evaluator.allocator, goal.machine))

@@ -143,8 +143,7 @@ class Space:
     def options(self) -> dict[Layer, list[Scheme]]:
         return {layer: decision.schemes for decision in self.decisions for layer in decision.layers}
 
-    def budget_bytes(self, budget: str | float, *, quiet: bool = False) -> int:
-        """The limit on written bytes. One that is too small is refused; one too large becomes the largest size."""
+    def asked_bytes(self, budget: str | float) -> int:
         amount, unit = parse_budget(budget)
         limit = int(amount * Sizer(self.source, self.target).size({}).bytes if unit == "share" else amount)
         if unit == "bpw":
@@ -152,6 +151,11 @@ class Space:
             limit = self.fixed_bytes + headers + int(amount * self.weights / 8)
             for end in (self.smallest, self.largest):
                 limit = max(limit, end.bytes) if amount >= end.bpw - 1e-9 else limit
+        return limit
+
+    def budget_bytes(self, budget: str | float, *, quiet: bool = False) -> int:
+        """The limit on written bytes. One that is too small is refused; one too large becomes the largest size."""
+        limit = self.asked_bytes(budget)
         ends = (f"{end.bytes:,} bytes ({end.bpw:.3f} bits per weight)" for end in (self.smallest, self.largest))
         reach = "These widths and pins reach from {} to {}.".format(*ends)
         if limit < self.smallest.bytes:

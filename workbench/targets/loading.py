@@ -6,7 +6,7 @@ from typing import NamedTuple
 class Snippet(NamedTuple):
     sentence: str  # May hold {capability}, that of the oldest GPU to serve.
     language: str
-    code: str  # May hold {shell} or {python} for the checkpoint, {loader} for its class, {options} and {file}.
+    code: str  # May hold {shell} or {python} for the checkpoint, {loader}, {reader}, {read}, {options} and {file}.
     from_hub: str | None = None  # The code for a checkpoint on the Hub, where that differs.
 
 
@@ -15,15 +15,24 @@ class Loading(NamedTuple):
     tags: tuple[str, ...] = ()
     snippets: tuple[Snippet, ...] = ()
     uncounted: str | None = None  # What the runtime does that our measurement does not.
+    runtimes: str = ""
+    checked: str | None = None  # In which real loader, apart from vLLM, the format was tested.
 
 
 VLLM = Snippet(
     "With vLLM, on NVIDIA GPUs of compute capability {capability} or later:", "bash", "vllm serve {shell}{options}"
 )
-_TRANSFORMERS = """from transformers import {loader}, AutoTokenizer
+_TRANSFORMERS = """from transformers import {loader}, {reader}
 
 model = {loader}.from_pretrained({python}, device_map="auto")
-tokenizer = AutoTokenizer.from_pretrained({python})"""
+{read} = {reader}.from_pretrained({python})"""
+
+
+def checked_in(loader: str) -> str:
+    return (
+        f"The workbench's tests check this format by loading their own checkpoints in {loader} on a CPU, and comparing "
+        "the logits. This checkpoint was not loaded there."
+    )
 
 
 def in_transformers(package: str) -> Snippet:

@@ -50,6 +50,8 @@ SHARED_OPTIONS = {
     "repair": "Give the members of a fused module that disagree the widest of their schemes, instead of refusing.",
     "tasks": "lm-eval task names or YAML files, on which source and checkpoint are scored.",
     "task_limit": "The most examples per task.",
+    "base_model": "The source's Hub id, for the card, if the source was not read from the Hub.",
+    "repo_id": "Where you will publish, for the card's examples and links. A family's members add their names to it.",
     "max_memory": 'Bytes, or a size such as "24GB". A model that needs more is run a block at a time. By default, '
     "what is free on the device.",
     "device": '"auto", "cuda", "cuda:N", "mps" or "cpu".',

@@ -37,13 +37,17 @@ def write_export(path: Path, target: Target, config: Config, analysis: Sensitivi
     """Returns what users are told besides the path: the `imatrix`, and the `usage` of both."""
     facts = {}
     if target.name == GGUF.name and analysis and not analysis.statistics.data_free:
-        _write_imatrix(imatrix := path.with_name(f"{path.stem}.imatrix.gguf"), analysis)
+        _write_imatrix(imatrix := exported_files(path, target)[1], analysis)
         facts["imatrix"] = str(imatrix)
     elif target.name == GGUF.name:
         warn("No imatrix is written, as no analysis of text is at hand. Pass one with --sensitivity for less KL.")
     write_config(path, config)
     usage = target.config.usage(str(path), facts.get("imatrix"))
     return facts | ({"usage": usage} if usage else {})
+
+
+def exported_files(path: Path, target: Target) -> list[Path]:
+    return [path, path.with_name(f"{path.stem}.imatrix.gguf")] if target.name == GGUF.name else [path]
 
 
 def _write_imatrix(path: Path, analysis: Sensitivity) -> None:

@@ -15,7 +15,7 @@ from workbench.writer.manifest import Manifest
 from workbench.writer.quantization import quantize
 
 
-def quantize_once(model: Model, recipe: Recipe, out: Path, sensitivity: Sensitivity, base: Path | None) -> None:
+def quantize_once(model: Model, recipe: Recipe, out: Path, sensitivity: Sensitivity | None, base: Path | None) -> None:
     """Write the checkpoint, unless `out` holds all of this very one. The caller has reserved `out`."""
     with collected_notes():  # `quantize` gives them.
         side_files = model.side_files.for_checkpoint()
@@ -25,6 +25,7 @@ def quantize_once(model: Model, recipe: Recipe, out: Path, sensitivity: Sensitiv
         dict(zip(side_files, side_files.hashes(model.runtime.cache), strict=True)),
         base and file_stamp(find_gguf(base) or base),
         recipe.to_json(),
+        sensitivity and sensitivity.key,
     )
     if (earlier := Manifest.of(out)).job != job or not earlier.is_complete(out):
         with lending(out):

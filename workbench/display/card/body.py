@@ -3,20 +3,24 @@
 from collections import Counter
 from collections.abc import Callable
 from importlib.metadata import version
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
 
 from workbench.checkpoint.source import Lineage
+from workbench.comparing.comparison import Comparison
 from workbench.display import plots, tables
 from workbench.display.card import markdown, usage
+from workbench.display.card.beside import FAMILY, PEER_GAPS, PEERS, PICTURE_FOLDER, about_family, about_peers, own_entry
 from workbench.display.card.markdown import text
 from workbench.display.figures import placed
 from workbench.display.layer_grid import LayerGrid
 from workbench.display.plots.canvas import png
-from workbench.display.plots.charts import domains_height
-from workbench.display.plots.frontiers import HEIGHT
+from workbench.display.plots.frontiers import HEIGHT, NAMED_HEIGHT
 from workbench.display.plots.maps import map_height
+from workbench.display.plots.measured import difference_height, domains_height
 from workbench.display.wording import counted, nats
+from workbench.evaluation.family import Family
 from workbench.evaluation.report import CHECKPOINT, OWN_TEXT, Report
 from workbench.recipe.baselines import RULE_OF_THUMB
 from workbench.recipe.provenance import BUILT_IN_TEXT, Calibration, Provenance
@@ -26,26 +30,46 @@ from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.util.console import size_text
 from workbench.util.names import brief
 
-PICTURE_FOLDER = "workbench_card"
-FRONTIER, DOMAINS, WIDTHS = (f"{PICTURE_FOLDER}/{name}.png" for name in ("frontier", "domains", "widths"))
+FRONTIER, GAINS, DOMAINS, WIDTHS = (f"{PICTURE_FOLDER}/{x}.png" for x in ("frontier", "paired", "domains", "widths"))
+_HOW_KL = (
+    "The figure is KL(source ‖ checkpoint) between the two distributions of the next token, over "
+    "the whole vocabulary, averaged over all tokens of the text. It is in nats, and lower is closer to the source. "
+    "The written files were decoded by the workbench and run in transformers."
+)
 
 
-def pictures(report: Report) -> dict[str, bytes]:
+class Subject(NamedTuple):
+    report: Report
+    family: Family | None
+    comparison: Comparison | None
+
+
+def pictures(subject: Subject) -> dict[str, bytes]:
     """On their own white ground, so that they read on a light or a dark page."""
 
-    def picture(plot: Callable[..., Axes], height: float) -> bytes:
-        return png(lambda figure: plot(report, ax=figure.subplots(), theme="light"), height)
+    def picture(plot: Callable[..., Axes], result: object, height: float, **options: object) -> bytes:
+        return png(lambda figure: plot(result, ax=figure.subplots(), theme="light", **options), height)
 
+    report, family, comparison = subject
     rows = len(LayerGrid.of_recipes(placed(report).layout, placed(report).assignment).roles)
-    found = {WIDTHS: picture(plots.bit_map, map_height(rows))}
+    found = {WIDTHS: picture(plots.bit_map, report, map_height(rows))}
     if len(report.results) > 1:
-        found[FRONTIER] = picture(plots.frontier, HEIGHT)
+        found[FRONTIER] = picture(plots.frontier, report, HEIGHT)
+        found[GAINS] = picture(plots.kl_difference, report, difference_height(report))
     if len(set(report.domains)) > 1:
-        found[DOMAINS] = picture(plots.kl_by_domain, domains_height(report))
+        found[DOMAINS] = picture(plots.kl_by_domain, report, domains_height(report))
+    if family:
+        found[FAMILY] = picture(plots.frontier, family, NAMED_HEIGHT, highlight=family.name_of(report))
+    if comparison:
+        ours = own_entry(comparison, report).name
+        found[PEERS] = picture(plots.frontier, comparison, NAMED_HEIGHT, highlight=ours)
+        if len(comparison.entries) > 1:
+            found[PEER_GAPS] = picture(plots.kl_difference, comparison, difference_height(comparison), against=ours)
     return found
 
 
-def body(report: Report, base_model: str | None, repo_id: str | None, about_source: list[str]) -> str:
+def body(subject: Subject, base_model: str | None, repo_id: str | None, about_source: list[str]) -> str:
+    report, family, comparison = subject
     assignment, recipe = placed(report).assignment, report.recipe
     source, ours = report.rows()[:2]
     name = base_model or report.model
@@ -60,8 +84,10 @@ def body(report: Report, base_model: str | None, repo_id: str | None, about_sour
         f"and it picks the same next token {ours['top1']:.1%} of the time."
         + (f" Generating a token reads {size_text(read)} of weights." if (read := ours["bytes_per_token"]) else ""),
         text(tables.verdict(report)),
+        *(about_family(family, report) if family else []),
         "## Size and quality",
         *_quality(report),
+        *(about_peers(comparison, report) if comparison else []),
         "## Use",
         *usage.loading(report, repo_id),
         *map(text, recipe.configured_target.rules.advice(set(assignment.values()), report.layout)),
@@ -80,13 +106,16 @@ def body(report: Report, base_model: str | None, repo_id: str | None, about_sour
 def _quality(report: Report) -> list[str]:
     parts = [
         markdown.table(tables.quality_table(report), bold=CHECKPOINT),
-        "KL is in nats per token, and lower is closer to the source. Sizes are of the files of weights. "
-        "Bits per weight include scales and zero points.",
+        f"{_HOW_KL} Sizes are of the files of weights. Bits per weight include scales and zero points.",
         _conditions(report),
     ]
     if len(report.results) > 1:
         parts += [f"![Size against KL, for this checkpoint and its baselines]({FRONTIER})", _about_baselines(report)]
-        parts.append(markdown.table(tables.gain_table(report)))
+        parts.append(
+            "The intervals above mostly show how windows of text differ, which is the same for all rows. The verdict "
+            "rests on the differences in each window, so it can be clear where those intervals overlap."
+        )
+        parts += [f"![Each baseline's KL minus this checkpoint's]({GAINS})", markdown.table(tables.gain_table(report))]
     if len(set(report.domains)) > 1:
         parts.append(f"![KL by kind of text]({DOMAINS})")
         parts.append(markdown.table(tables.domain_table(report)))
@@ -168,6 +197,8 @@ def _widths(facts: Provenance) -> str:
         f"each layer's cost in KL was {basis}, and an exact knapsack spent "
         f"{facts.budget_bytes:,} bytes on widths of {', '.join(map(str, facts.bits or ()))} bits."
     )
+    if facts.measured_prices:
+        words += " The costs were first corrected by each option's rounding error on validation text."
     if facts.trials:
         words += f" Optuna then measured {counted(facts.trials, 'recipe')} on validation text."
     if facts.objective:

@@ -1,6 +1,7 @@
 """Markdown in which users' text stays text."""
 
 import re
+from collections.abc import Mapping
 
 from workbench.display.tables import Table
 
@@ -17,13 +18,18 @@ def code(source: str, language: str) -> str:
     return f"{fence}{language}\n{source}\n{fence}"
 
 
-def table(found: Table, bold: str | None = None, words: int = 1) -> str:
-    """The first `words` columns are set left. The row that begins with `bold` stands out."""
+def table(found: Table, bold: str | None = None, words: int = 1, links: Mapping[str, str] | None = None) -> str:
+    """The first `words` columns are set left. The row that begins with `bold` stands out.
+
+    `links` are addresses for first cells, and must need no escaping.
+    """
 
     def cell(value: str) -> str:
         # Our own intervals keep their brackets, so that the file reads well as plain text.
         return value if re.fullmatch(r"[\w .%+-]+ \[[\w .,%+-]+\]", value) and "_" not in value else text(value)
 
     lines = [[cell(name) for name in found.header], [":--" if i < words else "--:" for i in range(len(found.header))]]
-    lines += [[f"**{cell(value)}**" if row[0] == bold else cell(value) for value in row] for row in found.rows]
+    for name, *rest in found.rows:
+        cells = [f"[{text(name)}]({links[name]})" if links and name in links else cell(name), *map(cell, rest)]
+        lines.append([f"**{own}**" if own and name == bold else own for own in cells])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -33,6 +33,8 @@ def loading(report: Report, repo_id: str | None) -> list[str]:
         "python": json.dumps(place),
         "shell": shlex.quote(place),
         "loader": "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM",
+        "reader": "AutoProcessor" if sees else "AutoTokenizer",
+        "read": "processor" if sees else "tokenizer",
         "options": serve_options(recipe, report.layout),
         "capability": str(recipe.capability),
         "file": shlex.quote(gguf_file.name) if (gguf_file := find_gguf(report.checkpoint)) else "",
@@ -44,7 +46,7 @@ def loading(report: Report, repo_id: str | None) -> list[str]:
         source = (repo_id and from_hub) or source
         shown = [sentence.format(**fields), markdown.code(source.format(**fields), language)]
         parts += _in_vllm(recipe, layout, shown) if snippet is VLLM else [only_vllm] if only_vllm else shown
-    return parts
+    return parts + ([target.loading.checked] if target.loading.checked and not only_vllm else [])
 
 
 def _in_vllm(recipe: Recipe, layout: Layout, shown: list[str]) -> list[str]:
@@ -109,7 +111,7 @@ def _search_options(recipe: Recipe, calibration: Calibration) -> list[tuple[obje
         # With an equals sign, since -1 would be taken for an option.
         ("--group-sizes=" + ",".join(map(str, facts.group_sizes or DEFAULT_GROUP_SIZES)),),
         ("--rounding", recipe.rounding),
-        ("--trials", facts.trials or 0),
+        ("--trials", facts.trials or int(bool(facts.measured_prices))),
         ("--objective", facts.objective),
         ("--samples", calibration.samples),
         ("--seq-len", calibration.seq_len),

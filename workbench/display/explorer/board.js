@@ -128,10 +128,10 @@ function createMap(model, tooltip) {
 
   function paint() {
     const { cells, schemes } = model.get("catalogue");
-    const { chosen, pinned, moved, colour, why } = model.get("scene");
+    const { chosen, pinned, moved, changed, colour, why } = model.get("scene");
     cells.forEach((cell, i) => {
       const [button, scheme] = [buttons[i], schemes[chosen[cell.decision]]];
-      const look = [scheme.label, colour, pinned[cell.decision], moved[cell.decision], cell.decision === why?.decision].join();
+      const look = [scheme.label, colour, pinned[cell.decision], moved[cell.decision], changed[cell.decision], cell.decision === why?.decision].join();
       if (look === looks[i]) return; // A touched cell is laid out again, and a move changes few.
       looks[i] = look;
       [button.style.backgroundColor, button.style.color] = colour === "bits" ? scheme.colours : cell.heat;
@@ -140,21 +140,23 @@ function createMap(model, tooltip) {
       button.classList.toggle("wb-pinned", pinned[cell.decision]);
       button.classList.toggle("wb-paid", moved[cell.decision] < 0);
       button.classList.toggle("wb-gained", moved[cell.decision] > 0);
+      button.classList.toggle("wb-changed", changed[cell.decision]);
       button.classList.toggle("wb-selected", cell.decision === why?.decision);
     });
     if (described !== null) describe(described);
   }
 
   function fit() {
-    const widths = buttons.slice(0, 3).map((button) => button.offsetWidth);
-    node.classList.toggle("wb-narrow", Math.min(...widths) < 14);
+    node.classList.remove("wb-narrow");
+    const widths = buttons.slice(0, 6).map((button) => button.offsetWidth);
+    node.classList.toggle("wb-narrow", Math.min(...widths) < 16);
   }
 
   node.addEventListener("pointerleave", () => describe(null));
   return { node, build, paint, fit };
 }
 
-function legend({ schemes, heat }, { colour, chosen, moved, price }) {
+function legend({ schemes, heat }, { colour, chosen, moved, changed, price }) {
   const key = (style, words, mark = "") => h("span", { class: "wb-key" }, h("i", { class: `wb-cell ${mark}`, style }), words);
   const used = new Map([...new Set(chosen)].sort((a, b) => a - b).map((i) => [schemes[i].bits, schemes[i].colours[0]]));
   const scale = h("i", { class: "wb-scale", style: `background:linear-gradient(to right,${heat.colours})` });
@@ -165,6 +167,7 @@ function legend({ schemes, heat }, { colour, chosen, moved, price }) {
     price && key("", "pinned", "wb-pinned"),
     moved.includes(-1) && key("", "gave up bytes", "wb-paid"),
     moved.includes(1) && key("", "gained bytes", "wb-gained"),
+    changed.includes(true) && key("", "changed by refining", "wb-changed"),
   ];
 }
 
@@ -199,9 +202,9 @@ function experts({ title, roles, cells, ids, tokens, caption }, tooltip) {
   return [h("h4", {}, title), grid, h("div", { class: "wb-muted" }, caption)];
 }
 
-function frontier({ uniform, unit, figure }, { curve, current, measured }, width, onPick) {
-  const [height, left, right, top, bottom] = [236, 62, 10, 8, 36];
-  const points = [...curve.map(([bytes, kl]) => ({ bytes, kl })), ...uniform, ...measured, current].filter((p) => p.kl > 0);
+function frontier({ uniform, unit, figure }, { curve, current, measured, others }, width, onPick) {
+  const [height, left, right, top, bottom] = [others.length ? 300 : 236, 62, 18, 8, 36];
+  const points = [...curve.map(([bytes, kl]) => ({ bytes, kl })), ...uniform, ...measured, ...others, current].filter((p) => p.kl > 0);
   if (!points.length) return h("div", { class: "wb-muted" }, "Nothing is quantized, so KL is zero.");
   const sizes = [current.bytes, ...points.map((point) => point.bytes)];
   const span = Math.max(...sizes) - Math.min(...sizes) || sizes[0] / 10;
@@ -233,12 +236,25 @@ function frontier({ uniform, unit, figure }, { curve, current, measured }, width
   const shapes = {
     "wb-uniform": (cx, cy) => s("rect", { class: "wb-uniform", x: cx - 4, y: cy - 4, width: 8, height: 8 }),
     "wb-current": (cx, cy) => s("circle", { class: "wb-current", cx, cy, r: 6 }),
+    "wb-other": (cx, cy) => s("path", { class: "wb-other", d: `M${cx - 5} ${cy}l5 -5l5 5l-5 5z` }),
     "wb-measured": (cx, cy) => s("path", { class: "wb-measured", d: `M${cx - 4} ${cy - 4}l8 8m0 -8l-8 8` }),
   };
   const mark = (point, kind) => [reach(point, kind), shapes[kind](x(point.bytes), y(point.kl))];
-  const named = (point) =>
-    s("text", { x: Math.min(x(point.bytes) + 7, width - 30), y: y(point.kl) - 8 }, point.name.replace("uniform ", ""));
+  const taken = [current, ...uniform, ...others].map((point) => [x(point.bytes) - 5, y(point.kl) + 5, 10]);
+  function named(point, name) {
+    const words = name.length > 24 ? `…${name.slice(-23)}` : name;
+    const [cx, cy, length] = [x(point.bytes), y(point.kl), 6 * words.length];
+    const places = [4, -8, 15, -20, 27].flatMap((down) => [[cx + 8, cy + down], [cx - 8 - length, cy + down]]);
+    const isFree = ([px, py]) =>
+      px > left && px + length < width && py > top + 8 && py < height - bottom &&
+      taken.every(([tx, ty, span]) => px > tx + span || px + length < tx || Math.abs(py - ty) > 11);
+    const [px, py] = places.find(isFree) ?? places[cx > width / 2 ? 1 : 0];
+    taken.push([px, py, length]);
+    const toLeft = px < cx;
+    return s("text", { x: toLeft ? cx - 8 : px, y: py, "text-anchor": toLeft && "end" }, words, s("title", {}, name));
+  }
   const keys = [["wb-current", "this recipe"], ["wb-uniform", "uniform"], ...(measured.length ? [["wb-measured", "measured"]] : [])];
+  if (others.length) keys.push(["wb-other", "on other text"]);
 
   function pick(event) {
     const share = (event.clientX - event.currentTarget.getBoundingClientRect().left - left) / (width - left - right);
@@ -250,7 +266,8 @@ function frontier({ uniform, unit, figure }, { curve, current, measured }, width
     { width, height, role: "img", "aria-label": "KL against size", onclick: pick },
     axes,
     s("polyline", { class: "wb-curve", points: curve.map(([bytes, kl]) => `${x(bytes)},${y(kl)}`).join(" ") }),
-    uniform.filter((point) => point.kl > 0).map((point) => [...mark(point, "wb-uniform"), named(point)]),
+    uniform.filter((point) => point.kl > 0).map((point) => [...mark(point, "wb-uniform"), named(point, point.name.replace("uniform ", ""))]),
+    others.map((point) => [...mark(point, "wb-other"), named(point, point.name)]),
     mark(current, "wb-current"),
     measured.map((point) => mark(point, "wb-measured")),
     keys.map(([kind, words], i) => [
@@ -289,6 +306,18 @@ function pricePanel(price) {
   return [h("h4", {}, "The price of the pins"), h("div", {}, price.summary), moves];
 }
 
+// After a reload JupyterLab no longer knows which output the kernel's updates are for, so the picture is put in here.
+function keepStill(model) {
+  const still = model.get("still");
+  for (const { outputs } of (still.metadata && model.widget_manager?.context?.model?.cells) || []) {
+    for (let i = 0; i < (outputs?.length ?? 0); i++) {
+      const { metadata, data } = outputs.get(i);
+      const isOurs = metadata.workbench_still === still.metadata.workbench_still;
+      if (isOurs && data["image/png"] !== still.data["image/png"]) outputs.set(i, still);
+    }
+  }
+}
+
 function render({ model, el }) {
   const root = h("div", { class: "wb-board tex2jax_ignore mathjax_ignore" });
   const tooltip = createTooltip(root);
@@ -298,7 +327,9 @@ function render({ model, el }) {
     ["keys", "message", "opened", "chart", "why", "price", "notes"].map(part);
   message.role = "status";
   const plot = h("div", {}, h("h4", {}, "Size against KL", h("span", { class: "wb-muted" }, "Click to set the budget.")), chart);
-  root.append(map.node, keys, message, opened, h("div", { class: "wb-panels" }, plot, why), price, notes, tooltip.node);
+  const code = h("code");
+  const line = h("details", { class: "wb-code" }, h("summary", {}, "This state in Python"), code);
+  root.append(map.node, keys, message, opened, h("div", { class: "wb-panels" }, plot, why), price, notes, line, tooltip.node);
   el.append(root);
 
   const replace = (node, children) => fill((node.replaceChildren(), node), {}, [children]);
@@ -328,6 +359,7 @@ function render({ model, el }) {
     row?.closest(".wb-scroll").scrollTo(0, row.offsetTop - 4 * row.offsetHeight);
     replace(price, pricePanel(scene.price));
     replace(notes, scene.notes.map((note) => h("div", { class: "wb-muted" }, note)));
+    code.textContent = scene.code;
     drawChart();
   }
 
@@ -341,9 +373,13 @@ function render({ model, el }) {
   resized.observe(root);
   model.on("change:scene", draw);
   model.on("change:catalogue", draw);
+  const onStill = () => keepStill(model);
+  model.on("change:still", onStill);
   draw();
+  setTimeout(onStill);
   return () => {
     resized.disconnect();
+    model.off("change:still", onStill);
     model.off("change:scene", draw);
     model.off("change:catalogue", draw);
   };

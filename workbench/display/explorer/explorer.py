@@ -6,10 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from workbench.comparing.comparison import Comparison
 from workbench.display.explorer import reasons
-from workbench.display.explorer.solution import Problem, Solution, as_patterns, layers_named
+from workbench.display.explorer.solution import Problem, Solution, as_patterns, at_least, layers_named
 from workbench.display.explorer.state import StateStore
 from workbench.display.explorer.work import Worker
+from workbench.display.figures import Point
 from workbench.display.wording import counted, nats, with_interval
 from workbench.errors import WorkbenchError
 from workbench.evaluation.report import Interval
@@ -94,6 +96,11 @@ class Explorer:
         return self._solution.study
 
     @property
+    def code(self) -> str:
+        """The state as a line of Python, in which `sens` stands for the analysis."""
+        return self._solution.code
+
+    @property
     def widget(self) -> "ipywidgets.Widget":
         """For a layout of your own."""
         return self._view.box
@@ -152,9 +159,13 @@ class Explorer:
             given |= options_given({"bits": bits, "target": target, "group_sizes": group_sizes, "act_bits": act_bits})
             given |= options_given({"embedding": embedding})
             constraints, rounding = replace(self._constraints, **given), rounding or self._solution.problem.rounding
-            self._solve(
-                Problem.of(self.sensitivity, constraints, rounding, self._worker.access, self._store.tell), "That menu"
-            )
+            if constraints.bits is not None and not set(constraints.bits) - {16}:
+                raise WorkbenchError("Nothing would be quantized. Keep at least one width below 16.")
+            if group_sizes is not None and not group_sizes:
+                raise WorkbenchError("Quantized layers need a group size. Keep at least one.")
+            access, tell = self._worker.access, self._store.tell
+            free = Problem.of(self.sensitivity, replace(constraints, pins={}), rounding, access, tell)
+            self._solve(free.repinned(self._solution.problem.pins_under(free), access, tell), "That menu")
 
     def pin(self, layers: str, bits: int) -> None:
         """Fix a width, and solve the rest again.
@@ -270,6 +281,30 @@ class Explorer:
             raise WorkbenchError(f"Cannot colour by {what!r}. Use 'bits' or 'sensitivity'.")
         self._store.publish(colour=what)
 
+    def overlay(self, comparison: Comparison | PathLike | None) -> None:
+        """Lay the files of a comparison over the frontier. They were measured on its text, not on the analysis's.
+
+        Args:
+            comparison: The result of `compare` or its file. None takes them away.
+
+        Raises:
+            WorkbenchError: If it is of another model.
+
+        Example:
+            >>> explorer.overlay(comparison)
+        """
+        found = None if comparison is None else Comparison.load(comparison)
+        if (
+            found
+            and found.model != (name := self.sensitivity.layout.name)
+            and found.fingerprint != self.sensitivity.facts.fingerprint
+        ):
+            raise WorkbenchError(
+                f"The comparison is of {found.model}, and this is {name}. Compare files of this model."
+            )
+        files = [Point(x.name, x.bytes, *found.interval(x)) for x in found.entries] if found else []
+        self._store.publish(others=tuple(files))
+
     # Actions
 
     def refine(self, trials: int = REFINING_TRIALS) -> None:
@@ -289,12 +324,7 @@ class Explorer:
         with self._store.acting("actions"):
             self._worker.stopping.clear()
             self._store.go(self._worker.refine(self._solution, trials, self._store.tell))
-            facts = self._solution.facts
-            outcome = f"trial {facts.winning_trial} beat the plain knapsack's {nats(facts.knapsack_kl or 0.0)}"
-            self._store.say(
-                f"Measured KL is {nats(facts.measured_kl or 0.0)} after {counted(facts.trials or 0, 'trial')}: "
-                f"{outcome if facts.winning_trial else 'none beat the plain knapsack on fresh text'}."
-            )
+            self._store.say(_outcome(self._solution))
 
     def stop(self) -> None:
         """End `refine`, running in another thread, after the trial in progress.
@@ -417,7 +447,18 @@ class Explorer:
     def _solve(self, problem: Problem, change: str) -> None:
         if (needed := problem.space.smallest.bytes) > self.budget:
             raise WorkbenchError(
-                f"{change} needs a budget of {size_text(needed)} ({needed:,} bytes), which is "
-                f"{size_text(needed - self.budget)} more than now. Raise the budget first."
+                f"{change} needs a budget of {at_least(problem.space)}, which is {size_text(needed - self.budget)} "
+                "more than now. Raise the budget first."
             )
-        self._store.go(Solution.solved(problem, min(self.budget, problem.reach[1])))
+        self._store.go(Solution.solved(problem, self.budget))
+
+
+def _outcome(refined: Solution) -> str:
+    facts, changed = refined.facts, len(refined.changed)
+    words = [f"Measured KL is {nats(facts.measured_kl or 0.0)} after {counted(facts.trials or 0, 'trial')}."]
+    if facts.winning_trial:
+        words.append(f"Trial {facts.winning_trial} beat the first, which has {nats(facts.knapsack_kl or 0.0)}.")
+    else:
+        words.append("The first is kept: the knapsack again, with prices that were measured under this rounding.")
+    words.append(f"The map marks the {counted(changed, 'module')} that changed." if changed else "No module changed.")
+    return " ".join(words)

@@ -3,26 +3,32 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.checkpoint.opening import ModelLike
+from workbench.checkpoint.repository import RECIPE_FILE
 from workbench.display.explorer.access import Access
 from workbench.display.explorer.explorer import Explorer, options_given
+from workbench.display.explorer.keeping import Keeper
+from workbench.display.explorer.rewording import reworded
 from workbench.display.explorer.solution import Problem, Solution
 from workbench.display.explorer.state import ExplorerState, Message, StateStore
 from workbench.display.explorer.work import Worker
-from workbench.errors import WorkbenchError, collected_notes
+from workbench.errors import WorkbenchError, collected_notes, warn
+from workbench.evaluation.family import analysis_file
 from workbench.model.machine import Machine
 from workbench.model.model import base_path
 from workbench.recipe.recipe import Recipe
+from workbench.runtime.cache import Cache
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import ALL, Bits
 from workbench.searching.procedure import search_space
 from workbench.searching.result import SearchResult
 from workbench.searching.settings import Goal, StudySettings
 from workbench.searching.space import Constraints, Space
-from workbench.sensitivity.cache import keep_for_recipes
-from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
+from workbench.sensitivity.cache import analysis_for_recipe, keep_for_recipes
+from workbench.sensitivity.table import Sensitivity
 from workbench.targets.capability import Capability, capability_from
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
@@ -36,7 +42,7 @@ class Opened(NamedTuple):
 
 @with_shared_options
 def explore(
-    sensitivity: Sensitivity | SearchResult | PathLike,
+    sensitivity: Sensitivity | SearchResult | Recipe | PathLike,
     budget: str | float | None = None,
     bits: Bits | None = None,
     target: str | None = None,
@@ -53,6 +59,7 @@ def explore(
     embedding: bool | None = None,
     act_bits: int | None = None,
     gguf_base: PathLike | None = None,
+    resume: bool | None = None,
     model: ModelLike | None = None,
     tokenizer: Any = None,
     max_memory: str | int | None = None,
@@ -66,7 +73,10 @@ def explore(
     starts a quarter of the way from the narrowest width to 8 bits.
 
     Args:
-        sensitivity: An analysis or its file, a search result, or the folder of a `run`.
+        sensitivity: An analysis or its file, a search result, a searched recipe or its file, or the folder of a
+            `run`, of a checkpoint or of the Save recipe button.
+        resume: Go on from where the widget was left when it was last opened in this way, as after a restart. By
+            default it does so in a notebook that a Jupyter server runs.
         model: The analysed model, if it is no longer where it was.
 
     Returns:
@@ -86,8 +96,8 @@ def explore(
     constraints |= options_given({"embedding": embedding})
     if capability is not None:
         constraints["capability"] = capability_from(capability)
-    opened = _contents_of(sensitivity)
     runtime, base = Runtime.of(device, max_memory, trust_remote_code), base_path(gguf_base, "gguf")
+    opened = _contents_of(sensitivity, runtime.cache)
     access = Access(opened.sensitivity.reference(model, tokenizer), runtime, base)
     with collected_notes() as notes:
         cards = replace(_constraints_of(opened.recipe), **constraints).tensor_parallel
@@ -95,10 +105,26 @@ def explore(
             solution = _for_machine(opened, Goal(budget, None, machine), constraints, rounding, access)
         else:
             solution = _first_solution(opened, budget, constraints, rounding, access)
+        state, keeper = ExplorerState(solution, solution), Keeper(solution, runtime.cache)
+        if resume or (resume is None and keeper.notebook):
+            state = _resumed(state, keeper, access)
     keep_for_recipes(solution.sensitivity, access.runtime)
-    return Explorer(
-        StateStore(ExplorerState(solution, solution, message=Message(" ".join(notes)))), Worker(access, seed)
-    )
+    store = StateStore(replace(state, message=Message(" ".join(map(reworded, notes)))))
+    store.subscribe(keeper.follow)
+    return Explorer(store, Worker(access, seed))
+
+
+def _resumed(state: ExplorerState, keeper: Keeper, access: Access) -> ExplorerState:
+    try:
+        if (recipe := keeper.recipe()) is None:
+            return state
+        solution = _first_solution(Opened(state.first.sensitivity.as_analysed, recipe), None, {}, None, access)
+    except WorkbenchError as error:
+        warn(f"Your last state could not be opened. {error}")
+        return state
+    warn("This is where you left off. Reset goes back to the state that the cell asks for.")
+    keeper.resume_from(solution)
+    return replace(state, solution=solution, history=(state.first,), clicked=True)
 
 
 def _first_solution(
@@ -129,18 +155,39 @@ def _for_machine(
     return Solution.following(problem, found.recipe)
 
 
-def _contents_of(subject: Sensitivity | SearchResult | PathLike) -> Opened:
+def _contents_of(subject: Sensitivity | SearchResult | Recipe | PathLike, cache: Cache) -> Opened:
+    if isinstance(subject, Recipe):
+        return _with_analysis(subject, [], cache)
     if isinstance(subject, SearchResult):
         return Opened(subject.sensitivity.as_analysed, subject.recipe, subject.study)
     if isinstance(subject, Sensitivity):
         return Opened(subject.as_analysed)
     if not isinstance(subject, str | os.PathLike):
         raise WorkbenchError(f"Cannot explore a {type(subject).__name__}. Give the result of `analyze` or `search`.")
-    if not (path := as_path(subject)).is_dir():
+    if (path := as_path(subject)).suffix.lower() == ".json" and not path.is_dir():
+        return _with_analysis(Recipe.load(path), path.absolute().parents[:2], cache)
+    if not path.is_dir():
         return Opened(Sensitivity.load(path))
-    sensitivity = Sensitivity.load(path / SENSITIVITY_FILE)
+    if (path / RECIPE_FILE).is_file():
+        return _with_analysis(Recipe.load(path), [path.absolute().parent], cache)
     recipe = Recipe.load(path / "recipe.json") if (path / "recipe.json").is_file() else None
-    return Opened(sensitivity, recipe if recipe and recipe.facts.analysis == sensitivity.key else None)
+    if recipe and not analysis_file(path).exists():
+        return _with_analysis(recipe, [], cache)
+    sensitivity = Sensitivity.load(analysis_file(path))
+    if recipe and recipe.facts.analysis != sensitivity.key:
+        warn(f"{path / 'recipe.json'} is not opened, since it was searched on another analysis than the one beside it.")
+        return Opened(sensitivity)
+    return Opened(sensitivity, recipe)
+
+
+def _with_analysis(recipe: Recipe, folders: Sequence[Path], cache: Cache) -> Opened:
+    if not (key := recipe.facts.analysis) or recipe.facts.bits is None:
+        raise WorkbenchError("This recipe was not searched here, so it has no analysis. Open one, from `analyze`.")
+    beside = (Sensitivity.load(file) for file in map(analysis_file, folders) if file.is_file())
+    found = recipe.analysis or next((own for own in beside if own.key == key), None) or analysis_for_recipe(key, cache)
+    if found is None:
+        raise WorkbenchError("The recipe's analysis is not in the cache. Put its sensitivity.npz beside the recipe.")
+    return Opened(found.as_analysed, recipe)
 
 
 def _constraints_of(recipe: Recipe | None) -> Constraints:

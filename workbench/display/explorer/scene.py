@@ -73,6 +73,7 @@ def scene(
         "chosen": [labels[solution.scheme(i)] for i in range(len(solution.choice))],
         "pinned": [decision.pinned for decision in problem.space.decisions],
         "moved": [moved.get(decision.name, 0) for decision in problem.space.decisions],
+        "changed": [decision.name in solution.changed for decision in problem.space.decisions],
         "current": current._asdict(),
         "curve": [(p.bytes, p.kl) for p in visible(problem.curve, [current, *problem.uniform])],
         "measured": [point._asdict() for point in measured if point.kl > 0 and np.isfinite(point.high)],

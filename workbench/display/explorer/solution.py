@@ -26,7 +26,7 @@ from workbench.targets.layer_map import selected
 from workbench.targets.sizes import Size
 from workbench.targets.target import Target
 from workbench.util.console import size_text
-from workbench.util.names import no_match_error
+from workbench.util.names import brief, no_match_error
 
 if TYPE_CHECKING:
     import optuna
@@ -51,6 +51,8 @@ class Problem:
         access: Access,
         tell: Tell | None = None,
     ) -> "Problem":
+        if sensitivity.corrections:  # A search scales its predictions to its measurement, which would then show twice.
+            sensitivity = replace(sensitivity, corrections={})
         layout = access.layout_for(sensitivity, constraints.target)
         space = Space(layout, replace(constraints, pins={}), sensitivity.statistics.data_free)
         used = rounding_for(rounding, sensitivity)
@@ -117,6 +119,18 @@ class Problem:
             dropped["fp8_cache"] = ()
         return dropped
 
+    def pins_under(self, other: "Problem") -> Mapping[str, int]:
+        """Without those on layers that the other problem's map no longer shows."""
+        pins, searched = self.pinned_layers(), {x.name for d in self.free.space.decisions for x in d.layers}
+        if lost := [name for name in pins if name in searched and name not in other.owners]:
+            warn(f"The pin on {brief(lost)} is released, since that is no longer searched.")
+        kept, target = {name: bits for name, bits in pins.items() if name not in lost}, other.space.target
+        if lacking := [name for name, bits in kept.items() if bits not in (*target.rules.widths, 16)]:
+            raise WorkbenchError(
+                f"{lacking[0]} is pinned at {kept[lacking[0]]} bits, which {target.name} lacks. Release it first."
+            )
+        return as_patterns(kept, self.space.layout) if lost else self.space.constraints.pins
+
     def offers(self, number: int) -> list[tuple[Allocator, int, int]]:
         """A decision's options from the smallest up, those that its pin rules out among them.
 
@@ -150,13 +164,18 @@ class Solution:
     facts: Provenance = field(default_factory=Provenance)  # What a search adds to the provenance.
     study: "optuna.Study | None" = None
     measured: Interval | None = None
+    changed: frozenset[str] = frozenset()  # The decisions that refining has just moved.
 
     @classmethod
     def solved(cls, problem: Problem, budget: str | float) -> "Solution":
-        # A budget above the largest size is kept as far as the slider goes, for when a pin is released.
-        limit = problem.space.budget_bytes(budget, quiet=isinstance(budget, int) and budget <= problem.reach[1])
-        kept = max(limit, min(budget, problem.reach[1])) if isinstance(budget, int) else limit
-        return cls(problem, kept, problem.allocator.solve(limit))
+        """A budget above the largest size is kept, for when the menu grows or a pin is released."""
+        space = problem.space
+        if (asked := min(space.asked_bytes(budget), 2**53)) < space.smallest.bytes:
+            raise WorkbenchError(
+                f"That budget is below the smallest size, which with these widths and pins is {at_least(space)}. "
+                f"Raise it, or allow a narrower width{' or release a pin' * bool(space.constraints.pins)}."
+            )
+        return cls(problem, asked, problem.allocator.solve(min(asked, space.largest.bytes)))
 
     @classmethod
     def following(cls, problem: Problem, recipe: Recipe, study: "optuna.Study | None" = None) -> "Solution":
@@ -170,7 +189,10 @@ class Solution:
                 )
             choice.append(decision.schemes.index(scheme))
         size = problem.space.size(choice).bytes
-        return cls(problem, max(size, recipe.facts.budget_bytes or 0), choice, recipe.facts, study)
+        facts = recipe.facts
+        if facts.bytes not in (None, size):  # It has been edited, and its figures are of another choice.
+            facts = Provenance(gpu_memory=facts.gpu_memory, context=facts.context)
+        return cls(problem, max(size, recipe.facts.budget_bytes or 0), choice, facts, study)
 
     @cached_property
     def size(self) -> Size:
@@ -196,12 +218,14 @@ class Solution:
         outlook = self.problem.outlook.note(size, free.predict(free.relax(size).choice))
         serve = serve_line(self.recipe, space.source) if space.layout.fp8_cache or self.facts.context else None
         more = [outlook and f"{'Without the pins: ' * bool(space.constraints.pins)}{outlook}", serve]
+        if self.budget > space.largest.bytes:
+            more.insert(0, f"These widths and pins use at most {size_text(space.largest.bytes)} of the budget.")
         return [*space.notes, *space.target.rules.advice(schemes, space.layout), *filter(None, more)]
 
     @cached_property
     def cut_off(self) -> float:
         """Nats saved per byte by the first widening that the budget could not pay for."""
-        return self.problem.allocator.relax(self.budget).price
+        return self.problem.allocator.relax(min(self.budget, self.problem.space.largest.bytes)).price
 
     def scheme(self, number: int) -> Scheme:
         return self.problem.space.decisions[number].schemes[self.choice[number]]
@@ -222,6 +246,25 @@ class Solution:
         return Allocation(self.problem.allocator, self.choice)
 
     @property
+    def arguments(self) -> dict[str, Any]:
+        """Those of `explore` and `search` that differ from the defaults."""
+        asked, usual = vars(self.problem.space.constraints), vars(Constraints())
+        own = {key: value for key, value in asked.items() if value != usual[key] and key != "fp8_cache"}
+        own = {key: list(value) if isinstance(value, tuple) else value for key, value in own.items()}
+        rounding = {"rounding": self.problem.rounding} if self.problem.rounding else {}
+        if asked["fp8_cache"] and self.facts.gpu_memory:
+            return {"gpu_memory": self.facts.gpu_memory, "context": self.facts.context} | own | rounding
+        return {"budget": self.budget} | own | rounding
+
+    @cached_property
+    def code(self) -> str:
+        line = f"wb.explore(sens, {', '.join(f'{key}={value!r}' for key, value in self.arguments.items())})"
+        if self.facts.trials or self.facts.measured_prices:
+            return f"{line}  # Before refining. Save the recipe to keep that too."
+        lost = self.problem.space.layout.fp8_cache and not self.facts.gpu_memory
+        return f"{line}  # Without the FP8 cache. Save the recipe to keep that too." if lost else line
+
+    @property
     def summary(self) -> str:
         measured = "" if self.measured_kl is None else f", measured {nats(self.measured_kl)}"
         pins = counted(len(self.problem.space.constraints.pins), "pin")
@@ -229,6 +272,13 @@ class Solution:
             f"Explorer of {self.sensitivity.layout.name}: {self.size}, within {size_text(self.budget)}; "
             f"{kl_name(self.sensitivity)} {nats(self.predicted_kl)}{measured}; {pins}"
         )
+
+
+def at_least(space: Space) -> str:
+    """The smallest size, rounded up so that it can be typed as a budget."""
+    size = space.smallest.bytes
+    step = 10 ** max(0, (len(str(size)) - 1) // 3 * 3 - 2)
+    return size_text(-(-size // step) * step)
 
 
 def layers_named(pattern: str, layout: Layout) -> list[Layer]:

@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+from workbench.display.explorer.rewording import reworded
 from workbench.display.explorer.solution import Solution
+from workbench.display.figures import Point
 from workbench.errors import WorkbenchError, collected_notes, warn
 
 _UNDO_DEPTH = 100
@@ -28,6 +30,8 @@ class ExplorerState:
     history: tuple[Solution, ...] = ()
     selected: str | None = None  # A layer's name.
     colour: str = "bits"
+    others: tuple[Point, ...] = ()  # Files of a comparison, laid over the frontier.
+    clicked: bool = False  # Whether the widget has been used, so that running the cells again would not give this.
     message: Message = Message()  # noqa: RUF009 (a tuple)
 
 
@@ -75,7 +79,7 @@ class StateStore:
     def refuse(self, text: str) -> None:
         """Show an error, unless a running action has the message line."""
         if not self._busy.locked():
-            self.change(message=self.state.message._replace(text=text, kind="error"))
+            self.change(message=self.state.message._replace(text=reworded(text), kind="error"))
         self.publish()
 
     @contextmanager
@@ -88,13 +92,15 @@ class StateStore:
             with collected_notes() as notes:
                 yield
             outcome = "" if self.state.message.kind == "busy" else self.state.message.text
-            self.change(message=Message(" ".join([outcome, *notes]).strip(), place=place))
+            self.change(message=Message(" ".join([outcome, *map(reworded, notes)]).strip(), place=place))
         except BaseException as error:
             known = isinstance(error, WorkbenchError | OSError)
-            self.change(message=Message(str(error) if known else f"Stopped by {error!r}.", "error", place))
+            self.change(message=Message(reworded(str(error)) if known else f"Stopped by {error!r}.", "error", place))
+            if type(error) is WorkbenchError:
+                error.args = (reworded(str(error)),)
             raise
         finally:
             self._busy.release()
             self.publish()
         for note in notes:
-            warn(note)
+            warn(reworded(note))

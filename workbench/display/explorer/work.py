@@ -55,7 +55,11 @@ class Worker:
         )
         refined = Solution.following(problem, found.recipe, found.study)
         machine = Provenance(gpu_memory=solution.facts.gpu_memory, context=solution.facts.context)
-        return replace(refined, facts=refined.facts.updated(machine))
+        facts = refined.facts.updated(machine).updated(
+            Provenance(budget=str(solution.budget), budget_bytes=solution.budget)
+        )
+        changed = (d.name for i, d in enumerate(problem.space.decisions) if refined.scheme(i) != solution.scheme(i))
+        return replace(refined, budget=solution.budget, facts=facts, changed=frozenset(changed))
 
     def measure(self, solution: Solution, tell: Tell) -> Interval:
         """On the confirmation text, as a search's own figure is. The test text is left for the report."""
@@ -75,7 +79,7 @@ class Worker:
             weights = quantizer.weights(allocator.space.assignment(solution.choice), allocator.space.layout)
             tell(f"Measuring on {len(text)} x {text.tokens.shape[1]} tokens of the confirmation text…", None)
             with float32_runner(model) as runner:
-                return Interval.of(Reference(runner, text).compare(weights).kl.mean(1), text.factors)
+                return Interval.of(Reference(runner, text).compare(weights).kl.mean(1), text.factors).from_zero()
 
     def write(self, solution: Solution, out: PathLike, tell: Tell) -> Any:
         from workbench.writer.quantization import quantize

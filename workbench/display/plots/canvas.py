@@ -2,8 +2,9 @@
 
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import cycle
 from typing import Any, NamedTuple
 
 from matplotlib.artist import Artist
@@ -15,6 +16,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
+from workbench.comparing.comparison import Comparison
 from workbench.display import palette
 from workbench.display.figures import Placed, placed
 from workbench.errors import WorkbenchError
@@ -42,8 +44,17 @@ BASELINE_STYLES = [(palette.ORANGE, "s"), (palette.GREEN, "^"), (palette.PINK, "
 BASELINE_STYLES += [("#8c8c8c", "P"), ("#b8a800", "X")]
 
 
-def measured_on(report: Report) -> str:
-    return replace(report, text=plain(report.text, 30)).measured_on
+def styles(theme: Theme) -> Iterator[tuple[str, str]]:
+    """Endless colours and markers."""
+    colours, markers = zip((theme.accent, "o"), *BASELINE_STYLES, strict=True)
+    return zip(cycle((*colours, "#7a4fa3", "#7f5539")), cycle(markers))
+
+
+def measured_on(result: Report | Comparison) -> str:
+    text = plain(result.text, 30)
+    return (
+        replace(result, text=text) if isinstance(result, Report) else result.model_copy(update={"text": text})
+    ).measured_on
 
 
 def plain(text: object, most: int = 60) -> str:

@@ -14,13 +14,12 @@ from workbench.display.plots.canvas import (
     decimal_ticks,
     label,
     legend,
-    measured_on,
     placed_for,
     plain,
     prepare,
     unsupported,
 )
-from workbench.display.wording import counted, nats, size_unit
+from workbench.display.wording import counted, size_unit
 from workbench.errors import WorkbenchError
 from workbench.evaluation.report import Report
 from workbench.searching.objectives import BY_DOMAIN, MEAN
@@ -68,57 +67,6 @@ def bytes_by_role(
     legend(ax, colours, entries)
     subtitle = f"{totals.sum() / scale:,.2f} {unit} in all, with scales and file headers."
     label(ax, colours, "Bytes by role", subtitle, f"size, {unit}")
-    return ax
-
-
-def domains_height(report: Report) -> float:
-    return 1.3 + max(1.0, len(set(report.domains)) * (0.18 * len(report.results) + 0.14))
-
-
-@with_shared_options
-def kl_by_domain(report: Report, *, ax: Axes | None = None, theme: str | None = None) -> Axes:
-    """Measured KL of the checkpoint and its baselines on each kind of text, in nats per token, with 95% intervals.
-
-    An interval that runs far past the longest bar ends in an arrowhead.
-
-    Args:
-        report: The result of `evaluate`.
-
-    Returns:
-        The Axes.
-
-    Raises:
-        WorkbenchError: If the argument is of another kind.
-
-    Example:
-        >>> ax = wb.plots.kl_by_domain(report)
-    """
-    if not isinstance(report, Report):
-        raise unsupported("kl_by_domain", report, "the report from `evaluate`")
-    domains = list(dict.fromkeys(report.domains))
-    ax, colours = prepare(ax, theme, domains_height(report))
-    thickness, entries = 0.84 / len(report.results), []
-    fills = [colours.accent, *(colour for colour, _ in BASELINE_STYLES)]
-    # The interval of two windows can be many times their mean, and would leave no room for the bars.
-    limit = 2 * max(report.interval(result, domain).mean for result in report.results for domain in domains)
-    for number, (result, fill) in enumerate(zip(report.results, cycle(fills))):
-        kl, _, high = np.array([report.interval(result, domain) for domain in domains]).T
-        reach = np.where(np.isfinite(high), high - kl, 0.0)  # One window has no interval.
-        rows, cut = np.arange(len(domains)) - 0.42 + (number + 0.5) * thickness, kl + reach > limit
-        below, reach = np.minimum(reach, kl).clip(0), np.minimum(reach, limit - kl).clip(0)
-        if cut.any():
-            ax.scatter((kl + reach)[cut], rows[cut], s=14, marker=">", color=colours.text)
-        entries.append((ax.barh(rows, kl, 0.88 * thickness, color=fill), plain(result.name, 28)))
-        ax.errorbar(kl, rows, xerr=[below, reach], fmt="none", color=colours.text, linewidth=1)
-        for row, value, end in zip(rows, kl, kl + reach, strict=True):
-            ax.text(end, row, f"  {nats(value)}", va="center", color=colours.muted, fontsize=8)
-    names = [f"{plain(domain, 22)}\n{counted(list(report.domains).count(domain), 'window')}" for domain in domains]
-    ax.set_yticks(range(len(domains)), names)
-    ax.set(xlim=(0, 1.1 * ax.get_xlim()[1]), ylim=(len(domains) - 0.5, -0.5))
-    ax.tick_params(axis="y", length=0)
-    legend(ax, colours, entries)
-    subtitle = f"Measured on {measured_on(report)}, with 95% intervals."
-    label(ax, colours, "KL by kind of text", subtitle, "KL, nats per token")
     return ax
 
 

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 
+from workbench.comparing.comparison import Comparison
+from workbench.display import palette
 from workbench.display.figures import Point, best_curve, chosen_point, measured_points, uniform_points, visible
 from workbench.display.plots.canvas import (
     BASELINE_STYLES,
+    THEMES,
     Theme,
     decimal_ticks,
     label,
@@ -16,23 +20,28 @@ from workbench.display.plots.canvas import (
     measured_on,
     plain,
     prepare,
+    styles,
     unsupported,
 )
+from workbench.display.plots.naming import name_points
 from workbench.display.wording import size_unit
+from workbench.errors import WorkbenchError
+from workbench.evaluation.family import Family
 from workbench.evaluation.report import Report
 from workbench.searching.allocator import Allocation, Allocator
 from workbench.util.docstrings import with_shared_options
 
-HEIGHT = 3.7
+HEIGHT, NAMED_HEIGHT = 3.7, 4.4
 
 
 @with_shared_options
-def frontier(result: Any, *, ax: Axes | None = None, theme: str | None = None) -> Axes:
+def frontier(result: Any, *, highlight: str | None = None, ax: Axes | None = None, theme: str | None = None) -> Axes:
     """Size against KL in nats per token, beside the baselines, with 95% intervals.
 
     Args:
-        result: A report gives measured points. A search result, an explorer or a frontier study gives the predicted
-            curve, and whatever has been measured along it.
+        result: A report, a comparison or a family gives measured points. A search result, an explorer or a frontier
+            study gives the predicted curve, and whatever has been measured along it.
+        highlight: The name of a comparison's or a family's file to ring.
 
     Returns:
         The Axes.
@@ -45,8 +54,12 @@ def frontier(result: Any, *, ax: Axes | None = None, theme: str | None = None) -
     """
     if isinstance(result, Report):
         return _measured(result, *prepare(ax, theme, HEIGHT))
+    if isinstance(result, Comparison | Family):
+        return _named(result, highlight, *prepare(ax, theme, NAMED_HEIGHT))
     if not isinstance(getattr(result, "allocation", None), Allocation):
-        raise unsupported("frontier", result, "a report, a search result, an explorer or a frontier study")
+        raise unsupported(
+            "frontier", result, "a report, a comparison, a family, a search result, an explorer or a frontier study"
+        )
     if getattr(result, "file_budget", None):
         return _against_reading(result.to_frame(), *prepare(ax, theme, HEIGHT))
     (allocator, choice), ours, measured = result.allocation, [], []
@@ -70,6 +83,43 @@ def _measured(report: Report, ax: Axes, theme: Theme) -> Axes:
     subtitle = f"Measured on {measured_on(report)}, with 95% intervals."
     label(ax, theme, "Size against distance from the source", subtitle, f"size, {unit}", "KL, nats per token")
     return ax
+
+
+def _named(result: Comparison | Family, highlight: str | None, ax: Axes, theme: Theme) -> Axes:
+    is_family, formats = isinstance(result, Family), dict[str, list[Point]]()
+    for row in result.rows():
+        point = Point(row["name"], row["bytes"], row["kl"], row["kl_low"], row["kl_high"])
+        formats.setdefault(row["target" if is_family else "format"], []).append(point)
+    points = [point for own in formats.values() for point in own]
+    if highlight not in (None, *(point.name for point in points)):
+        raise WorkbenchError(f"{highlight!r} was not measured. Use one of {', '.join(p.name for p in points)}.")
+    (unit, scale), entries = size_unit(max(point.bytes for point in points)), []
+    for (name, own), (colour, marker) in zip(formats.items(), styles(theme), strict=False):
+        sizes, kl, low, high = np.array([point[1:] for point in own]).T
+        reach = (kl - np.maximum(low, kl / 3)).clip(0), np.nan_to_num(high - kl, posinf=0)
+        style: dict[str, Any] = {"color": colour, "markeredgecolor": theme.background, "markersize": 7.5}
+        bars = ax.errorbar(sizes / scale, kl, reach, fmt=marker + "-" * is_family, linewidth=1.2, **style)
+        entries.append((bars.lines[0], plain(name, 20)))
+    for point in (point for point in points if point.name == highlight):
+        ax.scatter(point.bytes / scale, point.kl, s=190, facecolors="none", edgecolors=theme.text, zorder=5)
+    if (least := min(point.kl for point in points)) > 0 and max(point.kl for point in points) > 4 * least:
+        ax.set_yscale("log")
+    ax.margins(x=0.12, y=0.08)
+    if ax.get_yscale() == "log":
+        decimal_ticks(ax.yaxis, *ax.get_ylim())
+    ax.grid(color=theme.rule)
+    legend(ax, theme, entries)
+    subtitle = f"Measured on {measured_on(result.first if isinstance(result, Family) else result)}, with 95% intervals."
+    label(ax, theme, "Size against distance from the source", subtitle, f"size, {unit}", "KL, nats per token")
+    name_points(ax, theme, [(point.name, point.bytes / scale, point.kl) for point in points], highlight)
+    return ax
+
+
+def lay_over(ax: Axes, files: Sequence[Point], scale: float) -> None:
+    """Measured files, on a light plot of the predicted frontier."""
+    places = [(point.name, point.bytes / scale, point.kl) for point in files]
+    ax.scatter([x for _, x, _ in places], [y for *_, y in places], s=30, marker="D", color=palette.GREEN, zorder=4)
+    name_points(ax, THEMES["light"], places)
 
 
 def _against_reading(trials: Any, ax: Axes, theme: Theme) -> Axes:

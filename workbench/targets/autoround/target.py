@@ -14,7 +14,7 @@ from workbench.targets.autoround.config import AutoRoundConfig
 from workbench.targets.autoround.rules import AutoRoundRules
 from workbench.targets.codec import TensorCodec
 from workbench.targets.container import TensorSpec
-from workbench.targets.loading import VLLM, Loading, in_transformers
+from workbench.targets.loading import VLLM, Loading, checked_in, in_transformers
 from workbench.targets.target import Target
 
 if TYPE_CHECKING:
@@ -85,5 +85,11 @@ AUTOROUND = Target.of(
     AutoRoundRules(),
     AutoRoundConfig,
     AutoRoundCodec,
-    Loading("transformers", ("auto-round",), (in_transformers("auto-round"), VLLM)),
+    Loading(
+        "transformers",
+        ("auto-round",),
+        (in_transformers("auto-round"), VLLM),
+        runtimes="vLLM, transformers",
+        checked=checked_in("transformers with auto-round"),
+    ),
 )

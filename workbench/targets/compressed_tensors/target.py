@@ -18,7 +18,7 @@ from workbench.targets.config_format import ConfigFormat, quantization_section, 
 from workbench.targets.container import TensorSpec
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import LayerMap, Resolution
-from workbench.targets.loading import VLLM, Loading, in_transformers
+from workbench.targets.loading import VLLM, Loading, checked_in, in_transformers
 from workbench.targets.target import Target
 
 if TYPE_CHECKING:
@@ -172,5 +172,11 @@ COMPRESSED_TENSORS = Target.of(
     CompressedTensorsRules(),
     CompressedTensorsConfig,
     CompressedTensorsCodec,
-    Loading("transformers", (maps.NAME,), (VLLM, in_transformers("compressed-tensors"))),
+    Loading(
+        "transformers",
+        (maps.NAME,),
+        (VLLM, in_transformers("compressed-tensors")),
+        runtimes="vLLM, transformers",
+        checked=checked_in("transformers with compressed-tensors"),
+    ),
 )

@@ -1,6 +1,7 @@
 """Finding the GGUF file that a path means. Only names and first bytes are looked at."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
@@ -18,10 +19,16 @@ def find_gguf(place: Path) -> Path | None:
             return place if stream.read(4) == b"GGUF" or place.suffix.lower() == ".gguf" else None
     if not place.is_dir() or any(place.glob("*.safetensors")):
         return None
-    files = sorted(path for path in place.iterdir() if path.suffix.lower() == ".gguf" and path.is_file())
-    models: dict[str, Path] = {}
-    for path in (path for path in files if not _BESIDE_A_MODEL.search(path.name)):
-        models.setdefault(part[1] if (part := PART.fullmatch(path.name)) else path.name, path)
+    models = gguf_models(path.name for path in place.iterdir() if path.is_file())
     if len(models) > 1:
         raise WorkbenchError(f"{place} holds several GGUF models: {brief(models)}. Give the path of one.")
-    return next(iter(models.values()), None)
+    return next((place / parts[0] for parts in models.values()), None)
+
+
+def gguf_models(files: Iterable[str]) -> dict[str, list[str]]:
+    """Each model among these files, with its parts."""
+    models: dict[str, list[str]] = {}
+    for file in sorted(files):
+        if file.lower().endswith(".gguf") and not _BESIDE_A_MODEL.search(file.rpartition("/")[2]):
+            models.setdefault(part[1] if (part := PART.fullmatch(file)) else file, []).append(file)
+    return models

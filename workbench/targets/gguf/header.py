@@ -93,6 +93,20 @@ def whole_number(key: str, value: int) -> Field:
     return Field(value, _string(key) + struct.pack("<II", gguf.GGUFValueType.UINT32, value))
 
 
+def strings_in(field: Field) -> list[str]:
+    """The items of an array that has been parsed. Empty unless they are strings."""
+    data, found = field.encoded, []
+    at = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+    if not isinstance(field.value, Items) or struct.unpack_from("<I", data, at + 4)[0] != gguf.GGUFValueType.STRING:
+        return []
+    at += 16
+    for _ in range(field.value.length):
+        start = at + _LENGTH.size
+        at = start + _LENGTH.unpack_from(data, at)[0]
+        found.append(data[start:at].decode(errors="replace"))
+    return found
+
+
 def _string(text: str) -> bytes:
     return _LENGTH.pack(len(text.encode())) + text.encode()
 

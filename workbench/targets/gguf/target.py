@@ -13,7 +13,7 @@ from workbench.targets.gguf.codec import GgufCodec
 from workbench.targets.gguf.config import GgufConfig
 from workbench.targets.gguf.names import gguf_name
 from workbench.targets.gguf.template import template_of
-from workbench.targets.loading import Loading, Snippet
+from workbench.targets.loading import Loading, Snippet, checked_in
 from workbench.targets.rules import SchemeRules
 from workbench.targets.target import Target
 from workbench.util.console import size_text
@@ -121,5 +121,7 @@ _OLLAMA = Snippet(
     "ollama run hf.co/{shell}:{file}",
 )
 _UNCOUNTED = "llama.cpp's kernels also round activations to 8 bits, which is not counted."
-_LOADING = Loading("gguf", ("gguf", "llama.cpp"), (_LLAMA_CPP, _OLLAMA), _UNCOUNTED)
+_LOADING = Loading(
+    "gguf", ("gguf", "llama.cpp"), (_LLAMA_CPP, _OLLAMA), _UNCOUNTED, "llama.cpp, Ollama", checked_in("llama.cpp")
+)
 GGUF = Target.of(GgufRules(), GgufConfig, GgufCodec, _LOADING)

@@ -19,7 +19,7 @@ from workbench.targets.config_format import ConfigFormat, plain_config, schemes_
 from workbench.targets.container import TensorSpec
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Resolution
-from workbench.targets.loading import Loading, Snippet
+from workbench.targets.loading import Loading, Snippet, checked_in
 from workbench.targets.mlx import config as maps
 from workbench.targets.mlx import names
 from workbench.targets.rules import SchemeRules
@@ -244,5 +244,11 @@ MLX = Target.of(
     MlxRules(),
     MlxConfig,
     MlxCodec,
-    Loading("mlx", ("mlx",), (Snippet("With MLX, after `pip install mlx-lm`:", "python", _SNIPPET),)),
+    Loading(
+        "mlx",
+        ("mlx",),
+        (Snippet("With MLX, after `pip install mlx-lm`:", "python", _SNIPPET),),
+        runtimes="mlx-lm",
+        checked=checked_in("mlx-lm"),
+    ),
 )

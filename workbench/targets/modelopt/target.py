@@ -168,4 +168,6 @@ def _exclusion_findings(layer_map: LayerMap, layout: Layout | None) -> list[Find
     return findings
 
 
-MODELOPT = Target.of(ModelOptRules(), ModelOptConfig, ModelOptCodec, Loading(None, ("modelopt",), (VLLM,)))
+MODELOPT = Target.of(
+    ModelOptRules(), ModelOptConfig, ModelOptCodec, Loading(None, ("modelopt",), (VLLM,), runtimes="vLLM, TensorRT-LLM")
+)

@@ -1,0 +1,1 @@
+"""Ranking anyone's checkpoints of one model on the same tokens."""

@@ -1,0 +1,219 @@
+"""`compare`: any checkpoints of one model, on the same tokens."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from workbench.checkpoint.architecture import require_runnable
+from workbench.comparing.comparison import Comparison, Entry, WorstToken
+from workbench.comparing.entrants import Entrant, open_entrant
+from workbench.comparing.generations import PROMPTS, as_text, continuations, prompt_tokens, spelled
+from workbench.comparing.in_transformers import answers_of
+from workbench.comparing.places import Checkpoints, named_places
+from workbench.errors import DiskFullError, WorkbenchError, explaining_full_disk, warn
+from workbench.evaluation.held_out import Request, fresh_windows, proof_of
+from workbench.model.divergence import Reference, TokenScores
+from workbench.model.model import AnyModel, Model, opened
+from workbench.model.precision import float32_runner, within_range
+from workbench.runtime.devices import device_name
+from workbench.runtime.settings import Runtime
+from workbench.text.documents import Text, read_domains
+from workbench.text.windows import Windows
+from workbench.util.docstrings import with_shared_options
+
+_WORST, _CONTEXT = 5, 24  # Tokens.
+
+
+@with_shared_options
+@explaining_full_disk()
+def compare(
+    model: AnyModel,
+    checkpoints: Checkpoints,
+    text: Text | None = None,
+    *,
+    tokenizer: Any = None,
+    samples: int | None = None,
+    seq_len: int | None = None,
+    prompts: Sequence[str] = PROMPTS,
+    max_memory: str | int | None = None,
+    device: str = "auto",
+    seed: int = 0,
+    trust_remote_code: bool = False,
+) -> Comparison:
+    """Rank checkpoints of one model by their KL from it, all on the same tokens.
+
+    Ours, AutoRound, GPTQ, AWQ, compressed-tensors, MLX and GGUF are decoded. Any other that transformers loads is run
+    in a process of its own. One of another model or tokenizer, or that cannot be run, is refused with a warning.
+
+    Args:
+        checkpoints: Up to 40 folders, GGUF files, Hub ids (`owner/name:Q4_K_M` for a GGUF file) or results of
+            `quantize` and `run`; or a mapping from names to those.
+        text: Text to measure on. Windows that any of our checkpoints was fitted to are passed over. By default the
+            model writes new text.
+        samples: Windows to measure on. By default 16.
+        seq_len: Tokens per window. By default 256.
+        prompts: What each checkpoint answers, greedily, in 40 tokens.
+
+    Returns:
+        A `Comparison`, with KL in nats per token, measured in float32. `.refused` has the cause of each refusal.
+
+    Raises:
+        WorkbenchError: If no checkpoint can be compared, or the text is too short.
+
+    Example:
+        >>> wb.compare(model, {"ours": checkpoint}, samples=2, seq_len=32).to_frame()["name"][0]
+        'ours'
+    """
+    places, prompts = named_places(checkpoints), [prompts] if isinstance(prompts, str) else list(prompts)
+    request = Request(None if text is None else read_domains(text), samples, seq_len, seed)
+    with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as found:
+        require_runnable(found.layout, found.runtime.trust_remote_code)
+        request.require_counts(found.layout)
+        contest, entrants = _Contest(found, prompts), {}
+        for name, place in places.items():
+            with contest.refusing(name):
+                entrants[name] = open_entrant(place, found)
+        contest.require_any(entrants)
+        windows, checked, origin = fresh_windows(found, request, [x.seen for x in entrants.values() if x.seen])
+        with found.runtime.progress("Comparing", len(entrants), "file") as bar:
+            for untied in (False, True):  # An untied head takes a model with one more layer.
+                if own := {
+                    name: x for name, x in entrants.items() if bool(x.weights and x.weights.layout.untied) == untied
+                }:
+                    contest.measure(own, windows, checked, bar)
+        return contest.result(windows, origin)
+
+
+class _Contest:
+    def __init__(self, model: Model, prompts: list[str]) -> None:
+        self._model, self._prompts, self._openings = model, prompts, prompt_tokens(model, prompts)
+        self._entries: list[Entry] = []
+        self._refused: dict[str, str] = {}
+        self._source: dict[str, Any] = {}
+
+    @contextmanager
+    def refusing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except DiskFullError:
+            raise
+        except WorkbenchError as error:
+            self._refused[name] = str(error)
+            warn(f"{name} is left out. {error}")
+
+    def require_any(self, remaining: object) -> None:
+        if not remaining:
+            causes = " ".join(f"{name}: {cause}" for name, cause in self._refused.items())
+            raise WorkbenchError(f"No checkpoint can be compared. {causes}")
+
+    def measure(self, entrants: dict[str, Entrant], windows: Windows, checked: Windows, bar: Any) -> None:
+        """The entrants are all tied as the source is, or all untied."""
+        first = next(iter(entrants.values())).weights
+        with float32_runner(self._model.matching(first.layout) if first else self._model) as runner:
+            reference = Reference(runner, windows, noise=not self._source)
+            if not self._source:
+                if runner.streamed and self._prompts:
+                    warn("No generations are made, since a streamed model would be read again for each token.")
+                    self._prompts, self._openings = [], []
+                written = self._spelled(continuations(runner.whole(), self._openings, runner.device))
+                self._source = {"device": device_name(runner.device), "noise_floor": reference.noise_floor}
+                self._source["source_generations"] = written
+            for name, entrant in entrants.items():
+                with self.refusing(name):
+                    scores, tokens = self._scored(name, entrant, reference, windows)
+                    self._entries.append(self._entry(name, entrant, scores, tokens, windows, checked))
+                    self._source["source_loss"] = scores.source_loss.mean(1).tolist()
+                bar.update()
+            reference.release()
+
+    def result(self, windows: Windows, origin: str) -> Comparison:
+        self.require_any(self._entries)
+        layout, length = self._model.layout, windows.tokens.shape[1]
+        return Comparison(
+            model=self._model.source.name,
+            fingerprint=self._model.source.fingerprint,
+            weights=sum(layer.weights for layer in layout.layers) + sum(math.prod(x.shape) for x in layout.others),
+            text=origin,
+            seq_len=length,
+            tokens=sum(len(windows.text_tokens(index)) for index in range(len(windows))),
+            domains=list(windows.domains),
+            domain_weights=dict(windows.weights),
+            positions=[(band.start + 1, band.stop) for band in _bands(windows)],
+            prompts=self._prompts,
+            entries=sorted(self._entries, key=lambda entry: (float(np.dot(entry.kl, windows.factors)), entry.name)),
+            refused=self._refused,
+            **self._source,
+        )
+
+    def _scored(
+        self, name: str, entrant: Entrant, reference: Reference, windows: Windows
+    ) -> tuple[TokenScores, list[list[int]]]:
+        runner, weights = reference.runner, entrant.weights
+        if weights is None:
+            runner.unload()  # The other process needs the room.
+            try:
+                with answers_of(entrant.files.repository.folder, windows, self._openings, runner.runtime) as answers:
+                    return reference.against(answers.logits), answers.continuations
+            except WorkbenchError as error:
+                raise WorkbenchError(f"{entrant.why_undecoded}. And {error}") from error
+        with within_range(runner, weights.dtype, name):
+            scores = reference.compare(weights)
+        with runner.using(weights):
+            return scores, continuations(runner.whole(), self._openings, runner.device)
+
+    def _entry(
+        self,
+        name: str,
+        entrant: Entrant,
+        scores: TokenScores,
+        written: list[list[int]],
+        windows: Windows,
+        checked: Windows,
+    ) -> Entry:
+        counted, tokenizer = _counted(windows), self._model.tokenizer
+        by_token, worst = np.where(counted, scores.kl, -np.inf), []
+        for window in np.argsort(-by_token.max(1), kind="stable")[:_WORST]:  # One each, as neighbours fail together.
+            place = int(by_token[window].argmax())
+            before = windows.tokens[window, : place + 1][counted[window, : place + 1]][-_CONTEXT:]
+            worst.append(
+                WorstToken(
+                    kl=scores.kl[window, place],
+                    domain=windows.domains[window],
+                    context=spelled(tokenizer, before.tolist()),
+                    source_token=spelled(tokenizer, [int(scores.source_top[window, place])]),
+                    token=spelled(tokenizer, [int(scores.top[window, place])]),
+                )
+            )
+        return Entry(
+            name=name,
+            format=entrant.format,
+            decoded=entrant.weights is not None,
+            bytes=entrant.files.nbytes,
+            kl=scores.kl.mean(1).tolist(),
+            top1=scores.agrees.mean(1).tolist(),
+            loss=scores.loss.mean(1).tolist(),
+            kl_p99=float(np.quantile(scores.kl[counted], 0.99)),
+            kl_by_position=[float(scores.kl[:, band][counted[:, band]].mean()) for band in _bands(windows)],
+            worst=worst,
+            generations=self._spelled(written),
+            held_out=proof_of(checked, entrant.seen),
+            recipe=entrant.recipe,
+        )
+
+    def _spelled(self, written: list[list[int]]) -> list[str]:
+        return [as_text(self._model.tokenizer, tokens) for tokens in written]
+
+
+def _counted(windows: Windows) -> np.ndarray:
+    return np.ones(windows.tokens.shape, bool) if windows.counted is None else windows.counted
+
+
+def _bands(windows: Windows) -> list[slice]:
+    """Up to eight runs of positions, each with some text."""
+    length = windows.tokens.shape[1]
+    step = max(4, -(-length // 8))
+    bands = (slice(start, min(start + step, length)) for start in range(0, length, step))
+    return [band for band in bands if _counted(windows)[:, band].any()]

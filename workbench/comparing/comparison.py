@@ -1,0 +1,252 @@
+"""The result of `compare`. KL is kept by window, so that any two checkpoints can be paired."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+import numpy as np
+import pydantic
+
+from workbench.errors import WorkbenchError
+from workbench.evaluation.report import OWN_TEXT, Interval, Proof
+from workbench.targets.layer_map import validated
+from workbench.util.console import table
+from workbench.util.files import PathLike, as_path, read_json_object, require_format, write_json, write_text
+from workbench.util.html_repr import HtmlRepr, html_document
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT, FORMAT_VERSION = "workbench-comparison", 1
+SOURCE = "16-bit source"
+_Finite = pydantic.FiniteFloat
+
+
+class WorstToken(pydantic.BaseModel, frozen=True):
+    """A place where a checkpoint's prediction is furthest from the source's."""
+
+    kl: _Finite
+    domain: str
+    context: str  # The text before the token.
+    source_token: str  # The most likely one.
+    token: str
+
+
+class Entry(pydantic.BaseModel, frozen=True):
+    name: str
+    format: str
+    decoded: bool  # False: transformers ran it.
+    bytes: int = pydantic.Field(gt=0, lt=2**62)
+    kl: list[_Finite]  # Of each window, as are the next two.
+    top1: list[_Finite]
+    loss: list[float]
+    kl_p99: _Finite
+    kl_by_position: list[_Finite]
+    worst: list[WorstToken]
+    generations: list[str]  # Of each prompt.
+    held_out: Proof
+    recipe: str | None = None  # A hash of it, if the checkpoint is ours.
+
+
+class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
+    """Checkpoints of one model on the same tokens, the lowest KL first. `refused` has the others, with causes."""
+
+    model: str
+    fingerprint: str
+    weights: pydantic.PositiveInt  # Of the source.
+    text: str
+    seq_len: pydantic.PositiveInt
+    tokens: pydantic.PositiveInt
+    domains: list[str] = pydantic.Field(min_length=1)  # Of each window.
+    domain_weights: dict[str, Annotated[float, pydantic.Field(gt=0, lt=1e30)]]
+    positions: list[tuple[int, int]]  # The first and last of each band of `kl_by_position`, counted from 1.
+    device: str
+    noise_floor: _Finite
+    source_loss: list[float]
+    prompts: list[str]
+    source_generations: list[str]
+    entries: list[Entry] = pydantic.Field(min_length=1)
+    refused: dict[str, str]
+
+    @pydantic.model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        lists = [self.source_loss, *(values for x in self.entries for values in (x.kl, x.top1, x.loss))]
+        written = [self.source_generations, *(entry.generations for entry in self.entries)]
+        pairs = (
+            (lists, self.domains),
+            (written, self.prompts),
+            ([x.kl_by_position for x in self.entries], self.positions),
+        )
+        if any(len(values) != len(like) for found, like in pairs for values in found):
+            raise ValueError("its lists differ in length")
+        if self.domain_weights and not self.domain_weights.keys() >= set(self.domains):
+            raise ValueError("a domain has no weight")
+        return self
+
+    @property
+    def measured_on(self) -> str:
+        origin = "that the source model sampled itself" if self.text == OWN_TEXT else f"of {self.text}"
+        return f"{self.tokens:,} tokens {origin}"
+
+    @property
+    def caveats(self) -> list[str]:
+        """Sentences on what the figures rest on."""
+        words = [
+            f"All files saw {len(self.domains)} windows of {self.seq_len} tokens, in float32 on {self.device}, "
+            f"with a noise floor of {self.noise_floor:.1e} nats per token."
+        ]
+        if run := [entry.name for entry in self.entries if not entry.decoded]:
+            words.append(f"transformers ran {', '.join(run)}; the weights of any other file were decoded.")
+        if doubted := [entry.name for entry in self.entries if not entry.held_out.proven]:
+            words.append(f"The text is not proven to be held out for {', '.join(doubted)}.")
+        return words
+
+    def interval(self, entry: Entry, domain: str | None = None) -> Interval:
+        return self._mean(entry.kl, domain).from_zero()
+
+    def _mean(self, values: Sequence[float] | np.ndarray, domain: str | None = None) -> Interval:
+        return Interval.weighted(values, self.domains, self.domain_weights, domain)
+
+    def difference(self, name: str, other: str) -> Interval:
+        """One checkpoint's KL minus another's, paired by window.
+
+        Args:
+            name: As the table has it.
+            other: The one to subtract. Above zero, it is the better one.
+
+        Returns:
+            The `.mean` in nats per token, with the `.low` and `.high` ends of its 95% interval.
+
+        Raises:
+            WorkbenchError: If a name is not in the table.
+
+        Example:
+            >>> comparison.difference("w4a16", "w8a16").low > 0
+            True
+        """
+        known = {entry.name: entry.kl for entry in self.entries}
+        for absent in {name, other} - known.keys():
+            raise WorkbenchError(f"{absent!r} was not compared. Use one of {', '.join(known)}.")
+        return self._mean(np.subtract(known[name], known[other]))
+
+    def beaten_by(self, entry: Entry) -> str | None:
+        """The best file that is no larger and measurably closer to the source."""
+        rivals = (
+            x.name for x in self.entries if x.bytes <= entry.bytes and self.difference(entry.name, x.name).low > 0
+        )
+        return next(rivals, None)
+
+    def rows(self, domain: str | None = None) -> list[dict[str, Any]]:
+        rows = []
+        for above, entry in zip((None, *self.entries), self.entries, strict=False):
+            gap = self._mean(np.subtract(entry.kl, above.kl), domain) if above else (None,) * 3
+            row: dict[str, Any] = {"name": entry.name, "format": entry.format, "domain": domain or "all"}
+            row |= {"bytes": entry.bytes, "file_bpw": 8 * entry.bytes / self.weights}
+            row |= dict(zip(("kl", "kl_low", "kl_high"), self.interval(entry, domain), strict=True))
+            row |= dict(zip(("gap", "gap_low", "gap_high"), gap, strict=True))
+            row |= {"top1": self._mean(entry.top1, domain).mean, "perplexity": self.perplexity(entry.loss, domain)}
+            rows.append(row | ({} if domain else {"kl_p99": entry.kl_p99, "beaten_by": self.beaten_by(entry)}))
+        return rows
+
+    @np.errstate(invalid="ignore")  # A loss may be infinite.
+    def perplexity(self, loss: Sequence[float], domain: str | None = None) -> float:
+        return math.exp(min(700, self._mean(loss, domain).mean))
+
+    def to_frame(self, by_domain: bool = False) -> "pd.DataFrame":
+        """One row for each checkpoint, the lowest KL first.
+
+        `kl` and its 95% interval are in nats per token. `gap` is the KL minus that of the row above, paired by window.
+        `beaten_by` names the best file that is no larger and measurably closer to the source.
+
+        Args:
+            by_domain: Give those rows for each kind of text.
+
+        Example:
+            >>> list(comparison.to_frame()["name"])
+            ['w8a16', 'w4a16']
+        """
+        import pandas as pd
+
+        return pd.DataFrame(
+            [row for own in (dict.fromkeys(self.domains) if by_domain else [None]) for row in self.rows(own)]
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """A summary by name. `save` writes everything."""
+        results = {row["name"]: row for row in self.rows()}
+        return {
+            "model": self.model,
+            "text": self.text,
+            "tokens": self.tokens,
+            "results": results,
+            "refused": self.refused,
+        }
+
+    def save(self, path: PathLike) -> Path:
+        """Write everything as JSON, or as one page with its plots if the name ends in .html.
+
+        Args:
+            path: The file to write. It appears whole or not at all.
+
+        Raises:
+            WorkbenchError: If `path` cannot be written.
+
+        Example:
+            >>> comparison.save("out/comparison.json").name
+            'comparison.json'
+        """
+        if (path := as_path(path)).suffix.lower() in (".html", ".htm"):
+            write_text(path, html_document(self))
+        else:
+            write_json(path, {"format": FORMAT, "format_version": FORMAT_VERSION, **self.model_dump()})
+        return path
+
+    @classmethod
+    def load(cls, path: "Comparison | PathLike") -> "Comparison":
+        """Read a comparison. This needs neither model nor checkpoints.
+
+        Args:
+            path: A JSON file that `save` or `workbench compare --out` wrote.
+
+        Raises:
+            WorkbenchError: If it is absent or damaged, or has a newer format version.
+
+        Example:
+            >>> wb.Comparison.load(comparison.save("out/comparison.json")) == comparison
+            True
+        """
+        if isinstance(path, Comparison):
+            return path
+        data = read_json_object(path := as_path(path, "the result of `compare` or its file"))
+        require_format(data, FORMAT, FORMAT_VERSION, path)
+        return validated(cls, data, path)
+
+    def __repr__(self) -> str:
+        def bracketed(row: dict[str, Any], key: str, sign: str = "") -> str:
+            values = [row[key + end] for end in ("", "_low", "_high")]
+            style = f"{sign}.1e" if values[0] and abs(values[0]) < 1e-3 else f"{sign}.4f"
+            return "" if values[0] is None else "{} [{}, {}]".format(*(format(value, style) for value in values))
+
+        cells = [
+            (
+                *(
+                    row["name"],
+                    row["format"],
+                    f"{row['bytes'] / 1e6:.2f}",
+                    bracketed(row, "kl"),
+                    bracketed(row, "gap", "+"),
+                ),
+                *(f"{row['top1']:.1%}", f"{row['perplexity']:.2f}", row["beaten_by"] or ""),
+            )
+            for row in self.rows()
+        ]
+        header = "", "format", "MB", "KL [95%]", "minus the row above [95%, paired]", "top-1", "perplexity", "beaten by"
+        parts = [f"{self.model}: measured on {self.measured_on}", table(header, cells), "\n".join(self.caveats)]
+        if len(domains := list(dict.fromkeys(self.domains))) > 1:
+            kl = [(x.name, *(f"{self.interval(x, domain).mean:.4f}" for domain in domains)) for x in self.entries]
+            parts.append(table(("KL by domain", *domains), kl))
+        refusals = "\n".join(f"Refused {name}: {cause}" for name, cause in self.refused.items())
+        return "\n\n".join(filter(None, [*parts, refusals]))
+
+    __str__ = __repr__

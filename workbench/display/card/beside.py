@@ -1,0 +1,52 @@
+"""The card's sections on other files: those of its family, and those of a comparison."""
+
+from workbench.comparing.comparison import Comparison, Entry
+from workbench.display import rankings
+from workbench.display.card import markdown
+from workbench.display.card.markdown import text
+from workbench.errors import WorkbenchError
+from workbench.evaluation.family import Family
+from workbench.evaluation.report import Report
+
+PICTURE_FOLDER = "workbench_card"
+FAMILY, PEERS, PEER_GAPS = (f"{PICTURE_FOLDER}/{name}.png" for name in ("family", "comparison", "comparison-paired"))
+
+
+def about_family(family: Family, report: Report) -> list[str]:
+    links = {name: f"https://huggingface.co/{own}" for name in family.reports if (own := family.repo_id_of(name))}
+    return [
+        "## Which file should I pick?",
+        "Take the format of your runtime, and then the largest file that leaves room for your context. "
+        f"This one is **{text(family.name_of(report))}**. All were measured on the same tokens.",
+        markdown.table(rankings.family_table(family), bold=family.name_of(report), words=3, links=links),
+        f"![Size against KL, for each file of the family]({FAMILY})",
+    ]
+
+
+def own_entry(comparison: Comparison, report: Report) -> Entry:
+    """Raises unless the comparison has the report's checkpoint."""
+    size, fingerprint = report.results[0].bytes, report.recipe.facts.fingerprint
+    if comparison.model != report.model and comparison.fingerprint != fingerprint:
+        raise WorkbenchError(f"The comparison is of {comparison.model}, and the report of {report.model}.")
+    own = [x for x in comparison.entries if x.bytes == size and x.recipe in (None, report.recipe.identity)]
+    if not own:
+        raise WorkbenchError(f"{report.checkpoint} is not in the comparison. Compare again, with it among the files.")
+    return max(own, key=lambda entry: entry.recipe is not None)
+
+
+def about_peers(comparison: Comparison, report: Report) -> list[str]:
+    ours = own_entry(comparison, report)
+    parts = [
+        "## Beside other quantizations",
+        f"This checkpoint is **{text(ours.name)}**. "
+        + text(" ".join([f"This is a separate measurement, on {comparison.measured_on}.", *comparison.caveats])),
+        markdown.table(rankings.ranking_table(comparison), bold=ours.name, words=2),
+        f"![Size against KL, for each file that was compared]({PEERS})",
+        *([f"![Each file's KL minus this checkpoint's]({PEER_GAPS})"] if comparison.entries[1:] else []),
+        *([text(f"Not comparable: {', '.join(comparison.refused)}.")] if comparison.refused else []),
+        "The places where this checkpoint is furthest from the source:",
+        markdown.table(rankings.worst_table(ours), words=4),
+    ]
+    if generations := rankings.generation_tables(comparison):
+        parts += ["Greedy answers:", *(markdown.table(found, bold=ours.name, words=2) for found in generations)]
+    return parts

@@ -1,0 +1,158 @@
+"""A family: several sizes and formats of one model, measured on the same tokens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+import pydantic
+
+from workbench.errors import WorkbenchError, warn
+from workbench.evaluation.report import REPORT_FILE, Interval, Report
+from workbench.sensitivity.table import SENSITIVITY_FILE
+from workbench.targets.layer_map import validated
+from workbench.util.console import size_text, table
+from workbench.util.files import PathLike, as_path, read_json_object, require_format, write_json
+from workbench.util.html_repr import HtmlRepr
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT, FORMAT_VERSION = "workbench-family", 1
+FAMILY_FILE = "family.json"
+_FIGURES = ("bytes", "file_bpw", "kl", "kl_low", "kl_high", "top1", "perplexity")
+
+
+class _File(pydantic.BaseModel):
+    members: list[Annotated[str, pydantic.Field(pattern=r"^\w[\w.-]*$")]] = pydantic.Field(min_length=1, max_length=99)
+    repo_id: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Family(HtmlRepr):
+    """What `run` gives for several budgets or targets. `.reports` has each member's `Report`, by its folder's name."""
+
+    folder: Path
+    reports: Mapping[str, Report]
+    repo_id: str | None = None
+
+    @classmethod
+    def load(cls, folder: "Family | PathLike") -> "Family":
+        """Read a family. A member whose folder is gone is left out, with a warning.
+
+        Args:
+            folder: The `out` of its `run`.
+
+        Raises:
+            WorkbenchError: If it is absent or damaged, or has a newer format version.
+
+        Example:
+            >>> list(wb.Family.load(family.folder).reports)
+            ['autoround-5bpw', 'autoround-7bpw']
+        """
+        if isinstance(folder, Family):
+            return folder
+        folder = as_path(folder, "the folder of a family")
+        folder = folder.parent if folder.name == FAMILY_FILE else folder
+        file, reports = read_family_file(folder / FAMILY_FILE), dict[str, Report]()
+        for name in file.members:
+            if not (path := folder / name / REPORT_FILE).is_file():
+                warn(f"{name} is left out of the family, since {path} is gone.")
+            elif _same_tokens(report := Report.load(path), next(iter(reports.values()), report)):
+                reports[name] = report
+            else:
+                warn(f"{name} is left out of the family, since it has been measured again on other text.")
+        if not reports:
+            raise WorkbenchError(f"No member of the family in {folder} is left. Run the same command again.")
+        return cls(folder, reports, file.repo_id)
+
+    @classmethod
+    def around(cls, report: Report) -> "Family | None":
+        """The family that the report's checkpoint was written in, if it is still there."""
+        member = report.checkpoint.resolve().parent
+        if not (path := member.parent / FAMILY_FILE).is_file() or member.name not in read_family_file(path).members:
+            return None
+        family = cls.load(member.parent)
+        return family if family.name_of(report) else None
+
+    def save(self) -> None:
+        file = _File(members=list(self.reports), repo_id=self.repo_id)
+        write_json(self.folder / FAMILY_FILE, {"format": FORMAT, "format_version": FORMAT_VERSION, **file.model_dump()})
+
+    def name_of(self, report: Report) -> str | None:
+        place = report.checkpoint.resolve()
+        return next((name for name, own in self.reports.items() if own.checkpoint.resolve() == place), None)
+
+    def repo_id_of(self, name: str) -> str | None:
+        return member_id(self.repo_id, name)
+
+    @property
+    def first(self) -> Report:
+        return next(iter(self.reports.values()))
+
+    def rows(self) -> list[dict[str, Any]]:
+        """By target, and within each the smallest first."""
+        rows: list[dict[str, Any]] = []
+        for target in dict.fromkeys(report.recipe.target for report in self.reports.values()):
+            own = {name: report for name, report in self.reports.items() if report.recipe.target == target}
+            for name in sorted(own, key=lambda name: own[name].results[0].bytes):
+                report, figures = own[name], own[name].rows()[1]
+                row = {"name": name, "target": target, **{key: figures[key] for key in _FIGURES}}
+                row |= {"checkpoint": str(report.checkpoint), "repo_id": self.repo_id_of(name)}
+                rows.append(row | {"advice": self._advice(name, [x for x in rows if x["target"] == target], len(own))})
+        return rows
+
+    def _advice(self, name: str, smaller: list[dict[str, Any]], count: int) -> str:
+        """Among the files of one format. A gain counts only if its paired interval excludes zero."""
+        if not smaller:
+            return "the smallest of its format" if count > 1 else "the only one of its format"
+        rival, report = min(smaller, key=lambda row: row["kl"]), self.reports[name]
+        gains = np.subtract(self.reports[rival["name"]].results[0].kl, report.results[0].kl)
+        if (gain := Interval.weighted(gains, report.domains, report.domain_weights)).low <= 0:
+            return f"not measurably better than {rival['name']}"
+        growth = report.results[0].bytes / rival["bytes"] - 1
+        return f"{min(0.99, gain.mean / rival['kl']):.0%} less KL than {rival['name']}, for {growth:.0%} more bytes"
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each member, with its `bytes`, and its `kl` and 95% interval in nats per token.
+
+        Example:
+            >>> family.to_frame()["bytes"].is_monotonic_increasing
+            True
+        """
+        import pandas as pd
+
+        return pd.DataFrame(self.rows())
+
+    def to_json(self) -> dict[str, Any]:
+        return {"model": self.first.model, "members": {name: own.to_json() for name, own in self.reports.items()}}
+
+    def __repr__(self) -> str:
+        cells = [
+            (row["name"], size_text(row["bytes"]), f"{row['kl']:.4f}", f"{row['top1']:.1%}", row["advice"])
+            for row in self.rows()
+        ]
+        heading = f"{self.first.model}: measured on {self.first.measured_on}"
+        return f"{heading}\n\n{table(('', 'size', 'KL', 'top-1', ''), cells)}"
+
+
+def member_id(repo_id: str | None, name: str) -> str | None:
+    """Each member has a repository of its own, since loaders take one config.json from each."""
+    return f"{repo_id}-{name}" if repo_id and name else repo_id
+
+
+def analysis_file(run: Path) -> Path:
+    """Of a run's folder. The members of a family share one."""
+    shared = not (run / SENSITIVITY_FILE).exists() and (run.absolute().parent / FAMILY_FILE).is_file()
+    return (run.absolute().parent if shared else run) / SENSITIVITY_FILE
+
+
+def read_family_file(path: Path) -> _File:
+    require_format(data := read_json_object(path), FORMAT, FORMAT_VERSION, path)
+    return validated(_File, data, path)
+
+
+def _same_tokens(one: Report, other: Report) -> bool:
+    alike = (one.text, list(one.domains)) == (other.text, list(other.domains))
+    return alike and np.allclose(one.source.loss, other.source.loss, rtol=1e-3)

@@ -152,7 +152,7 @@ def test_other_models_and_tokenizers_are_refused_by_name_and_the_rest_compared(l
     causes |= {"words": "another tokenizer", "cut": "model.safetensors", "absent": "does not exist"}
     assert list(kl_of(found)) == ["w4"]
     assert {name: words for name, words in causes.items() if words not in found.refused[name]} == {}
-    with pytest.raises(wb.WorkbenchError, match="No checkpoint can be compared. deeper: "):
+    with pytest.raises(wb.WorkbenchError, match=r"No checkpoint can be compared\. deeper: "):
         wb.compare(llama, given[:1], **SMALL)
 
 

@@ -265,7 +265,7 @@ def test_an_unknown_pre_tokenizer_is_refused_before_the_analysis(wide, tmp_path,
     data = json.loads((model / "tokenizer.json").read_text())
     data["pre_tokenizer"]["pretokenizers"][0]["pattern"] = {"Regex": r"\p{L}{1,5}|."}
     (model / "tokenizer.json").write_text(json.dumps(data))
-    monkeypatch.setattr("workbench.pipeline.analyze_as", None)
+    monkeypatch.setattr("workbench.pipeline.job.analyze_as", None)
     with pytest.raises(wb.WorkbenchError, match="--gguf-base"):
         wb.run(model, "5bpw", out=tmp_path / "run", target="gguf")
     base = gguf_converter.convert(model, tmp_path / "base.gguf")

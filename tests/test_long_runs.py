@@ -233,7 +233,7 @@ def test_a_copy_with_litter_or_a_manifest_of_sizes_alone_is_replaced(llama, tmp_
 
 
 def test_too_little_text_to_evaluate_on_is_refused_before_the_analysis(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "analyze_as", None)
+    monkeypatch.setattr(pipeline.job, "analyze_as", None)
     with pytest.raises(wb.WorkbenchError, match="text"):
         wb.run(llama, "6bpw", out=tmp_path / "run", eval_text="A short note.", **JOB)
     assert not (tmp_path / "run").exists()
@@ -246,7 +246,7 @@ def test_text_to_evaluate_on_may_be_an_iterator(llama, tmp_path):
 
 
 def test_a_task_that_cannot_be_run_is_refused_before_the_analysis(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "analyze_as", None)
+    monkeypatch.setattr(pipeline.job, "analyze_as", None)
     (tmp_path / "rows.jsonl").write_text('{"text": "a"}')
     task = {"task": "mine", "dataset_path": "json", "test_split": "test", "doc_to_text": "text"}
     task |= {"doc_to_target": "text", "output_type": "generate_until", "metric_list": [{"metric": "exact_match"}]}

@@ -133,7 +133,7 @@ def test_a_bad_machine_is_refused(deep, asked, message):
 
 
 def test_run_refuses_a_context_before_it_analyses(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench.pipeline.analyze_as", None)
+    monkeypatch.setattr("workbench.pipeline.job.analyze_as", None)
     with pytest.raises(wb.WorkbenchError, match="longest context that fits"):
         wb.run(llama, out=tmp_path / "run", gpu_memory="2GB", context=10**8)
 

@@ -85,4 +85,4 @@ def _our_records(repository: Repository, model: Model) -> tuple[SeenText | None,
     if recipe and recipe.facts.is_of_other_weights(model.source):
         raise WorkbenchError(f"It was made from other weights than those of {model.source.name}. Give its own source.")
     seen = SeenText.load(repository.fetch(SEEN_TEXT_FILE).parent) if SEEN_TEXT_FILE in repository.files else None
-    return seen, recipe and recipe.identity
+    return seen, recipe.identity if recipe else None

@@ -14,7 +14,7 @@ from workbench.evaluation.family import Family
 
 
 def comparison_page(found: Comparison) -> Html:
-    plotted = [
+    plotted: list[tuple[str, Callable[..., Axes], Callable[[Comparison], float], bool]] = [
         ("Paired differences", plots.kl_difference, difference_height, len(found.entries) > 1),
         ("By kind of text", plots.kl_by_domain, domains_height, len(set(found.domains)) > 1),
         ("By position", plots.kl_by_position, position_height, True),

@@ -33,7 +33,7 @@ class Wanted(NamedTuple):
     """What to round."""
 
     options: dict[Layer, set[Scheme]]  # For the search.
-    later: list[Assignment]  # For the evaluation's baselines.
+    later: Sequence[Assignment]  # For the evaluation's baselines.
 
 
 def search_space(

@@ -1,6 +1,7 @@
 """Names beside the points of a plot, where they cover least."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -22,11 +23,11 @@ def name_points(ax: Axes, theme: Theme, points: Sequence[tuple[str, float, float
     curves = [ax.transData.transform(np.asarray(x.get_xydata())) for x in ax.lines if x.get_linestyle() != "None"]
     along = np.concatenate([np.linspace(own[:-1], own[1:], 30).reshape(-1, 2) for own in curves] or [np.zeros((0, 2))])
     for (name, *point), place in zip(points, places, strict=True):
-        style = {"fontsize": 8, "color": theme.text, "fontweight": "bold" if name == bold else "normal"}
+        style: dict[str, Any] = {"fontsize": 8, "color": theme.text, "fontweight": "bold" if name == bold else "normal"}
         text = ax.text(0, 0, plain(name, 32), style)
         size = text.get_window_extent().size
         text.remove()
-        options = []
+        options: list[tuple[float, int, Bbox]] = []
         for distance in _DISTANCES:
             for direction in map(np.array, _DIRECTIONS):
                 reach = direction * distance * pixels / np.hypot(*direction)
@@ -39,7 +40,7 @@ def name_points(ax: Axes, theme: Theme, points: Sequence[tuple[str, float, float
         taken.append(box)
         line = {"arrowstyle": "-", "color": theme.muted, "linewidth": 0.6, "shrinkA": 0, "shrinkB": 4}
         ax.annotate(
-            plain(name, 32), (point[0], point[1]), tuple((box.p0 + box.size / 2 - place) / pixels),
+            plain(name, 32), (point[0], point[1]), tuple(((box.p0 + box.p1) / 2 - place) / pixels),
             textcoords="offset points", ha="center", va="center", in_layout=False, zorder=6,
             arrowprops=line if distance > _DISTANCES[0] else None, **style,
         )  # fmt: skip

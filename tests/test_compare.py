@@ -109,7 +109,7 @@ def test_gptq_in_activation_order_decodes_exactly(llama, tmp_path, form):
         scales = (weight.abs().max() / 7 * (1 + torch.rand(zeros.shape, generator=chance))).half()
         codes = ((weight / scales[:, groups]).round() + zeros[:, groups]).clamp(0, 15)
         plain[f"{name}.weight"] = (codes - zeros[:, groups]) * scales[:, groups].float()
-        parts = {"qweight": words(codes).T, "qzeros": words(zeros.T - (form == "gptq")), "scales": scales.T}
+        parts = {"qweight": words(codes).T, "qzeros": words(zeros.T - int(form == "gptq")), "scales": scales.T}
         packed |= {f"{name}.{leaf}": x.contiguous() for leaf, x in (parts | {"g_idx": groups.int()}).items()}
     section = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True, "checkpoint_format": form}
     save_file(packed, tiny.altered(llama, tmp_path / "packed", quantization_config=section) / "model.safetensors")
@@ -145,7 +145,8 @@ def test_other_models_and_tokenizers_are_refused_by_name_and_the_rest_compared(l
     file.write_text(json.dumps(words))
     cut = shutil.copytree(ours["w4"], tmp_path / "cut") / "model.safetensors"
     cut.write_bytes(cut.read_bytes()[:-100])
-    given = [foreign(models("deep"), "deeper"), foreign(other, "seed"), wb.quantize(other, "w4a16", tmp_path / "known")]
+    known = wb.quantize(other, "w4a16", tmp_path / "known", rounding="weighted", samples=2, seq_len=32)
+    given = [foreign(models("deep"), "deeper"), foreign(other, "seed"), known]
     with pytest.warns(wb.WorkbenchWarning, match="deeper is left out"):
         found = wb.compare(llama, [*given, file.parent, cut.parent, tmp_path / "absent", ours["w4"]], **SMALL)
     causes = {"deeper": "num_hidden_layers", "seed": "another model", "known": "other weights"}

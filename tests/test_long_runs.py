@@ -195,7 +195,8 @@ def test_a_resume_does_not_mix_models_of_one_size_and_time(llama, tmp_path, monk
 
 @pytest.mark.parametrize("stage", ["analyze_as", "evaluate", "model_card"])
 def test_nothing_else_writes_into_the_folder_of_a_run(llama, tmp_path, monkeypatch, stage):
-    function = getattr(pipeline, stage)
+    module = pipeline.running if stage == "model_card" else pipeline.job
+    function = getattr(module, stage)
 
     def with_rivals(*arguments, **options):
         with pytest.raises(wb.WorkbenchError, match="Another run"):
@@ -204,7 +205,7 @@ def test_nothing_else_writes_into_the_folder_of_a_run(llama, tmp_path, monkeypat
             wb.quantize(llama, "w8a16", tmp_path / "checkpoint")
         return function(*arguments, **options)
 
-    monkeypatch.setattr(pipeline, stage, with_rivals)
+    monkeypatch.setattr(module, stage, with_rivals)
     assert tiny.written_bytes(wb.run(llama, 180_000, out=tmp_path, **JOB).checkpoint) <= 180_000
     assert not list(tmp_path.glob(".*"))
 

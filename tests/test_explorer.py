@@ -286,6 +286,7 @@ def state(explorer):
 
 def test_the_line_of_python_gives_the_same_state(adjusted, sens, view):
     assert state(eval(view.board.scene["code"], {"wb": wb, "sens": sens})) == state(adjusted)
+    assert wb.search(sens, **adjusted.options, trials=0).recipe.layer_map == adjusted.recipe.layer_map
 
 
 def test_it_reopens_from_its_recipe_its_checkpoint_and_its_folder(adjusted, view, tmp_path, monkeypatch):

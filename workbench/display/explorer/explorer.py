@@ -1,5 +1,6 @@
 """`Explorer`: the recipe as something to push around. Every control in the widget calls a method here."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -94,6 +95,11 @@ class Explorer:
     def study(self) -> "optuna.Study | None":
         """Of the search that gave the current recipe."""
         return self._solution.study
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The budget, the menu and the pins, as arguments for `search`, `run` and `explore`."""
+        return copy.deepcopy(self._solution.arguments)
 
     @property
     def code(self) -> str:

@@ -1,6 +1,6 @@
 # The runtimes that are too heavy for .venv, or that clash with it. Each has an environment of its own.
 MICROMAMBA ?= micromamba
-HEAVY := tests/heavy_loaders.py tests/heavy_published_jobs.py tests/heavy_gguf.py tests/heavy_gguf_tokens.py
+HEAVY := tests/heavy_cards.py tests/heavy_loaders.py tests/heavy_published_jobs.py tests/heavy_gguf.py tests/heavy_gguf_tokens.py
 
 .PHONY: sweep test-loaders test-loaders-tiny test-vllm benchmark-targets
 

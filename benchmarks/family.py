@@ -1,4 +1,4 @@
-"""The CPU time of three sizes for three targets in one `run`, beside that of one checkpoint. Each has an empty cache."""
+"""CPU time of three sizes for three targets in one `run`, beside that of one checkpoint, each with an empty cache."""
 
 import sys
 from pathlib import Path

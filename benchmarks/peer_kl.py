@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 @torch.no_grad()
 def main(source: str, checkpoint: Path, tokens: Path) -> None:
-    place = {"gguf_file": file.name for file in checkpoint.glob("*.gguf")}
+    place = {"gguf_file": "model.gguf"} if (checkpoint / "model.gguf").exists() else {}
     original = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     model, kl = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32, device_map="cpu", **place), []
     for row in torch.tensor(json.loads(tokens.read_text())):

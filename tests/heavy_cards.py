@@ -34,9 +34,9 @@ def test_transformers(llama, tmp_path, target):
 
 
 def test_a_vision_model_comes_with_its_processor(tmp_path):
-    seeing.build("llava", model := tmp_path / "source")
+    seeing.build("idefics3", model := tmp_path / "source")
     code = snippet(model, "compressed-tensors", tmp_path, "from transformers") + "\nprint(type(processor).__name__)"
-    assert "LlavaProcessor" in run(tmp_path, sys.executable, "-c", code)
+    assert "Idefics3Processor" in run(tmp_path, sys.executable, "-c", code)
 
 
 def test_mlx(llama, tmp_path):

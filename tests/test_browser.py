@@ -85,7 +85,7 @@ def test_only_the_users_own_moves_change_the_budget(sens, tmp_path):
     first = wb.explore(sens.save(tmp_path / "sensitivity.npz"), "4.6bpw")
     with jupyter_lab(tmp_path) as lab:
         page = lab.page
-        narrowing = "explorer.set_budget('14bpw'); explorer.set_menu(bits=[4, 8]); explorer.set_budget(150_001)"
+        narrowing = "explorer.set_budget('14bpw'); explorer.set_menu(bits=[4, 8]); explorer.set_budget(170_001)"
         lab.open("explore.ipynb", OPEN, narrowing, "print('budget', explorer.budget, 'bytes')")
         output = lab.run(0)
         typed, undo = output.get_by_label("Budget as a number"), output.get_by_role("button", name="Undo")
@@ -102,7 +102,7 @@ def test_only_the_users_own_moves_change_the_budget(sens, tmp_path):
         expect_budget(first.budget)
 
         lab.run(1)
-        expect_budget(150_001)
+        expect_budget(170_001)
 
         output.get_by_role("button", name="2", exact=True).click()
         expect(output.get_by_role("slider")).to_be_enabled()

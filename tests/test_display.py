@@ -7,7 +7,7 @@ import pytest
 import workbench as wb
 from workbench.display import markup, wording
 from workbench.display.html import _RENDERERS
-from workbench.evaluation.report import Interval
+from workbench.evaluation.interval import Interval
 from workbench.util.html_repr import HtmlRepr
 
 NAME = "<img src=x> **$a_b$**"

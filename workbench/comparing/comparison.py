@@ -9,7 +9,8 @@ import numpy as np
 import pydantic
 
 from workbench.errors import WorkbenchError
-from workbench.evaluation.report import OWN_TEXT, Interval, Proof
+from workbench.evaluation.interval import Interval
+from workbench.evaluation.report import OWN_TEXT, Proof
 from workbench.targets.layer_map import validated
 from workbench.util.console import table
 from workbench.util.files import PathLike, as_path, read_json_object, require_format, write_json, write_text

@@ -4,7 +4,7 @@ from workbench.comparing.comparison import SOURCE, Comparison, Entry
 from workbench.display.tables import Table
 from workbench.display.wording import nats, with_interval
 from workbench.evaluation.family import Family
-from workbench.evaluation.report import Interval
+from workbench.evaluation.interval import Interval
 from workbench.targets import target_named
 from workbench.util.console import size_text
 

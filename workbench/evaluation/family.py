@@ -9,7 +9,8 @@ import numpy as np
 import pydantic
 
 from workbench.errors import WorkbenchError, warn
-from workbench.evaluation.report import REPORT_FILE, Interval, Report
+from workbench.evaluation.interval import Interval
+from workbench.evaluation.report import REPORT_FILE, Report
 from workbench.sensitivity.table import SENSITIVITY_FILE
 from workbench.targets.layer_map import validated
 from workbench.util.console import size_text, table

@@ -17,11 +17,11 @@ from workbench.recipe.provenance import Provenance
 from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FLOAT_NOISE, FULL, Assignment, Scheme
+from workbench.sensitivity import summaries
 from workbench.sensitivity.statistics import Statistics
 from workbench.sensitivity.storage import read_fields, write_fields
 from workbench.sensitivity.untying import tied_again, untied
 from workbench.text.windows import Windows
-from workbench.util.console import table
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
 from workbench.util.html_repr import HtmlRepr
@@ -310,22 +310,7 @@ class Sensitivity(HtmlRepr):
             >>> sorted(set(sens.to_frame()["bits"]))
             [4, 8]
         """
-        import pandas as pd
-
-        statistics, frames = self.statistics, []
-        layers = pd.DataFrame(self.layers)[["name", "role", "block", "expert", "rows", "columns"]]
-        layers = layers.rename(columns={"name": "layer"}).astype({"block": "Int64", "expert": "Int64"})
-        layers["tokens"] = [statistics.coverage[layer.name] for layer in self.layers]
-        for scheme in sorted(self.scores):
-            folds = self.fold_kl(scheme, rounding_named(rounding).name)
-            frame = layers.assign(scheme=scheme.label, bits=scheme.bits, group_size=scheme.group_size)
-            frame["weight_error"] = self.weight_errors[scheme]
-            frame["kl"], frame["kl_se"] = folds @ statistics.fold_shares, self.standard_error(folds)
-            for domain in self.domains:
-                shares = statistics.fold_shares * (np.array(statistics.fold_domains) == domain)
-                frame[f"kl[{domain}]"] = folds[:, shares > 0] @ (shares[shares > 0] / shares.sum())
-            frames.append(frame[np.isfinite(self.scores[scheme][:, 0])])
-        return pd.concat(frames, ignore_index=True)
+        return summaries.frame(self, rounding)
 
     @with_shared_options
     def audit(
@@ -370,18 +355,7 @@ class Sensitivity(HtmlRepr):
         return _by_likeness(self.scores, Scheme(4, 64))[0]
 
     def __repr__(self) -> str:
-        scheme = self.headline_scheme
-        folds = self.fold_kl(scheme)
-        kl, error = folds @ self.statistics.fold_shares, self.standard_error(folds)
-        order = [i for i in np.argsort(-kl) if self.layers[i].in_decoder]
-        cells = ["overflows" if np.isinf(kl[i]) else f"{kl[i]:.2e} ± {error[i]:.0e}" for i in order[:5]]
-        worst = [(self.layers[i].name, cell) for i, cell in zip(order, cells, strict=False)]
-        basis, figure = f"{sum(self.statistics.fold_tokens):,} tokens of {', '.join(self.domains)}", "predicted KL"
-        if self.statistics.data_free:
-            basis, figure = "data-free estimate (weight error with role priors), not measured", "estimated KL"
-            worst = [(name, cell.partition(" ")[0]) for name, cell in worst]
-        heading = f"Sensitivity of {self.layout.name}: {len(self.layers)} layers, {basis}\n"
-        return heading + table(("most fragile", f"{figure} at {scheme.label}, nats"), worst)
+        return summaries.most_fragile(self)
 
 
 def _by_likeness(schemes: Iterable[Scheme], wanted: Scheme) -> list[Scheme]:

@@ -1,6 +1,5 @@
 """`Explorer`: the recipe as something to push around. Every control in the widget calls a method here."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,21 +8,17 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from workbench.comparing.comparison import Comparison
 from workbench.display.explorer import reasons
+from workbench.display.explorer.readings import Readings
 from workbench.display.explorer.solution import Problem, Solution, as_patterns, at_least, layers_named
 from workbench.display.explorer.state import StateStore
 from workbench.display.explorer.work import Worker
 from workbench.display.figures import Point
-from workbench.display.wording import counted, nats, with_interval
+from workbench.display.wording import with_interval
 from workbench.errors import WorkbenchError
-from workbench.evaluation.report import Interval
-from workbench.recipe.recipe import Recipe
+from workbench.evaluation.interval import Interval
 from workbench.schemes.scheme import Bits
-from workbench.searching.allocator import Allocation
 from workbench.searching.settings import REFINING_TRIALS
-from workbench.searching.space import Constraints
-from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
-from workbench.targets.sizes import Size
 from workbench.util.console import size_text
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
@@ -31,7 +26,6 @@ from workbench.writer.export import write_export
 
 if TYPE_CHECKING:
     import ipywidgets
-    import optuna
 
     from workbench.display.explorer.view import View
     from workbench.writer.quantization import Checkpoint
@@ -41,80 +35,11 @@ def options_given(options: Mapping[str, object]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 
-class Explorer:
+class Explorer(Readings):
     """Made by `explore`. A refused change raises WorkbenchError, shows in the widget, and changes nothing."""
 
     def __init__(self, store: StateStore, worker: Worker) -> None:
         self._store, self._worker = store, worker
-
-    # State
-
-    @property
-    def recipe(self) -> Recipe:
-        """Always the current one."""
-        return self._solution.recipe
-
-    @property
-    def budget(self) -> int:
-        """In bytes."""
-        return self._solution.budget
-
-    @property
-    def size(self) -> Size:
-        return self._solution.size
-
-    @property
-    def bytes_per_token(self) -> int:
-        """Of weights that generating one token reads."""
-        return self._solution.bytes_per_token
-
-    @property
-    def pins(self) -> dict[str, int]:
-        """In the form that `search` takes."""
-        return dict(self._constraints.pins)
-
-    @property
-    def predicted_kl(self) -> float:
-        return self._solution.predicted_kl
-
-    @property
-    def measured_kl(self) -> float | None:
-        """On the confirmation text; None until this very recipe has been measured."""
-        return self._solution.measured_kl
-
-    @property
-    def price(self) -> reasons.Price:
-        """What the pins cost in predicted KL, and which modules paid."""
-        return reasons.price(self._solution)
-
-    @property
-    def sensitivity(self) -> Sensitivity:
-        return self._solution.sensitivity
-
-    @property
-    def study(self) -> "optuna.Study | None":
-        """Of the search that gave the current recipe."""
-        return self._solution.study
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The budget, the menu and the pins, as arguments for `search`, `run` and `explore`."""
-        return copy.deepcopy(self._solution.arguments)
-
-    @property
-    def code(self) -> str:
-        """The state as a line of Python, in which `sens` stands for the analysis."""
-        return self._solution.code
-
-    @property
-    def widget(self) -> "ipywidgets.Widget":
-        """For a layout of your own."""
-        return self._view.box
-
-    @property
-    def allocation(self) -> Allocation:
-        """For the plots."""
-        return self._solution.allocation
 
     # Changes
 
@@ -330,7 +255,7 @@ class Explorer:
         with self._store.acting("actions"):
             self._worker.stopping.clear()
             self._store.go(self._worker.refine(self._solution, trials, self._store.tell))
-            self._store.say(_outcome(self._solution))
+            self._store.say(reasons.outcome(self._solution))
 
     def stop(self) -> None:
         """End `refine`, running in another thread, after the trial in progress.
@@ -418,6 +343,11 @@ class Explorer:
 
     # Display
 
+    @property
+    def widget(self) -> "ipywidgets.Widget":
+        """For a layout of your own."""
+        return self._view.box
+
     def __repr__(self) -> str:
         return self._solution.summary
 
@@ -429,14 +359,6 @@ class Explorer:
         from workbench.display.explorer.view import View
 
         return View(self, self._store)
-
-    @property
-    def _solution(self) -> Solution:
-        return self._store.state.solution
-
-    @property
-    def _constraints(self) -> Constraints:
-        return self._solution.problem.space.constraints
 
     def _with_partners(self, pattern: str) -> list[str]:
         space = self._solution.problem.space
@@ -457,14 +379,3 @@ class Explorer:
                 "more than now. Raise the budget first."
             )
         self._store.go(Solution.solved(problem, self.budget))
-
-
-def _outcome(refined: Solution) -> str:
-    facts, changed = refined.facts, len(refined.changed)
-    words = [f"Measured KL is {nats(facts.measured_kl or 0.0)} after {counted(facts.trials or 0, 'trial')}."]
-    if facts.winning_trial:
-        words.append(f"Trial {facts.winning_trial} beat the first, which has {nats(facts.knapsack_kl or 0.0)}.")
-    else:
-        words.append("The first is kept: the knapsack again, with prices that were measured under this rounding.")
-    words.append(f"The map marks the {counted(changed, 'module')} that changed." if changed else "No module changed.")
-    return " ".join(words)

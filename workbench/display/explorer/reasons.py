@@ -1,4 +1,4 @@
-"""Why a module has its width, and what the pins cost."""
+"""Why a module has its width, what the pins cost, and what refining changed."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -165,3 +165,14 @@ def price(solution: Solution) -> Price:
             moves.append(Move(decision.name, before, after, growth, cost, decision.pinned))
     moves.sort(key=lambda move: (not move.pinned, -abs(move.kl)))
     return Price(allocator.predict(choice) - free.predict(unpinned), free.predict(unpinned), moves, name)
+
+
+def outcome(refined: Solution) -> str:
+    facts, changed = refined.facts, len(refined.changed)
+    words = [f"Measured KL is {nats(facts.measured_kl or 0.0)} after {counted(facts.trials or 0, 'trial')}."]
+    if facts.winning_trial:
+        words.append(f"Trial {facts.winning_trial} beat the first, which has {nats(facts.knapsack_kl or 0.0)}.")
+    else:
+        words.append("The first is kept: the knapsack again, with prices that were measured under this rounding.")
+    words.append(f"The map marks the {counted(changed, 'module')} that changed." if changed else "No module changed.")
+    return " ".join(words)

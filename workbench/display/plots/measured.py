@@ -20,7 +20,8 @@ from workbench.display.plots.canvas import (
 )
 from workbench.display.wording import counted, nats, with_interval
 from workbench.errors import WorkbenchError
-from workbench.evaluation.report import Interval, Report
+from workbench.evaluation.interval import Interval
+from workbench.evaluation.report import Report
 from workbench.util.docstrings import with_shared_options
 
 _WANTED = "the result of `evaluate` or `compare`"

@@ -26,6 +26,8 @@ def results(llama, sens, tmp_path_factory):
     explorer.pin("model.layers.2.mlp.down_proj", 8)
     made = [named, found, found.recipe, checkpoint, report, wb.model_card(report), wb.check(checkpoint)]
     made += [wb.frontier(named, rounding="rtn", trials=2), explorer.price, explorer.why("model.layers.0.mlp.up_proj")]
+    made += [wb.Family(folder, {"autoround-5.5bpw": report})]
+    made += [wb.compare(model, checkpoint, samples=2, seq_len=32).model_copy(update={"model": NAME})]
     return {type(result).__name__: result for result in (*made, wb.inspect(model))}
 
 

@@ -30,11 +30,12 @@ def report(llama, found, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def arguments(found, report):
-    of_reports = dict.fromkeys(("kl_by_domain", "predicted_vs_measured"), (report,))
+def arguments(llama, found, report):
+    of_reports = dict.fromkeys(("kl_by_domain", "kl_difference", "predicted_vs_measured"), (report,))
     return (
         dict.fromkeys(wb.plots.__all__, (found,))
         | of_reports
+        | {"kl_by_position": (wb.compare(llama, {NAME: report.checkpoint}, samples=2, seq_len=32, prompts=[]),)}
         | {"recipe_difference": (wb.search(found.sensitivity, "7bpw", trials=0), found)}
     )
 
@@ -82,8 +83,9 @@ def test_the_bit_map_shows_each_layers_width(found):
     layout = found.sensitivity.layout
     schemes = found.recipe.requested(layout)
     fills = wb.plots.bit_map(found, ax=axes()).collections[0].get_facecolors()
-    expected = [palette.WIDTHS[schemes[layer.name].bits] for layer in layout.layers if layer.in_decoder]
-    assert list(map(to_hex, fills)) == expected
+    blocks = [palette.WIDTHS[schemes[layer.name].bits] for layer in layout.layers if layer.in_decoder]
+    embedding = head = palette.WIDTHS[16]
+    assert list(map(to_hex, fills)) == [embedding, *blocks, head]
 
 
 def test_bytes_by_role_add_up_to_the_written_files(report):

@@ -8,6 +8,7 @@ import workbench as wb
 from workbench.display import markup, wording
 from workbench.display.html import _RENDERERS
 from workbench.evaluation.interval import Interval
+from workbench.recipe.provenance import recorded_kl
 from workbench.util.html_repr import HtmlRepr
 
 NAME = "<img src=x> **$a_b$**"
@@ -64,6 +65,11 @@ def test_long_tables_are_cut():
     shown = markup.table(("n",), ((n,) for n in range(20_000)))
     assert shown.count("<td") == markup.MAX_ROWS
     assert "and 19,960 more" in shown
+
+
+def test_a_figure_is_rounded_once_and_reads_the_same_from_a_recipe():
+    assert {wording.nats(value) for value in (0.032948, recorded_kl(0.032948))} == {"0.0329"}
+    assert (recorded_kl(0.032912), wording.nats(0.09996)) == (0.03291, "0.100")
 
 
 def test_numbers_keep_three_digits_and_errors_match_them():

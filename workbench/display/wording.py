@@ -20,7 +20,7 @@ def nats(value: float, sign: str = "") -> str:
     """Three significant digits, in plain decimals while those stay short."""
     if value == 0 or not math.isfinite(value):
         return f"{value:g}"
-    value = float(f"{value:.4g}")  # As a recipe records it, so that both show the same last digit.
+    value = float(f"{value:.3g}")  # So that 0.09996 has the decimals of 0.100.
     if abs(value) < 1e-4:
         return f"{value:{sign}.2e}"
     return f"{value:{sign}.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"

@@ -145,8 +145,9 @@ class Provenance(_Record, frozen=True):
 
 
 def recorded_kl(kl: float) -> float:
-    """To the four digits that a recipe records."""
-    return float(f"{kl:.4g}")
+    """To the four digits that a recipe records, or more if those would change the three that are displayed."""
+    shortened = (float(f"{kl:.{digits}g}") for digits in range(4, 18))
+    return next(value for value in shortened if f"{value:.3g}" == f"{kl:.3g}")
 
 
 def without(provenance: Mapping[str, Any], *keys: str) -> dict[str, Any]:

@@ -34,7 +34,7 @@ FRONTIER, GAINS, DOMAINS, WIDTHS = (f"{PICTURE_FOLDER}/{x}.png" for x in ("front
 _HOW_KL = (
     "The figure is KL(source ‖ checkpoint) between the two distributions of the next token, over "
     "the whole vocabulary, averaged over all tokens of the text. It is in nats, and lower is closer to the source. "
-    "The written files were decoded by the workbench and run in transformers."
+    "The workbench decoded the written files, and ran those weights in the source's architecture."
 )
 
 

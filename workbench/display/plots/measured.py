@@ -124,7 +124,7 @@ def kl_difference(
         colour = colours.accent if gap.low > 0 else palette.RED if gap.high < 0 else colours.muted
         reach = gap.high - gap.mean if np.isfinite(gap.high) else 0
         ax.errorbar(gap.mean, row, xerr=reach, fmt="o", color=colour, markersize=5, capsize=3, linewidth=1.4)
-        verdict = "worse" if gap.low > 0 else "better" if gap.high < 0 else "no measurable difference"
+        verdict = "higher KL" if gap.low > 0 else "lower KL" if gap.high < 0 else "no measurable difference"
         words = f"{with_interval(gap, '+')}\n{verdict}"
         ax.text(1.02, row, words, transform=ax.get_yaxis_transform(), va="center", color=colours.text, fontsize=8)
     ax.axvline(0, color=colours.text, linewidth=1)

@@ -11,6 +11,7 @@ from workbench.display.plots.canvas import Theme, plain
 
 _DIRECTIONS = ((1, 0), (-1, 0), (1, 1), (1, -1), (-1, 1), (-1, -1), (0, 1), (0, -1))
 _DISTANCES = (7, 16, 28, 42)  # Points.
+_RING = 4  # What the ring around a highlighted point takes.
 
 
 def name_points(ax: Axes, theme: Theme, points: Sequence[tuple[str, float, float]], bold: str | None = None) -> None:
@@ -27,10 +28,11 @@ def name_points(ax: Axes, theme: Theme, points: Sequence[tuple[str, float, float
         text = ax.text(0, 0, plain(name, 32), style)
         size = text.get_window_extent().size
         text.remove()
+        ring = _RING if name == bold else 0
         options: list[tuple[float, int, Bbox]] = []
         for distance in _DISTANCES:
             for direction in map(np.array, _DIRECTIONS):
-                reach = direction * distance * pixels / np.hypot(*direction)
+                reach = direction * (distance + ring) * pixels / np.hypot(*direction)
                 corner = place + reach + (direction - 1) * size / 2
                 box = Bbox([corner, corner + size]).padded(pixels)
                 outside = 4 - ax.bbox.count_contains(box.corners())

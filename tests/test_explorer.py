@@ -10,6 +10,7 @@ import pytest
 import workbench as wb
 from tests import tiny
 from workbench.display.explorer import work
+from workbench.display.explorer.rewording import reworded
 from workbench.display.wording import with_error
 from workbench.targets import TARGETS
 
@@ -455,3 +456,8 @@ def test_a_change_during_long_work_is_refused_and_a_crash_is_shown(explorer, vie
     view.actions.job.join()
     assert "out of memory" in view.actions.status.value
     assert not view.budget.shown["disabled"]
+
+
+def test_flags_are_reworded_as_the_controls_that_they_stand_for():
+    said = reworded("0.01 with --target mlx --bits all --embedding, at 1,200,000 bytes")
+    assert said == "0.01 with Target mlx, all widths, “Embedding and head”, at 1.20 MB"

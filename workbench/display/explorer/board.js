@@ -244,7 +244,8 @@ function frontier({ uniform, unit, figure }, { curve, current, measured, others 
   function named(point, name) {
     const words = name.length > 24 ? `…${name.slice(-23)}` : name;
     const [cx, cy, length] = [x(point.bytes), y(point.kl), 6 * words.length];
-    const places = [4, -8, 15, -20, 27].flatMap((down) => [[cx + 8, cy + down], [cx - 8 - length, cy + down]]);
+    // First above and to the right, which is clear of a falling curve.
+    const places = [-4, 8, -16, 20, -28].flatMap((down) => [[cx + 8, cy + down], [cx - 8 - length, cy + down]]);
     const isFree = ([px, py]) =>
       px > left && px + length < width && py > top + 8 && py < height - bottom &&
       taken.every(([tx, ty, span]) => px > tx + span || px + length < tx || Math.abs(py - ty) > 11);

@@ -23,6 +23,7 @@ _ARGUMENTS = (
     "trust-remote-code",
 )
 _FLAG = re.compile(rf"(?<![^\s(`])--(bits all|{'|'.join([*_CONTROLS, *_ARGUMENTS])})(?![\w-])")
+_LISTED = re.compile(r"(--(?:target|bits) [\w-]+) (?=--(?:bits|embedding))")
 _BYTES = re.compile(r"(?<![\w,.])(\d{1,3}(?:,\d{3})+) bytes")
 
 
@@ -31,6 +32,8 @@ def reworded(text: str) -> str:
         return text
 
     def named(flag: re.Match[str]) -> str:
-        return 'bits="all"' if flag[1] == "bits all" else _CONTROLS.get(flag[1], f"{flag[1].replace('-', '_')}=")
+        return "all widths" if flag[1] == "bits all" else _CONTROLS.get(flag[1], f"{flag[1].replace('-', '_')}=")
 
-    return _BYTES.sub(lambda found: size_text(int(found[1].replace(",", ""))), _FLAG.sub(named, text))
+    return _BYTES.sub(
+        lambda found: size_text(int(found[1].replace(",", ""))), _FLAG.sub(named, _LISTED.sub(r"\1, ", text))
+    )

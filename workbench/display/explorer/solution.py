@@ -217,7 +217,9 @@ class Solution:
         size = min(max(self.size.bytes, free.space.smallest.bytes), free.space.largest.bytes)
         outlook = self.problem.outlook.note(size, free.predict(free.relax(size).choice))
         serve = serve_line(self.recipe, space.source) if space.layout.fp8_cache or self.facts.context else None
-        more = [outlook and f"{'Without the pins: ' * bool(space.constraints.pins)}{outlook}", serve]
+        if outlook and space.constraints.pins:
+            outlook = f"Without the pins, {outlook[0].lower()}{outlook[1:]}"
+        more = [outlook, serve]
         if self.budget > space.largest.bytes:
             more.insert(0, f"These widths and pins use at most {size_text(space.largest.bytes)} of the budget.")
         return [*space.notes, *space.target.rules.advice(schemes, space.layout), *filter(None, more)]

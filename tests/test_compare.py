@@ -76,6 +76,9 @@ def test_tokens_positions_and_generations_are_those_of_transformers(llama, tmp_p
     assert entry.worst[0].kl == pytest.approx(float(kl.max()), rel=1e-3)
     assert entry.worst[0].context == tokenizer.decode(tokens[window, : place + 1][-24:])
     assert entry.worst[0].token == tokenizer.decode(q[window, place].argmax())
+    chances = [float(logs[window, place].max().exp()) for logs in (p, q)]
+    assert [entry.worst[0].source_probability, entry.worst[0].probability] == pytest.approx(chances, rel=1e-3)
+    assert len({token.context for token in entry.worst}) == 5
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], add_generation_prompt=True)
     written = model.generate(torch.tensor([prompt["input_ids"]]), max_new_tokens=40, do_sample=False)[0]
     answer = tokenizer.decode(written[len(prompt["input_ids"]) :])

@@ -173,20 +173,7 @@ class _Contest:
         windows: Windows,
         checked: Windows,
     ) -> Entry:
-        counted, tokenizer = _counted(windows), self._model.tokenizer
-        by_token, worst = np.where(counted, scores.kl, -np.inf), []
-        for window in np.argsort(-by_token.max(1), kind="stable")[:_WORST]:  # One each, as neighbours fail together.
-            place = int(by_token[window].argmax())
-            before = windows.tokens[window, : place + 1][counted[window, : place + 1]][-_CONTEXT:]
-            worst.append(
-                WorstToken(
-                    kl=scores.kl[window, place],
-                    domain=windows.domains[window],
-                    context=spelled(tokenizer, before.tolist()),
-                    source_token=spelled(tokenizer, [int(scores.source_top[window, place])]),
-                    token=spelled(tokenizer, [int(scores.top[window, place])]),
-                )
-            )
+        counted = _counted(windows)
         return Entry(
             name=name,
             format=entrant.format,
@@ -197,11 +184,30 @@ class _Contest:
             loss=scores.loss.mean(1).tolist(),
             kl_p99=float(np.quantile(scores.kl[counted], 0.99)),
             kl_by_position=[float(scores.kl[:, band][counted[:, band]].mean()) for band in _bands(windows)],
-            worst=worst,
+            worst=self._worst(scores, windows),
             generations=self._spelled(written),
             held_out=proof_of(checked, entrant.seen),
             recipe=entrant.recipe,
         )
+
+    def _worst(self, scores: TokenScores, windows: Windows) -> list[WorstToken]:
+        """One from a window, as neighbours fail together, and one for a context, as windows may open alike."""
+        counted, tokenizer, found = _counted(windows), self._model.tokenizer, dict[str, WorstToken]()
+        by_token = np.where(counted, scores.kl, -np.inf)
+        for window in np.argsort(-by_token.max(1), kind="stable"):
+            place = int(by_token[window].argmax())
+            before = windows.tokens[window, : place + 1][counted[window, : place + 1]][-_CONTEXT:]
+            token = WorstToken(
+                kl=scores.kl[window, place],
+                domain=windows.domains[window],
+                context=spelled(tokenizer, before.tolist()),
+                source_token=spelled(tokenizer, [int(scores.source_top[window, place])]),
+                source_probability=scores.source_top_probability[window, place],
+                token=spelled(tokenizer, [int(scores.top[window, place])]),
+                probability=scores.top_probability[window, place],
+            )
+            found.setdefault(token.context, token)
+        return list(found.values())[:_WORST]
 
     def _spelled(self, written: list[list[int]]) -> list[str]:
         return [as_text(self._model.tokenizer, tokens) for tokens in written]

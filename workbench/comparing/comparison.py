@@ -31,7 +31,9 @@ class WorstToken(pydantic.BaseModel, frozen=True):
     domain: str
     context: str  # The text before the token.
     source_token: str  # The most likely one.
+    source_probability: _Finite
     token: str
+    probability: _Finite
 
 
 class Entry(pydantic.BaseModel, frozen=True):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 
 MAX_ROWS = 40
+_SHORT = 28  # Characters of a cell that is never broken, so that the long ones give way.
 
 # Colours come from the page's own text colour, so that any theme suits.
 STYLE = """<style>
@@ -19,6 +20,7 @@ STYLE = """<style>
 .wb.wb.wb tr{background:none}
 .wb.wb td,.wb.wb th{padding:3px 14px 3px 0;text-align:right;border-bottom:1px solid var(--wb-rule);max-width:none}
 .wb.wb .wb-left{text-align:left;overflow-wrap:anywhere}
+.wb.wb .wb-short{white-space:nowrap}
 .wb.wb .wb-map td{width:24px;height:17px;padding:0;border:1px solid var(--jp-layout-color0,transparent)}
 .wb.wb .wb-map th{padding:0 6px 0 0;border:0;font-weight:400;white-space:nowrap}
 .wb .wb-card{max-width:720px;margin-top:8px;padding:4px 20px 12px;border:1px solid var(--wb-rule);border-radius:6px}
@@ -68,7 +70,11 @@ def table(
     """The columns in `words` are set left, and the others, being numbers, right."""
 
     def line(kind: str, cells: Sequence[object]) -> Html:
-        return tag("tr", *(tag(kind, cell, class_="wb-left" * (i in words)) for i, cell in enumerate(cells)))
+        return tag("tr", *(tag(kind, cell, class_=styles(kind, i, cell)) for i, cell in enumerate(cells)))
+
+    def styles(kind: str, column: int, cell: object) -> str:
+        short = len(str(cell)) <= (_SHORT if kind == "td" else _SHORT // 3)
+        return " ".join(["wb-left"] * (column in words) + ["wb-short"] * short)
 
     remaining = iter(rows)
     body = tag("tbody", *(line("td", row) for row in islice(remaining, most)))

@@ -24,10 +24,13 @@ def ranking_table(comparison: Comparison) -> Table:
 
 def worst_table(entry: Entry) -> Table:
     rows = [
-        (x.domain, f"…{visible(x.context)}", f"“{visible(x.source_token)}”", f"“{visible(x.token)}”", nats(x.kl))
+        (
+            *(x.domain, f"…{visible(x.context)}", f"“{visible(x.source_token)}” {x.source_probability:.0%}"),
+            *(f"“{visible(x.token)}” {x.probability:.0%}", nats(x.kl)),
+        )
         for x in entry.worst
     ]
-    return Table(("text", "context", "the source's next token", "this file's", "KL"), rows)
+    return Table(("text", "context", "the source's likeliest token", "this file's", "KL"), rows)
 
 
 def generation_tables(comparison: Comparison) -> list[Table]:

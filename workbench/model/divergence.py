@@ -26,6 +26,8 @@ class TokenScores(NamedTuple):
     source_loss: np.ndarray
     top: np.ndarray  # [windows, length]: the most likely token
     source_top: np.ndarray
+    top_probability: np.ndarray
+    source_top_probability: np.ndarray
 
 
 class Reference:
@@ -103,8 +105,8 @@ class Reference:
                     raise WorkbenchError(f"it has {logits.shape[1]} logits, and the source {source.shape[1]}.")
                 runs += (_scores(source[rows], logits[rows], following[run][rows]) for rows in cached_rows(source))
                 del source, logits
-            kl, agrees, *losses, top, source_top = torch.cat(runs, 1).unflatten(1, batch.tokens.shape)
-            parts.append((*_over_text((kl, agrees, *(x[:, :-1] for x in losses)), batch.counted), top, source_top))
+            kl, agrees, loss, source_loss, *tops = torch.cat(runs, 1).unflatten(1, batch.tokens.shape)
+            parts.append((*_over_text((kl, agrees, loss[:, :-1], source_loss[:, :-1]), batch.counted), *tops))
         found = TokenScores(*(torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)))
         if np.isnan(found.source_loss).any():
             raise WorkbenchError(f"{runner.layout.name} gives NaN or infinite logits on this text. Check its weights.")
@@ -112,14 +114,15 @@ class Reference:
 
 
 def _scores(source: torch.Tensor, logits: torch.Tensor, following: torch.Tensor) -> torch.Tensor:
-    """The six of `TokenScores`, for [tokens, vocabulary]."""
+    """The fields of `TokenScores`, for [tokens, vocabulary]."""
     log_p, log_q = (x.log_softmax(-1, dtype=torch.float32) for x in (source, logits))
-    source_top, (highest, top) = log_p.max(-1).indices, log_q.max(-1)
+    (source_highest, source_top), (highest, top) = log_p.max(-1), log_q.max(-1)
     agrees = log_q.gather(-1, source_top[:, None])[:, 0] == highest
     loss, source_loss = (-logs.gather(-1, following[:, None])[:, 0] for logs in (log_q, log_p))
     masked = log_p == -torch.inf  # There the term is zero, and the arithmetic gives NaN.
     kl = torch.sub(log_p, log_q, out=log_q).mul_(log_p.exp_()).masked_fill_(masked, 0).sum(-1)
-    return torch.stack([kl, agrees.float(), loss, source_loss, top.float(), source_top.float()])
+    tops = top.float(), source_top.float(), highest.exp(), source_highest.exp()
+    return torch.stack([kl, agrees.float(), loss, source_loss, *tops])
 
 
 def _over_text(scores: tuple[torch.Tensor, ...], counted: torch.Tensor | None) -> tuple[torch.Tensor, ...]:

@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from workbench.comparing.comparison import Comparison
-from workbench.display import palette
 from workbench.display.figures import Point, best_curve, chosen_point, measured_points, uniform_points, visible
 from workbench.display.plots.canvas import (
     BASELINE_STYLES,
@@ -117,9 +116,14 @@ def _named(result: Comparison | Family, highlight: str | None, ax: Axes, theme: 
 
 def lay_over(ax: Axes, files: Sequence[Point], scale: float) -> None:
     """Measured files, on a light plot of the predicted frontier."""
-    places = [(point.name, point.bytes / scale, point.kl) for point in files]
-    ax.scatter([x for _, x, _ in places], [y for *_, y in places], s=30, marker="D", color=palette.GREEN, zorder=4)
-    name_points(ax, THEMES["light"], places)
+    places, theme = [(point.name, point.bytes / scale, point.kl) for point in files], THEMES["light"]
+    _, sizes, kl = zip(*places, strict=True)
+    marks = ax.scatter(sizes, kl, s=44, marker="D", facecolors="none", edgecolors=theme.text, zorder=5)
+    shown = ax.get_legend()
+    assert shown is not None
+    entries = zip(shown.legend_handles, (name.get_text() for name in shown.texts), strict=True)
+    legend(ax, theme, [*entries, (marks, "on other text")])
+    name_points(ax, theme, places)
 
 
 def _against_reading(trials: Any, ax: Axes, theme: Theme) -> Axes:

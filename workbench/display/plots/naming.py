@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.transforms import Bbox
 
 from workbench.display.plots.canvas import Theme, plain
@@ -22,6 +23,8 @@ def name_points(ax: Axes, theme: Theme, points: Sequence[tuple[str, float, float
     pixels, places = figure.dpi / 72, ax.transData.transform([point[1:] for point in points])
     taken = [Bbox([place - 5 * pixels, place + 5 * pixels]) for place in places]
     curves = [ax.transData.transform(np.asarray(x.get_xydata())) for x in ax.lines if x.get_linestyle() != "None"]
+    bars = (bar for x in ax.collections if isinstance(x, LineCollection) for bar in x.get_segments() if len(bar))
+    curves += map(ax.transData.transform, bars)
     along = np.concatenate([np.linspace(own[:-1], own[1:], 30).reshape(-1, 2) for own in curves] or [np.zeros((0, 2))])
     for (name, *point), place in zip(points, places, strict=True):
         style: dict[str, Any] = {"fontsize": 8, "color": theme.text, "fontweight": "bold" if name == bold else "normal"}

@@ -33,11 +33,10 @@ def auto_round(model: str, folder: Path) -> list[Measured]:
 
 def own_kl(model: str, checkpoint: Path, form: str, folder: Path, tokens: Path) -> float:
     if form == "mlx":
-        command = (MLX_PYTHON, "-m", "mlx_lm", "convert", "--hf-path", checkpoint, "--dequantize", "--mlx-path")
-        checkpoint = kept(folder / "dequantized", partial(measure, *command))
-    return last_json(measure(sys.executable, Path(__file__).with_name("peer_kl.py"), model, checkpoint, tokens).output)[
-        "kl"
-    ]
+        command = (MLX_PYTHON, "-m", "mlx_lm", "convert", "--hf-path", checkpoint, "--dequantize", "--dtype", "float32")
+        checkpoint = kept(folder / "dequantized", partial(measure, *command, "--mlx-path"))
+    script = Path(__file__).with_name("peer_kl.py")
+    return last_json(measure(sys.executable, script, model, checkpoint, tokens).output)["kl"]
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -140,6 +141,17 @@ def test_the_embedding_stays_tied_where_a_second_copy_costs_more(analyses):
 def test_a_target_that_keeps_the_embedding_names_one_that_does_not(analyses):
     with pytest.raises(wb.WorkbenchError, match="use --target compressed-tensors"):
         wb.search(analyses("tied"), "6bpw", embedding=True, trials=0)
+
+
+def test_an_estimate_lies_below_the_exact_choice_and_nearer_than_the_greedy_one(sens):
+    allocator = wb.search(sens, "5.8bpw", target="mlx", trials=0).allocator
+    low, high = allocator.space.smallest.bytes, allocator.space.largest.bytes
+    budgets = range(low, (low + high) // 2, (high - low) // 40)
+    exact = np.array([allocator.predict(allocator.solve(budget)) for budget in budgets])
+    greedy = np.array([allocator.predict(allocator.relax(budget).choice) for budget in budgets])
+    estimates = np.array([allocator.estimate(budget) for budget in budgets])
+    assert (estimates <= exact * (1 + 1e-9)).all()
+    assert np.log(exact / estimates).mean() < np.log(greedy / exact).mean()
 
 
 def test_each_alternative_is_near_what_its_own_search_predicts(sens):

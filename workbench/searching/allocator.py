@@ -70,6 +70,11 @@ class Allocator:
     def relax(self, budget: int) -> Relaxation:
         return self.knapsack.relax(budget - self.space.fixed_bytes)
 
+    def estimate(self, budget: int) -> float:
+        """Just below the predicted KL of the best choice, and much quicker: as if a part of a step could be taken."""
+        choice, price, room = self.relax(min(budget, self.space.largest.bytes))
+        return self.predict(choice) - price * room
+
     def predict(self, choice: Choice) -> float:
         return self.fixed_cost + float(sum(costs[option] for costs, option in zip(self.costs, choice, strict=True)))
 

@@ -26,6 +26,7 @@ class Step(NamedTuple):
 class Relaxation(NamedTuple):
     choice: list[int]  # Within the capacity.
     price: float  # The cut-off: cost saved a byte by the first step that did not fit.
+    room: int  # The bytes that it leaves unspent.
 
 
 class Knapsack:
@@ -52,10 +53,10 @@ class Knapsack:
             raise ValueError("the smallest options exceed the capacity")
         for slope, growth, decision, _, option in self.steps:
             if growth > room:
-                return Relaxation(choice, slope)
+                return Relaxation(choice, slope, room)
             room -= growth
             choice[decision] = option
-        return Relaxation(choice, 0.0)
+        return Relaxation(choice, 0.0, room)
 
     def closeness(self, relaxation: Relaxation) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Decisions in order of how near the cut-off they are, with each one's best slope a byte from growing and

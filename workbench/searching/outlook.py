@@ -27,7 +27,7 @@ class Outlook:
     def at(self, size: int) -> list[Alternative]:
         """Those that reach down to `size` bytes."""
         return [
-            Alternative(options, other.predict(other.relax(min(size, other.space.largest.bytes)).choice))
+            Alternative(options, other.estimate(size))
             for options, other in self._others.items()
             if other.space.smallest.bytes <= size
         ]

@@ -241,18 +241,22 @@ function frontier({ uniform, unit, figure }, { curve, current, measured, others 
   };
   const mark = (point, kind) => [reach(point, kind), shapes[kind](x(point.bytes), y(point.kl))];
   const taken = [current, ...uniform, ...others].map((point) => [x(point.bytes) - 5, y(point.kl) + 5, 10]);
-  function named(point, name) {
+  function named(point, name, isFile) {
     const words = name.length > 24 ? `…${name.slice(-23)}` : name;
     const [cx, cy, length] = [x(point.bytes), y(point.kl), 6 * words.length];
-    // First above and to the right, which is clear of a falling curve.
-    const places = [-4, 8, -16, 20, -28].flatMap((down) => [[cx + 8, cy + down], [cx - 8 - length, cy + down]]);
+    // Above and to the right is clear of a falling curve.
+    const places = (isFile ? [4, -4, 11, -16, 22, -28] : [-4, 8]).flatMap((down) => [[cx + 8, cy + down], [cx - 8 - length, cy + down]]);
     const isFree = ([px, py]) =>
       px > left && px + length < width && py > top + 8 && py < height - bottom &&
       taken.every(([tx, ty, span]) => px > tx + span || px + length < tx || Math.abs(py - ty) > 11);
-    const [px, py] = places.find(isFree) ?? places[cx > width / 2 ? 1 : 0];
+    const free = places.find(isFree);
+    if (!free && !isFile && others.length) return s("g", {}); // The files' names come first.
+    const [px, py] = free ?? places[cx > width / 2 ? 1 : 0];
     taken.push([px, py, length]);
     const toLeft = px < cx;
-    return s("text", { x: toLeft ? cx - 8 : px, y: py, "text-anchor": toLeft && "end" }, words, s("title", {}, name));
+    const edge = toLeft ? cx - 8 : px;
+    const leader = Math.abs(py - cy - 4) > 8 ? [s("line", { class: "wb-leader", x1: cx, y1: cy, x2: edge, y2: py - 4 })] : [];
+    return s("g", { class: isFile && "wb-file" }, ...leader, s("text", { x: edge, y: py, "text-anchor": toLeft && "end" }, words, s("title", {}, name)));
   }
   const keys = [["wb-current", "this recipe"], ["wb-uniform", "uniform"], ...(measured.length ? [["wb-measured", "measured"]] : [])];
   if (others.length) keys.push(["wb-other", "on other text"]);
@@ -267,8 +271,8 @@ function frontier({ uniform, unit, figure }, { curve, current, measured, others 
     { width, height, role: "img", "aria-label": "KL against size", onclick: pick },
     axes,
     s("polyline", { class: "wb-curve", points: curve.map(([bytes, kl]) => `${x(bytes)},${y(kl)}`).join(" ") }),
+    others.map((point) => [...mark(point, "wb-other"), named(point, point.name, true)]),
     uniform.filter((point) => point.kl > 0).map((point) => [...mark(point, "wb-uniform"), named(point, point.name.replace("uniform ", ""))]),
-    others.map((point) => [...mark(point, "wb-other"), named(point, point.name)]),
     mark(current, "wb-current"),
     measured.map((point) => mark(point, "wb-measured")),
     keys.map(([kind, words], i) => [

@@ -215,7 +215,7 @@ class Solution:
         space, free = self.problem.space, self.problem.free
         schemes = {self.scheme(number) for number in range(len(self.choice))}
         size = min(max(self.size.bytes, free.space.smallest.bytes), free.space.largest.bytes)
-        outlook = self.problem.outlook.note(size, free.predict(free.relax(size).choice))
+        outlook = self.problem.outlook.note(size, free.estimate(size))
         serve = serve_line(self.recipe, space.source) if space.layout.fp8_cache or self.facts.context else None
         if outlook and space.constraints.pins:
             outlook = f"Without the pins, {outlook[0].lower()}{outlook[1:]}"

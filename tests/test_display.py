@@ -3,12 +3,14 @@ import re
 from dataclasses import replace
 
 import pytest
+from tqdm import notebook
 
 import workbench as wb
 from workbench.display import markup, wording
 from workbench.display.html import _RENDERERS
 from workbench.evaluation.interval import Interval
 from workbench.recipe.provenance import recorded_kl
+from workbench.util.console import progress_bar
 from workbench.util.html_repr import HtmlRepr
 
 NAME = "<img src=x> **$a_b$**"
@@ -59,6 +61,15 @@ def test_many_experts_appear_as_a_summary(analyses):
         shown = analyses("many_experts")._repr_html_()
     assert "saw none" in shown
     assert "experts.47" not in shown
+
+
+def test_only_work_that_fails_leaves_its_bar_in_a_notebook(monkeypatch):
+    monkeypatch.setattr("tqdm.auto.tqdm", notebook.tqdm)
+    with progress_bar("Stops early", 5, "trial", shown=True) as early:
+        early.update()
+    with pytest.raises(KeyError), progress_bar("Fails", 5, "trial", shown=True) as failed:
+        raise KeyError
+    assert [bar.container.children[1].bar_style for bar in (early, failed)] == ["", "danger"]
 
 
 def test_long_tables_are_cut():

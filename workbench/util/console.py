@@ -1,7 +1,8 @@
 """Text for terminals and notebook cells: sizes, tables and progress bars."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -18,12 +19,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def progress_bar(label: str, total: float, unit: str, shown: bool) -> Any:
+@contextmanager
+def progress_bar(label: str, total: float, unit: str, shown: bool) -> Iterator[Any]:
     """A tqdm bar that clears itself."""
     from tqdm.auto import tqdm
 
     watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(
+    with tqdm(
         desc=label,
         total=total,
         unit=unit,
@@ -31,4 +33,6 @@ def progress_bar(label: str, total: float, unit: str, shown: bool) -> Any:
         leave=False,
         mininterval=0.2 if watched else 30,
         disable=not shown,
-    )
+    ) as bar:
+        yield bar
+        bar.total = bar.n  # A notebook takes work that ends early, as trials may, for a failure, and keeps a red bar.

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import nbformat
 
@@ -89,7 +89,7 @@ def _server(folder):
 def _port(server, private):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while time.monotonic() < deadline and server.poll() is None:
-        if "is running at" in (private / "log").read_text():
+        with suppress(StopIteration, json.JSONDecodeError):  # The server writes this file once it listens.
             return json.loads(next((private / "JUPYTER_RUNTIME_DIR").glob("jpserver-*.json")).read_text())["port"]
         time.sleep(0.1)
     raise RuntimeError(f"JupyterLab did not start:\n{(private / 'log').read_text()}")

@@ -48,4 +48,5 @@ def test_llama_cpp(tmp_path):
     line = snippet(gguf_models.build("llama", tmp_path / "source"), "gguf", tmp_path, "llama-cli")
     environment = os.environ | {"PATH": f"{llama_cpp.HOME / 'bin'}{os.pathsep}{os.environ['PATH']}"}
     one_turn = " --single-turn -p Hello -n 4 -t 1"  # Else it waits for a reader.
+    one_turn += " --seed 0 --grammar 'root ::= [a-z]+'"  # A random model writes broken UTF-8, on which it aborts.
     assert "Generation" in run(tmp_path, "sh", "-c", line + one_turn, env=environment, stdin=subprocess.DEVNULL)

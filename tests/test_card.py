@@ -37,7 +37,7 @@ def report(finished, tmp_path):
 @pytest.fixture
 def no_pictures(monkeypatch):
     """Drawing is most of the time that a card takes."""
-    monkeypatch.setattr("workbench.display.card.body.png", lambda *_: b"")
+    monkeypatch.setattr("workbench.display.card.body.light_png", lambda *_, **__: b"")
 
 
 def test_run_writes_a_card_with_its_pictures_and_figures(report):

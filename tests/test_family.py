@@ -19,7 +19,7 @@ NAMES = [f"{target}-{budget}" for target in ("autoround", "mlx") for budget in (
 
 @pytest.fixture(autouse=True)
 def no_pictures(monkeypatch):
-    monkeypatch.setattr("workbench.display.card.body.png", lambda *_: b"")
+    monkeypatch.setattr("workbench.display.card.body.light_png", lambda *_, **__: b"")
 
 
 @pytest.fixture(scope="module")

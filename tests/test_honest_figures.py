@@ -128,7 +128,7 @@ def test_a_setting_that_we_do_not_apply_is_refused_by_name(llama, foreign, tmp_p
 
 
 def test_a_tuned_checkpoint_is_measured_and_not_called_rtn(llama, foreign, tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench.display.card.body.png", lambda *_: b"")
+    monkeypatch.setattr("workbench.display.card.body.light_png", lambda *_, **__: b"")
     config = tiny.config_of(foreign / "autoround")
     section = config["quantization_config"] | {"iters": 1000, "autoround_version": "0.16.1", "static_kv_dtype": None}
     spelling = {"rope_theta": config["rope_parameters"]["rope_theta"], "use_cache": False, "made_with": "a tool"}
@@ -170,7 +170,7 @@ def mixed(llama, sens, tmp_path_factory):
 
 
 def test_the_card_says_when_a_uniform_width_off_the_menu_beats_the_search(llama, mixed, monkeypatch):
-    monkeypatch.setattr("workbench.display.card.body.png", lambda *_: b"")
+    monkeypatch.setattr("workbench.display.card.body.light_png", lambda *_, **__: b"")
     report, five = mixed
     assert (report.rival.name, report.rival.bytes) == ("uniform 5-bit", five.results[0].bytes)
     assert report.rival.kl == pytest.approx(five.results[0].kl, rel=1e-4)

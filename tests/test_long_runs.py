@@ -44,7 +44,7 @@ STORAGES = ["study.db", "study.log"]
 
 @pytest.fixture(autouse=True)
 def no_pictures(monkeypatch):
-    monkeypatch.setattr("workbench.display.card.body.png", lambda *_: b"picture")
+    monkeypatch.setattr("workbench.display.card.body.light_png", lambda *_, **__: b"picture")
 
 
 def study_in(path):

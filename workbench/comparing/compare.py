@@ -138,7 +138,7 @@ class _Contest:
             weights=sum(layer.weights for layer in layout.layers) + sum(math.prod(x.shape) for x in layout.others),
             text=origin,
             seq_len=length,
-            tokens=sum(len(windows.text_tokens(index)) for index in range(len(windows))),
+            tokens=int(windows.mask.sum()),
             domains=list(windows.domains),
             domain_weights=dict(windows.weights),
             positions=[(band.start + 1, band.stop) for band in _bands(windows)],
@@ -173,7 +173,7 @@ class _Contest:
         windows: Windows,
         checked: Windows,
     ) -> Entry:
-        counted = _counted(windows)
+        counted = windows.mask
         return Entry(
             name=name,
             format=entrant.format,
@@ -192,7 +192,7 @@ class _Contest:
 
     def _worst(self, scores: TokenScores, windows: Windows) -> list[WorstToken]:
         """One from a window, as neighbours fail together, and one for a context, as windows may open alike."""
-        counted, tokenizer, found = _counted(windows), self._model.tokenizer, dict[str, WorstToken]()
+        counted, tokenizer, found = windows.mask, self._model.tokenizer, dict[str, WorstToken]()
         by_token = np.where(counted, scores.kl, -np.inf)
         for window in np.argsort(-by_token.max(1), kind="stable"):
             place = int(by_token[window].argmax())
@@ -213,13 +213,9 @@ class _Contest:
         return [as_text(self._model.tokenizer, tokens) for tokens in written]
 
 
-def _counted(windows: Windows) -> np.ndarray:
-    return np.ones(windows.tokens.shape, bool) if windows.counted is None else windows.counted
-
-
 def _bands(windows: Windows) -> list[slice]:
     """Up to eight runs of positions, each with some text."""
     length = windows.tokens.shape[1]
     step = max(4, -(-length // 8))
     bands = (slice(start, min(start + step, length)) for start in range(0, length, step))
-    return [band for band in bands if _counted(windows)[:, band].any()]
+    return [band for band in bands if windows.mask[:, band].any()]

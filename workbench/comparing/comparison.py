@@ -1,6 +1,5 @@
 """The result of `compare`. KL is kept by window, so that any two checkpoints can be paired."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -9,7 +8,7 @@ import numpy as np
 import pydantic
 
 from workbench.errors import WorkbenchError
-from workbench.evaluation.interval import Interval
+from workbench.evaluation.interval import Interval, perplexity
 from workbench.evaluation.report import OWN_TEXT, Proof
 from workbench.targets.layer_map import validated
 from workbench.util.console import table
@@ -105,6 +104,9 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
             words.append(f"The text is not proven to be held out for {', '.join(doubted)}.")
         return words
 
+    def is_of(self, model: str, fingerprint: str | None) -> bool:
+        return self.model == model or self.fingerprint == fingerprint
+
     def interval(self, entry: Entry, domain: str | None = None) -> Interval:
         return self._mean(entry.kl, domain).from_zero()
 
@@ -152,9 +154,8 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
             rows.append(row | ({} if domain else {"kl_p99": entry.kl_p99, "beaten_by": self.beaten_by(entry)}))
         return rows
 
-    @np.errstate(invalid="ignore")  # A loss may be infinite.
     def perplexity(self, loss: Sequence[float], domain: str | None = None) -> float:
-        return math.exp(min(700, self._mean(loss, domain).mean))
+        return perplexity(loss, self.domains, self.domain_weights, domain)
 
     def to_frame(self, by_domain: bool = False) -> "pd.DataFrame":
         """One row for each checkpoint, the lowest KL first.
@@ -233,14 +234,14 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
 
         cells = [
             (
-                *(
-                    row["name"],
-                    row["format"],
-                    f"{row['bytes'] / 1e6:.2f}",
-                    bracketed(row, "kl"),
-                    bracketed(row, "gap", "+"),
-                ),
-                *(f"{row['top1']:.1%}", f"{row['perplexity']:.2f}", row["beaten_by"] or ""),
+                row["name"],
+                row["format"],
+                f"{row['bytes'] / 1e6:.2f}",
+                bracketed(row, "kl"),
+                bracketed(row, "gap", "+"),
+                f"{row['top1']:.1%}",
+                f"{row['perplexity']:.2f}",
+                row["beaten_by"] or "",
             )
             for row in self.rows()
         ]

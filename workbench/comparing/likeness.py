@@ -13,7 +13,7 @@ from workbench.checkpoint.side_files import TOKENIZER_FILES, SideFiles
 from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.checkpoint.tokenizer import load_tokenizer
 from workbench.errors import WorkbenchError
-from workbench.model.checkpoint_weights import WrittenWeights
+from workbench.model.checkpoint_weights import FLOATS, WrittenWeights
 from workbench.model.model import Model
 from workbench.schemes.scheme import FULL
 from workbench.targets.gguf.files import GgufFiles
@@ -68,12 +68,9 @@ def require_same_weights(written: WrittenWeights | TensorFiles, model: Model) ->
     norms = [x.name for x in layout.others if len(x.shape) == 1 and "norm" in x.name.replace("ln_f", "norm")]
     for name in (x for x in norms if not (layout.full_name(x).startswith(f"{layout.prefix}.") or is_tower(x))):
         ours, theirs = reader.plain(name).float(), _read(written, name, lambda own, name=name: own.tensor(name))
-        folded = theirs is None or theirs.shape != ours.shape or bool((theirs == theirs[0]).all())
-        if (
-            not folded
-            and theirs is not None
-            and not torch.allclose(theirs, ours, _CAST, _CAST * float(ours.abs().median()))
-        ):
+        if theirs is None or theirs.shape != ours.shape or (theirs == theirs[0]).all():  # Folded away.
+            continue
+        if not torch.allclose(theirs, ours, _CAST, _CAST * float(ours.abs().median())):
             raise _other_model(layout, f"its {name} has other values")
     for layer in (layer for layer in layout.layers if layer.is_input_embedding):
         if (theirs := _read(written, layer.tensor, lambda own, layer=layer: own.layer(layer))) is None:
@@ -89,7 +86,7 @@ def _read(written: WrittenWeights | TensorFiles, name: str, decode: Callable[...
     if isinstance(written, WrittenWeights):
         return decode(written).float()
     found = written.tensors.get(name)
-    return written.read(name, 0, found.shape).float() if found and found.dtype in ("F32", "F16", "BF16") else None
+    return written.read(name, 0, found.shape).float() if found and found.dtype in FLOATS else None
 
 
 def _text_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:

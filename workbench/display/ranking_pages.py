@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from workbench.comparing.comparison import Comparison
 from workbench.display import plots, rankings
 from workbench.display.markup import Html, folded, image, note, page, table, tag
-from workbench.display.plots.canvas import png
+from workbench.display.plots.canvas import light_png
 from workbench.display.plots.frontiers import NAMED_HEIGHT
 from workbench.display.plots.measured import difference_height, domains_height, position_height
 from workbench.evaluation.family import Family
@@ -43,4 +43,4 @@ def family_page(family: Family) -> Html:
 
 
 def _picture(name: str, plot: Callable[..., Axes], result: object, height: float) -> Html:
-    return image(png(lambda figure: plot(result, ax=figure.subplots(), theme="light"), height, dpi=120), name)
+    return image(light_png(plot, result, height, dpi=120), name)

@@ -136,7 +136,7 @@ def evaluate(
                 device=device_name(runner.device),
                 precision=str(runner.dtype).removeprefix("torch."),
                 noise_floor=noise,
-                tokens=sum(len(windows.text_tokens(index)) for index in range(len(windows))),
+                tokens=int(windows.mask.sum()),
                 checkpoint_dtype=written.dtype,
                 held_out=proof,
             )
@@ -260,7 +260,7 @@ def _quality(
     predicted: float | None,
 ) -> Quality:
     domains = np.array(windows.domains)[:, None]
-    counted = np.ones_like(scores.kl, bool) if windows.counted is None else windows.counted
+    counted = windows.mask
     return Quality(
         name=name,
         bytes=size.bytes,

@@ -42,3 +42,8 @@ class Interval(NamedTuple):
     def from_zero(self) -> "Interval":
         """For what cannot be negative, as KL."""
         return self._replace(low=max(self.low, min(self.mean, 0.0)))
+
+
+@np.errstate(invalid="ignore")  # A loss may be infinite.
+def perplexity(loss: Sequence[float], domains: Sequence[str], weights: Mapping[str, float], only: str | None) -> float:
+    return math.exp(min(700, Interval.weighted(loss, domains, weights, only).mean))

@@ -15,12 +15,11 @@ import pydantic
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.errors import WorkbenchError
-from workbench.evaluation.interval import Interval
+from workbench.evaluation.interval import Interval, perplexity
 from workbench.recipe.baselines import SAME_SIZE
 from workbench.recipe.recipe import Recipe
 from workbench.recipe.serving import serve_line
 from workbench.targets.layer_map import validated
-from workbench.text.windows import window_factors
 from workbench.util.console import table
 from workbench.util.files import PathLike, as_path, read_json_object, require_format, write_text
 from workbench.util.html_repr import HtmlRepr
@@ -192,12 +191,6 @@ class Report(HtmlRepr):
         gain = self.gain(baseline)
         return "better" if gain.low > 0 else "worse" if gain.high < 0 else "no measurable gain"
 
-    def _within(self, values: Sequence[float], domain: str | None) -> np.ndarray:
-        return np.array([v for v, own in zip(values, self.domains, strict=True) if domain in (None, own)])
-
-    def _factors(self, domain: str | None) -> np.ndarray | float:
-        return window_factors(self.domains, self.domain_weights) if domain is None else 1.0
-
     def rows(self, domain: str | None = None) -> list[dict[str, Any]]:
         """The figures of the source, the checkpoint and each baseline, over all text or one domain."""
         rows = []
@@ -210,8 +203,8 @@ class Report(HtmlRepr):
             }
             row["bytes_per_token"] = result.bytes_per_token
             row["kl_p99"] = result.kl_p99 if domain is None else result.kl_p99_by_domain[domain]
-            row["top1"] = float((self._within(result.top1, domain) * self._factors(domain)).mean())
-            row["perplexity"] = math.exp(min(700, (self._within(result.loss, domain) * self._factors(domain)).mean()))
+            row["top1"] = Interval.weighted(result.top1, self.domains, self.domain_weights, domain).mean
+            row["perplexity"] = perplexity(result.loss, self.domains, self.domain_weights, domain)
             if result in self.results[1:]:
                 row |= dict(zip(("gain", "gain_low", "gain_high"), self.gain(result, domain), strict=True))
             rows.append(row)

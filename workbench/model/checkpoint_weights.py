@@ -32,7 +32,7 @@ from workbench.targets.settings import is_fp8_cache, unapplied_settings
 from workbench.targets.target import Target
 
 UNAPPLIED = "which we do not apply, so a KL from us would not be its own. Evaluate it in its runtime."
-_FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
+FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 
 
 class WrittenWeights(Weights):
@@ -97,7 +97,7 @@ class CheckpointWeights(WrittenWeights):
                 )
         for spec in specs:
             dtype = self.files.tensors[spec.name].dtype
-            if dtype != spec.dtype and not {dtype, spec.dtype} <= _FLOATS.keys() and spec.row_axis is not None:
+            if dtype != spec.dtype and not {dtype, spec.dtype} <= FLOATS.keys() and spec.row_axis is not None:
                 raise WorkbenchError(
                     f"{spec.name} in {folder} is {dtype}, and we decode it only as {spec.dtype}. "
                     "Evaluate it in its runtime."
@@ -105,7 +105,7 @@ class CheckpointWeights(WrittenWeights):
         # The tensors that nothing here decodes.
         self.unread = sorted(self.files.tensors.keys() - {spec.name for spec in (*specs, *self._others.values())})
         stored = (self.files.tensors[self._specs(x)[0].name].dtype for x in layout.layers if x.kind == "embedding")
-        self.dtype = stated_dtype(checkpoint.config) or _FLOATS.get(next(stored, ""), _FLOATS[layout.dtype])
+        self.dtype = stated_dtype(checkpoint.config) or FLOATS.get(next(stored, ""), FLOATS[layout.dtype])
         scales = self._codec.cache_scales(layout)
         self.cache = {b: CacheScales(*(float(self.tensor(x)) for x in scales.get(b, ()))) for b in layout.fp8_cache}
 
@@ -197,4 +197,4 @@ class CheckpointWeights(WrittenWeights):
 def stated_dtype(config: Mapping[str, Any]) -> str | None:
     sections = (section for section in (config, config.get("text_config")) if isinstance(section, Mapping))
     stated = (str(section.get(key)).removeprefix("torch.") for section in sections for key in ("dtype", "torch_dtype"))
-    return next((dtype for dtype in stated if dtype in _FLOATS.values()), None)
+    return next((dtype for dtype in stated if dtype in FLOATS.values()), None)

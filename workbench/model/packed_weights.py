@@ -15,14 +15,13 @@ from workbench.checkpoint.repository import Repository
 from workbench.checkpoint.tensor_files import SafetensorsFiles
 from workbench.checkpoint.ties import HEAD
 from workbench.errors import WorkbenchError
-from workbench.model.checkpoint_weights import UNAPPLIED, WrittenWeights, stated_dtype
+from workbench.model.checkpoint_weights import FLOATS, UNAPPLIED, WrittenWeights, stated_dtype
 from workbench.model.model import Model
 from workbench.schemes.packing import unpack
 from workbench.schemes.scheme import Scheme
 from workbench.targets.packings import Packing, packing_of
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Of eight neighbouring rows, within their word.
-_FLOATS = ("F32", "F16", "BF16")
 
 
 class _Stored(NamedTuple):
@@ -137,7 +136,7 @@ class PackedWeights(WrittenWeights):
             if scales != (1,):
                 self._require(f"{module}.weight_scale", (rows, scales[-1]))
             return stored(8, scales[-1], "weight", *companions)
-        self._require(f"{module}.weight", (columns, rows) if layer.transposed else (rows, columns), *_FLOATS)
+        self._require(f"{module}.weight", (columns, rows) if layer.transposed else (rows, columns), *FLOATS)
         return _Stored(module, ("weight",), 16, columns)
 
     def _require(self, name: str, shape: tuple[int, ...], *dtypes: str) -> None:

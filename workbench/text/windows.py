@@ -36,6 +36,11 @@ class Windows:
         """What each window counts for in a mean over all of them. They average 1."""
         return window_factors(self.domains, self.weights)
 
+    @property
+    def mask(self) -> np.ndarray:
+        """`counted`, also where all count."""
+        return np.ones(self.tokens.shape, bool) if self.counted is None else self.counted
+
     def take(self, indices: Sequence[int]) -> "Windows":
         pictures = tuple(self.pictures[i] for i in indices) if self.pictures else ()
         domains = tuple(self.domains[i] for i in indices)
@@ -48,7 +53,7 @@ class Windows:
         if self.pictures or other.pictures:
             pictures = tuple(shown for x in both for shown in x.pictures or [()] * len(x))
         if any(x.counted is not None for x in both):
-            counted = np.concatenate([np.ones(x.tokens.shape, bool) if x.counted is None else x.counted for x in both])
+            counted = np.concatenate([x.mask for x in both])
         tokens = np.concatenate([self.tokens, other.tokens])
         return Windows(tokens, self.domains + other.domains, pictures, counted, self.weights)
 
@@ -255,7 +260,7 @@ class _Supply:
         domains = tuple(one.domains[0] for one in ones)
         if not any(one.pictures for one in ones):
             return Windows(tokens, domains, weights=self._weights)
-        counted = np.concatenate([np.ones_like(x.tokens, bool) if x.counted is None else x.counted for x in ones])
+        counted = np.concatenate([x.mask for x in ones])
         return Windows(
             tokens, domains, tuple(x.pictures[0] if x.pictures else () for x in ones), counted, self._weights
         )

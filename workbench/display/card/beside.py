@@ -25,8 +25,8 @@ def about_family(family: Family, report: Report) -> list[str]:
 
 def own_entry(comparison: Comparison, report: Report) -> Entry:
     """Raises unless the comparison has the report's checkpoint."""
-    size, fingerprint = report.results[0].bytes, report.recipe.facts.fingerprint
-    if comparison.model != report.model and comparison.fingerprint != fingerprint:
+    size = report.results[0].bytes
+    if not comparison.is_of(report.model, report.recipe.facts.fingerprint):
         raise WorkbenchError(f"The comparison is of {comparison.model}, and the report of {report.model}.")
     own = [x for x in comparison.entries if x.bytes == size and x.recipe in (None, report.recipe.identity)]
     if not own:

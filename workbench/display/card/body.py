@@ -1,11 +1,8 @@
 """The card's words and pictures."""
 
 from collections import Counter
-from collections.abc import Callable
 from importlib.metadata import version
 from typing import NamedTuple
-
-from matplotlib.axes import Axes
 
 from workbench.checkpoint.source import Lineage
 from workbench.comparing.comparison import Comparison
@@ -15,7 +12,7 @@ from workbench.display.card.beside import FAMILY, PEER_GAPS, PEERS, PICTURE_FOLD
 from workbench.display.card.markdown import text
 from workbench.display.figures import placed
 from workbench.display.layer_grid import LayerGrid
-from workbench.display.plots.canvas import png
+from workbench.display.plots.canvas import light_png
 from workbench.display.plots.frontiers import HEIGHT, NAMED_HEIGHT
 from workbench.display.plots.maps import map_height
 from workbench.display.plots.measured import difference_height, domains_height
@@ -45,26 +42,21 @@ class Subject(NamedTuple):
 
 
 def pictures(subject: Subject) -> dict[str, bytes]:
-    """On their own white ground, so that they read on a light or a dark page."""
-
-    def picture(plot: Callable[..., Axes], result: object, height: float, **options: object) -> bytes:
-        return png(lambda figure: plot(result, ax=figure.subplots(), theme="light", **options), height)
-
     report, family, comparison = subject
     rows = len(LayerGrid.of_recipes(placed(report).layout, placed(report).assignment).roles)
-    found = {WIDTHS: picture(plots.bit_map, report, map_height(rows))}
+    found = {WIDTHS: light_png(plots.bit_map, report, map_height(rows))}
     if len(report.results) > 1:
-        found[FRONTIER] = picture(plots.frontier, report, HEIGHT)
-        found[GAINS] = picture(plots.kl_difference, report, difference_height(report))
+        found[FRONTIER] = light_png(plots.frontier, report, HEIGHT)
+        found[GAINS] = light_png(plots.kl_difference, report, difference_height(report))
     if len(set(report.domains)) > 1:
-        found[DOMAINS] = picture(plots.kl_by_domain, report, domains_height(report))
+        found[DOMAINS] = light_png(plots.kl_by_domain, report, domains_height(report))
     if family:
-        found[FAMILY] = picture(plots.frontier, family, NAMED_HEIGHT, highlight=family.name_of(report))
+        found[FAMILY] = light_png(plots.frontier, family, NAMED_HEIGHT, highlight=family.name_of(report))
     if comparison:
         ours = own_entry(comparison, report).name
-        found[PEERS] = picture(plots.frontier, comparison, NAMED_HEIGHT, highlight=ours)
+        found[PEERS] = light_png(plots.frontier, comparison, NAMED_HEIGHT, highlight=ours)
         if len(comparison.entries) > 1:
-            found[PEER_GAPS] = picture(plots.kl_difference, comparison, difference_height(comparison), against=ours)
+            found[PEER_GAPS] = light_png(plots.kl_difference, comparison, difference_height(comparison), against=ours)
     return found
 
 

@@ -225,11 +225,7 @@ class Explorer(Readings):
             >>> explorer.overlay(comparison)
         """
         found = None if comparison is None else Comparison.load(comparison)
-        if (
-            found
-            and found.model != (name := self.sensitivity.layout.name)
-            and found.fingerprint != self.sensitivity.facts.fingerprint
-        ):
+        if found and not found.is_of(name := self.sensitivity.layout.name, self.sensitivity.facts.fingerprint):
             raise WorkbenchError(
                 f"The comparison is of {found.model}, and this is {name}. Compare files of this model."
             )

@@ -116,6 +116,11 @@ def png(draw: Callable[[Figure], object], height: float, dpi: int = 160) -> byte
     return stream.getvalue()
 
 
+def light_png(plot: Callable[..., Axes], result: object, height: float, dpi: int = 160, **options: object) -> bytes:
+    """One plot on its own white ground, so that it reads on a light or a dark page."""
+    return png(lambda figure: plot(result, ax=figure.subplots(), theme="light", **options), height, dpi)
+
+
 def placed_for(plot: str, subject: Any, model: Any) -> Placed:
     if not isinstance(getattr(subject, "recipe", subject), Recipe | str | os.PathLike):
         raise unsupported(plot, subject, "a recipe, a search result, an explorer or a report")

@@ -91,7 +91,7 @@ def run(
     text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
     target: o.Targets = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
-    tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
+    tensor_parallel: o.TensorParallel = None, capability: o.Capability = None, runtime: o.OnlyIn = None,
     head: o.Head = False, act_bits: o.ActBits = None, gguf_base: o.GgufBase = None,
     eval_text: o.EvalText = None, tasks: o.Tasks = None, task_limit: o.TaskLimit = None, max_memory: o.MaxMemory = None,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
@@ -107,7 +107,7 @@ def run(
         act_bits=act_bits, eval_text=eval_text, tasks=o.words(tasks), task_limit=task_limit, max_memory=max_memory,
         capability=capability, gguf_base=gguf_base, device=device, seed=seed, trust_remote_code=trust_remote_code,
         gpu_memory=gpu_memory, context=context, objective=objective, embedding=embedding,
-        recipe=recipe, repo_id=repo_id, base_model=base_model,
+        recipe=recipe, repo_id=repo_id, base_model=base_model, runtime=runtime,
     )
     result = wb.run(model, o.one_or_list(budget), out=out, **options)
     reports = getattr(result, "reports", {"": result})
@@ -118,6 +118,7 @@ def run(
 @app.command()
 def inspect(
     model: o.Model, target: o.Target = None, tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
+    runtime: o.OnlyIn = None,
     gpu_memory: Annotated[str | None, typer.Option(help="Of one card, such as 24GB: gives a weight budget.")] = None,
     context: o.Context = None, samples: o.Samples = None, seq_len: o.SeqLen = None, max_memory: o.MaxMemory = None,
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
@@ -126,7 +127,7 @@ def inspect(
     options = _given(
         target=target, tensor_parallel=tensor_parallel, capability=capability, gpu_memory=gpu_memory, context=context
     )
-    options |= _given(samples=samples, seq_len=seq_len, max_memory=max_memory, device=device)
+    options |= _given(samples=samples, seq_len=seq_len, max_memory=max_memory, device=device, runtime=runtime)
     _show(wb.inspect(model, **options), as_json)
 
 
@@ -156,7 +157,7 @@ def search(
     objective: o.Objective = None, embedding: o.Embedding = False,
     target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
-    tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
+    tensor_parallel: o.TensorParallel = None, capability: o.Capability = None, runtime: o.OnlyIn = None,
     head: o.Head = False, act_bits: o.ActBits = None, gguf_base: o.GgufBase = None,
     start: Annotated[str | None, typer.Option(help="A recipe, config or GGUF to compare with and try.")] = None,
     frontier: Annotated[bool, typer.Option("--frontier", help="Study all sizes, then take --budget's.")] = False,
@@ -169,7 +170,7 @@ def search(
     options = _menu(bits, group_sizes) | _given(
         target=target, rounding=rounding, trials=trials, pins=o.pins(pin), fuse=not no_fuse,
         tensor_parallel=tensor_parallel, capability=capability, head=head, act_bits=act_bits, seed=seed,
-        gguf_base=gguf_base, embedding=embedding,
+        gguf_base=gguf_base, embedding=embedding, runtime=runtime,
     )
     aims = _given(max_kl=max_kl, start=start, gpu_memory=gpu_memory, context=context, objective=objective)
     if (frontier or max_read) and (aims or not (budget or max_read)):
@@ -206,6 +207,7 @@ def export(
     recipe: Annotated[str, typer.Argument(help="A recipe, another tool's config, or a preset.")],
     out: o.OutFile, target: o.Target = None, model: o.ModelOption = None,
     no_fuse: o.NoFuse = False, tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
+    runtime: o.OnlyIn = None,
     repair: o.Repair = False, sensitivity: o.Sensitivities = None,
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
@@ -214,7 +216,8 @@ def export(
 
     _require_replaceable(out, model, recipe, sensitivity)
     loaded = wb.Recipe.load(recipe).changed(
-        target=target, fuse=False if no_fuse else None, tensor_parallel=tensor_parallel, capability=capability
+        target=target, fuse=False if no_fuse else None, tensor_parallel=tensor_parallel, capability=capability,
+        runtime=runtime,
     )
     config, analysis = loaded.export(model=model, repair=repair), analysis_to_export(loaded, sensitivity)
     facts = {"path": str(out)} | write_export(as_path(out), target_named(loaded.target), config, analysis)
@@ -227,7 +230,7 @@ def quantize(
     model: o.Model, out: o.OutFolder,
     recipe: Annotated[str, typer.Option(help="A recipe, another tool's config, or w4a16, w8a16, w4a16_mixed.")],
     target: o.Target = None, rounding: o.Rounding = None, no_fuse: o.NoFuse = False,
-    tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
+    tensor_parallel: o.TensorParallel = None, capability: o.Capability = None, runtime: o.OnlyIn = None,
     repair: o.Repair = False, sensitivity: o.Sensitivities = None, gguf_base: o.GgufBase = None,
     text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None, max_memory: o.MaxMemory = None,
     drop_shards: Annotated[bool, typer.Option("--drop-shards", help="Fetch a Hub model a shard at a time.")] = False,
@@ -238,7 +241,7 @@ def quantize(
         result = wb.quantize(
             shared, recipe, out, target=target, rounding=rounding, fuse=False if no_fuse else None,
             tensor_parallel=tensor_parallel, capability=capability, repair=repair, sensitivity=sensitivity, text=text,
-            samples=samples, seq_len=seq_len, drop_shards=drop_shards, seed=seed, gguf_base=gguf_base,
+            samples=samples, seq_len=seq_len, drop_shards=drop_shards, seed=seed, gguf_base=gguf_base, runtime=runtime,
         )
     if shared.runtime.ranks.first:
         _show(result, as_json)
@@ -248,10 +251,11 @@ def quantize(
 def check(
     path: Annotated[str, typer.Argument(help="A recipe, a config, a checkpoint folder or a GGUF file.")],
     model: o.ModelOption = None, tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
+    runtime: o.OnlyIn = None,
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
     """List what will fail in the target's runtime. Exits with 1 if anything will."""
-    result = wb.check(path, model=model, tensor_parallel=tensor_parallel, capability=capability)
+    result = wb.check(path, model=model, tensor_parallel=tensor_parallel, capability=capability, runtime=runtime)
     _show(result, as_json)
     raise typer.Exit(0 if result.ok else 1)
 

@@ -9,6 +9,7 @@ from workbench.errors import WorkbenchError
 from workbench.schemes.roundings import ROUNDINGS
 from workbench.searching.objectives import OBJECTIVES
 from workbench.targets import TARGETS
+from workbench.targets.loading import RUNTIMES
 
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A model or a PEFT adapter: a folder, or a Hub id with an optional @revision.")
@@ -56,6 +57,9 @@ Pins = Annotated[list[str] | None, Option("--pin", metavar="PATTERN=BITS", help=
 NoFuse = Annotated[bool, Option("--no-fuse", help="Let q/k/v and gate/up differ. vLLM cannot load that.")]
 TensorParallel = Annotated[int | None, Option(help="GPUs that the model will be split across. Default: 1.")]
 Capability = Annotated[str | None, Option(help="The oldest GPU to serve, as 8.9. Default: the recipe's, or 8.0.")]
+OnlyIn = Annotated[
+    str | None, Option("--runtime", help=f"For {' or '.join(RUNTIMES)} alone. Default: every runtime of the target.")
+]
 Head = Annotated[bool, Option("--head", help="Also search an untied lm_head.")]
 Embedding = Annotated[bool, Option("--embedding", help="Also search the embedding and the head, untied if need be.")]
 ActBits = Annotated[int | None, Option(help="Also round inputs: to 8 bits, or to 4 under NVFP4. Default: 16.")]

@@ -105,6 +105,7 @@ def inspect(
     target: str = "autoround",
     tensor_parallel: int = 1,
     capability: Capability = OLDEST,
+    runtime: str | None = None,
     gpu_memory: str | int | None = None,
     context: int = DEFAULT_CONTEXT,
     samples: int | None = None,
@@ -131,7 +132,7 @@ def inspect(
         True
     """
     require_tensor_parallel(tensor_parallel)
-    chosen = target_named(target).with_capability(capability)
+    chosen = target_named(target).with_capability(capability).for_runtime(runtime)
     layout = open_source(model).layout
     sizer = Sizer(layout, chosen)
     alike: dict[tuple[object, ...], list[Layer]] = {}

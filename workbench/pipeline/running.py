@@ -26,6 +26,7 @@ from workbench.searching.space import Constraints
 from workbench.searching.together import named_members
 from workbench.targets import target_named
 from workbench.targets.capability import OLDEST, Capability, capability_from
+from workbench.targets.loading import runtime_from
 from workbench.text.documents import Text
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
@@ -59,6 +60,7 @@ def run(
     fuse: bool = True,
     tensor_parallel: int | None = None,
     capability: Capability | None = None,
+    runtime: str | None = None,
     head: bool = False,
     embedding: bool = False,
     act_bits: int = 16,
@@ -116,7 +118,7 @@ def run(
         _require_no_search(searching | {"objective": objective != "mean" or None}, several)
         replayed = Recipe.load(recipe).changed(
             target=targets[0], rounding=rounding, fuse=None if fuse else False, tensor_parallel=tensor_parallel,
-            capability=capability,
+            capability=capability, runtime=runtime,
         )  # fmt: skip
         targets = [replayed.target]
     targets = [own or "autoround" for own in targets]
@@ -134,7 +136,7 @@ def run(
             constraints = Constraints(
                 bits=bits, group_sizes=group_sizes, pins=pins or {}, fuse=fuse, tensor_parallel=gpus, head=head,
                 act_bits=act_bits, capability=capability_from(OLDEST if capability is None else capability),
-                embedding=embedding,
+                embedding=embedding, runtime=runtime_from(runtime),
             )  # fmt: skip
             machine = Machine.of(gpu_memory, context, gpus)
             orders = {

@@ -57,6 +57,7 @@ def check(
     tokenizer: Any = None,
     tensor_parallel: int | None = None,
     capability: Capability | None = None,
+    runtime: str | None = None,
 ) -> Check:
     """List what will fail in the target's runtime, with remedies.
 

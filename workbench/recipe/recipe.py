@@ -41,6 +41,7 @@ from workbench.targets.layer_map import (
     resolve_own,
     validated,
 )
+from workbench.targets.loading import RUNTIMES
 from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.sizes import Size
 from workbench.targets.target import Target
@@ -49,7 +50,7 @@ from workbench.util.files import PathLike, as_path, digest, require_format, writ
 from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import ranges
 
-FORMAT, FORMAT_VERSION = "workbench-recipe", 3
+FORMAT, FORMAT_VERSION = "workbench-recipe", 4
 _NUMERIC = {"bits", "group_sizes", "pins", "head", "act_bits", "budget_bytes", "predicted_kl", "measured_kl"}
 
 
@@ -65,6 +66,7 @@ class _File(_Entry):
     rounding: Lowered = "rtn"
     fuse: bool = True
     tensor_parallel: pydantic.PositiveInt = 1
+    runtime: Lowered | None = None
     matching: Lowered = OWN_MATCHING
     block_name_to_quantize: str | list[str] = ""
     context: Context = Context()
@@ -88,6 +90,7 @@ class Recipe(HtmlRepr):
     provenance: Mapping[str, Any] = field(default_factory=dict)  # As it is saved. `facts` is its typed form.
     # The Sensitivity that it was searched on, for rounding and evaluation in the same process. It is not saved.
     analysis: Any = field(default=None, compare=False)
+    runtime: str | None = None  # The one runtime that it was asked for, if not for all of its target's.
 
     @cached_property
     def facts(self) -> Provenance:
@@ -100,8 +103,8 @@ class Recipe(HtmlRepr):
 
     @property
     def configured_target(self) -> Target:
-        """The recipe's target, with rules for the GPUs that it is to serve."""
-        return target_named(self.target).with_capability(self.capability)
+        """The recipe's target, with rules for the runtime and the GPUs that it is to serve."""
+        return target_named(self.target).with_capability(self.capability).for_runtime(self.runtime)
 
     @property
     def identity(self) -> str:
@@ -178,15 +181,18 @@ class Recipe(HtmlRepr):
         # Numbers may have been typed as strings. Everything else stays as it was written.
         typed = facts.model_dump(include=_NUMERIC, exclude_none=True)
         provenance = {key: typed.get(key, value) for key, value in file.provenance.items() if value is not None}
-        return cls(layer_map, target_name, rounding, file.fuse, file.tensor_parallel, provenance)
+        runtime = target_named(target_name).for_runtime(file.runtime).rules.runtime
+        return cls(layer_map, target_name, rounding, file.fuse, file.tensor_parallel, provenance, runtime=runtime)
 
     def to_json(self) -> dict[str, Any]:
         default, context = self.layer_map.default, self.layer_map.context
+        # The oldest version that holds it, so that an earlier release opens what it can read rightly.
+        version = 4 if self.runtime else 3 if context.untied or context.fp8_cache else 2 if context.aliases else 1
         return {
             "format": FORMAT,
-            # The oldest version that holds it, so that an earlier release opens what it can read rightly.
-            "format_version": 3 if context.untied or context.fp8_cache else 2 if context.aliases else 1,
+            "format_version": version,
             "target": self.target,
+            **({"runtime": self.runtime} if self.runtime else {}),
             "rounding": self.rounding,
             "fuse": self.fuse,
             "tensor_parallel": self.tensor_parallel,
@@ -225,6 +231,7 @@ class Recipe(HtmlRepr):
         model: ModelLike | None = None,
         tokenizer: Any = None,
         capability: Capability | None = None,
+        runtime: str | None = None,
         repair: bool = False,
     ) -> Config:
         """The target's own config: a dict, or for gguf the text of the type file.
@@ -240,7 +247,7 @@ class Recipe(HtmlRepr):
             >>> found.recipe.export()["quant_method"]
             'auto-round'
         """
-        recipe = self.changed(target=target, capability=capability)
+        recipe = self.changed(target=target, capability=capability, runtime=runtime)
         chosen, context = target_named(recipe.target), recipe.layer_map.context
         if context.untied and not context.made_for:
             warn("This recipe unties the head. Set tie_word_embeddings to false in the model that the config is for.")
@@ -300,11 +307,15 @@ class Recipe(HtmlRepr):
         fuse: bool | None = None,
         tensor_parallel: int | None = None,
         capability: Capability | None = None,
+        runtime: str | None = None,
     ) -> "Recipe":
         """A copy with the given settings in place of the recorded ones."""
         if tensor_parallel is not None:
             require_tensor_parallel(tensor_parallel)
         target, rounding = target_named(target or self.target).name, rounding_named(rounding or self.rounding).name
+        if runtime is None and self.runtime in target_named(target).rules.runtimes:
+            runtime = self.runtime
+        runtime = target_named(target).for_runtime(runtime).rules.runtime
         same = (target, rounding) == (self.target, self.rounding)
         made_for = self.layer_map.context.made_for or self.target
         context = {"made_for": "" if made_for == target else made_for}
@@ -322,6 +333,7 @@ class Recipe(HtmlRepr):
             provenance=provenance,
             fuse=self.fuse if fuse is None else fuse,
             tensor_parallel=tensor_parallel or self.tensor_parallel,
+            runtime=runtime,
         )
 
     def as_written(self, layout: Layout) -> Layout:
@@ -391,7 +403,8 @@ class Recipe(HtmlRepr):
         for key, scheme in self.layer_map.entries.items():
             exact = re.fullmatch(r"\^((?:\w|\\\.)+)\$", key)  # Without the escapes, names fold into ranges.
             by_scheme.setdefault(scheme, []).append(exact[1].replace("\\", "") if exact else key)
-        lines = [f"Recipe for {self.target}, {self.rounding} rounding, default {self.layer_map.default.label}"]
+        only = f" in {RUNTIMES[self.runtime]}" if self.runtime else ""
+        lines = [f"Recipe for {self.target}{only}, {self.rounding} rounding, default {self.layer_map.default.label}"]
         for scheme in sorted(by_scheme.keys() - {self.layer_map.default}):
             lines += [f"  {scheme.label:<12} {names}" for names in ranges(by_scheme[scheme])]
         if blocks := self.layer_map.context.fp8_cache:

@@ -34,6 +34,7 @@ from workbench.searching.studies import (
 from workbench.sensitivity.cache import keep_for_recipes
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.capability import OLDEST, Capability, capability_from
+from workbench.targets.loading import runtime_from
 from workbench.util.console import table
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike
@@ -124,6 +125,7 @@ def frontier(
     fuse: bool = True,
     tensor_parallel: int = 1,
     capability: Capability = OLDEST,
+    runtime: str | None = None,
     head: bool = False,
     embedding: bool = False,
     act_bits: int = 16,
@@ -167,12 +169,12 @@ def frontier(
     constraints = Constraints(
         target=target, bits=bits, group_sizes=group_sizes, pins=pins or {},
         fuse=fuse, tensor_parallel=tensor_parallel, head=head, act_bits=act_bits,
-        capability=capability_from(capability), embedding=embedding,
+        capability=capability_from(capability), embedding=embedding, runtime=runtime_from(runtime),
     )  # fmt: skip
     if sensitivity.statistics.data_free:
         raise WorkbenchError("A frontier is measured on text, and this analysis is data-free. Analyze with text.")
-    rounding, runtime = rounding_for(rounding, sensitivity), Runtime.of(device, max_memory, trust_remote_code)
-    with quiet_optuna(), sensitivity.opened(model, tokenizer, runtime) as analysed:
+    rounding, hardware = rounding_for(rounding, sensitivity), Runtime.of(device, max_memory, trust_remote_code)
+    with quiet_optuna(), sensitivity.opened(model, tokenizer, hardware) as analysed:
         space = Space(sized_layout(analysed, sensitivity, target, base_path(gguf_base, target)), constraints)
         cap = None if against == "size" else space.largest.bytes if budget is None else space.budget_bytes(budget)
         stored = open_storage(storage)

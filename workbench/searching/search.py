@@ -17,6 +17,7 @@ from workbench.searching.settings import Goal, StudySettings
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.capability import OLDEST, Capability, capability_from
+from workbench.targets.loading import runtime_from
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike
 
@@ -44,6 +45,7 @@ def search(
     fuse: bool = True,
     tensor_parallel: int = 1,
     capability: Capability | None = None,
+    runtime: str | None = None,
     head: bool = False,
     embedding: bool = False,
     act_bits: int = 16,
@@ -64,8 +66,8 @@ def search(
     trial 0 only if it also wins on fresh text. Ctrl-C keeps the trials that have finished.
 
     Args:
-        start: A recipe or another tool's config, to compare with and to try as trial 1. Its target, capability and
-            size become the defaults; otherwise the target is autoround.
+        start: A recipe or another tool's config, to compare with and to try as trial 1. Its target, capability,
+            runtime and size become the defaults; otherwise the target is autoround.
         on_trial: Called with the Optuna study and each finished trial. Returning True ends the search.
         model: The analysed model, if it is no longer where it was.
 
@@ -83,7 +85,7 @@ def search(
         True
     """
     sensitivity, given = Sensitivity.load(sensitivity), None
-    settings: dict[str, Any] = {"fuse": fuse, "tensor_parallel": tensor_parallel}
+    settings: dict[str, Any] = {"fuse": fuse, "tensor_parallel": tensor_parallel, "runtime": runtime_from(runtime)}
     recipe = None if start is None else Recipe.load(start).changed(target=target, capability=capability, **settings)
     target, capability = (recipe.target, recipe.capability) if recipe else (target or "autoround", capability)
     if recipe and trials == 1:
@@ -93,7 +95,7 @@ def search(
     with sensitivity.opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as analysed:
         layout = sized_layout(analysed, sensitivity, target, base)
         if recipe:
-            given = recipe.fitted(layout, repair=True)
+            given, settings["runtime"] = recipe.fitted(layout, repair=True), recipe.runtime
             act_bits = min(act_bits, given.target.rules.act_bits)
             budget = given.size.bytes if budget is None and max_kl is None and not machine else budget
             embedding = embedding or given.layout.untied

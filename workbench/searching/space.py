@@ -39,6 +39,7 @@ class Constraints:
     capability: float = OLDEST
     embedding: bool = False
     fp8_cache: tuple[int, ...] = ()  # These blocks' KV cache is in FP8, at a cost in KL that no choice changes.
+    runtime: str | None = None  # None: all of the target's.
 
 
 class Decision(NamedTuple):
@@ -66,7 +67,9 @@ class Space:
         if isinstance(constraints.bits, str) and constraints.bits != ALL:
             raise WorkbenchError(f"Cannot read the widths {constraints.bits!r}. Give a list such as [4, 8], or 'all'.")
         self.source, self.constraints, self.data_free = layout, constraints, data_free
-        target = target_named(constraints.target).with_capability(constraints.capability)
+        target = (
+            target_named(constraints.target).with_capability(constraints.capability).for_runtime(constraints.runtime)
+        )
         target = target.without_calibration() if data_free else target
         target = target.with_everything() if constraints.bits == ALL else target
         self.target, rules = target.with_act_bits(constraints.act_bits), target.rules

@@ -1,6 +1,20 @@
-"""How users load a checkpoint, as its model card tells them."""
+"""The runtimes that load a checkpoint, and how its model card tells users to do that."""
 
 from typing import NamedTuple
+
+from workbench.errors import WorkbenchError
+
+TRANSFORMERS, IN_VLLM = "transformers", "vllm"
+RUNTIMES = {TRANSFORMERS: "transformers", IN_VLLM: "vLLM"}  # What `runtime=` takes, and how a sentence spells it.
+
+
+def runtime_from(given: str | None) -> str | None:
+    """Return the name of a runtime as a recipe records it."""
+    if given is None:
+        return None
+    if (name := str(given).strip().lower()) not in RUNTIMES:
+        raise WorkbenchError(f"Unknown runtime {given!r}. Use {' or '.join(RUNTIMES)}, or leave it out for both.")
+    return name
 
 
 class Snippet(NamedTuple):

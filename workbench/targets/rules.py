@@ -30,6 +30,8 @@ class SchemeRules(ABC):
     fp8_cache = False  # Whether the runtime can keep the KV cache in FP8.
     cache_scales = False  # Whether the format then stores scales for it. If not, they are 1.
     replacement: Replacement | None = None  # For a format that transformers loads.
+    runtimes: tuple[str, ...] = ()  # Those that `runtime` can name.
+    runtime: str | None = None  # The one that a file was asked for. By default it is for all.
     act_bits = 16  # Which of them `schemes` offers.
     everything = False  # Whether `schemes` offers every grid of a width, or only the usual one.
     capability = OLDEST  # Of the oldest GPU to serve. Every later one is served too.

@@ -9,6 +9,7 @@ from workbench.targets import vllm, vllm_experts, vllm_kernels, vllm_lookups, vl
 from workbench.targets.config_format import schemes_by_key
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import LayerMap
+from workbench.targets.loading import IN_VLLM, TRANSFORMERS
 from workbench.targets.rules import SchemeRules
 from workbench.targets.vllm_experts import Experts
 
@@ -19,6 +20,7 @@ class VllmRules(SchemeRules):
     pads_experts = False  # Whether vLLM pads this format's integer experts to Marlin's tiles.
     renames_weight = True  # Whether packed codes are in a tensor with another name than `weight`.
     fp8_cache = True
+    runtimes: tuple[str, ...] = (IN_VLLM, TRANSFORMERS)
 
     def why_embedding_kept(self, layout: Layout) -> str | None:
         return "the loaders keep every embedding at 16 bits"

@@ -41,6 +41,8 @@ SHARED_OPTIONS = {
     "tensor_parallel": "The number of GPUs that the model will be split across.",
     "capability": 'The compute capability of the oldest GPU to serve with vLLM, such as 8.9 or "sm_90". By default a '
     "checkpoint must load on all from 8.0 to 10.0.",
+    "runtime": '"transformers" or "vllm", for a checkpoint that has to be right in that runtime alone. By default no '
+    "runtime of the target may run it wrongly.",
     "head": "Also search an untied `lm_head`.",
     "embedding": "Also search the embedding and the head, untying them where the runtime needs that.",
     "act_bits": "4 also rounds the inputs of NVFP4 layers, and 8 those of all layers; 16 leaves all inputs alone.",

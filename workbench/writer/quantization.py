@@ -93,6 +93,7 @@ def quantize(
     fuse: bool | None = None,
     tensor_parallel: int | None = None,
     capability: Capability | None = None,
+    runtime: str | None = None,
     repair: bool = False,
     gguf_base: PathLike | None = None,
     sensitivity: Sensitivity | PathLike | None = None,
@@ -132,8 +133,9 @@ def quantize(
     """
     began, folder = time.perf_counter(), as_path(out, "the path of a folder to write")
     recipe = Recipe.load(recipe).changed(
-        target=target, rounding=rounding, fuse=fuse, tensor_parallel=tensor_parallel, capability=capability
-    )
+        target=target, rounding=rounding, fuse=fuse, tensor_parallel=tensor_parallel, capability=capability,
+        runtime=runtime,
+    )  # fmt: skip
     chosen, base = target_named(recipe.target), base_path(gguf_base, recipe.target)
     if base and drop_shards:
         raise WorkbenchError("--gguf-base is compared with all of the model's weights. Leave out --drop-shards.")

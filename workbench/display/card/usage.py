@@ -123,6 +123,7 @@ def _search_options(recipe: Recipe, calibration: Calibration) -> list[tuple[obje
         ("--act-bits", facts.act_bits),
         ("--tensor-parallel", recipe.tensor_parallel if recipe.tensor_parallel > 1 else None),
         ("--capability", facts.capability),
+        ("--runtime", recipe.runtime),
     ]
     return [option for option in options if option[-1] is not None]
 

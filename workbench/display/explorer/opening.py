@@ -30,6 +30,7 @@ from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.cache import analysis_for_recipe, keep_for_recipes
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.capability import Capability, capability_from
+from workbench.targets.loading import runtime_from
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
 
@@ -55,6 +56,7 @@ def explore(
     fuse: bool | None = None,
     tensor_parallel: int | None = None,
     capability: Capability | None = None,
+    runtime: str | None = None,
     head: bool | None = None,
     embedding: bool | None = None,
     act_bits: int | None = None,
@@ -93,19 +95,19 @@ def explore(
         {"target": target, "bits": bits, "group_sizes": group_sizes, "act_bits": act_bits, "pins": pins}
     )
     constraints |= options_given({"fuse": fuse, "tensor_parallel": tensor_parallel, "head": head})
-    constraints |= options_given({"embedding": embedding})
+    constraints |= options_given({"embedding": embedding, "runtime": runtime_from(runtime)})
     if capability is not None:
         constraints["capability"] = capability_from(capability)
-    runtime, base = Runtime.of(device, max_memory, trust_remote_code), base_path(gguf_base, "gguf")
-    opened = _contents_of(sensitivity, runtime.cache)
-    access = Access(opened.sensitivity.reference(model, tokenizer), runtime, base)
+    hardware, base = Runtime.of(device, max_memory, trust_remote_code), base_path(gguf_base, "gguf")
+    opened = _contents_of(sensitivity, hardware.cache)
+    access = Access(opened.sensitivity.reference(model, tokenizer), hardware, base)
     with collected_notes() as notes:
         cards = replace(_constraints_of(opened.recipe), **constraints).tensor_parallel
         if machine := Machine.of(gpu_memory, context, cards):
             solution = _for_machine(opened, Goal(budget, None, machine), constraints, rounding, access)
         else:
             solution = _first_solution(opened, budget, constraints, rounding, access)
-        state, keeper = ExplorerState(solution, solution), Keeper(solution, runtime.cache)
+        state, keeper = ExplorerState(solution, solution), Keeper(solution, hardware.cache)
         if resume or (resume is None and keeper.notebook):
             state = _resumed(state, keeper, access)
     keep_for_recipes(solution.sensitivity, access.runtime)
@@ -197,7 +199,7 @@ def _constraints_of(recipe: Recipe | None) -> Constraints:
     menu = recipe.facts.model_dump(include=keys, exclude_none=True)
     if recipe.facts.all_schemes:
         menu["bits"] = ALL
-    menu["fp8_cache"] = tuple(recipe.layer_map.context.fp8_cache)
+    menu |= {"fp8_cache": tuple(recipe.layer_map.context.fp8_cache), "runtime": recipe.runtime}
     return Constraints(
         recipe.target, fuse=recipe.fuse, tensor_parallel=recipe.tensor_parallel, capability=recipe.capability, **menu
     )

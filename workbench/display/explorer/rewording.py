@@ -15,6 +15,7 @@ _CONTROLS = {
 _ARGUMENTS = (
     "head",
     "capability",
+    "runtime",
     "tensor-parallel",
     "gguf-base",
     "model",

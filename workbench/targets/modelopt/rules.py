@@ -11,6 +11,7 @@ from workbench.schemes.scheme import FP8, FP8_STATIC, NVFP4, NVFP4_A4, Scheme
 from workbench.targets import floats, vllm, vllm_lookups
 from workbench.targets.capability import FP8_KERNELS
 from workbench.targets.layer_map import LayerMap
+from workbench.targets.loading import IN_VLLM
 from workbench.targets.modelopt import config as maps
 from workbench.targets.modelopt import stacks
 from workbench.targets.vllm_rules import VllmRules
@@ -25,6 +26,7 @@ class ModelOptRules(VllmRules):
     group_sizes = (16, -1)
     input_widths = (4,)
     renames_weight = False
+    runtimes = (IN_VLLM,)
 
     def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
         """Each width has its own block size, so `group_sizes` has no say."""

@@ -10,7 +10,10 @@ import workbench as wb
 from tests import tiny
 from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.model.divergence import Reference
-from workbench.text.documents import Domain, read_domains, readable_twice
+from workbench.recipe.provenance import Calibration
+from workbench.searching.space import Constraints
+from workbench.searching.studies import problem_of
+from workbench.text.documents import Domain, public_names, read_domains, readable_twice, weights_of, with_weights
 from workbench.text.windows import split_text
 
 DIGITS = " ".join(str(number**3) for number in range(600))
@@ -33,7 +36,7 @@ def test_spellings_of_names_and_weights(files):
     assert read_domains({"code": "a.txt"}) == [Domain("code", ["A"])]
     assert read_domains({"code": "x = 1"}) == [Domain("text", ["x = 1"])]
     assert read_domains([Path("x=1.txt"), "root=/tmp", "a: b=c"]) == [
-        Domain("x=1", ["X"]),
+        Domain("x=1", ["X"], private=True),
         Domain("text", ["root=/tmp", "a: b=c"]),
     ]
 
@@ -97,3 +100,20 @@ def test_the_command_line_takes_names_and_weights(workbench, llama, files):
     workbench("analyze", llama, "--text w:3=words.txt --text d=digits.txt --samples 4 --seq-len 16 --out s.npz")
     assert wb.Sensitivity.load("s.npz").facts.calibration.weights == {"w": 3, "d": 1}
     assert "is the input file" in workbench("analyze", llama, "--text d=digits.txt --out digits.txt")[0]
+
+
+def test_names_from_files_get_placeholders_that_still_find_their_weights(files):
+    assert public_names(read_domains(["a.txt", "code=b.txt", "words", "."])) == ["code", "text"]
+    recorded = Calibration(text=["a", "code", "file 1"], weights={"a": 2, "code": 3, "file 1": 1}, public=["code"])
+    shared = recorded.for_sharing()
+    assert (shared.text, shared.weights) == (["file 1", "code", "file 3"], {"file 1": 2, "code": 3, "file 3": 1})
+    assert shared.for_sharing() == shared
+    replayed = with_weights(read_domains(["b.txt", "code=a.txt", "digits.txt"]), shared)
+    assert weights_of(replayed) == {"b": 2, "code": 3, "digits": 1}
+    assert len(set(Calibration(text=["a", "file 1"], public=["file 1"]).for_sharing().domains)) == 2
+
+
+def test_the_origin_of_a_name_is_recorded_and_renames_no_study(llama, files):
+    derived, given = (wb.analyze(llama, text, **SMALL) for text in ("digits.txt", {"digits": "digits.txt"}))
+    assert [x.facts.calibration.shared_names["digits"] for x in (derived, given)] == ["file 1", "digits"]
+    assert problem_of(derived, Constraints(), "rtn") == problem_of(given, Constraints(), "rtn")

@@ -72,7 +72,7 @@ def test_forms_of_text(tmp_path, file):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
         path.write_text(content, encoding=encoding, newline="\r\n")
         packed.write_bytes(gzip.compress(path.read_bytes()))
-        assert read_domains(path) == read_domains(packed) == [Domain(path.stem, documents)]
+        assert read_domains(path) == read_domains(packed) == [Domain(path.stem, documents, private=True)]
 
 
 def test_strings_rows_and_conversations_in_python():
@@ -92,7 +92,7 @@ def test_a_folder_is_read_without_what_is_not_its_text(tmp_path):
     with pytest.warns(wb.WorkbenchWarning, match="passed over: logo.png"):
         assert read_domains(["some words", str(tmp_path)]) == [
             Domain("text", ["some words"]),
-            Domain(tmp_path.name, PLAIN),
+            Domain(tmp_path.name, PLAIN, private=True),
         ]
 
 

@@ -4,7 +4,7 @@ Users and files hold it as plain JSON, which may have keys of their own. Our cod
 these types, whose field names are the stored keys.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Annotated, Any, Self, TypeVar
 
 import pydantic
@@ -50,6 +50,8 @@ class Calibration(_Record, frozen=True):
     held_out: Lenient[Annotated[int, pydantic.Field(le=2**16)]] = None  # Windows for trials, if more than usual.
     weights: Lenient[dict[str, Annotated[float, pydantic.Field(ge=1e-6, le=1e6)]]] = None  # By domain.
     text_version: Lenient[int] = None  # Of the prompts for the model's own text. None is the first.
+    # The domains whose names may be shared. Any other may be named after a local file, as in files without this key.
+    public: Lenient[list[str]] = None
 
     @property
     def data_free(self) -> bool:
@@ -61,6 +63,30 @@ class Calibration(_Record, frozen=True):
         if isinstance(self.text, list):
             return self.text
         return [] if self.text in (None, OWN_TEXT, BUILT_IN_TEXT, NO_TEXT) else [str(self.text)]
+
+    @property
+    def shared_names(self) -> dict[str, str]:
+        """Map each of the user's domains to its name in whatever is shared."""
+        return shared_names(self.domains, self.public or ())
+
+    def for_sharing(self) -> "Calibration":
+        """Return it with a placeholder for each name that came from a local file or folder."""
+        if not (names := self.shared_names):
+            return self
+        weights = {names[name]: weight for name, weight in (self.weights or {}).items() if name in names}
+        text = list(names.values()) if isinstance(self.text, list) else names[str(self.text)]
+        return self.model_copy(update={"text": text, "weights": weights or None})
+
+
+def shared_names(names: Iterable[str], public: Collection[str]) -> dict[str, str]:
+    """Map the Nth distinct name to itself if it is public, and otherwise to "file N"."""
+    shared = {}
+    for number, name in enumerate(dict.fromkeys(names), 1):
+        placeholder = f"file {number}"
+        while placeholder in public:
+            placeholder += "'"
+        shared[name] = name if name in public else placeholder
+    return shared
 
 
 class Provenance(_Record, frozen=True):

@@ -17,6 +17,7 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 
 from workbench.errors import WorkbenchError, explaining_full_disk, first_line
+from workbench.recipe.provenance import without
 from workbench.runtime.distributed import Ranks
 from workbench.schemes.scheme import ALL, DEFAULT_GROUP_SIZES
 from workbench.searching.owners import claim, fail_abandoned
@@ -110,6 +111,7 @@ def problem_of(sensitivity: Sensitivity, constraints: Constraints, rounding: str
     if constraints.bits != ALL:
         usual["group_sizes"] = DEFAULT_GROUP_SIZES
         given["group_sizes"] = given["group_sizes"] or DEFAULT_GROUP_SIZES
+    facts["calibration"] = without(facts["calibration"], "public")
     later = {key: value for key, value in given.items() if value != usual[key]}
     first = {key: facts[key] for key in _ANALYSIS_KEYS} | {key: given[key] for key in _CONSTRAINT_KEYS}
     return first | later | {"rounding": rounding}

@@ -29,7 +29,7 @@ from workbench.sensitivity.scoring import score_schemes
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
 from workbench.text.built_in import built_in_domains
-from workbench.text.documents import Domain, Text, read_domains, weights_of, with_weights
+from workbench.text.documents import Domain, Text, public_names, read_domains, weights_of, with_weights
 from workbench.text.prompts import OWN_TEXT_VERSION
 from workbench.text.windows import Windows, split_sizes, split_text, split_windows
 from workbench.util.docstrings import with_shared_options
@@ -96,7 +96,7 @@ def analyze_as(
     bits = target.rules.widths if bits == ALL else bits
     menu = target.rules.menu(bits, group_sizes) or target.rules.menu(DEFAULT_BITS, DEFAULT_GROUP_SIZES)
     runtime.require_device()
-    domains = None if text is None else with_weights(read_domains(text), asked.weights or {})
+    domains = None if text is None else with_weights(read_domains(text), asked)
     found = _estimated(model, cache) if asked.data_free else _measured(model, domains, asked, cache)
     sensitivity = _pointing_to(model, found)
 
@@ -136,7 +136,8 @@ def _measured(model: Model, domains: list[Domain] | None, asked: Calibration, us
     require_counts(model.layout, *usual.values())
     require_runnable(model.layout, model.runtime.trust_remote_code)
     if domains is not None:
-        source = Calibration(text=[domain.name for domain in domains], weights=weights_of(domains) or None)
+        names, weights = [domain.name for domain in domains], weights_of(domains)
+        source = Calibration(text=names, weights=weights or None, public=public_names(domains) or None)
         return _measured_on(model, domains, source, asked, use_cache)
     if asked.text != BUILT_IN_TEXT:
         version = _own_text_version(asked)
@@ -171,9 +172,11 @@ def _measured_on(
     text_key = _own_text_key(model, prompts_version) if splits is None else _text_key(model, splits)
     key = digest(METHOD_VERSION, model.source.fingerprint, text_key, settings, runtime.dtype)
     layout = model.settled_layout
+    provenance = _provenance(key, source.updated(Calibration.model_validate(settings)))
     stored = _stored(key, model) if use_cache else None
     if runtime.ranks.all(stored is not None) and stored:
-        return stored
+        # The same windows may have been given under names of another origin.
+        return replace(stored, provenance={**stored.provenance, "calibration": provenance["calibration"]})
 
     runner = model.runner
     runner.prepare(seq_len)
@@ -187,7 +190,6 @@ def _measured_on(
     resumed_as = f"{key}-{bulk_key(key, splits)}"
     with model.source.hashing_in_passing() if runner.streamed else nullcontext():
         statistics = probe(runner, splits["calibration"], seed, resumed_as, runtime.ranks, gradients)
-    provenance = _provenance(key, source.updated(Calibration.model_validate(settings)))
     return Sensitivity(layout, statistics.weighted(splits["calibration"]), splits, provenance, "")
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.errors import WorkbenchError, warn
+from workbench.recipe.provenance import Calibration, shared_names
 from workbench.text.formats import TABLES, read_rows, suffix_of
 from workbench.text.hub import data_set_rows, is_data_set
 from workbench.text.pictures import PICTURE_SUFFIXES
@@ -36,6 +37,7 @@ class Domain(NamedTuple):
     name: str
     documents: list[Document]
     weight: float | None = None
+    private: bool = False  # Its name is that of a local file or folder, so it stays out of whatever is shared.
 
 
 class _Item(NamedTuple):
@@ -54,15 +56,16 @@ def read_domains(text: Text) -> list[Domain]:
     items, in_memory = list(_items(text)), Origin()
     named = {item.name for item in items}
     for item in items:
+        local = False
         if item.is_path:
-            name, documents = _read_place(as_path(item.value))
+            name, documents, local = _read_place(as_path(item.value))
             if not documents:
                 raise WorkbenchError(f"{item.value} holds no text. Give a file with text in it.")
             name = item.name or (f"{name} ({len(domains) + 1})" if name in {*domains, *named} else name)
         else:
             name, documents = item.name or "text", list(filter(None, [document_of(item.value, item.place, in_memory)]))
         if documents:
-            domain = domains.setdefault(name, Domain(name, []))
+            domain = domains.setdefault(name, Domain(name, [], private=local and not item.name))
             if None not in (domain.weight, item.weight) and domain.weight != item.weight:
                 raise WorkbenchError(
                     f"The domain {name} has the weights {domain.weight:g} and {item.weight:g}. Give one."
@@ -95,14 +98,27 @@ def weights_of(domains: Iterable[Domain]) -> dict[str, float]:
     return {name: weight or 1.0 for name, weight in given.items()} if any(given.values()) else {}
 
 
-def with_weights(domains: Sequence[Domain], recorded: Mapping[str, float]) -> list[Domain]:
-    """Domains of the recorded names take the recorded weights, unless they were given any."""
-    if weights_of(domains) or not recorded:
+def public_names(domains: Iterable[Domain]) -> list[str]:
+    return [domain.name for domain in domains if not domain.private]
+
+
+def with_weights(domains: Sequence[Domain], recorded: Calibration) -> list[Domain]:
+    """Give the recorded weights to the domains, unless they have any.
+
+    A domain is known by its name, or by its place where a shared recipe has a placeholder.
+    """
+    weights, public = recorded.weights or {}, recorded.public or ()
+    if weights_of(domains) or not weights:
         return list(domains)
-    if {domain.name for domain in domains} != recorded.keys():
-        warn(f"The recorded weights are not used, since the domains are no longer {', '.join(recorded)}.")
+    placeholders = shared_names((domain.name for domain in domains), public)
+    keys = [domain.name if domain.name in weights else placeholders[domain.name] for domain in domains]
+    if sorted(keys) != sorted(weights):
+        warn(f"The recorded weights are not used, since the domains are no longer {', '.join(weights)}.")
         return list(domains)
-    return [domain._replace(weight=recorded[domain.name]) for domain in domains]
+    return [
+        domain._replace(weight=weights[key], private=domain.private and domain.name not in public)
+        for domain, key in zip(domains, keys, strict=True)
+    ]
 
 
 def without_label(item: PathLike) -> PathLike:
@@ -207,17 +223,18 @@ def _ends_in_file_name(item: object) -> bool:
     )
 
 
-def _read_place(path: Path) -> tuple[str, list[Document]]:
-    origin = Origin(path.parent)
+def _read_place(path: Path) -> tuple[str, list[Document], bool]:
+    """Return its name, its documents, and whether it is on this machine."""
+    origin, local = Origin(path.parent), True
     if path.is_dir():
         name, documents = path.resolve().name, _folder_documents(path, origin)
     elif suffix_of(path) not in _SUFFIXES and is_data_set(path):
-        origin.folder = None
+        origin.folder, local = None, False
         name, documents = path.name, _documents(data_set_rows(path.as_posix()), path, origin)
     else:
         name, documents = Path(path.name.removesuffix(".gz")).stem, _documents(read_rows(path), path, origin)
     _warn_of_left_out(origin, path)
-    return name, documents
+    return name, documents, local
 
 
 def _folder_documents(folder: Path, origin: Origin) -> list[Document]:

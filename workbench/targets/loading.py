@@ -31,6 +31,7 @@ class Loading(NamedTuple):
     uncounted: str | None = None  # What the runtime does that our measurement does not.
     runtimes: str = ""
     checked: str | None = None  # In which real loader, apart from vLLM, the format was tested.
+    sees: bool = True  # Whether the runtimes take images with a checkpoint of a vision-language model.
 
 
 VLLM = Snippet(

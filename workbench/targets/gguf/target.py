@@ -122,6 +122,7 @@ _OLLAMA = Snippet(
 )
 _UNCOUNTED = "llama.cpp's kernels also round activations to 8 bits, which is not counted."
 _LOADING = Loading(
-    "gguf", ("gguf", "llama.cpp"), (_LLAMA_CPP, _OLLAMA), _UNCOUNTED, "llama.cpp, Ollama", checked_in("llama.cpp")
-)
+    "gguf", ("gguf", "llama.cpp"), (_LLAMA_CPP, _OLLAMA), _UNCOUNTED, "llama.cpp, Ollama", checked_in("llama.cpp"),
+    sees=False,
+)  # fmt: skip
 GGUF = Target.of(GgufRules(), GgufConfig, GgufCodec, _LOADING)

@@ -250,5 +250,6 @@ MLX = Target.of(
         (Snippet("With MLX, after `pip install mlx-lm`:", "python", _SNIPPET),),
         runtimes="mlx-lm",
         checked=checked_in("mlx-lm"),
+        sees=False,
     ),
 )

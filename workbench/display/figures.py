@@ -61,7 +61,7 @@ def pinned_layers(recipe: Recipe, layout: Layout) -> set[str]:
     if not (pins := recipe.facts.pins):
         return set()
     try:
-        space = Space(layout, Constraints(recipe.target, pins=pins, fuse=recipe.fuse))
+        space = Space(layout, Constraints(recipe.target, pins=pins, fuse=recipe.fuse, runtime=recipe.runtime))
     except WorkbenchError:  # The recipe is being replayed on a model or target to which its pins do not apply.
         return set()
     return {layer.name for decision in space.decisions if decision.pinned for layer in decision.layers}

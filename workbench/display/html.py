@@ -72,6 +72,7 @@ def _inspection(found: Inspection) -> Html:
         table(("large tensors that no target quantizes", "size"), untouched) if untouched else "",
         note(unchecked) if (unchecked := why_unchecked(layout)) else "",
         note(f"Not written, as loaders rebuild or share them: {brief(layout.dropped)}") if layout.dropped else "",
+        note(found.refusal) if found.refusal else "",
     )
 
 

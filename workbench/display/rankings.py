@@ -5,7 +5,6 @@ from workbench.display.tables import Table
 from workbench.display.wording import nats, with_interval
 from workbench.evaluation.family import Family
 from workbench.evaluation.interval import Interval
-from workbench.targets import target_named
 from workbench.util.console import size_text
 
 
@@ -45,7 +44,8 @@ def generation_tables(comparison: Comparison) -> list[Table]:
 def family_table(family: Family) -> Table:
     rows = [
         (
-            *(row["name"], target_named(row["target"]).loading.runtimes, row["advice"], size_text(row["bytes"])),
+            *(row["name"], family.reports[row["name"]].recipe.configured_target.loading.runtimes),
+            *(row["advice"], size_text(row["bytes"])),
             *(_interval(row, "kl"), f"{row['top1']:.1%}"),
         )
         for row in family.rows()

@@ -173,7 +173,8 @@ def _recipe_of(place: Path, checkpoint: PathLike) -> Recipe:
 
 
 def _baselines(model: Model, recipe: Recipe, written: WrittenWeights) -> list[Baseline]:
-    facts, target, layout, size = recipe.facts, written.target, written.layout, written.files.nbytes
+    facts, layout, size = recipe.facts, written.layout, written.files.nbytes
+    target = written.target.for_runtime(recipe.runtime if recipe.target == written.target.name else None)
     absmax = absmax_of(model.matching(layout).reader)
 
     def overflowing(scheme: Scheme) -> Iterator[str]:

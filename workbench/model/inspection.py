@@ -11,6 +11,7 @@ from workbench.model.allowances import USUAL_LENGTH, require_counts
 from workbench.model.forecast import Forecast, JobForecast, forecast, forecast_job
 from workbench.model.machine import DEFAULT_CONTEXT, Machine
 from workbench.recipe.fitting import fit
+from workbench.recipe.loading import why_refused
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named
@@ -36,6 +37,7 @@ class Inspection(HtmlRepr):
     memory: Forecast
     weight_budget: int | None  # Bytes that the given GPUs have for weights.
     job: JobForecast
+    refusal: str | None = None  # Why `search`, `quantize` and `run` will not write this model with these options.
 
     @property
     def untouched(self) -> dict[str, int]:
@@ -63,6 +65,7 @@ class Inspection(HtmlRepr):
             "dropped": dict(self.layout.dropped),
             "untouched": self.untouched,
             "unchecked": why_unchecked(self.layout),
+            "refusal": self.refusal,
             "memory": self.memory._asdict(),
             "weight_budget": self.weight_budget,
             "job": self.job.to_json(),
@@ -94,7 +97,7 @@ class Inspection(HtmlRepr):
         parts += filter(None, [why_unchecked(layout)])
         if layout.dropped:
             parts.append(f"Not written, as loaders rebuild or share them: {brief(layout.dropped)}")
-        return "\n\n".join(parts)
+        return "\n\n".join(filter(None, [*parts, self.refusal]))
 
 
 @with_shared_options
@@ -147,7 +150,8 @@ def inspect(
     require_counts(layout, 2 if samples is None else samples, 8 if seq_len == USUAL_LENGTH else seq_len, 0)
     job = forecast_job(layout, Runtime.of(device, max_memory).planned_hardware(), samples, seq_len)
     memory = forecast(layout, job.hardware, job.samples, seq_len)
-    return Inspection(layout, chosen.name, rows, sizes | {16: sizer.size({})}, memory, budget, job)
+    sizes[16] = sizer.size({})
+    return Inspection(layout, chosen.name, rows, sizes, memory, budget, job, why_refused(chosen, layout))
 
 
 def _pattern(name: str) -> str:

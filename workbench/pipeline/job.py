@@ -15,6 +15,7 @@ from workbench.evaluation.tasks import Tasks
 from workbench.model.allowances import FEWEST_SAMPLES, USUAL_LENGTH, require_counts
 from workbench.model.forecast import forecast_job
 from workbench.model.model import Model
+from workbench.recipe.loading import require_right
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
 from workbench.rounding.calibration import calibrate, inherit_tokenizer, needs_calibration
@@ -119,6 +120,7 @@ class Job:
         require_runnable(model.layout, model.runtime.trust_remote_code)
         with collected_notes():  # `quantize` gives them.
             fitted = recipe.fitted(model.layout_for(target_named(recipe.target), base))
+        require_right(fitted.target, fitted.layout, fitted.assignment)
         require_disk(self._folder, self._reserve("", fitted.size.bytes, recipe.facts.budget))
         inherit_tokenizer(model, recipe)
         self._require_inputs()

@@ -141,7 +141,7 @@ def run(
             machine = Machine.of(gpu_memory, context, gpus)
             orders = {
                 name: Order(
-                    replace(constraints, target=own), Goal(size, max_kl, machine), bases[target_named(own).name]
+                    _under(own, constraints, targets), Goal(size, max_kl, machine), bases[target_named(own).name]
                 )
                 for name, (own, size) in wanted.items()
             }
@@ -170,6 +170,12 @@ def _bases(gguf_base: PathLike | None, targets: Sequence[str]) -> dict[str, Path
     names = [target_named(target).name for target in targets]
     taking = [name for name in names if target_named(name).codec.needs_origin] or names
     return {name: base_path(gguf_base, name) if name in taking else None for name in names}
+
+
+def _under(target: str, constraints: Constraints, targets: Sequence[str]) -> Constraints:
+    """In a family, the choice of a runtime is for those targets that have one to choose."""
+    spared = not target_named(target).rules.runtimes and any(target_named(own).rules.runtimes for own in targets)
+    return replace(constraints, target=target, runtime=None if spared else constraints.runtime)
 
 
 def _require_no_search(options: Mapping[str, object], several: bool) -> None:

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.opening import ModelLike
 from workbench.checkpoint.placement import loader_if_needed
 from workbench.checkpoint.places import names_repository, open_repository
@@ -23,6 +23,7 @@ from workbench.targets.findings import Finding, findings_by
 from workbench.targets.gguf import GGUF
 from workbench.targets.gguf.finding import FILE, find_gguf
 from workbench.targets.layer_map import LayerMap, Resolution, Unmatched
+from workbench.targets.loading import IN_VLLM, RUNTIMES, TRANSFORMERS
 from workbench.targets.target import Target
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
@@ -34,6 +35,7 @@ class Check(HtmlRepr):
     target: str
     findings: list[Finding]
     with_shapes: bool  # False: no model was at hand, so only names were checked.
+    runtime: str | None = None  # The one that was asked about, if not all of the target's.
 
     @property
     def ok(self) -> bool:
@@ -41,10 +43,12 @@ class Check(HtmlRepr):
 
     def to_json(self) -> dict[str, Any]:
         findings = [finding._asdict() for finding in self.findings]
-        return {"target": self.target, "ok": self.ok, "with_shapes": self.with_shapes, "findings": findings}
+        scope = {"target": self.target, "runtime": self.runtime, "with_shapes": self.with_shapes}
+        return scope | {"ok": self.ok, "findings": findings}
 
     def __repr__(self) -> str:
-        verdict = f"{'Passes' if self.ok else 'Breaks'} the rules of {self.target}."
+        only = f" in {RUNTIMES[self.runtime]}" if self.runtime else ""
+        verdict = f"{'Passes' if self.ok else 'Breaks'} the rules of {self.target}{only}."
         scope = "" if self.with_shapes else " Only names were checked: pass --model to check shapes too."
         return "\n".join([*map(str, self.findings), verdict + scope])
 
@@ -65,6 +69,8 @@ def check(
         path: A recipe, another tool's config, the folder or Hub id of a checkpoint, or a GGUF file.
         model: The model that a recipe or config is for, in any form that `analyze` takes. Without it, only names
             are checked unless the recipe holds the shapes.
+        runtime: "transformers" or "vllm", to check for that runtime alone. By default the check is for both, even if
+            `path` was written for one.
 
     Returns:
         A result with `.ok` and `.findings`. Faults in the recipe or checkpoint are findings, not errors.
@@ -83,19 +89,22 @@ def check(
         if gguf_file := find_gguf(found.folder if found else place):
             from workbench.targets.gguf.checking import file_findings
 
+            GGUF.for_runtime(runtime)
             return Check(GGUF.name, file_findings(gguf_file), True)
         if found and has_weights(found):
-            return _check_checkpoint(found, tensor_parallel, capability)
+            return _check_checkpoint(found, tensor_parallel, capability, runtime)
         if found and FILE in found.files:  # A check downloads no weights.
             problem = "it is still on the Hub, so only its recipe was checked."
             unseen.append(Finding("warning", FILE, problem, "Download it, and check the file."))
     recipe = Recipe.load(path)
-    on_gpus = recipe.changed(tensor_parallel=tensor_parallel, capability=capability)
-    target, layout = on_gpus.configured_target, recipe.layout_for(model)
+    asked = replace(recipe, runtime=None).changed(
+        tensor_parallel=tensor_parallel, capability=capability, runtime=runtime
+    )
+    target, layout = asked.configured_target, recipe.layout_for(model)
     if layout is None:
-        return Check(target.name, _by_names(recipe, target) + unseen, False)
+        return Check(target.name, _by_names(recipe, target) + unseen, False, asked.runtime)
     layout = recipe.as_written(layout)
-    return Check(target.name, _by_shapes(on_gpus, target, layout, recipe.resolved(layout)) + unseen, True)
+    return Check(target.name, _by_shapes(asked, target, layout, recipe.resolved(layout)) + unseen, True, asked.runtime)
 
 
 def _by_names(recipe: Recipe, target: Target) -> list[Finding]:
@@ -103,7 +112,10 @@ def _by_names(recipe: Recipe, target: Target) -> list[Finding]:
     imported = layer_map.matching == target.name
     if not (imported or layer_map.is_explicit):
         raise WorkbenchError("This recipe has patterns, which need the model's names. Pass --model (model=).")
-    findings = _config_findings(target, layer_map, None) + target.rules.name_findings(layer_map)
+    findings = _config_findings(target, layer_map, None)
+    if target.rules.runtime == TRANSFORMERS:
+        return findings
+    findings += target.rules.name_findings(layer_map)
     if not target.rules.fuses:
         return findings
     lookup = target.config.lookup(layer_map) if imported else layer_map.entries.get
@@ -111,31 +123,47 @@ def _by_names(recipe: Recipe, target: Target) -> list[Finding]:
     return findings + vllm.fused_findings({name: lookup(name) or layer_map.default for name in named})
 
 
-def _by_shapes(recipe: Recipe, target: Target, layout: Layout, resolution: Resolution) -> list[Finding]:
+def _by_shapes(
+    recipe: Recipe, target: Target, layout: Layout, resolution: Resolution, written: bool = False
+) -> list[Finding]:
     schemes, (notes, mistake) = resolution
-    imported = recipe.layer_map.matching == target.name
+    rules, imported, gpus = target.rules, recipe.layer_map.matching == target.name, recipe.tensor_parallel
+    replacement = None if rules.runtime == IN_VLLM else rules.replacement
     findings = _config_findings(target, recipe.layer_map if imported else LayerMap.explicit(layout, schemes), layout)
-    if imported:
-        findings += target.rules.key_findings(recipe.layer_map, layout, schemes)
     findings += [Finding("warning", "the keys", note, "") for note in notes]
     if mistake:
         findings.append(Finding("error", "the keys", str(mistake), ""))
-    if reason := target.rules.why_model_unsupported(layout):
-        findings.append(Finding("warning" if imported else "error", "the model", reason, ""))
-    if reason := target.rules.why_only_vllm(schemes, layout):
-        findings.append(Finding("warning", "the model", reason, ""))
-    replacement = target.rules.replacement
-    reasons = {
-        layer.name: target.rules.why_not_runnable(layer, schemes[layer.name], layout, recipe.tensor_parallel)
-        or (replacement.why_kept(layer, layout) if replacement else None)
-        for layer in layout.layers
-        if schemes[layer.name].quantized
-    }
-    findings += findings_by(
-        "error", reasons, "Choose a scheme that fits, or 16 bits: `workbench export --repair` does."
-    )
-    findings += vllm.fused_findings(schemes) if target.rules.fuses else _stack_findings(target, schemes, layout)
-    return findings + target.rules.kernel_findings(schemes, layout, recipe.tensor_parallel)
+    if reason := rules.why_model_unsupported(layout):
+        # Another tool may write a model that we cannot, but not one that transformers is known not to load.
+        certain = not imported or (replacement and replacement.why_model_unsupported(layout))
+        findings.append(Finding("error" if certain else "warning", "the model", reason, ""))
+    if rules.runtime != IN_VLLM and (reason := rules.why_only_vllm(schemes, layout)):
+        wrong = rules.runtime or rules.why_misread(schemes, layout)
+        findings.append(Finding("error" if wrong else "warning", "the model", reason, _alone(IN_VLLM, target)))
+
+    def why_not(layer: Layer) -> str | None:
+        if rules.runtime == TRANSFORMERS:
+            reason = vllm.why_not_runnable(layer, schemes[layer.name])
+        else:
+            reason = rules.why_not_runnable(layer, schemes[layer.name], layout, gpus)
+        return reason or (replacement.why_kept(layer, layout) if replacement else None)
+
+    reasons = {layer.name: why_not(layer) for layer in layout.layers if schemes[layer.name].quantized}
+    remedy = "Choose a scheme that fits, or 16 bits: `workbench export --repair` does."
+    findings += findings_by("error", reasons, remedy)
+    if rules.runtime == TRANSFORMERS:
+        return findings
+    if reason := rules.why_not_in_vllm(layout, written):
+        findings.append(Finding("error", "the model", reason, f"Do not serve it. {_alone(TRANSFORMERS, target)}"))
+    findings += rules.key_findings(recipe.layer_map, layout, schemes) if imported else []
+    findings += vllm.fused_findings(schemes) if rules.fuses else _stack_findings(target, schemes, layout)
+    return findings + rules.kernel_findings(schemes, layout, gpus)
+
+
+def _alone(runtime: str, target: Target) -> str:
+    """Return how to check a file that suits one runtime, unless a runtime was named."""
+    offered = runtime in target.rules.runtimes and not target.rules.runtime
+    return f"--runtime {runtime} checks it for {RUNTIMES[runtime]} alone." if offered else ""
 
 
 def _config_findings(target: Target, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
@@ -154,11 +182,14 @@ def _stack_findings(target: Target, schemes: Mapping[str, Scheme], layout: Layou
     return findings_by("error", uneven, "Give them one scheme: `workbench export --repair` widens them.")
 
 
-def _check_checkpoint(checkpoint: Repository, tensor_parallel: int | None, capability: Capability | None) -> Check:
+def _check_checkpoint(
+    checkpoint: Repository, tensor_parallel: int | None, capability: Capability | None, runtime: str | None
+) -> Check:
     config = checkpoint_config(checkpoint)
     if capability is None and RECIPE_FILE in checkpoint.files:  # It is held to the GPUs that it was written for.
         capability = _recorded_capability(checkpoint)
-    recipe = Recipe.from_json(config, checkpoint.name).changed(tensor_parallel=tensor_parallel, capability=capability)
+    recipe = Recipe.from_json(config, checkpoint.name)
+    recipe = recipe.changed(tensor_parallel=tensor_parallel, capability=capability, runtime=runtime)
     target = recipe.configured_target
     files = target.codec.container.open(checkpoint)
     recipe = recipe.completed(files)
@@ -169,11 +200,13 @@ def _check_checkpoint(checkpoint: Repository, tensor_parallel: int | None, capab
     # Loaders skip a key that names nothing. If a layer misses it, the tensors show that.
     unmatched = Unmatched([*notes, *map(str, filter(None, [mistake]))])
     held = {layout.full_name(name): scheme for name, scheme in stored.items()}
-    findings = _by_shapes(recipe, target, layout, Resolution(schemes, unmatched)) + mismatches(layout, schemes, held)
-    findings += scale_findings(files)
-    if replacement := target.rules.replacement:
+    findings = _by_shapes(recipe, target, layout, Resolution(schemes, unmatched), written=True)
+    findings += mismatches(layout, schemes, held) + scale_findings(files)
+    # vLLM needs the same tensors, so only a model that transformers cannot load at all is spared the comparison.
+    replacement = target.rules.replacement
+    if replacement and not (recipe.runtime == IN_VLLM and target.rules.why_model_unsupported(layout)):
         findings += replacement.findings(layout, recipe.layer_map, plain, stored)
-    return Check(target.name, findings + target.decoder.tensor_findings(files, layout, schemes), True)
+    return Check(target.name, findings + target.decoder.tensor_findings(files, layout, schemes), True, recipe.runtime)
 
 
 def _recorded_capability(checkpoint: Repository) -> float | None:

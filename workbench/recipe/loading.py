@@ -1,4 +1,4 @@
-"""Holding a planned checkpoint's tensors and config against the model that its loader builds."""
+"""Holding a planned checkpoint's tensors and config against the runtimes that will load it."""
 
 import itertools
 from functools import lru_cache
@@ -8,17 +8,49 @@ from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.placement import placement_of
 from workbench.errors import WorkbenchError, warn
 from workbench.schemes.scheme import FULL, Assignment, Scheme
-from workbench.targets import target_named
+from workbench.targets import TARGETS, target_named
+from workbench.targets.autoround.target import AUTOROUND
 from workbench.targets.findings import Finding
+from workbench.targets.loading import IN_VLLM, TRANSFORMERS
 from workbench.targets.target import Target
 
 
 def require_loadable(target: Target, layout: Layout, assignment: Assignment) -> None:
     """Of the checkpoint that is about to be written."""
+    require_right(target, layout, assignment)
     for finding in _planned_findings(target, layout, assignment):
         warn(finding.problem)
-    if reason := target.rules.why_only_vllm(assignment, layout):
+    if not target.rules.runtime and (reason := target.rules.why_only_vllm(assignment, layout)):
         warn(reason)
+
+
+def require_right(target: Target, layout: Layout, assignment: Assignment) -> None:
+    """Refuse what one of the target's runtimes gets wrong, unless it is asked for the other alone."""
+    if reason := why_refused(target, layout):
+        raise WorkbenchError(reason)
+    if target.rules.runtime != IN_VLLM and (reason := target.rules.why_misread(assignment, layout)):
+        served = not AUTOROUND.rules.why_model_unsupported(layout) and not AUTOROUND.rules.why_not_in_vllm(layout)
+        raise WorkbenchError(
+            f"{reason} {'Use --target autoround' if served else 'Give them one such scheme'}, or pass --runtime vllm "
+            "for a checkpoint that is for vLLM alone."
+        )
+
+
+def why_refused(target: Target, layout: Layout) -> str | None:
+    """Return why no recipe gives this model a checkpoint that is right in vLLM, and what to do instead."""
+    if target.rules.runtime == TRANSFORMERS or not (reason := target.rules.why_not_in_vllm(layout)):
+        return None
+    loading = [
+        own.rules for own in TARGETS.values() if own.rules.runtimes and not own.rules.why_model_unsupported(layout)
+    ]
+    if right := [rules.name for rules in loading if not rules.why_not_in_vllm(layout)]:
+        remedy = f"For vLLM, use --target {' or '.join(right)}."
+    else:
+        remedy = "No target writes this model for vLLM."
+    if alone := [rules.name for rules in loading if TRANSFORMERS in rules.runtimes]:
+        other = "" if target.name in alone else f"--target {alone[0]} "
+        remedy += f" For transformers alone, pass {other}--runtime transformers."
+    return f"As {target.name}, {layout.name} would be wrong in vLLM: {reason} {remedy}"
 
 
 def require_any_loadable(target: Target, layout: Layout) -> None:

@@ -12,13 +12,12 @@ import pydantic
 
 from workbench.checkpoint.attention import attention_modules
 from workbench.checkpoint.layout import Layout
-from workbench.checkpoint.opening import ModelLike, open_source
+from workbench.checkpoint.opening import ModelLike, open_source, side_files_of
 from workbench.checkpoint.places import names_repository, open_repository
 from workbench.checkpoint.repository import RECIPE_FILE, Repository
 from workbench.checkpoint.shapes import layout_from, shapes_in
 from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.checkpoint.ties import HEAD, as_written, untied_layout
-from workbench.checkpoint.tokenizer import tokenizer_files
 from workbench.errors import WorkbenchError, warn
 from workbench.recipe.checkpoint_config import checkpoint_config, config_in_weights, read_config
 from workbench.recipe.fitting import Fitted, conversion_cost, fit
@@ -276,7 +275,7 @@ class Recipe(HtmlRepr):
         if model is None or not codec.needs_origin:
             return self.fitted(self._required_layout(model), repair=repair).size
         source = open_source(model)
-        files = source.side_files if tokenizer is None else source.side_files.updated(tokenizer_files(tokenizer))
+        files = side_files_of(source, tokenizer)
         layout = source.layout
         try:
             layout = codec.completed(layout, Origin(source, files))
@@ -338,7 +337,7 @@ class Recipe(HtmlRepr):
 
     def as_written(self, layout: Layout) -> Layout:
         """A source's layout with the recipe's untied head and FP8 cache, as far as its target has them."""
-        context, rules = self.layer_map.context, target_named(self.target).rules
+        context, rules = self.layer_map.context, self.configured_target.rules
         cache = sorted(set(context.fp8_cache) & attention_modules(layout).keys()) if context.fp8_cache else []
         untie = context.untied and (not context.made_for or rules.unties(layout))
         return as_written(layout, untie, tuple(cache) if rules.fp8_cache else ())
@@ -393,7 +392,7 @@ class Recipe(HtmlRepr):
         if context.made_for and not self.facts.preset:
             warn(conversion_cost(requested, origin, fitted))
         if lost := sorted(set(context.fp8_cache) - set(layout.fp8_cache)):
-            warn(f"The KV cache of {len(lost)} blocks stays at 16 bits: {self.target} or this model has none in FP8.")
+            warn(f"The KV cache of {len(lost)} blocks stays at 16 bits: the runtime or this model has none in FP8.")
         if context.kv_cache:
             warn("The config also quantizes the KV cache, which we do not calibrate. That setting is left out.")
         return fitted

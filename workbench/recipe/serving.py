@@ -2,6 +2,8 @@
 
 from workbench.checkpoint.layout import Layout
 from workbench.recipe.recipe import Recipe
+from workbench.targets import vllm
+from workbench.targets.loading import TRANSFORMERS
 
 
 def serve_options(recipe: Recipe, layout: Layout) -> str:
@@ -15,7 +17,24 @@ def serve_options(recipe: Recipe, layout: Layout) -> str:
     return "".join(f" {word}" for word in words)
 
 
+def why_not_served(recipe: Recipe, layout: Layout) -> str | None:
+    """Return why nobody should be shown a command for vLLM. `layout` is the source's."""
+    rules, layout = recipe.configured_target.rules, recipe.as_written(layout)
+    if reason := rules.why_not_in_vllm(layout):
+        return reason
+    if recipe.runtime == TRANSFORMERS:
+        return "It was written for transformers alone."
+    schemes = recipe.resolved(layout).schemes
+    if not recipe.fuse and vllm.split_modules(schemes):
+        return "The members of its fused modules have different schemes."
+    packed = ((layout.by_name[name], scheme) for name, scheme in schemes.items() if scheme.quantized)
+    reasons = (rules.why_not_runnable(*pair, layout, recipe.tensor_parallel) for pair in packed)
+    return next((f"It fails on some or all GPUs, since {reason}." for reason in reasons if reason), None)
+
+
 def serve_line(recipe: Recipe, layout: Layout, place: str = "CHECKPOINT") -> str | None:
     """For a recipe that was made for a machine. `place` is already quoted for a shell."""
     needed = recipe.configured_target.rules.fp8_cache and (recipe.facts.context or recipe.layer_map.context.fp8_cache)
-    return f"vllm serve {place}{serve_options(recipe, layout)}" if needed else None
+    if not needed or why_not_served(recipe, layout):
+        return None
+    return f"vllm serve {place}{serve_options(recipe, layout)}"

@@ -166,7 +166,7 @@ class Allocator:
         provenance = self.sensitivity.facts.updated(chosen).updated(facts).to_json()
         layer_map = LayerMap.explicit(space.layout, space.assignment(choice))
         settings = space.target.name, self.rounding, constraints.fuse, constraints.tensor_parallel
-        return Recipe(layer_map, *settings, provenance, self.sensitivity.detached())
+        return Recipe(layer_map, *settings, provenance, self.sensitivity.detached(), constraints.runtime)
 
 
 def _with_prices(space: Space, sensitivity: Sensitivity, tables: Mapping[Scheme, np.ndarray]) -> Space:

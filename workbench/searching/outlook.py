@@ -10,6 +10,7 @@ from workbench.errors import WorkbenchError, collected_notes
 from workbench.schemes.scheme import ALL
 from workbench.searching.allocator import Allocator
 from workbench.searching.space import Constraints, Space
+from workbench.targets.loading import TRANSFORMERS
 
 _ALL_OF_VLLM = "compressed-tensors"
 _OTHER_RUNTIMES = ("mlx", "gguf")
@@ -56,7 +57,8 @@ class Outlook:
         if not (asked.embedding and rules.name == _ALL_OF_VLLM):
             changes = [f"--target {_ALL_OF_VLLM}"] * (rules.name != _ALL_OF_VLLM)
             changes += ["--bits all"] * (not rules.everything) + ["--embedding"]
-            yield " ".join(changes), replace(widest, target=_ALL_OF_VLLM, embedding=True)
+            if asked.runtime != TRANSFORMERS:
+                yield " ".join(changes), replace(widest, target=_ALL_OF_VLLM, embedding=True)
         for name in () if asked.fp8_cache else _OTHER_RUNTIMES:
             if name != rules.name:
                 yield f"--target {name}", Constraints(name, pins=asked.pins)

@@ -22,7 +22,7 @@ class Share(NamedTuple):
 
 def why_cache_kept(space: Space) -> str | None:
     if not space.target.rules.fp8_cache:
-        return f"the runtime of {space.target.name} has no FP8 cache that can be set by block"
+        return f"there is no FP8 cache that can be set by block in {space.target.loading.runtimes}"
     if space.data_free:
         return "a data-free analysis cannot price it"
     return None if attention_modules(space.layout) else "we cannot round this kind of attention's cache"

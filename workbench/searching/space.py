@@ -11,6 +11,7 @@ from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.ties import as_written
 from workbench.errors import WorkbenchError, warn
 from workbench.recipe.fitting import nearest_legal, require_supported, split_error, why_group_unsupported
+from workbench.recipe.loading import require_right
 from workbench.schemes.scheme import ALL, DEFAULT_GROUP_SIZES, FULL, Bits, Scheme
 from workbench.targets import target_named
 from workbench.targets.capability import OLDEST
@@ -98,6 +99,8 @@ class Space:
         for (reason, lost), names in self._lost.items():
             self.notes.append(f"{brief(names)}: {reason}, so {lost} bits are not offered.")
         self.weights = sum(layer.weights for decision in self.decisions for layer in decision.layers)
+        # A scheme that a runtime would misread is offered only where its width has no other: the narrowest shows it.
+        require_right(self.target, layout, self.assignment([0] * len(self.decisions)))
 
     @property
     def sizes(self) -> list[np.ndarray]:
@@ -235,8 +238,7 @@ class Space:
             raise split_error([name], self.sizer.bytes(layers, widest) - own, f"pin them all at {max(widths)}")
         bits = sorted(widths) or self.bits
         schemes = self._legal(layers, bits)
-        if not widths:
-            schemes = self.target.rules.offered(layers, schemes, self.layout)
+        schemes = self.target.rules.offered(layers, schemes, self.layout)
         asked = self.target.rules.menu(bits, self.group_sizes)
         reason = None
         if asked and not set(asked) & set(schemes):

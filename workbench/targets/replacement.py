@@ -127,14 +127,13 @@ class Replacement(ABC):
         used = {source for each in made for source in each.sources}
         return [*(tensor for tensor in layout.others if tensor.name not in used), *(each.info for each in made)]
 
-    def advice(self, layout: Layout | None) -> list[str]:
-        placement = placement_of(layout) if layout else None
+    def why_converted(self, layout: Layout) -> str | None:
+        """Which tensors transformers needs in another form than the source's, which is the one that vLLM reads."""
+        placement = placement_of(layout)
         made = [each.info.name.removesuffix(LOADED) for each in self._ready_made(placement)] if placement else []
-        note = (
-            f"{brief(made)}: written as transformers holds it, since it cannot convert the source's form under "
-            f"{self.name}. vLLM expects the source's form, which the modelopt target keeps."
-        )
-        return [note] if made else []
+        if not made:
+            return None
+        return f"vLLM expects the source's form of {brief(made)}, and under {self.name} transformers needs its own."
 
     def _ready_made(self, placement: Placement) -> list[Rearranged]:
         loader, running = placement.loader, self.converters(placement.loader)

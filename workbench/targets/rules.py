@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -87,16 +87,20 @@ class SchemeRules(ABC):
         """All layers, in groups that must share a scheme. A block's routed experts do, at least by projection."""
         return _grouped(layout, ("fused" if fuse else "container") if self.fuses else "projection")
 
-    def choices(self, layout: Layout, fuse: bool, pinned: Collection[str]) -> dict[str, list[Layer]]:
-        """The groups to which a search gives one scheme, when the layers of these names are pinned."""
+    def choices(self, layout: Layout, fuse: bool, pinned: Mapping[str, int]) -> dict[str, list[Layer]]:
+        """The groups to which a search gives one scheme, when some layers are pinned at these widths."""
         return self.decisions(layout, fuse)
 
     def offered(self, layers: Sequence[Layer], schemes: list[Scheme], layout: Layout) -> list[Scheme]:
-        """Those of an unpinned group's legal schemes that a search may choose."""
+        """Those of a group's legal schemes that a search may choose."""
         return schemes
 
     def why_only_vllm(self, schemes: Assignment, layout: Layout) -> str | None:
-        """Why transformers, which loads this format, would misread this mix."""
+        """Why transformers, which loads this format, would misread or refuse this mix."""
+        return self.why_misread(schemes, layout)
+
+    def why_misread(self, schemes: Assignment, layout: Layout) -> str | None:
+        """The part of `why_only_vllm` in which transformers may give no error."""
         return None
 
     def search_notes(self, layout: Layout) -> list[str]:
@@ -115,9 +119,9 @@ class SchemeRules(ABC):
         """Layers that miss the runtime's fast kernels."""
         return []
 
-    def why_only_transformers(self, layout: Layout) -> list[str]:
-        """The part of `advice` that says why vLLM does not load this model as we write it."""
-        return []
+    def why_not_in_vllm(self, layout: Layout, written: bool = False) -> str | None:
+        """Return why vLLM gets this model wrong under any schemes. With `written`, `layout` is a checkpoint's."""
+        return None
 
     def why_not_on_other_counts(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> str | None:
         """A warning of other numbers of GPUs, on which the runtime would go wrong without an error."""

@@ -9,7 +9,7 @@ from workbench.schemes.scheme import Scheme
 from workbench.targets.capability import Capability, capability_from
 from workbench.targets.codec import Codec, TensorCodec
 from workbench.targets.config_format import ConfigFormat
-from workbench.targets.loading import RUNTIMES, Loading, runtime_from
+from workbench.targets.loading import IN_VLLM, RUNTIMES, Loading, runtime_from
 from workbench.targets.rules import SchemeRules
 
 
@@ -55,12 +55,15 @@ class Target:
 
     def for_runtime(self, runtime: str | None) -> "Target":
         """A copy whose files have to be right in this runtime alone, or with None in all that the target names."""
-        if (runtime := runtime_from(runtime)) and runtime not in self.rules.runtimes:
+        if (runtime := runtime_from(runtime)) is None:
+            return self
+        if runtime not in self.rules.runtimes:
             raise WorkbenchError(
                 f"The {self.name} target is for {self.loading.runtimes}, and not for {RUNTIMES[runtime]}. "
                 "Leave out --runtime, or use --target autoround or compressed-tensors."
             )
-        return self._with(runtime=runtime)
+        narrowed = self._with(runtime=runtime, fp8_cache=self.rules.fp8_cache and runtime == IN_VLLM)
+        return replace(narrowed, loading=self.loading._replace(runtimes=RUNTIMES[runtime]))
 
     def without_calibration(self) -> "Target":
         """A copy that offers schemes with stored input scales only where `act_bits` asks for them."""

@@ -77,7 +77,7 @@ def why_predictor_unserved(layout: Layout) -> str | None:
 
 def why_unserved(layout: Layout) -> str | None:
     if layout.model_type == "kimi_linear" and any(t.name.endswith(".self_attn.conv1d.weight") for t in layout.others):
-        return "conv1d is joined as transformers holds it, and vLLM expects the source's form."
+        return "vLLM expects the source's form of conv1d, and it is joined as transformers holds it."
     if layout.model_type == "inkling_mm_model" and any(layer.container for layer in layout.layers):
         return "vLLM reads Inkling's experts only when they are stacked as modelopt writes them."
     what, part = _UNSERVED.get(layout.model_type, ("", ""))

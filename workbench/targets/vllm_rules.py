@@ -14,6 +14,7 @@ from workbench.targets.rules import SchemeRules
 from workbench.targets.vllm_experts import Experts
 
 _USUAL_GPU_COUNTS = (1, 2, 4, 8, 16)
+_ONE_MACHINE = 8
 
 
 class VllmRules(SchemeRules):
@@ -50,19 +51,32 @@ class VllmRules(SchemeRules):
         """vLLM decodes FP8 in a few of the layers that it keeps unpacked, but only in DeepSeek's own layout."""
         return vllm_models.why_unpacked(layer.name) or super().why_not_written(layer, scheme)
 
-    def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
-        notes = vllm_kernels.kernel_advice(schemes)
-        if layout is None:
-            return notes
-        return [
-            *notes,
-            *self.why_only_transformers(layout),
-            *filter(None, [vllm_models.why_predictor_unserved(layout)]),
+    def why_unsupported(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
+        """Anyone may serve a checkpoint on more GPUs, so it is written for one number only when that is asked for."""
+        reason = super().why_unsupported(layer, scheme, layout, tensor_parallel)
+        if reason or self.runtime or tensor_parallel > 1:
+            return reason
+        # The finest groups have nothing finer to give way to, so they are held to the GPUs of one machine.
+        counts = [
+            n for n in self._scrambling_counts(layer, scheme, layout) if n <= _ONE_MACHINE or scheme.group_size > 32
         ]
+        return f"vLLM would silently go wrong on {counts[0]} GPUs (--runtime vllm writes for one)" if counts else None
 
-    def why_only_transformers(self, layout: Layout) -> list[str]:
-        unserved = vllm_models.why_unserved(layout)
-        return ([unserved] if unserved else []) + (self.replacement.advice(layout) if self.replacement else [])
+    def _scrambling_counts(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[int]:
+        """The numbers of GPUs on which Marlin misreads these experts. vLLM takes only those that divide the heads."""
+        heads = layout.count("num_attention_heads")
+        shares = {n: Experts.of(layer, scheme, n, self.pads_experts) for n in _USUAL_GPU_COUNTS if heads % n == 0}
+        return [gpus for gpus, experts in shares.items() if experts and experts.scrambled]
+
+    def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
+        if self.runtime == TRANSFORMERS:
+            return []
+        predictor = vllm_models.why_predictor_unserved(layout) if layout else None
+        return [*vllm_kernels.kernel_advice(schemes), *filter(None, [predictor])]
+
+    def why_not_in_vllm(self, layout: Layout, written: bool = False) -> str | None:
+        converted = self.replacement.why_converted(layout) if self.replacement and not written else None
+        return vllm_models.why_unserved(layout) or converted
 
     def kernel_findings(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> list[Finding]:
         findings = vllm_experts.kernel_findings(schemes, layout, tensor_parallel, self.pads_experts)
@@ -71,17 +85,12 @@ class VllmRules(SchemeRules):
 
     def why_not_on_other_counts(self, schemes: Assignment, layout: Layout, tensor_parallel: int) -> str | None:
         downs = {(x, schemes[x.name]) for x in layout.layers if x.expert == 0 and x.name in schemes}
-        counts = [
-            str(gpus)
-            for gpus in _USUAL_GPU_COUNTS
-            if gpus != tensor_parallel
-            and any((found := Experts.of(*down, gpus, self.pads_experts)) and found.scrambled for down in downs)
-        ]
+        counts = sorted({n for down in downs for n in self._scrambling_counts(*down, layout)} - {tensor_parallel})
         if not counts:
             return None
         return (
-            f"With a tensor-parallel size of {' or '.join(counts)}, vLLM's Marlin experts would go wrong without an "
-            "error, given their group size. For that size, write it again with --tensor-parallel."
+            f"With a tensor-parallel size of {' or '.join(map(str, counts))}, vLLM's Marlin experts would go wrong "
+            "without an error, given their group size. For that size, write it again with --tensor-parallel."
         )
 
     @abstractmethod

@@ -11,13 +11,12 @@ from workbench.display.card import markdown
 from workbench.evaluation.report import Report
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
-from workbench.recipe.serving import serve_options
+from workbench.recipe.serving import serve_options, why_not_served
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import ALL, DEFAULT_BITS, DEFAULT_GROUP_SIZES
 from workbench.searching.objectives import OBJECTIVES
-from workbench.targets import target_named
 from workbench.targets.gguf.finding import find_gguf
-from workbench.targets.loading import VLLM
+from workbench.targets.loading import IN_VLLM, VLLM
 
 HERE, SAVED_SOURCE = "path/to/this-model", "path/to/saved-source"
 REHEARSED = (
@@ -39,28 +38,24 @@ def loading(report: Report, repo_id: str | None) -> list[str]:
         "capability": str(recipe.capability),
         "file": shlex.quote(gguf_file.name) if (gguf_file := find_gguf(report.checkpoint)) else "",
     }
-    parts, target, layout = [], target_named(recipe.target), recipe.as_written(report.layout)
+    parts, target, layout = [], recipe.configured_target, recipe.as_written(report.layout)
     only_vllm = target.rules.why_only_vllm(recipe.resolved(layout).schemes, layout)
+    if recipe.runtime == IN_VLLM and not only_vllm:
+        only_vllm = "This checkpoint was written for vLLM alone."
     for snippet in target.loading.snippets:
         sentence, language, source, from_hub = snippet
         source = (repo_id and from_hub) or source
         shown = [sentence.format(**fields), markdown.code(source.format(**fields), language)]
-        parts += _in_vllm(recipe, layout, shown) if snippet is VLLM else [only_vllm] if only_vllm else shown
+        parts += _in_vllm(recipe, report.layout, shown) if snippet is VLLM else [only_vllm] if only_vllm else shown
     return parts + ([target.loading.checked] if target.loading.checked and not only_vllm else [])
 
 
-def _in_vllm(recipe: Recipe, layout: Layout, shown: list[str]) -> list[str]:
+def _in_vllm(recipe: Recipe, source: Layout, shown: list[str]) -> list[str]:
     """The command, unless it is known to fail, and how far that knowledge goes."""
-    rules, gpus = recipe.configured_target.rules, recipe.tensor_parallel
-    if not recipe.fuse:
-        return ["vLLM may refuse this checkpoint: the members of its fused modules were allowed to differ."]
-    if rules.why_only_transformers(layout):  # The target's advice says so.
-        return []
-    assignment = recipe.resolved(layout).schemes
-    packed = ((layout.by_name[name], scheme) for name, scheme in assignment.items() if scheme.quantized)
-    if reason := next(filter(None, (rules.why_not_runnable(*pair, layout, gpus) for pair in packed)), None):
-        shown = [markdown.text(f"This checkpoint is expected to fail in vLLM on some or all GPUs: {reason}.")]
-    caution = rules.why_not_on_other_counts(assignment, layout, gpus)
+    if reason := why_not_served(recipe, source):
+        return [markdown.text(f"Do not use this checkpoint with vLLM. {reason}")]
+    rules, layout = recipe.configured_target.rules, recipe.as_written(source)
+    caution = rules.why_not_on_other_counts(recipe.resolved(layout).schemes, layout, recipe.tensor_parallel)
     return [*shown, *([f"**Caution:** {caution}"] if caution else []), REHEARSED]
 
 

@@ -112,6 +112,8 @@ class Problem:
         """The constraints that go back to their defaults under another target, which lacks them."""
         asked, rules, source = self.space.constraints, target.rules, self.space.source
         dropped: dict[str, Any] = {} if asked.act_bits in rules.input_widths else {"act_bits": 16}
+        if asked.runtime not in rules.runtimes:
+            dropped["runtime"] = None
         if source.tied and rules.why_embedding_kept(source):
             dropped["embedding"] = False
         if asked.fp8_cache and not rules.fp8_cache:

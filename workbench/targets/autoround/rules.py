@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from workbench.checkpoint.families import HEADS, NUMBERED_PROJECTIONS, family_of
+from workbench.checkpoint.families import HEADS, NUMBERED_PROJECTIONS
 from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.schemes.scheme import Scheme
 from workbench.targets import vllm_lookups
@@ -54,23 +53,16 @@ class AutoRoundRules(VllmRules):
             return f"{experts.shape} would miss Marlin with groups of {scheme.group_size}"
         return reason
 
-    def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
-        notes = []
-        if layout and not family_of(layout.model_type).plain_stacks:
-            notes.append(f"The experts of {layout.model_type} are laid out for transformers, and not checked for vLLM.")
-        return notes + super().advice(schemes, layout)
-
-    def why_only_transformers(self, layout: Layout) -> list[str]:
-        notes, expert = super().why_only_transformers(layout), next((x for x in layout.layers if x.container), None)
+    def why_not_in_vllm(self, layout: Layout, written: bool = False) -> str | None:
+        expert = next((layer for layer in layout.layers if layer.container), None)
         if expert and layout.decoder_type in NUMBERED_EXPERTS:
-            leaf = REPLACEMENT.module_name(expert, True, layout).rpartition(".")[2]
+            leaf = (expert.name if written else REPLACEMENT.module_name(expert, True, layout)).rpartition(".")[2]
             if leaf not in NUMBERED_PROJECTIONS:
-                notes.append(
-                    f"Do not serve this with vLLM: auto-round needs names such as {leaf} for the experts of "
-                    f"{layout.model_type}, and vLLM, which knows only w1, w2 and w3, may skip them without an error. "
-                    "Use another target for it."
+                return (
+                    f"auto-round needs names such as {leaf} for the experts of {layout.model_type}, and vLLM, which "
+                    "knows only w1, w2 and w3, may skip them without an error."
                 )
-        return notes
+        return super().why_not_in_vllm(layout, written)
 
     def lookup(self, layer_map: LayerMap, layout: Layout) -> vllm_lookups.Lookup:
         return vllm_lookups.in_autoround(layer_map, layout)

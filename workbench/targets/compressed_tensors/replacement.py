@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.checkpoint.direct_reads import is_read_in_initialisation
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import Placement, placement_of
-from workbench.schemes.scheme import FULL, Assignment, Scheme
+from workbench.schemes.scheme import FP8, FULL, Scheme
 from workbench.targets.compressed_tensors import config as maps
 from workbench.targets.layer_map import LayerMap
 from workbench.targets.replacement import Replacement
@@ -48,7 +48,7 @@ class CompressedTensorsReplacement(Replacement):
     def fails(self, rule: Any, parameter: str, loader: Loader) -> bool:
         """It puts an unpacking step before each converter of weights, and that step drops what is not packed."""
         of_weights = all(source.endswith(".weight") for source in rule.source_patterns)
-        return of_weights and parameter.rpartition(".")[0] not in loader.experts  # `why_only_vllm` speaks of those.
+        return of_weights and parameter.rpartition(".")[0] not in loader.experts  # `why_misread` speaks of those.
 
     def parameters(self, loader: Loader) -> Mapping[str, tuple[int, ...]]:
         return loader.unstacked if any(_is_split(path, loader) for path in loader.experts) else loader.shapes
@@ -82,17 +82,9 @@ def unpacked_together(layout: Layout) -> list[str]:
     return [name for name, path in placement.containers.items() if not _is_split(path, placement.loader)]
 
 
-def why_only_vllm(schemes: Assignment, layout: Layout) -> str | None:
-    if any(layer.kind == "embedding" and schemes.get(layer.name, FULL).quantized for layer in layout.layers):
-        return "Only vLLM loads a packed embedding. Without --embedding, transformers loads the checkpoint too."
-    found = {schemes.get(layout.fused[container][0].name, FULL) for container in unpacked_together(layout)}
-    if len(found) <= 1 and all(scheme.quantized and scheme.data_type == "int" and scheme.sym for scheme in found):
-        return None
-    return (
-        "Only vLLM loads these experts rightly: transformers needs one symmetric integer scheme for all of them, and "
-        f"they have {' and '.join(scheme.label for scheme in sorted(found))}. "
-        "The autoround target loads such a mix in both."
-    )
+def is_read_in_experts(scheme: Scheme) -> bool:
+    """Whether transformers unpacks experts of this scheme rightly. NVFP4 comes out wrong, and the others raise."""
+    return scheme == FP8 or (scheme.quantized and scheme.data_type == "int" and scheme.sym)
 
 
 REPLACEMENT = CompressedTensorsReplacement()

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.checkpoint.placement import placement_of
-from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FP8, NVFP4, NVFP4_A4, Assignment, Scheme
+from workbench.errors import WorkbenchError
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FP8, FULL, NVFP4, NVFP4_A4, Assignment, Scheme
 from workbench.targets import floats, vllm, vllm_lookups
 from workbench.targets.capability import FP8_KERNELS
 from workbench.targets.compressed_tensors import config as maps
-from workbench.targets.compressed_tensors.replacement import REPLACEMENT, unpacked_together, why_only_vllm
+from workbench.targets.compressed_tensors.replacement import REPLACEMENT, is_read_in_experts, unpacked_together
 from workbench.targets.layer_map import LayerMap
+from workbench.targets.loading import IN_VLLM, TRANSFORMERS
 from workbench.targets.vllm_models import PACKED_EMBEDDINGS
 from workbench.targets.vllm_rules import VllmRules
 from workbench.util.names import brief
@@ -55,6 +57,8 @@ class CompressedTensorsRules(VllmRules):
         return scheme.bits in self.widths and scheme.group_size in self.group_sizes[1:] and scheme.act_bits in inputs
 
     def why_embedding_kept(self, layout: Layout) -> str | None:
+        if self.runtime == TRANSFORMERS:
+            return "transformers loads no packed embedding"
         if layout.model_type not in PACKED_EMBEDDINGS:
             return f"vLLM is not known to load a packed embedding for {layout.model_type}"
         return None
@@ -79,21 +83,41 @@ class CompressedTensorsRules(VllmRules):
             return REPLACEMENT.why_model_unsupported(layout)
         return super().why_model_unsupported(layout) or vllm.why_model_unsupported(self.name, layout)
 
-    def choices(self, layout: Layout, fuse: bool, pinned: Collection[str]) -> dict[str, list[Layer]]:
-        """All experts take one scheme, so that transformers loads them too. Pinning some of them sets the rest free."""
+    def choices(self, layout: Layout, fuse: bool, pinned: Mapping[str, int]) -> dict[str, list[Layer]]:
+        """All experts take one scheme, unless the checkpoint is for vLLM alone."""
         groups, together = self.decisions(layout, fuse), unpacked_together(layout)
-        experts = [layer for container in together for layer in groups[container]]
-        if len(together) < 2 or any(layer.name in pinned for layer in experts):
+        if len(together) < 2 or self.runtime == IN_VLLM:
             return groups
+        widths = {next((pinned[x.name] for x in groups[name] if x.name in pinned), None) for name in together}
+        if len(widths) > 1:
+            raise WorkbenchError(
+                "These pins let the experts differ between blocks, and transformers would load such compressed-tensors "
+                "experts wrongly without an error. Pin all experts alike, use --target autoround, or pass --runtime "
+                "vllm for a checkpoint that is for vLLM alone."
+            )
+        experts = [layer for container in together for layer in groups[container]]
         return {name: layers for name, layers in groups.items() if name not in together} | {brief(together): experts}
 
     def offered(self, layers: Sequence[Layer], schemes: list[Scheme], layout: Layout) -> list[Scheme]:
-        """transformers cannot read 16-bit experts from this format."""
-        packed = [scheme for scheme in schemes if scheme.quantized]
-        return packed if packed and layers[0].container in unpacked_together(layout) else schemes
+        """For experts, those that transformers reads. A width that has none of them stays, and is then refused."""
+        if self.runtime == IN_VLLM or layers[0].container not in unpacked_together(layout):
+            return schemes
+        read = {scheme.bits for scheme in schemes if is_read_in_experts(scheme)}
+        return [s for s in schemes if s.quantized and (is_read_in_experts(s) or s.bits not in read)] or schemes
 
     def why_only_vllm(self, schemes: Assignment, layout: Layout) -> str | None:
-        return why_only_vllm(schemes, layout)
+        packed = any(layer.kind == "embedding" and schemes.get(layer.name, FULL).quantized for layer in layout.layers)
+        refused = "Only vLLM loads a packed embedding. Without --embedding, transformers loads the checkpoint too."
+        return self.why_misread(schemes, layout) or (refused if packed else None)
+
+    def why_misread(self, schemes: Assignment, layout: Layout) -> str | None:
+        found = {schemes.get(layout.fused[container][0].name, FULL) for container in unpacked_together(layout)}
+        if len(found) <= 1 and all(map(is_read_in_experts, found)):
+            return None
+        return (
+            "Only vLLM loads these experts rightly: transformers needs FP8 or one symmetric integer scheme for all of "
+            f"them, and they have {' and '.join(scheme.label for scheme in sorted(found))}."
+        )
 
     def lookup(self, layer_map: LayerMap, layout: Layout) -> vllm_lookups.Lookup:
         return vllm_lookups.in_compressed_tensors(layer_map, layout)

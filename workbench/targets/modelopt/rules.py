@@ -53,9 +53,9 @@ class ModelOptRules(VllmRules):
             return "vLLM takes MiMo's FP8 qkv_proj for the published one in chunks, and never loads any other"
         return super().why_not_runnable(layer, scheme, layout, tensor_parallel)
 
-    def why_only_transformers(self, layout: Layout) -> list[str]:
+    def why_not_in_vllm(self, layout: Layout, written: bool = False) -> str | None:
         """This format alone keeps Inkling's experts stacked."""
-        return [] if any(map(stacks.is_stacked, layout.layers)) else super().why_only_transformers(layout)
+        return None if any(map(stacks.is_stacked, layout.layers)) else super().why_not_in_vllm(layout, written)
 
     def why_name_not_runnable(self, name: str, scheme: Scheme) -> str | None:
         if scheme == FP8 and name.endswith(".experts"):

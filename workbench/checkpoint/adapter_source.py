@@ -15,20 +15,20 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from workbench.checkpoint.architecture import empty_model, require_runnable
+from workbench.checkpoint.architecture import effective_config, empty_model, require_runnable
 from workbench.checkpoint.buffers import copied_run, info_of, torch_dtype
+from workbench.checkpoint.config import text_setting
 from workbench.checkpoint.families import EMBEDDINGS
 from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.layout import text_setting
 from workbench.checkpoint.loader import Loader
 from workbench.checkpoint.merged_state import MergedState, require_mergeable
 from workbench.checkpoint.places import open_repository
 from workbench.checkpoint.reader import Reader
 from workbench.checkpoint.recent import Recent
 from workbench.checkpoint.recognise import is_tower
-from workbench.checkpoint.repository import ADAPTER_CONFIG, Repository
+from workbench.checkpoint.repository import ADAPTER_CONFIG, CONFIG, Repository
 from workbench.checkpoint.saved_state import SavedState
-from workbench.checkpoint.side_files import PROCESSOR_FILES, TOKENIZER_FILES, SideFiles
+from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import Lineage, SafetensorsSource, WeightSource
 from workbench.checkpoint.ties import untied
 from workbench.errors import WorkbenchError, first_line
@@ -36,10 +36,14 @@ from workbench.runtime.cache import Cache
 from workbench.runtime.settings import Runtime
 from workbench.util.files import as_path, digest, read_json_object
 from workbench.util.names import brief
+from workbench.util.privacy import without_private
 
 _WEIGHTS = "adapter_model.safetensors"
 # Other initialisations, such as PiSSA and LoftQ, move part of the base weights into the adapter.
 _PLAIN_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
+# These describe the base's files or the training run, which may have loaded it in four bits and without a cache.
+_OF_STORAGE = ("dtype", "torch_dtype", "quantization_config", "use_cache", "vocab_size", "tie_word_embeddings")
+_SHAPES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 _MERGE_FIRST = "Load it with PEFT, and pass the model in memory."
 
 
@@ -57,7 +61,8 @@ class AdapterSource(WeightSource):
         )
 
         require_runnable(base.layout, runtime.trust_remote_code)
-        self._config = _with_vocabulary(base.config, saved)
+        self._own_config = _own_config(repository, base)
+        self._config = _with_vocabulary(self._own_config or base.config, saved)
         model = empty_model(base, torch_dtype(base.layout.dtype), runtime.trust_remote_code, self._config)
         self._conversions = Loader(model)
         self._stored: dict[str, list[str]] = {}  # For each parameter, the base model's tensors that make it.
@@ -108,19 +113,19 @@ class AdapterSource(WeightSource):
 
     @cached_property
     def side_files(self) -> SideFiles:
-        """The base model's, but for a tokenizer, processor or generation settings saved with the adapter."""
-        own = SideFiles.of(self._repository).only(*TOKENIZER_FILES, *PROCESSOR_FILES, "generation_config.json")
-        return self._base.side_files.updated(own.without("checkpoint-*/*"))
+        """The base model's with the adapter's licences, and any tokenizer or settings that were saved with it."""
+        return self._base.side_files.with_adapter(SideFiles.of(self._repository))
 
     @cached_property
     def fingerprint(self) -> str:
         # Without the base model's place, since the same weights may lie anywhere.
         settings = {key: value for key, value in self._settings.items() if key != "base_model_name_or_path"}
-        return digest(self._base.fingerprint, settings, self._repository.sha256(_WEIGHTS, self.cache))
+        parts = self._base.fingerprint, settings, self._repository.sha256(_WEIGHTS, self.cache)
+        return digest(*parts, *([self._own_config] if self._own_config else []))
 
     @property
     def stamp(self) -> str:
-        return digest(self._base.stamp, self._settings, self._repository.stamp([_WEIGHTS]))
+        return digest(self._base.stamp, self._settings, self._own_config, self._repository.stamp([_WEIGHTS]))
 
     def _narrow(self, parameters: Mapping[str, Tensor], tied: Mapping[str, str]) -> None:
         """To the base model's dtypes. Before loading, that would make PEFT narrow the adapter's own matrices too."""
@@ -209,6 +214,33 @@ def _open_base(settings: Mapping[str, Any], name: str, cache: Cache) -> Safetens
     except WorkbenchError as error:
         raise type(error)(f"The base model of the adapter {name} cannot be opened: {error} {remedy}") from error
     return base
+
+
+def _own_config(repository: Repository, base: SafetensorsSource) -> dict[str, Any] | None:
+    """Return the config that was saved with the adapter, as for a longer context, if it says anything new."""
+    if CONFIG not in repository.files:
+        return None
+    own = read_json_object(repository.fetch(CONFIG))
+    if own.get("model_type") != base.config.get("model_type"):
+        raise WorkbenchError(
+            f"The {CONFIG} beside the adapter {repository.name} is of a {own.get('model_type')} model, and its base "
+            f"{base.name} is a {base.config.get('model_type')} model. Remove that file, or name the right base."
+        )
+    for key in _SHAPES:
+        sizes = [text_setting(effective_config(config), key) for config in (own, base.config)]
+        if sizes[0] != sizes[1]:
+            raise WorkbenchError(
+                f"The {CONFIG} beside the adapter {repository.name} has {key} {sizes[0]}, and its base {base.name} has "
+                f"{sizes[1]}. Remove that file, or name the right base."
+            )
+
+    def as_stored(own: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in own.items() if key not in _OF_STORAGE}
+        nested = {key: as_stored(own[key], base[key]) for key in ("text_config",) if key in own and key in base}
+        return kept | nested | {key: base[key] for key in _OF_STORAGE if key in base}
+
+    config = without_private(as_stored(own, base.config))
+    return None if config == without_private(base.config) else config
 
 
 def _with_vocabulary(config: dict[str, Any], saved: Iterable[TensorInfo]) -> dict[str, Any]:

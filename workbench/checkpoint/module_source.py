@@ -11,23 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from workbench.checkpoint.buffers import copied_run, info_of
+from workbench.checkpoint.config import text_setting
 from workbench.checkpoint.families import PACKED_SUFFIXES
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.hub import cached_commits
-from workbench.checkpoint.layout import text_setting
 from workbench.checkpoint.merged_state import MergedState, require_mergeable
 from workbench.checkpoint.places import open_repository
 from workbench.checkpoint.repository import Repository
 from workbench.checkpoint.saved_state import SavedState
-from workbench.checkpoint.side_files import PROCESSOR_FILES, TOKENIZER_FILES, SideFiles
+from workbench.checkpoint.side_files import GENERATION_CONFIG, TOKENIZER_FILES, SideFiles
 from workbench.checkpoint.source import Lineage, WeightSource
 from workbench.checkpoint.ties import untied
 from workbench.errors import TransientError, WorkbenchError, warn
 from workbench.runtime.cache import Cache
 
 MODEL_FORMS = "a folder, a Hub id, or a transformers or PEFT model"
-# Not all of the origin's files: it may be a trainer's folder.
-_INHERITED = (*TOKENIZER_FILES, *PROCESSOR_FILES, "*.py", "README.md", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
 
 
 class ModuleSource(WeightSource):
@@ -38,6 +36,9 @@ class ModuleSource(WeightSource):
     def __init__(self, model: object, cache: Cache) -> None:
         super().__init__(cache)
         self._model = _transformers_model(model)
+        # PEFT sets this when it loads an adapter, and records nothing of where it was.
+        adapters = getattr(self._model, "peft_config", {}).values()
+        self.has_loaded_adapter = any(config.inference_mode for config in adapters)
         self._origin = str(self._model.config.name_or_path or "")
         path = Path(self._origin)
         is_folder = bool(self._origin) and path.is_dir()
@@ -84,10 +85,10 @@ class ModuleSource(WeightSource):
             warn(f"The tokenizer, licence and other files of {self._origin} are not at hand. {error}")
         if (settings := getattr(self._model, "generation_config", None)) is None:
             return files
-        return files.updated(SideFiles({"generation_config.json": settings.to_json_string().encode()}))
+        return files.updated(SideFiles({GENERATION_CONFIG: settings.to_json_string().encode()}))
 
     def _inherited(self, origin: Repository) -> SideFiles:
-        files = SideFiles.of(origin).only(*_INHERITED)
+        files = SideFiles.of(origin).needed(self.config)
         if text_setting(origin.config, "vocab_size") in (None, text_setting(self.config, "vocab_size")):
             return files
         return files.without(*TOKENIZER_FILES)  # Tokens were added since, and only the caller's tokenizer has them.

@@ -2,11 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Union
+from typing import TYPE_CHECKING, Any, Union
 
 from workbench.checkpoint.places import open_repository
 from workbench.checkpoint.repository import ADAPTER_CONFIG, CONFIG, Repository
+from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import SafetensorsSource, WeightSource
+from workbench.checkpoint.tokenizer import tokenizer_files
+from workbench.errors import WorkbenchError
 from workbench.runtime.settings import Runtime
 from workbench.util.files import PathLike, as_path, read_json_object
 
@@ -28,6 +31,28 @@ def open_source(model: ModelLike, runtime: Runtime | None = None) -> WeightSourc
     from workbench.checkpoint.adapter_source import AdapterSource
 
     return AdapterSource(repository, runtime)
+
+
+def side_files_of(source: WeightSource, tokenizer: Any) -> SideFiles:
+    """Return the source's files, with the given tokenizer in place of its own.
+
+    An adapter in memory has lost the files that were saved with it, so the tokenizer also says where those are.
+    """
+    files = source.side_files
+    if tokenizer is None and source.has_loaded_adapter:
+        raise WorkbenchError(
+            "PEFT does not record where this adapter was loaded from, so the chat template, stop tokens and licence "
+            "that were saved with it cannot be found. Pass the adapter's folder or Hub id as tokenizer=, or in place "
+            "of the model."
+        )
+    is_place = isinstance(tokenizer, str | os.PathLike)
+    place = tokenizer if is_place else getattr(tokenizer, "name_or_path", None)
+    if place and source.lineage.form == "memory" and (is_place or Path(place).is_dir()):
+        repository = open_repository(place)
+        if ADAPTER_CONFIG in repository.files:
+            files = files.with_adapter(SideFiles.of(repository))
+            tokenizer = None if is_place else tokenizer
+    return files if tokenizer is None else files.updated(tokenizer_files(tokenizer))
 
 
 def _is_adapter(repository: Repository) -> bool:

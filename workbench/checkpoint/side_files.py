@@ -1,15 +1,27 @@
-"""A model's files besides its weights and config.json: tokenizer, processor, licence, code."""
+"""A model's files besides its weights and config.json, and the one rule for which of them a checkpoint gets.
 
+People upload checkpoints, and a trainer's folder may hold anything. So a file is copied only if a loader, the model's
+own declared code or a licence needs it.
+"""
+
+import ast
 import hashlib
+import json
+import re
 import shutil
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
-from workbench.checkpoint.repository import ADAPTER_CONFIG, CONFIG, Repository, matches
-from workbench.errors import TransientError, warn
+from workbench.checkpoint.cards import ADAPTER_CARD, CARD, SOURCE_CARD, inherited_from, listed, without_own_words
+from workbench.checkpoint.repository import CONFIG, Repository, matches
+from workbench.errors import TransientError, WorkbenchError, warn
 from workbench.runtime.cache import Cache
-from workbench.util.files import list_folder
+from workbench.util.files import decode_text, list_folder
+from workbench.util.names import brief
+from workbench.util.privacy import BOOKKEEPING, without_private, without_training_record
 
 # The same weights in other formats: copying them would undo the saving.
 _OTHER_WEIGHTS = (
@@ -17,39 +29,59 @@ _OTHER_WEIGHTS = (
     *("*.h5", "*.msgpack", "*.ot", "*.tflite", "*.gguf", "*.onnx", "*.onnx_data"),
     *("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*"),
 )
+_PIECES = (
+    *("tokenizer.model", "tokenizer.model.v[0-9]", "tokenizer.model.v[0-9]m[0-9]", "tokenizer.model.v[0-9][0-9]"),
+    *("spiece.model", "sentencepiece.model", "sentencepiece.bpe.model", "spm.model"),
+)
+_VOCABULARIES = (*_PIECES, "tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "tiktoken.model", "*.tiktoken")
 TOKENIZER_FILES = (
-    *("tokenizer*", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *("chat_template.jinja", "additional_chat_templates/*", "*.model", "*.tiktoken"),
+    *(*_VOCABULARIES, "tokenizer_config.json", "tokenizer.[0-9]*.json", "merges.txt", "bpe.codes", "emoji.json"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
 )
-PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "vocab*", "tekken.json", "*.model", "*.tiktoken")
+_PROCESSORS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+PROCESSOR_FILES = (*_PROCESSORS, "chat_template.json")
+GENERATION_CONFIG = "generation_config.json"
+_SETTINGS = ("tokenizer_config.json", *_PROCESSORS, "audio_tokenizer_config.json", GENERATION_CONFIG)
+_FOR_LOADERS = (
+    *(*TOKENIZER_FILES, *PROCESSOR_FILES, *_SETTINGS, "spk_dict.pt"),
+    # sentence-transformers and vLLM pool an embedding model as these say.
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "[0-9]_Pooling/config.json"),
+)
+# Code may name these in an example or a default, but no model needs them to load.
+_NEVER_FOR_CODE = (
+    *(".*", "*/.*", "*.jsonl", "*.csv", "*.tsv", "*.parquet", "*.arrow", "*.db", "*.log", "*.md"),
+    *("train*", "*/train*", "data/*", "sensitivity.npz", "adapter_config.json"),
+)
 
-MAX_SIDE_FILE_BYTES = 10_000_000
-_AT_ANY_SIZE = (
-    *(*TOKENIZER_FILES, *PROCESSOR_FILES, "generation_config.json"),
-    *("*.py", "README.md", "LICENSE*", ".gitattributes"),
+ADAPTER_PREFIX = "ADAPTER-"  # Of an adapter's licence files, whose names are usually those of its base's too.
+_LEGAL = re.compile(
+    r"licen[sc]es?|notices?|copying|copyright|patents|eula|use.policy|terms.of.(use|service)|许可协议", re.IGNORECASE
 )
-_TRAINING_FOLDERS = (
-    *("checkpoint-*/*", "checkpoints/*", "global_step*/*", "optimizer_*/*", "pytorch_model_fsdp*/*"),
-    *("runs/*", "logs/*", "wandb/*", "mlruns/*"),
+_LEGAL_WORDS = re.compile(
+    r"model|code|weights?|data|adapter|third|3rd|party|thirdparty|community|agreement|acceptable|prohibited|research|"
+    r"commercial|non|apache|mit|bsd|l?gpl|lesser|cc|by|nc|sa|openrail|llama|gemma|qwen|en|zh|v|"
 )
-_TRAINING_STATE = (
-    *("optimizer*.pt*", "optimizer*.bin", "scheduler*.pt", "scheduler*.bin", "scaler.pt", "rng_state*"),
-    *("random_states*", "latest", "zero_to_fp32.py", "trainer_state.json", "trainer_log.jsonl", "training_args.*"),
-    *("*.log", "*events.out.tfevents*", "all_results.json", "train_results.json", "eval_results.json"),
-    *_TRAINING_FOLDERS,
-)
-_MOST_NAMED = 20
+_DOCUMENTS = ("", ".txt", ".md", ".rst", ".pdf", ".html", ".docx")
+_MOST_NAMED = 50
+
+
+class _File(NamedTuple):
+    repository: Repository
+    name: str
+
+    @property
+    def path(self) -> Path:
+        return self.repository.fetch(self.name)
 
 
 @dataclass(frozen=True)
 class SideFiles:
-    places: Mapping[str, Repository | bytes] = field(default_factory=dict)  # By name: who has it, or its content.
+    places: Mapping[str, _File | bytes] = field(default_factory=dict)  # By name: where it lies, or its content.
 
     @classmethod
     def of(cls, repository: Repository) -> "SideFiles":
         files = (file for file in repository.files if file != CONFIG and not matches(file, _OTHER_WEIGHTS))
-        return cls(dict.fromkeys(files, repository))
+        return cls({file: _File(repository, file) for file in files})
 
     @classmethod
     def read_from(cls, folder: Path) -> "SideFiles":
@@ -59,36 +91,122 @@ class SideFiles:
     def __iter__(self) -> Iterator[str]:
         return iter(self.places)
 
+    def read(self, file: str) -> bytes:
+        return place if isinstance(place := self.places[file], bytes) else place.path.read_bytes()
+
+    def text(self, file: str) -> str:
+        """Return nothing for a file that is absent or is no text."""
+        with suppress(KeyError, WorkbenchError):
+            return decode_text(self.read(file), file)
+        return ""
+
     @property
     def has_tokenizer(self) -> bool:
-        return any(matches(file, TOKENIZER_FILES) for file in self if "chat_template" not in file)
+        return any("chat_template" not in file for file in self.without("*/*").only(*TOKENIZER_FILES))
 
     def only(self, *patterns: str) -> "SideFiles":
-        return SideFiles({file: place for file, place in self.places.items() if matches(file, patterns)})
+        return self._with({file for file in self if matches(file, patterns)})
 
     def without(self, *patterns: str) -> "SideFiles":
-        return SideFiles({file: place for file, place in self.places.items() if not matches(file, patterns)})
+        return self._with({file for file in self if not matches(file, patterns)})
+
+    def _with(self, files: set[str]) -> "SideFiles":
+        return SideFiles({file: place for file, place in self.places.items() if file in files})
 
     def updated(self, other: "SideFiles") -> "SideFiles":
         """A tokenizer among `other` replaces ours whole: a file left over from ours could override it."""
         kept = self.without(*TOKENIZER_FILES) if other.has_tokenizer else self
         return SideFiles(dict(sorted({**kept.places, **other.places}.items())))
 
-    def for_checkpoint(self) -> "SideFiles":
-        """Without what a trainer left beside the model. A note names that."""
-        reasons = {file: _why_left_out(file, place) for file, place in self.places.items()}
-        for reason in sorted(set(filter(None, reasons.values()))):
-            own = (file for file in reasons if reasons[file] == reason)
-            names = sorted({f"{file.partition('/')[0]}/" if matches(file, _TRAINING_FOLDERS) else file for file in own})
-            more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
-            warn(f"Not copied into the checkpoint, as {reason}: {', '.join(names[:_MOST_NAMED])}{more}.")
-        return SideFiles({file: place for file, place in self.places.items() if not reasons[file]})
+    def legal(self) -> "SideFiles":
+        """Return the licence files however they are spelt, with any file that a card links as its licence."""
+        files = {file for file in self if _is_legal(file.removeprefix(ADAPTER_PREFIX))}
+        for card, prefix in ((CARD, ""), (SOURCE_CARD, ""), (ADAPTER_CARD, ADAPTER_PREFIX)):
+            for link in listed(inherited_from(self.text(card), []).get("license_link")):
+                # A link may go through the Hub to a file of the same repository.
+                name = re.sub(r"^https://huggingface\.co/.*?/(blob|resolve)/[^/]+/|^\./", "", link).replace("%20", " ")
+                files |= set() if matches(name, (".*", "*/.*", CARD)) else {prefix + name}
+        return self._with(files)
+
+    def of_terms(self) -> "SideFiles":
+        """Return the licence files, and the cards that name licences and gates."""
+        return self._with({*self.legal(), SOURCE_CARD, ADAPTER_CARD})
+
+    def needed(self, config: Mapping[str, Any]) -> "SideFiles":
+        """Return those that a loader, the code that `config` or the tokenizer declares, or a licence needs."""
+        nested = self.only(*(pattern for pattern in _FOR_LOADERS if "/" in pattern)).without("*/*/*")
+        named = *self.without("*/*").only(*_FOR_LOADERS, CARD, ADAPTER_CARD), *nested
+        return self._with({*named, *self._declared_code(config), *self.legal()})
+
+    def of_tokenizer(self) -> "SideFiles":
+        """Return those of the tokenizer and the processor, with any code that they declare."""
+        return self._with({*self.needed({}).only(*TOKENIZER_FILES, *PROCESSOR_FILES), *self._declared_code({})})
+
+    def _declared_code(self, config: Mapping[str, Any]) -> set[str]:
+        """Return the modules of every `auto_map`, and the files that they import or name. No code is run."""
+        waiting = {name for own in (config, *map(self._settings, self.only(*_SETTINGS))) for name in _modules(own)}
+        found: set[str] = set()
+        while waiting := (waiting & self.places.keys()) - found:
+            found |= waiting
+            waiting = {name for file in waiting if file.endswith(".py") for name in _named_in(self.read(file), file)}
+        return found
+
+    def _settings(self, file: str) -> dict[str, Any]:
+        try:
+            settings = json.loads(self.read(file))  # As leniently as transformers reads it.
+        except (ValueError, RecursionError) as error:
+            raise WorkbenchError(f"The model's {file} is not valid JSON: {error}. Fix or replace it.") from None
+        return settings if isinstance(settings, dict) else {}
+
+    def with_adapter(self, own: "SideFiles") -> "SideFiles":
+        """Add an adapter's files to its base model's. Its card and licences go beside the base's, not over them."""
+        needed, legal = own.needed({}), own.legal()
+        names = {file: ADAPTER_PREFIX + file for file in legal} | {CARD: ADAPTER_CARD}
+        # The rest is named with the base's. None of it may take the place of a file that the base needs.
+        rest = {file: own.places[file] for file in own.without("adapter_config.json") if file not in needed.places}
+        renamed = {names.get(file, file): place for file, place in needed.places.items()}
+        return SideFiles(rest | dict(self.places)).updated(SideFiles(renamed))
+
+    def for_checkpoint(self, config: Mapping[str, Any]) -> "SideFiles":
+        """Return the needed files without anything private in them. One note names all that is left out."""
+        kept, notes = dict(self.needed(config).places), list[str]()
+        folders = {file.partition("/")[0] for file in kept if "/" in file}
+        rest = (file for file in self if file not in kept and file != ".gitattributes")
+        left = {file if (top := file.partition("/")[0]) in (file, *folders) else f"{top}/" for file in rest}
+
+        def scrubbed(file: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+            keys: list[str] = []
+            result = without_private(settings, keys)
+            left.update(f"{key} in {file}" for key in keys if key not in BOOKKEEPING)
+            return result
+
+        scrubbed(CONFIG, config)  # Its target writes it.
+        for file in self.only(*_SETTINGS, "config_sentence_transformers.json"):
+            if (result := scrubbed(file, settings := self._settings(file))) != settings:
+                kept[file] = (json.dumps(result, indent=2) + "\n").encode()
+        for file in self.only(*_PIECES):
+            if self._local_folder(file) or isinstance(kept[file], bytes):
+                kept[file] = without_training_record(self.read(file))
+        for file, name, whose in ((CARD, SOURCE_CARD, "source"), (ADAPTER_CARD, ADAPTER_CARD, "adapter")):
+            place = kept.pop(file, None)
+            if folder := self._local_folder(file):
+                place = without_own_words(self.text(file), folder, notes, whose).encode()
+                left.add(f"the text of the {whose}'s {CARD}")
+            kept |= {name: place} if place else {}
+        if left:
+            names = brief(sorted(left), _MOST_NAMED)
+            warn(" ".join([f"Not copied into the checkpoint, since no loader or licence needs them: {names}.", *notes]))
+        return SideFiles(dict(sorted(kept.items())))
+
+    def _local_folder(self, file: str) -> Path | None:
+        place = self.places.get(file)
+        return place.repository.folder if isinstance(place, _File) and not place.repository.revision else None
 
     def require_tokenizer_if_offline(self, repository: Repository) -> None:
         """Without the Hub's list of files, one that is not in the cache looks like one that never was."""
         if not repository.offline:
             return
-        if not any(matches(file, _VOCABULARIES) for file in self if "/" not in file):
+        if not self.without("*/*").only(*_VOCABULARIES, "*.model").places:
             raise TransientError(
                 f"The Hub cannot be reached, and the tokenizer of {repository.name} is not in its cache. "
                 "Run the command again when online, or pass a folder with the tokenizer as tokenizer=."
@@ -101,22 +219,55 @@ class SideFiles:
             if isinstance(place, bytes):
                 (folder / file).write_bytes(place)
             else:
-                shutil.copyfile(place.fetch(file), folder / file)
+                shutil.copyfile(place.path, folder / file)
 
     def hashes(self, cache: Cache) -> list[str]:
         return [
-            hashlib.sha256(place).hexdigest() if isinstance(place, bytes) else cache.file_hash(place.fetch(file))
-            for file, place in self.places.items()
+            hashlib.sha256(place).hexdigest() if isinstance(place, bytes) else cache.file_hash(place.path)
+            for place in self.places.values()
         ]
 
 
-def _why_left_out(file: str, place: Repository | bytes) -> str | None:
-    if isinstance(place, bytes):
-        return None
-    if matches(file, _TRAINING_STATE):
-        return "training state"
-    if matches(file.rpartition("/")[2], (ADAPTER_CONFIG, "adapter_model.*")):
-        return "an adapter's files make loaders look for its base model"
-    if not matches(file, _AT_ANY_SIZE) and place.size(file) > MAX_SIDE_FILE_BYTES:
-        return f"larger than {MAX_SIDE_FILE_BYTES // 10**6} MB"
-    return None
+def _is_legal(file: str) -> bool:
+    """Tell `license.txt`, `MODEL_LICENSE` and `Community License.pdf` from `license_plates.txt` and `LICENSE.key`."""
+    path = PurePosixPath(file)
+    if path.parent.name:
+        return str(path.parent).lower() in ("licenses", "licences") and path.suffix.lower() in _DOCUMENTS
+    name = path.stem if path.suffix.lower() in _DOCUMENTS else path.name
+    if name.startswith(".") or not (found := _LEGAL.search(name)):
+        return name in ("TERMS", "ATTRIBUTION")
+    others = re.split(r"[\W\d_]+", _LEGAL.sub(" ", name).lower())
+    if all(map(_LEGAL_WORDS.fullmatch, others)):
+        return True
+    is_document = path.suffix.lower() in _DOCUMENTS or not path.suffix[1:].islower()
+    return is_document and not found[0].islower() and not {"key", "keys", "token", "secret"} & set(others)
+
+
+def _modules(settings: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the file of each class in an `auto_map`, which may be that of a part of the model."""
+    for key, value in settings.items():
+        if key == "auto_map":
+            for classes in value.values() if isinstance(value, Mapping) else [value]:
+                names = (name for name in (classes if isinstance(classes, list) else [classes]) if name)
+                yield from (f"{str(name).rpartition('--')[2].rpartition('.')[0]}.py" for name in names)
+        elif isinstance(value, Mapping):
+            yield from _modules(value)
+
+
+def _named_in(code: bytes, file: str) -> Iterator[str]:
+    """Yield the modules that a module imports from beside it, and each string in it that could name a file."""
+    try:
+        statements = ast.parse(code).body
+    except (SyntaxError, ValueError) as error:
+        raise WorkbenchError(f"The model's own {file} is not valid Python ({error}). Restore it.") from None
+    for statement in statements:
+        if isinstance(statement, ast.If) and "__main__" in ast.dump(statement.test):
+            continue
+        for node in ast.walk(statement):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                package = PurePosixPath(file).parents[min(node.level - 1, file.count("/"))]
+                module = package / (node.module or "").replace(".", "/")
+                for name in (module, *(module / alias.name for alias in node.names)):
+                    yield from (f"{name}.py", str(name / "__init__.py"))
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and "." in node.value:
+                yield from [] if matches(node.value, _NEVER_FOR_CODE) else [node.value.removeprefix("./")]

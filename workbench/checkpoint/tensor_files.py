@@ -12,9 +12,10 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.header import TensorInfo, read_header
-from workbench.checkpoint.repository import Repository, matches
+from workbench.checkpoint.repository import CONFIG, Repository, matches
 from workbench.errors import WorkbenchError
-from workbench.util.files import read_json_object
+from workbench.runtime.cache import Cache
+from workbench.util.files import digest, read_json_object
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,6 +60,12 @@ class TensorFiles(ABC):
     @property
     def nbytes(self) -> int:
         return sum(self.repository.fetch(file).stat().st_size for file in self.files)
+
+    def content_hash(self, cache: Cache) -> str:
+        """Return a hash of these files and of the config that says how to read them, wherever they lie."""
+        repository = self.repository
+        is_described = self.files[0].endswith(".safetensors") and CONFIG in repository.files
+        return digest([repository.sha256(file, cache) for file in self.files], is_described and repository.config)
 
     @property
     def unfetched(self) -> dict[str, int]:

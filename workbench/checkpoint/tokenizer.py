@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.places import open_repository
-from workbench.checkpoint.side_files import PROCESSOR_FILES, TOKENIZER_FILES, SideFiles
+from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
 from workbench.errors import WorkbenchError, first_line
 from workbench.util.files import read_json_object
@@ -23,7 +23,7 @@ def tokenizer_files(tokenizer: Any) -> SideFiles:
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
     if isinstance(tokenizer, str | os.PathLike):
-        files = SideFiles.of(open_repository(tokenizer)).only(*TOKENIZER_FILES, *PROCESSOR_FILES, "tokenization_*.py")
+        files = SideFiles.of(open_repository(tokenizer)).of_tokenizer()
         if not files.has_tokenizer:
             raise WorkbenchError(f"{tokenizer} holds no tokenizer. Give tokenizer= the folder or Hub id of one.")
         return files

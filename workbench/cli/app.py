@@ -292,7 +292,7 @@ def compare(
     text: o.EvalText = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
     prompt: Annotated[list[str] | None, typer.Option(help="For the sample generations; repeats.")] = None,
     out: Annotated[list[Path] | None, typer.Option(help="Save as .json, or as a page as .html; repeats.")] = None,
-    max_memory: o.MaxMemory = None,
+    include_private: o.IncludePrivate = False, max_memory: o.MaxMemory = None,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Rank anyone's checkpoints of one model on the same tokens."""
@@ -305,7 +305,7 @@ def compare(
     options = _given(samples=samples, seq_len=seq_len, prompts=prompt, max_memory=max_memory, seed=seed)
     comparison = wb.compare(model, checkpoints, text, device=device, trust_remote_code=trust_remote_code, **options)
     for path in out or ():
-        comparison.save(path)
+        comparison.save(path, include_private=include_private)
     _show(comparison, as_json)
 
 
@@ -314,10 +314,12 @@ def card(
     report: Annotated[Path, typer.Argument(help="A report, or the folder of a `run`.")],
     base_model: o.BaseModel = None, repo_id: o.RepoId = None,
     comparison: Annotated[Path | None, typer.Option(help="What `compare --out` saved, to show in the card.")] = None,
+    include_private: o.IncludePrivate = False,
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
     """Write the model card and its pictures into the checkpoint's folder."""
-    _show(wb.model_card(report, base_model=base_model, repo_id=repo_id, comparison=comparison), as_json)
+    options = _given(base_model=base_model, repo_id=repo_id, comparison=comparison)
+    _show(wb.model_card(report, include_private=include_private, **options), as_json)
 # fmt: on
 
 

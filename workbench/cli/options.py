@@ -70,6 +70,9 @@ Tasks = Annotated[str | None, Option(help="lm-eval task names or YAML files, sep
 TaskLimit = Annotated[int | None, Option(help="Examples per task.", min=1)]
 FailAbove = Annotated[float | None, Option(metavar="KL", help="Exit with 1 if the measured KL is higher.")]
 BaseModel = Annotated[str | None, Option(help="The source's Hub id, if it was read from a folder.")]
+IncludePrivate = Annotated[
+    bool, Option("--include-private", help="Also show passages of your text, your prompts and local names.")
+]
 RepoId = Annotated[str | None, Option(help="Where you will publish. A family's members add their names to it.")]
 
 

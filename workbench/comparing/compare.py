@@ -1,7 +1,7 @@
 """`compare`: any checkpoints of one model, on the same tokens."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,11 +18,13 @@ from workbench.evaluation.held_out import Request, fresh_windows, proof_of
 from workbench.model.divergence import Reference, TokenScores
 from workbench.model.model import AnyModel, Model, opened
 from workbench.model.precision import float32_runner, within_range
+from workbench.recipe.provenance import LOCAL_MODEL
 from workbench.runtime.devices import device_name
 from workbench.runtime.settings import Runtime
-from workbench.text.documents import Text, read_domains
+from workbench.text.documents import Text, public_names, read_domains
 from workbench.text.windows import Windows
 from workbench.util.docstrings import with_shared_options
+from workbench.util.files import PathLike, as_path
 
 _WORST, _CONTEXT = 5, 24  # Tokens.
 
@@ -67,7 +69,8 @@ def compare(
         >>> wb.compare(model, {"ours": checkpoint}, samples=2, seq_len=32).to_frame()["name"][0]
         'ours'
     """
-    places, prompts = named_places(checkpoints), [prompts] if isinstance(prompts, str) else list(prompts)
+    places, chosen_names = named_places(checkpoints)
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
     request = Request(None if text is None else read_domains(text), samples, seq_len, seed)
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as found:
         require_runnable(found.layout, found.runtime.trust_remote_code)
@@ -84,7 +87,9 @@ def compare(
                     name: x for name, x in entrants.items() if bool(x.weights and x.weights.layout.untied) == untied
                 }:
                     contest.measure(own, windows, checked, bar)
-        return contest.result(windows, origin)
+        on_hub = [name for name in entrants if not as_path(places[name]).exists()]
+        public = [*chosen_names, *on_hub, *public_names(request.domains or ()), *(x for x in prompts if x in PROMPTS)]
+        return contest.result(windows, origin, public + contest.public_causes(places))
 
 
 class _Contest:
@@ -129,12 +134,24 @@ class _Contest:
                 bar.update()
             reference.release()
 
-    def result(self, windows: Windows, origin: str) -> Comparison:
+    def public_causes(self, places: Mapping[str, PathLike]) -> list[str]:
+        """Return the causes of refusals that name no path, file or folder."""
+
+        def names_any(cause: str, name: str) -> bool:
+            place = as_path(places[name])
+            words = {name, self._model.source.name, place.name, place.resolve().name, place.resolve().parent.name}
+            return any(word in cause for word in (*filter(None, words), "/", "\\", ".gguf", ".safetensors"))
+
+        return [cause for name, cause in self._refused.items() if not names_any(cause, name)]
+
+    def result(self, windows: Windows, origin: str, public: list[str]) -> Comparison:
         self.require_any(self._entries)
-        layout, length = self._model.layout, windows.tokens.shape[1]
+        source, layout, length = self._model.source, self._model.layout, windows.tokens.shape[1]
         return Comparison(
-            model=self._model.source.name,
-            fingerprint=self._model.source.fingerprint,
+            model=source.name if source.lineage.revision else LOCAL_MODEL,
+            fingerprint=source.fingerprint,
+            content_hash=source.content_hash,
+            public=public,
             weights=sum(layer.weights for layer in layout.layers) + sum(math.prod(x.shape) for x in layout.others),
             text=origin,
             seq_len=length,
@@ -188,6 +205,7 @@ class _Contest:
             generations=self._spelled(written),
             held_out=proof_of(checked, entrant.seen),
             recipe=entrant.recipe,
+            checkpoint_hash=entrant.files.content_hash(self._model.runtime.cache),
         )
 
     def _worst(self, scores: TokenScores, windows: Windows) -> list[WorstToken]:

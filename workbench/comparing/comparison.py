@@ -1,5 +1,6 @@
 """The result of `compare`. KL is kept by window, so that any two checkpoints can be paired."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -7,20 +8,28 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 import numpy as np
 import pydantic
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.interval import Interval, perplexity
-from workbench.evaluation.report import OWN_TEXT, Proof
+from workbench.evaluation.report import BUILT_IN, OWN_TEXT, Proof, SourceId, shared_text
+from workbench.recipe.provenance import LOCAL_MODEL
 from workbench.targets.layer_map import validated
-from workbench.util.console import table
+from workbench.util.console import size_text, table
 from workbench.util.files import PathLike, as_path, read_json_object, require_format, write_json, write_text
 from workbench.util.html_repr import HtmlRepr, html_document
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT, FORMAT_VERSION = "workbench-comparison", 1
+FORMAT, FORMAT_VERSION = "workbench-comparison", 2
 SOURCE = "16-bit source"
+_WITHHELD = "The cause is not shown, since it may name a local file."
 _Finite = pydantic.FiniteFloat
+# A file's name that is made of these words says how it was quantized, and nothing of the user.
+_FORMAT_WORD = re.compile(
+    r"w\d+a\d+|(i?q|g|int|b?f|(nv|mx)?fp)?\d{1,3}(bits?|bpw|mb|gb)?|[ksml]|x{1,2}[sl]|nl|bits?|gguf|mlx|awq|gptq|rtn|"
+    r"autoround|compressed|tensors|modelopt|mixed|uniform|model|ours|theirs",
+    re.IGNORECASE,
+)
 
 
 class WorstToken(pydantic.BaseModel, frozen=True):
@@ -49,6 +58,7 @@ class Entry(pydantic.BaseModel, frozen=True):
     generations: list[str]  # Of each prompt.
     held_out: Proof
     recipe: str | None = None  # A hash of it, if the checkpoint is ours.
+    checkpoint_hash: str | None = None  # Of the files that were measured. Version 1 has none.
 
 
 class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
@@ -70,6 +80,9 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
     source_generations: list[str]
     entries: list[Entry] = pydantic.Field(min_length=1)
     refused: dict[str, str]
+    # Version 1 has none of the rest.
+    content_hash: str | None = None
+    public: list[str] = []  # The names, prompts and causes that hold nothing of the user's text or paths.
 
     @pydantic.model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -104,8 +117,42 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
             words.append(f"The text is not proven to be held out for {', '.join(doubted)}.")
         return words
 
-    def is_of(self, model: str, fingerprint: str | None) -> bool:
-        return self.model == model or self.fingerprint == fingerprint
+    @property
+    def source_id(self) -> SourceId:
+        return SourceId(fingerprint=self.fingerprint, content_hash=self.content_hash)
+
+    def for_sharing(self) -> "Comparison":
+        """Return it without the user's text and prompts, and without the names of local folders and files."""
+        text, domains = shared_text(self.text, self.domains, self.public)
+        names: dict[str, str] = {}
+        described = {x.name: f"{x.format}, {size_text(x.bytes)}" for x in self.entries}
+        for number, name in enumerate([*described, *self.refused], 1):
+            is_public = name in self.public or all(map(_FORMAT_WORD.fullmatch, re.split(r"[-_. ]+", name)))
+            names[name] = name if is_public else f"file {number} ({described.get(name, 'refused')})"
+        prompts = [place for place, prompt in enumerate(self.prompts) if prompt in self.public]
+        entries = [
+            entry.model_copy(
+                update={
+                    "name": names[entry.name],
+                    "worst": entry.worst if self.text in (OWN_TEXT, BUILT_IN) else [],
+                    "generations": [entry.generations[place] for place in prompts],
+                }
+            )
+            for entry in self.entries
+        ]
+        causes = {names[name]: cause if cause in self.public else _WITHHELD for name, cause in self.refused.items()}
+        shared = {
+            "model": self.model if self.content_hash or "/" in self.model else LOCAL_MODEL,
+            "text": text,
+            "domains": [domains[name] for name in self.domains],
+            "domain_weights": {domains[name]: x for name, x in self.domain_weights.items() if name in domains},
+            "prompts": [self.prompts[place] for place in prompts],
+            "source_generations": [self.source_generations[place] for place in prompts],
+            "entries": entries,
+            "refused": causes,
+        }
+        placeholders = (new for old, new in (*names.items(), *domains.items()) if old != new)
+        return self.model_copy(update=shared | {"public": [*self.public, *placeholders]})
 
     def interval(self, entry: Entry, domain: str | None = None) -> Interval:
         return self._mean(entry.kl, domain).from_zero()
@@ -187,11 +234,12 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
             "refused": self.refused,
         }
 
-    def save(self, path: PathLike) -> Path:
-        """Write everything as JSON, or as one page with its plots if the name ends in .html.
+    def save(self, path: PathLike, *, include_private: bool = False) -> Path:
+        """Write it as JSON, or as one page with its plots if the name ends in .html.
 
         Args:
             path: The file to write. It appears whole or not at all.
+            include_private: Keep the passages of your text, your prompts, and the names of local files and folders.
 
         Raises:
             WorkbenchError: If `path` cannot be written.
@@ -200,10 +248,18 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
             >>> comparison.save("out/comparison.json").name
             'comparison.json'
         """
-        if (path := as_path(path)).suffix.lower() in (".html", ".htm"):
-            write_text(path, html_document(self))
+        is_page = (path := as_path(path)).suffix.lower() in (".html", ".htm")
+        if self.content_hash is None and not is_page:  # It was read from version 1, and this may be its only file.
+            newer: dict[str, Any] = {"content_hash": True, "public": True, "entries": {"__all__": {"checkpoint_hash"}}}
+            write_json(path, {"format": FORMAT, "format_version": 1, **self.model_dump(exclude=newer)})
+            return path
+        saved = self if include_private else self.for_sharing()
+        if is_page:
+            write_text(path, html_document(saved))
         else:
-            write_json(path, {"format": FORMAT, "format_version": FORMAT_VERSION, **self.model_dump()})
+            write_json(path, {"format": FORMAT, "format_version": FORMAT_VERSION, **saved.model_dump()})
+        if saved != self:
+            warn(f"{path} holds none of your text, prompts or local names. To keep them, pass --include-private.")
         return path
 
     @classmethod

@@ -8,6 +8,7 @@ from workbench.checkpoint.tensor_files import SafetensorsFiles, TensorFiles
 from workbench.comparing import likeness
 from workbench.comparing.places import located
 from workbench.errors import TransientError, WorkbenchError
+from workbench.evaluation.family import analysis_beside
 from workbench.evaluation.unapplied import require_all_applied
 from workbench.model.checkpoint_weights import CheckpointWeights, WrittenWeights
 from workbench.model.gguf_weights import GgufWeights
@@ -19,6 +20,7 @@ from workbench.targets.gguf.files import GgufFiles
 from workbench.targets.gguf.finding import FILE
 from workbench.text.seen import SEEN_TEXT_FILE, SeenText
 from workbench.util.files import PathLike
+from workbench.writer.applied import seen_text_of
 
 
 class Entrant(NamedTuple):
@@ -84,5 +86,9 @@ def _our_records(repository: Repository, model: Model) -> tuple[SeenText | None,
     recipe = Recipe.load(repository.fetch(RECIPE_FILE)) if RECIPE_FILE in repository.files else None
     if recipe and recipe.facts.is_of_other_weights(model.source):
         raise WorkbenchError(f"It was made from other weights than those of {model.source.name}. Give its own source.")
-    seen = SeenText.load(repository.fetch(SEEN_TEXT_FILE).parent) if SEEN_TEXT_FILE in repository.files else None
-    return seen, recipe.identity if recipe else None
+    if recipe is None:
+        return None, None
+    if SEEN_TEXT_FILE in repository.files:
+        repository.fetch(SEEN_TEXT_FILE)
+    analysis = analysis_beside(repository.folder, recipe)
+    return seen_text_of(repository.folder, recipe, model.runtime.cache, analysis), recipe.identity

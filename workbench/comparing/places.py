@@ -22,8 +22,11 @@ _HUB_FILE = re.compile(r"(\w[\w.-]*/[\w.-]+(?:@[\w./-]+)?):([\w./-]+)")
 _WANTED = "a checkpoint's folder, a GGUF file, a Hub id, or the result of `quantize` or `run`"
 
 
-def named_places(checkpoints: Checkpoints) -> dict[str, PathLike]:
-    """Those without a name get the shortest end of their path that tells them apart."""
+def named_places(checkpoints: Checkpoints) -> tuple[dict[str, PathLike], list[str]]:
+    """Return the places by name, and the names that the user chose.
+
+    The others get the shortest end of their path that tells them apart.
+    """
     if isinstance(checkpoints, Mapping):
         pairs = [(str(name), _place(place)) for name, place in checkpoints.items()]
     else:
@@ -37,7 +40,7 @@ def named_places(checkpoints: Checkpoints) -> dict[str, PathLike]:
     names = [next((ending for ending in own if counts[ending] == 1), own[-1]) for own in endings]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise WorkbenchError(f"{twice[0]} is given twice. Give each checkpoint once, under a name of its own.")
-    return {name: place for name, (_, place) in zip(names, pairs, strict=True)}
+    return {name: place for name, (_, place) in zip(names, pairs, strict=True)}, [name for name, _ in pairs if name]
 
 
 def located(place: PathLike) -> Path | Repository:

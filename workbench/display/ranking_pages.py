@@ -28,7 +28,7 @@ def comparison_page(found: Comparison) -> Html:
         table(("refused", "cause"), found.refused.items(), (0, 1)) if found.refused else "",
         _picture("Size against KL", plots.frontier, found, NAMED_HEIGHT),
         *(folded(name, _picture(name, plot, found, height(found))) for name, plot, height, shown in plotted if shown),
-        folded("The worst tokens, in their context", *worst),
+        folded("The worst tokens, in their context", *worst) if found.entries[0].worst else "",
         folded("Greedy answers", *generations) if generations else "",
     )
 

@@ -14,9 +14,9 @@ from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.architecture import require_runnable
 from workbench.checkpoint.repository import RECIPE_FILE
 from workbench.errors import WorkbenchError
-from workbench.evaluation.family import analysis_file
+from workbench.evaluation.family import analysis_beside
 from workbench.evaluation.held_out import Request, has_seen, held_out
-from workbench.evaluation.report import CHECKPOINT, Conditions, Quality, Report
+from workbench.evaluation.report import CHECKPOINT, Conditions, Quality, Report, SourceId
 from workbench.evaluation.tasks import Tasks
 from workbench.evaluation.unapplied import require_all_applied
 from workbench.model.checkpoint_weights import CheckpointWeights, WrittenWeights
@@ -26,7 +26,7 @@ from workbench.model.model import AnyModel, Model, opened
 from workbench.model.precision import float32_runner, within_range
 from workbench.model.runner import Runner
 from workbench.recipe.baselines import Baseline, Baselines
-from workbench.recipe.provenance import Calibration
+from workbench.recipe.provenance import Calibration, shared_names
 from workbench.recipe.recipe import Recipe
 from workbench.recipe.scales import scale_findings
 from workbench.rounding.calibration import calibrate, inherit_tokenizer, known_analysis, needs_analysis
@@ -39,11 +39,12 @@ from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Assignment, Scheme
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.gguf.finding import FILE, find_gguf
 from workbench.targets.sizes import Size, Sizer
-from workbench.text.documents import Text, read_domains
+from workbench.text.documents import Text, public_names, read_domains
 from workbench.text.seen import SeenText
 from workbench.text.windows import Windows
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path, digest
+from workbench.writer.applied import seen_text_of
 from workbench.writer.quantization import Checkpoint
 
 _SAFE_WEIGHT = torch.finfo(torch.float16).max  # No grid's scale overflows below it.
@@ -107,18 +108,20 @@ def evaluate(
         source, layout = found.source, found.layout
         require_runnable(layout, found.runtime.trust_remote_code)
         written, recipe = _opened_checkpoint(folder, checkpoint, found)
-        stored = SeenText.load(folder)
+        checkpoint_hash = written.files.content_hash(found.runtime.cache)
         suite = Tasks([tasks] if isinstance(tasks, str) else tasks, task_limit, seed) if tasks else None
         inherit_tokenizer(found, recipe)
         own_tokenizer, recorded = found.tokenizer, recipe.facts.text_calibration
 
         made = _baselines(found, recipe, written) if baselines else []
-        analysis = known_analysis(found, recipe, sensitivity) or _beside(folder, recipe)
+        analysis = known_analysis(found, recipe, sensitivity) or analysis_beside(folder, recipe)
+        stored = seen_text_of(folder, recipe, found.runtime.cache, analysis)
         # The part that was set aside of the model's own text can be written again.
         own_test = request.is_default and recorded and not recorded.domains and recipe.facts.analysis
         if analysis is None and (own_test or any(needs_analysis(recipe, b.assignment) for b in made)):
             analysis = _recalibrate(found, recipe, text, request, stored)
-        windows, origin, proof = held_out(found, request, recorded, stored, analysis)
+            stored = stored or seen_text_of(folder, recipe, found.runtime.cache, analysis)
+        windows, origin, proof, public = held_out(found, request, recorded, stored, analysis)
 
         sizer, shaped = Sizer(written.layout, written.target), found.matching(written.layout)
         entrants = [_Entrant(CHECKPOINT, written, sizer.size(written.assignment)._replace(bytes=written.files.nbytes))]
@@ -141,11 +144,13 @@ def evaluate(
                 held_out=proof,
             )
         scores = suite.compare(shaped.runner, own_tokenizer, written) if suite else {}
+        source_id = SourceId(fingerprint=source.fingerprint, content_hash=source.content_hash)
     plain = Sizer(layout, written.target) if written.layout.untied or written.cache else sizer
     unchanged = _quality("16-bit source", plain.size({}), {}, plain, original, windows, None)
     return Report(
         source.name, folder, replace(recipe, analysis=None), layout, origin, windows.tokens.shape[1], windows.domains,
-        unchanged, results, scores, conditions, dict(windows.weights),
+        unchanged, results, scores, conditions, dict(windows.weights), source_id, checkpoint_hash,
+        [*public, *([source.name] if source.lineage.revision else [])],
     )  # fmt: skip
 
 
@@ -228,22 +233,17 @@ def _measure(
     return results, same, reference.noise_floor
 
 
-def _beside(folder: Path, recipe: Recipe) -> Sensitivity | None:
-    """`run` leaves the analysis next to the checkpoint."""
-    path = analysis_file(folder.resolve().parent)
-    found = Sensitivity.load(path) if path.is_file() else None
-    return found if found and found.text and found.key == recipe.facts.analysis else None
-
-
 def _recalibrate(
     model: Model, recipe: Recipe, text: Text | None, request: Request, stored: SeenText | None
 ) -> Sensitivity:
     """From the model's own text, or from the text to evaluate on if that is also the calibration text."""
     if not ((recorded := recipe.facts.text_calibration) and recorded.domains):
         return calibrate(model, recipe, None, None, Calibration())
-    if stored and [domain.name for domain in request.domains or ()] == recorded.domains:
+    names = shared_names((own.name for own in request.domains or ()), public_names(request.domains or ()))
+    if recorded.domains in (list(names), list(names.values())):
         with suppress(WorkbenchError):  # Other text of the same name may be too short.
-            if has_seen(stored, analysis := calibrate(model, recipe, None, text, Calibration())):
+            analysis = calibrate(model, recipe, None, text, Calibration())
+            if analysis.key == recipe.facts.analysis or (stored and has_seen(stored, analysis)):
                 return analysis
     raise WorkbenchError(
         "Baselines that are rounded as the checkpoint is need its analysis, which is not at hand. "

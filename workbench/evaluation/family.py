@@ -1,7 +1,7 @@
 """A family: several sizes and formats of one model, measured on the same tokens."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +11,8 @@ import pydantic
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.interval import Interval
 from workbench.evaluation.report import REPORT_FILE, Report
-from workbench.sensitivity.table import SENSITIVITY_FILE
+from workbench.recipe.recipe import Recipe
+from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 from workbench.targets.layer_map import validated
 from workbench.util.console import size_text, table
 from workbench.util.files import PathLike, as_path, read_json_object, require_format, write_json
@@ -26,7 +27,7 @@ _FIGURES = ("bytes", "file_bpw", "kl", "kl_low", "kl_high", "top1", "perplexity"
 
 
 class _File(pydantic.BaseModel):
-    members: list[Annotated[str, pydantic.Field(pattern=r"^\w[\w.-]*$")]] = pydantic.Field(min_length=1, max_length=99)
+    members: list[Annotated[str, pydantic.Field(pattern=r"^\w[\w.-]*$")]] = pydantic.Field(min_length=1, max_length=999)
     repo_id: str | None = None
 
 
@@ -55,15 +56,19 @@ class Family(HtmlRepr):
         if isinstance(folder, Family):
             return folder
         folder = as_path(folder, "the folder of a family")
-        folder = folder.parent if folder.name == FAMILY_FILE else folder
+        return cls._read(folder.parent if folder.name == FAMILY_FILE else folder, None)
+
+    @classmethod
+    def _read(cls, folder: Path, like: Report | None) -> "Family":
+        """Keep the members that were measured as `like` was, or else as the first one was."""
         file, reports = read_family_file(folder / FAMILY_FILE), dict[str, Report]()
         for name in file.members:
             if not (path := folder / name / REPORT_FILE).is_file():
                 warn(f"{name} is left out of the family, since {path} is gone.")
-            elif _same_tokens(report := Report.load(path), next(iter(reports.values()), report)):
+            elif _are_comparable(report := Report.load(path), like or next(iter(reports.values()), report)):
                 reports[name] = report
             else:
-                warn(f"{name} is left out of the family, since it has been measured again on other text.")
+                warn(f"{name} is left out of the family, since it was measured on other text or another model.")
         if not reports:
             raise WorkbenchError(f"No member of the family in {folder} is left. Run the same command again.")
         return cls(folder, reports, file.repo_id)
@@ -74,12 +79,20 @@ class Family(HtmlRepr):
         member = report.checkpoint.resolve().parent
         if not (path := member.parent / FAMILY_FILE).is_file() or member.name not in read_family_file(path).members:
             return None
-        family = cls.load(member.parent)
+        stored = member / REPORT_FILE
+        family = cls._read(member.parent, Report.load(stored) if stored.is_file() else None)
         return family if family.name_of(report) else None
 
     def save(self) -> None:
-        file = _File(members=list(self.reports), repo_id=self.repo_id)
-        write_json(self.folder / FAMILY_FILE, {"format": FORMAT, "format_version": FORMAT_VERSION, **file.model_dump()})
+        """Write family.json. The members of an earlier family in the same folder stay in it."""
+        path, members = self.folder / FAMILY_FILE, list(self.reports)
+        earlier = read_family_file(path) if path.is_file() else _File(members=members)
+        members += [name for name in earlier.members if name not in members and (self.folder / name).is_dir()]
+        file = _File(members=members, repo_id=self.repo_id or earlier.repo_id)
+        write_json(path, {"format": FORMAT, "format_version": FORMAT_VERSION, **file.model_dump()})
+
+    def for_sharing(self) -> "Family":
+        return replace(self, reports={name: report.for_sharing() for name, report in self.reports.items()})
 
     def name_of(self, report: Report) -> str | None:
         place = report.checkpoint.resolve()
@@ -149,11 +162,20 @@ def analysis_file(run: Path) -> Path:
     return (run.absolute().parent if shared else run) / SENSITIVITY_FILE
 
 
+def analysis_beside(checkpoint: Path, recipe: Recipe) -> Sensitivity | None:
+    """Return the checkpoint's analysis, if `run` left it next to the folder."""
+    path = analysis_file(checkpoint.resolve().parent)
+    found = Sensitivity.load(path) if path.is_file() else None
+    return found if found and found.text and found.key == recipe.facts.analysis else None
+
+
 def read_family_file(path: Path) -> _File:
     require_format(data := read_json_object(path), FORMAT, FORMAT_VERSION, path)
     return validated(_File, data, path)
 
 
-def _same_tokens(one: Report, other: Report) -> bool:
+def _are_comparable(one: Report, other: Report) -> bool:
+    if one.source_id.fingerprint and other.source_id.fingerprint and not one.source_id.matches(other.source_id):
+        return False
     alike = (one.text, list(one.domains)) == (other.text, list(other.domains))
     return alike and np.allclose(one.source.loss, other.source.loss, rtol=1e-3)

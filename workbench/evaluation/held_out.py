@@ -9,21 +9,20 @@ import numpy as np
 
 from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError, warn
-from workbench.evaluation.report import OWN_TEXT, Proof
+from workbench.evaluation.report import BUILT_IN, OWN_TEXT, Proof
 from workbench.model.allowances import require_counts
 from workbench.model.model import Model
 from workbench.model.sampling import TooLargeToWriteError, own_text, without_prompts
 from workbench.recipe.provenance import BUILT_IN_TEXT, Calibration
 from workbench.sensitivity.table import Sensitivity
 from workbench.text.built_in import built_in_domains
-from workbench.text.documents import Domain
+from workbench.text.documents import Domain, public_names
 from workbench.text.prompts import OWN_TEXT_VERSION
 from workbench.text.seen import SeenText
 from workbench.text.windows import Windows, cut_windows
 
 DEFAULT_WINDOWS, DEFAULT_LENGTH = 16, 256
 FEWEST_WINDOWS = 2  # For an interval.
-_BUILT_IN = "the workbench's built-in text"
 _FRESH_SEEDS = 1_000_003  # Own text from these seeds is not the text of any likely calibration.
 
 
@@ -55,6 +54,7 @@ class HeldOut(NamedTuple):
     windows: Windows
     origin: str
     proof: Proof
+    public: list[str]  # The domains whose names may be shared.
 
 
 def held_out(
@@ -68,7 +68,8 @@ def held_out(
     if analysis and request.is_default:
         made = analysis.facts.calibration or Calibration()
         windows = checked = analysis.text["test"]
-        origin = _BUILT_IN if made.text == BUILT_IN_TEXT else None if made.domains else OWN_TEXT
+        public = made.public or []
+        origin = BUILT_IN if made.text == BUILT_IN_TEXT else None if made.domains else OWN_TEXT
         if origin == OWN_TEXT:
             first = sum(map(len, analysis.fitted_text))
             checked = without_prompts(windows, model, made.seed or 0, made.text_version or 1, first)
@@ -78,14 +79,15 @@ def held_out(
         sized.require_counts(model.layout)
         if calibration.domains and request.is_default:
             warn(
-                f"The part of {', '.join(calibration.domains)} that was set aside is not at hand, so KL is "
-                "measured on other text instead. Pass --sensitivity or --text."
+                "The part of the calibration text that was set aside is not at hand, so KL is measured on other text "
+                "instead. Pass --sensitivity or --text."
             )
         windows, checked, origin = fresh_windows(model, sized, hashes)
+        public = public_names(request.domains or ())
     proof = proof_of(checked, stored)
     if not proof.proven and origin != OWN_TEXT:
         warn(proof.words)
-    return HeldOut(windows, origin, proof)
+    return HeldOut(windows, origin, proof, public)
 
 
 def fresh_windows(model: Model, request: Request, hashes: Sequence[SeenText]) -> tuple[Windows, Windows, str]:
@@ -96,7 +98,7 @@ def fresh_windows(model: Model, request: Request, hashes: Sequence[SeenText]) ->
             windows = own_text(model, count, length, _FRESH_SEEDS + request.seed)
             checked = without_prompts(windows, model, _FRESH_SEEDS + request.seed, OWN_TEXT_VERSION)
             return _unseen_part(windows, checked, OWN_TEXT, hashes)
-        domains, origin = built_in_domains(model.tokenizer), _BUILT_IN
+        domains, origin = built_in_domains(model.tokenizer), BUILT_IN
     windows = unseen_windows(model, domains, count, length, request.seed, hashes)
     return _unseen_part(windows, windows, origin, hashes)
 
@@ -135,7 +137,7 @@ def _is_unseen(window: Windows, hashes: Sequence[SeenText]) -> bool:
 
 def proof_of(windows: Windows, stored: SeenText | None) -> Proof:
     if stored is None:
-        return Proof(doubt="the checkpoint has no hashes of the text that it was fitted to")
+        return Proof(doubt="no hashes of the text that the checkpoint was fitted to are at hand")
     overlaps, doubt = stored.overlaps(windows), None
     if repeated := sum(overlap.seen for overlap in overlaps):
         doubt = f"{repeated} of its {len(windows)} windows repeat text that calibration or search saw"

@@ -4,8 +4,8 @@ import json
 import math
 import os
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,20 +17,22 @@ from workbench.checkpoint.layout import Layer, Layout
 from workbench.errors import WorkbenchError
 from workbench.evaluation.interval import Interval, perplexity
 from workbench.recipe.baselines import SAME_SIZE
+from workbench.recipe.provenance import LOCAL_MODEL, described, shared_names
 from workbench.recipe.recipe import Recipe
 from workbench.recipe.serving import serve_line
 from workbench.targets.layer_map import validated
 from workbench.util.console import table
 from workbench.util.files import PathLike, as_path, read_json_object, require_format, write_text
 from workbench.util.html_repr import HtmlRepr
+from workbench.writer.applied import for_sharing
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT, FORMAT_VERSION = "workbench-report", 2
+FORMAT, FORMAT_VERSION = "workbench-report", 3
 REPORT_FILE = "report.json"
 CHECKPOINT = "this checkpoint"
-OWN_TEXT = "the model's own text"
+OWN_TEXT, BUILT_IN = "the model's own text", "the workbench's built-in text"
 _ABOVE_NOISE = 10  # A KL of fewer noise floors than this is mostly noise.
 
 _Finite = pydantic.FiniteFloat
@@ -85,6 +87,22 @@ class Conditions(pydantic.BaseModel, frozen=True):
     held_out: Proof
 
 
+class SourceId(pydantic.BaseModel, frozen=True):
+    """A model's weights and config, by content. The same model in memory and in a folder shares only the second."""
+
+    fingerprint: str | None = None
+    content_hash: str | None = None
+
+    def matches(self, other: "SourceId") -> bool:
+        return any(value is not None and value == getattr(other, key) for key, value in self)
+
+
+def shared_text(text: str, domains: Sequence[str], public: Collection[str]) -> tuple[str, dict[str, str]]:
+    """Return the description of a text and the names of its domains, without those of local files."""
+    names = shared_names(domains, domains if text in (OWN_TEXT, BUILT_IN) else public)
+    return text if all(name == shared for name, shared in names.items()) else described(names.values()), names
+
+
 class _File(pydantic.BaseModel):
     """The keys in the file. Those of Quality are stored too."""
 
@@ -100,6 +118,9 @@ class _File(pydantic.BaseModel):
     layout: dict[str, Any]
     conditions: Conditions | None = None
     domain_weights: dict[str, Annotated[float, pydantic.Field(gt=0, lt=1e30)]] = {}
+    source_id: SourceId = SourceId()
+    checkpoint_hash: str | None = None
+    public: list[str] = []
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,6 +137,28 @@ class Report(HtmlRepr):
     tasks: Mapping[str, Mapping[str, Mapping[str, float]]] = field(default_factory=dict)  # task, metric, model
     conditions: Conditions | None = None  # Version 1 has none.
     domain_weights: Mapping[str, float] = field(default_factory=dict)  # Empty if all windows count alike.
+    # Versions 1 and 2 have none of the rest.
+    source_id: SourceId = field(default_factory=SourceId)
+    checkpoint_hash: str | None = None  # Of the files that were measured.
+    public: Sequence[str] = ()  # The names of the model and of domains, if they are not those of local files.
+
+    def for_sharing(self) -> "Report":
+        """Return it without the names of local folders and files."""
+        text, names = shared_text(self.text, self.domains, self.public)
+        model = self.model if self.model in self.public or "/" in self.model else LOCAL_MODEL
+
+        def renamed(values: Mapping[str, float]) -> dict[str, float]:
+            return {shared: values[name] for name, shared in names.items() if name in values}
+
+        source, *results = (
+            result.model_copy(update={"kl_p99_by_domain": renamed(result.kl_p99_by_domain)})
+            for result in (self.source, *self.results)
+        )
+        return replace(
+            self, model=model, recipe=for_sharing(self.recipe), layout=replace(self.layout, name=model), text=text,
+            domains=[names[name] for name in self.domains], domain_weights=renamed(self.domain_weights), source=source,
+            results=results,
+        )  # fmt: skip
 
     @property
     def kl(self) -> float:
@@ -265,7 +308,10 @@ class Report(HtmlRepr):
         for result in (data["source"], *data["results"]):
             if result["bytes_per_token"] is None:  # An older report has none.
                 del result["bytes_per_token"]
-        if self.conditions is None:  # It was read from version 1, and has nothing more to say.
+        if self.checkpoint_hash is None:  # It was read from an earlier version, and has nothing more to say.
+            data["format_version"] = 2
+            del data["source_id"], data["checkpoint_hash"], data["public"]
+        if self.conditions is None:
             data["format_version"] = 1
             del data["conditions"], data["domain_weights"]
             for result in (data["source"], *data["results"]):

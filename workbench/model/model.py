@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Union
 
 from workbench.checkpoint.layout import Layout
-from workbench.checkpoint.opening import ModelLike, open_source
+from workbench.checkpoint.opening import ModelLike, open_source, side_files_of
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
-from workbench.checkpoint.tokenizer import load_tokenizer, tokenizer_files
+from workbench.checkpoint.tokenizer import load_tokenizer
 from workbench.checkpoint.untied_source import UntiedSource
 from workbench.errors import TransientError, WorkbenchError, warn
 from workbench.runtime.settings import Runtime
@@ -109,8 +109,7 @@ class Model:
     @cached_property
     def side_files(self) -> SideFiles:
         """The source's, with the given tokenizer in place of its own."""
-        given = self.reference.tokenizer
-        return self.source.side_files if given is None else self.source.side_files.updated(tokenizer_files(given))
+        return side_files_of(self.source, self.reference.tokenizer)
 
     @cached_property
     def tokenizer(self) -> Any:

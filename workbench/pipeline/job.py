@@ -33,8 +33,9 @@ from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 from workbench.targets import target_named
 from workbench.text.documents import Text, read_domains, readable_twice
 from workbench.text.seen import SeenText
-from workbench.util.files import require_disk, require_writable
+from workbench.util.files import read_json_object, require_disk, require_writable
 from workbench.writer.folder import require_free, reserved
+from workbench.writer.manifest import Manifest, set_aside
 from workbench.writer.reuse import kept_bytes, quantize_once
 
 RECIPE, CHECKPOINT = "recipe.json", "checkpoint"
@@ -110,7 +111,7 @@ class Job:
         for name, found in results.items():
             for remark in [f"Writing and evaluating {name}."] if name else found.outcome:
                 model.runtime.say(remark)
-            found.recipe.save(folder / name / RECIPE)
+            _save_recipe(found.recipe, folder / name)
             reports[name] = self._written(name, found.recipe, found.sensitivity, orders[name].base)
         return reports
 
@@ -130,7 +131,7 @@ class Job:
         elif self._text is not None:
             warn("This recipe's rounding reads no text, so --text is not used. To measure on it, pass --eval-text.")
         if not keeps_file:
-            recipe.save(self._folder / RECIPE)
+            _save_recipe(recipe, self._folder)
         # With nothing to calibrate, the counts can only be meant for the evaluation.
         counts = {} if calibrated else self._asked.model_dump(include={"samples", "seq_len"})
         return self._written("", recipe, analysis, base, **counts)
@@ -165,6 +166,16 @@ class Job:
         )  # fmt: skip
         report.save(self._folder / name / REPORT_FILE)
         return report
+
+
+def _save_recipe(recipe: Recipe, folder: Path) -> None:
+    """Write recipe.json. One that differs, and that is not as an earlier run left it, is kept beside it."""
+    path, manifest = folder / RECIPE, Manifest.of(folder)
+    if path.exists() and not manifest.has_unchanged(folder, RECIPE) and read_json_object(path) != recipe.to_json():
+        warn(f"{path} may have been edited, so it is kept as {set_aside(path).name}.")
+    recipe.save(path)
+    manifest.add(folder, [RECIPE])
+    manifest.save(folder)
 
 
 def _largest(name: str, member: Member) -> int:

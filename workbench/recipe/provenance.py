@@ -4,6 +4,7 @@ Users and files hold it as plain JSON, which may have keys of their own. Our cod
 these types, whose field names are the stored keys.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Annotated, Any, Self, TypeVar
 
@@ -16,7 +17,8 @@ from workbench.targets.capability import capability_from
 OWN_TEXT, BUILT_IN_TEXT, NO_TEXT = "own", "built-in", "none"  # In place of the names of the calibration files.
 DATA_FREE = "data-free: weight error with role priors"
 # True only of the weights, target and rounding that they were found with.
-FIGURES = ("predicted_kl", "measured_kl", "knapsack_kl", "objective_value", "knapsack_value")
+FIGURES = ("predicted_kl", "measured_kl", "knapsack_kl", "objective_value", "knapsack_value", "schemes_hash")
+LOCAL_MODEL = "a local model"  # In place of the name of a folder or of a model in memory.
 # Name the weights, and the analysis of them.
 IDENTITY = ("fingerprint", "content_hash", "analysis")
 
@@ -89,6 +91,14 @@ def shared_names(names: Iterable[str], public: Collection[str]) -> dict[str, str
     return shared
 
 
+def described(shared: Iterable[str]) -> str:
+    """Join shared names, with the placeholders among them counted."""
+    names = list(shared)
+    named = [name for name in names if not re.fullmatch(r"file \d+'*", name)]
+    count = len(names) - len(named)
+    return ", ".join(named + (["a private file" if count == 1 else f"{count} private files"] if count else []))
+
+
 class Provenance(_Record, frozen=True):
     # The model
     model: Lenient[str] = None
@@ -114,6 +124,7 @@ class Provenance(_Record, frozen=True):
     bytes: Lenient[int] = None
     bpw: Lenient[float] = None
     predicted_kl: float | None = None
+    schemes_hash: Lenient[str] = None  # Of the schemes that the figures belong to, so that an edit by hand shows.
     budget: Lenient[str | int | float] = None
     max_kl: Lenient[float] = None
     seed: Lenient[int] = None
@@ -142,6 +153,18 @@ class Provenance(_Record, frozen=True):
             architecture=source.layout.architecture,
             lineage=None if source.lineage == Lineage() else source.lineage,
         )
+
+    def for_sharing(self) -> "Provenance":
+        """Return it without the names of local folders and files. A model keeps its name only if that is a Hub id."""
+        lineage = self.lineage or Lineage()
+        changes: dict[str, Any] = {"calibration": self.calibration and self.calibration.for_sharing()}
+        if self.model and not (lineage.revision or "/" in self.model):
+            changes["model"] = LOCAL_MODEL
+        if lineage.form == "adapter" and not lineage.base_revision:
+            changes["lineage"] = lineage.model_copy(update={"base_model": LOCAL_MODEL})
+        if self.searched_on and "/" not in self.searched_on:
+            changes["searched_on"] = "another model"
+        return self.model_copy(update=changes)
 
     @property
     def data_free(self) -> bool:

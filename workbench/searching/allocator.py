@@ -19,6 +19,7 @@ from workbench.searching.space import Choice, Space
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.capability import OLDEST
 from workbench.targets.layer_map import LayerMap
+from workbench.util.files import digest
 from workbench.util.names import brief
 
 if TYPE_CHECKING:
@@ -150,6 +151,7 @@ class Allocator:
     def recipe(self, choice: Choice, facts: Provenance) -> Recipe:
         """`facts` are added to the provenance."""
         space, constraints, size = self.space, self.space.constraints, self.space.size(choice)
+        layer_map = LayerMap.explicit(space.layout, space.assignment(choice))
         chosen = Provenance(
             bits=space.bits,
             group_sizes=list(space.group_sizes),
@@ -162,9 +164,9 @@ class Allocator:
             bytes=size.bytes,
             bpw=round(size.bpw, 4),
             predicted_kl=recorded_kl(self.predict(choice)),
+            schemes_hash=digest(layer_map.entries),
         )
-        provenance = self.sensitivity.facts.updated(chosen).updated(facts).to_json()
-        layer_map = LayerMap.explicit(space.layout, space.assignment(choice))
+        provenance = self.sensitivity.facts.updated(chosen).updated(facts).for_sharing().to_json()
         settings = space.target.name, self.rounding, constraints.fuse, constraints.tensor_parallel
         return Recipe(layer_map, *settings, provenance, self.sensitivity.detached(), constraints.runtime)
 

@@ -1,4 +1,4 @@
-"""Hashes of the text that a checkpoint was fitted to. They travel with it, and tell which windows are held out.
+"""Hashes of the text that a checkpoint was fitted to. They tell which windows are held out.
 
 Runs of tokens are hashed at every few positions of the seen text and looked up at every position of a new window,
 so a repeated passage is found whatever the windows' length or offset. A picture is hashed whole.
@@ -20,7 +20,7 @@ from workbench.text.windows import Windows
 from workbench.util.files import read_json_object, require_format
 
 FORMAT, FORMAT_VERSION = "workbench-seen-text", 1
-SEEN_TEXT_FILE = "workbench_seen_text.json"  # In every checkpoint that we write.
+SEEN_TEXT_FILE = "workbench_seen_text.json"  # In a checkpoint, unless the text was the user's.
 MAX_HASHES = 2**20  # 4 million tokens, in a file of 5.6 MB.
 
 _RUN = 12  # Tokens. Unrelated texts seldom share so many.

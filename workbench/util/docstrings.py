@@ -54,6 +54,7 @@ SHARED_OPTIONS = {
     "task_limit": "The most examples per task.",
     "base_model": "The source's Hub id, for the card, if the source was not read from the Hub.",
     "repo_id": "Where you will publish, for the card's examples and links. A family's members add their names to it.",
+    "include_private": "Also show passages of your text, your prompts, and the names of local files and folders.",
     "max_memory": 'Bytes, or a size such as "24GB". A model that needs more is run a block at a time. By default, '
     "what is free on the device.",
     "device": '"auto", "cuda", "cuda:N", "mps" or "cpu".',

@@ -1,7 +1,10 @@
 """What a checkpoint records of its making: the recipe as applied, and hashes of the text that it saw."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
+from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import FIGURES, IDENTITY, Provenance, without
@@ -10,7 +13,8 @@ from workbench.runtime.cache import Cache
 from workbench.sensitivity.cache import analysis_for_recipe
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.layer_map import LayerMap
-from workbench.text.seen import SeenText
+from workbench.text.seen import SEEN_TEXT_FILE, SeenText
+from workbench.util.files import digest, replacing
 
 
 def as_applied(recipe: Recipe, fitted: Fitted, source: WeightSource, analysis: Sensitivity | None) -> Recipe:
@@ -33,25 +37,71 @@ def as_applied(recipe: Recipe, fitted: Fitted, source: WeightSource, analysis: S
         recorded.bytes,
         recorded.analysis,
     )
-    if changed or facts.searched_on or recorded.searched_on:
-        provenance = without(provenance, *FIGURES)
     layer_map = LayerMap.explicit(recipe.as_written(source.layout), fitted.assignment)
-    return replace(
-        recipe, layer_map=layer_map, provenance=provenance | facts.to_json(), analysis=analysis and analysis.detached()
+    edited = recorded.schemes_hash not in (None, digest(layer_map.entries))
+    if changed or edited or facts.searched_on or recorded.searched_on:
+        provenance = without(provenance, *FIGURES)
+    provenance |= facts.to_json()
+    return for_sharing(
+        replace(recipe, layer_map=layer_map, provenance=provenance, analysis=analysis and analysis.detached())
     )
 
 
-def seen_text(recipe: Recipe, given: Sensitivity | None, rounded_with: Sensitivity | None, cache: Cache) -> SeenText:
-    """Of the analysis that the recipe was searched on, which may be the `given` one, and of the rounding's."""
+def for_sharing(recipe: Recipe) -> Recipe:
+    """Return it without the names of local folders and files. Keys that the user added stay."""
+    stated, shared = recipe.facts.to_json(), recipe.facts.for_sharing().to_json()
+    return replace(recipe, provenance={**recipe.provenance, **{k: v for k, v in shared.items() if v != stated[k]}})
+
+
+def record_seen_text(recipe: Recipe, applied: Recipe, given: Sensitivity | None, cache: Cache) -> SideFiles:
+    """Hash the text of the search's analysis, which may be the `given` one, and of the rounding's.
+
+    Someone who knows the words around a secret can guess it from these hashes. So those of a user's text go into the
+    cache, and only the others are returned for the checkpoint.
+    """
+    rounded_with = applied.analysis
     facts, analyses = recipe.facts, [rounded_with] if rounded_with else []
-    # Older checkpoints' recipes forgot the analysis of a search that was made on another model.
-    complete = not (facts.searched_on and facts.text_calibration and not facts.search_analysis)
+    complete = _is_traceable(facts)
     if key := _search_key(facts):
         known = (analysis for analysis in (*analyses, recipe.analysis, given) if analysis and analysis.key == key)
         searched = next(known, None) or analysis_for_recipe(key, cache)
         analyses += [searched] if searched and searched not in analyses else []
         complete = complete and searched is not None
+    seen = _hashes_of(analyses, complete)
+    if not any(own.facts.calibration and own.facts.calibration.domains for own in analyses):
+        return SideFiles({SEEN_TEXT_FILE: seen.to_bytes()})
+    keep_seen_text(seen, applied, cache)
+    return SideFiles()
+
+
+def keep_seen_text(seen: SeenText, applied: Recipe, cache: Cache) -> None:
+    path = cache.folder("seen", digest(_analysis_keys(applied))) / SEEN_TEXT_FILE
+    if seen.complete or not path.exists():
+        with replacing(path) as draft:
+            draft.write_bytes(seen.to_bytes())
+
+
+def seen_text_of(folder: Path, applied: Recipe, cache: Cache, at_hand: Sensitivity | None = None) -> SeenText | None:
+    """Return a checkpoint's hashes from its folder, from the cache, or else from the analyses that made it."""
+    keys = _analysis_keys(applied)
+    if seen := SeenText.load(folder) or SeenText.load(cache.root / "seen" / digest(keys)):
+        return seen
+    found = (at_hand if at_hand and at_hand.key == key else analysis_for_recipe(key, cache) for key in keys)
+    analyses = list(filter(None, found))
+    return _hashes_of(analyses, len(analyses) == len(keys) and _is_traceable(applied.facts)) if analyses else None
+
+
+def _hashes_of(analyses: Sequence[Sensitivity], complete: bool) -> SeenText:
     return SeenText.of([part for analysis in analyses for part in analysis.fitted_text], complete)
+
+
+def _analysis_keys(applied: Recipe) -> list[str]:
+    return list(filter(None, (applied.facts.analysis, applied.facts.search_analysis)))
+
+
+def _is_traceable(facts: Provenance) -> bool:
+    """Older checkpoints' recipes forgot the analysis of a search that was made on another model."""
+    return not (facts.searched_on and facts.text_calibration and not facts.search_analysis)
 
 
 def _search_key(facts: Provenance) -> str | None:

@@ -1,5 +1,6 @@
 """The list of the files that we wrote into a folder. It tells them from a user's own files and edits."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -41,6 +42,14 @@ class Manifest(pydantic.BaseModel):
             self.sizes[file], self.marks[file] = (folder / file).stat().st_size, _mark(folder / file)
             self.pending.pop(file, None)
 
+    def remove(self, folder: Path, files: Iterable[str]) -> None:
+        """Delete those of these files that are ours and unchanged."""
+        for file in [file for file in files if self.has_unchanged(folder, file)]:
+            for record in (self.sizes, self.marks, self.pending):
+                record.pop(file, None)
+            (folder / file).unlink()
+        self.save(folder)
+
     def has_unchanged(self, folder: Path, file: str) -> bool:
         if not (path := folder / file).is_file():
             return False
@@ -73,6 +82,13 @@ def recording(folder: Path, contents: Mapping[str, bytes]) -> Iterator[None]:
     yield
     manifest.add(folder, contents)
     manifest.save(folder)
+
+
+def set_aside(path: Path) -> Path:
+    """Rename a file that the user has edited, so that ours can take its place, and return its new path."""
+    endings = itertools.chain(["edited"], (f"edited-{number}" for number in itertools.count(2)))
+    names = (path.with_name(f"{path.stem}.{ending}{path.suffix}") for ending in endings)
+    return path.rename(next(name for name in names if not name.exists()))
 
 
 def _mark(path: Path) -> str:

@@ -33,13 +33,13 @@ from workbench.targets.capability import Capability
 from workbench.targets.sizes import Size, Sizer
 from workbench.targets.target import Target
 from workbench.text.documents import Text
-from workbench.text.seen import SEEN_TEXT_FILE
 from workbench.util.console import size_text
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path, digest, require_disk, write_json
 from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import brief
-from workbench.writer.applied import as_applied, seen_text
+from workbench.writer.applied import as_applied, record_seen_text
+from workbench.writer.cards import first_card
 from workbench.writer.conversion import write_weights
 from workbench.writer.folder import partial_bytes, partial_folder, require_free, reserved, staged
 from workbench.writer.partial import WORK, PartialCheckpoint
@@ -164,7 +164,7 @@ def quantize(
             with collected_notes():  # They have been given.
                 fitted = recipe.fitted(found.layout_for(chosen, base), repair=repair)
             plan = make_plan(fitted, source.decoded.tensors)
-        side_files = _side_files(found, chosen)
+        side_files = side_files_for(found, chosen)
         _warn_before_writing(found, recipe, fitted)
 
         hidden = stack.enter_context(staged(folder, source.folders)) if ranks.first else partial_folder(folder)
@@ -176,8 +176,7 @@ def quantize(
         applied = as_applied(recipe, fitted, source, analysis)
         if ranks.first:
             given = None if analysis or sensitivity is None else Sensitivity.load(sensitivity)
-            seen = seen_text(recipe, given, analysis, found.runtime.cache)
-            side_files = side_files.updated(SideFiles({SEEN_TEXT_FILE: seen.to_bytes()}))
+            side_files = side_files.updated(record_seen_text(recipe, applied, given, found.runtime.cache))
         resumed = _write(found.matching(fitted.layout), applied, fitted, plan, side_files, hidden)
     costs = time.perf_counter() - began, peak_memory(), resumed
     read = Sizer(fitted.layout, fitted.target).read_per_token(fitted.assignment)
@@ -211,11 +210,14 @@ def _require_room(source: WeightSource, folder: Path, size: int, drop_shards: bo
     require_disk(folder, size - partial_bytes(folder) + (sum(downloads[-2:]) if drop_shards else 0))
 
 
-def _side_files(model: Model, target: Target) -> SideFiles:
-    if shards := model.source.shards:
+def side_files_for(model: Model, target: Target) -> SideFiles:
+    """Return all that a checkpoint takes over from its source, with a first card."""
+    source = model.source
+    if shards := source.shards:
         model.side_files.require_tokenizer_if_offline(shards.repository)
     files = model.side_files.without(*(known.config.config_file for known in TARGETS.values()))
-    return target.codec.kept_side_files(files).for_checkpoint()
+    files = target.codec.kept_side_files(files.for_checkpoint(source.config))
+    return files.updated(first_card(files, target, source.layout, source.name if source.lineage.revision else None))
 
 
 def _warn_before_writing(model: Model, recipe: Recipe, fitted: Fitted) -> None:

@@ -12,13 +12,13 @@ from workbench.targets.gguf.finding import find_gguf
 from workbench.util.files import digest, file_stamp
 from workbench.writer.folder import lending, partial_bytes
 from workbench.writer.manifest import Manifest
-from workbench.writer.quantization import quantize
+from workbench.writer.quantization import quantize, side_files_for
 
 
 def quantize_once(model: Model, recipe: Recipe, out: Path, sensitivity: Sensitivity | None, base: Path | None) -> None:
     """Write the checkpoint, unless `out` holds all of this very one. The caller has reserved `out`."""
     with collected_notes():  # `quantize` gives them.
-        side_files = model.side_files.for_checkpoint()
+        side_files = side_files_for(model, recipe.configured_target)
     job = digest(
         version("mixed-precision-workbench"),
         model.source.stamp,

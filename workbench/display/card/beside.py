@@ -24,14 +24,17 @@ def about_family(family: Family, report: Report) -> list[str]:
 
 
 def own_entry(comparison: Comparison, report: Report) -> Entry:
-    """Raises unless the comparison has the report's checkpoint."""
-    size = report.results[0].bytes
-    if not comparison.is_of(report.model, report.recipe.facts.fingerprint):
-        raise WorkbenchError(f"The comparison is of {comparison.model}, and the report of {report.model}.")
-    own = [x for x in comparison.entries if x.bytes == size and x.recipe in (None, report.recipe.identity)]
-    if not own:
-        raise WorkbenchError(f"{report.checkpoint} is not in the comparison. Compare again, with it among the files.")
-    return max(own, key=lambda entry: entry.recipe is not None)
+    """Return the entry of the very files that the report measured, or raise."""
+    if not comparison.source_id.matches(report.source_id):
+        raise WorkbenchError(
+            f"The comparison is of other weights than those of {report.model}. Compare again, with that model."
+        )
+    # Version 1 has no hashes of files. It knew a checkpoint by its recipe, if that names the source's weights.
+    recipe = report.recipe.identity if report.recipe.facts.fingerprint else ""
+    for entry in comparison.entries:
+        if entry.checkpoint_hash == report.checkpoint_hash or (not entry.checkpoint_hash and entry.recipe == recipe):
+            return entry
+    raise WorkbenchError(f"{report.checkpoint} is not in the comparison. Compare again, with it among the files.")
 
 
 def about_peers(comparison: Comparison, report: Report) -> list[str]:
@@ -44,9 +47,10 @@ def about_peers(comparison: Comparison, report: Report) -> list[str]:
         f"![Size against KL, for each file that was compared]({PEERS})",
         *([f"![Each file's KL minus this checkpoint's]({PEER_GAPS})"] if comparison.entries[1:] else []),
         *([text(f"Not comparable: {', '.join(comparison.refused)}.")] if comparison.refused else []),
-        "The places where this checkpoint is furthest from the source:",
-        markdown.table(rankings.worst_table(ours), words=4),
     ]
+    if ours.worst:
+        parts.append("The places where this checkpoint is furthest from the source:")
+        parts.append(markdown.table(rankings.worst_table(ours), words=4))
     if generations := rankings.generation_tables(comparison):
         parts += ["Greedy answers:", *(markdown.table(found, bold=ours.name, words=2) for found in generations)]
     return parts

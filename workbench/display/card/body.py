@@ -20,7 +20,7 @@ from workbench.display.wording import counted, nats
 from workbench.evaluation.family import Family
 from workbench.evaluation.report import CHECKPOINT, OWN_TEXT, Report
 from workbench.recipe.baselines import RULE_OF_THUMB
-from workbench.recipe.provenance import BUILT_IN_TEXT, Calibration, Provenance
+from workbench.recipe.provenance import BUILT_IN_TEXT, LOCAL_MODEL, Calibration, Provenance, described
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FULL, Assignment, Scheme
@@ -66,9 +66,10 @@ def body(subject: Subject, base_model: str | None, repo_id: str | None, about_so
     source, ours = report.rows()[:2]
     name = base_model or report.model
     link = f"[{text(name)}](https://huggingface.co/{base_model})" if base_model else text(name)
+    title = name if name != LOCAL_MODEL else repo_id or f"A {report.layout.config.get('model_type')} model"
     made_here = report.rounding is not None  # Else another tool wrote the checkpoint, and we only measured it.
     parts = [
-        f"# {text(name.rpartition('/')[2])} at {ours['file_bpw']:.2f} bits per weight",
+        f"# {text(title.rpartition('/')[2])} at {ours['file_bpw']:.2f} bits per weight",
         f"A quantization of {link} in the {recipe.target} format: **{size_text(ours['bytes'])}**, "
         f"{ours['bytes'] / source['bytes']:.0%} of the 16-bit size. That is {ours['file_bpw']:.2f} bits per weight "
         f"over the whole file, and {ours['bpw']:.2f} over the layers that can be quantized. "
@@ -173,7 +174,8 @@ def _origin(facts: Provenance) -> str | None:
     lineage = facts.lineage or Lineage()
     if lineage.form == "adapter":
         base = at(lineage.base_model, lineage.base_revision)
-        return f"the adapter {at(facts.model, lineage.revision)}, merged into {base}."
+        adapter = f"the adapter {at(facts.model, lineage.revision)}" if lineage.revision else "a local adapter"
+        return f"{adapter}, merged into {base}."
     if lineage.form == "memory":
         loaded = f", first loaded from {at(lineage.base_model, lineage.base_revision)}" if lineage.base_model else ""
         return f"a model in memory{loaded}."
@@ -199,6 +201,8 @@ def _widths(facts: Provenance) -> str:
         words += f" Trial {facts.winning_trial} won." if facts.winning_trial else " None beat the knapsack's own."
     if facts.searched_on:
         words += f" The search was made on {text(facts.searched_on)}, and replayed on this model."
+    elif facts.predicted_kl is None:
+        words += " The recipe or its settings have been changed since that search."
     return words
 
 
@@ -208,7 +212,7 @@ def _calibration(calibration: Calibration | None) -> str:
     default = (
         "the workbench's built-in text" if calibration.text == BUILT_IN_TEXT else "text that the model wrote itself"
     )
-    origin = text(", ".join(calibration.domains) or default)
+    origin = text(described(calibration.domains) or default)
     if None in (calibration.samples, calibration.seq_len, calibration.seed):
         return origin
     return f"{calibration.samples} windows of {calibration.seq_len} tokens of {origin}, seed {calibration.seed}"

@@ -9,7 +9,7 @@ from workbench.checkpoint.repository import RECIPE_FILE
 from workbench.checkpoint.source import Lineage
 from workbench.display.card import markdown
 from workbench.evaluation.report import Report
-from workbench.recipe.provenance import Calibration
+from workbench.recipe.provenance import LOCAL_MODEL, Calibration
 from workbench.recipe.recipe import Recipe
 from workbench.recipe.serving import serve_options, why_not_served
 from workbench.schemes.roundings import rounding_named
@@ -65,7 +65,7 @@ def reproducing(recipe: Recipe, model: str) -> list[str]:
     lineage = facts.lineage or Lineage()
     if lineage.revision and model == facts.model:
         source += f"@{lineage.revision}"
-    elif lineage.form == "memory" and model == facts.model:
+    elif model == LOCAL_MODEL or (lineage.form == "memory" and "/" not in model):
         source = SAVED_SOURCE
     texts = [("--text", _text_option(calibration, name)) for name in calibration.domains] if calibration else []
     scaled_cache = bool(recipe.layer_map.context.fp8_cache) and recipe.configured_target.rules.cache_scales
@@ -82,7 +82,8 @@ def reproducing(recipe: Recipe, model: str) -> list[str]:
         _command("quantize", source, rebuild),
     ]
     by_name = facts.objective in (None, *OBJECTIVES)  # A user's function is in no command.
-    if (facts.budget or facts.max_kl or facts.gpu_memory) and not facts.searched_on and calibration and by_name:
+    as_searched = facts.predicted_kl is not None  # It goes when the weights, the target or any width changes.
+    if (facts.budget or facts.max_kl or facts.gpu_memory) and as_searched and calibration and by_name:
         options = [*_search_options(recipe, calibration), *base, *texts, ("--out", "out")]
         parts += ["To repeat the analysis, the search and the evaluation:", _command("run", source, options)]
     if texts:
@@ -91,8 +92,8 @@ def reproducing(recipe: Recipe, model: str) -> list[str]:
 
 
 def _text_option(calibration: Calibration, name: str) -> str:
-    weight = (calibration.weights or {}).get(name)
-    return f"path/to/{name}" if weight is None else f"{name.replace(':', '-')}:{weight}=path/to/{name}"
+    weight, path = (calibration.weights or {}).get(name), f"path/to/{name.replace(' ', '-')}"
+    return path if weight is None else f"{name.replace(':', '-')}:{weight}={path}"
 
 
 def _search_options(recipe: Recipe, calibration: Calibration) -> list[tuple[object, ...]]:

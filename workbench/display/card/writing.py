@@ -1,37 +1,29 @@
 """`model_card`: README.md and its pictures, written into a checkpoint's folder."""
 
-import itertools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-from huggingface_hub import ModelCardData
-
+from workbench.checkpoint.cards import ADAPTER_CARD, CARD, GATING, SOURCE_CARD, front_matter, metadata_of
+from workbench.checkpoint.repository import Repository
+from workbench.checkpoint.side_files import SideFiles
 from workbench.comparing.comparison import Comparison
 from workbench.display import tables
-from workbench.display.card.beside import own_entry
+from workbench.display.card.beside import PICTURE_FOLDER, own_entry
 from workbench.display.card.body import Subject, body, pictures
-from workbench.display.card.inherited import GATING, inherited_from, metadata_of
 from workbench.display.card.markdown import text
 from workbench.display.card.preview import preview
-from workbench.display.card.publishing import is_hub_id, require_hub_ids, upload_line
+from workbench.display.card.publishing import is_hub_id, make_shareable, require_hub_ids, tied_to_files, upload_line
 from workbench.display.markup import Html
-from workbench.errors import WorkbenchError
 from workbench.evaluation.family import FAMILY_FILE, Family
 from workbench.evaluation.report import REPORT_FILE, Report
-from workbench.recipe.recipe import Recipe
-from workbench.targets import target_named
-from workbench.targets.gguf.finding import find_gguf
 from workbench.util.docstrings import with_shared_options
-from workbench.util.files import PathLike, as_path, digest, read_text, replacing, require_writable
+from workbench.util.files import PathLike, as_path, replacing, require_writable
 from workbench.util.html_repr import HtmlRepr
-from workbench.writer.manifest import Manifest, recording
-
-CARD, SOURCE_CARD = "README.md", "README.source.md"
-# The last line of our card. Its digest tells an untouched card from one that has been edited since.
-_SEAL = re.compile(r"\n<!-- workbench-card ([0-9a-f]+) -->\n")
+from workbench.writer.cards import SEAL, Terms, card_metadata, is_untouched, sealed, terms_in
+from workbench.writer.manifest import Manifest, recording, set_aside
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,10 +59,12 @@ def model_card(
     base_model: str | None = None,
     repo_id: str | None = None,
     comparison: Comparison | PathLike | None = None,
+    include_private: bool = False,
 ) -> Card:
     """Write README.md and its pictures into the folder of the checkpoint that `report` measured.
 
-    The source's own card is kept as README.source.md, and a card that you have edited as README.edited.md.
+    It names every licence and gate of the source and its adapter. A card that you have edited is kept as
+    README.edited.md.
 
     Args:
         report: A `Report`, its file, or the folder of a `run`. For a `Family` or its folder, every member's card is
@@ -96,35 +90,44 @@ def model_card(
         report = Family.load(path) if is_family else Report.load(path / REPORT_FILE if path.is_dir() else path)
     if isinstance(report, Report):
         require_hub_ids(base_model, [repo_id])
-        return _write(report, base_model, repo_id, Family.around(report), compared)
+        return _write(_subject(report, Family.around(report), compared, include_private), base_model, repo_id)
     family = replace(report, repo_id=repo_id or report.repo_id)
     require_hub_ids(base_model, map(family.repo_id_of, family.reports))
-    for member in family.reports.values():  # So that all cards are written, or none.
-        _require_measured_checkpoint(member)
-        if compared:
-            own_entry(compared, member)
+    # All are checked first, so that all cards are written, or none.
+    subjects = [_subject(member, family, compared, include_private) for member in family.reports.values()]
     family.save()
-    first, *others = (_write(member, base_model, None, family, compared) for member in family.reports.values())
+    first, *others = (_write(subject, base_model, None) for subject in subjects)
     return replace(first, siblings=others)
 
 
-def _write(
-    report: Report, base_model: str | None, repo_id: str | None, family: Family | None, comparison: Comparison | None
-) -> Card:
-    folder = report.checkpoint
+def _subject(report: Report, family: Family | None, comparison: Comparison | None, include_private: bool) -> Subject:
+    """Check that the figures are those of the files in the folder, and return as much of them as the card may show."""
     if family:
         require_hub_ids(None, map(family.repo_id_of, family.reports))  # Those of its file go into links.
-        repo_id = repo_id or family.repo_id_of(family.name_of(report) or "")
-    subject = Subject(report, family if family and len(family.reports) > 1 else None, comparison)
-    _require_measured_checkpoint(report)
-    require_writable(folder / CARD)
+    report = tied_to_files(report)
+    require_writable(report.checkpoint / CARD)
+    if comparison:  # With the hash, it is still found once the recipe has lost its local names.
+        ours = own_entry(comparison, report)
+        hashed = ours.model_copy(update={"checkpoint_hash": report.checkpoint_hash})
+        comparison = comparison.model_copy(update={"entries": [hashed if x is ours else x for x in comparison.entries]})
+    if include_private:
+        return Subject(report, family, comparison)
+    return Subject(report.for_sharing(), family and family.for_sharing(), comparison and comparison.for_sharing())
 
-    notes: list[str] = []
-    present = _contents(folder / CARD)
-    seal = _SEAL.search(present)
-    is_sources = (folder / CARD).exists() and not seal and not (folder / SOURCE_CARD).exists()
-    source_card = present if is_sources else _contents(folder / SOURCE_CARD)
-    earlier = metadata_of(present, []).get("base_model") if seal else None
+
+def _write(subject: Subject, base_model: str | None, repo_id: str | None) -> Card:
+    report, family, folder = subject.report, subject.family, subject.report.checkpoint
+    if family:
+        repo_id = repo_id or family.repo_id_of(family.name_of(report) or "")
+        subject = subject._replace(family=family if len(family.reports) > 1 else None)
+    notes, files = make_shareable(report), SideFiles.of(Repository(folder))
+    present = files.text(CARD)
+    seal = SEAL.search(present)
+    # Earlier releases and other tools leave the source's card under this name.
+    is_sources = CARD in files and not seal and SOURCE_CARD not in files
+    if is_sources:
+        files = files.updated(SideFiles({SOURCE_CARD: files.read(CARD)}))
+    earlier = (metadata_of(present) or {}).get("base_model") if seal else None
     # The name of a folder or of a model in memory never has a slash, so a name with one came from the Hub.
     base_model = base_model or (report.model if "/" in report.model else earlier)
     base_model = base_model if isinstance(base_model, str) and is_hub_id(base_model) else None
@@ -132,67 +135,42 @@ def _write(
         notes.append(
             "The source was not read from the Hub, so the card names no base_model. Pass base_model='owner/name'."
         )
-    inherited = inherited_from(source_card, notes)
-    if "license" not in inherited:
-        notes.append("The source's card states no licence, so neither does this one. Check it before publishing.")
-    if any(key.startswith(GATING) for key in inherited):
+    terms = terms_in(files, notes)
+    metadata = card_metadata(terms, report.recipe.configured_target, report.layout, base_model)
+    for whose in (own.whose for own in terms if not own.licence):
+        notes.append(f"The {whose}'s card states no licence. Check which one applies before publishing.")
+    if any(key.startswith(GATING) for key in metadata):
         notes.append("The source's gating fields are kept. They take effect once you turn on access requests.")
 
-    loading = target_named(report.recipe.target).loading
-    data = ModelCardData(
-        base_model=base_model,
-        base_model_relation="quantized",
-        library_name=loading.library,
-        tags=["quantized", "mixed-precision", *loading.tags, *inherited.pop("tags")],
-        **inherited,
-    )
-    about = _about_source(inherited, is_sources or (folder / SOURCE_CARD).exists())
-    words = body(subject, base_model, repo_id, about)
-    content, drawn = f"---\n{data.to_yaml()}\n---\n\n{words}", pictures(subject)
-
-    sealed = f"{content}\n<!-- workbench-card {digest(content)} -->\n"
-    written = {**drawn, CARD: sealed.encode()}
+    words = body(subject, base_model, repo_id, [sentence for own in terms for sentence in _about(own, files)])
+    card, drawn = sealed(f"{front_matter(metadata)}\n{words}"), pictures(subject)
+    written, manifest = {**drawn, CARD: card.encode()}, Manifest.of(folder)
+    edited = [name for name in drawn if name in manifest.sizes and not manifest.has_unchanged(folder, name)]
+    edited += [CARD] if not is_sources and not is_untouched(present) else []
     # What the user has edited is left out of the manifest, so that no later run may replace it.
-    is_copied = is_sources and Manifest.of(folder).has_unchanged(folder, CARD)
-    with recording(folder, written | ({SOURCE_CARD: (folder / CARD).read_bytes()} if is_copied else {})):
+    is_copied = is_sources and manifest.has_unchanged(folder, CARD)
+    with recording(folder, written | ({SOURCE_CARD: files.read(CARD)} if is_copied else {})):
         if is_sources:
             (folder / CARD).rename(folder / SOURCE_CARD)
-        elif (folder / CARD).exists() and not (seal and seal[1] == digest(_SEAL.sub("", present))):
-            notes.append(f"Your edited card is kept as {(folder / CARD).rename(_free_name(folder)).name}.")
+        for path in (folder / name for name in edited if (folder / name).exists()):
+            notes.append(f"Your edited {'card' if path.name == CARD else 'picture'} is kept as {set_aside(path).name}.")
         for name, contents in written.items():
             with replacing(folder / name) as draft:
                 draft.write_bytes(contents)
-    files = [CARD, *drawn, *([SOURCE_CARD] if is_sources else [])]
+    Manifest.of(folder).remove(folder, files.only(f"{PICTURE_FOLDER}/*").without(*drawn))  # Those of an earlier card.
+    names = [CARD, *drawn, *([SOURCE_CARD] if is_sources else [])]
     shown, upload = preview(words, drawn), repo_id and upload_line(repo_id, folder)
-    return Card(folder / CARD, sealed, data.to_dict(), tables.verdict(report), files, notes, shown, upload)
+    return Card(folder / CARD, card, metadata, tables.verdict(report), names, notes, shown, upload)
 
 
-def _require_measured_checkpoint(report: Report) -> None:
-    folder = report.checkpoint
-    if folder.is_file():
-        raise WorkbenchError(f"A card goes into a folder. Put {folder.name} into one of its own, and evaluate that.")
-    if not ((folder / "config.json").is_file() or find_gguf(folder)):
-        raise WorkbenchError(f"The report's checkpoint is no longer at {folder}. Move it back, or evaluate it again.")
-    if Recipe.load(folder).to_json() != report.recipe.to_json():
-        raise WorkbenchError(f"{folder} was written again after this report. Run `workbench evaluate` on it first.")
-
-
-def _contents(path: Path) -> str:
-    try:
-        return read_text(path)
-    except WorkbenchError:  # Absent, or in an encoding that we cannot read: it is kept byte for byte all the same.
-        return ""
-
-
-def _about_source(inherited: dict[str, Any], has_card: bool) -> list[str]:
-    licence = inherited.get("license_name") or inherited.get("license")
-    named = ", ".join(licence) if isinstance(licence, list) else licence
-    words = [f"The source model's licence, {text(named)}, applies." if named else "The source model's licence applies."]
-    if has_card:
-        words.append(f"Its own card, with its intended uses and limits, is kept as [{SOURCE_CARD}]({SOURCE_CARD}).")
+def _about(terms: Terms, files: SideFiles) -> list[str]:
+    named = f", {text(terms.licence)}," if terms.licence else ""
+    words = [f"The {terms.whose}'s licence{named} applies."]
+    if terms.files:
+        words.append(f"See {', '.join(f'[{text(file)}]({quote(file)})' for file in terms.files)}.")
+    if any(key.startswith(GATING) and value for key, value in terms.metadata.items()):
+        words.append(f"The {terms.whose} is gated, and its conditions of access apply too.")
+    card = ADAPTER_CARD if terms.whose == "adapter" else SOURCE_CARD
+    if files.text(card).strip():
+        words.append(f"[{card}]({card}) is from its own card.")
     return words
-
-
-def _free_name(folder: Path) -> Path:
-    names = (folder / f"README.edited-{number}.md" for number in itertools.count(2))
-    return next(path for path in itertools.chain([folder / "README.edited.md"], names) if not path.exists())

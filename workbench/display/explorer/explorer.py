@@ -16,6 +16,7 @@ from workbench.display.figures import Point
 from workbench.display.wording import with_interval
 from workbench.errors import WorkbenchError
 from workbench.evaluation.interval import Interval
+from workbench.evaluation.report import SourceId
 from workbench.schemes.scheme import Bits
 from workbench.searching.settings import REFINING_TRIALS
 from workbench.targets import target_named
@@ -225,9 +226,10 @@ class Explorer(Readings):
             >>> explorer.overlay(comparison)
         """
         found = None if comparison is None else Comparison.load(comparison)
-        if found and not found.is_of(name := self.sensitivity.layout.name, self.sensitivity.facts.fingerprint):
+        if found and not found.source_id.matches(SourceId.model_validate(self.sensitivity.facts.to_json())):
             raise WorkbenchError(
-                f"The comparison is of {found.model}, and this is {name}. Compare files of this model."
+                f"The comparison is of other weights than those of {self.sensitivity.layout.name}. "
+                "Compare files of this model."
             )
         files = [Point(x.name, x.bytes, *found.interval(x)) for x in found.entries] if found else []
         self._store.publish(others=tuple(files))

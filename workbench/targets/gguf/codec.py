@@ -104,7 +104,7 @@ class GgufCodec(Codec):
 
     def kept_side_files(self, files: SideFiles) -> SideFiles:
         """The tokenizer and the settings are inside the file."""
-        return files.only("README.md", "LICEN[SC]E*", "NOTICE*", "USE_POLICY*")
+        return files.of_terms()
 
     def specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
         template, specs = template_of(layout), []

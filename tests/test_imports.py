@@ -16,7 +16,7 @@ from workbench.targets.mlx.config import affine
 AT = "model.layers.0"
 Q, K, V, DOWN = (f"{AT}.{name}_proj" for name in ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.down"))
 SHAPES = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
-SHAPES |= {"num_key_value_heads": 1, "vocab_size": 320}
+SHAPES |= {"num_key_value_heads": 1, "head_dim": 32, "vocab_size": 320}
 
 
 def mlx(entries, bits=4):

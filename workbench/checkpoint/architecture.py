@@ -47,6 +47,38 @@ def loadable_folder(config: Mapping[str, Any], files: SideFiles) -> Iterator[Pat
         yield folder
 
 
+def parsed_config(config: Mapping[str, Any]) -> Any:
+    """Return transformers' object for a config of a type that it knows. Each type raises errors of its own."""
+    from transformers import AutoConfig
+
+    with loadable_folder(config, SideFiles()) as folder, quiet_transformers():
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def parsed_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return all that a model's code can read of its text decoder's config, or nothing if transformers cannot."""
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    def readable(section: Any) -> dict[str, Any]:
+        found = section.to_dict()
+        properties = (name for name in dir(type(section)) if isinstance(getattr(type(section), name, None), property))
+        for name in (*(name for name in properties if not hasattr(PreTrainedConfig, name)), *section.attribute_map):
+            with suppress(Exception):  # One that differs by block has no single value.
+                found[name] = getattr(section, name)
+        return found
+
+    if str(config.get("model_type")) not in CONFIG_MAPPING:
+        return {}
+    with suppress(Exception), quiet_transformers():
+        parsed = parsed_config(config)
+        settings = readable(parsed) | readable(parsed.get_text_config())
+        kind = "full_attention" if settings.get("attention_chunk_size") is None else "chunked_attention"
+        kind = kind if settings.get("sliding_window") is None else "sliding_attention"
+        kinds = settings.get("layer_types") or [kind] * settings.get("num_hidden_layers", 0)
+        return settings | {"layer_types": list(kinds)}
+    return {}
+
+
 def effective_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """With defaults filled in and old keys renamed, and without the keys that change no logit."""
     from transformers import CONFIG_MAPPING

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from workbench.checkpoint.config import text_setting
 from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.layout import text_setting
 from workbench.errors import WorkbenchError
 
 _QKV = re.compile(r"(?:model\.)?(?:language_model\.)?(mtp\.)?layers\.(\d{1,6})\.self_attn\.qkv_proj\.weight")

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from workbench.checkpoint.config import PLAIN_DECODERS
+
 # Last part of a module name: its role.
 ROLES = {
     **dict.fromkeys(("q_proj", "wq", "wq_du"), "q"),
@@ -55,7 +57,6 @@ REBUILT_BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
 # Tensors that mark a checkpoint as packed to integers.
 PACKED_SUFFIXES = (".qweight", ".weight_packed", ".biases", ".weight.absmax", ".weight_scale_2")
 
-PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3", "granite", "smollm3")
 _PLAIN_TENSOR = re.compile(
     r"(lm_head|model\.(embed_tokens|norm|layers\.\d+\.(self_attn\.([qkvo]_proj|[qk]_norm)|mlp\.(gate|up|down)_proj"
     r"|(input|post_attention)_layernorm)))\.(weight|bias)"
@@ -113,7 +114,7 @@ def is_plain_decoder(config: Mapping[str, Any], tensors: Iterable[str]) -> bool:
 
     Then listing, searching and exploring it need not wait for torch and transformers to be imported.
     """
-    known = config.get("model_type") in PLAIN_DECODERS and isinstance(config.get("tie_word_embeddings"), bool)
+    known = str(config.get("model_type")) in PLAIN_DECODERS and isinstance(config.get("tie_word_embeddings"), bool)
     return known and all(map(_PLAIN_TENSOR.fullmatch, tensors))
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import pydantic
 
+from workbench.checkpoint.config import is_count, text_settings
 from workbench.checkpoint.families import HEADS, family_of
 from workbench.checkpoint.header import DTYPES, TensorInfo
 from workbench.util.files import digest
@@ -139,14 +140,17 @@ class Layout:
         """The model_type of the text decoder, which in a vision-language model is not the model's own."""
         return str(self.setting("model_type"))
 
+    @cached_property
+    def settings(self) -> Mapping[str, Any]:
+        """The text decoder's config as transformers reads it. `config` has only what the file states."""
+        return text_settings(self.config)
+
     def setting(self, key: str) -> Any:
-        """A value of the text decoder's config."""
-        return text_setting(self.config, key)
+        return self.settings.get(key)
 
     def count(self, *keys: str, default: int = 0) -> int:
         """The first of these settings that is a whole number above zero."""
-        values = (self.setting(key) for key in keys)
-        return next((value for value in values if type(value) is int and 0 < value < 2**31), default)
+        return next(filter(is_count, map(self.setting, keys)), default)
 
     @cached_property
     def active_share(self) -> float:
@@ -209,11 +213,6 @@ def _is_possible(layer: Layer) -> bool:
     numbered = all(0 <= (number or 0) < 10**6 for number in (layer.block, layer.expert))
     routed = layer.kind != "expert" or None not in (layer.fused, layer.expert)
     return sized and numbered and routed and (layer.block is not None or not layer.in_decoder)
-
-
-def text_setting(config: Mapping[str, Any], key: str) -> Any:
-    nested = config.get("text_config") or config.get("llm_config")
-    return nested[key] if isinstance(nested, dict) and key in nested else config.get(key)
 
 
 def full_name(config: Mapping[str, Any], tensor: str) -> str:

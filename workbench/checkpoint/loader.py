@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from workbench.checkpoint.architecture import loadable_folder, model_class, quiet_transformers, require_decoder
+from workbench.checkpoint.architecture import model_class, parsed_config, quiet_transformers, require_decoder
+from workbench.checkpoint.config import as_key, excess
 from workbench.checkpoint.families import Stack, first_expert
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Kind
-from workbench.checkpoint.side_files import SideFiles
 from workbench.errors import WorkbenchError
 from workbench.util.names import natural_key
 
-_LIMITS = {r"((num|n|encoder|decoder)_\w*)?(layers?|blocks)|depth": 2000, r"\w*experts": 100_000}  # By config key.
 # The parameters of a module of stacked experts, and the projections in the rows of each.
 PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 
@@ -205,8 +204,8 @@ def _is_stacked_experts(module: nn.Module) -> bool:
 
 def loader_for(name: str, config: Mapping[str, Any], tensors: Iterable[str]) -> Loader | None:
     """None if transformers cannot build the model, or if the tensors are those of the model's own code instead."""
-    if excess := _excess(config):
-        raise WorkbenchError(f"The config of {name} has {excess}. Check config.json.")
+    if too_many := excess(config):
+        raise WorkbenchError(f"The config of {name} has {too_many}. Check config.json.")
     loader = loader_of(config)
     require_decoder(name, config, loader and loader.settings)
     if loader is None:
@@ -215,28 +214,24 @@ def loader_for(name: str, config: Mapping[str, Any], tensors: Iterable[str]) -> 
 
 
 def loader_of(config: Mapping[str, Any]) -> Loader | None:
-    return found if isinstance(found := _built(_as_key(config)), Loader) else None
+    return found if isinstance(found := _built(as_key(config)), Loader) else None
 
 
 def why_rejected(config: Mapping[str, Any]) -> str | None:
     """What transformers says of a config that is of a type that it knows, and that it cannot build."""
-    return found if "auto_map" not in config and isinstance(found := _built(_as_key(config)), str) else None
-
-
-def _as_key(config: Mapping[str, Any]) -> str:
-    return json.dumps({key: value for key, value in config.items() if not key.startswith("quantization")})
+    return found if "auto_map" not in config and isinstance(found := _built(as_key(config)), str) else None
 
 
 @lru_cache(maxsize=4)
 def _built(config: str) -> Loader | str | None:
-    from transformers import CONFIG_MAPPING, AutoConfig
+    from transformers import CONFIG_MAPPING
 
     settings = json.loads(config)
-    if _excess(settings) or str(settings.get("model_type")) not in CONFIG_MAPPING:
+    if excess(settings) or str(settings.get("model_type")) not in CONFIG_MAPPING:
         return None
-    with loadable_folder(settings, SideFiles()) as folder, quiet_transformers():
+    with quiet_transformers():
         try:
-            parsed = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            parsed = parsed_config(settings)
             if (kind := model_class(parsed)) is None:
                 return None
             with torch.device("meta"):  # Eager, since some types would fetch attention kernels from the Hub.
@@ -246,17 +241,6 @@ def _built(config: str) -> Loader | str | None:
             return None
         except Exception as error:  # Each architecture validates its config in its own way.
             return " ".join(str(error).split())[:300]
-
-
-def _excess(section: Mapping[str, Any]) -> str | None:
-    """A count so large that building the model would not end."""
-    for key, value in section.items():
-        if isinstance(value, dict) and (found := _excess(value)):
-            return found
-        for pattern, limit in _LIMITS.items():
-            if isinstance(value, int) and value > limit and re.fullmatch(pattern, key):
-                return f"{key} = {value:,}, and the limit is {limit:,}"
-    return None
 
 
 def _fits(loader: Loader, tensors: Collection[str]) -> bool:

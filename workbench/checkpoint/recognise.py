@@ -9,8 +9,9 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.checkpoint import families
+from workbench.checkpoint.config import stated_settings, text_setting
 from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.layout import Kind, Layer, Layout, full_name, prefix_changes, text_setting, with_prefix
+from workbench.checkpoint.layout import Kind, Layer, Layout, full_name, prefix_changes, with_prefix
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
@@ -113,7 +114,7 @@ def build_layout(
             others.append(TensorInfo(tensor.name, dtype if halved else tensor.dtype, tensor.shape))
 
     heads = [layer for layer in layers if layer.kind == "head"]
-    stated = config.get("tie_word_embeddings", text_setting(config, "tie_word_embeddings"))
+    stated = config.get("tie_word_embeddings", stated_settings(config).get("tie_word_embeddings"))
     tied = (family.tied or not heads) if stated is None else bool(stated)
     if loader:
         tied = loader.ties_head

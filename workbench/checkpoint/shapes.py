@@ -5,13 +5,11 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from workbench.checkpoint.families import PLAIN_DECODERS, family_of
+from workbench.checkpoint.config import is_count, is_plain, stated_settings, text_setting, text_settings
 from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.layout import Layout, text_setting
+from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.recognise import build_layout
 
-# Vision-language models that keep a plain decoder under `model.language_model`.
-_NESTING = ("mage_vl", "mistral3", "llava", "llava_next", "llava_onevision", "internvl")
 _NUMBERS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
 _OPTIONAL = ("num_key_value_heads", "head_dim")
 _MOST_BLOCKS = 1000
@@ -19,17 +17,16 @@ _MOST_BLOCKS = 1000
 
 def shapes_in(config: Mapping[str, Any]) -> dict[str, Any] | None:
     """The part of a config that `layout_from` needs; None if its decoder is not one of the plain dense ones."""
-    text = {key: text_setting(config, key) for key in (*_NUMBERS, *_OPTIONAL)}
-    text = {key: value for key, value in text.items() if value is not None or key in _NUMBERS}
-    decoder = text_setting(config, "model_type")
-    if decoder not in PLAIN_DECODERS or not all(type(value) is int and 0 < value < 2**31 for value in text.values()):
+    if not is_plain(config):
         return None
-    nested = "text_config" in config
-    known = _NESTING if nested else PLAIN_DECODERS
-    if text["num_hidden_layers"] > _MOST_BLOCKS or config.get("model_type") not in known:
+    stated, settings, nested = stated_settings(config), text_settings(config), "text_config" in config
+    # A file that states no size at all is a fragment, and not a model of the default size.
+    if not any(key in stated for key in _NUMBERS) or not (nested or stated == config):
         return None
-    tied = config.get("tie_word_embeddings", text_setting(config, "tie_word_embeddings"))
-    tied = family_of(decoder).tied if tied is None else tied
+    text = {key: settings.get(key) for key in (*_NUMBERS, *(key for key in _OPTIONAL if key in stated))}
+    if not all(map(is_count, text.values())) or settings["num_hidden_layers"] > _MOST_BLOCKS:
+        return None
+    decoder, tied = settings["model_type"], config.get("tie_word_embeddings", settings.get("tie_word_embeddings"))
     outer = {"model_type": str(config.get("model_type")), "tie_word_embeddings": bool(tied)}
     if not nested:
         return outer | text
@@ -50,10 +47,9 @@ def layout_from(config: Mapping[str, Any]) -> Layout | None:
     if (shapes := shapes_in(config)) is None:
         return None
     blocks, hidden, inner, heads, vocabulary = (text_setting(shapes, key) for key in _NUMBERS)
-    head = text_setting(shapes, "head_dim") or hidden // heads
-    if not head:
+    if not (head := text_setting(shapes, "head_dim")):
         return None
-    shared = head * (text_setting(shapes, "num_key_value_heads") or heads)
+    shared = head * text_setting(shapes, "num_key_value_heads")
     block: dict[str, tuple[int, ...]] = {
         "self_attn.q_proj": (heads * head, hidden),
         "self_attn.k_proj": (shared, hidden),

@@ -1,6 +1,7 @@
 """A model that is the same on every machine, and what a release writes for it.
 
     python -m tests.released run FOLDER   # what `run` stores; for a new format version
+    python -m tests.released all FOLDER   # a sample of every other format; for a release
     python -m tests.released golden       # values for raised METHOD_VERSION or ROUNDING_VERSION
 
 Only the public interface is used, so this also runs on a released commit.
@@ -84,6 +85,23 @@ def row_checksums(model, rounding, out):
     return bytes(zlib.crc32(row.numpy().tobytes()) % 256 for layer in packed for row in layer.T[:32]).hex()
 
 
+def write_all(models, root, out):
+    """A family with its comparison, and the recipes that need versions 2 and 3. Checkpoints keep their small files."""
+    text = {"prose": (tiny.TEXT, 3), "digits": (" ".join(map(str, range(900))), 1)}
+    options = {"samples": 8, "seq_len": 32, "repo_id": "me/dense", "target": ["autoround", "mlx"]}
+    family = wb.run(models["dense"], ["6bpw"], out=root / "family", text=text, **options)
+    ours = {name: report.checkpoint for name, report in family.reports.items()}
+    compared = wb.compare(models["dense"], ours, {"other": tiny.OTHER_TEXT}, samples=2, seq_len=32, prompts=["Hello"])
+    unwanted = shutil.ignore_patterns("*.safetensors", "tokenizer*", "workbench_card", "README*", ".*", "*.db")
+    shutil.copytree(family.folder, out, ignore=unwanted)
+    compared.save(out / "comparison.json")
+    replace(wb.Sensitivity.load(out / "sensitivity.npz"), location="/absent/dense").save(out / "sensitivity.npz")
+    mixtral, tied = (wb.analyze(tiny.build(name, root / name), **TEXT) for name in ("mixtral", "tied"))
+    wb.search(mixtral, "6bpw", trials=0).recipe.save(out / "recipe-aliases.json")
+    untied = wb.search(tied, "22%", target="compressed-tensors", embedding=True, bits="all", trials=0)
+    untied.recipe.save(out / "recipe-untied.json")
+
+
 def main():
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
@@ -99,9 +117,11 @@ def main():
             print(json.dumps(values, indent=1))
             return
         run, out = root / "run", Path(sys.argv[2])
+        if sys.argv[1] == "all":
+            write_all(models, root, out)
+            return
         wb.run(models["dense"], out=run, trials=TRIALS, **SEARCH, **TEXT)
         shutil.copytree(run, out, ignore=shutil.ignore_patterns("checkpoint"))
-        shutil.copy(run / "checkpoint" / "workbench_seen_text.json", out)
         replace(wb.Sensitivity.load(run / "sensitivity.npz"), location="/absent/dense").save(out / "sensitivity.npz")
         wb.frontier(wb.analyze(models["dense"], **TEXT), trials=3, storage=out / "frontier.log")
 

@@ -25,6 +25,12 @@ _OF_FILES = re.compile(
     re.IGNORECASE,
 )
 _DATA_FILE = re.compile(r".*\.(jsonl?|txt|csv|tsv|parquet|arrow|md|gz|zip)", re.IGNORECASE)
+# The marks of a card that a library wrote, and local paths.
+_TRAINING_RECORD = re.compile(
+    r"generated_from_trainer|More Information Needed|Framework versions|axolotl|llama-factory|wandb\.ai|hf_\w{30}|"
+    r"(?:^|[\s\"'`=(\[,])(?:(?:file://|~)?/(?!path/to/|v1/)[^\s/]+/|~/|[A-Z]:[\\/])",
+    re.IGNORECASE | re.MULTILINE,
+)
 _MOST_VALUES = 5000  # YAML's aliases can make a small file hold endlessly many.
 
 
@@ -52,10 +58,10 @@ def inherited_from(card: str, notes: list[str], whose: str = "source") -> dict[s
     return kept | ({"tags": tags} if tags else {})
 
 
-def without_own_words(card: str, folder: Path, notes: list[str], whose: str) -> str:
-    """Return the inherited metadata of a card in a local folder, as a card with no text.
+def shareable(card: str, folder: Path, notes: list[str], whose: str) -> str:
+    """Return a card in a local folder whole if it was written for the public, and else only its inherited metadata.
 
-    Trainers write their whole configuration into the text, and the paths of their data into the metadata.
+    One for the public states a licence. Trainers write their whole configuration into theirs, with the data's paths.
     """
     kept = inherited_from(card, notes, whose)
 
@@ -63,6 +69,10 @@ def without_own_words(card: str, folder: Path, notes: list[str], whose: str) -> 
         is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not _DATA_FILE.fullmatch(name)
         return not is_id or any((place / name.partition("/")[0]).is_dir() for place in (folder, Path.cwd()))
 
+    base = (metadata_of(card) or {}).get("base_model")
+    named = [*listed(kept.get("datasets")), *(listed(base) if _is_words(base) else ())]
+    if "license" in kept and not _TRAINING_RECORD.search(card) and not any(map(is_file_name, named)):
+        return card
     kept["datasets"] = [name for name in listed(kept.get("datasets")) if not is_file_name(name)]
     kept["tags"] = [tag for tag in listed(kept.get("tags")) if not re.search(r"[/\\]", tag)]
     if any(map(is_local_path, listed(kept.get("license_link")))):

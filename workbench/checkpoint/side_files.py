@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from workbench.checkpoint.cards import ADAPTER_CARD, CARD, SOURCE_CARD, inherited_from, listed, without_own_words
+from workbench.checkpoint.cards import ADAPTER_CARD, CARD, SOURCE_CARD, inherited_from, listed, shareable
 from workbench.checkpoint.repository import CONFIG, Repository, matches
 from workbench.errors import TransientError, WorkbenchError, warn
 from workbench.runtime.cache import Cache
@@ -189,8 +189,9 @@ class SideFiles:
                 kept[file] = without_training_record(self.read(file))
         for file, name, whose in ((CARD, SOURCE_CARD, "source"), (ADAPTER_CARD, ADAPTER_CARD, "adapter")):
             place = kept.pop(file, None)
-            if folder := self._local_folder(file):
-                place = without_own_words(self.text(file), folder, notes, whose).encode()
+            folder, card = self._local_folder(file), self.text(file)
+            if folder and not (card and card == (shared := shareable(card, folder, notes, whose))):
+                place = shared.encode() if card else None
                 left.add(f"the text of the {whose}'s {CARD}")
             kept |= {name: place} if place else {}
         if left:

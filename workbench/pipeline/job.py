@@ -148,6 +148,8 @@ class Job:
 
     def _require_inputs(self) -> None:
         _require_own_files(self._folder, {SENSITIVITY_FILE: Sensitivity.load})
+        with collected_notes():  # `quantize` gives them.
+            self._model.side_files.for_checkpoint(self._model.source.config)
         self._require_eval_text([])
         if self._tasks:
             Tasks([self._tasks] if isinstance(self._tasks, str) else self._tasks, self._task_limit, self._seed)

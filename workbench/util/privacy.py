@@ -10,6 +10,7 @@ _CREDENTIAL = re.compile(r"((use_)?auth_|hf_|hub_|access_|api_)?token|(\w+_)?(ap
 _PLACE = re.compile(r"\w*(file|path|dir|folder)s?", re.IGNORECASE)
 # What a model reads or writes can look like anything.
 _MODEL_TEXT = re.compile(r"\w*_(tokens?|tokens_decoder|template|strings|prompts?)|id2label|label2id|prompts")
+_OF_TRAINING = ("input", "model_prefix", "seed_sentencepieces_file", "normalization_rule_tsv", "self_test_data")
 _ABSOLUTE = re.compile(r"(file://|~\w*|\.\.?|[A-Za-z]:|[/\\]+[^/\\\n]+)[/\\][^\n]*")
 
 
@@ -58,7 +59,10 @@ def without_training_record(model: bytes) -> bytes:
     except DecodeError:  # tiktoken's vocabularies go by the same file name.
         return model
     trainer, before = parsed.trainer_spec, parsed.ByteSize()
-    for owner, name in ((trainer, "input"), (trainer, "model_prefix"), (parsed, "self_test_data")):
-        if name == "self_test_data" or getattr(owner, name):
-            owner.ClearField(name)
+    for owner in (parsed, trainer, parsed.normalizer_spec, parsed.denormalizer_spec):
+        for field, value in owner.ListFields():
+            if field.name in _OF_TRAINING and value:
+                owner.ClearField(field.name)
+    if trainer.self_test_sample_size:  # Newer releases of SentencePiece no longer know the samples' field.
+        parsed.DiscardUnknownFields()
     return model if parsed.ByteSize() == before else parsed.SerializeToString()

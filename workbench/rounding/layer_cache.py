@@ -15,6 +15,7 @@ from workbench.runtime.cache import Cache
 from workbench.runtime.sealed import is_sound, writing_sealed
 from workbench.schemes.grids import Grid, Quantized, Scales
 from workbench.schemes.packing import pack, unpack
+from workbench.util.content import content_key
 from workbench.util.files import digest
 
 
@@ -27,6 +28,7 @@ class RoundedLayerCache:
     def __init__(self, cache: Cache, key: str, name: str) -> None:
         self.folder = cache.evictable_folder(key, name)
         self._checked: set[Path] = set()
+        self._code: dict[type, str] = {}  # The key of each class of grid.
 
     def record(self, layer: Layer, grid: Grid) -> Record | None:
         if not self._holds(path := self._path(layer, grid)):
@@ -59,7 +61,9 @@ class RoundedLayerCache:
 
     def _path(self, layer: Layer, grid: Grid) -> Path:
         """Targets that have the same grid share the file."""
-        return self.folder / f"{digest(layer.name, grid.scheme, repr(grid))}.bank"
+        if (kind := type(grid)) not in self._code:
+            self._code[kind] = content_key(kind)
+        return self.folder / f"{digest(layer.name, grid.scheme, repr(grid), self._code[kind])}.bank"
 
 
 def _read_rows(stream: IO[bytes], dtype: str, shape: list[int], rows: range, device: torch.device) -> torch.Tensor:

@@ -55,7 +55,8 @@ class Quantizer:
         self._reader, self._device = model.reader, solving_device(model.runtime.device)
         self._absmax = absmax_of(model.reader)
         self._records: dict[tuple[Layer, Grid], Record] = {}  # Of what is known to be in the cache.
-        self.key = (target.name, rounding.name, sensitivity and sensitivity.key)
+        self._identity = rounding.identity
+        self.key = (target.name, self._identity, sensitivity and sensitivity.key)
 
     def weights(self, assignment: Assignment, layout: Layout | None = None) -> QuantizedWeights:
         """With the KV cache that `layout` has."""
@@ -114,7 +115,7 @@ class Quantizer:
 
     @cached_property
     def _cache(self) -> RoundedLayerCache:
-        name = digest(ROUNDING_VERSION, self.rounding.name)
+        name = digest(ROUNDING_VERSION, self._identity)
         return RoundedLayerCache(self.model.runtime.cache, bulk_key(self._analysis.key, self._analysis.text), name)
 
     @cached_property

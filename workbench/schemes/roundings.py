@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import Scheme
+from workbench.util.content import content_key
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -47,6 +48,16 @@ class Rounding(ABC):
     typical_ratio_alone = 1.0  # The same for a layer that goes through `round`.
     needs_analysis = True
     needs_hessians = False  # They take a pass of the model, after which `round_with_hessians` is called.
+
+    @property
+    def built_in(self) -> bool:
+        """Whether its name says what it does, in stored studies and analyses."""
+        return type(self) in (Nearest, Weighted, Gptq) and not vars(self)
+
+    @property
+    def identity(self) -> str:
+        """Rounded layers are used again only under the same one. Any edit to its code or settings changes it."""
+        return f"{self.name} {content_key(self)}"
 
     @abstractmethod
     def round(self, weight: Tensor, grid: Grid, importance: Tensor | None) -> Quantized:

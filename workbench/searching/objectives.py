@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from workbench.errors import WorkbenchError, first_line
 from workbench.schemes.scheme import Assignment
-from workbench.util.files import digest
+from workbench.util.content import content_key
+from workbench.util.names import brief
 
 if TYPE_CHECKING:
     import optuna
@@ -25,6 +28,11 @@ BY_DOMAIN = "kl_by_domain"  # A trial's attribute.
 class ObjectiveError(Exception):
     """It costs one trial, and not the study."""
 
+    def __init__(self, summary: str, detail: str = "") -> None:
+        """`summary` may go into a recipe. `detail` is the function's own message, which can quote the user's data."""
+        super().__init__(f"{summary}: {detail}" if detail else summary)
+        self.summary = summary
+
 
 class Objective(ABC):
     name: str
@@ -36,8 +44,8 @@ class Objective(ABC):
         """Values of another identity cannot be compared with these, so they go to another study."""
         return self.label
 
-    def require_domains(self, domains: Sequence[str]) -> None:  # noqa: B027 (most take any text)
-        """Refuse text on which it means nothing."""
+    def require_domains(self, domains: Sequence[str], absent: Collection[str] = ()) -> None:  # noqa: B027
+        """Refuse text on which it means nothing. The trials' text has no window of the `absent` domains."""
 
     @abstractmethod
     def measure(
@@ -65,9 +73,14 @@ class _Mean(Objective):
 class _WorstDomain(Objective):
     name, label = "worst-domain", "KL on the worst domain of the validation text"
 
-    def require_domains(self, domains: Sequence[str]) -> None:
+    def require_domains(self, domains: Sequence[str], absent: Collection[str] = ()) -> None:
         if len(set(domains)) < 2:
             raise WorkbenchError("worst-domain needs at least two domains. Repeat --text, with a file for each.")
+        if absent:
+            raise WorkbenchError(
+                f"worst-domain judges every domain, and the trials' text has no window of {brief(sorted(absent))}. "
+                "Analyze again with more of that text, or with more --samples."
+            )
 
     def measure(
         self, evaluator: TrialEvaluator, assignment: Assignment, split: str, trial: optuna.Trial | None = None
@@ -113,14 +126,16 @@ class _Function(Objective):
 
     def __init__(self, function: Callable[[Any], float]) -> None:
         self._function = function
-        self.name = self.label = f"{getattr(function, '__name__', type(function).__name__)}(model)"
+        while isinstance(function, partial):
+            function = function.func
+        # Recipes hold the name, so it is the one in the source code: `__name__` may have been made from data.
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        self.name = self.label = f"{code.co_name if code else type(function).__name__}(model)"
 
     @property
     def identity(self) -> str:
-        """An edited function starts a new study."""
-        code = getattr(self._function, "__code__", None)
-        constants = [x for x in code.co_consts if isinstance(x, int | float | str)] if code else []
-        return digest(self.name, code and (code.co_code.hex(), code.co_names, repr(constants)))
+        """A function starts a new study unless it is known to have the same code and data."""
+        return content_key(self._function)
 
     def measure(
         self, evaluator: TrialEvaluator, assignment: Assignment, split: str, trial: optuna.Trial | None = None
@@ -129,7 +144,7 @@ class _Function(Objective):
             try:
                 value = float(self._function(model))
             except Exception as error:  # It is the user's code.
-                raise ObjectiveError(f"{self.name} raised {type(error).__name__}: {first_line(error)}") from error
+                raise ObjectiveError(f"{self.name} raised {type(error).__name__}", first_line(error)) from error
         if not math.isfinite(value):
             raise ObjectiveError(f"{self.name} returned {value}")
         return value

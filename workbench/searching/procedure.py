@@ -11,6 +11,7 @@ from workbench.model.allowances import rounded_allowance, rounded_bytes
 from workbench.model.model import Model
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import Provenance, recorded_kl
+from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.searching.allocator import Allocator
 from workbench.searching.objectives import MEAN
@@ -65,11 +66,18 @@ def candidates_for(
         largest_budget(space, goal.machine)
     elif goal.budget is not None:
         space.budget_bytes(goal.budget)
-    if data_free and study.objective is not MEAN:
-        raise WorkbenchError("An objective is measured on text, and this analysis is data-free. Analyze with text.")
+    if data_free and (study.steered or study.trials):
+        raise WorkbenchError(
+            "Trials are measured on text, and this analysis is data-free. Analyze with text, or leave out --trials, "
+            "the objective and the sampler."
+        )
     if study.trials != 0 and not data_free:
-        study.objective.require_domains(sensitivity.text["validation"].domains)
+        held_out = (set(sensitivity.text[split].domains) for split in ("validation", "confirmation"))
+        study.objective.require_domains(sensitivity.domains, set(sensitivity.domains) - set.intersection(*held_out))
         sensitivity.require_model(model)
+    if not rounding_named(rounding).built_in:  # An earlier search may have measured other code under its name.
+        ratios = {key: own for key, own in sensitivity.kl_ratios.items() if key[0] != rounding}
+        sensitivity = replace(sensitivity, kl_ratios=ratios).with_correction(rounding, None)
     if space.layout.fp8_cache or (goal.machine and not why_cache_kept(space)):
         sensitivity = with_cache_prices(model.matching(space.layout), sensitivity)
     sensitivity = priced(model, sensitivity, space, start.assignment if start else None)
@@ -181,7 +189,7 @@ def _measured(
     options, later = wanted_for(model, candidates, goal, start)
     with quiet_optuna():
         storage = open_storage(settings.storage)  # Before the model is built.
-    if settings.trials is None and objective is MEAN and not start and _is_streamed(model, allocator):
+    if settings.trials is None and not settings.steered and not start and _is_streamed(model, allocator):
         settings = replace(settings, trials=1)
         model.runtime.say("One trial is run, since each reads a streamed model again. Ask for more with --trials.")
     with quiet_optuna(), trial_evaluator(model, allocator, options, later) as evaluator:
@@ -195,7 +203,7 @@ def _measured(
         problem |= {} if objective is MEAN else {"objective": objective.identity}
         ranks = model.runtime.ranks
         study = open_study(storage, problem, [objective.label], settings.seed, ranks, settings.sampler)
-        choice, facts = Trials(study, evaluator, budget, settings, seeded).run()
+        choice, facts = Trials(study, evaluator, budget, settings, seeded, goal.max_kl).run()
         corrected = evaluator.corrected(choice, evaluator.kl(choice, "confirmation"))
     # The prediction is recorded as it was before any KL was measured.
     facts = facts.updated(Provenance(budget_bytes=budget, predicted_kl=recorded_kl(allocator.predict(choice))))

@@ -41,9 +41,16 @@ class StudySettings:
     def __post_init__(self) -> None:
         if self.trials is not None and self.trials < 0:
             raise WorkbenchError(f"The number of trials is {self.trials}. Give 0 or more.")
-        if self.trials == 0 and self.objective is not MEAN:
-            raise WorkbenchError("Only measured trials can follow an objective. Leave out --trials 0.")
         require_sampler(self.sampler)
+        if self.trials == 0 and self.steered:
+            raise WorkbenchError("Only measured trials can follow an objective or a sampler. Leave out --trials 0.")
+        if self.on_trial is not None and not callable(self.on_trial):
+            raise WorkbenchError(f"on_trial is {self.on_trial!r}. Give a function of the study and the trial.")
+
+    @property
+    def steered(self) -> bool:
+        """Whether the user gave what only trials can follow."""
+        return self.objective is not MEAN or self.sampler is not None
 
 
 def require_sampler(sampler: Any) -> None:

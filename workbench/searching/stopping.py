@@ -1,11 +1,10 @@
-"""When a study is not worth going on with."""
+"""When a study is not worth going on with. If the user gives a number of trials, only failures end it."""
 
 from collections.abc import Sequence
 
 from optuna.trial import FrozenTrial, TrialState
 
 MOST_TRIALS = 24  # If the user gives no number.
-FEWEST_ASKED = 8  # Of a number that the user gives, this many are always run.
 MOST_FAILURES = 3  # While no trial has a value.
 _STEP = 0.01  # A smaller improvement is within the noise of the validation text.
 _HOPEFUL, _HOPELESS = 6, 2  # The sampler's trials without a step, after one and before any.

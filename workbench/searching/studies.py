@@ -19,10 +19,13 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, Jou
 from workbench.errors import WorkbenchError, explaining_full_disk, first_line
 from workbench.recipe.provenance import without
 from workbench.runtime.distributed import Ranks
+from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import ALL, DEFAULT_GROUP_SIZES
 from workbench.searching.owners import claim, fail_abandoned
 from workbench.searching.space import Constraints
 from workbench.sensitivity.table import Sensitivity
+from workbench.targets import target_named
+from workbench.util.content import content_key
 from workbench.util.files import PathLike, as_path, digest, require_format, require_writable
 from workbench.util.locks import locked
 
@@ -114,7 +117,10 @@ def problem_of(sensitivity: Sensitivity, constraints: Constraints, rounding: str
     facts["calibration"] = without(facts["calibration"], "public")
     later = {key: value for key, value in given.items() if value != usual[key]}
     first = {key: facts[key] for key in _ANALYSIS_KEYS} | {key: given[key] for key in _CONSTRAINT_KEYS}
-    return first | later | {"rounding": rounding}
+    rules = target_named(constraints.target).rules
+    later |= {} if type(rules).__module__.startswith("workbench.") else {"rules": content_key(rules)}
+    own = rounding_named(rounding)
+    return first | later | {"rounding": own.name if own.built_in else own.identity}
 
 
 def open_study(
@@ -126,10 +132,14 @@ def open_study(
     sampler: optuna.samplers.BaseSampler | None = None,
 ) -> optuna.Study:
     """The study is named after the whole problem, so only the same problem resumes it."""
+    if sampler is not None:  # Or another sampler's trials would leave it none to propose.
+        problem = {**problem, "sampler": content_key(sampler)}
+    # The first rank names it, since a function that has no lasting key gets another on each.
+    name, *_ = ranks.exchange(f"{problem['model']} {digest(problem, objectives, seed)[:12]}".encode())
     with ranks.in_turn(), _readable():
         study = optuna.create_study(
             storage=storage,
-            study_name=f"{problem['model']} {digest(problem, objectives, seed)[:12]}",
+            study_name=name.decode(),
             directions=["minimize"] * len(objectives),
             # Compares a trial with the best one window by window, which cancels the differences between windows.
             # The first check comes after two windows, where the least p is 1/4.

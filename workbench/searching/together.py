@@ -15,7 +15,6 @@ from workbench.schemes.grids import Grid
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FULL
 from workbench.searching.allocator import Allocator
-from workbench.searching.objectives import MEAN
 from workbench.searching.procedure import Wanted, candidates_for, search_among, unmeasured_result, wanted_for
 from workbench.searching.result import SearchResult
 from workbench.searching.settings import Goal, StudySettings
@@ -64,14 +63,14 @@ def search_together(
     results = {}
     for name, (candidates, wanted) in plans.items():
         (allocator, budget, _), goal = candidates[0], members[name].goal
-        if study.trials is None and study.objective is MEAN and goal.budget is not None:
+        if study.trials is None and not study.steered and goal.budget is not None:
             ratios = quantizers[name].kl_ratios(wanted.options)
             priced = allocator.sensitivity.with_kl_ratios(allocator.rounding, ratios)
             offered = allocator.space.restricted(wanted.options) if ratios else allocator.space
             allocator = Allocator(offered, priced.with_correction(allocator.rounding, None), allocator.rounding)
             results[name] = unmeasured_result(allocator, budget, goal, study, Provenance(measured_prices=True))
         else:
-            own = replace(study, trials=1) if study.trials is None and study.objective is MEAN else study
+            own = replace(study, trials=1) if study.trials is None and not study.steered else study
             results[name] = search_among(model, candidates, goal, own)
     return results
 

@@ -12,7 +12,7 @@ from workbench.searching.evaluator import TrialEvaluator
 from workbench.searching.knobs import FOLLOW, ROUTERS, STEEPNESS, Knobs, Setting
 from workbench.searching.objectives import BY_DOMAIN, MEAN, WORST_DOMAIN, ObjectiveError
 from workbench.searching.settings import StudySettings
-from workbench.searching.stopping import FEWEST_ASKED, MOST_FAILURES, MOST_TRIALS, why_stop
+from workbench.searching.stopping import MOST_FAILURES, MOST_TRIALS, why_stop
 from workbench.searching.studies import FAILURE, ask, best_trial, finished, stored_knobs
 
 # Told of each finished trial. Returning True ends the search with the trials that it has.
@@ -30,7 +30,9 @@ class Trials:
         budget: int,
         settings: StudySettings,
         start: Assignment | None,
+        max_kl: float | None = None,
     ) -> None:
+        self._max_kl, self._failure = max_kl, ""
         self._study, self._evaluator, self._budget, self._settings = study, evaluator, budget, settings
         self._allocator, self._objective = evaluator.allocator, settings.objective
         self._knobs = Knobs(self._allocator, budget, start, stored_knobs(study), self._objective is not MEAN)
@@ -42,7 +44,7 @@ class Trials:
         """Bring the study up to its number of trials. Returns the winner's choice, and what was measured of it."""
         study, runtime, most = self._study, self._evaluator.runtime, self._settings.trials or MOST_TRIALS
         asked, reason = study.user_attrs.get(_STOPPED, (0, None))
-        reason = reason if most <= asked else None
+        reason = reason if self._settings.trials is None and most <= asked else None
         with runtime.progress("Searching", most, "trial") as bar:
             bar.update(min(most, self._earlier))
             try:
@@ -115,6 +117,7 @@ class Trials:
         try:
             value = self._objective.measure(self._evaluator, allocator.space.assignment(choice), "validation", trial)
         except ObjectiveError as error:
+            self._failure = error.summary
             trial.set_user_attr(FAILURE, str(error))
             warn(f"Trial {trial.number} failed: {error}.")
             return study.tell(trial, state=TrialState.FAIL)
@@ -129,22 +132,19 @@ class Trials:
     def _why_stop(self, most: int) -> str | None:
         trials, failed = finished(self._study), self._failed
         if not trials and len(failed) >= min(most, MOST_FAILURES):
-            return f"every one failed ({failed[-1].user_attrs[FAILURE]}), so this is the plain knapsack"
-        if len(trials) + len(failed) >= most:
-            return None
-        if self._settings.trials is not None and len(trials) - self._earlier < FEWEST_ASKED:
+            return f"every one failed ({self._failure}), so this is the plain knapsack"
+        if self._settings.trials is not None or len(trials) + len(failed) >= most:
             return None
         return why_stop(trials, len(self._planned), patient=not self._objective.reads_text)
 
     def _confirmed(self) -> tuple[list[int], Provenance]:
         """The best trial replaces the plain knapsack only if it also wins on fresh text."""
-        evaluator, objective, space = self._evaluator, self._objective, self._allocator.space
-        trials, best = finished(self._study), best_trial(self._study)
+        evaluator, objective, trials = self._evaluator, self._objective, finished(self._study)
+        ranked = sorted((t for t in trials if t.state == TrialState.COMPLETE), key=lambda trial: trial.values[0])
+        best = next(filter(self._keeps_cap, ranked), None)
         first = next((trial for trial in trials if trial.params == self._knobs.neutral), None)
         choice = self._choice(best.params) if best else self._plain
-        values = [trial.values[0] if trial and trial.values else None for trial in (best, first)]
-        if objective.reads_text:
-            values = [objective.measure(evaluator, space.assignment(c), "confirmation") for c in (choice, self._plain)]
+        values = [self._value(best, choice), self._value(first, self._plain)]
         if values[0] is not None and values[1] is not None and values[0] >= values[1]:
             choice, best, values[0] = self._plain, first or trials[0], values[1]
         facts = Provenance(
@@ -156,3 +156,23 @@ class Trials:
             return choice, facts
         ours, plain = (None if value is None else recorded_kl(value) for value in values)
         return choice, facts.updated(Provenance(objective=objective.name, objective_value=ours, knapsack_value=plain))
+
+    def _keeps_cap(self, trial: FrozenTrial) -> bool:
+        """Another objective can gain at the cost of mean KL."""
+        if self._max_kl is None:
+            return True
+        choice = self._choice(trial.params)
+        return all(self._evaluator.kl(choice, split) <= self._max_kl for split in ("validation", "confirmation"))
+
+    def _value(self, trial: FrozenTrial | None, choice: list[int]) -> float | None:
+        """Return the objective's value for the recipe. One that an earlier call stored is measured again."""
+        if not self._objective.reads_text:
+            if not (trial and trial.values):
+                return None
+            if trial.number >= self._first_number:
+                return float(trial.values[0])
+        try:
+            return self._objective.measure(self._evaluator, self._allocator.space.assignment(choice), "confirmation")
+        except ObjectiveError as error:
+            warn(f"Trial {trial and trial.number} failed when it was measured again: {error}.")
+            return None

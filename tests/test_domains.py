@@ -65,9 +65,9 @@ def test_windows_follow_the_weights_and_a_short_domain_is_in_every_part():
     splits = split_text(read_domains({"words": tiny.TEXT, "digits": (DIGITS[:200], 9)}), tokenizer, 16, 32, 0)
     for part in splits.values():
         assert part.factors[np.array(part.domains) == "digits"].sum() / len(part) == pytest.approx(0.9)
-    with pytest.warns(wb.WorkbenchWarning, match="The test text has no window of digits"):
+    with pytest.raises(wb.WorkbenchError, match="there are fewer in digits"):
         split_text(read_domains({"words": tiny.TEXT, "digits": (DIGITS[:40], 9)}), tokenizer, 16, 32, 0)
-    with pytest.warns(wb.WorkbenchWarning, match="The calibration text has no window of misspelt"):
+    with pytest.raises(wb.WorkbenchError, match="there are fewer in misspelt"):
         split_text(read_domains({"words": tiny.TEXT, "misspelt": "chtas/"}), tokenizer, 16, 32, 0)
 
 

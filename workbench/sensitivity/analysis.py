@@ -29,7 +29,7 @@ from workbench.sensitivity.scoring import score_schemes
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
 from workbench.text.built_in import built_in_domains
-from workbench.text.documents import Domain, Text, public_names, read_domains, weights_of, with_weights
+from workbench.text.documents import Domain, Text, public_names, read_domains, required_names, weights_of, with_weights
 from workbench.text.prompts import OWN_TEXT_VERSION
 from workbench.text.windows import Windows, split_sizes, split_text, split_windows
 from workbench.util.docstrings import with_shared_options
@@ -161,7 +161,7 @@ def _measured_on(
     samples, seq_len, seed = settings.values()
     tokenizer, afforded = model.tokenizer, default_samples(runtime.hardware(), seq_len)
     fewest = 2 if source.text == BUILT_IN_TEXT else samples
-    plans, splits = _plans(asked, samples, afforded, fewest, len(domains or ())), None
+    plans, splits = _plans(asked, samples, afforded, fewest, len(required_names(domains or ()))), None
     if domains is not None:
         splits = split_text(domains, tokenizer, plans, seq_len, seed, model.processor)
     sizes = {name: len(windows) for name, windows in splits.items()} if splits else plans[0]
@@ -170,7 +170,7 @@ def _measured_on(
         settings["held_out"] = sizes["validation"]
     # Stored studies are named after this key, so for the same windows it changes only with METHOD_VERSION.
     text_key = _own_text_key(model, prompts_version) if splits is None else _text_key(model, splits)
-    key = digest(METHOD_VERSION, model.source.fingerprint, text_key, settings, runtime.dtype)
+    key = digest(METHOD_VERSION, model.source.fingerprint, text_key, settings, runtime.dtype, *_code_key(model))
     layout = model.settled_layout
     provenance = _provenance(key, source.updated(Calibration.model_validate(settings)))
     stored = _stored(key, model) if use_cache else None
@@ -194,14 +194,14 @@ def _measured_on(
 
 
 def _plans(asked: Calibration, samples: int, afforded: int, fewest: int, domains: int) -> list[dict[str, int]]:
-    """Sizes of the splits, the best first. A text that is too short for one takes the next."""
+    """Return sizes of the splits, the best first, with room in each part for all of the user's `domains`."""
     if asked.text is not None:  # A replay.
-        return [split_sizes(samples, asked.held_out)]
+        return [split_sizes(samples, max(asked.held_out or 0, domains))]
     halves = [count for shift in range(afforded.bit_length()) if (count := afforded >> shift) > fewest]
-    counts = [samples] if asked.samples is not None else [*halves, fewest]
-    # Trials that judge each domain need windows of all.
-    wide = [split_sizes(count, min(2 * domains, count // 2)) for count in counts if domains > 8]
-    plans = [*wide, *map(split_sizes, counts)]
+    counts = [samples] if asked.samples is not None else [max(count, domains) for count in (*halves, fewest)]
+    # Trials that judge each domain are steadier with two windows of each.
+    wide = [split_sizes(count, max(domains, min(2 * domains, count // 2))) for count in counts if domains > 8]
+    plans = [*wide, *(split_sizes(count, domains) for count in counts)]
     return [plan for number, plan in enumerate(plans) if plan not in plans[number + 1 :]]
 
 
@@ -258,6 +258,12 @@ def _text_key(model: Model, splits: dict[str, Windows]) -> list[Any]:
         key += [hashlib.sha256(file).hexdigest() for file in files]
         key += model.side_files.only(*PROCESSOR_FILES).hashes(model.runtime.cache)
     return key
+
+
+def _code_key(model: Model) -> list[Any]:
+    """Return the hashes of the model's own code, if that is what runs."""
+    runs = model.runtime.trust_remote_code and "auto_map" in model.layout.config
+    return model.source.side_files.only("*.py").hashes(model.runtime.cache) if runs else []
 
 
 def _own_text_key(model: Model, prompts_version: int) -> list[Any]:

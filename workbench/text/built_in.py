@@ -17,4 +17,4 @@ def built_in_domains(tokenizer: Any) -> list[Domain]:
         if "messages" in row and not getattr(tokenizer, "chat_template", None):
             row = {"text": "\n\n".join(turn["content"] for turn in row["messages"])}
         rows.setdefault(domain, []).append(row)
-    return read_domains(rows)
+    return [domain._replace(built_in=True) for domain in read_domains(rows)]

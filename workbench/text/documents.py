@@ -1,5 +1,6 @@
 """Users' text, wherever they keep it."""
 
+import itertools
 import math
 import os
 import re
@@ -21,10 +22,11 @@ from workbench.util.names import brief
 Text = PathLike | Iterable[PathLike | Sequence[Mapping[str, Any]] | Mapping[str, Any]] | Mapping[str, Any]
 
 MAX_WEIGHT = 1e6
+POOLING = "pool files in one domain: give their folder, or one name to several (--text NAME=PATH)"  # A remedy.
 
 _SUFFIXES = (".txt", ".raw", ".md", *TABLES)
 # What a data set's folder holds about itself.
-_DESCRIPTIONS = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "state")
+_DESCRIPTION = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_(infos?|dict)|state)\.json", re.IGNORECASE)
 _LONGEST_NAME = 250
 _NAME = re.compile(r"[^:=/\\\x00-\x1f]{1,100}")
 _LABELLED = re.compile(rf"(?P<name>{_NAME.pattern})(:(?P<weight>[^=/\\]{{0,30}}))?=(?P<path>.+)")
@@ -38,6 +40,7 @@ class Domain(NamedTuple):
     documents: list[Document]
     weight: float | None = None
     private: bool = False  # Its name is that of a local file or folder, so it stays out of whatever is shared.
+    built_in: bool = False  # The user did not ask for it, so a small sample may leave it out.
 
 
 class _Item(NamedTuple):
@@ -55,13 +58,16 @@ def read_domains(text: Text) -> list[Domain]:
     domains: dict[str, Domain] = {}
     items, in_memory = list(_items(text)), Origin()
     named = {item.name for item in items}
+    taken = {item.name or (not item.is_path and "text") for item in items}
     for item in items:
         local = False
         if item.is_path:
             name, documents, local = _read_place(as_path(item.value))
             if not documents:
                 raise WorkbenchError(f"{item.value} holds no text. Give a file with text in it.")
-            name = item.name or (f"{name} ({len(domains) + 1})" if name in {*domains, *named} else name)
+            numbered = (f"{name} ({number})" for number in itertools.count(len(domains) + 1))
+            free = (own for own in itertools.chain([name], numbered) if own not in domains and own not in taken)
+            name = item.name or next(free)
         else:
             name, documents = item.name or "text", list(filter(None, [document_of(item.value, item.place, in_memory)]))
         if documents:
@@ -96,6 +102,10 @@ def weights_of(domains: Iterable[Domain]) -> dict[str, float]:
     """Empty unless one has a weight. Those without then have 1."""
     given = {domain.name: domain.weight for domain in domains}
     return {name: weight or 1.0 for name, weight in given.items()} if any(given.values()) else {}
+
+
+def required_names(domains: Iterable[Domain]) -> list[str]:
+    return [domain.name for domain in domains if not domain.built_in]
 
 
 def public_names(domains: Iterable[Domain]) -> list[str]:
@@ -240,7 +250,7 @@ def _read_place(path: Path) -> tuple[str, list[Document], bool]:
 def _folder_documents(folder: Path, origin: Origin) -> list[Document]:
     files = [folder / file for file in list_folder(folder) if not Path(file).name.startswith(".")]
     if any(suffix_of(file) in TABLES for file in files):
-        files = [file for file in files if file.stem.lower() not in _DESCRIPTIONS] or files
+        files = [file for file in files if not _DESCRIPTION.fullmatch(file.name)] or files
     pictures = [file for file in files if file.suffix.lower() in PICTURE_SUFFIXES]
     documents, passed_over = [], []
     for file in (file for file in files if file.suffix.lower() not in PICTURE_SUFFIXES):
@@ -255,6 +265,8 @@ def _folder_documents(folder: Path, origin: Origin) -> list[Document]:
         passed_over += [file.name for file in pictures]
     if passed_over:
         warn(f"Files in {folder} that are not text are passed over: {brief(passed_over)}.")
+    if links := [str(path) for path in folder.rglob("[!.]*") if path.is_symlink() and not path.is_file()]:
+        warn(f"Links that lead to no file are not followed: {brief(links)}. Give a linked folder its own --text.")
     return documents
 
 

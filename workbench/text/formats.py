@@ -49,9 +49,15 @@ def _unwrapped(value: Any) -> list[Any]:
             count = max(map(len, columns.values()))
             columns |= {key: found for key, item in value.items() if len(found := _column(item)) == count}
             return [dict(zip(columns, row, strict=True)) for row in itertools.zip_longest(*columns.values())]
-        inner = (item for key, item in value.items() if key in ("data", "rows") or len(value) == 1)
-        value = value if columns else next((item for item in inner if isinstance(item, list)), value)
+        lists = {key: item for key, item in value.items() if isinstance(item, list)}
+        if not columns and (wrapped := [key for key in lists if key in ("data", "rows") or len(value) == 1]):
+            kept = (item for key, item in lists.items() if key in wrapped or any(map(_has_text, item)))
+            return [row for item in kept for row in _unwrapped(item)]
     return value if isinstance(value, list) and not is_chat(value) else [value]
+
+
+def _has_text(row: Any) -> bool:
+    return isinstance(row, dict) and any(field_name(key) in FIELDS for key in row)
 
 
 def _column(value: Any) -> list[Any]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import TransientError, WorkbenchError
+from workbench.errors import TransientError, WorkbenchError, warn
 
 MAX_ROWS = 10_000  # Streamed from the start, since data sets can be terabytes.
 MAX_FILE_BYTES = 10**9  # Of pictures and the like in those rows.
@@ -30,14 +30,20 @@ def data_set_rows(spec: str) -> list[Any]:
         split = split or min(splits, key=lambda known: not known.startswith("train"))
         if split in splits:
             # Undecoded: a picture is opened only if its row is drawn, and sound never is.
-            return list(_within_bytes(itertools.islice(splits[split].decode(False), MAX_ROWS)))
+            rest = iter(splits[split].decode(False))
+            rows = list(_within_bytes(itertools.islice(rest, MAX_ROWS)))
+            has_more = next(rest, None) is not None
     except Exception as error:  # Each file format and HTTP client behind `datasets` has errors of its own.
         reason = " ".join(str(error).split()).partition(" Example of usage")[0][:400]
         raise TransientError(
             f"{spec} is no file or folder, and reading it from the Hub failed ({reason}). Check the name, written "
             "OWNER/NAME[:CONFIG[:SPLIT]], and the connection; for a gated data set, run `hf auth login`."
         ) from error
-    raise WorkbenchError(f"{name} has no split {split!r}. Use one of {', '.join(splits)}.")
+    if split not in splits:
+        raise WorkbenchError(f"{name} has no split {split!r}. Use one of {', '.join(splits)}.")
+    if has_more:
+        warn(f"Windows are drawn from the first {len(rows):,} rows of {spec}. For others, save those to a file.")
+    return rows
 
 
 def _within_bytes(rows: Iterable[Any]) -> Iterator[Any]:

@@ -2,14 +2,14 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from workbench.errors import WorkbenchError, warn
-from workbench.text.documents import Domain, weights_of
+from workbench.text.documents import POOLING, Domain, required_names, weights_of
 from workbench.text.packing import PATIENCE, Packer, PictureProcessor, PictureTokens, Piece, pictures_in, runs
 from workbench.text.templates import Template
 from workbench.text.turns import Chat
@@ -92,11 +92,12 @@ def cut_windows(
     unseen: Callable[[Windows], bool] | None = None,
     processor: PictureProcessor | None = None,
 ) -> Windows:
-    """Up to `count` windows, the domains taking turns. `processor` is None for a model that sees no pictures.
+    """Return up to `count` windows, the domains taking turns, and at least one of each of the user's domains.
 
     Those that mostly repeat `avoid` are passed over, and so are those that `unseen` finds false, given one at a time.
+    `processor` is None for a model that sees no pictures.
     """
-    avoided = _Seen(avoid)
+    avoided, required = _Seen(avoid), required_names(domains)
 
     def wanted(one: Windows) -> bool:
         # Not "any", since every chat shares its template's words.
@@ -105,10 +106,15 @@ def cut_windows(
     _check_pictures(domains, processor)
     for strict in (True, False):
         supply = _Supply(domains, tokenizer, processor, length, seed, strict, wanted)
-        (windows,) = supply.deal([count])
-        if len(windows) >= min(count, 2):
+        (windows,) = supply.deal([max(count, len(required))])
+        if not (absent := _absent(required, [windows])) and len(windows) >= min(count, 2):
             break
-    supply.warn_of_gaps({"measured": windows} if len(windows) and count >= len(domains) else {})
+    if absent and len(windows):
+        raise WorkbenchError(
+            f"Every domain must be measured, and there is no window of {length} tokens in {brief(absent)} that "
+            f"calibration and search did not see and no other domain has. Add text, lower --seq-len, or {POOLING}."
+        )
+    supply.warn_of_losses()
     return windows
 
 
@@ -120,19 +126,32 @@ def split_text(
     seed: int,
     processor: PictureProcessor | None = None,
 ) -> dict[str, Windows]:
-    """By the first of the `plans` of sizes that the text fills, or by the usual one for a number of samples.
+    """Split by the first of the `plans` of sizes that the text fills, or by the usual one for a number of samples.
 
-    No window occurs twice. Passages do only if the text is too short otherwise, and then a note says so.
+    Each of the user's domains is in every part. No window occurs twice. Passages do only if the text is too short
+    otherwise, and then a note says so.
     """
-    plans = [split_sizes(plans)] if isinstance(plans, int) else plans
+    required = required_names(domains)
+    plans = [split_sizes(plans, len(required))] if isinstance(plans, int) else plans
+    require_window_each(domains, plans[0]["calibration"])
     _check_pictures(domains, processor)
-    for sizes, strict in (*((plan, True) for plan in plans), (plans[-1], False)):
+    attempts = (*((plan, True) for plan in plans), (plans[-1], False))
+    # Windows are reserved only if a domain would run out. Stored studies are named after those of the plain deal.
+    for (sizes, strict), reserved in itertools.product(attempts, [[], required] if domains[1:] else [[]]):
         samples, needed = sizes["calibration"], sum(sizes.values())
         supply = _Supply(domains, tokenizer, processor, length, seed, strict)
-        parts = supply.deal(list(sizes.values()) if weights_of(domains) else [needed])
+        parts = supply.deal(list(sizes.values()) if reserved or weights_of(domains) else [needed], reserved)
         if (found := sum(map(len, parts))) == needed:
-            break
+            splits = dict(zip(sizes, parts, strict=True)) if len(parts) > 1 else split_windows(parts[0], sizes)
+            if not _absent(required, splits.values()):
+                break
     else:
+        if reserved and (absent := _absent(required, parts)):
+            raise WorkbenchError(
+                f"Every domain needs {len(SPLITS)} windows of {length} tokens that no other has, for calibration, "
+                f"search and evaluation, and there are fewer in {brief(absent)}. Add text, lower --seq-len, or "
+                f"{POOLING}."
+            )
         raise WorkbenchError(
             f"The text fills {found} {'different ' * supply.met_copies}windows of {length} tokens, and {needed} are "
             f"needed: {samples} to calibrate and {needed - samples} held out. Add text, or lower --samples or "
@@ -143,9 +162,22 @@ def split_text(
             "The text repeats itself so much that its held-out windows share passages or pictures with those for "
             "calibration, so figures on them will flatter. Add text that differs more, or lower --samples."
         )
-    splits = dict(zip(sizes, parts, strict=True)) if len(parts) > 1 else split_windows(parts[0], sizes)
-    supply.warn_of_gaps({name: splits[name] for name in ["calibration", *["test"] * bool(weights_of(domains))]})
+    supply.warn_of_losses()
     return splits
+
+
+def require_window_each(domains: Sequence[Domain], samples: int) -> None:
+    if samples < (count := len(required_names(domains))):
+        raise WorkbenchError(
+            f"The text has {count} domains, and {samples} samples would leave some out. Use --samples {count} or "
+            f"more, or {POOLING}."
+        )
+
+
+def _absent(names: Sequence[str], parts: Iterable[Windows]) -> list[str]:
+    """Return the domains that a part lacks."""
+    everywhere = set(names).intersection(*(part.domains for part in parts))
+    return [name for name in names if name not in everywhere]
 
 
 def chat_text(tokenizer: Any, chat: Sequence[Any], reply_next: bool = False) -> str:
@@ -203,12 +235,12 @@ class _Supply:
         self._padding = getattr(tokenizer, "eos_token_id", None) or 0
         self._weights, self._seen, self._drawn = weights_of(domains), _Seen(), set[Any]()
         self._streams = {domain.name: self._stream(domain) for domain in domains}
-        self._names, self.met_copies = list(self._streams), False
+        self.met_copies = False
 
-    def deal(self, sizes: Sequence[int]) -> list[Windows]:
-        """The parts fill side by side, so that a domain that runs out is in all of them."""
-        parts: list[list[Windows]] = [[] for _ in sizes]
-        counts = [Counter[str]() for _ in sizes]
+    def deal(self, sizes: Sequence[int], reserved: Sequence[str] = ()) -> list[Windows]:
+        """Fill the parts side by side, after each has been given one window of every `reserved` domain."""
+        parts = [[one for name in reserved if (one := next(self._streams[name], None))] for _ in sizes]
+        counts = [Counter(one.domains[0] for one in part) for part in parts]
         while self._streams and (unfilled := [i for i, size in enumerate(sizes) if len(parts[i]) < size]):
             index = min(unfilled, key=lambda i: len(parts[i]) / sizes[i])
             # Each domain's first window comes before any one's second, the heaviest first.
@@ -221,13 +253,9 @@ class _Supply:
                 del self._streams[name]
         return [self._stacked(part) for part in parts]
 
-    def warn_of_gaps(self, parts: Mapping[str, Windows]) -> None:
+    def warn_of_losses(self) -> None:
         for kind, place in self._packer.lost.items():
             warn(f"The model's chat template leaves out {kind}, as in {place}. The rest of such rows is used.")
-        for part, windows in parts.items():
-            if absent := [name for name in self._names if name not in windows.domains]:
-                shared = ", so the other domains share that weight" if self._weights else ""
-                warn(f"The {part} text has no window of {brief(absent)}{shared}. Add text, or raise --samples.")
 
     def _stream(self, domain: Domain) -> Iterator[Windows]:
         repeats = 0

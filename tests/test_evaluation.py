@@ -94,7 +94,8 @@ def test_tasks_run_on_source_and_checkpoint(llama, checkpoint, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
     for row in rows[:3]:  # The source's own answers, so that it gets three of the four right.
-        prompt = torch.tensor([tokenizer(row["text"]).input_ids])
+        chat = [{"role": "user", "content": row["text"]}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").input_ids
         written = model.generate(prompt, max_new_tokens=4, do_sample=False)[0, prompt.shape[1] :]
         row["answer"] = tokenizer.decode(written, skip_special_tokens=True).partition("\n")[0]
     rows[3]["answer"] = "another"
@@ -115,5 +116,6 @@ def test_tasks_run_on_source_and_checkpoint(llama, checkpoint, tmp_path):
     answers = wb.evaluate(llama, flipped, tasks=[str(files[1])], baselines=False).tasks["answers"]
     assert answers["exact_match"] == {"source": 0.75, "checkpoint": 0}
     assert "bits_per_byte" in repr(report)
+    assert "task (as a chat)" in repr(wb.Report.load(report.save(tmp_path / "report.json")))
     with pytest.raises(wb.WorkbenchError, match="no task file"):
         wb.evaluate(llama, checkpoint, tasks=["absent.yaml"])

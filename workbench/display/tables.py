@@ -46,7 +46,7 @@ def task_table(report: Report) -> Table:
         for task, metrics in report.tasks.items()
         for metric, values in metrics.items()
     ]
-    return Table(("task", "metric", "source", "this checkpoint"), rows)
+    return Table(("task" + " (as a chat)" * report.tasks_in_chat, "metric", "source", "this checkpoint"), rows)
 
 
 def verdict(report: Report) -> str:

@@ -17,7 +17,7 @@ from workbench.errors import WorkbenchError
 from workbench.evaluation.family import analysis_beside
 from workbench.evaluation.held_out import Request, has_seen, held_out
 from workbench.evaluation.report import CHECKPOINT, Conditions, Quality, Report, SourceId
-from workbench.evaluation.tasks import Tasks
+from workbench.evaluation.tasks import Tasks, has_chat_template
 from workbench.evaluation.unapplied import require_all_applied
 from workbench.model.checkpoint_weights import CheckpointWeights, WrittenWeights
 from workbench.model.divergence import Reference, TokenScores
@@ -151,6 +151,7 @@ def evaluate(
         source.name, folder, replace(recipe, analysis=None), layout, origin, windows.tokens.shape[1], windows.domains,
         unchanged, results, scores, conditions, dict(windows.weights), source_id, checkpoint_hash,
         [*public, *([source.name] if source.lineage.revision else [])],
+        bool(suite) and has_chat_template(own_tokenizer),
     )  # fmt: skip
 
 

@@ -1,6 +1,5 @@
 """The report: quality of a checkpoint and its baselines, kept by window so that comparisons are paired."""
 
-import json
 import math
 import os
 import shlex
@@ -22,7 +21,7 @@ from workbench.recipe.recipe import Recipe
 from workbench.recipe.serving import serve_line
 from workbench.targets.layer_map import validated
 from workbench.util.console import table
-from workbench.util.files import PathLike, as_path, read_json_object, require_format, write_text
+from workbench.util.files import PathLike, as_path, read_json_object, require_format, strict_json, write_text
 from workbench.util.html_repr import HtmlRepr
 from workbench.writer.applied import for_sharing
 
@@ -121,6 +120,7 @@ class _File(pydantic.BaseModel):
     source_id: SourceId = SourceId()
     checkpoint_hash: str | None = None
     public: list[str] = []
+    tasks_in_chat: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -141,6 +141,7 @@ class Report(HtmlRepr):
     source_id: SourceId = field(default_factory=SourceId)
     checkpoint_hash: str | None = None  # Of the files that were measured.
     public: Sequence[str] = ()  # The names of the model and of domains, if they are not those of local files.
+    tasks_in_chat: bool = False  # Whether the tasks were put to the model in its chat template.
 
     def for_sharing(self) -> "Report":
         """Return it without the names of local folders and files."""
@@ -281,7 +282,7 @@ class Report(HtmlRepr):
         figures = {key: value for key, value in ours.items() if key not in ("name", "domain")}
         figures["kl_by_domain"] = {domain: self.interval(self.results[0], domain).mean for domain in by_domain}
         figures |= {"source": source, "baselines": {row["name"]: row for row in baselines}}
-        figures |= {"results": rows, "by_domain": by_domain, "tasks": self.tasks}
+        figures |= {"results": rows, "by_domain": by_domain, "tasks": self.tasks, "tasks_in_chat": self.tasks_in_chat}
         conditions = self.conditions.model_dump() if self.conditions else {}
         conditions["held_out"] = {"proven": self.proof.proven, **self.proof.model_dump()}
         return names | figures | conditions | {"rounding": self.rounding, "rival": self.rival and self.rival.name}
@@ -310,13 +311,13 @@ class Report(HtmlRepr):
                 del result["bytes_per_token"]
         if self.checkpoint_hash is None:  # It was read from an earlier version, and has nothing more to say.
             data["format_version"] = 2
-            del data["source_id"], data["checkpoint_hash"], data["public"]
+            del data["source_id"], data["checkpoint_hash"], data["public"], data["tasks_in_chat"]
         if self.conditions is None:
             data["format_version"] = 1
             del data["conditions"], data["domain_weights"]
             for result in (data["source"], *data["results"]):
                 del result["group_sizes"]
-        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in data.items())
+        lines = (f"{strict_json(key)}: {strict_json(value)}" for key, value in data.items())
         write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
         return path
 
@@ -402,5 +403,7 @@ class Report(HtmlRepr):
             for metric, values in metrics.items()
         ]
         if scores:
-            parts.append(table(("task", "metric", "source", "checkpoint"), scores))
+            parts.append(
+                table(("task" + " (as a chat)" * self.tasks_in_chat, "metric", "source", "checkpoint"), scores)
+            )
         return "\n\n".join(parts)

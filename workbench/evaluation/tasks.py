@@ -1,16 +1,43 @@
 """Benchmark tasks through lm-eval, an optional extra."""
 
+import copy
 import math
+import random
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+
+import numpy as np
+import torch
 
 from workbench.errors import WorkbenchError, explaining_full_disk, first_line
 from workbench.model.runner import Runner
 from workbench.model.weights import Weights
 from workbench.util.files import as_path
 
+# Tasks allow a few hundred tokens for an answer, or score it right after the prompt. Reasoning would displace it.
+_WITHOUT_REASONING = {"enable_thinking": False, "thinking": False}
+
+
+@contextmanager
+def _keeping_random_states() -> Iterator[None]:
+    """Restore the process's generators, which lm-eval and some of its tasks seed."""
+    python, numpy = random.getstate(), np.random.get_state()
+    accelerator = "mps" if torch.backends.mps.is_available() else "cuda"
+    try:
+        with torch.random.fork_rng(range(getattr(torch, accelerator).device_count()), device_type=accelerator):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def has_chat_template(tokenizer: Any) -> bool:
+    return bool(getattr(tokenizer, "chat_template", None))
+
 
 class Tasks:
+    @_keeping_random_states()
     def __init__(self, names: Sequence[str], limit: int | None, seed: int) -> None:
         """Each name is one of lm-eval's tasks, or a task's YAML file. Mistakes are found here, before any work."""
         try:
@@ -55,20 +82,28 @@ class Tasks:
                 "Check each task's file and that its data can be fetched, or leave it out."
             ) from error
 
+    @_keeping_random_states()
     def compare(self, runner: Runner, tokenizer: Any, written: Weights) -> dict[str, dict[str, dict[str, float]]]:
-        """By task and metric, the scores of source and checkpoint."""
+        """Return the scores of source and checkpoint, by task and metric. A chat model is asked in its template."""
         import lm_eval
         from lm_eval.models.huggingface import HFLM
 
+        in_chat = has_chat_template(tokenizer)
+        tokenizer = copy.deepcopy(tokenizer)  # lm-eval gives it a token for padding.
+        # A template writes its own first token, where it wants one.
+        options = {"add_bos_token": False, "chat_template_args": _WITHOUT_REASONING} if in_chat else {}
         scores: dict[str, dict[str, dict[str, float]]] = {}
         for side, weights in (("source", Weights(runner.reader, runner.device)), ("checkpoint", written)):
             with runner.using(weights):
                 output = lm_eval.simple_evaluate(
-                    model=HFLM(pretrained=runner.whole(), tokenizer=tokenizer, backend="causal", batch_size=4),
+                    model=HFLM(
+                        pretrained=runner.whole(), tokenizer=tokenizer, backend="causal", batch_size=4, **options
+                    ),
                     tasks=list(self._names),
                     task_manager=self._manager,
                     limit=self._limit,
                     log_samples=False,
+                    apply_chat_template=in_chat,
                     fewshot_random_seed=self._seed,
                 )
             for task, metrics in output["results"].items():

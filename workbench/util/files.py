@@ -22,6 +22,8 @@ MAX_JSON_BYTES = 100_000_000
 MAX_JSON_DEPTH = 64
 _NESTING = (dict, list)
 _JSON_VALUE = re.compile(r"[^\s\ufeff]")  # Files that were joined with `cat` keep their byte-order marks.
+_STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]|\\.)*+"|Infinity|NaN')
+_CONSTANTS = {"Infinity": "1e999", "NaN": "null"}
 LFS_POINTER = b"version https://git-lfs"
 DRAFTS = f".{'[0-9a-f]' * 32}.partial"  # Matches the files that a kill in `replacing` leaves.
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
@@ -189,8 +191,16 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8", newline="\n")
 
 
+def strict_json(value: object, indent: int | None = None) -> str:
+    """Return JSON without Python's `Infinity` and `NaN`, which other parsers reject.
+
+    An infinity has to survive, as in Mamba's `time_step_limit`. It becomes 1e999, which overflows to it when read.
+    """
+    return _STRING_OR_CONSTANT.sub(lambda found: _CONSTANTS.get(found[0], found[0]), json.dumps(value, indent=indent))
+
+
 def write_json(path: Path, value: object) -> None:
-    write_text(path, json.dumps(value, indent=2) + "\n")
+    write_text(path, strict_json(value, indent=2) + "\n")
 
 
 def list_folder(folder: Path) -> list[str]:

@@ -3,10 +3,8 @@
 import inspect
 import re
 import textwrap
-from collections.abc import Callable
-from typing import Any, TypeVar
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from workbench.util.options import Function, checking_options
 
 SHARED_OPTIONS = {
     "model": "A folder or a Hub id (`owner/name`, `owner/name@revision`) of a model or of a PEFT adapter, or a "
@@ -31,8 +29,8 @@ SHARED_OPTIONS = {
     "group_sizes": "The numbers of weights that may share a scale; -1 is a whole row. By default 32, 64 and 128, or "
     "with all schemes all that the target has.",
     "rounding": '"rtn", "weighted" or "gptq". By default gptq.',
-    "trials": "The most measured trials in the study, those of an earlier search included. They stop when no gain "
-    "is in sight, but not before 8 if a number is given. By default up to 24. With 0 the model is not run.",
+    "trials": "The number of measured trials in the study, those of an earlier search included. By default they "
+    "stop when no gain is in sight, or at 24. With 0 the model is not run.",
     "objective": 'What the trials minimise: "mean" KL, that of the "worst-domain", its "p99" over tokens, or a '
     "function that takes the quantized transformers model and returns a number.",
     "sampler": "An Optuna sampler for the trials that follow the planned ones. By default TPE.",
@@ -66,7 +64,8 @@ SHARED_OPTIONS = {
 
 
 def with_shared_options(function: Function) -> Function:
-    """Complete the `Args:` section with each shared option that it does not describe itself, in signature order."""
+    """Check the types of its options, and complete its `Args:` section with the shared ones that it lacks."""
+    function = checking_options(function)
     before, heading, rest = inspect.cleandoc(function.__doc__ or "").partition("Args:\n")
     if not heading:  # Python was told to drop docstrings.
         return function

@@ -47,7 +47,7 @@ def test_run_writes_a_card_with_its_pictures_and_figures(report):
     assert all((report.checkpoint / picture).read_bytes().startswith(b"\x89PNG") for picture in pictures)
     for row in report.rows():
         assert re.search(rf"\| \**{row['name']}\** \|.*{row['top1']:.1%}.*{row['perplexity']:.2f}", text)
-    assert "8 windows of 32 tokens of words" in text
+    assert "8 windows of 32 tokens of a private file" in text
     assert (report.checkpoint / "README.source.md").read_text() == SOURCE_CARD
 
 
@@ -113,12 +113,12 @@ def test_the_transformers_snippet_runs(report, no_pictures):
 
 def test_the_commands_reproduce_the_checkpoint(finished, report, tmp_path, monkeypatch, no_pictures):
     commands = re.findall(r"```bash\nworkbench (.*?)```", (report.checkpoint / "README.md").read_text(), re.DOTALL)
-    shutil.copytree(finished / "model", tmp_path / "model")
+    shutil.copytree(finished / "model", tmp_path / usage.SAVED_SOURCE)
     shutil.copy(report.checkpoint / "workbench_recipe.json", tmp_path)
     monkeypatch.chdir(tmp_path)
     for command, folder in zip(commands, ("rebuilt", "out/checkpoint"), strict=True):
         words = shlex.split(command.replace("\\\n", ""))
-        words[words.index("path/to/words")] = str(finished / "words.txt")
+        words[words.index("path/to/file-1")] = str(finished / "words.txt")
         CliRunner().invoke(app, words, catch_exceptions=False)
         written = (tmp_path / folder / "model.safetensors").read_bytes()
         assert written == (report.checkpoint / "model.safetensors").read_bytes()
@@ -168,7 +168,8 @@ def test_names_stay_text(report, no_pictures, name):
         named = replace(report, model=name, text=name, domains=[name, name, "code", "code"])
         domains = {name: 0.0, "code": 0.0}
         results = [result.model_copy(update={"kl_p99_by_domain": domains}) for result in report.results]
-        return re.findall(r"<\w+", renderer.render(wb.model_card(replace(named, results=results)).text))
+        card = wb.model_card(replace(named, results=results), include_private=True)
+        return re.findall(r"<\w+", renderer.render(card.text))
 
     assert tags(name) == tags("plain")
     (words,) = renderer.parse(markdown.text(name))[1].children

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS, filter_repo_objects
 
 import workbench as wb
 from tests import tiny
@@ -66,6 +67,23 @@ def made(llama, tmp_path_factory):
     return folder
 
 
+def kept_in(folder):
+    (file,) = folder.rglob(SEEN_TEXT_FILE)
+    return file
+
+
+def test_hashes_of_a_users_text_are_in_no_upload(made):
+    assert not (made / "checkpoint" / SEEN_TEXT_FILE).exists()
+    kept = kept_in(made).relative_to(made).as_posix()
+    assert not list(filter_repo_objects([kept], ignore_patterns=DEFAULT_IGNORE_PATTERNS))
+
+
+def test_a_checkpoint_that_was_moved_is_still_proven_by_its_analysis(llama, made, tmp_path):
+    moved = shutil.copytree(made / "checkpoint", tmp_path / "moved")
+    assert wb.evaluate(llama, moved, made / "words.txt", baselines=False).proof.proven
+    assert wb.compare(llama, moved, tiny.OTHER_TEXT, samples=2, seq_len=32, prompts=[]).entries[0].held_out.proven
+
+
 @pytest.mark.parametrize("options", [{}, {"seq_len": 24, "seed": 3, "baselines": False}])
 def test_the_calibration_file_gives_one_number_cold_or_warm(llama, made, tmp_path, monkeypatch, options):
     warm = wb.evaluate(llama, made / "checkpoint", made / "words.txt", **options)
@@ -73,7 +91,7 @@ def test_the_calibration_file_gives_one_number_cold_or_warm(llama, made, tmp_pat
     cold = wb.evaluate(llama, made / "checkpoint", made / "words.txt", **options)
     assert cold.rows() == warm.rows()
     assert cold.proof.proven and "held-out tokens of words" in repr(cold)
-    without = shutil.copytree(made / "checkpoint", tmp_path / "without", ignore=lambda *_: [SEEN_TEXT_FILE])
+    without = shutil.copytree(made / "checkpoint", tmp_path / "without")  # As on another machine.
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "colder"))
     with pytest.warns(wb.WorkbenchWarning, match="not proven to be held out"):
         unproven = wb.evaluate(llama, without, made / "words.txt", **options | {"baselines": False})
@@ -84,6 +102,7 @@ def test_the_calibration_file_gives_one_number_cold_or_warm(llama, made, tmp_pat
 def test_the_models_own_text_gives_one_number_cold_or_warm(llama, tmp_path, monkeypatch):
     found = wb.search(wb.analyze(llama, samples=4, seq_len=16), "6bpw", rounding="rtn", trials=0)
     path = wb.quantize(llama, found.recipe, tmp_path / "out").path
+    assert len(SeenText.load(path).hashes)  # These reveal nothing, so they travel with the checkpoint.
     warm = wb.evaluate(llama, path, baselines=False)
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))
     assert wb.evaluate(llama, path, baselines=False).kl == warm.kl
@@ -91,12 +110,12 @@ def test_the_models_own_text_gives_one_number_cold_or_warm(llama, tmp_path, monk
 
 
 def test_the_searchs_text_counts_although_the_rounding_needs_none(llama, made, tmp_path, monkeypatch):
-    stored = (made / "checkpoint" / SEEN_TEXT_FILE).read_text()
-    warm = wb.quantize(llama, made / "recipe.json", tmp_path / "warm", rounding="rtn")
-    assert (warm.path / SEEN_TEXT_FILE).read_text() == stored
+    wb.quantize(llama, made / "recipe.json", tmp_path / "warm" / "out", rounding="rtn")
+    assert kept_in(tmp_path / "warm").read_text() == kept_in(made).read_text()
     # Rounded on other text, and then replayed from that checkpoint where the search's text is gone.
-    both = wb.quantize(llama, made / "recipe.json", tmp_path / "both", text=tiny.OTHER_TEXT)
-    assert len(SeenText.load(both.path).hashes) > 1.8 * len(SeenText.load(warm.path).hashes)
+    both = wb.quantize(llama, made / "recipe.json", tmp_path / "both" / "out", text=tiny.OTHER_TEXT)
+    more, fewer = (len(SeenText.load(kept_in(folder).parent).hashes) for folder in (tmp_path / "both", made))
+    assert more > 1.8 * fewer
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))
     cold = wb.quantize(llama, both.path, tmp_path / "cold", text=tiny.OTHER_TEXT)
     assert "only some of the text" in wb.evaluate(llama, cold, tiny.TEXT, samples=2, baselines=False).proof.words
@@ -108,10 +127,10 @@ def test_windows_too_short_for_the_hashes_are_not_proven(llama, made):
 
 
 def test_damaged_hashes_are_refused(llama, made, tmp_path):
-    file = shutil.copytree(made / "checkpoint", tmp_path / "copy") / SEEN_TEXT_FILE
+    file = kept_in(shutil.copytree(made, tmp_path / "copy"))
     file.write_text(json.dumps(json.loads(file.read_text()) | {"hashes": "AAA="}))
     with pytest.raises(wb.WorkbenchError, match=f"{SEEN_TEXT_FILE} is damaged"):
-        wb.evaluate(llama, file.parent)
+        wb.evaluate(llama, tmp_path / "copy" / "checkpoint")
 
 
 def test_a_run_refuses_text_that_it_cannot_evaluate_on_before_the_search(llama, tmp_path):

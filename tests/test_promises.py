@@ -1,6 +1,7 @@
 """What users stored with a release opens in every later one. Never change a sample: add the next version's.
 
 `samples/run-v1` and `samples/golden.json` were written by commit 7ea08d8, for the models of `released.py`.
+`samples/cfeaaba` was written by that commit, with `python -m tests.released all`.
 """
 
 import json
@@ -14,12 +15,15 @@ import pytest
 
 import workbench as wb
 from tests import released, tiny
-from workbench.evaluation import report
+from workbench.comparing import comparison
+from workbench.evaluation import family, report
 from workbench.recipe import recipe
 from workbench.rounding.quantizer import ROUNDING_VERSION
 from workbench.searching import studies
 from workbench.sensitivity import storage
 from workbench.sensitivity.analysis import METHOD_VERSION
+from workbench.text import seen
+from workbench.writer.manifest import MANIFEST, Manifest
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
@@ -52,15 +56,14 @@ def description_of(path):
         return json.loads(zlib.decompress(file["description"])), {name: file[name] for name in file}
 
 
-@pytest.mark.parametrize("module", [recipe, storage, studies, report])
+@pytest.mark.parametrize("module", [recipe, storage, studies, report, comparison, family, seen])
 def test_the_newest_version_of_every_format_is_stated_by_a_sample(module):
     stated = [description_of(path)[0] for path in SAMPLES.glob("sensitivity-v*.npz")]
-    stated += [json.loads(path.read_text()) for path in SAMPLES.glob("recipe-v*.json")]
+    stated += [json.loads(path.read_text()) for path in SAMPLES.rglob("*.json")]
     for run in SAMPLES.glob("run-v*"):
-        stated += [json.loads((run / name).read_text()) for name in ("recipe.json", "report.json")]
         stated.append(description_of(run / "sensitivity.npz")[0])
         stated.append(optuna.load_study(study_name=None, storage=studies.open_storage(run / "frontier.log")).user_attrs)
-    versions = {found["format_version"] for found in stated if found["format"] == module.FORMAT}
+    versions = {found["format_version"] for found in stated if found.get("format") == module.FORMAT}
     assert versions == set(range(1, module.FORMAT_VERSION + 1))
 
 
@@ -95,7 +98,53 @@ def test_a_released_frontier_resumes_without_repeating_trials(run, fixed):
     assert trials_in(run / "frontier.log")[:-1] == stored
 
 
-def test_released_sensitivities_open_whole(run):
+@pytest.fixture
+def stored_family(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("workbench.display.card.body.light_png", lambda *_, **__: b"")
+    return shutil.copytree(SAMPLES / "cfeaaba", tmp_path / "family")
+
+
+def test_all_that_cfeaaba_stored_opens_whole(stored_family):
+    kinds = {recipe.FORMAT: wb.Recipe, report.FORMAT: wb.Report, comparison.FORMAT: wb.Comparison}
+    versions = set()
+    for path in [path for path in stored_family.rglob("*.json") if path.name != "config.json"]:
+        stored = json.loads(path.read_text())
+        versions.add((stored["format"].removeprefix("workbench-"), stored["format_version"]))
+        if stored["format"] == seen.FORMAT:
+            path.write_bytes(seen.SeenText.load(path.parent).to_bytes())
+        elif stored["format"] == family.FORMAT:
+            wb.Family.load(path).save()
+        else:
+            kinds[stored["format"]].load(path).save(path)
+        assert json.loads(path.read_text()) == stored, path
+    others = {("report", 2), ("comparison", 1), ("family", 1), ("seen-text", 1)}
+    assert versions == {("recipe", 1), ("recipe", 2), ("recipe", 3), *others}
+
+
+def test_a_family_and_a_comparison_of_cfeaaba_still_give_a_card_with_nothing_private(stored_family, fixed):
+    member = wb.Family.load(stored_family).reports["mlx-6bpw"]
+    folder = member.checkpoint.rename(stored_family / "stored")
+    wb.quantize(fixed["dense"], folder, member.checkpoint, sensitivity=stored_family / "sensitivity.npz")
+    shutil.copytree(folder, member.checkpoint, dirs_exist_ok=True)  # The samples hold no weights.
+    (member.checkpoint / ".env").write_text("Copied from the source, as that release did.")
+    manifest = Manifest()
+    manifest.add(member.checkpoint, [path.name for path in member.checkpoint.iterdir() if path.name != MANIFEST])
+    manifest.save(member.checkpoint)
+    with pytest.raises(wb.WorkbenchError, match=r"no loader or licence needs: \.env"):
+        wb.model_card(member)
+    (member.checkpoint / ".env").unlink()
+    card = wb.model_card(member, comparison=stored_family / "comparison.json")
+    assert "This checkpoint is **mlx-6bpw**" in card.text
+    assert not any(word in card.text for word in ("prose", "Hello", "furthest from the source"))
+    assert not (member.checkpoint / seen.SEEN_TEXT_FILE).exists()
+    (stored_family / "sensitivity.npz").unlink()
+    assert wb.evaluate(fixed["dense"], member.checkpoint, tiny.OTHER_TEXT, samples=2, baselines=False).proof.proven
+
+
+@pytest.mark.parametrize("sample", ["run-v1", "cfeaaba"])
+def test_released_sensitivities_open_whole(sample, tmp_path):
+    run = shutil.copytree(SAMPLES / sample, tmp_path / "run")
     again = wb.Sensitivity.load(run / "sensitivity.npz").save(run / "again.npz")
     (stored, arrays), (saved, saved_arrays) = map(description_of, (run / "sensitivity.npz", again))
     assert {key: saved[key] for key in stored} == stored

@@ -1,38 +1,53 @@
 """What travels with a checkpoint: from a trainer's folder, and from a Hub that is busy or out of reach."""
 
 import hashlib
+import io
 import json
-import shutil
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
+import sentencepiece
 from huggingface_hub import HfApi, constants, hf_hub_download
 
 import workbench as wb
-from workbench.checkpoint.side_files import MAX_SIDE_FILE_BYTES
+from tests import tiny
+from workbench.util.privacy import without_training_record
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
 NAME, COMMIT = "someone/model", "c" * 40
 
 
-def test_training_state_and_stale_adapters_stay_behind_and_are_named(llama, tmp_path):
-    source = shutil.copytree(llama, tmp_path / "trained")
-    left = ["optimizer.pt", "rng_state_1.pth", "trainer_state.json", "adapter_config.json", "dump.bin"]
-    kept = ["LICENSE", "optimizer_utils.py", "speakers.pt", "1_Pooling/config.json"]
+def test_only_what_a_loader_declared_code_or_a_licence_needs_is_copied_and_one_note_names_the_rest(llama, tmp_path):
+    source = tiny.altered(llama, tmp_path / "trained", auto_map={"AutoModel": "modeling_own.Own"})
+    left = ["optimizer.pt", "trainer_state.json", "adapter_config.json", ".env", "train.txt", "train.py", "tokens.json"]
+    left += ["sensitivity.npz", "predictions.jsonl", "license_plates.csv"]
+    kept = ["LICENSE", "modeling_own.py", "helpers.py", "speakers.pt", "1_Pooling/config.json"]
     for file in (*left, *kept, "checkpoint-500/tokenizer.json", "runs/today/events"):
         (source / file).parent.mkdir(parents=True, exist_ok=True)
-        (source / file).write_bytes(b"{}".ljust(MAX_SIDE_FILE_BYTES + 1 if file == "dump.bin" else 0))
+        (source / file).write_text("{}")
+    (source / "modeling_own.py").write_text("from .helpers import load\nload('speakers.pt', '.env')")
     with pytest.warns(wb.WorkbenchWarning) as notes:
         out = wb.quantize(source, "w8a16", tmp_path / "out").path
-    said = " ".join(str(note.message) for note in notes)
+    (said,) = (str(note.message) for note in notes if "Not copied" in str(note.message))
     for file in (*left, "checkpoint-500/", "runs/"):
         assert file in said
         assert not (out / file).exists()
     assert all((out / file).exists() and file not in said for file in kept)
+
+
+def test_a_sentencepiece_model_forgets_the_files_that_it_was_trained_on_and_keeps_its_tokens(tmp_path):
+    (text := tmp_path / "secret.txt").write_text(tiny.TEXT.replace(" a", "\na"))
+    sentencepiece.SentencePieceTrainer.train(
+        input=text, model_writer=(saved := io.BytesIO()), vocab_size=60, minloglevel=2
+    )
+    models = saved.getvalue(), without_training_record(saved.getvalue())
+    assert [b"secret" in model for model in models] == [True, False]
+    before, after = (sentencepiece.SentencePieceProcessor(model_proto=x).encode(tiny.OTHER_TEXT) for x in models)
+    assert before == after
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from workbench.sensitivity.cache import analysis_for_recipe
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.layer_map import LayerMap
 from workbench.text.seen import SEEN_TEXT_FILE, SeenText
-from workbench.util.files import digest, replacing
+from workbench.util.files import digest, write_text
 
 
 def as_applied(recipe: Recipe, fitted: Fitted, source: WeightSource, analysis: Sensitivity | None) -> Recipe:
@@ -53,11 +53,13 @@ def for_sharing(recipe: Recipe) -> Recipe:
     return replace(recipe, provenance={**recipe.provenance, **{k: v for k, v in shared.items() if v != stated[k]}})
 
 
-def record_seen_text(recipe: Recipe, applied: Recipe, given: Sensitivity | None, cache: Cache) -> SideFiles:
+def record_seen_text(
+    recipe: Recipe, applied: Recipe, given: Sensitivity | None, folder: Path, cache: Cache
+) -> SideFiles:
     """Hash the text of the search's analysis, which may be the `given` one, and of the rounding's.
 
-    Someone who knows the words around a secret can guess it from these hashes. So those of a user's text go into the
-    cache, and only the others are returned for the checkpoint.
+    Someone who knows the words around a secret can guess it from these hashes. So those of a user's text are kept
+    outside the checkpoint's folder, and only the others are returned for it.
     """
     rounded_with = applied.analysis
     facts, analyses = recipe.facts, [rounded_with] if rounded_with else []
@@ -70,21 +72,27 @@ def record_seen_text(recipe: Recipe, applied: Recipe, given: Sensitivity | None,
     seen = _hashes_of(analyses, complete)
     if not any(own.facts.calibration and own.facts.calibration.domains for own in analyses):
         return SideFiles({SEEN_TEXT_FILE: seen.to_bytes()})
-    keep_seen_text(seen, applied, cache)
+    keep_seen_text(seen, applied, folder)
     return SideFiles()
 
 
-def keep_seen_text(seen: SeenText, applied: Recipe, cache: Cache) -> None:
-    path = cache.folder("seen", digest(_analysis_keys(applied))) / SEEN_TEXT_FILE
-    if seen.complete or not path.exists():
-        with replacing(path) as draft:
-            draft.write_bytes(seen.to_bytes())
+def keep_seen_text(seen: SeenText, applied: Recipe, folder: Path) -> None:
+    """Store private hashes beside a checkpoint's folder."""
+    place = _private_place(folder, applied)
+    if seen.complete or not (place / SEEN_TEXT_FILE).exists():
+        write_text(place / ".gitignore", "*\n")
+        write_text(place / SEEN_TEXT_FILE, seen.to_bytes().decode())
+
+
+def _private_place(folder: Path, applied: Recipe) -> Path:
+    """`hf upload` skips every .cache/huggingface, so they stay here even if the folder above is uploaded."""
+    return folder.resolve().parent / ".cache" / "huggingface" / "workbench" / digest(_analysis_keys(applied))
 
 
 def seen_text_of(folder: Path, applied: Recipe, cache: Cache, at_hand: Sensitivity | None = None) -> SeenText | None:
-    """Return a checkpoint's hashes from its folder, from the cache, or else from the analyses that made it."""
+    """Return a checkpoint's hashes from its folder, from beside it, or else from the analyses that made it."""
     keys = _analysis_keys(applied)
-    if seen := SeenText.load(folder) or SeenText.load(cache.root / "seen" / digest(keys)):
+    if seen := SeenText.load(folder) or SeenText.load(_private_place(folder, applied)):
         return seen
     found = (at_hand if at_hand and at_hand.key == key else analysis_for_recipe(key, cache) for key in keys)
     analyses = list(filter(None, found))

@@ -176,7 +176,7 @@ def quantize(
         applied = as_applied(recipe, fitted, source, analysis)
         if ranks.first:
             given = None if analysis or sensitivity is None else Sensitivity.load(sensitivity)
-            side_files = side_files.updated(record_seen_text(recipe, applied, given, found.runtime.cache))
+            side_files = side_files.updated(record_seen_text(recipe, applied, given, folder, found.runtime.cache))
         resumed = _write(found.matching(fitted.layout), applied, fitted, plan, side_files, hidden)
     costs = time.perf_counter() - began, peak_memory(), resumed
     read = Sizer(fitted.layout, fitted.target).read_per_token(fitted.assignment)

@@ -87,9 +87,9 @@ def make_shareable(report: Report) -> list[str]:
         return []
     if not (seen := SeenText.load(folder)) or not len(seen.hashes):
         return []
-    keep_seen_text(seen, report.recipe, Cache.from_environment())
+    keep_seen_text(seen, report.recipe, folder)
     manifest.remove(folder, [SEEN_TEXT_FILE])
-    return [f"{SEEN_TEXT_FILE} is moved into the cache, since parts of your text could be guessed from it."]
+    return [f"{SEEN_TEXT_FILE} is moved out of the checkpoint, since parts of your text could be guessed from it."]
 
 
 def upload_line(repo_id: str, checkpoint: Path) -> str:

@@ -1,6 +1,6 @@
 """Finding, or measuring again, the analysis that a recipe's rounding needs."""
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, warn
 from workbench.model.model import Model
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import Calibration
@@ -21,6 +21,19 @@ def needs_analysis(recipe: Recipe, assignment: Assignment) -> bool:
 def needs_calibration(recipe: Recipe, fitted: Fitted) -> bool:
     """For its layers, or for the scales of its KV cache."""
     return needs_analysis(recipe, fitted.assignment) or bool(fitted.target.codec.cache_scales(fitted.layout))
+
+
+def require_no_text(recipe: Recipe, text: Text | None, deliberate: bool) -> None:
+    """Refuse text for a recipe that reads none, since whoever gives it expects a calibrated checkpoint.
+
+    A note is enough if this rounding was `deliberate`, in this call or in a search on text.
+    """
+    cause = f"This recipe's {recipe.rounding} rounding reads no text"
+    if text is not None and not deliberate and not recipe.facts.text_calibration:
+        raise WorkbenchError(
+            f"{cause}. Calibrate with --rounding gptq, or leave out --text. `run` measures on its --eval-text."
+        )
+    warn(f"{cause}, so the calibration options are not used.")
 
 
 def inherit_tokenizer(model: Model, recipe: Recipe) -> None:

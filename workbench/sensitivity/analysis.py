@@ -19,7 +19,7 @@ from workbench.model.model import AnyModel, Model, ModelReference, opened
 from workbench.model.sampling import TooLargeToWriteError, own_text
 from workbench.recipe.provenance import BUILT_IN_TEXT, DATA_FREE, NO_TEXT, OWN_TEXT, Calibration, Provenance, without
 from workbench.runtime.settings import Runtime
-from workbench.schemes.scheme import ALL, DEFAULT_BITS, DEFAULT_GROUP_SIZES, Bits
+from workbench.schemes.scheme import ALL, DEFAULT_BITS, DEFAULT_GROUP_SIZES, FULL, Bits
 from workbench.sensitivity.cache import store_analysis, stored_analysis
 from workbench.sensitivity.gradients import BlockGradients, bulk_key
 from workbench.sensitivity.priors import role_priors
@@ -37,6 +37,7 @@ from workbench.util.files import digest, require_disk
 from workbench.util.names import brief
 
 METHOD_VERSION = 1  # Raise it when a change makes cached analyses stale.
+_SCORED_AS = "autoround"
 _USUAL = {"samples": FEWEST_SAMPLES, "seq_len": USUAL_LENGTH, "seed": 0}
 
 
@@ -76,8 +77,11 @@ def analyze(
         >>> sens.domains
         ['prose', 'chat', 'code', 'maths', 'languages']
     """
-    if data_free and text is not None:
-        raise WorkbenchError("A data-free analysis reads no text. Leave out --text or --data-free.")
+    if data_free and (text is not None or samples is not None or seq_len != USUAL_LENGTH):
+        raise WorkbenchError(
+            "A data-free analysis reads no text. Leave out --text, --samples and --seq-len, or --data-free."
+        )
+    _require_menu(bits, group_sizes)
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as analysed:
         asked = Calibration(method=DATA_FREE if data_free else None, samples=samples, seq_len=seq_len, seed=seed)
         return analyze_as(analysed, text, asked, bits, group_sizes, cache)
@@ -92,7 +96,7 @@ def analyze_as(
     cache: bool = True,
 ) -> Sensitivity:
     """`asked` may be what a recipe recorded, whose weights and version of the model's own text then hold again."""
-    target, runtime, model = target_named("autoround"), model.runtime, model.as_stored
+    target, runtime, model = target_named(_SCORED_AS), model.runtime, model.as_stored
     bits = target.rules.widths if bits == ALL else bits
     menu = target.rules.menu(bits, group_sizes) or target.rules.menu(DEFAULT_BITS, DEFAULT_GROUP_SIZES)
     runtime.require_device()
@@ -105,6 +109,7 @@ def analyze_as(
     if not any(fitting.values()):
         fitting = {layer: target.rules.menu(DEFAULT_BITS, [-1]) for layer in fitting}
     if runtime.ranks.first and sensitivity.unscored(fitting):
+        runtime.cache.require_writable()
         sensitivity = score_schemes(model, sensitivity, target, fitting)
         if cache:
             store_analysis(sensitivity, runtime.cache)
@@ -112,6 +117,17 @@ def analyze_as(
     if not asked.data_free:
         _warn_of_unreached(sensitivity)
     return sensitivity
+
+
+def _require_menu(bits: Bits, group_sizes: Sequence[int]) -> None:
+    rules = target_named(_SCORED_AS).rules
+    widths = rules.widths if bits == ALL else set(bits) - {FULL.bits}
+    for option, asked, known in (("--bits", widths, rules.widths), ("--group-sizes", group_sizes, rules.group_sizes)):
+        if not asked or set(asked) - set(known):
+            raise WorkbenchError(
+                f"An analysis cannot score {option} {sorted(asked)}. Choose from {', '.join(map(str, known))}. "
+                "A search scores any other scheme of its target."
+            )
 
 
 def as_resumed(asked: Calibration, model: Model, file: Path) -> Calibration:
@@ -178,6 +194,7 @@ def _measured_on(
         # The same windows may have been given under names of another origin.
         return replace(stored, provenance={**stored.provenance, "calibration": provenance["calibration"]})
 
+    runtime.cache.require_writable()
     runner = model.runner
     runner.prepare(seq_len)
     if splits is None:

@@ -32,6 +32,11 @@ def _keeping_random_states() -> Iterator[None]:
         np.random.set_state(numpy)
 
 
+def require_task_limit(tasks: Sequence[str], limit: int | None) -> None:
+    if limit is not None and (limit < 1 or not tasks):
+        raise WorkbenchError(f"--task-limit is {limit}. Give 1 or more together with --tasks, or leave it out.")
+
+
 def has_chat_template(tokenizer: Any) -> bool:
     return bool(getattr(tokenizer, "chat_template", None))
 

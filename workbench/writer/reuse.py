@@ -7,6 +7,7 @@ from pathlib import Path
 from workbench.errors import WorkbenchError, collected_notes
 from workbench.model.model import Model
 from workbench.recipe.recipe import Recipe
+from workbench.schemes.roundings import rounding_named
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.gguf.finding import find_gguf
 from workbench.util.files import digest, file_stamp
@@ -25,6 +26,7 @@ def quantize_once(model: Model, recipe: Recipe, out: Path, sensitivity: Sensitiv
         dict(zip(side_files, side_files.hashes(model.runtime.cache), strict=True)),
         base and file_stamp(find_gguf(base) or base),
         recipe.to_json(),
+        rounding_named(recipe.rounding).identity,
         sensitivity and sensitivity.key,
     )
     if (earlier := Manifest.of(out)).job != job or not earlier.is_complete(out):

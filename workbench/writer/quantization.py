@@ -22,7 +22,7 @@ from workbench.recipe.loading import require_loadable
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
 from workbench.recipe.serving import serve_line
-from workbench.rounding.calibration import calibrate, inherit_tokenizer, needs_calibration
+from workbench.rounding.calibration import calibrate, inherit_tokenizer, needs_calibration, require_no_text
 from workbench.rounding.quantizer import Quantizer
 from workbench.runtime.devices import peak_memory
 from workbench.runtime.settings import Runtime
@@ -149,6 +149,8 @@ def quantize(
         planned = source.layout
         fitted = recipe.fitted(found.layout_for(chosen, base), repair=repair)
         plan, calibrated = make_plan(fitted, source.decoded.tensors), needs_calibration(recipe, fitted)
+        if not calibrated and any(option is not None for option in (text, samples, seq_len)):
+            require_no_text(recipe, text, deliberate=rounding is not None)
         if drop_shards and fitted.layout.untied:
             raise WorkbenchError(
                 "This recipe unties the head, which reads the embedding twice. Leave out --drop-shards."
@@ -254,7 +256,8 @@ def _identity(source: WeightSource, plan: WritePlan, applied: Recipe) -> str:
     """Runs of one identity write the same bytes to the same places."""
     release = version("mixed-precision-workbench")
     headers = [xxhash.xxh3_128_hexdigest(header) for header in plan.files.headers.values()]
-    return digest(release, source.stamp, plan.files.sizes, headers, len(plan.jobs), applied.to_json())
+    rounding = rounding_named(applied.rounding).identity
+    return digest(release, source.stamp, plan.files.sizes, headers, len(plan.jobs), applied.to_json(), rounding)
 
 
 def _require_true_tie(source: WeightSource) -> None:

@@ -19,7 +19,7 @@ from workbench.text.built_in import built_in_domains
 from workbench.text.documents import Domain, public_names
 from workbench.text.prompts import OWN_TEXT_VERSION
 from workbench.text.seen import SeenText
-from workbench.text.windows import Windows, cut_windows
+from workbench.text.windows import Windows, cut_windows, require_window_each
 
 DEFAULT_WINDOWS, DEFAULT_LENGTH = 16, 256
 FEWEST_WINDOWS = 2  # For an interval.
@@ -48,6 +48,8 @@ class Request(NamedTuple):
 
     def require_counts(self, layout: Layout) -> None:
         require_counts(layout, *self.counts, self.seed)
+        if self.domains and self.samples is not None:
+            require_window_each(self.domains, self.samples)
 
 
 class HeldOut(NamedTuple):
@@ -75,7 +77,7 @@ def held_out(
             checked = without_prompts(windows, model, made.seed or 0, made.text_version or 1, first)
         windows, checked, origin = _unseen_part(windows, checked, origin, hashes)
     else:
-        sized = request._replace(seq_len=request.seq_len or calibration.seq_len)
+        sized = request._replace(seq_len=calibration.seq_len if request.seq_len is None else request.seq_len)
         sized.require_counts(model.layout)
         if calibration.domains and request.is_default:
             warn(
@@ -100,6 +102,11 @@ def fresh_windows(model: Model, request: Request, hashes: Sequence[SeenText]) ->
             return _unseen_part(windows, checked, OWN_TEXT, hashes)
         domains, origin = built_in_domains(model.tokenizer), BUILT_IN
     windows = unseen_windows(model, domains, count, length, request.seed, hashes)
+    if request.samples is not None and len(windows) < count:
+        raise WorkbenchError(
+            f"The text fills {len(windows)} windows of {length} tokens that calibration and search did not see, "
+            f"and {count} were asked for. Add text, or lower --samples or --seq-len."
+        )
     return _unseen_part(windows, windows, origin, hashes)
 
 

@@ -11,14 +11,14 @@ from workbench.evaluation.evaluate import evaluate
 from workbench.evaluation.family import FAMILY_FILE, read_family_file
 from workbench.evaluation.held_out import FEWEST_WINDOWS, unseen_windows
 from workbench.evaluation.report import REPORT_FILE, Report
-from workbench.evaluation.tasks import Tasks
+from workbench.evaluation.tasks import Tasks, require_task_limit
 from workbench.model.allowances import FEWEST_SAMPLES, USUAL_LENGTH, require_counts
 from workbench.model.forecast import forecast_job
 from workbench.model.model import Model
 from workbench.recipe.loading import require_right
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
-from workbench.rounding.calibration import calibrate, inherit_tokenizer, needs_calibration
+from workbench.rounding.calibration import calibrate, inherit_tokenizer, needs_calibration, require_no_text
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES
 from workbench.searching.objectives import WORST_DOMAIN
@@ -68,6 +68,7 @@ class Job:
     ) -> None:
         self._model, self._folder, self._stack, self._asked = model, folder, stack, asked
         self._text, self._eval_text = text, readable_twice(eval_text)
+        require_task_limit(tasks, task_limit)
         self._tasks, self._task_limit, self._seed = tasks, task_limit, asked.seed or 0
         self._length = USUAL_LENGTH if asked.seq_len is None else asked.seq_len
 
@@ -129,7 +130,7 @@ class Job:
             analysis = calibrate(model, recipe, None, self._text, self._asked)
             analysis.save(self._folder / SENSITIVITY_FILE)
         elif self._text is not None:
-            warn("This recipe's rounding reads no text, so --text is not used. To measure on it, pass --eval-text.")
+            require_no_text(recipe, self._text, deliberate=False)
         if not keeps_file:
             _save_recipe(recipe, self._folder)
         # With nothing to calibrate, the counts can only be meant for the evaluation.

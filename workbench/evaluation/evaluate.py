@@ -17,7 +17,7 @@ from workbench.errors import WorkbenchError
 from workbench.evaluation.family import analysis_beside
 from workbench.evaluation.held_out import Request, has_seen, held_out
 from workbench.evaluation.report import CHECKPOINT, Conditions, Quality, Report, SourceId
-from workbench.evaluation.tasks import Tasks, has_chat_template
+from workbench.evaluation.tasks import Tasks, has_chat_template, require_task_limit
 from workbench.evaluation.unapplied import require_all_applied
 from workbench.model.checkpoint_weights import CheckpointWeights, WrittenWeights
 from workbench.model.divergence import Reference, TokenScores
@@ -100,6 +100,7 @@ def evaluate(
         ['16-bit source', 'this checkpoint']
     """
     text = list(text) if isinstance(text, Iterator) else text  # It may be read again, to calibrate.
+    require_task_limit(tasks, task_limit)
     request = Request(None if text is None else read_domains(text), samples, seq_len, seed)
     folder = as_path(checkpoint, "the result of `quantize`, the folder of a checkpoint, or a GGUF file")
     if folder.name == FILE and folder.with_name(RECIPE_FILE).is_file():  # Ours, with its recipe and hashes beside it.

@@ -124,5 +124,5 @@ def test_a_config_beside_an_adapter_is_used_or_refused(adapter, llama, tmp_path)
     assert (written["max_position_embeddings"], written["rope_parameters"]["rope_theta"]) == (4321, 5e5)
     settings.num_hidden_layers += 1
     settings.save_pretrained(adapter)
-    with pytest.raises(wb.WorkbenchError, match="beside the adapter .* has num_hidden_layers"):
+    with pytest.raises(wb.WorkbenchError, match=r"beside the adapter .* has num_hidden_layers"):
         wb.quantize(adapter, "w8a16", tmp_path / "other")

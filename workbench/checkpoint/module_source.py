@@ -36,9 +36,9 @@ class ModuleSource(WeightSource):
     def __init__(self, model: object, cache: Cache) -> None:
         super().__init__(cache)
         self._model = _transformers_model(model)
-        # PEFT sets this when it loads an adapter, and records nothing of where it was.
-        adapters = getattr(self._model, "peft_config", {}).values()
-        self.has_loaded_adapter = any(config.inference_mode for config in adapters)
+        if adapters := getattr(self._model, "peft_config", {}).values():
+            # PEFT sets this mode when it loads an adapter, and records nothing of where it was.
+            self.adapter_in_memory = "loaded" if any(config.inference_mode for config in adapters) else "trainable"
         self._origin = str(self._model.config.name_or_path or "")
         path = Path(self._origin)
         is_folder = bool(self._origin) and path.is_dir()

@@ -8,7 +8,7 @@ from workbench.checkpoint.places import open_repository
 from workbench.checkpoint.repository import ADAPTER_CONFIG, CONFIG, Repository
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import SafetensorsSource, WeightSource
-from workbench.checkpoint.tokenizer import tokenizer_files
+from workbench.checkpoint.tokenizer import repaired, tokenizer_files
 from workbench.errors import WorkbenchError
 from workbench.runtime.settings import Runtime
 from workbench.util.files import PathLike, as_path, read_json_object
@@ -39,7 +39,7 @@ def side_files_of(source: WeightSource, tokenizer: Any) -> SideFiles:
     An adapter in memory has lost the files that were saved with it, so the tokenizer also says where those are.
     """
     files = source.side_files
-    if tokenizer is None and source.has_loaded_adapter:
+    if tokenizer is None and source.adapter_in_memory == "loaded":
         raise WorkbenchError(
             "PEFT does not record where this adapter was loaded from, so the chat template, stop tokens and licence "
             "that were saved with it cannot be found. Pass the adapter's folder or Hub id as tokenizer=, or in place "
@@ -52,7 +52,7 @@ def side_files_of(source: WeightSource, tokenizer: Any) -> SideFiles:
         if ADAPTER_CONFIG in repository.files:
             files = files.with_adapter(SideFiles.of(repository))
             tokenizer = None if is_place else tokenizer
-    return files if tokenizer is None else files.updated(tokenizer_files(tokenizer))
+    return repaired(files if tokenizer is None else files.updated(tokenizer_files(tokenizer)))
 
 
 def _is_adapter(repository: Repository) -> bool:

@@ -49,7 +49,8 @@ class WeightSource(ABC):
     location: str  # Opens the same weights again. Empty for a model in memory.
     lineage: Lineage
     folders: Sequence[Path] = ()  # Those that it reads from, which no output may overlap.
-    has_loaded_adapter = False  # In memory, and so without the files that were saved with it.
+    # An adapter in memory, which comes without the files that were or will be saved with it.
+    adapter_in_memory: Literal["loaded", "trainable"] | None = None
     shards: SafetensorsFiles | None = None  # The files behind it, which may have yet to be downloaded.
 
     def __init__(self, cache: Cache) -> None:

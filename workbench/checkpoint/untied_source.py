@@ -21,7 +21,7 @@ class UntiedSource(WeightSource):
     def __init__(self, tied: WeightSource) -> None:
         super().__init__(tied.cache)
         self.name, self.location, self.lineage = tied.name, tied.location, tied.lineage
-        self.folders, self.shards, self.has_loaded_adapter = tied.folders, tied.shards, tied.has_loaded_adapter
+        self.folders, self.shards, self.adapter_in_memory = tied.folders, tied.shards, tied.adapter_in_memory
         self._tied, self._tie_is_tested = tied, True
         self._table = next(layer.tensor for layer in tied.layout.layers if layer.is_input_embedding)
         self.layout = untied_layout(tied.layout)

@@ -250,6 +250,8 @@ def _warn_before_writing(model: Model, recipe: Recipe, fitted: Fitted) -> None:
             warn(f"Not copied, as they are no part of the model's index: {brief(unused)}.")
     if not model.side_files.has_tokenizer and source.lineage.form == "memory":
         warn(f"No tokenizer was found for {source.name}, so the checkpoint has none. Pass tokenizer=.")
+    elif source.adapter_in_memory and model.reference.tokenizer is None:
+        warn("The checkpoint gets the base model's tokenizer and licence. If the adapter has its own, pass tokenizer=.")
 
 
 def _identity(source: WeightSource, plan: WritePlan, applied: Recipe) -> str:

@@ -103,6 +103,16 @@ def test_every_known_family_gives_the_right_logits_in_mlx_lm(tiny_in_mlx, family
     assert error < 2e-3 < from_source / 10
 
 
+def test_mlx_lm_takes_transformers_defaults_for_what_the_config_omits(tmp_path, monkeypatch):
+    pairs = []
+    for kind in ("qwen2", "gemma2", "gemma3_text"):
+        monkeypatch.setitem(tiny.FAMILIES, kind, (kind, tiny.FAMILIES["tied"][1]))
+        source = tiny.without_defaults(tiny.build(kind, tmp_path / kind, num_hidden_layers=6))
+        recipe = every_scheme(source, "mlx", TARGETS["mlx"].rules.menu([4], [32]))
+        pairs.append((source, wb.quantize(source, recipe, tmp_path / f"{kind}-mlx").path))
+    assert [errors for errors in mlx_errors(tmp_path, *pairs) if isinstance(errors, str) or errors[0] > 2e-3] == []
+
+
 @pytest.fixture(scope="module")
 def real_sensitivity():
     return wb.analyze(DENSE, Path(os.__file__).read_text(), samples=4, seq_len=128)

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from contextlib import suppress
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -127,6 +128,26 @@ def altered(source, folder, change=None, **config):
         change(tensors)
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config_of(source) | config))
+    return folder
+
+
+def without_defaults(folder):
+    """Takes out of config.json each key that transformers fills in alike, as many published configs do."""
+    import transformers
+
+    def read():
+        (folder / "config.json").write_text(json.dumps(config))
+        return transformers.AutoConfig.from_pretrained(folder).to_dict()
+
+    config = config_of(folder)
+    whole, section = read(), config.get("text_config", config)
+    for key in sorted(section.keys() - {"model_type"}):
+        value = section.pop(key)
+        with suppress(Exception):  # Each type rejects a config in its own way.
+            if read() == whole:
+                continue
+        section[key] = value
+    read()
     return folder
 
 

@@ -72,10 +72,23 @@ def parsed_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     with suppress(Exception), quiet_transformers():
         parsed = parsed_config(config)
         settings = readable(parsed) | readable(parsed.get_text_config())
+        del settings["_name_or_path"]  # That of a temporary folder.
         kind = "full_attention" if settings.get("attention_chunk_size") is None else "chunked_attention"
         kind = kind if settings.get("sliding_window") is None else "sliding_attention"
         kinds = settings.get("layer_types") or [kind] * settings.get("num_hidden_layers", 0)
         return settings | {"layer_types": list(kinds)}
+    return {}
+
+
+def parsed_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys of its own type that transformers would save for the text decoder, or nothing if it cannot."""
+    from transformers import PreTrainedConfig
+
+    with suppress(Exception):
+        common = PreTrainedConfig().to_dict()
+        return {
+            key: value for key, value in parsed_config(config).get_text_config().to_dict().items() if key not in common
+        }
     return {}
 
 

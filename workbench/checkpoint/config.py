@@ -64,6 +64,19 @@ def stated_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     return {**config, **_nested(config)}
 
 
+def omitted_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the text decoder's single values that config.json leaves to transformers. Other loaders have their own."""
+    stated = _nested(config) or config
+    if is_plain(config):
+        found = {key: text_setting(config, key) for key in PLAIN_DECODERS[stated["model_type"]] if key != "rope_theta"}
+    else:
+        from workbench.checkpoint.architecture import parsed_defaults
+
+        found = {} if excess(config) else parsed_defaults(json.loads(as_key(config)))
+    single = (key for key, value in found.items() if not isinstance(value, dict | list | tuple))
+    return {key: found[key] for key in single if key not in stated and not key.endswith("_token_id")}
+
+
 def is_plain(config: Mapping[str, Any]) -> bool:
     """Whether the text decoder is one of `PLAIN_DECODERS`, whose settings are known without transformers."""
     nested, kind = _nested(config), str(config.get("model_type"))

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from workbench.checkpoint.config import text_settings
 from workbench.checkpoint.side_files import PROCESSOR_FILES, SideFiles
 from workbench.checkpoint.source import WeightSource
 from workbench.checkpoint.tokenizer import tokenizer_folder
@@ -100,8 +101,8 @@ class Processor:
     @cached_property
     def _placeholder(self) -> int:
         """The token that the model replaces by a part of a picture."""
-        config = self._source.config
-        given = (config[key] for key in ("image_token_id", "image_token_index") if key in config)
+        config = text_settings(self._source.config)
+        given = (config[key] for key in ("image_token_id", "image_token_index") if config.get(key) is not None)
         return next(given, getattr(self._processor, "image_token_id", -1))
 
     def _placeholders_of(self, file: bytes, place: str) -> int:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from workbench.checkpoint.config import omitted_defaults, text_settings
 from workbench.checkpoint.families import NUMBERED_PROJECTIONS
 
 VISION_FILE = "optiq/optiq_vision.safetensors"
@@ -63,13 +64,18 @@ def is_channel_first(name: str, shape: tuple[int, ...]) -> bool:
 
 
 def readable_config(config: Mapping[str, Any], tied: bool) -> dict[str, Any]:
-    """Add the older spellings that mlx-lm reads. Without `rope_theta` it would silently take a default."""
+    """Add transformers' defaults, and the older spellings that mlx-lm reads. It would silently take its own."""
+    settings, defaults = text_settings(config), omitted_defaults(config)
     if isinstance(text := config.get("text_config"), dict):
-        outer = {"vocab_size": text["vocab_size"]} if "vocab_size" in text else {}
-        return outer | dict(config) | {"text_config": readable_config(text, tied)}
+        outer = {"vocab_size": settings["vocab_size"]} if "vocab_size" in settings else {}
+        return outer | dict(config) | {"text_config": _with_older_keys(text | defaults, settings, tied)}
+    return _with_older_keys({**config, **defaults}, settings, tied)
+
+
+def _with_older_keys(config: Mapping[str, Any], settings: Mapping[str, Any], tied: bool) -> dict[str, Any]:
     older: dict[str, Any] = {}
-    rope = config.get("rope_parameters") or {}
-    kinds = config.get("layer_types") or []
+    rope = settings.get("rope_parameters") or {}
+    kinds = settings.get("layer_types") or []
     period = kinds.index("full_attention") + 1 if "full_attention" in kinds else None
     if "linear_attention" in kinds:
         older["full_attention_interval"] = period

@@ -1,5 +1,6 @@
 """One commit of a repository on the Hugging Face Hub."""
 
+import errno
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ from workbench.util.files import list_folder
 
 T = TypeVar("T")
 _ROUNDS = 3  # Of the library's back-off, for one header or hash.
+_UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOSPC, errno.EDQUOT)
 
 
 class _UnreachableError(TransientError):
@@ -138,6 +140,11 @@ class HubRepository(Repository):
                 "checkpoint; for a GGUF file, download it and give its path."
             ) from None
         except Exception as error:  # The HTTP client behind huggingface_hub differs between its versions.
+            if getattr(error, "errno", None) in _UNWRITABLE:
+                raise TransientError(
+                    f"{self.name} cannot be downloaded ({first_line(error)}). "
+                    "Set HF_HUB_CACHE to a folder that you can write, on a disk with room."
+                ) from error
             if (busy := _busy_response(error)) is not None:
                 raise TransientError(
                     f"The Hub keeps answering {busy.status_code} to requests for {self.name}. Run the command again "

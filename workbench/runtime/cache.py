@@ -6,20 +6,22 @@ Those of an analysis that any process is using stay.
 import hashlib
 import os
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock
+from filelock import AcquireReturnProxy, FileLock
 
-from workbench.errors import WorkbenchError
+from workbench.errors import TransientError, WorkbenchError
 from workbench.runtime.leases import Lease, is_leased
 from workbench.runtime.sealed import read_sealed, writing_sealed
 from workbench.util.files import as_path, digest, require_disk
 
 DEFAULT_LIMIT_GB = 20
 _CACHE = "The cache, whose place WORKBENCH_CACHE sets,"
+_PARTS = ("analyses", "bulk", "seen", "unfinished")  # Those that long work cannot do without.
 _REMEMBERED_BYTES = 50_000_000  # Smaller files are hashed faster than a note of their hash is worth.
 
 
@@ -39,9 +41,30 @@ class Cache:
         return cls(as_path(os.environ.get("WORKBENCH_CACHE") or default).absolute(), limit)
 
     def folder(self, *parts: str) -> Path:
+        """Return a folder to write into. Reading needs only `root`."""
         folder = self.root.joinpath(*parts)
-        folder.mkdir(parents=True, exist_ok=True)
+        with self._writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:  # Permissions do not show a full disk.
+                trial.write(b"\0")
         return folder
+
+    def require_writable(self) -> None:
+        """Refuse, before long work, a cache that could not keep its results."""
+        with self._eviction_lock():
+            for part in _PARTS:
+                self.folder(part)
+
+    @contextmanager
+    def _writing(self, place: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            in_the_way = isinstance(error, FileExistsError | NotADirectoryError)
+            raise TransientError(
+                f"The cache cannot be written at {place} ({'a file is in the way' if in_the_way else error.strerror}). "
+                "Set WORKBENCH_CACHE to a folder that you can write, on a disk with room."
+            ) from error
 
     def evictable_folder(self, key: str, name: str) -> Path:
         """For large files that belong to one analysis. They are in use for as long as this object lives."""
@@ -72,17 +95,19 @@ class Cache:
             require_disk(root, needed + needed_there, f"{_CACHE} together with {out}")
         require_disk(root, needed, _CACHE)
 
-    def _eviction_lock(self) -> BaseFileLock:
-        return FileLock(self.folder() / ".eviction")
+    def _eviction_lock(self) -> AcquireReturnProxy:
+        with self._writing(path := self.folder() / ".eviction"):
+            return FileLock(path).acquire()
 
     def remembered_hash(self, identity: str, size: int, compute: Callable[[], str]) -> str:
-        """The hash of `size` bytes that `identity` stands for. Large ones are computed once."""
-        memo = self.folder("hashes") / identity
-        if known := read_sealed(memo):
-            return known.decode()
+        """The hash of `size` bytes that `identity` stands for. Large ones are computed once, if the cache works."""
+        memo = self.root / "hashes" / identity
+        with suppress(OSError):
+            if known := read_sealed(memo):
+                return known.decode()
         value = compute()
         if size > _REMEMBERED_BYTES:
-            with writing_sealed(memo) as stream:
+            with suppress(OSError, WorkbenchError), writing_sealed(memo) as stream:
                 stream.write(value.encode())
         return value
 

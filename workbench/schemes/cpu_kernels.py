@@ -1,5 +1,6 @@
 """The kernels for the CPU, compiled by Numba. In torch each of their steps costs more to dispatch than to compute."""
 
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -11,7 +12,13 @@ from workbench.schemes.grids import Grid, Scales
 from workbench.schemes.kernels import Kernels, level_table
 
 _LANES = 256  # Groups that are searched side by side, so that no sum runs across a vector.
-_compiled: Any = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
+
+
+def _compiled(function: Any) -> Any:
+    kernel = numba.njit(function, nogil=True, error_model="numpy", fastmath={"contract"})
+    with suppress(RuntimeError):  # Neither the package nor the home folder is writable, so each process compiles.
+        kernel.enable_caching()
+    return kernel
 
 
 class NumbaKernels(Kernels):

@@ -41,6 +41,6 @@ def _path(cache: Cache, folder: str, key: str) -> Path:
 
 def _load(cache: Cache, folder: str, key: str) -> Sensitivity | None:
     if re.fullmatch("[0-9a-f]{1,64}", key):  # Keys also come from recipe files.
-        with suppress(WorkbenchError):  # Absent or damaged: it is measured again.
-            return Sensitivity.load(_path(cache, folder, key))
+        with suppress(OSError, WorkbenchError):  # Absent or damaged: it is measured again.
+            return Sensitivity.load(cache.root / folder / f"{key}.npz")
     return None

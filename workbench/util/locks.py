@@ -22,11 +22,15 @@ def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
     """
     file = lock_file(path)
     made = [folder for folder in file.parents if not folder.exists()]
-    file.parent.mkdir(parents=True, exist_ok=True)
     try:
+        file.parent.mkdir(parents=True, exist_ok=True)
         held = FileLock(file).acquire(timeout=0 if refusal else -1)
     except Timeout:
         raise TransientError(refusal) from None
+    except OSError as error:
+        raise TransientError(
+            f"Cannot write {path}: {file.parent} is not a writable folder ({error.strerror}). Choose another path."
+        ) from error
     try:
         with held:
             try:

@@ -27,7 +27,7 @@ class Keeper:
 
     def recipe(self) -> Recipe | None:
         with suppress(OSError):
-            if (path := self._cache.folder("explorer") / self._name).is_file():
+            if (path := self._cache.root / "explorer" / self._name).is_file():
                 return Recipe.load(path)
         return None
 

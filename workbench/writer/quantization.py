@@ -25,6 +25,7 @@ from workbench.recipe.serving import serve_line
 from workbench.rounding.calibration import calibrate, inherit_tokenizer, needs_calibration, require_no_text
 from workbench.rounding.quantizer import Quantizer
 from workbench.runtime.devices import peak_memory
+from workbench.runtime.distributed import Ranks
 from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
 from workbench.sensitivity.table import Sensitivity
@@ -190,7 +191,7 @@ def quantize(
 def _write(model: Model, recipe: Recipe, fitted: Fitted, plan: WritePlan, side_files: SideFiles, folder: Path) -> int:
     """This rank's share. Returns how many bytes an earlier run had already written."""
     ranks = model.runtime.ranks
-    partial = PartialCheckpoint(folder, plan, _identity(model.source, plan, recipe), ranks)
+    partial = PartialCheckpoint(folder, plan, _identity(model.source, plan, recipe, ranks), ranks)
     jobs = plan.share(ranks)
     own = {job.content.name for job in jobs}
     quantizer = Quantizer(model, fitted.target, rounding_named(recipe.rounding), recipe.analysis)
@@ -254,11 +255,11 @@ def _warn_before_writing(model: Model, recipe: Recipe, fitted: Fitted) -> None:
         warn("The checkpoint gets the base model's tokenizer and licence. If the adapter has its own, pass tokenizer=.")
 
 
-def _identity(source: WeightSource, plan: WritePlan, applied: Recipe) -> str:
+def _identity(source: WeightSource, plan: WritePlan, applied: Recipe, ranks: Ranks) -> str:
     """Runs of one identity write the same bytes to the same places."""
     release = version("mixed-precision-workbench")
     headers = [xxhash.xxh3_128_hexdigest(header) for header in plan.files.headers.values()]
-    rounding = rounding_named(applied.rounding).identity
+    rounding, *_ = ranks.exchange(rounding_named(applied.rounding).identity.encode())  # It may be new on each.
     return digest(release, source.stamp, plan.files.sizes, headers, len(plan.jobs), applied.to_json(), rounding)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
@@ -17,6 +18,7 @@ def checking_options(function: Function) -> Function:
     """Refuse arguments of the wrong type, and pass on NumPy's numbers, sets and iterators as plain values."""
     signature = inspect.signature(function)
     checked = {name: own for name, own in signature.parameters.items() if _members(own.annotation) in _READERS}
+    checked.pop("device", None)  # It may be torch's own.
 
     @functools.wraps(function)
     def checking(*args: Any, **kwargs: Any) -> Any:
@@ -68,15 +70,25 @@ def _flag(value: object) -> bool:
 
 
 def _string(value: object) -> str:
-    if not isinstance(value, str) or not value:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not isinstance(value, str):
         raise TypeError
     return value
 
 
-def _wholes(values: object) -> list[int]:
+def _listed(values: object) -> list[object]:
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise TypeError
-    return [_whole(value) for value in values]
+    return list(values)
+
+
+def _wholes(values: object) -> list[int]:
+    return [_whole(value) for value in _listed(values)]
+
+
+def _strings(values: object) -> str | list[str]:
+    return values if isinstance(values, str) else [_string(value) for value in _listed(values)]
 
 
 def _wholes_by_string(values: object) -> dict[str, int]:
@@ -89,6 +101,9 @@ _READERS: dict[frozenset[object], tuple[Callable[[Any], object], str]] = {
     _members(int): (_whole, "one whole number"),
     _members(float): (_number, "one number"),
     _members(bool): (_flag, "True or False"),
+    _members(str): (_string, "one string"),
+    _members(Sequence[str]): (_strings, "a list of strings"),
+    _members(str | Sequence[str]): (_strings, "a string or a list of strings"),
     _members(Sequence[int]): (_wholes, "a list of whole numbers"),
     _members(Sequence[int] | Literal["all"]): (
         lambda bits: bits if isinstance(bits, str) and bits == "all" else _wholes(bits),

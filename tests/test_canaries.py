@@ -15,7 +15,7 @@ from workbench.text.seen import SEEN_TEXT_FILE
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
-MARK = "zqx"
+MARK = "k4n4ry"
 MARKED = re.compile(rf"{MARK}\w*".encode(), re.IGNORECASE)
 WORKING_FILES = ("sensitivity.npz", "study.db", "report.json")  # They stay on the machine, as the manual says.
 
@@ -69,9 +69,7 @@ def leaks(folder, drawn):
     files = [path for path in folder.rglob("*") if path.is_file() and path.name not in WORKING_FILES]
     contents = {str(path.relative_to(folder)): path.read_bytes() for path in files}
     contents |= {"pictures": " ".join(drawn).encode(), "names of files": " ".join(contents).encode()}
-    # Three letters turn up by chance among the weights.
-    found = {name: {x for x in MARKED.findall(content) if len(x) > 6} for name, content in contents.items()}
-    return {name: words for name, words in found.items() if words}
+    return {name: words for name, content in contents.items() if (words := set(MARKED.findall(content)))}
 
 
 @pytest.mark.parametrize("form", ["folder", "adapter", "memory"])

@@ -192,12 +192,8 @@ def test_gguf_and_safetensors_files_come_from_the_hub(tmp_path, monkeypatch):
 
 
 def test_names_are_as_short_as_tells_them_apart():
-    assert list(named_places(["a/x/checkpoint", "b/x/model.gguf", "c/y.gguf", "mine=d"])) == [
-        "a/x",
-        "b/x",
-        "y.gguf",
-        "mine",
-    ]
+    places, chosen = named_places(["a/x/checkpoint", "b/x/model.gguf", "c/y.gguf", "mine=d"])
+    assert (list(places), chosen) == (["a/x", "b/x", "y.gguf", "mine"], ["mine"])
     for places, words in ((["a/x", "a/x"], "given twice"), ([], "Give 1 to 40"), ([3], "Expected a checkpoint")):
         with pytest.raises(wb.WorkbenchError, match=words):
             named_places(places)
@@ -205,6 +201,7 @@ def test_names_are_as_short_as_tells_them_apart():
 
 def test_the_command_saves_what_loads_again(workbench, llama, ours):
     options = "--text words.txt --samples 2 --seq-len 32 --prompt Hi --out a.json --out a.html --json"
+    options += " --include-private"
     status, printed = workbench("compare", llama, ours["w4"], ours["w8"], options)
     assert not status
     assert json.loads(printed) == wb.Comparison.load("a.json").to_json()
@@ -212,14 +209,27 @@ def test_the_command_saves_what_loads_again(workbench, llama, ours):
     assert "would replace" in workbench("compare", llama, ours["w4"], "--out", ours["w4"] / "config.json")[0]
 
 
-def test_the_first_version_of_the_file_opens_whole(tmp_path):
-    sample = Path(__file__).parent / "samples" / "comparison-v1.json"
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_of_the_file_opens_whole(tmp_path, version):
+    sample = Path(__file__).parent / "samples" / f"comparison-v{version}.json"
     stored = json.loads(sample.read_text())
     assert json.loads(wb.Comparison.load(sample).save(tmp_path / "a.json").read_text()) == stored
-    for change, words in (({"format_version": 2}, "Upgrade"), ({"domains": ["one"]}, "differ in length")):
+    for change, words in (({"format_version": 99}, "Upgrade"), ({"domains": ["one"]}, "differ in length")):
         (tmp_path / "b.json").write_text(json.dumps(stored | change))
         with pytest.raises(wb.WorkbenchError, match=words):
             wb.Comparison.load(tmp_path / "b.json")
+
+
+def test_a_saved_comparison_keeps_what_says_nothing_of_the_user(llama, models, ours, tmp_path):
+    other = wb.quantize(models("qwen3"), "w4a16", tmp_path / "secret")
+    files = [f"mine={ours['w4']}", shutil.copytree(ours["w8"], tmp_path / "W8A16-g32"), f"theirs={other}", other]
+    with pytest.warns(wb.WorkbenchWarning):
+        compared = wb.compare(shutil.copytree(llama, tmp_path / "tuned"), files, samples=2, seq_len=32)
+        saved = wb.Comparison.load(compared.save(tmp_path / "a.json"))
+    assert saved.entries == compared.entries
+    assert saved.entries[0].worst and saved.entries[0].generations
+    assert list(saved.refused) == ["theirs", "file 4 (refused)"]
+    assert saved.refused["theirs"] == compared.refused["theirs"]
 
 
 def worded(comparison, words):
@@ -262,5 +272,5 @@ def test_files_are_laid_over_the_explorers_frontier(sens, analyses, comparison):
     assert {x["name"]: x["kl"] for x in explorer._view.board.scene["others"]} == kl_of(comparison)
     explorer.overlay(None)
     assert explorer._view.board.scene["others"] == []
-    with pytest.raises(wb.WorkbenchError, match="The comparison is of llama"):
+    with pytest.raises(wb.WorkbenchError, match="The comparison is of other weights"):
         wb.explore(analyses("qwen3")).overlay(comparison)

@@ -142,7 +142,7 @@ def test_a_recipe_is_replayed_on_a_fine_tune_behind_a_gate(workbench, llama, fam
     assert found["baselines"]["uniform 8-bit"]["kl"] < found["baselines"]["uniform 4-bit"]["kl"]
     applied = wb.Recipe.load("replay/checkpoint")
     assert applied.layer_map.entries == member.recipe.layer_map.entries
-    assert applied.provenance["searched_on"] == member.model
+    assert applied.provenance["searched_on"] == "another model"
     assert applied.provenance["calibration"]["seq_len"] == 32
 
     for again in (command, ("evaluate tuned replay/checkpoint --no-baselines --json",)):

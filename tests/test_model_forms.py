@@ -45,7 +45,7 @@ def test_every_form_gives_the_recipe_and_checkpoint_of_the_merged_folder(models,
     assert weights_of(wb.quantize(models(family), saved.recipe, tmp_path / "base", **SMALL).path) != weights_of(
         saved.checkpoint
     )
-    assert f"merged into {family}" in (reports["adapter"].checkpoint / "README.md").read_text()
+    assert "a local adapter, merged into a local model" in (reports["adapter"].checkpoint / "README.md").read_text()
 
 
 ADAPTERS = {

@@ -136,7 +136,7 @@ def test_a_family_and_a_comparison_of_cfeaaba_still_give_a_card_with_nothing_pri
     (member.checkpoint / ".env").unlink()
     card = wb.model_card(member, comparison=stored_family / "comparison.json")
     assert "This checkpoint is **mlx-6bpw**" in card.text
-    assert not any(word in card.text for word in ("prose", "Hello", "furthest from the source"))
+    assert not any(word in card.text for word in ("prose", "Greedy answers", "furthest from the source"))
     assert not (member.checkpoint / seen.SEEN_TEXT_FILE).exists()
     (stored_family / "sensitivity.npz").unlink()
     assert wb.evaluate(fixed["dense"], member.checkpoint, tiny.OTHER_TEXT, samples=2, baselines=False).proof.proven
@@ -226,6 +226,14 @@ def test_a_version_1_report_keeps_its_domains_and_verdict():
     assert loaded.recipe.layer_map == wb.Recipe.load(SAMPLES / "recipe-v1.json").layer_map
     assert len(loaded.to_frame(by_domain=True)) == 4 * 5
     assert loaded.verdict(loaded.results[1]) == "better"
+
+
+def test_a_version_3_report_opens_whole(tmp_path):
+    path = Path(shutil.copy(SAMPLES / "report-v3.json", tmp_path))
+    loaded = wb.Report.load(path)
+    assert loaded.save(tmp_path / "again.json").read_text() == path.read_text()
+    assert loaded.source_id.matches(wb.Comparison.load(SAMPLES / "comparison-v2.json").source_id)
+    assert set(loaded.for_sharing().domains) == {"prose", "digits"}
 
 
 def test_a_version_1_journal_opens(tmp_path):

@@ -1,6 +1,7 @@
 """`compare`: any checkpoints of one model, on the same tokens."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -106,7 +107,9 @@ class _Contest:
         except DiskFullError:
             raise
         except WorkbenchError as error:
-            self._refused[name] = str(error)
+            # Without the source's name, which may be a folder's, most causes can be shared.
+            source = re.escape(self._model.source.name)
+            self._refused[name] = re.sub(rf"\b(than|of) {source}(?![\w-])", r"\1 the source", str(error))
             warn(f"{name} is left out. {error}")
 
     def require_any(self, remaining: object) -> None:

@@ -26,7 +26,7 @@ _WITHHELD = "The cause is not shown, since it may name a local file."
 _Finite = pydantic.FiniteFloat
 # A file's name that is made of these words says how it was quantized, and nothing of the user.
 _FORMAT_WORD = re.compile(
-    r"w\d+a\d+|(i?q|g|int|b?f|(nv|mx)?fp)?\d{1,3}(bits?|bpw|mb|gb)?|[ksml]|x{1,2}[sl]|nl|bits?|gguf|mlx|awq|gptq|rtn|"
+    r"w\d{1,2}(a\d{1,2})?|(i?q|g|int|b?f|(nv|mx)?fp)?\d{1,3}(bits?|bpw|mb|gb)?|[ksml]|x{1,2}[sl]|nl|bits?|gguf|mlx|awq|gptq|rtn|"
     r"autoround|compressed|tensors|modelopt|mixed|uniform|model|ours|theirs",
     re.IGNORECASE,
 )

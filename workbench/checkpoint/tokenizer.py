@@ -1,6 +1,7 @@
 """A model's tokenizer, to and from its files."""
 
 import copy
+import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.places import open_repository
+from workbench.checkpoint.repository import matches
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
 from workbench.errors import WorkbenchError, first_line
@@ -16,6 +18,7 @@ from workbench.util.files import read_json_object
 
 # Large files that no tokenizer reads.
 _UNRELATED = ("*.pt", "*.pth", "*.bin", "*.pkl", "*.md", "*.png", "*.jpg", "*.gif", "*.mp4", "*.pdf")
+_CONFIG, _TEKKEN = "tokenizer_config.json", "tekken.json"
 
 
 def tokenizer_files(tokenizer: Any) -> SideFiles:
@@ -37,6 +40,26 @@ def tokenizer_files(tokenizer: Any) -> SideFiles:
         return SideFiles.read_from(Path(folder))
 
 
+def repaired(files: SideFiles) -> SideFiles:
+    """Name the right class in a tokenizer that transformers repairs by its Hub id, which a copy does not have."""
+    place = files.places.get(_CONFIG)
+    if place is None or isinstance(place, bytes):
+        return files
+    repository = place.repository
+    # transformers goes by the name as it is typed, so a clone under a path like the id is repaired too.
+    name = repository.name if repository.revision else Path(os.path.relpath(repository.folder)).as_posix()
+    if name.count("/") != 1 or name.startswith("."):
+        return files
+    from transformers.models.auto.tokenization_auto import MODEL_IDS_TO_TOKENIZERS_BACKEND
+
+    if not matches(name.lower(), MODEL_IDS_TO_TOKENIZERS_BACKEND) or "auto_map" in (
+        own := read_json_object(place.path)
+    ):
+        return files
+    content = json.dumps(own | {"tokenizer_class": "PreTrainedTokenizerFast"}, indent=2) + "\n"
+    return SideFiles({**files.places, _CONFIG: content.encode()})
+
+
 @contextmanager
 def tokenizer_folder(source: WeightSource, files: SideFiles) -> Iterator[Path]:
     """What transformers needs to load a tokenizer or a processor."""
@@ -47,15 +70,18 @@ def tokenizer_folder(source: WeightSource, files: SideFiles) -> Iterator[Path]:
         yield folder
 
 
-def load_tokenizer(source: WeightSource, files: SideFiles, trust_remote_code: bool) -> Any:
+def load_tokenizer(source: WeightSource, files: SideFiles, trust_remote_code: bool, as_text: bool = False) -> Any:
+    """With `as_text`, chats are rendered as text and then split, as in llama.cpp. mistral-common does neither."""
     from transformers import AutoTokenizer
 
     remedy = "Pass tokenizer=" if source.lineage.form == "memory" else "Put its tokenizer files in the folder"
     remedy += "; if it has its own code, pass --trust-remote-code."
     absent = f"{source.name} has no tokenizer"
-    with tokenizer_folder(source, files) as folder:
+    with tokenizer_folder(source, repaired(files)) as folder:
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            if (folder / _TEKKEN).is_file():
+                tokenizer = _with_tekken(tokenizer, folder, as_text)
         except Exception as error:  # The tokenizers library raises plain Exceptions.
             cause = f"Cannot load the tokenizer of {source.name} ({first_line(error)})"
             raise WorkbenchError(f"{cause if files.has_tokenizer else absent}. {remedy}") from error
@@ -63,4 +89,28 @@ def load_tokenizer(source: WeightSource, files: SideFiles, trust_remote_code: bo
             raise WorkbenchError(f"{absent}. {remedy}")
         if not getattr(tokenizer, "chat_template", None) and (folder / "chat_template.json").exists():
             tokenizer.chat_template = read_json_object(folder / "chat_template.json").get("chat_template")
+    return tokenizer
+
+
+def _with_tekken(tokenizer: Any, folder: Path, as_text: bool) -> Any:
+    """Return one with the tokens of Mistral's own tokenizer, whether or not mistral-common is installed."""
+    from tokenizers import Regex, pre_tokenizers
+    from transformers import AutoTokenizer
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    is_mistrals = type(tokenizer).__name__ == "MistralCommonBackend"
+    if is_mistrals and not as_text:
+        return tokenizer
+    if is_mistrals:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+        # Some published tokenizer.json files have a wrong pattern, which mistral-common never reads.
+        split = pre_tokenizers.Split(Regex(read_json_object(folder / _TEKKEN)["config"]["pattern"]), "isolated")
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+        tokenizer.chat_template = (
+            tokenizer.chat_template or convert_tekken_tokenizer(str(folder / _TEKKEN)).chat_template
+        )
+    if is_mistrals or not (folder / "tokenizer.json").is_file():  # transformers' conversion names no special token.
+        tokenizer.bos_token, tokenizer.eos_token = tokenizer.bos_token or "<s>", tokenizer.eos_token or "</s>"
+        tokenizer.add_bos_token = True
     return tokenizer

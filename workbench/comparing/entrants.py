@@ -16,7 +16,6 @@ from workbench.model.model import Model
 from workbench.model.packed_weights import PackedWeights
 from workbench.recipe.recipe import Recipe
 from workbench.recipe.scales import scale_findings
-from workbench.targets.gguf.files import GgufFiles
 from workbench.targets.gguf.finding import FILE
 from workbench.text.seen import SEEN_TEXT_FILE, SeenText
 from workbench.util.files import PathLike
@@ -42,7 +41,6 @@ def open_entrant(place: PathLike, model: Model) -> Entrant:
 
 def _gguf(path: Path, model: Model) -> Entrant:
     weights = GgufWeights(path, model)
-    likeness.require_same_tokens(GgufFiles(path), model)
     records = _our_records(Repository(path.parent), model) if path.name == FILE else (None, None)
     return Entrant("gguf", weights.files, weights, *records)
 

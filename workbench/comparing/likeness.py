@@ -16,8 +16,6 @@ from workbench.errors import WorkbenchError
 from workbench.model.checkpoint_weights import FLOATS, WrittenWeights
 from workbench.model.model import Model
 from workbench.schemes.scheme import FULL
-from workbench.targets.gguf.files import GgufFiles
-from workbench.targets.gguf.header import strings_in
 
 _SHAPE_KEYS = ("model_type", "vocab_size", "hidden_size", "n_embd", "num_hidden_layers", "n_layer")
 _SAMPLE = "The 12,345 Quick foxes\tweren't naïve.\n\n    def f(x): return x**2  # Привет, 世界"
@@ -46,17 +44,6 @@ def require_same_tokenizer(repository: Repository, model: Model) -> None:
             raise _other_tokenizer(model, f"{token!r} is not its token {number}")
     if theirs.encode(_SAMPLE, add_special_tokens=False) != model.tokenizer.encode(_SAMPLE, add_special_tokens=False):
         raise _other_tokenizer(model, "it splits text otherwise")
-
-
-def require_same_tokens(files: GgufFiles, model: Model) -> None:
-    """llama.cpp's converter spells added tokens and spaces in its own way."""
-    if (field := files.fields.get("tokenizer.ggml.tokens")) is None:
-        return
-    theirs, added = strings_in(field), model.tokenizer.get_added_vocab()
-    for token, number in sorted(model.tokenizer.get_vocab().items(), key=lambda pair: pair[1]):
-        own = theirs[number] if number < len(theirs) else ""
-        if token not in added and own.replace("▁", " ") != token.replace("▁", " "):
-            raise _other_tokenizer(model, f"its token {number} is {own!r}, not {token!r}")
 
 
 def require_same_weights(written: WrittenWeights | TensorFiles, model: Model) -> None:

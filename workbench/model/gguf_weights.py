@@ -15,6 +15,7 @@ from workbench.errors import WorkbenchError
 from workbench.model.checkpoint_weights import WrittenWeights
 from workbench.model.model import Model
 from workbench.schemes.scheme import FULL
+from workbench.targets.codec import Origin
 from workbench.targets.gguf import GGUF
 from workbench.targets.gguf.finding import find_gguf
 from workbench.targets.gguf.names import HEAD
@@ -34,11 +35,13 @@ class GgufWeights(WrittenWeights):
     def __init__(self, place: Path, model: Model, written_as: Layout | None = None) -> None:
         """`written_as` is the layout from which we have just written the file."""
         from workbench.targets.gguf.files import GgufFiles
-        from workbench.targets.gguf.reading import template_in
+        from workbench.targets.gguf.reading import require_same_tokens, template_in
 
         super().__init__(model.reader)
         self.files, self.target = GgufFiles(find_gguf(place) or place), GGUF
         self.layout = written_as or replace(model.layout, template=template_in(self.files, model.reader, model.layout))
+        if written_as is None:
+            require_same_tokens(self.files, Origin(model.source, model.side_files, model.runtime.trust_remote_code))
         self._template: Template = self.layout.template
         tensors = {layer: parts[0].tensor for layer, parts in self._template.parts.items()}
         tensors |= {layer: values for layer, (_, values) in self._template.latent.items()}

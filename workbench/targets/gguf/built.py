@@ -1,27 +1,18 @@
 """The template of a model whose family we know, as llama.cpp's converter would write it."""
 
-import re
-import tempfile
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
-
-import gguf
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.recognise import is_tower
-from workbench.checkpoint.tokenizer import load_tokenizer, tokenizer_folder
 from workbench.errors import WorkbenchError
 from workbench.targets.codec import Origin
 from workbench.targets.gguf import metadata
-from workbench.targets.gguf.header import Field, read_header
+from workbench.targets.gguf.fields import header_fields
+from workbench.targets.gguf.metadata import architecture_of
 from workbench.targets.gguf.names import EMBEDDING, gguf_name, package_name
+from workbench.targets.gguf.settings import require_runnable
 from workbench.targets.gguf.template import Entry, Part, Template, Vector, interleaved, stacked
-from workbench.targets.gguf.vocabulary import add_vocabulary
 from workbench.util.names import brief
-
-_PHI_3 = re.compile("phi-?3", re.IGNORECASE)
 
 
 def why_not_built(layout: Layout) -> str | None:
@@ -31,56 +22,15 @@ def why_not_built(layout: Layout) -> str | None:
     return f"llama.cpp has no name for its {brief(unknown)}" if unknown else None
 
 
-def architecture_of(layout: Layout) -> str:
-    return metadata.ARCHITECTURES[layout.decoder_type]
-
-
 def built_template(layout: Layout, origin: Origin) -> Template:
-    if metadata.is_known(layout) and (reason := metadata.why_not_built(layout)):
-        raise WorkbenchError(
-            f"llama.cpp would not run {layout.name} as transformers does, since {reason}. Use another target, or "
-            "to write it all the same, pass a 16-bit GGUF from llama.cpp's converter as --gguf-base (gguf_base=)."
-        )
+    require_runnable(layout)
     if reason := why_not_built(layout):
         raise WorkbenchError(
             f"We cannot make the GGUF metadata of {layout.name}, since {reason}. Convert it with llama.cpp's "
             "convert_hf_to_gguf.py to a 16-bit GGUF, and pass that as --gguf-base (gguf_base=)."
         )
-    tokenizer = load_tokenizer(origin.source, origin.side_files, origin.trust_remote_code)
-
-    def describe(writer: Any) -> None:
-        writer.add_type(gguf.GGUFType.MODEL)
-        writer.add_name(_display_name(layout, tokenizer))
-        metadata.add_hyperparameters(writer, layout)
-        with tokenizer_folder(origin.source, origin.side_files) as folder:
-            metadata.add_sampling(writer, folder)
-            add_vocabulary(writer, layout, folder, tokenizer)
-
-    fields = fields_of(layout, describe)
+    fields = header_fields(layout, origin)
     return replace(family_template(layout, fields["tokenizer.ggml.tokens"].value.length), fields=fields)
-
-
-def _display_name(layout: Layout, tokenizer: Any) -> str:
-    """By this name llama.cpp decides whether special tokens take in the white space after them, as Phi-3's do."""
-    name = layout.name.rpartition("/")[2].encode(errors="replace").decode()
-    if (
-        layout.model_type == "phi3"
-        and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= tokenizer.get_vocab().keys()
-        and any(token.rstrip for token in tokenizer.added_tokens_decoder.values())
-    ):
-        return name if _PHI_3.search(name) else f"{name} (Phi-3)"
-    return _PHI_3.sub("Phi 3", name)
-
-
-def fields_of(layout: Layout, describe: Callable[[Any], None]) -> dict[str, Field]:
-    """What `describe` adds to a writer of the `gguf` package, as that encodes it."""
-    with tempfile.TemporaryDirectory() as folder:
-        writer = gguf.GGUFWriter(path := Path(folder) / "metadata.gguf", architecture_of(layout))
-        describe(writer)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.close()
-        return read_header(path).fields
 
 
 def family_template(layout: Layout, tokens: int) -> Template:

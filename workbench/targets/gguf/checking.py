@@ -1,15 +1,22 @@
 """What llama.cpp would refuse or get wrong in a GGUF file. A damaged header is refused when it is opened."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 
+from workbench.targets.codec import Origin
 from workbench.targets.findings import Finding, findings_by
+from workbench.targets.gguf.agreement import compared
+from workbench.targets.gguf.context import IGNORED_WINDOW, LONG_FACTORS, Limit, applied_window, context_limit
 from workbench.targets.gguf.files import GgufFiles
 from workbench.targets.gguf.header import GgufTensor, Items
 from workbench.targets.gguf.metadata import ARCHITECTURES
 from workbench.targets.gguf.names import EMBEDDING, block_of
+from workbench.targets.gguf.settings import changed_settings, why_not_runnable
+from workbench.targets.gguf.tokenizing import Vocabulary
 from workbench.targets.gguf.types import block_size
+from workbench.util.names import brief
 
 # Where a block has its float16 scales, in bytes. A float is a block of one weight.
 _SCALE_PLACES = {
@@ -19,6 +26,7 @@ _SCALE_PLACES = {
     **{"q2_k": (80, 82), "q3_k": (108,), "q6_k": (208,), "bf16": (0,), "f32": (2,)},
 }
 _CHUNK_BLOCKS = 2**18
+_MARK = re.compile(r"<[^<>\s]{3,60}>|\[/?[A-Z_]{3,30}\]")  # Such as <start_of_turn> and [INST].
 _AGAIN = "Download or write the file again."
 
 
@@ -41,17 +49,56 @@ def header_faults(files: GgufFiles) -> dict[str, str]:
     return faults
 
 
-def file_findings(path: Path) -> list[Finding]:
+def file_findings(path: Path, origin: Origin | None = None) -> list[Finding]:
+    """With the model that the file is of, its settings and its tokenizer are held to that model's."""
     faults = header_faults(files := GgufFiles(path))
+    loads, vocabulary = not faults, Vocabulary.of(files.fields)
     for tensor in (tensor for tensor in files.listed.values() if not _is_finite(files, tensor)):
         faults[tensor.name] = "some of its scales or values are NaN or infinite, and so the model's output will be"
     findings = findings_by("error", faults, _AGAIN)
-    if files.value("tokenizer.ggml.model") == "gpt2" and files.value("tokenizer.ggml.pre") in (None, "default"):
-        problem = (
-            "the file names no pre-tokenizer, so llama.cpp may split text otherwise than the model was trained on."
+    if loads:
+        wrong = _against_model(files, vocabulary, origin) if origin else _by_itself(files, vocabulary)
+        findings += findings_by(
+            "error", wrong, "Write it again with `workbench quantize`, which mends or explains this."
         )
-        findings.append(Finding("warning", "tokenizer.ggml.pre", problem, "Convert the model again."))
     return findings
+
+
+def _by_itself(files: GgufFiles, vocabulary: Vocabulary) -> dict[str, str | None]:
+    faults: dict[str, str | None] = {}
+    settings, context = files.settings, files.settings["context_length"]
+    window, key = settings.get("attention.sliding_window"), f"{files.architecture}.context_length"
+    original = settings.get("rope.scaling.original_context_length")
+    factors = [files.values(name) for name in files.listed if name.startswith("rope_factors_")]
+    if _is_below(window, context) and not applied_window(files.architecture, settings):
+        faults[key] = _too_long(context, Limit(int(window or 0), IGNORED_WINDOW))
+    elif _is_below(original, context) and len(factors) == 2 and not factors[0].equal(factors[1]):
+        faults[key] = _too_long(context, Limit(int(original or 0), LONG_FACTORS))
+    if (vocabulary.model, vocabulary.pre) == ("gpt2", "default"):
+        faults["tokenizer.ggml.pre"] = "the file names no pre-tokenizer, so llama.cpp splits text by a guess"
+    marks = sorted(set(_MARK.findall(vocabulary.chat_template)) & vocabulary.numbers.keys() - {*vocabulary.special})
+    if spelt := [x for x in marks if vocabulary.is_known and vocabulary.numbers[x] not in vocabulary.encode(x)]:
+        faults["tokenizer.ggml.token_type"] = f"llama.cpp spells out {brief(spelt)} of the chat template in pieces"
+    return faults
+
+
+def _against_model(files: GgufFiles, vocabulary: Vocabulary, origin: Origin) -> dict[str, str | None]:
+    layout, context = origin.source.layout, files.settings["context_length"]
+    if reason := why_not_runnable(layout, files.architecture):
+        return {files.architecture: f"llama.cpp does not run {layout.name} as transformers does, since {reason}"}
+    faults: dict[str, str | None] = dict.fromkeys(changed_settings(files, layout), f"it differs from {layout.name}")
+    if (limit := context_limit(layout, files.architecture, files.settings)) and _is_below(limit.tokens, context):
+        faults[f"{files.architecture}.context_length"] = _too_long(context, limit)
+    lost, others = compared(vocabulary, origin)
+    return _by_itself(files, vocabulary) | faults | {"tokenizer": lost or "; ".join(others)}
+
+
+def _is_below(tokens: object, context: object) -> bool:
+    return isinstance(tokens, int) and isinstance(context, int) and 0 < tokens < context
+
+
+def _too_long(context: int, limit: Limit) -> str:
+    return f"it is {context:,}, but only {limit.tokens:,} is right, since {limit.reason}"
 
 
 def _is_finite(files: GgufFiles, tensor: GgufTensor) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -25,10 +25,7 @@ if TYPE_CHECKING:
 
     from workbench.checkpoint.reader import Reader
     from workbench.schemes.grids import Quantized
-    from workbench.targets.gguf.header import Field, GgufTensor
-
-# Of a template's own file, and not of its model.
-_NOT_COPIED = ("split.", "general.alignment", "general.file_type", "general.quantization_version", "quantize.")
+    from workbench.targets.gguf.header import GgufTensor
 
 
 class GgufFile(Container):
@@ -82,8 +79,7 @@ def _header(template: Template, tensors: Sequence[GgufTensor]) -> bytes:
     # Only a label: llama.cpp and the Hub show it, and nothing depends on it.
     label = labels.get(f"MOSTLY_{usual}_M") or labels.get(f"MOSTLY_{usual}") or gguf.LlamaFileType.ALL_F32
     ours = {"general.quantization_version": gguf.GGML_QUANT_VERSION, "general.file_type": label}
-    fields: Mapping[str, Field] = {key: own for key, own in template.fields.items() if not key.startswith(_NOT_COPIED)}
-    return header_bytes({**fields, **{key: whole_number(key, value) for key, value in ours.items()}}, tensors)
+    return header_bytes({**template.fields, **{key: whole_number(key, value) for key, value in ours.items()}}, tensors)
 
 
 class GgufCodec(Codec):
@@ -97,7 +93,7 @@ class GgufCodec(Codec):
             return replace(layout, template=built_template(layout, origin))
         from workbench.targets.gguf.matching import base_template
 
-        return replace(layout, template=base_template(origin.base, origin.source, layout))
+        return replace(layout, template=base_template(origin.base, origin, layout))
 
     def kept(self, contents: Sequence[Content], layout: Layout) -> list[Content]:
         return [content for content in contents if is_kept(content.name, layout)]

@@ -14,7 +14,7 @@ from workbench.checkpoint.repository import Repository
 from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.errors import WorkbenchError
 from workbench.targets.gguf.finding import PART
-from workbench.targets.gguf.header import GgufTensor, damaged, read_header
+from workbench.targets.gguf.header import GgufTensor, Items, damaged, items_in, read_header
 from workbench.targets.gguf.types import PLAIN, row_bytes
 
 if TYPE_CHECKING:
@@ -52,6 +52,13 @@ class GgufFiles(TensorFiles):
 
     def value(self, key: str) -> Any:
         return self.fields[key].value if key in self.fields else None
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Return the architecture's keys without its prefix, and with arrays as lists."""
+        prefix = f"{self.architecture}."
+        own = {key.removeprefix(prefix): field for key, field in self.fields.items() if key.startswith(prefix)}
+        return {key: items_in(field) if isinstance(field.value, Items) else field.value for key, field in own.items()}
 
     @property
     def files(self) -> list[str]:

@@ -93,13 +93,15 @@ def whole_number(key: str, value: int) -> Field:
     return Field(value, _string(key) + struct.pack("<II", gguf.GGUFValueType.UINT32, value))
 
 
-def strings_in(field: Field) -> list[str]:
-    """The items of an array that has been parsed. Empty unless they are strings."""
+def items_in(field: Field) -> list[Any]:
+    """Return the items of an array that has been parsed, or none if the field is no array."""
+    if not isinstance(field.value, Items):
+        return []
     data, found = field.encoded, []
     at = _LENGTH.size + _LENGTH.unpack_from(data)[0]
-    if not isinstance(field.value, Items) or struct.unpack_from("<I", data, at + 4)[0] != gguf.GGUFValueType.STRING:
-        return []
-    at += 16
+    kind, at = struct.unpack_from("<I", data, at + 4)[0], at + 16
+    if kind in _SCALARS:
+        return list(struct.unpack_from(f"<{field.value.length}{_SCALARS[kind]}", data, at))
     for _ in range(field.value.length):
         start = at + _LENGTH.size
         at = start + _LENGTH.unpack_from(data, at)[0]

@@ -6,6 +6,7 @@ looked for under its likely name, and otherwise its rows are paired with those t
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,16 +15,17 @@ from torch import Tensor
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import placement_of
 from workbench.checkpoint.reader import Reader
-from workbench.checkpoint.source import WeightSource
-from workbench.errors import WorkbenchError, warn
+from workbench.errors import WorkbenchError
+from workbench.targets.codec import Origin
 from workbench.targets.gguf import metadata
 from workbench.targets.gguf.checking import header_faults
+from workbench.targets.gguf.fields import header_fields
 from workbench.targets.gguf.files import GgufFiles
 from workbench.targets.gguf.finding import find_gguf
 from workbench.targets.gguf.header import GgufTensor
 from workbench.targets.gguf.likeness import Likeness
 from workbench.targets.gguf.names import HEAD, block_of, fused_name, gguf_name, package_name
-from workbench.targets.gguf.settings import require_same_settings
+from workbench.targets.gguf.settings import require_runnable, require_same_settings
 from workbench.targets.gguf.small_tensors import small_differences
 from workbench.targets.gguf.template import Entry, Part, Template
 from workbench.targets.gguf.types import PLAIN
@@ -32,7 +34,7 @@ from workbench.util.runs import runs_of
 _RUN_ELEMENTS = 2**22
 
 
-def base_template(path: Path, source: WeightSource, layout: Layout) -> Template:
+def base_template(path: Path, origin: Origin, layout: Layout) -> Template:
     """Of a 16-bit file from llama.cpp's converter, every weight of which is compared with the source's."""
     remedy = "Give the file that llama.cpp's convert_hf_to_gguf.py writes from this model with --outtype bf16 or f16."
     if (found := find_gguf(path)) is None:
@@ -44,9 +46,15 @@ def base_template(path: Path, source: WeightSource, layout: Layout) -> Template:
         raise WorkbenchError(f"The --gguf-base {path} is already quantized ({packed.name} is {packed.type}). {remedy}")
     for place, fault in header_faults(files).items():
         raise WorkbenchError(f"llama.cpp cannot load the --gguf-base {path}: {place}: {fault}. {remedy}")
-    template = _Matcher(files, Reader(source), layout, exact=True).template(remedy)
+    if metadata.is_known(layout) and files.architecture != metadata.architecture_of(layout):
+        raise WorkbenchError(
+            f"The --gguf-base {path} has the architecture {files.architecture}, and {layout.name} needs "
+            f"{metadata.architecture_of(layout)}. Leave out --gguf-base."
+        )
+    require_runnable(layout, files.architecture)
+    template = _Matcher(files, Reader(origin.source), layout, exact=True).template(remedy)
     require_same_settings(files, layout, remedy)
-    return template
+    return replace(template, fields=header_fields(layout, origin, files))
 
 
 def matched_template(files: GgufFiles, reader: Reader, layout: Layout, remedy: str) -> Template:
@@ -71,8 +79,11 @@ class _Matcher:
 
     def template(self, remedy: str) -> Template:
         layout, files = self._layout, self._files
-        if files.architecture == "gemma3" and not metadata.why_not_built(layout) and metadata.query_factor(layout) != 1:
-            warn("llama.cpp scales this model's queries otherwise than its config does. Our KL leaves that out.")
+        if files.architecture == "gemma3" and metadata.is_known(layout) and metadata.query_factor(layout) != 1:
+            raise WorkbenchError(
+                f"With {files.path}, llama.cpp scales the queries of {layout.name} otherwise than its config does. "
+                "Write the model without --gguf-base, which makes up for that."
+            )
         by_block: dict[int | None, list[Layer]] = {}
         for layer in layout.layers:
             if layer.kind != "tower" and (self._exact or not layout.is_extra(layer.name)):

@@ -11,8 +11,9 @@ import gguf
 import numpy as np
 
 from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.side_files import GENERATION_CONFIG
 from workbench.errors import WorkbenchError, first_line, warn
-from workbench.util.files import read_json_object
+from workbench.targets.gguf.context import context_limit
 
 ARCHITECTURES: dict[str, str] = {
     "llama": "llama",
@@ -54,7 +55,8 @@ _FIXED: dict[str, dict[str, tuple[Any, ...]]] = {
     "gpt2": {"activation_function": _GELU, "scale_attn_weights": (True,), "add_cross_attention": (False,)}
     | {"scale_attn_by_inverse_layer_idx": (False,)},
 }
-_ROPE_TYPES = {"llama": ("default", "linear", "yarn", "llama3"), "phi3": ("default", "longrope")}
+UNSCALED = ("default", "dynamic")  # The second scales only past the context that the file declares.
+_ROPE_TYPES = {"llama": ("linear", "yarn", "llama3"), "phi3": ("longrope",)}
 _GRANITE_SCALES = {
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
@@ -77,6 +79,10 @@ def is_known(layout: Layout) -> bool:
     return layout.decoder_type in ARCHITECTURES and layout.model_type in (layout.decoder_type, "gemma3")
 
 
+def architecture_of(layout: Layout) -> str:
+    return ARCHITECTURES[layout.decoder_type]
+
+
 def why_not_built(layout: Layout) -> str | None:
     """A clause that says why we cannot describe this model to llama.cpp, or None if we can."""
     if not is_known(layout):
@@ -87,21 +93,33 @@ def why_not_built(layout: Layout) -> str | None:
         return f"its config is not valid ({first_line(error)})"
 
 
+def hyperparameters(layout: Layout) -> dict[str, int | float | str]:
+    """Return the keys of the architecture, without its prefix."""
+    keys, limit = _keys(architecture_of(layout), _settings(layout)), context_limit(layout)
+    return keys | ({"context_length": limit.tokens} if limit else {})
+
+
 def add_hyperparameters(writer: gguf.GGUFWriter, layout: Layout) -> None:
-    architecture = ARCHITECTURES[layout.decoder_type]
-    for key, value in _keys(architecture, _settings(layout)).items():
+    architecture = architecture_of(layout)
+    for key, value in hyperparameters(layout).items():
         add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}[type(value)]
         add(f"{architecture}.{key}", value)  # type: ignore[operator]
 
 
+def generation_settings(folder: Path) -> dict[str, Any]:
+    path = folder / GENERATION_CONFIG
+    try:
+        stated = json.loads(path.read_bytes()) if path.is_file() else {}  # As leniently as transformers reads it.
+    except (ValueError, RecursionError):
+        stated = None
+    if not isinstance(stated, dict):
+        raise WorkbenchError(f"The model's {path.name} is damaged, so its stop tokens are unknown. Fix or replace it.")
+    return stated
+
+
 def add_sampling(writer: gguf.GGUFWriter, folder: Path) -> None:
     """llama.cpp takes these as defaults. They change no logit, so a bad one is left out with a warning."""
-    path = folder / "generation_config.json"
-    try:
-        stated = read_json_object(path) if path.is_file() else {}
-    except WorkbenchError:
-        warn(f"{path.name} is damaged, so the GGUF file has no sampling defaults.")
-        return
+    stated = generation_settings(folder)
     for key, (name, kind) in _SAMPLING.items():
         if (value := stated.get(key)) is None:
             continue
@@ -110,18 +128,24 @@ def add_sampling(writer: gguf.GGUFWriter, folder: Path) -> None:
         elif kind is not str and type(value) in (int, float) and abs(value) < 2**31 and kind(value) == value:
             (writer.add_int32 if kind is int else writer.add_float32)(f"general.sampling.{name}", kind(value))
         else:
-            warn(f"{path.name} has an unusable {key}, so the GGUF file has no default for it.")
+            warn(f"{GENERATION_CONFIG} has an unusable {key}, so the GGUF file has no default for it.")
+
+
+def rope_of(layout: Layout) -> Settings:
+    """Return the rope of the blocks with full attention, also from a config that transformers does not know."""
+    stated = layout.setting("rope_parameters") or layout.setting("rope_scaling")
+    rope = _rope({"rope_parameters": stated}) if isinstance(stated, Mapping) else {}
+    return {"rope_type": rope.get("type", "default"), "rope_theta": layout.setting("rope_theta"), **rope}
 
 
 def rope_tensors(layout: Layout) -> dict[str, np.ndarray]:
-    """What llama.cpp divides each rotary frequency by."""
-    settings = _settings(layout)
-    rope = _rope(settings)
-    if rope.get("rope_type") == "longrope":
+    """Return what llama.cpp divides each rotary frequency by."""
+    rope = rope_of(layout)
+    if rope["rope_type"] == "longrope":
         return {f"rope_factors_{x}.weight": np.array(rope[f"{x}_factor"], np.float32) for x in ("long", "short")}
-    if rope.get("rope_type") != "llama3":
+    if rope["rope_type"] != "llama3":
         return {}
-    size = _head_size(settings)
+    size = _head_size(layout.settings)
     turns = rope["original_max_position_embeddings"] / (
         2 * np.pi * rope["rope_theta"] ** (np.arange(0, size, 2) / size)
     )
@@ -246,15 +270,12 @@ def _obstacles(layout: Layout, settings: Settings) -> Iterator[str]:
     architecture = ARCHITECTURES[layout.decoder_type]
     for key, allowed in (_FIXED[architecture] | {"is_causal": (True, None)}).items():
         if settings.get(key) not in allowed:
-            yield _differs(key, settings.get(key), allowed[0])
+            yield differs(key, settings.get(key), allowed[0])
     if architecture != "gpt2":
         yield from _rope_obstacles(architecture, settings)
         usual = settings["hidden_size"] // settings["num_attention_heads"]
         if architecture not in ("llama", "qwen3", "qwen3moe", "gemma3") and _head_size(settings) != usual:
-            yield _differs("head_dim", _head_size(settings), usual)
-    window = settings.get("sliding_window") or math.inf
-    if architecture.startswith("qwen") and _slides(settings) and window < settings["max_position_embeddings"]:
-        yield f"it has a sliding window, which llama.cpp does not apply to {layout.decoder_type}"
+            yield differs("head_dim", _head_size(settings), usual)
     if architecture == "qwen2moe" and layout.tied:
         yield "its head is tied to the embedding, which llama.cpp does not allow for qwen2_moe"
     if architecture == "gemma3":
@@ -270,19 +291,24 @@ def _obstacles(layout: Layout, settings: Settings) -> Iterator[str]:
 def _rope_obstacles(architecture: str, settings: Settings) -> Iterator[str]:
     rope = _rope(settings)
     kind, part = rope["rope_type"], rope.get("partial_rotary_factor") or 1
-    if kind not in _ROPE_TYPES.get(architecture, ("default", "linear", "yarn")):
+    if kind not in (*UNSCALED, *_ROPE_TYPES.get(architecture, ("linear", "yarn"))):
         yield f"its rope type {kind!r} has no counterpart in llama.cpp's {architecture} architecture"
     if architecture != "phi3" and kind != "default" and part != 1:  # Unscaled, transformers ignores it too.
-        yield _differs("partial_rotary_factor", part, 1)
-    if kind == "yarn":  # There are keys for some of these, but llama.cpp does not read them for our architectures.
-        usual = {"attention_factor": 1 + 0.1 * math.log(max(_stretch(settings), 1)), "beta_fast": 32, "beta_slow": 1}
-        for key, value in usual.items():
-            if rope.get(key) and not math.isclose(rope[key], value, rel_tol=1e-4):
-                yield _differs(f"yarn {key}", rope[key], round(value, 4))
+        yield differs("partial_rotary_factor", part, 1)
+    if kind == "yarn":
+        yield from yarn_obstacles(rope, _stretch(settings))
         if not rope.get("truncate", True):
-            yield _differs("yarn truncate", False, True)
+            yield differs("yarn truncate", False, True)
         if rope.get("mscale") and rope.get("mscale_all_dim") and not rope.get("attention_factor"):
             yield f"its yarn rope has an mscale, which llama.cpp does not apply to {settings['model_type']}"
+
+
+def yarn_obstacles(rope: Settings, stretch: float) -> Iterator[str]:
+    """There are keys for these, but llama.cpp reads them for very few architectures."""
+    usual = {"attention_factor": 1 + 0.1 * math.log(max(stretch, 1)), "beta_fast": 32, "beta_slow": 1}
+    for key, value in usual.items():
+        if rope.get(key) and not math.isclose(rope[key], value, rel_tol=1e-4):
+            yield differs(f"yarn {key}", rope[key], round(value, 4))
 
 
 def _gemma_obstacles(layout: Layout, settings: Settings) -> Iterator[str]:
@@ -300,5 +326,5 @@ def _gemma_obstacles(layout: Layout, settings: Settings) -> Iterator[str]:
         yield "llama.cpp would apply its final_logit_softcapping, which transformers ignores in a model with vision"
 
 
-def _differs(key: str, ours: Any, theirs: Any) -> str:
+def differs(key: str, ours: Any, theirs: Any) -> str:
     return f"its {key} is {json.dumps(ours)}, where llama.cpp uses {json.dumps(theirs)}"

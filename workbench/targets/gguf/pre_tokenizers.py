@@ -1,19 +1,19 @@
 """Which of llama.cpp's built-in ways of splitting text a tokenizer has, judged by its structure.
 
 A GGUF file holds only a name for this. llama.cpp's converter finds it by a hash of some token ids, which fails for
-any new vocabulary. Here `structure` is the content of a tokenizer.json, with all defaults filled in.
+any new vocabulary. Here `structure` is the tokenizer that transformers runs, as a tokenizer.json.
 """
 
 from collections.abc import Collection, Mapping
+from functools import cache
 from typing import Any
-
-import regex
 
 Structure = Mapping[str, Any]
 
 SPACE = "▁"  # How SentencePiece writes a space.
-WITH_FIRST_TOKEN = ("llama-bpe", "tekken")  # llama.cpp starts these with BOS unless the file says otherwise.
-_WHOLE_WORDS = ("llama-bpe", "tekken")  # It looks their words up before it merges, as with `ignore_merges`.
+_LLAMA_3 = ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "lfm2", "midm-2.0")
+WITH_FIRST_TOKEN = (*_LLAMA_3, "tekken")  # llama.cpp starts these with BOS unless the file says otherwise.
+WHOLE_WORDS = (*_LLAMA_3, "tekken")  # It looks their words up before it merges, as with `ignore_merges`.
 
 _ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -30,6 +30,7 @@ _COMPLETE = {
     _GPT2: "gpt-2",
     rf"{_WORDS}|{_DIGITS}|{_MARKS}[\r\n]*|{_SPACES}": "dbrx",
     rf"{_WORDS}|{_DIGIT}|{_MARKS}[\r\n]*|{_SPACES}": "qwen2",
+    rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|{_DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}": "qwen35",
     rf"{_WORDS}|{_DIGIT}{{1}}| ?[^\s\p{{L}}\p{{N}}\r\n]+|{_SPACES}": "seed-coder",
     rf"{_CASED[0]}|{_CASED[1]}|{_DIGIT}|{_MARKS}[\r\n/]*|{_SPACES}": "tekken",
     rf"{_CASED[0]}{_ENDINGS}?|{_CASED[1]}{_ENDINGS}?|{_DIGITS}|{_MARKS}[\r\n/]*|{_SPACES}": "gpt-4o",
@@ -47,17 +48,53 @@ _NAMES: dict[tuple[str, ...], str] = {
 }
 # Names that split alike, told apart by a token as the converter tells them apart by their vocabularies.
 _RELATIVES = {"smollm": ("<fim_prefix>", "refact"), "qwen2": ("<\uff5cUser\uff5c>", "deepseek-r1-qwen")}
+# The other names under which llama.cpp splits in one of these ways.
+_ALIKE = {
+    "gpt-2": (
+        "phi-2",
+        "gigachat",
+        "a.x-4.0",
+        "mellum",
+        "exaone4",
+        "mpt",
+        "olmo",
+        "jais",
+        "trillion",
+        "granite-docling",
+    ),
+    "smollm": ("refact", "starcoder", "command-r", "codeshell", "exaone", "minerva-7b"),
+    "dbrx": (*_LLAMA_3, "smaug-bpe", "chatglm-bpe", "glm4"),
+    "qwen2": ("deepseek-r1-qwen", "kormo", "megrez", "stablelm2", "hunyuan", "solar-open"),
+    "gpt-4o": ("llama4", "kanana2", "minimax-m2"),
+    "deepseek-v3": ("hunyuan-dense", "joyai-llm"),
+}
 
 
 class Unsupported(Exception):
-    """Holds a clause about the tokenizer, such as "it is of type Unigram"."""
+    """llama.cpp cannot run this tokenizer. Holds a clause about it, such as "it sets dropout"."""
+
+
+class Unknown(Unsupported):
+    """We cannot describe this tokenizer to llama.cpp, but its converter may."""
+
+
+@cache
+def splitter(name: str) -> Any:
+    """Return a pre-tokenizer that splits as llama.cpp does under this name, or None if we do not know how."""
+    from tokenizers import Regex, pre_tokenizers
+
+    own = next((own for own, others in _ALIKE.items() if name in others), name)
+    if (patterns := next((patterns for patterns, known in _NAMES.items() if known == own), None)) is None:
+        return None
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
 def name_of(structure: Structure, tokens: Collection[str]) -> str:
     """The value of `tokenizer.ggml.pre`, which is "default" for SentencePiece's kind."""
     model = structure["model"]
     if model["type"] != "BPE":
-        raise Unsupported(f"it is of type {model['type']}, not BPE")
+        raise Unknown(f"it is of type {model['type']}, not BPE")
     if option := next((x for x in ("dropout", "continuing_subword_prefix", "end_of_word_suffix") if model[x]), None):
         raise Unsupported(f"it sets {option}, which llama.cpp lacks")
     normalizers = _steps(structure["normalizer"], "normalizers")
@@ -69,12 +106,10 @@ def name_of(structure: Structure, tokens: Collection[str]) -> str:
     if other := next((step for step in normalizers if step["type"] != "NFC"), None):
         raise Unsupported(f"llama.cpp lacks its {other['type']} normalizer")
     if (name := _NAMES.get(_patterns(steps))) is None:
-        raise Unsupported("it splits text by a pattern that is not known here")
-    if name == "gpt-2" and _has_lone_digits(model["vocab"]):
-        name = "smollm"
+        raise Unknown("it splits text by a pattern that is not known here")
     if name == "dbrx" and model["ignore_merges"]:
         name = "llama-bpe"
-    if model["ignore_merges"] != (name in _WHOLE_WORDS) and not _merges_reach_all(model, structure["added_tokens"]):
+    if model["ignore_merges"] != (name in WHOLE_WORDS) and not _merges_reach_all(model, structure["added_tokens"]):
         raise Unsupported(f"its ignore_merges differs from that of llama.cpp's {name} tokenizer")
     mark, relative = _RELATIVES.get(name, (None, name))
     return relative if mark in tokens else name
@@ -89,10 +124,10 @@ def _steps(step: Structure | None, members: str) -> list[Structure]:
 def _patterns(steps: list[Structure]) -> tuple[str, ...]:
     """What the text is split at, in order, before it becomes bytes."""
     *splits, last = steps
-    if last["type"] != "ByteLevel":
-        raise Unsupported("it splits text after turning it into bytes, which llama.cpp does not")
-    if last["add_prefix_space"]:
+    if any(step["type"] == "ByteLevel" and step["add_prefix_space"] for step in steps):
         raise Unsupported("it puts a space before the text, which llama.cpp does not do for byte-level tokenizers")
+    if last["type"] != "ByteLevel":
+        raise Unknown("it splits text after turning it into bytes")
     return (*map(_pattern, splits), *([_GPT2] if last["use_regex"] else []))
 
 
@@ -105,17 +140,7 @@ def _pattern(step: Structure) -> str:
             step["behavior"] == "Removed" and step["invert"] and pattern in _COMPLETE
         ):
             return pattern
-    raise Unsupported(f"its {step['type']} pre-tokenizer is not known here")
-
-
-def _has_lone_digits(vocabulary: Collection[str]) -> bool:
-    """Whether it was trained with each digit split off: it then joins spaces to words, but never to digits.
-
-    transformers' GPT2Tokenizer drops that step, so Granite 3.1 and many fine-tunes were saved without it.
-    """
-    joined = regex.compile(".[0-9]|[0-9].").search
-    ordinary = [token for token in vocabulary if not token.startswith("<")]
-    return len(ordinary) > 10_000 and not any(map(joined, ordinary))  # A small vocabulary may just have met no digits.
+    raise Unknown(f"its {step['type']} pre-tokenizer is not known here")
 
 
 def _merges_reach_all(model: Structure, added: list[Structure]) -> bool:

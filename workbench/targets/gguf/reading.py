@@ -4,14 +4,18 @@ from dataclasses import replace
 
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.reader import Reader
-from workbench.errors import WorkbenchError
-from workbench.targets.gguf.built import architecture_of, family_template, why_not_built
+from workbench.errors import WorkbenchError, warn
+from workbench.targets.codec import Origin
+from workbench.targets.gguf.agreement import compared
+from workbench.targets.gguf.built import family_template, why_not_built
 from workbench.targets.gguf.files import GgufFiles
 from workbench.targets.gguf.header import Items, damaged
 from workbench.targets.gguf.matching import matched_template
+from workbench.targets.gguf.metadata import architecture_of
 from workbench.targets.gguf.names import EMBEDDING, HEAD
-from workbench.targets.gguf.settings import require_same_settings
+from workbench.targets.gguf.settings import require_runnable, require_same_settings
 from workbench.targets.gguf.template import Template
+from workbench.targets.gguf.tokenizing import Vocabulary
 from workbench.util.names import brief
 
 _REMEDY = "Give the model that it was made from."
@@ -22,6 +26,7 @@ def template_in(files: GgufFiles, reader: Reader, layout: Layout) -> Template:
     tokens, rows = files.value("tokenizer.ggml.tokens"), files.listed[EMBEDDING].shape[0]
     if isinstance(tokens, Items) and tokens.length > rows:
         raise damaged(files.path, f"its {EMBEDDING} has {rows:,} rows for {tokens.length:,} tokens")
+    require_runnable(layout, files.architecture)
     fuses = any("_gate_up_exps" in name for name in files.listed)  # An option of the converter.
     if fuses or why_not_built(layout) or files.architecture != architecture_of(layout):
         template = matched_template(files, reader, layout, _REMEDY)
@@ -29,6 +34,15 @@ def template_in(files: GgufFiles, reader: Reader, layout: Layout) -> Template:
         template = _in_family(files, layout, rows)
     require_same_settings(files, layout, _REMEDY)
     return template
+
+
+def require_same_tokens(files: GgufFiles, origin: Origin) -> None:
+    """Our KL is that of the weights on the source's tokens, so it says nothing of a file that loses some."""
+    lost, others = compared(Vocabulary.of(files.fields), origin)
+    if lost:
+        raise WorkbenchError(f"{files.path} has another tokenizer than {origin.source.name}: {lost}. {_REMEDY}")
+    if others:
+        warn(f"The KL of {files.path.name} is measured on the source's tokens, and omits that {'; '.join(others)}.")
 
 
 def _in_family(files: GgufFiles, layout: Layout, tokens: int) -> Template:

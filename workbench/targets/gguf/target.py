@@ -11,6 +11,7 @@ from workbench.schemes.block_types import TYPES
 from workbench.schemes.scheme import Scheme
 from workbench.targets.gguf.codec import GgufCodec
 from workbench.targets.gguf.config import GgufConfig
+from workbench.targets.gguf.context import Limit, context_limit
 from workbench.targets.gguf.names import gguf_name
 from workbench.targets.gguf.template import template_of
 from workbench.targets.loading import Loading, Snippet, checked_in
@@ -26,6 +27,7 @@ class GgufRules(SchemeRules):
     name = "gguf"
     widths = (2, 3, 4, 5, 6, 8)
     group_sizes = (16, 32)
+    chooses_groups = False
     fuses = False
     default_bits = (3, 4, 5, 6, 8, 16)
 
@@ -76,14 +78,9 @@ class GgufRules(SchemeRules):
                 "The GGUF file holds the text model alone. For pictures or sound, llama.cpp also needs the file that "
                 "its convert_hf_to_gguf.py writes with --mmproj."
             )
-        if layout and layout.decoder_type in ("mistral", "mixtral", "phi3"):
-            window = layout.config.get("sliding_window", 4096 if layout.decoder_type == "mistral" else None)
-            longest = layout.setting("max_position_embeddings")
-            if isinstance(window, int) and isinstance(longest, int) and window < longest:
-                notes.append(
-                    f"llama.cpp does not apply this model's sliding window, so past {window:,} tokens it gives other "
-                    "logits than transformers, with any GGUF file."
-                )
+        # Shapes alone say nothing of a window.
+        if layout and not layout.from_shapes and (limit := _declared_limit(layout)):
+            notes.append(f"Our GGUF file declares a context of {limit.tokens:,} tokens, since {limit.reason}.")
         return notes
 
     def search_notes(self, layout: Layout) -> list[str]:
@@ -97,6 +94,11 @@ class GgufRules(SchemeRules):
         from workbench.schemes.block_grids import block_grid
 
         return block_grid(scheme)
+
+
+def _declared_limit(layout: Layout) -> Limit | None:
+    base = template_of(layout).base
+    return context_limit(layout, base.architecture, base.settings) if base else context_limit(layout)
 
 
 @lru_cache(maxsize=4)

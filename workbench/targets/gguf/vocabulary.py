@@ -1,11 +1,13 @@
-"""A model's tokenizer as GGUF keys."""
+"""A model's tokenizer as GGUF keys, in the form under which llama.cpp gives a chat the tokens of transformers."""
 
+import itertools
 import json
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +15,12 @@ import gguf
 from gguf import TokenType
 
 from workbench.checkpoint.layout import Layout
-from workbench.errors import WorkbenchError, first_line
+from workbench.errors import WorkbenchError, first_line, warn
+from workbench.targets.gguf import agreement
+from workbench.targets.gguf.agreement import Stop
 from workbench.targets.gguf.metadata import ARCHITECTURES, LLAMA_LIKE
-from workbench.targets.gguf.pre_tokenizers import SPACE, WITH_FIRST_TOKEN, Structure, Unsupported, name_of
+from workbench.targets.gguf.pre_tokenizers import SPACE, Structure, Unknown, Unsupported, name_of, splitter
+from workbench.targets.gguf.tokenizing import PHI_3_UNSTRIPPED, STOP_ROLES, Vocabulary, adds_bos_by_default
 from workbench.util.files import read_json_object
 
 # Some models do not mark these as special, yet they must not be read from a user's text or shown in a reply.
@@ -31,70 +36,121 @@ class _Token(NamedTuple):
     score: float = 0.0
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, layout: Layout, folder: Path, tokenizer: Any) -> None:
-    """One token for each row of the embedding, with padding where there is none."""
+def add_vocabulary(
+    writer: gguf.GGUFWriter, layout: Layout, folder: Path, tokenizer: Any, base: Vocabulary | None = None
+) -> Vocabulary:
+    """Write one token for each row of the embedding, or of the template whose vocabulary is `base`."""
+    stops = agreement.stop_tokens(folder, tokenizer)
     try:
         with _quiet_gguf():
-            _add(writer, layout, folder, tokenizer)
+            return _add(writer, layout, folder, tokenizer, stops, base)
     except Exception as error:  # The tokenizers library raises plain Exceptions, and gguf checks nothing it reads.
         cause = str(error) if isinstance(error, Unsupported) else f"its files are damaged ({first_line(error)})"
-        raise WorkbenchError(
-            f"Cannot write the tokenizer of {layout.name} for llama.cpp: {cause}. "
-            "Pass --gguf-base with a 16-bit GGUF file from llama.cpp's converter."
-        ) from error
+        remedy = "Use the autoround target, whose checkpoints keep the tokenizer as it is."
+        if isinstance(error, Unknown):
+            remedy = "Pass --gguf-base with a 16-bit GGUF file that llama.cpp's converter wrote from this model."
+        raise WorkbenchError(f"Cannot write the tokenizer of {layout.name} for llama.cpp: {cause}. {remedy}") from error
 
 
-def _add(writer: gguf.GGUFWriter, layout: Layout, folder: Path, tokenizer: Any) -> None:
-    architecture = ARCHITECTURES.get(layout.decoder_type)
-    rows = next(layer.rows for layer in layout.layers if layer.is_input_embedding)
-    structure = _structure(folder, tokenizer)
+def _add(
+    writer: gguf.GGUFWriter, layout: Layout, folder: Path, tokenizer: Any, stops: list[Stop], base: Vocabulary | None
+) -> Vocabulary:
+    rows = len(base.tokens) if base else next(layer.rows for layer in layout.layers if layer.is_input_embedding)
+    try:
+        vocabulary = _own(layout, folder, tokenizer, rows, base)
+    except Unknown as unknown:
+        if base is None:
+            raise
+        vocabulary = _adopted(base, tokenizer, unknown)
+    [(text, count)] = Counter(vocabulary.tokens).most_common(1)
+    if count > 1:
+        raise Unsupported(f"it has the token {text!r} twice, which llama.cpp does not allow")
+    special, chats = _SpecialVocab(folder, n_vocab=rows), agreement.rendered_chats(tokenizer)
+    vocabulary = _with_ends(vocabulary, special.special_token_ids, tokenizer, chats)
+    numbers = [stop for stop in stops if isinstance(stop, int) and 0 <= stop < rows]  # No other is ever drawn.
+    vocabulary = _with_stops(vocabulary, tokenizer, numbers)
+    if cause := agreement.other_stop(vocabulary, tokenizer, stops):
+        raise Unsupported(cause)
+    vocabulary = _with_spacing(vocabulary, tokenizer, chats)
+
+    writer.add_tokenizer_model(vocabulary.model)
+    writer.add_tokenizer_pre(vocabulary.pre)
+    writer.add_token_list(vocabulary.tokens)
+    writer.add_token_types(list(map(int, vocabulary.kinds)))
+    writer.add_array(gguf.Keys.Tokenizer.SCORES, list(map(float, vocabulary.scores)))
+    writer.add_array(gguf.Keys.Tokenizer.MERGES, vocabulary.merges)
+    # What llama.cpp assumes anyway is stated only where the converter states it.
+    is_llama_like, config = ARCHITECTURES.get(layout.decoder_type) in LLAMA_LIKE, folder / "tokenizer_config.json"
+    stated = is_llama_like and config.is_file() and read_json_object(config).get("add_prefix_space") is not None
+    if vocabulary.model == "gemma4" or stated or (vocabulary.model == "llama" and not vocabulary.adds_space):
+        writer.add_add_space_prefix(vocabulary.adds_space)
+    usual = adds_bos_by_default(vocabulary.model, vocabulary.pre)
+    stated = base is not None or (is_llama_like and rows == _STARCODER_TOKENS)
+    if stated or vocabulary.adds_bos != usual or "bos" in special.add_special_token:
+        writer.add_add_bos_token(vocabulary.adds_bos)
+    if base or vocabulary.adds_eos or "eos" in special.add_special_token:
+        writer.add_add_eos_token(vocabulary.adds_eos)
+    if "sep" in special.add_special_token:
+        writer.add_add_sep_token(special.add_special_token["sep"])
+    for role in ("unk", "sep", "pad", "mask"):
+        if role in special.special_token_ids:
+            getattr(writer, f"add_{role}_token_id")(special.special_token_ids[role])
+    for role, number in vocabulary.stated_ids.items():
+        writer.add_uint32(f"tokenizer.ggml.{role}_token_id", number)
+    if more := [number for number in numbers if number != vocabulary.ids.get("eos")]:
+        writer.add_array("tokenizer.ggml.eos_token_ids", more)  # Ollama's own engine knows no other stops.
+    return replace(vocabulary, chat_template=_add_chat_templates(writer, tokenizer, vocabulary))
+
+
+def _own(layout: Layout, folder: Path, tokenizer: Any, rows: int, base: Vocabulary | None) -> Vocabulary:
+    """Describe what transformers runs, which for some classes is not what tokenizer.json says."""
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+        raise Unknown(f"it is a {type(tokenizer).__name__} without a tokenizer.json")
+    structure = json.loads(backend.to_str())
     pre = name_of(structure, tokenizer.get_vocab())
     pieces = pre == "default"
     known = {number: _Token(text) for text, number in structure["model"]["vocab"].items()}
     if pieces:
         known = _stored_pieces(folder, known, tokenizer) or _ranked_pieces(structure)
-    added = _added_tokens(tokenizer, pieces, by_looks=not (pieces and architecture == "phi3"))
+    added = _added_tokens(tokenizer, pieces, by_looks=not (pieces and layout.decoder_type == "phi3"))
     # Added tokens may lack a row: Gemma 3's text models keep the token for images.
     if (last := max(known.keys() - added.keys())) >= rows:
         raise Unsupported(f"it has a token number {last}, but the embedding has only {rows} rows")
     known |= added
-    tokens = [known.get(row) or _Token(f"[PAD{row}]", TokenType.UNUSED, _PADDING_SCORE) for row in range(rows)]
-    [(text, count)] = Counter(token.text for token in tokens).most_common(1)
-    if count > 1:
-        raise Unsupported(f"it has the token {text!r} twice, which llama.cpp does not allow")
+    padded = (known.get(row) or _Token(f"[PAD{row}]", TokenType.UNUSED, _PADDING_SCORE) for row in range(rows))
+    texts, kinds, scores = zip(*padded, strict=True)
+    if not pieces:
+        return Vocabulary("gpt2", pre, texts, kinds, merges=_merges(structure))
+    # Gemma 4 has a kind of its own, which always begins with BOS and never joins a line break to other text.
+    fits = tokenizer.encode("a")[0] == tokenizer.bos_token_id and not any("\n" in x and x.strip("\n") for x in texts)
+    if base and base.model == "gemma4" and fits:
+        return Vocabulary("gemma4", pre, texts, kinds, scores, _merges(structure))
+    return Vocabulary("llama", pre, texts, kinds, scores)
 
-    writer.add_tokenizer_model("llama" if pieces else "gpt2")
-    writer.add_tokenizer_pre(pre)
-    writer.add_token_list([token.text for token in tokens])
-    writer.add_token_types([int(token.kind) for token in tokens])
-    if pieces:
-        writer.add_token_scores([token.score for token in tokens])
-    elif merges := structure["model"]["merges"]:
-        writer.add_token_merges([" ".join(part.replace(" ", "Ġ") for part in pair) for pair in merges])
-    else:
+
+def _adopted(base: Vocabulary, tokenizer: Any, unknown: Unknown) -> Vocabulary:
+    """Take the template's way of splitting text, if it is of this tokenizer. The added tokens are the model's."""
+    if cause := agreement.other_token(base, tokenizer):
+        raise Unknown(f"{unknown}, and the template is of another tokenizer: {cause}")
+    backend, split = getattr(tokenizer, "backend_tokenizer", None), splitter(base.pre)
+    if base.model == "gpt2" and base.pre == "default":
+        raise Unknown(f"{unknown}, and the template names no pre-tokenizer")
+    if base.model == "gpt2" and backend and (structure := json.loads(backend.to_str()))["model"]["type"] == "BPE":
+        base = replace(base, merges=_merges(structure))
+        words = ([word for word, _ in own.pre_tokenize_str(agreement.SAMPLE)] for own in (split, backend.pre_tokenizer))
+        if split and next(words) != next(words):
+            raise Unsupported(f"{unknown}, and the template's pre-tokenizer, {base.pre}, splits otherwise")
+    tokens, kinds = list(base.tokens), list(base.kinds)
+    for number, token in _added_tokens(tokenizer, base.model == "llama", by_looks=True).items():
+        if number < len(tokens):
+            tokens[number], kinds[number] = token.text, token.kind
+    return Vocabulary(base.model, base.pre, tokens, kinds, base.scores, base.merges)
+
+
+def _merges(structure: Structure) -> list[str]:
+    if not (merges := structure["model"]["merges"]):
         raise Unsupported("it has no merges, which llama.cpp needs")
-    config = folder / "tokenizer_config.json"
-    stated = config.is_file() and read_json_object(config).get("add_prefix_space") is not None
-    spaced = pieces and tokenizer.tokenize("a")[0].startswith(SPACE)
-    if spaced != pieces or (stated and architecture in LLAMA_LIKE):
-        writer.add_add_space_prefix(spaced)
-    special = _special_tokens(folder, tokenizer, rows, first_by_default=pieces or pre in WITH_FIRST_TOKEN)
-    if architecture in LLAMA_LIKE and rows == _STARCODER_TOKENS:  # The converter states this default for Granite.
-        special.add_special_token.setdefault("bos", pieces or pre in WITH_FIRST_TOKEN)
-    _add_chat_templates(writer, getattr(tokenizer, "chat_template", None) or special.chat_template)
-    special.chat_template = None
-    special.add_to_gguf(writer)
-
-
-def _structure(folder: Path, tokenizer: Any) -> Structure:
-    """tokenizer.json is what the model was trained with. transformers 5 replaces its steps by those of a class."""
-    from tokenizers import Tokenizer
-
-    if (path := folder / "tokenizer.json").is_file():
-        return json.loads(Tokenizer.from_file(str(path)).to_str())
-    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
-        raise Unsupported(f"it is a {type(tokenizer).__name__} without a tokenizer.json")
-    return json.loads(backend.to_str())
+    return [" ".join(part.replace(" ", "Ġ") for part in pair) for pair in merges]
 
 
 def _stored_pieces(folder: Path, known: dict[int, _Token], tokenizer: Any) -> dict[int, _Token] | None:
@@ -149,25 +205,65 @@ class _SpecialVocab(gguf.SpecialVocab):
             super()._set_special_token(typ, tid)
 
 
-def _special_tokens(folder: Path, tokenizer: Any, rows: int, first_by_default: bool) -> gguf.SpecialVocab:
-    """Whether BOS and EOS are added follows the loaded tokenizer, on whose tokens the model is measured."""
-    special = _SpecialVocab(folder, n_vocab=rows)
-    special._set_special_token("bos", tokenizer.bos_token_id)
-    special._set_special_token("eos", tokenizer.eos_token_id)
-    special._set_special_token("eot", tokenizer.get_added_vocab().get(f"{SPACE}<EOT>"))  # Code Llama's.
+def _with_ends(vocabulary: Vocabulary, stated: dict[str, int], tokenizer: Any, chats: Sequence[str]) -> Vocabulary:
+    """Name BOS and EOS, and add them where the loaded tokenizer does. `stated` has what its files say."""
+    ids = {role: getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos")}
+    ids = {role: stated.get(role) if number is None else number for role, number in ids.items()}
     bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-    first, last = ([special.special_token_ids.get(role)] for role in ("bos", "eos"))
-    forms = {(x, y): first * x + bare + last * y for x in (False, True) for y in (False, True)}
-    if (form := next((form for form, ids in forms.items() if ids == whole), None)) is None:
+    start = next(at for at in range(len(whole)) if whole[at : at + len(bare)] == bare)
+    before, after = whole[:start], whole[start + len(bare) :]
+    if chats and after:
+        warn(
+            "The tokenizer ends a text with EOS, but not a chat. llama.cpp has one rule for both, so it will add none."
+        )
+        after = []
+    opens_chats = chats and all(tokenizer.encode(x, add_special_tokens=False)[:start] == before for x in chats)
+    if opens_chats and before not in ([], [ids["bos"]]):
+        marks = "".join(tokenizer.convert_ids_to_tokens(before))
+        warn(f"llama.cpp puts {marks} before a chat, by its template. Write that before a plain prompt yourself.")
+        before = []
+    if before not in ([], [ids["bos"]]) or after not in ([], [ids["eos"]]):
         raise Unsupported("it puts tokens around the text that are not its BOS and EOS")
-    for role, wanted, default in zip(("bos", "eos"), form, (first_by_default, False), strict=True):
-        if wanted != default or role in special.add_special_token:
-            special.add_special_token[role] = wanted
-    return special
+    named = {role: number for role, number in ids.items() if number is not None and number < len(vocabulary.tokens)}
+    return replace(vocabulary, stated_ids=named, adds_bos=bool(before), adds_eos=bool(after))
 
 
-def _add_chat_templates(writer: gguf.GGUFWriter, templates: Any) -> None:
-    """gguf's own method lists the names in an order that changes from run to run."""
+def _with_stops(vocabulary: Vocabulary, tokenizer: Any, stops: Sequence[int]) -> Vocabulary:
+    """Give a role to each stop token that llama.cpp does not know by its text. GGUF has no list for them."""
+    ids = dict(vocabulary.stated_ids)
+    if tokenizer.eos_token_id is None and stops:
+        ids["eos"] = stops[0]
+    left = [number for number in stops if number not in replace(vocabulary, stated_ids={"eos": -1} | ids).stops]
+    ids |= zip((role for role in STOP_ROLES if role not in ids), left, strict=False)
+    if (end_of_infill := tokenizer.get_added_vocab().get(f"{SPACE}<EOT>")) is not None:  # Code Llama's.
+        ids.setdefault("eot", end_of_infill)
+    return replace(vocabulary, stated_ids=ids)
+
+
+def _with_spacing(vocabulary: Vocabulary, tokenizer: Any, chats: Sequence[str]) -> Vocabulary:
+    """Choose among llama.cpp's ways with white space at special tokens. A chat counts for more than plain text."""
+    spaced = vocabulary.model == "llama" and tokenizer.tokenize("a")[0].startswith(SPACE)
+    may_strip = {*PHI_3_UNSTRIPPED, "</s>"} <= vocabulary.numbers.keys()  # Else llama.cpp fails to load the file.
+    strips = may_strip and any(token.rstrip for token in tokenizer.added_tokens_decoder.values())
+    causes = []
+    for adds_space, strip in itertools.product(dict.fromkeys((spaced, False)), dict.fromkeys((strips, False))):
+        form = replace(vocabulary, adds_space=adds_space, strips=strip)
+        causes.append(agreement.other_encoding(form, tokenizer, chats or [agreement.SAMPLE]))
+        if causes[-1] is None:
+            if adds_space != spaced:
+                warn(
+                    "The tokenizer puts a space before a text but none after a special token, and llama.cpp has one "
+                    "rule for both. The file follows the chat template, so begin a plain prompt with a space."
+                )
+            return form
+    if spaced and chats and not any(chats[0].startswith(text) for text in vocabulary.special):
+        causes[0] = f"{causes[0]}. The two can agree if the chat template begins with {{{{ bos_token }}}}"
+    raise Unsupported(causes[0])
+
+
+def _add_chat_templates(writer: gguf.GGUFWriter, tokenizer: Any, vocabulary: Vocabulary) -> str:
+    """Return the default one. gguf's own method lists the names in an order that changes from run to run."""
+    templates = tokenizer.chat_template
     if isinstance(templates, list):
         templates = {entry["name"]: entry["template"] for entry in templates}
     if not isinstance(templates, dict):
@@ -175,11 +271,24 @@ def _add_chat_templates(writer: gguf.GGUFWriter, templates: Any) -> None:
     named = {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in templates.items() if name and text}
     if not all(isinstance(text, str) for text in named.values()):
         raise Unsupported("its chat template is not text")
+    named = {name: _self_contained(text, tokenizer, vocabulary) for name, text in named.items()}
     keys = gguf.Keys.Tokenizer
-    writer.add_string(keys.CHAT_TEMPLATE, named.pop("default", ""))
+    writer.add_string(keys.CHAT_TEMPLATE, default := named.pop("default", ""))
     for name in sorted(named):
         writer.add_string(keys.CHAT_TEMPLATE_N.format(name=name), named[name])
     writer.add_array(keys.CHAT_TEMPLATES, sorted(named))
+    return default
+
+
+def _self_contained(template: str, tokenizer: Any, vocabulary: Vocabulary) -> str:
+    """transformers gives a template every named token, and llama.cpp only the file's BOS and EOS."""
+    theirs = {f"{role}_token": vocabulary.tokens[vocabulary.ids[role]] for role in {"bos", "eos"} & {*vocabulary.ids}}
+    ours = {"bos_token": "", "eos_token": ""} | tokenizer.special_tokens_map
+    lacking = (name for name, text in ours.items() if text != theirs.get(name, "") and isinstance(text, str))
+    used = [name for name in lacking if re.search(rf"\b{re.escape(name)}\b", template)]
+    settings = "".join(f"{{% set {name} = {json.dumps(ours[name], ensure_ascii=False)} %}}" for name in used)
+    # Jinja would drop a line break that follows a statement.
+    return f"{settings}{{{{ '' }}}}{template}" if used else template
 
 
 @contextmanager

@@ -55,7 +55,7 @@ def without_training_record(model: bytes) -> bytes:
     from sentencepiece import sentencepiece_model_pb2
 
     try:
-        parsed = sentencepiece_model_pb2.ModelProto.FromString(model)
+        parsed = sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
     except DecodeError:  # tiktoken's vocabularies go by the same file name.
         return model
     trainer, before = parsed.trainer_spec, parsed.ByteSize()

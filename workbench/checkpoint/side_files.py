@@ -19,7 +19,7 @@ from workbench.checkpoint.cards import ADAPTER_CARD, CARD, SOURCE_CARD, inherite
 from workbench.checkpoint.repository import CONFIG, Repository, matches
 from workbench.errors import TransientError, WorkbenchError, warn
 from workbench.runtime.cache import Cache
-from workbench.util.files import decode_text, list_folder
+from workbench.util.files import decode_text, list_folder, strict_json
 from workbench.util.names import brief
 from workbench.util.privacy import BOOKKEEPING, without_private, without_training_record
 
@@ -183,7 +183,7 @@ class SideFiles:
         scrubbed(CONFIG, config)  # Its target writes it.
         for file in self.only(*_SETTINGS, "config_sentence_transformers.json"):
             if (result := scrubbed(file, settings := self._settings(file))) != settings:
-                kept[file] = (json.dumps(result, indent=2) + "\n").encode()
+                kept[file] = (strict_json(result, indent=2) + "\n").encode()
         for file in self.only(*_PIECES):
             if self._local_folder(file) or isinstance(kept[file], bytes):
                 kept[file] = without_training_record(self.read(file))

@@ -228,18 +228,19 @@ def test_the_absent_member_of_a_fused_module_takes_its_partners_scheme(models, t
     assert errors(written) == ""
 
 
-def test_compressed_tensors_gives_all_experts_one_scheme_unless_some_are_pinned(analyses, models, tmp_path):
+def test_compressed_tensors_gives_all_experts_one_scheme_unless_it_is_for_vllm_alone(analyses, models, tmp_path):
     sens, options = analyses("qwen3_moe"), {"target": "compressed-tensors", "trials": 0, "rounding": "rtn"}
     for budget in ("5.5bpw", "7bpw", "15bpw"):
         schemes = wb.search(sens, budget, **options).recipe.requested(sens.layout)
         (scheme,) = {schemes[layer.name] for layer in sens.layout.layers if layer.kind == "expert"}
         assert scheme.quantized
     pins = {"layers.0.mlp.experts": 8, "layers.1.mlp.experts": 4}
-    with pytest.warns(wb.WorkbenchWarning, match="Only vLLM loads these experts"):
-        written = wb.quantize(
-            models("qwen3_moe"), wb.search(sens, "7bpw", pins=pins, **options).recipe, tmp_path / "out"
-        )
-    assert "Only vLLM" in repr(wb.check(written))
+    with pytest.raises(wb.WorkbenchError, match="pass --runtime vllm"):
+        wb.search(sens, "7bpw", pins=pins, **options)
+    found = wb.search(sens, "7bpw", pins=pins, runtime="vllm", **options)
+    written = wb.quantize(models("qwen3_moe"), found.recipe, tmp_path / "out")
+    assert "Only vLLM" in errors(written)
+    assert wb.check(written, runtime="vllm").ok
     assert "from_pretrained" not in str(
         wb.model_card(wb.evaluate(models("qwen3_moe"), written, sensitivity=sens, baselines=False)).text
     )

@@ -221,6 +221,14 @@ def test_a_version_3_recipe_keeps_its_untied_head_and_its_cache(models, tmp_path
     assert "lm_head.weight_packed" in tiny.tensors_of(written.path)
 
 
+def test_a_version_4_recipe_stays_for_its_one_runtime(models, tmp_path):
+    stored = wb.Recipe.load(SAMPLES / "recipe-v4.json")
+    assert stored.to_json() == json.loads((SAMPLES / "recipe-v4.json").read_text())
+    written = wb.quantize(models("qwen3_moe"), stored, tmp_path / "out")
+    assert (written.recipe.runtime, written.size.bytes) == ("vllm", stored.provenance["bytes"])
+    assert [wb.check(written, runtime=name).ok for name in ("vllm", "transformers")] == [True, False]
+
+
 def test_a_version_1_report_keeps_its_domains_and_verdict():
     loaded = wb.Report.load(SAMPLES / "report-v1.json")
     assert loaded.recipe.layer_map == wb.Recipe.load(SAMPLES / "recipe-v1.json").layer_map

@@ -154,10 +154,23 @@ def test_a_card_gives_no_command_that_is_known_to_fail(llama, tmp_path):
     assert "FP8 per row below capability 8.9" in as_released
 
 
-def test_a_config_that_is_exported_as_it_is_says_what_will_fail():
+def test_a_config_that_will_fail_is_not_exported_as_it_is():
     config = {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN", "ignore": [HEAD]}
-    with pytest.warns(wb.WorkbenchWarning, match=r"below capability 8\.9"):
-        assert wb.Recipe.load(config).export()["quantization"]["quant_algo"] == config["quant_algo"]
+    with pytest.raises(wb.WorkbenchError, match=r"below capability 8\.9"):
+        wb.Recipe.load(config).export()
+    assert wb.Recipe.load(config).export(capability=8.9)["quantization"]["quant_algo"] == config["quant_algo"]
+
+
+@pytest.mark.parametrize("target", [AR, CT])
+def test_a_large_models_experts_are_right_on_every_number_of_gpus(target):
+    large = {"width": 512, "hidden": 2048, "vocabulary": 2**23}
+    scheme, said = given(target, DOWN, Scheme(4, 128), **large)
+    assert (scheme, "go wrong on 4 GPUs" in said) == (Scheme(4, 32), True)
+    assert given(target, DOWN, Scheme(4, 128), gpus=2, **large) == (Scheme(4, 128), "")
+    layout = layout_of(**large)
+    assert {s.group_size for s in Space(layout, Constraints(target, bits=(4, 8))).options()[layout.by_name[DOWN]]} == {
+        32
+    }
 
 
 @pytest.mark.parametrize(

@@ -44,8 +44,13 @@ def _menu(bits: str | None, group_sizes: str | None) -> dict[str, Any]:
     return _given(bits=widths, group_sizes=o.numbers(group_sizes, "--group-sizes"))
 
 
+def _strict_json(value: object) -> str:
+    """JSON has no Infinity or NaN, so null takes their place."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2)
+
+
 def _show(result: Any, as_json: bool) -> None:
-    print(json.dumps(result.to_json(), indent=2) if as_json else repr(result))
+    print(_strict_json(result.to_json()) if as_json else repr(result))
 
 
 def _judge(result: Any, reports: dict[str, Any], gate: Gate, as_json: bool, repo_ids: dict[str, str | None]) -> None:
@@ -55,7 +60,7 @@ def _judge(result: Any, reports: dict[str, Any], gate: Gate, as_json: bool, repo
     passed = {name: report for name, report in reports.items() if gate.passes(report)}
     uploads = [upload_line(own, report.checkpoint) for name, report in passed.items() if (own := repo_ids.get(name))]
     if as_json:
-        print(json.dumps(result.to_json() | gate.to_json(reports) | {"upload": uploads}, indent=2))
+        print(_strict_json(result.to_json() | gate.to_json(reports) | {"upload": uploads}))
     else:
         print("\n\n".join(filter(None, [repr(result), "\n".join(gate.verdicts(reports)), "\n".join(uploads)])))
     raise typer.Exit(0 if len(passed) == len(reports) else 1)
@@ -81,7 +86,7 @@ def _require_replaceable(out: Path, model: str | None, *inputs: str | Path | Non
 
 
 # fmt: off
-@app.command()
+@app.command(cls=o.Command)
 def run(
     model: o.Model, out: o.OutFolder, budget: o.Budgets = None, max_kl: o.MaxKl = None,
     recipe: Annotated[str | None, typer.Option(help="In place of a search: a recipe, a config or a preset.")] = None,
@@ -115,7 +120,7 @@ def run(
     _judge(result, reports, gate, as_json, {name: member_id(repo_id, name) for name in reports})
 
 
-@app.command()
+@app.command(cls=o.Command)
 def inspect(
     model: o.Model, target: o.Target = None, tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
     runtime: o.OnlyIn = None,
@@ -131,7 +136,7 @@ def inspect(
     _show(wb.inspect(model, **options), as_json)
 
 
-@app.command()
+@app.command(cls=o.Command)
 def analyze(
     model: o.Model, out: o.OutFile, text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
     bits: o.Bits = None, group_sizes: o.GroupSizes = None,
@@ -150,7 +155,7 @@ def analyze(
         print(result.to_frame().to_json(orient="records", indent=2) if as_json else repr(result))
 
 
-@app.command()
+@app.command(cls=o.Command)
 def search(
     file: o.SensitivityFile, out: o.OutFile, budget: o.Budget = None, max_kl: o.MaxKl = None,
     gpu_memory: o.GpuMemory = None, context: o.Context = None,
@@ -202,7 +207,7 @@ def search(
         _show(result, as_json)
 
 
-@app.command()
+@app.command(cls=o.Command)
 def export(
     recipe: Annotated[str, typer.Argument(help="A recipe, another tool's config, or a preset.")],
     out: o.OutFile, target: o.Target = None, model: o.ModelOption = None,
@@ -225,7 +230,7 @@ def export(
     print(json.dumps(facts) if as_json else f"Wrote {files}\n{facts.get('usage', '')}".rstrip())
 
 
-@app.command()
+@app.command(cls=o.Command)
 def quantize(
     model: o.Model, out: o.OutFolder,
     recipe: Annotated[str, typer.Option(help="A recipe, another tool's config, or w4a16, w8a16, w4a16_mixed.")],
@@ -247,7 +252,7 @@ def quantize(
         _show(result, as_json)
 
 
-@app.command()
+@app.command(cls=o.Command)
 def check(
     path: Annotated[str, typer.Argument(help="A recipe, a config, a checkpoint folder or a GGUF file.")],
     model: o.ModelOption = None, tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
@@ -260,7 +265,7 @@ def check(
     raise typer.Exit(0 if result.ok else 1)
 
 
-@app.command()
+@app.command(cls=o.Command)
 def evaluate(
     model: o.Model, checkpoint: Annotated[Path, typer.Argument(help="The quantized folder, or a GGUF file.")],
     text: o.EvalText = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
@@ -285,7 +290,7 @@ def evaluate(
     _judge(report, {"": report}, gate, as_json, {})
 
 
-@app.command()
+@app.command(cls=o.Command)
 def compare(
     model: o.Model,
     checkpoints: Annotated[list[str], typer.Argument(help="Folders, GGUF files or Hub ids, each as [NAME=]PLACE.")],
@@ -309,7 +314,7 @@ def compare(
     _show(comparison, as_json)
 
 
-@app.command()
+@app.command(cls=o.Command)
 def card(
     report: Annotated[Path, typer.Argument(help="A report, or the folder of a `run`.")],
     base_model: o.BaseModel = None, repo_id: o.RepoId = None,

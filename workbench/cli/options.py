@@ -1,9 +1,11 @@
 """The command line's options, each declared once, and their conversion to Python values."""
 
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from workbench.errors import WorkbenchError
 from workbench.schemes.roundings import ROUNDINGS
@@ -21,7 +23,15 @@ SensitivityFile = Annotated[Path, Argument(metavar="FILE", help="Sensitivities f
 OutFile = Annotated[Path, Option("--out", help="The file to write.")]
 OutFolder = Annotated[Path, Option("--out", help="The folder to write.")]
 
-Device = Annotated[str, Option(help="auto, cuda, cuda:N, mps or cpu.")]
+
+def _device_name(name: str) -> str:
+    """Commands that run no model take the option too, and would pass over a misspelt one."""
+    if not re.fullmatch(r"auto|(cuda|mps|cpu)(:\d+)?", name.lower()):
+        raise WorkbenchError(f"The device {name!r} is not available. Use auto, cuda, cuda:N, mps or cpu.")
+    return name
+
+
+Device = Annotated[str, Option(help="auto, cuda, cuda:N, mps or cpu.", callback=_device_name)]
 MaxMemory = Annotated[str | None, Option(help="The memory to plan for on the device. Default: what is free.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Seed = Annotated[int | None, Option(help="Seeds the choice of text and the search. Default: 0.", min=0)]
@@ -74,6 +84,21 @@ IncludePrivate = Annotated[
     bool, Option("--include-private", help="Also show passages of your text, your prompts and local names.")
 ]
 RepoId = Annotated[str | None, Option(help="Where you will publish. A family's members add their names to it.")]
+
+_SEVERAL = {
+    **dict.fromkeys(("budget", "target"), "Give one, or use `workbench run` for a family."),
+    **dict.fromkeys(("bits", "group_sizes", "tasks"), "Give it once, with commas between its values."),
+}
+
+
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuse a second value for an option that takes several elsewhere. It would replace the first in silence."""
+        given = self.make_parser(ctx).parse_args(list(args))[2]
+        for option in given:
+            if option.name in _SEVERAL and not option.multiple and given.count(option) > 1:
+                raise WorkbenchError(f"{option.opts[0]} is given more than once. {_SEVERAL[option.name]}")
+        return super().parse_args(ctx, args)
 
 
 def one_or_list(items: list[str] | None) -> str | list[str] | None:

@@ -145,7 +145,7 @@ class CheckpointWeights(WrittenWeights):
     def _fp8_blocks(self, configured: Recipe, source: Layout) -> tuple[int, ...]:
         """Our recipe says which the serve line leaves out. The config alone turns on all."""
         checkpoint, everywhere = self.files.repository, is_fp8_cache(configured.layer_map.context.kv_cache)
-        if RECIPE_FILE in checkpoint.files and (everywhere or not configured.configured_target.rules.cache_scales):
+        if RECIPE_FILE in checkpoint.files:
             with suppress(WorkbenchError):  # No loader reads that file.
                 if blocks := Recipe.load(checkpoint.fetch(RECIPE_FILE)).as_written(source).fp8_cache:
                     return blocks

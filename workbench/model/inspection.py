@@ -143,7 +143,7 @@ def inspect(
         alike.setdefault((_pattern(layer.name), layer.role, layer.rows, layer.columns), []).append(layer)
     rows = [_row(layers, sizer, tensor_parallel) for layers in alike.values()]
     sizes = {bits: _uniform_size(layout, chosen, bits, tensor_parallel) for bits in chosen.rules.widths}
-    machine = None if gpu_memory is None else Machine(gpu_memory, context, tensor_parallel)
+    machine = Machine.of(gpu_memory, None if context == DEFAULT_CONTEXT else context, tensor_parallel)
     budget = machine.weight_budget(layout) if machine else None
     if machine and machine.weight_budget(layout) <= 0:
         raise machine.too_small(layout, min(size.bytes for size in sizes.values()))

@@ -173,9 +173,10 @@ def _bases(gguf_base: PathLike | None, targets: Sequence[str]) -> dict[str, Path
 
 
 def _under(target: str, constraints: Constraints, targets: Sequence[str]) -> Constraints:
-    """In a family, the choice of a runtime is for those targets that have one to choose."""
-    spared = not target_named(target).rules.runtimes and any(target_named(own).rules.runtimes for own in targets)
-    return replace(constraints, target=target, runtime=None if spared else constraints.runtime)
+    """In a family, an option is for those targets that have a use for it. If none has, it is refused."""
+    idle, *others = (Constraints.idle_under(target_named(own)) for own in (target, *targets))
+    spared = {name: value for name, value in idle.items() if any(name not in own for own in others)}
+    return replace(constraints, target=target, **spared)
 
 
 def _require_no_search(options: Mapping[str, object], several: bool) -> None:

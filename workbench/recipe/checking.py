@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.checkpoint.opening import ModelLike
+from workbench.checkpoint.opening import ModelLike, open_source, side_files_of
 from workbench.checkpoint.placement import loader_if_needed
 from workbench.checkpoint.places import names_repository, open_repository
 from workbench.checkpoint.recognise import build_layout
@@ -17,7 +17,8 @@ from workbench.recipe.recipe import Recipe
 from workbench.recipe.scales import scale_findings
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import vllm
-from workbench.targets.capability import Capability
+from workbench.targets.capability import OLDEST, Capability
+from workbench.targets.codec import Origin
 from workbench.targets.config_format import schemes_by_key
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.gguf import GGUF
@@ -68,7 +69,7 @@ def check(
     Args:
         path: A recipe, another tool's config, the folder or Hub id of a checkpoint, or a GGUF file.
         model: The model that a recipe or config is for, in any form that `analyze` takes. Without it, only names
-            are checked unless the recipe holds the shapes.
+            are checked unless the recipe holds the shapes. A checkpoint needs none, and must match one that is given.
         runtime: "transformers" or "vllm", to check for that runtime alone. By default the check is for both, even if
             `path` was written for one.
 
@@ -89,10 +90,12 @@ def check(
         if gguf_file := find_gguf(found.folder if found else place):
             from workbench.targets.gguf.checking import file_findings
 
-            GGUF.for_runtime(runtime)
-            return Check(GGUF.name, file_findings(gguf_file), True)
+            GGUF.with_capability(capability or OLDEST).for_runtime(runtime)  # Refuses both.
+            source = None if model is None else open_source(model)
+            origin = None if source is None else Origin(source, side_files_of(source, tokenizer))
+            return Check(GGUF.name, file_findings(gguf_file, origin), True)
         if found and has_weights(found):
-            return _check_checkpoint(found, tensor_parallel, capability, runtime)
+            return _check_checkpoint(found, model, tensor_parallel, capability, runtime)
         if found and FILE in found.files:  # A check downloads no weights.
             problem = "it is still on the Hub, so only its recipe was checked."
             unseen.append(Finding("warning", FILE, problem, "Download it, and check the file."))
@@ -112,11 +115,8 @@ def _by_names(recipe: Recipe, target: Target) -> list[Finding]:
     imported = layer_map.matching == target.name
     if not (imported or layer_map.is_explicit):
         raise WorkbenchError("This recipe has patterns, which need the model's names. Pass --model (model=).")
-    findings = _config_findings(target, layer_map, None)
-    if target.rules.runtime == TRANSFORMERS:
-        return findings
-    findings += target.rules.name_findings(layer_map)
-    if not target.rules.fuses:
+    findings = _config_findings(target, layer_map, None) + target.rules.name_findings(layer_map)
+    if not target.rules.fuses or target.rules.runtime == TRANSFORMERS:
         return findings
     lookup = target.config.lookup(layer_map) if imported else layer_map.entries.get
     named = vllm.with_partners(key for key in layer_map.entries if re.fullmatch(r"\w+(\.\w+)+", key))
@@ -134,8 +134,8 @@ def _by_shapes(
     if mistake:
         findings.append(Finding("error", "the keys", str(mistake), ""))
     if reason := rules.why_model_unsupported(layout):
-        # Another tool may write a model that we cannot, but not one that transformers is known not to load.
-        certain = not imported or (replacement and replacement.why_model_unsupported(layout))
+        # Another tool may write a model that we cannot, but not one that the runtime is known to get wrong.
+        certain = not imported or (rules.runtime != IN_VLLM and rules.why_model_wrong(layout))
         findings.append(Finding("error" if certain else "warning", "the model", reason, ""))
     if rules.runtime != IN_VLLM and (reason := rules.why_only_vllm(schemes, layout)):
         wrong = rules.runtime or rules.why_misread(schemes, layout)
@@ -183,13 +183,17 @@ def _stack_findings(target: Target, schemes: Mapping[str, Scheme], layout: Layou
 
 
 def _check_checkpoint(
-    checkpoint: Repository, tensor_parallel: int | None, capability: Capability | None, runtime: str | None
+    checkpoint: Repository,
+    model: ModelLike | None,
+    gpus: int | None,
+    capability: Capability | None,
+    runtime: str | None,
 ) -> Check:
     config = checkpoint_config(checkpoint)
     if capability is None and RECIPE_FILE in checkpoint.files:  # It is held to the GPUs that it was written for.
         capability = _recorded_capability(checkpoint)
     recipe = Recipe.from_json(config, checkpoint.name)
-    recipe = recipe.changed(tensor_parallel=tensor_parallel, capability=capability, runtime=runtime)
+    recipe = recipe.changed(tensor_parallel=gpus, capability=capability, runtime=runtime)
     target = recipe.configured_target
     files = target.codec.container.open(checkpoint)
     recipe = recipe.completed(files)
@@ -201,12 +205,22 @@ def _check_checkpoint(
     unmatched = Unmatched([*notes, *map(str, filter(None, [mistake]))])
     held = {layout.full_name(name): scheme for name, scheme in stored.items()}
     findings = _by_shapes(recipe, target, layout, Resolution(schemes, unmatched), written=True)
-    findings += mismatches(layout, schemes, held) + scale_findings(files)
+    findings += mismatches(layout, schemes, held) + scale_findings(files) + _source_findings(layout, model)
     # vLLM needs the same tensors, so only a model that transformers cannot load at all is spared the comparison.
     replacement = target.rules.replacement
     if replacement and not (recipe.runtime == IN_VLLM and target.rules.why_model_unsupported(layout)):
         findings += replacement.findings(layout, recipe.layer_map, plain, stored)
     return Check(target.name, findings + target.decoder.tensor_findings(files, layout, schemes), True, recipe.runtime)
+
+
+def _source_findings(layout: Layout, model: ModelLike | None) -> list[Finding]:
+    """Hold a checkpoint to the model that was named with it."""
+    if model is None:
+        return []
+    source = open_source(model).layout
+    held, wanted = (sum(layer.weights for layer in own.layers if layer.in_decoder) for own in (layout, source))
+    problem = f"its blocks have {held:,} weights in Linears, and those of {source.name} have {wanted:,}."
+    return [] if held == wanted else [Finding("error", "the model", problem, "Give its own model, or no --model.")]
 
 
 def _recorded_capability(checkpoint: Repository) -> float | None:

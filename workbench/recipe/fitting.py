@@ -13,6 +13,8 @@ from workbench.targets.target import Target
 from workbench.util.console import size_text
 from workbench.util.names import brief
 
+_ALL_EXPERTS = "transformers needs FP8 or one symmetric integer scheme for all experts"
+
 
 class Change(NamedTuple):
     layers: tuple[str, ...]
@@ -102,21 +104,29 @@ def fit(
     assignment: dict[str, Scheme] = {}
     changed: dict[tuple[Scheme, Scheme, str], list[Layer]] = {}
     split, repair_bytes = [], 0
-    for module, members in target.rules.decisions(layout, fuse).items():
+    groups = target.rules.choices(layout, fuse, {}) if repair else target.rules.decisions(layout, fuse)
+    for module, members in groups.items():
         by_request: dict[Scheme, list[Layer]] = {}
         for layer in members:
             by_request.setdefault(requested.get(layer.name, FULL), []).append(layer)
         widest = max(by_request, key=lambda scheme: (scheme.bits, -scheme.group(2**30)))
         shapes = list(layout.tally(members))
         given = nearest_legal(target, shapes, widest, layout, tensor_parallel)
+        if repair and given.quantized:  # One runtime may misread what the other runs, and read plain integers.
+            integers = Scheme(given.bits, given.group_size if given.data_type == "int" else 32)
+            plain = target.rules.offered(members, [given, integers], layout)[0]
+            if plain != given:
+                given = nearest_legal(target.with_act_bits(16), shapes, plain, layout, tensor_parallel)
         # If the width grows, the reason is what bars the target's own scheme of the wanted width.
         barred = widest
         if given.bits > widest.bits and not target.rules.holds(widest):
             barred = next(iter(target.rules.menu([widest.bits], target.rules.group_sizes)), widest)
         unsupported = why_group_unsupported(target, shapes, barred, layout, tensor_parallel)
+        blocks = {layer.container for layer in members}
         for wanted, layers in by_request.items():
             if wanted != given:
-                reason = (wanted == widest and unsupported) or "a fused module takes one scheme"
+                shared = "a fused module takes one scheme" if len(blocks) == 1 else _ALL_EXPERTS
+                reason = (wanted == widest and (unsupported or _ALL_EXPERTS)) or shared
                 changed.setdefault((wanted, given, reason), []).extend(layers)
         if len(by_request) > 1:
             split.append(module)

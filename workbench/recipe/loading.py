@@ -28,11 +28,16 @@ def require_right(target: Target, layout: Layout, assignment: Assignment) -> Non
     """Refuse what one of the target's runtimes gets wrong, unless it is asked for the other alone."""
     if reason := why_refused(target, layout):
         raise WorkbenchError(reason)
+    require_read_rightly(target, layout, assignment)
+
+
+def require_read_rightly(target: Target, layout: Layout, assignment: Assignment) -> None:
+    """Refuse a mix of schemes that transformers misreads, whichever tool writes the tensors."""
     if target.rules.runtime != IN_VLLM and (reason := target.rules.why_misread(assignment, layout)):
         served = not AUTOROUND.rules.why_model_unsupported(layout) and not AUTOROUND.rules.why_not_in_vllm(layout)
         raise WorkbenchError(
-            f"{reason} {'Use --target autoround' if served else 'Give them one such scheme'}, or pass --runtime vllm "
-            "for a checkpoint that is for vLLM alone."
+            f"{reason} {'Use --target autoround, or give' if served else 'Give'} them one such scheme (--repair does "
+            "that for a recipe), or pass --runtime vllm for a checkpoint that is for vLLM alone."
         )
 
 

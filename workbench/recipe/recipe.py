@@ -20,13 +20,15 @@ from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.checkpoint.ties import HEAD, as_written, untied_layout
 from workbench.errors import WorkbenchError, warn
 from workbench.recipe.checkpoint_config import checkpoint_config, config_in_weights, read_config
+from workbench.recipe.data_types import require_data_types
 from workbench.recipe.fitting import Fitted, conversion_cost, fit
+from workbench.recipe.loading import require_read_rightly
 from workbench.recipe.presets import PRESETS
 from workbench.recipe.provenance import FIGURES, Provenance, without
 from workbench.schemes.roundings import RTN, rounding_named
 from workbench.schemes.scheme import FP8_STATIC, FULL, Scheme
 from workbench.targets import target_named, target_of, vllm
-from workbench.targets.capability import OLDEST, Capability, capability_from
+from workbench.targets.capability import OLDEST, Capability
 from workbench.targets.codec import Origin
 from workbench.targets.config_format import Config
 from workbench.targets.layer_map import (
@@ -42,19 +44,26 @@ from workbench.targets.layer_map import (
 )
 from workbench.targets.loading import RUNTIMES
 from workbench.targets.rules import require_tensor_parallel
+from workbench.targets.settings import unread_settings
 from workbench.targets.sizes import Size
 from workbench.targets.target import Target
 from workbench.util.docstrings import with_shared_options
-from workbench.util.files import PathLike, as_path, digest, require_format, write_text
+from workbench.util.files import PathLike, as_path, digest, require_format, strict_json, write_text
 from workbench.util.html_repr import HtmlRepr
-from workbench.util.names import ranges
+from workbench.util.names import brief, ranges
 
 FORMAT, FORMAT_VERSION = "workbench-recipe", 4
+_OWN_KEYS = ("format_version", "target", "runtime", "rounding", "fuse", "tensor_parallel", "provenance")
 _NUMERIC = {"bits", "group_sizes", "pins", "head", "act_bits", "budget_bytes", "predicted_kl", "measured_kl"}
 
 
 class _Entry(SchemeFields, extra="forbid"):
-    pass
+    @pydantic.field_validator("bits", "group_size", "act_bits", mode="before")
+    @classmethod
+    def _no_flag(cls, value: object) -> object:
+        if isinstance(value, bool):  # It would count as 0 or 1.
+            raise ValueError("give a whole number")
+        return value
 
 
 class _File(_Entry):
@@ -98,7 +107,7 @@ class Recipe(HtmlRepr):
     @property
     def capability(self) -> float:
         """Of the oldest GPU to serve."""
-        return self.facts.capability or OLDEST
+        return (self.facts.capability or OLDEST) if target_named(self.target).serves_vllm else OLDEST
 
     @property
     def configured_target(self) -> Target:
@@ -131,7 +140,7 @@ class Recipe(HtmlRepr):
         if isinstance(source, Recipe):
             return source
         if isinstance(source, Mapping):
-            return cls.from_json(source, "The config")
+            return cls._given(source, "The config")
         path, preset = (
             as_path(source, "a recipe, its file, a config or a preset's name"),
             str(source).strip().lower().replace("-", "_"),
@@ -147,7 +156,15 @@ class Recipe(HtmlRepr):
             path = checkpoint.fetch(RECIPE_FILE)
         if not path.exists():
             raise WorkbenchError(f"{path} is neither a file nor a preset. The presets are {', '.join(PRESETS)}.")
-        return cls.from_json(read_config(path), path)
+        return cls._given(read_config(path), path)
+
+    @classmethod
+    def _given(cls, data: Mapping[str, Any], origin: object) -> "Recipe":
+        """Read a recipe or a config, and name the settings of another tool's that no recipe can hold."""
+        recipe = cls.from_json(data, origin)
+        if "format_version" not in data and (keys := unread_settings(recipe.target, data)):
+            warn(f"{origin} has settings that are left out, since we take only each layer's scheme: {brief(keys)}.")
+        return recipe
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Repository) -> "Recipe":
@@ -165,8 +182,14 @@ class Recipe(HtmlRepr):
     @classmethod
     def from_json(cls, data: Mapping[str, Any], origin: object) -> "Recipe":
         if not str(data.get("format")).startswith("workbench-"):
+            if own := [key for key in _OWN_KEYS if key in data]:
+                raise WorkbenchError(
+                    f"{origin} has the key {own[0]!r}, which only our recipes have. "
+                    f'Add "format": "{FORMAT}" and "format_version": 1, or remove that key.'
+                )
             target = target_of(data, origin)
             layer_map = target.config.read(data, origin)
+            require_data_types(layer_map, origin)
             layer_map = layer_map.with_context(shapes=shapes_in(data) or layer_map.context.shapes)
             return cls(layer_map, target.name, provenance=Provenance(imported_from=target.name).to_json())
         require_format(data, FORMAT, FORMAT_VERSION, origin)
@@ -175,6 +198,7 @@ class Recipe(HtmlRepr):
         entries = {key: entry.scheme(default) for key, entry in file.extra_config.items()}
         matching = file.matching if file.matching == OWN_MATCHING else target_named(file.matching).name
         layer_map = LayerMap(default, entries, prefix_list(file.block_name_to_quantize), matching, file.context)
+        require_data_types(layer_map, origin)
         target_name, rounding = target_named(file.target).name, rounding_named(file.rounding).name
         facts = validated(Provenance, file.provenance, f"{origin}: provenance")
         # Numbers may have been typed as strings. Everything else stays as it was written.
@@ -218,7 +242,7 @@ class Recipe(HtmlRepr):
         """
         data = self.to_json()
         lines = [f"\n    {json.dumps(key)}: {json.dumps(value)}" for key, value in data.pop("extra_config").items()]
-        opening = json.dumps(data, indent=2).removesuffix("\n}")
+        opening = strict_json(data, indent=2).removesuffix("\n}")
         write_text(as_path(path), f'{opening},\n  "extra_config": {{{",".join(lines)}\n  }}\n}}\n')
         return as_path(path)
 
@@ -252,9 +276,10 @@ class Recipe(HtmlRepr):
             warn("This recipe unties the head. Set tie_word_embeddings to false in the model that the config is for.")
         if model is None and not repair and recipe._exports_verbatim():
             for finding in recipe.configured_target.rules.name_findings(recipe.layer_map):
-                warn(f"{finding.modules}: {finding.problem} {finding.remedy}")
+                raise WorkbenchError(f"{finding.modules}: {finding.problem} {finding.remedy}")
             return chosen.config.export(recipe.layer_map)
         fitted = recipe.fitted(recipe._required_layout(model), repair=repair)
+        require_read_rightly(fitted.target, fitted.layout, fitted.assignment)
         return chosen.config.export_for(fitted.layout, fitted.assignment)
 
     @with_shared_options
@@ -319,7 +344,9 @@ class Recipe(HtmlRepr):
         made_for = self.layer_map.context.made_for or self.target
         context = {"made_for": "" if made_for == target else made_for}
         provenance = self.provenance if same else without(self.provenance, *FIGURES)
-        floor = self.capability if capability is None else capability_from(capability)
+        floor = (
+            self.capability if capability is None else target_named(target).with_capability(capability).rules.capability
+        )
         if floor != self.capability:
             provenance = without(provenance, "capability") | ({} if floor == OLDEST else {"capability": floor})
         if tensor_parallel not in (None, self.tensor_parallel) or floor < self.capability:

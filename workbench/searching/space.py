@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,10 @@ from workbench.schemes.scheme import ALL, DEFAULT_GROUP_SIZES, FULL, Bits, Schem
 from workbench.targets import target_named
 from workbench.targets.capability import OLDEST
 from workbench.targets.layer_map import selected
+from workbench.targets.loading import IN_VLLM
 from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.sizes import Size, Sizer
+from workbench.targets.target import Target
 from workbench.util.console import size_text
 from workbench.util.names import brief, no_match_error
 from workbench.util.units import parse_budget
@@ -41,6 +43,14 @@ class Constraints:
     embedding: bool = False
     fp8_cache: tuple[int, ...] = ()  # These blocks' KV cache is in FP8, at a cost in KL that no choice changes.
     runtime: str | None = None  # None: all of the target's.
+
+    @staticmethod
+    def idle_under(target: Target) -> dict[str, Any]:
+        """Return the defaults of the fields that this target has no use for."""
+        rules = target.rules
+        idle = {"runtime": not rules.runtimes, "capability": not target.serves_vllm}
+        idle["group_sizes"] = not rules.chooses_groups
+        return {name: getattr(Constraints, name) for name, is_idle in idle.items() if is_idle}
 
 
 class Decision(NamedTuple):
@@ -67,6 +77,8 @@ class Space:
         require_tensor_parallel(constraints.tensor_parallel)
         if isinstance(constraints.bits, str) and constraints.bits != ALL:
             raise WorkbenchError(f"Cannot read the widths {constraints.bits!r}. Give a list such as [4, 8], or 'all'.")
+        if constraints.runtime == IN_VLLM and not constraints.fuse:
+            raise WorkbenchError("vLLM cannot load what --no-fuse allows. Leave out that or --runtime vllm.")
         self.source, self.constraints, self.data_free = layout, constraints, data_free
         target = (
             target_named(constraints.target).with_capability(constraints.capability).for_runtime(constraints.runtime)
@@ -81,6 +93,7 @@ class Space:
         self.sizer = Sizer(layout, self.target)
         self.notes = self.target.rules.search_notes(layout)
         self.bits = self._usable_bits()
+        self._check_group_sizes()
         self._check_ends()
         self._narrowed: dict[tuple[str, str], list[Decision]] = {}
         self._lost: dict[tuple[str, str], list[str]] = {}
@@ -182,10 +195,18 @@ class Space:
             raise WorkbenchError(f"None of the widths {list(asked)} is usable: {offered}. Change --bits.")
         if left_out := sorted(set(asked) - set(usable)):
             self.notes.append(f"The widths {left_out} are left out: {offered}.")
-        if not target.rules.menu(usable, self.group_sizes):
-            sizes = ", ".join(map(str, target.rules.group_sizes))
-            raise WorkbenchError(f"{target.name} has the group sizes {sizes}. Change --group-sizes.")
         return usable
+
+    def _check_group_sizes(self) -> None:
+        rules, asked = self.target.rules, set(self.group_sizes)
+        sizes = f"{rules.name} has the group sizes {', '.join(map(str, rules.group_sizes))}"
+        if not rules.chooses_groups:
+            if not any(asked >= set(own) for own in (DEFAULT_GROUP_SIZES, set(rules.group_sizes) - {-1})):
+                raise WorkbenchError(f"Each scheme of {rules.name} has its own block size. Leave out --group-sizes.")
+        elif not rules.menu(self.bits, self.group_sizes):
+            raise WorkbenchError(f"{sizes}. Change --group-sizes.")
+        elif left_out := sorted(asked - set(rules.group_sizes)):
+            self.notes.append(f"The group sizes {left_out} are left out: {sizes}.")
 
     def _check_ends(self) -> None:
         """The embedding and the head."""

@@ -12,6 +12,7 @@ from workbench.targets.findings import Finding
 from workbench.targets.layer_map import LayerMap, Resolution
 from workbench.targets.rules import SchemeRules
 from workbench.util.files import write_json, write_text
+from workbench.util.privacy import without_private
 
 Config = dict[str, Any] | str  # JSON, or the text of a file in another form.
 
@@ -81,14 +82,14 @@ def write_config(path: Path, config: Config) -> None:
 
 
 def plain_config(layout: Layout) -> dict[str, Any]:
-    """The source's config with the written dtype, and no trace of an earlier quantization."""
+    """The source's config with the written dtype, and without local paths or an earlier quantization."""
     dtype = {"BF16": "bfloat16", "F16": "float16"}[layout.dtype]
 
     def cleaned(config: Mapping[str, Any]) -> dict[str, Any]:
         kept = {key: value for key, value in config.items() if key != "quantization_config"}
         return kept | {key: dtype for key in ("dtype", "torch_dtype") if key in kept}
 
-    config = cleaned(layout.config)
+    config = cleaned(without_private(layout.config))
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = cleaned(config["text_config"])
     return config if "torch_dtype" in config else config | {"dtype": dtype}

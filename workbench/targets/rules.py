@@ -24,6 +24,7 @@ class SchemeRules(ABC):
     name: str
     widths: tuple[int, ...]  # Below 16 bits.
     group_sizes: tuple[int, ...]
+    chooses_groups = True  # False: each width or type has a block size of its own.
     fuses = True  # Whether the runtime needs one scheme for each of vLLM's fused modules.
     default_bits: tuple[int, ...] = DEFAULT_BITS
     input_widths: tuple[int, ...] = ()  # Of the activations that a search can ask for.
@@ -68,6 +69,10 @@ class SchemeRules(ABC):
         if family_of(layout.model_type).plain_stacks or all(layer.stack_row is None for layer in layout.layers):
             return None
         return f"How {self.name} lays out the experts of {layout.model_type} is not known. Use the autoround target."
+
+    def why_model_wrong(self, layout: Layout) -> str | None:
+        """Return the part of `why_model_unsupported` that holds whichever tool writes the checkpoint."""
+        return self.replacement.why_model_unsupported(layout) if self.replacement else None
 
     @abstractmethod
     def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:

@@ -4,6 +4,7 @@ Each format lists the keys that are applied or only describe how the weights wer
 is unapplied, so a setting that a tool adds tomorrow is refused and not ignored.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -28,10 +29,19 @@ _CT_TOKEN_INPUTS = {"num_bits": 8, "strategy": "token", "dynamic": True, "symmet
 
 _MODELOPT = "quant_method quant_algo group_size exclude_modules ignore quantized_layers config_groups producer"
 
+_IMPORTED = re.compile(
+    r"(act_bits|input_activations|block_structure|packing_format|backend|format|quantization_status|kv_cache_\w+)\b"
+)
+
 
 def unapplied_settings(target: str, config: Section) -> list[str]:
     """The paths of such keys in a checkpoint's config."""
     return list(_FINDERS[target](config)) if target in _FINDERS else []
+
+
+def unread_settings(target: str, config: Section) -> list[str]:
+    """Return those of the unapplied settings that a recipe made from the config does not hold either."""
+    return [path for path in unapplied_settings(target, config) if not _IMPORTED.match(path.rpartition(" > ")[2])]
 
 
 def _others(section: object, path: str, known: str, **allowed: tuple[object, ...]) -> Iterator[str]:

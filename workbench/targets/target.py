@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import Scheme
-from workbench.targets.capability import Capability, capability_from
+from workbench.targets.capability import OLDEST, Capability, capability_from
 from workbench.targets.codec import Codec, TensorCodec
 from workbench.targets.config_format import ConfigFormat
 from workbench.targets.loading import IN_VLLM, RUNTIMES, Loading, runtime_from
@@ -30,6 +30,10 @@ class Target:
         return self.rules.name
 
     @property
+    def serves_vllm(self) -> bool:
+        return IN_VLLM in self.rules.runtimes
+
+    @property
     def decoder(self) -> TensorCodec:
         """For reading a folder whose config.json names this format."""
         if not isinstance(self.codec, TensorCodec):
@@ -51,7 +55,12 @@ class Target:
 
     def with_capability(self, capability: Capability) -> "Target":
         """A copy whose rules leave out the GPUs that are older than this."""
-        return self._with(capability=capability_from(capability))
+        if (floor := capability_from(capability)) != OLDEST and not self.serves_vllm:
+            raise WorkbenchError(
+                f"--capability names the oldest GPU for vLLM, and the {self.name} target is for "
+                f"{self.loading.runtimes}. Leave it out."
+            )
+        return self._with(capability=floor)
 
     def for_runtime(self, runtime: str | None) -> "Target":
         """A copy whose files have to be right in this runtime alone, or with None in all that the target names."""

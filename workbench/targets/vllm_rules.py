@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
+from functools import lru_cache
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.schemes.scheme import Assignment, Scheme
@@ -14,7 +15,8 @@ from workbench.targets.rules import SchemeRules
 from workbench.targets.vllm_experts import Experts
 
 _USUAL_GPU_COUNTS = (1, 2, 4, 8, 16)
-_ONE_MACHINE = 8
+_FINEST_GROUP = 32
+_ONE_CARD = 12 * 10**9  # The weights that a card of 24 GB holds at 16 bits. Larger models are split as a rule.
 
 
 class VllmRules(SchemeRules):
@@ -52,15 +54,14 @@ class VllmRules(SchemeRules):
         return vllm_models.why_unpacked(layer.name) or super().why_not_written(layer, scheme)
 
     def why_unsupported(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
-        """Anyone may serve a checkpoint on more GPUs, so it is written for one number only when that is asked for."""
+        """A large model is served on any number of GPUs, so it is written for one number only if that is asked for."""
         reason = super().why_unsupported(layer, scheme, layout, tensor_parallel)
-        if reason or self.runtime or tensor_parallel > 1:
+        # The finest groups go wrong only where a GPU holds 32 columns of an expert, and have none to give way to.
+        if reason or self.runtime or tensor_parallel > 1 or scheme.group_size <= _FINEST_GROUP:
             return reason
-        # The finest groups have nothing finer to give way to, so they are held to the GPUs of one machine.
-        counts = [
-            n for n in self._scrambling_counts(layer, scheme, layout) if n <= _ONE_MACHINE or scheme.group_size > 32
-        ]
-        return f"vLLM would silently go wrong on {counts[0]} GPUs (--runtime vllm writes for one)" if counts else None
+        if (counts := self._scrambling_counts(layer, scheme, layout)) and _weights(layout) > _ONE_CARD:
+            return f"vLLM would silently go wrong on {counts[0]} GPUs (--tensor-parallel writes for one number of GPUs)"
+        return None
 
     def _scrambling_counts(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[int]:
         """The numbers of GPUs on which Marlin misreads these experts. vLLM takes only those that divide the heads."""
@@ -101,5 +102,12 @@ class VllmRules(SchemeRules):
         return vllm_lookups.findings(layout, schemes, self.lookup(layer_map, layout))
 
     def name_findings(self, layer_map: LayerMap) -> list[Finding]:
+        if self.runtime == TRANSFORMERS:
+            return []
         reasons = {key: self.why_name_not_runnable(key, scheme) for key, scheme in schemes_by_key(layer_map).items()}
         return findings_by("error", reasons, "Choose another scheme: `workbench export --model` does.")
+
+
+@lru_cache(maxsize=4)
+def _weights(layout: Layout) -> int:
+    return sum(layer.weights for layer in layout.layers)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from workbench.errors import WorkbenchError, warn
+from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
 from workbench.sensitivity.cache import analysis_for_recipe
@@ -75,10 +76,12 @@ def _write_imatrix(path: Path, analysis: Sensitivity) -> None:
         total[layer.expert or 0] += analysis.statistics.importance(layer)
         if layer.role == "shared_gate_up":
             sums[name.replace("_gate_", "_up_")] = total
+    shared = (analysis.facts.calibration or Calibration()).shared_names
+    datasets = [shared.get(name, name) for name in dict.fromkeys(windows.domains)]
     with replacing(path) as draft, closing(gguf.GGUFWriter(draft, "")) as writer:
         writer.add_type(gguf.GGUFType.IMATRIX)
         writer.add_string(_MAKER, _US)
-        writer.add_array("imatrix.datasets", list(dict.fromkeys(windows.domains)))
+        writer.add_array("imatrix.datasets", datasets)
         writer.add_uint32("imatrix.chunk_count", len(windows))
         writer.add_uint32("imatrix.chunk_size", windows.tokens.shape[1])
         for name, total in sums.items():

@@ -13,7 +13,7 @@ from workbench.display.layer_grid import LayerGrid
 from workbench.display.wording import counted, kl_name, nats
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.interval import Interval
-from workbench.recipe.provenance import Provenance, recorded_kl
+from workbench.recipe.provenance import LOCAL_MODEL, Provenance, recorded_kl
 from workbench.recipe.recipe import Recipe
 from workbench.recipe.serving import serve_line
 from workbench.schemes.scheme import FULL, Scheme
@@ -111,7 +111,7 @@ class Problem:
     def dropped_under(self, target: Target) -> dict[str, Any]:
         """The constraints that go back to their defaults under another target, which lacks them."""
         asked, rules, source = self.space.constraints, target.rules, self.space.source
-        dropped: dict[str, Any] = {} if asked.act_bits in rules.input_widths else {"act_bits": 16}
+        dropped = Constraints.idle_under(target) | ({} if asked.act_bits in rules.input_widths else {"act_bits": 16})
         if asked.runtime not in rules.runtimes:
             dropped["runtime"] = None
         if source.tied and rules.why_embedding_kept(source):
@@ -269,11 +269,16 @@ class Solution:
         return f"{line}  # Without the FP8 cache. Save the recipe to keep that too." if lost else line
 
     @property
+    def model_name(self) -> str:
+        """Name the model only if it is from the Hub, since a saved notebook keeps what the explorer shows."""
+        return self.sensitivity.facts.for_sharing().model or LOCAL_MODEL
+
+    @property
     def summary(self) -> str:
         measured = "" if self.measured_kl is None else f", measured {nats(self.measured_kl)}"
         pins = counted(len(self.problem.space.constraints.pins), "pin")
         return (
-            f"Explorer of {self.sensitivity.layout.name}: {self.size}, within {size_text(self.budget)}; "
+            f"Explorer of {self.model_name}: {self.size}, within {size_text(self.budget)}; "
             f"{kl_name(self.sensitivity)} {nats(self.predicted_kl)}{measured}; {pins}"
         )
 

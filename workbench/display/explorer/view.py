@@ -193,7 +193,7 @@ class View:
             self._measured[*kind, solution.size.bytes] = Point(
                 "measured", solution.size.bytes, *(solution.measured or [kl] * 3)
             )
-        self.header.value = markup.page(space.layout.name, markup.figures(*numbers))
+        self.header.value = markup.page(solution.model_name, markup.figures(*numbers))
 
         measured = [point for key, point in self._measured.items() if key[:2] == kind]
         self.board.scene = scene.scene(solution, self.board.catalogue["schemes"], state.selected, measured) | {
@@ -219,6 +219,7 @@ class View:
         self.colour.value = state.colour
         _tick(self.widths.children, (*space.target.rules.widths, 16), space.bits)
         _tick(self.groups.children, space.target.rules.group_sizes, space.group_sizes)
+        show(self.groups, space.target.rules.chooses_groups)
         self.inputs.value = space.constraints.act_bits
         show(self.inputs, bool(space.target.rules.input_widths))
         self.embedding.value, rules = space.constraints.embedding, space.target.rules

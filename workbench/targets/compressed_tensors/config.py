@@ -152,7 +152,7 @@ def export(layer_map: LayerMap, holds: Callable[[Scheme], bool]) -> dict[str, An
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": ignore,
     }
-    cache = FP8_CACHE if layer_map.context.fp8_cache else layer_map.context.kv_cache
+    cache = layer_map.context.kv_cache
     return config | ({"kv_cache_scheme": cache} if cache else {})
 
 

@@ -13,6 +13,7 @@ from workbench.targets import floats, vllm, vllm_lookups
 from workbench.targets.capability import FP8_KERNELS
 from workbench.targets.compressed_tensors import config as maps
 from workbench.targets.compressed_tensors.replacement import REPLACEMENT, is_read_in_experts, unpacked_together
+from workbench.targets.findings import Finding
 from workbench.targets.layer_map import LayerMap
 from workbench.targets.loading import IN_VLLM, TRANSFORMERS
 from workbench.targets.vllm_models import PACKED_EMBEDDINGS
@@ -111,13 +112,16 @@ class CompressedTensorsRules(VllmRules):
         return self.why_misread(schemes, layout) or (refused if packed else None)
 
     def why_misread(self, schemes: Assignment, layout: Layout) -> str | None:
-        found = {schemes.get(layout.fused[container][0].name, FULL) for container in unpacked_together(layout)}
-        if len(found) <= 1 and all(map(is_read_in_experts, found)):
-            return None
-        return (
-            "Only vLLM loads these experts rightly: transformers needs FP8 or one symmetric integer scheme for all of "
-            f"them, and they have {' and '.join(scheme.label for scheme in sorted(found))}."
-        )
+        return _why_misread({schemes.get(layout.fused[name][0].name, FULL) for name in unpacked_together(layout)})
+
+    def name_findings(self, layer_map: LayerMap) -> list[Finding]:
+        findings = super().name_findings(layer_map)
+        experts = {scheme for key, scheme in layer_map.entries.items() if key.endswith(".experts")}
+        # transformers gives each of Llama 4's experts Linears of its own.
+        together = layer_map.is_explicit and not layer_map.context.model_type.startswith("llama4")
+        if together and self.runtime != IN_VLLM and (reason := _why_misread(experts)):
+            findings.append(Finding("error", "the model", reason, "For vLLM alone, pass --runtime vllm."))
+        return findings
 
     def lookup(self, layer_map: LayerMap, layout: Layout) -> vllm_lookups.Lookup:
         return vllm_lookups.in_compressed_tensors(layer_map, layout)
@@ -132,3 +136,12 @@ class CompressedTensorsRules(VllmRules):
         if scheme == FP8:
             return Fp8Grid(scheme, None, torch_dtype(layout.dtype))
         return floats.weight_grid(layer, scheme, layout, absmax)
+
+
+def _why_misread(experts: set[Scheme]) -> str | None:
+    if len(experts) <= 1 and all(map(is_read_in_experts, experts)):
+        return None
+    return (
+        "Only vLLM loads these experts rightly: transformers needs FP8 or one symmetric integer scheme for all of "
+        f"them, and they have {' and '.join(scheme.label for scheme in sorted(experts))}."
+    )

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from workbench.checkpoint.attention import attention_modules
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout, full_name
 from workbench.checkpoint.tensor_files import TensorFiles
@@ -42,6 +43,11 @@ class CompressedTensorsConfig(ConfigFormat):
 
     def export(self, layer_map: LayerMap) -> dict[str, Any]:
         return maps.export(layer_map, self.rules.holds)
+
+    def export_for(self, layout: Layout, assignment: Assignment) -> dict[str, Any]:
+        """vLLM applies `kv_cache_scheme` to every block, so a cache that is partly FP8 is left to the serve line."""
+        whole = layout.fp8_cache and len(layout.fp8_cache) == len(attention_modules(layout))
+        return self.export(LayerMap.explicit(layout, assignment).with_context(kv_cache=maps.FP8_CACHE if whole else ""))
 
     def lookup(self, layer_map: LayerMap) -> Callable[[str], Scheme | None]:
         return maps.name_lookup(layer_map.entries)

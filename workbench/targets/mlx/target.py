@@ -11,6 +11,7 @@ from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.checkpoint.placement import placement_of
 from workbench.checkpoint.recognise import is_tower
+from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets import vllm
@@ -21,7 +22,7 @@ from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Resolution
 from workbench.targets.loading import Loading, Snippet, checked_in
 from workbench.targets.mlx import config as maps
-from workbench.targets.mlx import names
+from workbench.targets.mlx import names, unread
 from workbench.targets.rules import SchemeRules
 from workbench.targets.target import Target
 
@@ -52,7 +53,7 @@ class MlxRules(SchemeRules):
         if layout.model_type in names.RENAMES:
             placement = placement_of(layout)
             if placement is None or placement.prefix == layout.prefix:
-                return None
+                return unread.why_misread(layout)
             return (
                 f"mlx-lm would miss blocks under {layout.prefix}, where {layout.model_type} has {placement.prefix}. "
                 "Load the model in transformers and save it again, or use another target."
@@ -61,6 +62,9 @@ class MlxRules(SchemeRules):
             f"MLX's names for the model_type {layout.model_type!r} are not known, and wrong names load without an "
             "error. docs/models.md lists the known types. Use another target."
         )
+
+    def why_model_wrong(self, layout: Layout) -> str | None:
+        return unread.why_misread(layout) if layout.model_type in names.RENAMES else None
 
     def why_not_written(self, layer: Layer, scheme: Scheme) -> str | None:
         if layer.kind in ("tower", "extra"):
@@ -77,8 +81,15 @@ class MlxRules(SchemeRules):
         return vllm.why_not_splittable(layer, scheme, tensor_parallel)
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
-        needs_optiq = layout is not None and layout.model_type == "mage_vl"
-        return ["mlx-lm loads mage_vl only with mlx-optiq installed."] if needs_optiq else []
+        if layout is None:
+            return []
+        notes = ["mlx-lm loads mage_vl only with mlx-optiq installed."] * (layout.model_type == "mage_vl")
+        if window := unread.ignored_window(layout):
+            notes.append(
+                f"mlx-lm has no sliding window for {layout.model_type}, so an MLX checkpoint declares a context of "
+                f"{window:,} tokens, within which it is right."
+            )
+        return notes
 
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
         from workbench.checkpoint.buffers import torch_dtype
@@ -108,12 +119,11 @@ class MlxConfig(ConfigFormat):
         return maps.export(layer_map)
 
     def config_files(self, layout: Layout, assignment: Assignment) -> dict[str, dict[str, Any]]:
-        config = names.readable_config(plain_config(layout), layout.tied)
+        config = unread.with_right_context(names.readable_config(plain_config(layout), layout.tied), layout)
         config |= self.export(LayerMap.explicit(layout, assignment))
         count = sum(is_tower(tensor.name) for tensor in layout.others) + sum(x.kind == "tower" for x in layout.layers)
         if count:
-            sidecar = {"sidecar": names.VISION_FILE, "dtype": "bfloat16", "n_tensors": count}
-            config["optiq_vision"] = sidecar | {"base_model": layout.name}
+            config["optiq_vision"] = {"sidecar": names.VISION_FILE, "dtype": "bfloat16", "n_tensors": count}
         return {"config.json": config}
 
     def config_findings(self, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
@@ -194,6 +204,12 @@ class MlxCodec(TensorCodec):
 
     def encode_other(self, stored: Tensor, name: str) -> Tensor:
         return stored.movedim(1, -1) if is_tower(name) and names.is_channel_first(name, stored.shape) else stored
+
+    def tensor_findings(self, files: TensorFiles, layout: Layout, schemes: Assignment) -> list[Finding]:
+        if layout.model_type not in names.RENAMES or not (window := unread.ignored_window(layout)):
+            return []
+        problem = f"it declares a context past the sliding window of {window:,} tokens, which mlx-lm ignores."
+        return [Finding("error", "config.json", problem, f"Set max_position_embeddings to {window}.")]
 
     def unpacked(
         self, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]

@@ -24,6 +24,7 @@ class ModelOptRules(VllmRules):
     name = maps.NAME
     widths = (4, 8)
     group_sizes = (16, -1)
+    chooses_groups = False
     input_widths = (4,)
     renames_weight = False
     runtimes = (IN_VLLM,)

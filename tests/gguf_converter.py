@@ -47,6 +47,24 @@ def keys_of(path):
     return {key: (field.types, field.contents()) for key, field in fields.items() if not key.startswith("GGUF.")}
 
 
+def with_keys(path, out_file, keys):
+    """Copy a GGUF file with other or further keys. One that is set to None is dropped."""
+    reader = gguf.GGUFReader(path)
+    writer = gguf.GGUFWriter(out_file, reader.fields["general.architecture"].contents())
+    stated = keys_of(path)
+    for key, value in ({key: value for key, (_, value) in stated.items()} | keys).items():
+        if value is not None and key != "general.architecture":
+            kinds = stated[key][0] if key in stated else [gguf.GGUFValueType.get_type(value)]
+            writer.add_key_value(key, value, *kinds)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return Path(out_file)
+
+
 class _Lenient:
     """The converter's modules also define families that the `gguf` release does not list yet."""
 

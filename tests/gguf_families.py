@@ -23,6 +23,8 @@ FAMILIES = {
     "smollm3": ("smollm3", _SMALL | {"tie_word_embeddings": True}, {}),  # Rows of q and k.
     "neox": ("gpt_neox", _SMALL, {"rotary_pct": 0.25}),  # Rows of the fused qkv, and of its bias.
     "deepseek_v2": ("deepseek_v2", _SMALL | _ROUTED | _LATENT | {"num_key_value_heads": 4}, {}),  # Splits kv_b_proj.
+    # Its saved config does not name the sigmoid of its router, so the converter leaves that out.
+    "deepseek_v3": ("deepseek_v3", _SMALL | _ROUTED | _LATENT | {"num_key_value_heads": 4}, {}),
     "qwen3_next": (  # Splits in_proj_qkvz.
         "qwen3_next",
         _SMALL | _DELTA | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 96},
@@ -47,6 +49,17 @@ def with_base(family, folder):
     built = gguf_models.build_other(model_type, folder / "built", "gemma" if is_gemma else "gpt-2", settings)
     model = tiny.altered(built, folder / family, _add_predictor if family == "glm4_moe" else None, **published)
     return model, gguf_converter.convert(model, folder / "base.gguf", byte_level=not is_gemma)
+
+
+WITH_WINDOW = ["mistral", "phi3", "starcoder2", "gemma2"]  # llama.cpp applies only the last one's.
+
+
+def with_window(model_type, folder):
+    """A model with a sliding window of 16 tokens, and the converter's 16-bit file of it."""
+    settings = _SMALL | {"sliding_window": 16, "original_max_position_embeddings": 2048}
+    settings |= {"query_pre_attn_scalar": 32, "tie_word_embeddings": True} if model_type == "gemma2" else {}
+    model = gguf_models.build_other(model_type, folder / "model", "gpt-2", settings)
+    return model, gguf_converter.convert(model, folder / "base.gguf", byte_level=True)
 
 
 def _add_predictor(tensors):

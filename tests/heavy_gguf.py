@@ -11,6 +11,7 @@ import torch
 import workbench as wb
 from tests import gguf_converter, gguf_families, gguf_models, llama_cpp, tiny
 from tests.mixes import every_scheme
+from tests.test_gguf_writing import SIXTEEN
 from workbench.model.gguf_weights import GgufWeights
 from workbench.schemes.scheme import FULL
 from workbench.targets.gguf import TYPES
@@ -62,6 +63,15 @@ def test_llama_cpp_gives_our_logits_from_a_template(family, tmp_path):
     from_ours, from_source = errors(model, written.path / "model.gguf")
     print(f"{from_ours:.4f} from ours, {from_source:.4f} from the source")
     assert from_ours < min(0.06, from_source / 5)
+
+
+@pytest.mark.parametrize("model_type", gguf_families.WITH_WINDOW)
+def test_llama_cpp_is_right_for_just_as_long_as_the_declared_context(model_type, tmp_path):
+    model, base = gguf_families.with_window(model_type, tmp_path)
+    path = wb.quantize(model, SIXTEEN, tmp_path / "out", gguf_base=base).path / "model.gguf"
+    [context] = [value for key, (_, value) in gguf_converter.keys_of(path).items() if key.endswith(".context_length")]
+    assert errors(model, path, (TOKENS * 2)[:context])[1] < 0.02
+    assert (errors(model, path, TOKENS * 2)[1] > 0.1) == (context < 80)
 
 
 def quantized_by_llama_cpp(workbench, recipe, base, *options):

@@ -1,11 +1,15 @@
 """The real llama.cpp, from .venv-llama. Run as a script, this is the process that calls its library."""
 
+import contextlib
 import ctypes
+import http.client
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
+import time
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int8, c_int32, c_void_p
 from pathlib import Path
 
@@ -27,6 +31,38 @@ def logits(gguf_path, token_ids, context=None):
 def tokenize(gguf_path, text):
     """With the first and last tokens that the file asks for, and with special tokens read as such."""
     return json.loads(_run([HOME / "bin/llama-tokenize", "-m", gguf_path, "--ids", "--no-escape", "--stdin"], text))
+
+
+def stops(gguf_path):
+    """The tokens at which llama.cpp ends a reply."""
+    return set(json.loads(_run([sys.executable, "-P", __file__, gguf_path], "")))
+
+
+def chat_tokens(gguf_path, messages):
+    """The prompt that llama-server makes of a chat with the file's own template."""
+    with tempfile.TemporaryDirectory() as folder:
+        place = f"{folder}/server.sock"
+
+        def ask(route, **body):
+            with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
+                connection.sock = socket.socket(socket.AF_UNIX)
+                if connection.sock.connect_ex(place):
+                    return {}
+                connection.request("POST" if body else "GET", route, json.dumps(body) if body else None)
+                return json.load(connection.getresponse())
+
+        command = [HOME / "bin/llama-server", "-m", gguf_path, "--host", place, "-c", "256", "-t", "1", "--no-warmup"]
+        server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        try:
+            while "status" not in ask("/health"):
+                assert server.poll() is None, "llama-server did not start."
+                time.sleep(0.05)
+            return ask("/tokenize", content=ask("/apply-template", messages=messages)["prompt"], add_special=True)[
+                "tokens"
+            ]
+        finally:
+            server.kill()
+            server.wait()
 
 
 def _run(command, text):
@@ -72,7 +108,8 @@ class _Batch(ctypes.Structure):
     )
 
 
-def _evaluate(path, ids, length):
+def _load(path, vocab_only=False):
+    """Returns a caller of the library's functions, and the model."""
     library = ctypes.CDLL(str(HOME / "lib/libllama.so"))
 
     def call(name, result, *arguments):
@@ -83,8 +120,21 @@ def _evaluate(path, ids, length):
     call("backend_init", None)
     options, no_devices = call("model_default_params", _ModelOptions), (c_void_p * 1)()
     options.devices, options.n_gpu_layers, options.use_extra_bufts = ctypes.addressof(no_devices), 0, False
+    options.vocab_only = vocab_only
     if not (model := c_void_p(call("model_load_from_file", c_void_p, c_char_p(os.fsencode(path)), options))):
         sys.exit("The model did not load.")
+    return call, model
+
+
+def _stops(path):
+    call, model = _load(path, vocab_only=True)
+    vocabulary = c_void_p(call("model_get_vocab", c_void_p, model))
+    tokens = range(call("vocab_n_tokens", c_int32, vocabulary))
+    return [token for token in tokens if call("vocab_is_eog", c_bool, vocabulary, c_int32(token))]
+
+
+def _evaluate(path, ids, length):
+    call, model = _load(path)
     options = call("context_default_params", _ContextOptions)
     if (options.type_k, options.type_v, options.flash_attn_type) != (1, 1, -1):
         sys.exit("This build's llama_context_params differs from the one declared here.")
@@ -99,5 +149,7 @@ def _evaluate(path, ids, length):
     return np.ctypeslib.as_array(call("get_logits", POINTER(c_float), context), (len(ids), size))
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and len(sys.argv) == 2:
+    print(_stops(sys.argv[1]))
+elif __name__ == "__main__":
     np.save(sys.argv[2], _evaluate(sys.argv[1], json.load(sys.stdin), int(sys.argv[3])))

@@ -85,7 +85,10 @@ def test_keys_and_rope_tensors_equal_the_converters(family, built, tmp_path):
     layout = open_source(folder).layout
     theirs = gguf_converter.convert(folder, tmp_path / "theirs.gguf")
     assert metadata.why_not_built(layout) is None
-    assert compared_keys(write_keys(folder, tmp_path / "ours.gguf")) == compared_keys(theirs)
+    keys = compared_keys(theirs)
+    if family == "phi3_longrope":  # Past this, llama.cpp would use the long factors for short texts too.
+        keys["phi3.context_length"] = keys["phi3.rope.scaling.original_context_length"]
+    assert compared_keys(write_keys(folder, tmp_path / "ours.gguf")) == keys
     expected = {x.name: x.data for x in gguf.GGUFReader(theirs).tensors if x.name.startswith("rope_")}
     ours = metadata.rope_tensors(layout)
     assert ours.keys() == expected.keys()
@@ -134,7 +137,7 @@ def test_settings_that_the_converter_misreads_follow_transformers(changed):
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"rms_norm_eps": "small"}, "not valid"),
         ("llama", {"max_position_embeddings": 2**32}, "context_length"),
-        ("llama", {"rope_parameters": YARN | {"rope_type": "dynamic"}}, "rope type 'dynamic'"),
+        ("llama", {"rope_parameters": YARN | {"rope_type": "proportional"}}, "rope type 'proportional'"),
         ("llama", {"rope_parameters": YARN | {"attention_factor": 1.5}}, "attention_factor"),
         ("llama", {"rope_parameters": YARN | {"beta_fast": 8.0}}, "beta_fast"),
         ("llama", {"rope_parameters": YARN | {"truncate": False}}, "truncate"),
@@ -142,13 +145,11 @@ def test_settings_that_the_converter_misreads_follow_transformers(changed):
         ("llama", {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama3", {"model_type": "qwen2"}, "rope type 'llama3'"),
         ("qwen2", {"head_dim": 128}, "head_dim"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "layer_types": [FULL, SLIDING]}, "sliding"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("qwen2_moe", {"norm_topk_prob": True}, "norm_topk_prob"),
         ("qwen2_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
         ("qwen3_moe", {"norm_topk_prob": ...}, "norm_topk_prob"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
-        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 8}, "sliding"),
         ("gemma3_text", {"hidden_activation": "silu"}, "hidden_activation"),
         ("gemma3_text", {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
         ("gemma3_text", {"layer_types": [SLIDING, FULL, FULL] * 2}, "layer_types"),
@@ -165,6 +166,28 @@ def test_settings_that_the_converter_misreads_follow_transformers(changed):
 )
 def test_a_setting_that_llama_cpp_would_not_apply_is_refused(family, changes, words, changed):
     assert words in metadata.why_not_built(changed(family, **changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "context"),
+    [
+        ("mistral", {"sliding_window": 16}, 16),
+        ("mistral", {"sliding_window": ..., "max_position_embeddings": 8192}, 4096),
+        ("mistral", {"sliding_window": 4096}, 2048),
+        ("mixtral", {"sliding_window": 16}, 16),
+        ("phi3", {"sliding_window": 2047}, 2047),
+        ("phi3_longrope", {}, 512),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "layer_types": [FULL, SLIDING]}, 8),
+        ("qwen2", {"use_sliding_window": False, "sliding_window": 8}, 2048),
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 8}, 8),
+        ("llama", {"sliding_window": 8}, 2048),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}}, 2048),
+        ("gemma3_text", {}, 2048),
+    ],
+)
+def test_only_the_context_that_llama_cpp_gets_right_is_declared(family, changes, context, changed):
+    keys = hyperparameters(changed(family, **changes))
+    assert [value for key, value in keys.items() if key.endswith(".context_length")] == [context]
 
 
 def test_a_tied_qwen2_mixture_is_refused(changed):
@@ -184,7 +207,7 @@ def test_sampling_defaults_and_named_templates_equal_the_converters(with_tokeniz
     assert sum(key.startswith("general.sampling") for key in ours) == 5
 
 
-@pytest.mark.parametrize("content", ["{", '{"top_k": 0.5}', '{"top_k": 1e10}', '{"top_p": NaN}', '{"top_p": "x"}'])
+@pytest.mark.parametrize("content", ['{"top_k": 0.5}', '{"top_k": 1e10}', '{"top_p": NaN}', '{"top_p": "x"}'])
 def test_a_bad_sampling_default_is_left_out(content, tmp_path):
     (tmp_path / "generation_config.json").write_text(content)
     writer = gguf.GGUFWriter(None, "llama")
@@ -201,10 +224,10 @@ def test_a_pre_tokenizer_is_named_by_its_structure(kind, with_tokenizer, caplog)
     assert not [record for record in caplog.records if record.name.startswith("gguf.vocab")]
 
 
-def test_tokenizer_json_outranks_the_class_that_transformers_builds(with_tokenizer):
+def test_the_class_that_transformers_builds_outranks_tokenizer_json(with_tokenizer):
     folder = with_tokenizer("smollm")
     edit(folder / "tokenizer_config.json", lambda x: x.update(tokenizer_class="GPT2Tokenizer"))
-    assert values(folder)["tokenizer.ggml.pre"] == "smollm"
+    assert values(folder)["tokenizer.ggml.pre"] == "gpt-2"
 
 
 def test_what_the_files_leave_unsaid_comes_from_the_loaded_tokenizer(with_tokenizer):
@@ -248,7 +271,7 @@ def _unreachable_token(content):
         ("gpt-2", lambda x: x["model"].update(dropout=0.1), "dropout"),
         ("gpt-2", lambda x: x["model"]["vocab"].update(far=9999), "only 704 rows"),
         ("gpt-2", lambda x: x["model"]["vocab"].update({"[PAD703]": 702}), "twice"),
-        ("llama-bpe", lambda x: x["post_processor"]["single"].extend(x["post_processor"]["single"][:1] * 2), "around"),
+        ("llama-bpe", lambda x: x["post_processor"]["single"].insert(0, x["post_processor"]["single"][0]), "around"),
         ("pieces", lambda x: x["model"].update(byte_fallback=False), "bytes"),
         ("pieces", lambda x: x.update(normalizer={"type": "NFKC"}), "NFKC normalizer"),
         ("pieces", lambda x: x.update(normalizer=None), "neither"),
@@ -259,7 +282,10 @@ def _unreachable_token(content):
 def test_a_tokenizer_that_llama_cpp_would_run_differently_is_refused(kind, change, words, with_tokenizer):
     folder = with_tokenizer(kind)
     edit(folder / "tokenizer.json", change)
-    with pytest.raises(WorkbenchError, match=f"{words}.*--gguf-base"):
+    edit(folder / "tokenizer_config.json", lambda x: x.update(tokenizer_class="PreTrainedTokenizerFast"))
+    # A template helps only where we lack the name of what llama.cpp can do.
+    unknown = words in ("pattern", "Split pre-tokenizer", "after turning it into bytes", "WordLevel")
+    with pytest.raises(WorkbenchError, match=f"{words}.*{'--gguf-base' if unknown else 'autoround'}"):
         values(folder)
 
 
@@ -272,6 +298,6 @@ def test_a_damaged_tokenizer_file_is_refused(name, content, with_tokenizer, capf
     layout, tokenizer = open_source(folder).layout, AutoTokenizer.from_pretrained(folder)
     (folder / name).write_bytes(content)
     capfd.readouterr()
-    with pytest.raises(WorkbenchError, match=r"damaged.*--gguf-base"):
+    with pytest.raises(WorkbenchError, match="damaged"):
         add_vocabulary(gguf.GGUFWriter(None, "llama"), layout, folder, tokenizer)
     assert not capfd.readouterr().err

@@ -231,7 +231,7 @@ def test_check_names_what_llama_cpp_would_get_wrong(base, theirs, tmp_path):
         (finding,) = wb.check(rewritten(base, tmp_path / "x.gguf", **options)).findings
         assert (finding.severity, finding.modules) == ("error", name)
     (finding,) = wb.check(rewritten(base, tmp_path / "x.gguf", keys={"tokenizer.ggml.pre": None})).findings
-    assert finding.severity == "warning"
+    assert finding.severity == "error"
 
 
 @pytest.mark.parametrize(

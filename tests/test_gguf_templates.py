@@ -50,7 +50,10 @@ def test_every_row_lands_where_the_converter_has_it(based, family, tmp_path):
     kept = {name for name, tensor in ours.items() if tensor.tensor_type.name == "BF16"}
     assert all(any(word in name for word in ("blk.2.", "_k_b", "_v_b", "model_proj", "shexp")) for name in kept), kept
     keys, expected_keys = map(gguf_converter.keys_of, (written.path / "model.gguf", base))
-    assert {key for key in keys | expected_keys if keys.get(key) != expected_keys.get(key)} <= {"general.file_type"}
+    changed = {key for key in keys | expected_keys if keys.get(key) != expected_keys.get(key)}
+    # Gemma 4's kind of vocabulary does not fit the tiny tokenizer.
+    own = "tokenizer." if family == "gemma4_text" else "tokenizer.ggml.add_"
+    assert not [key for key in changed if not key.startswith(("general.", "deepseek2.expert_gating", own))]
     assert (written.path / "model.gguf").stat().st_size == written.size.bytes
 
 
@@ -145,8 +148,82 @@ def test_a_template_from_before_the_config_was_changed(based, tmp_path):
     with pytest.raises(wb.WorkbenchError, match=r"differ from those of one in llama\.rope\.freq_base"):
         wb.quantize(tiny.altered(known, tmp_path / "one", **rope), SIXTEEN, tmp_path / "out", gguf_base=base)
     model, base = based("smollm3")
-    with pytest.warns(wb.WorkbenchWarning, match=r"differ from those of other in rope\.freq_base"):
+    with pytest.raises(wb.WorkbenchError, match=r"differ from those of other in smollm3\.rope\.freq_base"):
         wb.quantize(tiny.altered(model, tmp_path / "other", **rope), SIXTEEN, tmp_path / "out", gguf_base=base)
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+LLAMA_3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+PARTIAL = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "words"),
+    [
+        ("olmo2", {"hidden_act": "gelu"}, "hidden_act.*autoround"),
+        ("olmo2", {"rope_parameters": YARN}, "rope.scaling.type"),
+        ("olmo2", {"rope_parameters": YARN | {"beta_fast": 4.0}}, "beta_fast.*autoround"),
+        ("olmo2", {"rope_parameters": LLAMA_3}, "rope_freqs"),
+        ("olmo2", {"rms_norm_eps": 0.1}, "epsilon"),
+        ("neox", {"rope_parameters": PARTIAL, "rotary_pct": 0.5}, "rope.dimension_count"),
+        ("neox", {"use_parallel_residual": False}, "use_parallel_residual"),
+        ("smollm3", {"no_rope_layers": [1, 0]}, "no_rope_layers.*autoround"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob.*autoround"),
+        ("glm4_moe", {"routed_scaling_factor": 2.5}, "expert_weights_scale"),
+        ("qwen3_next", {"norm_topk_prob": False}, "norm_topk_prob.*autoround"),
+        ("gemma4_text", {"sliding_window": 16}, "sliding_window"),
+    ],
+)
+def test_no_template_is_used_or_passed_that_llama_cpp_would_run_otherwise(based, family, changes, words, tmp_path):
+    model, base = based(family)
+    other = tiny.altered(model, tmp_path / "other", **changes)
+    with pytest.raises(wb.WorkbenchError, match=words):
+        wb.quantize(other, SIXTEEN, tmp_path / "out", gguf_base=base)
+    assert not (tmp_path / "out").exists()
+    assert words.partition(".*")[0] in str(wb.check(base, model=other).findings)
+    assert not wb.check(base, model=other).ok
+
+
+def test_a_template_does_not_get_a_known_family_past_its_refusal(tmp_path):
+    model = gguf_models.build("llama", tmp_path / "model", hidden_act="gelu")
+    base = gguf_converter.convert(model, tmp_path / "base.gguf")
+    with pytest.raises(wb.WorkbenchError, match=r"hidden_act.*autoround"):
+        wb.quantize(model, SIXTEEN, tmp_path / "out", gguf_base=base)
+    with pytest.raises(wb.WorkbenchError, match="hidden_act"):
+        wb.evaluate(model, base, baselines=False, **SMALL)
+    model = gguf_models.build("gemma3_text", tmp_path / "gemma", query_pre_attn_scalar=32)
+    with pytest.raises(wb.WorkbenchError, match=r"scales the queries.*without --gguf-base"):
+        wb.quantize(model, SIXTEEN, tmp_path / "out", gguf_base=gguf_converter.convert(model, base))
+
+
+@pytest.mark.parametrize("model_type", gguf_families.WITH_WINDOW)
+def test_a_templates_context_ends_at_a_window_that_llama_cpp_ignores(model_type, tmp_path):
+    model, base = gguf_families.with_window(model_type, tmp_path)
+    with collected_notes() as notes:
+        written = wb.quantize(model, SIXTEEN, tmp_path / "out", gguf_base=base).path / "model.gguf"
+    contexts = [value for key, (_, value) in gguf_converter.keys_of(written).items() if key.endswith(".context_length")]
+    is_cut = model_type != "gemma2"
+    assert contexts == [16 if is_cut else 2048]
+    assert any("context of 16 tokens" in note for note in notes) == is_cut
+    assert wb.check(written, model=model).findings == []
+    assert wb.check(base, model=model).ok != is_cut
+    # Only Phi-3's file shows by itself a window that llama.cpp ignores.
+    assert wb.check(base).ok == (model_type != "phi3")
+
+
+@pytest.mark.parametrize("family", [None, "llama", "olmo2"])
+def test_a_header_holds_nothing_private_and_nothing_about_another_file(based, family, tmp_path):
+    model, base = based(family) if family == "olmo2" else (gguf_models.build("llama", tmp_path / "llama"), None)
+    model = tiny.altered(model, tmp_path / "canary-folder")
+    if family:
+        planted = ("general.name", "general.license", "general.base_model.0.repo_url", "quantize.imatrix.file")
+        planted += ("training.data", f"{family}.note", "tokenizer.huggingface.json", "tokenizer.chat_template.mine")
+        keys = dict.fromkeys(planted, "canary") | {"general.tags": ["canary"], f"{family}.files": ["canary"]}
+        base = gguf_converter.with_keys(
+            base or gguf_converter.convert(model, tmp_path / "b.gguf"), tmp_path / "canary.gguf", keys
+        )
+    written = wb.quantize(model, SIXTEEN, tmp_path / "out", gguf_base=base).path / "model.gguf"
+    assert b"canary" not in written.read_bytes().lower()
 
 
 def test_templates_in_float16_and_float32_serve_too(based, tmp_path):

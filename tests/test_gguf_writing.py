@@ -228,17 +228,6 @@ def test_export_writes_an_imatrix_and_replaces_only_its_own(report, workbench, t
     assert not (tmp_path / "mine.txt").exists()
 
 
-def test_phi_3_is_named_so_only_if_its_tokenizer_needs_that(wide, tmp_path):
-    """llama.cpp strips white space after special tokens by the model's name."""
-    model = shutil.copytree(wide("phi3"), tmp_path / "my-phi3")
-    for rstrip, expected in ((False, "my-Phi 3"), (True, "my-phi3")):
-        data = json.loads((model / "tokenizer_config.json").read_text())
-        list(data["added_tokens_decoder"].values())[-1]["rstrip"] = rstrip
-        (model / "tokenizer_config.json").write_text(json.dumps(data))
-        keys = gguf_converter.keys_of(wb.quantize(model, SIXTEEN, tmp_path / "out").path / "model.gguf")
-        assert keys["general.name"][1] == expected
-
-
 @pytest.mark.parametrize(("family", "stated"), [("llama", False), ("qwen2", True)])
 def test_the_first_token_follows_what_the_tokenizer_does(wide, tmp_path, family, stated):
     model = shutil.copytree(wide(family), tmp_path / "model")
@@ -269,4 +258,5 @@ def test_an_unknown_pre_tokenizer_is_refused_before_the_analysis(wide, tmp_path,
     with pytest.raises(wb.WorkbenchError, match="--gguf-base"):
         wb.run(model, "5bpw", out=tmp_path / "run", target="gguf")
     base = gguf_converter.convert(model, tmp_path / "base.gguf")
-    assert wb.check(wb.quantize(model, "w4a16", tmp_path / "out", target="gguf", gguf_base=base)).ok
+    with pytest.raises(wb.WorkbenchError, match="llama-bpe, splits otherwise"):
+        wb.quantize(model, "w4a16", tmp_path / "out", target="gguf", gguf_base=base)

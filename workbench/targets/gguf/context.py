@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from workbench.checkpoint.config import text_settings
+from workbench.checkpoint.config import is_count, text_settings
 from workbench.checkpoint.layout import Layout
 
 # By model_type and by architecture: llama.cpp attends to every earlier token, whatever the file says.
@@ -56,7 +56,7 @@ def context_limit(layout: Layout, architecture: str = "", stated: Mapping[str, A
         original = rope.get("original_max_position_embeddings") or layout.count("original_max_position_embeddings")
         limits.append(Limit(original, LONG_FACTORS))
     longest = layout.count("max_position_embeddings", "n_positions", default=2**32)
-    return min((limit for limit in limits if 0 < limit.tokens < longest), default=None)
+    return min((limit for limit in limits if is_count(limit.tokens) and limit.tokens < longest), default=None)
 
 
 def _has_same_pattern(layout: Layout, architecture: str, stated: Mapping[str, Any]) -> bool:

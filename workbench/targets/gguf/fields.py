@@ -17,6 +17,7 @@ from workbench.targets.gguf import agreement, metadata
 from workbench.targets.gguf.context import context_limit
 from workbench.targets.gguf.files import GgufFiles
 from workbench.targets.gguf.header import Field, items_in, read_header, whole_number
+from workbench.targets.gguf.settings import unstated_settings
 from workbench.targets.gguf.tokenizing import PHI_3, Vocabulary
 from workbench.targets.gguf.vocabulary import add_vocabulary
 
@@ -76,6 +77,7 @@ def _taken_over(base: GgufFiles, layout: Layout, ours: Vocabulary) -> dict[str, 
         has_text = any(isinstance(value, str) for value in (field.value, *items_in(field)[:1]))
         if key.startswith((prefix, "xielu.")) and (not has_text or key.removeprefix(prefix) in _WORDS):
             fields[key] = field
+    fields |= {prefix + key: whole_number(prefix + key, value) for key, value in unstated_settings(layout).items()}
     key, limit = f"{prefix}context_length", context_limit(layout, base.architecture, base.settings)
     longest = limit.tokens if limit else 0
     if not limit and (rope := metadata.rope_of(layout))["rope_type"] == "dynamic" and not rope.get("alpha"):

@@ -25,7 +25,7 @@ from workbench.targets.gguf.finding import find_gguf
 from workbench.targets.gguf.header import GgufTensor
 from workbench.targets.gguf.likeness import Likeness
 from workbench.targets.gguf.names import HEAD, block_of, fused_name, gguf_name, package_name
-from workbench.targets.gguf.settings import require_runnable, require_same_settings
+from workbench.targets.gguf.settings import require_runnable, require_same_settings, unstated_settings
 from workbench.targets.gguf.small_tensors import small_differences
 from workbench.targets.gguf.template import Entry, Part, Template
 from workbench.targets.gguf.types import PLAIN
@@ -53,7 +53,7 @@ def base_template(path: Path, origin: Origin, layout: Layout) -> Template:
         )
     require_runnable(layout, files.architecture)
     template = _Matcher(files, Reader(origin.source), layout, exact=True).template(remedy)
-    require_same_settings(files, layout, remedy)
+    require_same_settings(files, layout, remedy, unstated_settings(layout))
     return replace(template, fields=header_fields(layout, origin, files))
 
 

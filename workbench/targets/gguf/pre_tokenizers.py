@@ -4,6 +4,7 @@ A GGUF file holds only a name for this. llama.cpp's converter finds it by a hash
 any new vocabulary. Here `structure` is the tokenizer that transformers runs, as a tokenizer.json.
 """
 
+import re
 from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any
@@ -151,12 +152,31 @@ def _merges_reach_all(model: Structure, added: list[Structure]) -> bool:
     return all(len(merging.tokenize(token)) == 1 for token in model["vocab"].keys() - {x["content"] for x in added})
 
 
+def whole_pieces(structure: Structure) -> set[str]:
+    """Return the pieces that are split off before merging, as SentencePiece's user-defined symbols are."""
+    steps = _steps(structure["pre_tokenizer"], "pretokenizers")
+    return {piece for step in steps for piece in _isolated(step, structure["model"])}
+
+
+def _isolated(step: Structure, model: Structure) -> list[str]:
+    if step["type"] != "Split" or step["behavior"] != "Isolated" or step["invert"]:
+        return []
+    choices = re.findall(r"(?:\\.|[^\\|])+", step["pattern"].get("Regex", ""), re.DOTALL)
+    pieces = [re.sub(r"\\(\W)", r"\1", choice) for choice in choices]
+    return pieces if all(piece in model["vocab"] for piece in pieces) else []
+
+
 def _require_pieces(model: Structure, normalizers: list[Structure], steps: list[Structure]) -> None:
     """llama.cpp marks the spaces, may add one in front, and merges over the whole text."""
     if not model["byte_fallback"] or any(f"<0x{byte:02X}>" not in model["vocab"] for byte in range(128, 256)):
         raise Unsupported("it has no tokens for bytes, which llama.cpp needs")
     marking = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
-    if other := next((x for x in normalizers if x not in (marking, {"type": "Prepend", "prepend": SPACE})), None):
+    # transformers has the second beside a Metaspace, which puts no space before a text that begins with one.
+    leading = (
+        {"type": "Prepend", "prepend": SPACE},
+        {**marking, "pattern": {"Regex": rf"\A{SPACE}"}, "content": SPACE * 2},
+    )
+    if other := next((x for x in normalizers if x not in (marking, *leading)), None):
         raise Unsupported(f"llama.cpp lacks its {other['type']} normalizer")
     marked = marking in normalizers
     for step in steps:
@@ -164,6 +184,8 @@ def _require_pieces(model: Structure, normalizers: list[Structure], steps: list[
             if step["split"] and any(SPACE in token[1:] for token in model["vocab"]):
                 raise Unsupported("it splits at spaces that llama.cpp would merge")
             marked = True
+        elif _isolated(step, model):
+            continue
         elif not (marked and step["type"] == "Split" and step["pattern"] == {"String": " "}):  # No space is left.
             raise Unsupported(f"its {step['type']} pre-tokenizer is not known here")
     if not marked:

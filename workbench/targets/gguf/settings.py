@@ -1,10 +1,11 @@
 """Whether llama.cpp would run a model, or a given GGUF file of it, with the model's own settings."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from gguf import ExpertGatingFuncType
 
 from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError
@@ -42,6 +43,8 @@ _COPIED = {
 _ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function", "activation", "mlp_hidden_act")
 # What llama.cpp has built in for other architectures, under the config's names.
 _BUILT_IN: dict[str, dict[str, Any]] = {
+    "deepseek2": {"rope_interleave": True},
+    "starcoder": {"scale_attn_weights": True},
     "olmoe": {"norm_topk_prob": False, "clip_qkv": None},
     **{name: {"norm_topk_prob": True} for name in ("qwen3next", "qwen3moe", "qwen3vlmoe")},
 }
@@ -80,6 +83,10 @@ def _obstacles(layout: Layout, architecture: str) -> Iterator[str]:
         every_fourth = [int((block + 1) % 4 > 0) for block in range(layout.blocks)]
         if layout.setting("no_rope_layers")[: layout.blocks] != every_fourth:
             yield metadata.differs("no_rope_layers", layout.setting("no_rope_layers"), every_fourth)
+    if layout.decoder_type == "deepseek_v2" and layout.setting("norm_topk_prob"):
+        yield "llama.cpp applies its norm_topk_prob, which transformers ignores for this family"
+    if architecture == "exaone4" and bool(sliding_window(layout)) != (layout.blocks == 64):
+        yield "llama.cpp gives sliding and rope-free blocks to just those models of this family that have 64 blocks"
     if architecture == "gemma2":
         width = layout.count("hidden_size") // layout.count("num_attention_heads")
         scalar = width if layout.blocks == 46 else layout.setting("head_dim")  # It knows the 27B model by its depth.
@@ -94,9 +101,14 @@ def _activation(name: object) -> str:
     return "gelu" if str(name).startswith("gelu") else str(name).replace("swish", "silu")
 
 
-def require_same_settings(files: GgufFiles, layout: Layout, remedy: str) -> None:
-    """We measure a file under the source's config."""
-    if changed := changed_settings(files, layout):
+def unstated_settings(layout: Layout) -> dict[str, int]:
+    """Return keys for what transformers has built in, and the converter states only if the config does."""
+    return {"expert_gating_func": ExpertGatingFuncType.SIGMOID.value} if layout.decoder_type == "deepseek_v3" else {}
+
+
+def require_same_settings(files: GgufFiles, layout: Layout, remedy: str, mended: Collection[str] = ()) -> None:
+    """We measure a file under the source's config. The `mended` keys are not taken from this file."""
+    if changed := [key for key in changed_settings(files, layout) if key.partition(".")[2] not in mended]:
         raise WorkbenchError(
             f"The settings of {files.path} differ from those of {layout.name} in {', '.join(changed[:4])}, so "
             f"llama.cpp would run it as another model. {remedy}"
@@ -116,7 +128,8 @@ def changed_settings(files: GgufFiles, layout: Layout) -> list[str]:
     else:
         theirs = {key: value for key, value in theirs.items() if value or value is False}
         assumed = {key: value for key, value in assumed.items() if key.startswith("rope.") and "swa" not in key}
-        changed = _changed(_copied_settings(files, layout), assumed | theirs)
+        assumed["expert_gating_func"] = ExpertGatingFuncType.SOFTMAX.value
+        changed = _changed(_copied_settings(files, layout) | unstated_settings(layout), assumed | theirs)
     expected = metadata.rope_tensors(layout)
     # Gemma 4 leaves some pairs unrotated by means of such a tensor.
     held = () if rope["rope_type"] == "proportional" else (name for name in files.listed if name.startswith("rope_"))

@@ -80,7 +80,10 @@ class GgufRules(SchemeRules):
             )
         # Shapes alone say nothing of a window.
         if layout and not layout.from_shapes and (limit := _declared_limit(layout)):
-            notes.append(f"Our GGUF file declares a context of {limit.tokens:,} tokens, since {limit.reason}.")
+            notes.append(
+                f"The logits of llama.cpp are this model's only within a context of {limit.tokens:,} tokens, since "
+                f"{limit.reason}. A file that we write declares no more."
+            )
         return notes
 
     def search_notes(self, layout: Layout) -> list[str]:

@@ -19,7 +19,15 @@ from workbench.errors import WorkbenchError, first_line, warn
 from workbench.targets.gguf import agreement
 from workbench.targets.gguf.agreement import Stop
 from workbench.targets.gguf.metadata import ARCHITECTURES, LLAMA_LIKE
-from workbench.targets.gguf.pre_tokenizers import SPACE, Structure, Unknown, Unsupported, name_of, splitter
+from workbench.targets.gguf.pre_tokenizers import (
+    SPACE,
+    Structure,
+    Unknown,
+    Unsupported,
+    name_of,
+    splitter,
+    whole_pieces,
+)
 from workbench.targets.gguf.tokenizing import PHI_3_UNSTRIPPED, STOP_ROLES, Vocabulary, adds_bos_by_default
 from workbench.util.files import read_json_object
 
@@ -112,6 +120,8 @@ def _own(layout: Layout, folder: Path, tokenizer: Any, rows: int, base: Vocabula
     known = {number: _Token(text) for text, number in structure["model"]["vocab"].items()}
     if pieces:
         known = _stored_pieces(folder, known, tokenizer) or _ranked_pieces(structure)
+        whole = {structure["model"]["vocab"][text]: text.replace(SPACE, " ") for text in whole_pieces(structure)}
+        known |= {number: _Token(text, TokenType.USER_DEFINED) for number, text in whole.items()}
     added = _added_tokens(tokenizer, pieces, by_looks=not (pieces and layout.decoder_type == "phi3"))
     # Added tokens may lack a row: Gemma 3's text models keep the token for images.
     if (last := max(known.keys() - added.keys())) >= rows:

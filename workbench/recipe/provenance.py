@@ -164,6 +164,8 @@ class Provenance(_Record, frozen=True):
             changes["lineage"] = lineage.model_copy(update={"base_model": LOCAL_MODEL})
         if self.searched_on and "/" not in self.searched_on:
             changes["searched_on"] = "another model"
+        if self.stopped:  # Recipes up to version 3 quote an objective's error, which can quote the user's data.
+            changes["stopped"] = re.sub(r"( raised \w+): .*(\), so )", r"\1\2", self.stopped)
         return self.model_copy(update=changes)
 
     @property

@@ -20,6 +20,7 @@ from workbench.text.documents import Domain, public_names
 from workbench.text.prompts import OWN_TEXT_VERSION
 from workbench.text.seen import SeenText
 from workbench.text.windows import Windows, cut_windows, require_window_each
+from workbench.util.names import brief
 
 DEFAULT_WINDOWS, DEFAULT_LENGTH = 16, 256
 FEWEST_WINDOWS = 2  # For an interval.
@@ -70,6 +71,8 @@ def held_out(
     if analysis and request.is_default:
         made = analysis.facts.calibration or Calibration()
         windows = checked = analysis.text["test"]
+        if absent := [name for name in made.domains if name not in windows.domains]:
+            warn(f"This analysis set aside no window of {brief(absent)}. To measure all, pass the files with --text.")
         public = made.public or []
         origin = BUILT_IN if made.text == BUILT_IN_TEXT else None if made.domains else OWN_TEXT
         if origin == OWN_TEXT:

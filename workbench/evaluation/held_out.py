@@ -117,6 +117,9 @@ def _unseen_part(
     windows: Windows, checked: Windows, origin: str | None, hashes: Sequence[SeenText]
 ) -> tuple[Windows, Windows, str]:
     fresh = [index for index in range(len(windows)) if _is_unseen(checked.take([index]), hashes)]
+    if origin is None:  # Each of the user's domains counts, and the proof says if one has nothing new.
+        measured = {windows.domains[index] for index in fresh}
+        fresh = sorted({*fresh, *(index for index, name in enumerate(windows.domains) if name not in measured)})
     if len(fresh) >= FEWEST_WINDOWS:  # Else all are measured, and the proof says what they repeat.
         drawn, windows, checked = set(windows.domains), windows.take(fresh), checked.take(fresh)
         if lost := sorted(drawn - set(windows.domains)):

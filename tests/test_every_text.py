@@ -8,6 +8,7 @@ import pytest
 import workbench as wb
 from tests import tiny
 from workbench.text.documents import read_domains
+from workbench.text.seen import SeenText
 from workbench.text.windows import split_text
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
@@ -26,6 +27,15 @@ def test_twenty_files_are_all_in_the_report_and_in_a_later_evaluation(llama, tmp
     report = wb.run(llama, "6bpw", out=tmp_path / "out", text=files, seq_len=16, trials=0, rounding="rtn")
     assert set(report.domains) == {file.stem for file in files}
     assert set(wb.evaluate(llama, report.checkpoint, files, baselines=False).domains) == set(report.domains)
+
+
+def test_files_that_share_passages_are_all_measured_on_windows_that_are_new(llama, tmp_path):
+    files = written(tmp_path, [1200] * 8)
+    for file, other in zip(files, files[1:] + files[:1], strict=True):
+        file.write_text(f"{file.read_text()} {other.read_text()[:2500]}")
+    sens = wb.analyze(llama, files, samples=8, seq_len=32)
+    overlaps = SeenText.of(sens.fitted_text).overlaps(test := sens.text["test"])
+    assert {name for name, own in zip(test.domains, overlaps, strict=True) if not own.seen} == set(sens.domains)
 
 
 def test_the_default_samples_grow_with_the_files_and_a_replay_takes_the_same_windows(llama, tmp_path):

@@ -189,3 +189,10 @@ def test_an_edit_to_a_models_own_code_is_analysed_again(llama, tmp_path, monkeyp
         )
         keys.append(wb.analyze(model, tiny.TEXT, 2, 8, trust_remote_code=True).key)
     assert keys[0] == keys[1] != keys[2]
+
+
+def test_a_checkpoint_does_not_repeat_the_error_that_an_older_recipe_quotes(sens, llama, tmp_path):
+    recipe = wb.search(sens, trials=0, **SEARCH).recipe.to_json()
+    recipe["provenance"]["stopped"] = "every one failed (f(model) raised OSError: /canary), so this is the knapsack"
+    stopped = wb.Recipe.load(wb.quantize(llama, recipe, tmp_path / "out").path).provenance["stopped"]
+    assert stopped == "every one failed (f(model) raised OSError), so this is the knapsack"

@@ -1,12 +1,14 @@
 """Every option is obeyed or refused."""
 
 import inspect
+import itertools
 
 import numpy as np
 import pytest
 
 import workbench as wb
 from tests import tiny
+from workbench.searching.knobs import Knobs
 
 SMALL = {"text": tiny.TEXT, "samples": 4, "seq_len": 32}
 WRONG = {
@@ -54,13 +56,16 @@ def test_a_number_of_trials_is_run_although_none_gains_and_although_an_earlier_s
     assert "stopped" not in found.recipe.provenance
 
 
-def test_a_cap_on_kl_holds_under_another_objective(sens):
-    cap = 0.5 * wb.search(sens, "5bpw", rounding="rtn", trials=1).measured_kl
-
-    def distinct_weights(model):
-        return model.model.layers[0].mlp.down_proj.weight.unique().numel()
-
-    assert wb.search(sens, max_kl=cap, rounding="rtn", trials=6, objective=distinct_weights).measured_kl <= cap
+def test_a_cap_on_kl_holds_under_another_objective(sens, monkeypatch):
+    cap, calls = 0.5 * wb.search(sens, "5bpw", rounding="rtn", trials=1).measured_kl, itertools.count()
+    costs = Knobs.costs
+    # Each trial but the first takes the worst options, and scores better than all before it.
+    monkeypatch.setattr(
+        Knobs, "costs", lambda knobs, own: [x if own == knobs.neutral else -x for x in costs(knobs, own)]
+    )
+    found = wb.search(sens, max_kl=cap, rounding="rtn", trials=3, objective=lambda model: -next(calls))
+    assert found.study.best_trial.user_attrs["predicted_kl"] > 1.5 * cap
+    assert found.measured_kl <= cap
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """`analyze`: from a model and some text to a Sensitivity."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -31,6 +31,7 @@ from workbench.targets import target_named
 from workbench.text.built_in import built_in_domains
 from workbench.text.documents import Domain, Text, public_names, read_domains, required_names, weights_of, with_weights
 from workbench.text.prompts import OWN_TEXT_VERSION
+from workbench.text.seen import SeenText
 from workbench.text.windows import Windows, split_sizes, split_text, split_windows
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import digest, require_disk
@@ -179,7 +180,7 @@ def _measured_on(
     fewest = 2 if source.text == BUILT_IN_TEXT else samples
     plans, splits = _plans(asked, samples, afforded, fewest, len(required_names(domains or ()))), None
     if domains is not None:
-        splits = split_text(domains, tokenizer, plans, seq_len, seed, model.processor)
+        splits = split_text(domains, tokenizer, plans, seq_len, seed, model.processor, _unseen_by)
     sizes = {name: len(windows) for name, windows in splits.items()} if splits else plans[0]
     samples = settings["samples"] = sizes["calibration"]
     if sizes != split_sizes(samples):
@@ -208,6 +209,11 @@ def _measured_on(
     with model.source.hashing_in_passing() if runner.streamed else nullcontext():
         statistics = probe(runner, splits["calibration"], seed, resumed_as, runtime.ranks, gradients)
     return Sensitivity(layout, statistics.weighted(splits["calibration"]), splits, provenance, "")
+
+
+def _unseen_by(parts: Sequence[Windows]) -> Callable[[Windows], bool]:
+    seen = SeenText.of(parts)
+    return lambda one: not seen.overlaps(one)[0].seen
 
 
 def _plans(asked: Calibration, samples: int, afforded: int, fewest: int, domains: int) -> list[dict[str, int]]:

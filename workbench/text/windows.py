@@ -17,6 +17,7 @@ from workbench.util.names import brief
 
 # What each part is for: statistics, scoring trials, confirming the winner, and the final report.
 SPLITS = ("calibration", "validation", "confirmation", "test")
+_REDRAWS = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,11 +126,13 @@ def split_text(
     length: int,
     seed: int,
     processor: PictureProcessor | None = None,
+    unseen_by: Callable[[Sequence[Windows]], Callable[[Windows], bool]] | None = None,
 ) -> dict[str, Windows]:
     """Split by the first of the `plans` of sizes that the text fills, or by the usual one for a number of samples.
 
     Each of the user's domains is in every part. No window occurs twice. Passages do only if the text is too short
-    otherwise, and then a note says so.
+    otherwise, and then a note says so. `unseen_by` takes the other parts, and gives the check that a window of the
+    test part must pass to be measured.
     """
     required = required_names(domains)
     plans = [split_sizes(plans, len(required))] if isinstance(plans, int) else plans
@@ -162,6 +165,9 @@ def split_text(
             "The text repeats itself so much that its held-out windows share passages or pictures with those for "
             "calibration, so figures on them will flatter. Add text that differs more, or lower --samples."
         )
+    if unseen_by and required[1:]:
+        unseen = unseen_by([windows for name, windows in splits.items() if name != "test"])
+        splits["test"] = supply.with_one_of_each(splits["test"], unseen)
     supply.warn_of_losses()
     return splits
 
@@ -252,6 +258,15 @@ class _Supply:
             else:
                 del self._streams[name]
         return [self._stacked(part) for part in parts]
+
+    def with_one_of_each(self, part: Windows, wanted: Callable[[Windows], bool]) -> Windows:
+        """Return `part` with a window drawn again for each domain that has no `wanted` one."""
+        ones = [part.take([index]) for index in range(len(part))]
+        for name, stream in self._streams.items():
+            if not any(wanted(one) for one in ones if one.domains[0] == name):
+                index = part.domains.index(name)
+                ones[index] = next(filter(wanted, itertools.islice(stream, _REDRAWS)), ones[index])
+        return self._stacked(ones)
 
     def warn_of_losses(self) -> None:
         for kind, place in self._packer.lost.items():

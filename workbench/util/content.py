@@ -156,7 +156,7 @@ def _reached(function: types.FunctionType) -> Iterator[object]:
         codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
         for step in dis.get_instructions(code):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                yield function.__globals__.get(step.argval, function.__builtins__.get(step.argval))  # type: ignore[attr-defined]
+                yield function.__globals__.get(step.argval, function.__builtins__.get(step.argval))
             elif step.opname == "IMPORT_NAME":
                 yield _compiled(step.argval, "")
             elif step.opcode in dis.hasname and _READS.search(step.argval):

@@ -13,8 +13,8 @@ test-vllm: .venv/installed-dev .venv-vllm/installed
 test-loaders: .venv/installed-dev .venv-mlx/installed .venv-modelopt/installed .venv-llama/installed
 	$(BIN)/pytest -q $(HEAVY) -k "not test_vllm"
 
-sweep: .venv/installed-dev .venv-mlx/installed
-	$(BIN)/python -m tests.sweep
+sweep: .venv/installed-dev .venv-mlx/installed .venv-vllm/installed
+	$(BIN)/python -m tests.sweep --vllm
 
 benchmark-targets: .venv/installed-dev
 	$(BIN)/python benchmarks/targets.py

@@ -6,7 +6,6 @@ GPU kernels are replaced by the stand-ins of tests/rehearsal.
 import functools
 import itertools
 import random
-import re
 from dataclasses import replace
 
 import pytest
@@ -28,15 +27,17 @@ SEARCHED = {f"a search for {target}": target for target in TARGETS}
 # ModelOpt's config for one algorithm lists exclusions, where that for a mix lists layers.
 _PRESETS = [*itertools.product(("w4a16", "w4a16_mixed"), ["llava"], TARGETS)]
 _PRESETS += [("w4a16", family, MO) for family in ("deepseek_v4", "falcon_h1", "granitemoehybrid", "jamba")]
+# The whole menu of compressed-tensors is for vLLM alone, so these are what is written for both runtimes.
+_PRESETS += [("w8a16", family, CT) for family in ("mixtral", "minimax_m2", "phimoe", "deepseek_v4")]
 PRESETS = {" ".join(words): words for words in _PRESETS}
 NOT_FOR_VLLM = [name for name, pair in MIXED.items() if pair in ONLY_TRANSFORMERS]
 UNTIED = {f"{family} untied": family for family in EMBEDDED}
 CACHED = {f"an FP8 cache in {f} as {t}": (f, t) for f, t in (*(("llama", t) for t in TARGETS), ("llava", CT))}
-UNSKIPPED = "an FP8 cache served without its layers to skip"
+UNSKIPPED = "an FP8 cache served without our line"
 OURS = [*(name for name in MIXED if name not in NOT_FOR_VLLM), *SEARCHED, *PRESETS, *UNTIED, *CACHED]
 
 
-def whole_menu(source, target, gpus):
+def whole_menu(source, target, gpus, runtime=None):
     """Asks for all of a target's schemes in turn, for the head too. Fitting has to make that load."""
     layout, target = wb.inspect(source).layout, target_named(target).with_everything()
     menu = target.rules.menu(target.rules.widths, target.rules.group_sizes)[::-1]
@@ -47,7 +48,8 @@ def whole_menu(source, target, gpus):
         if layers[0].in_decoder or layers[0].kind == "head":
             requested |= dict.fromkeys((layer.name for layer in layers), next(deck))
     assignment = fit(requested, layout, target, tensor_parallel=gpus).assignment
-    return wb.Recipe(LayerMap.explicit(layout, assignment), target.name, tensor_parallel=gpus)
+    runtime = runtime or ("vllm" if target.name == CT else None)  # transformers would misread the experts.
+    return wb.Recipe(LayerMap.explicit(layout, assignment), target.name, tensor_parallel=gpus, runtime=runtime)
 
 
 def all_jobs(folder):
@@ -60,7 +62,10 @@ def all_jobs(folder):
         return vllm_loader.save_expected(source, checkpoint, next(places)) if family in RUN else None
 
     for gpus in GPUS:
-        recipes = {name: (f, whole_menu(source_of(f), target, gpus)) for name, (f, target) in MIXED.items()}
+        recipes = {
+            name: (f, whole_menu(source_of(f), target, gpus, "transformers" if name in NOT_FOR_VLLM else None))
+            for name, (f, target) in MIXED.items()
+        }
         for name, target in SEARCHED.items():
             found = wb.search(
                 analysis_of(source_of("deepseek_v3")), "7bpw", None, target, trials=0, tensor_parallel=gpus
@@ -77,6 +82,7 @@ def all_jobs(folder):
             source = source_of(family, (("tie_word_embeddings", True),))
             schemes = {"model.embed_tokens": table, "lm_head": Scheme(6, 64, sym=False)}
             recipe = wb.Recipe(LayerMap(FULL, schemes).with_context(untied=True), CT, tensor_parallel=gpus)
+            recipe = recipe.changed(runtime="vllm")
             checkpoint = vllm_cases.written(source, recipe, next(places), analysis_of)
             yield name, vllm_loader.Job(checkpoint, gpus, vllm_loader.save_expected(source, checkpoint, next(places)))
         for name, (family, target) in CACHED.items():
@@ -118,10 +124,13 @@ def test_what_we_write_is_right_on_every_gpu(rehearsed, name, gpus):
 
 
 @pytest.mark.parametrize("name", NOT_FOR_VLLM)
-def test_what_only_transformers_loads_is_said_to(rehearsed, name):
-    checkpoint, faults = rehearsed[name, 1]
+def test_what_vllm_gets_wrong_is_written_only_for_transformers(rehearsed, tmp_path, name):
+    (checkpoint, faults), (family, target) = rehearsed[name, 1], MIXED[name]
     assert all(faults.values())
-    assert re.search("Do not serve this with vLLM|vLLM expects the source's form", repr(wb.check(checkpoint)))
+    verdicts = [wb.check(checkpoint, runtime=runtime).ok for runtime in (None, "vllm", "transformers")]
+    assert verdicts == [False, False, True]
+    with pytest.raises(wb.WorkbenchError, match="would be wrong in vLLM"):
+        wb.quantize(vllm_cases.build(family, tmp_path / "source"), "w4a16", tmp_path / "out", target=target)
 
 
 @pytest.mark.parametrize("name", WRONG)
@@ -136,7 +145,7 @@ def test_a_wrong_file_fails_and_check_names_the_cause(rehearsed, name):
 def test_check_agrees_with_the_rehearsal(rehearsed, name, gpus):
     checkpoint, faults = rehearsed[name, gpus]
     for floor in CAPABILITIES:
-        found = wb.check(checkpoint, tensor_parallel=gpus, capability=floor)
+        found = wb.check(checkpoint, tensor_parallel=gpus, capability=floor, runtime="vllm")
         assert found.ok != any(fault for capability, fault in faults.items() if capability >= floor), (found, faults)
 
 
@@ -146,6 +155,6 @@ def test_the_two_cases_that_look_wrong_do_run(rehearsed):
     assert not any((*halved.values(), padded[8.0], padded[10.0]))
 
 
-def test_without_the_serve_line_every_block_has_an_fp8_cache(rehearsed):
+def test_without_the_serve_line_no_block_has_an_fp8_cache(rehearsed):
     _, faults = rehearsed[UNSKIPPED, 1]
-    assert faults == dict.fromkeys(CAPABILITIES, "wrong cache in blocks [0]")
+    assert faults == dict.fromkeys(CAPABILITIES, "wrong cache in blocks [1]")  # The one that the line makes FP8.

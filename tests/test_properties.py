@@ -80,12 +80,13 @@ def test_a_saved_recipe_loads_as_itself(folder, layer_map, target, rounding, fus
 @given(family=st.sampled_from(["deep", "tied", "qwen3_moe"]), chance=st.randoms(use_true_random=True))
 def test_an_exported_mix_is_read_back_as_the_same_mix(models, name, family, chance):
     layout, target = wb.inspect(models(family)).layout, TARGETS[name]
+    runtime = "vllm" if name == "compressed-tensors" else None  # Only there may the blocks' experts differ.
     menu, requested = [*target.rules.menu(target.rules.widths, target.rules.group_sizes), FULL], {}
     for layers in target.rules.decisions(layout).values():
         if target.rules.searches(layers[0]):
             requested |= dict.fromkeys((layer.name for layer in layers), chance.choice(menu))
-    mix = fit(requested, layout, target, repair=True).assignment
-    config = wb.Recipe(LayerMap.explicit(layout, mix), name).export(model=models(family))
+    mix = fit(requested, layout, target.for_runtime(runtime), repair=True).assignment
+    config = wb.Recipe(LayerMap.explicit(layout, mix), name, runtime=runtime).export(model=models(family))
     read = wb.Recipe.load({"tensor_types": config} if isinstance(config, str) else config)
     assert read.fitted(layout).assignment == mix
 

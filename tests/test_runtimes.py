@@ -8,6 +8,7 @@ import pytest
 
 import workbench as wb
 from tests import real_loader, tiny
+from tests.sweep import small
 from workbench.display.card import usage
 from workbench.schemes.scheme import FP8, FULL, NVFP4, Scheme
 from workbench.targets.layer_map import LayerMap
@@ -149,3 +150,11 @@ def test_an_mlx_checkpoint_declares_no_context_past_a_window_that_mlx_lm_lacks(
     assert wb.check(written).ok
     assert wb.check(tiny.altered(written, tmp_path / "longer", max_position_embeddings=512)).ok == (context == 512)
     assert wb.evaluate(source, written, tiny.TEXT, baselines=False, **SMALL).kl < 0.01
+
+
+def test_tensors_that_were_converted_for_transformers_fail_the_check_for_vllm(tmp_path):
+    small.build("olmo_hybrid", source := tmp_path / "source")
+    with pytest.raises(wb.WorkbenchError, match=r"vLLM expects the source's form.*use --target modelopt"):
+        wb.quantize(source, "w8a16", tmp_path / "out")
+    written = wb.quantize(source, "w8a16", tmp_path / "out", runtime="transformers")
+    assert [wb.check(written, runtime=name).ok for name in (None, "vllm", "transformers")] == [False, False, True]

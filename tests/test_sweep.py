@@ -8,20 +8,20 @@ import pytest
 
 from tests.sweep import sweeping, table
 
-WORKS, STACKS = "works", "refused: experts are not replaced"
+WORKS, ALONE, STACKS = "works", "works: with `--runtime transformers`", "refused: experts are not replaced"
 # For autoround, and for compressed-tensors.
 EXPECTED = {
     "deepseek_v32": (WORKS, WORKS),
-    "deepseek_v4": (WORKS, WORKS),
-    "kimi_linear": (WORKS, WORKS),
+    "deepseek_v4": (ALONE, WORKS),
+    "kimi_linear": (ALONE, ALONE),
     "gemma3n_text": (WORKS, WORKS),
     "gemma4_text": (WORKS, WORKS),
     "gemma4": (WORKS, STACKS),
     "qwen3_vl_moe": (WORKS, STACKS),
-    "gpt_oss": (WORKS, STACKS),
+    "gpt_oss": (ALONE, STACKS),
     "llama4": ("refused: experts are run wrongly", WORKS),
     "llama4_text": (STACKS, WORKS),
-    "phimoe": (WORKS, WORKS),
+    "phimoe": (ALONE, WORKS),
     "mamba2": (WORKS, WORKS),
 }
 

@@ -72,7 +72,7 @@ LOADED = {
     "stablelm": _TEXT,
     "phimoe": _TEXT | {"num_local_experts": 4, "attention_bias": True, "lm_head_bias": True},
 }
-# transformers needs other tensors than vLLM does. We write these for transformers, and say so.
+# transformers needs other tensors than vLLM does. We write these only when asked to for transformers.
 ONLY_TRANSFORMERS = [
     *((family, AR) for family in ("minimax_m2", "phimoe", "deepseek_v4", "kimi_linear")),
     ("kimi_linear", CT),
@@ -134,7 +134,7 @@ class Case(NamedTuple):
     edit: object = None  # Changes the quantization config and the tensors.
 
     def write(self, source, out, analysis_of):
-        recipe = wb.Recipe(LayerMap(FULL, self.schemes), self.target)
+        recipe = wb.Recipe(LayerMap(FULL, self.schemes), self.target, runtime="vllm")
         with mock.patch("workbench.recipe.fitting.why_group_unsupported", return_value=None):
             return written(source, recipe, out, analysis_of)
 

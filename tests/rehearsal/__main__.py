@@ -53,7 +53,7 @@ def findings(checkpoint, gpus, expected=None, draft=False, options=""):
         # Of the median token, since bfloat16 noise can flip one token's experts.
         yield {"logit_error": float(relative(logits, wanted.pop("logits"), -1).median())}
     with set_current_vllm_config(config):
-        errors = absorbed_errors(model, dtype) | (weight_errors(model, dtype, wanted) if gpus == 1 else {})
+        errors = absorbed_errors(model, dtype) | (weight_errors(model, dtype, wanted) if gpus == 1 and wanted else {})
     yield {"weight_errors": errors}
 
 
@@ -80,7 +80,10 @@ def main():
         for job in json.loads(Path(jobs).read_text()):
             # A child for each job, so that none sees what another left in vLLM's globals.
             with multiprocessing.get_context("fork").Pool(1) as pool:
-                report, modules = pool.apply_async(rehearse, [job]).get(SECONDS_A_JOB)
+                try:
+                    report, modules = pool.apply_async(rehearse, [job]).get(SECONDS_A_JOB)
+                except multiprocessing.TimeoutError:
+                    report, modules = {"error": "the process died or ran out of time"}, []
             print(json.dumps(report), file=lines, flush=True)
             for name in modules:  # Importing takes far longer than loading, so later children inherit it.
                 with contextlib.suppress(ImportError, OSError):  # Parts of compiled packages that vLLM tried.

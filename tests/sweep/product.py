@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import workbench as wb
@@ -39,22 +40,32 @@ def _attempt(model, folder, target):
     try:
         inspected = wb.inspect(source, target=target)
         sizes = inspected.sizes
+        runtime = "transformers" if inspected.refusal else None
         assert asked_placement(inspected.layout), "no loader was asked"
         sens = wb.analyze(source, tiny.TEXT, samples=4, seq_len=32)
         late = True
         writes = _writes_its_own_text(source)
         budget = (2 * sizes[4].bytes + sizes[8].bytes) // 3
-        found = wb.search(sens, budget, (4, 8, 16), target, trials=0, rounding="gptq", group_sizes=(32,))
+        options = {"trials": 0, "rounding": "gptq", "group_sizes": (32,), "runtime": runtime}
+        found = wb.search(sens, budget, (4, 8, 16), target, **options)
         written = wb.quantize(source, found.recipe, folder / target, sensitivity=sens).path
-        assert (checked := wb.check(written)).ok, checked
+        assert (checked := wb.check(written, runtime=runtime)).ok, checked
+        if runtime:
+            _assert_kept_from_vllm(source, written)
         report = wb.evaluate(source, written, sensitivity=sens, baselines=False)
         _save_logits(model, source, written, sens.text["test"].tokens)
-        return {"kl": report.kl, "writes": writes}
+        return {"kl": report.kl, "writes": writes, "runtime": runtime}
     except wb.WorkbenchError as error:
         words = str(error).replace(f"{folder}/", "")
         return {"fault": f"refused after the analysis: {words}"} if late else {"refused": words}
-    except Exception as error:
+    except (Exception, pytest.fail.Exception) as error:
         return {"fault": where(error)}
+
+
+def _assert_kept_from_vllm(source, written):
+    assert not wb.check(written).ok, "check passes for vLLM what was written for transformers alone"
+    with pytest.raises(wb.WorkbenchError, match="would be wrong in vLLM"):
+        wb.quantize(source, "w8a16", f"{written}-unasked", target=written.name)
 
 
 def _writes_its_own_text(source):

@@ -62,7 +62,7 @@ ALSO = {
     "mamba2": {"num_heads": 16, "head_dim": 8, "state_size": 8},
     "mistral4": {"head_dim": 64, "qk_head_dim": 64, "rope_parameters": None},
     **{name: {"adapter_config": {"vision_feature_layer": [-1]}} for name in ("molmo2", "molmo3")},
-    # mlx-lm has no sliding window for these two.
+    # mlx-lm has no sliding window for these two, so their checkpoints declare no longer a context.
     "gemma2": {"sliding_window": 64},
     "mistral": {"sliding_window": 64},
     **{

@@ -26,7 +26,8 @@ REASONS = {
 
 def cell(outcome):
     if "kl" in outcome:
-        return "works" if outcome["writes"] else "works: with `--text`"
+        needed = ["`--runtime transformers`"] * bool(outcome["runtime"]) + ["`--text`"] * (not outcome["writes"])
+        return f"works: with {' and '.join(needed)}" if needed else "works"
     if "fault" in outcome:
         return "**fault**"
     return next(
@@ -45,6 +46,7 @@ def rendered(outcomes):
     lines += [[", ".join(rows[cells]), *cells] for cells in sorted(rows, key=lambda c: ([x != "works" for x in c], c))]
     gaps = sorted(abs(o["loader_kl"] / o["kl"] - 1) for own in built.values() for o in own.values() if "kl" in o)
     median = 100 * gaps[len(gaps) // 2]
+    served = Counter(own.get("vllm") for outcome in built.values() for own in outcome.values())
     unbuilt = [f"`{name}`" for name in sorted(outcomes.keys() - built.keys())]
     return "\n".join(
         [
@@ -52,6 +54,10 @@ def rendered(outcomes):
             "",
             f"Over these {len(gaps)} checkpoints our KL differs from the loader's by {median:.1g}% at the "
             f"median and by {gaps[-1]:.1%} at most.",
+            "",
+            f"vLLM has code of its own for {served.total() - served[None]} of those that need no `--runtime`. It gives "
+            f"our logits for {served['right']}, fills every parameter that it fills from the source for "
+            f"{served['loads']} more, and stops with an error on {served['raises']}.",
             "",
             f"These {len(unbuilt)} types are untried, as the sweep has no small model of them: {', '.join(unbuilt)}.",
         ]

@@ -71,7 +71,7 @@ def check(
         model: The model that a recipe or config is for, in any form that `analyze` takes. Without it, only names
             are checked unless the recipe holds the shapes. A checkpoint needs none, and must match one that is given.
         runtime: "transformers" or "vllm", to check for that runtime alone. By default the check is for both, even if
-            `path` was written for one.
+            `path` was written for one, so a checkpoint for transformers alone fails it.
 
     Returns:
         A result with `.ok` and `.findings`. Faults in the recipe or checkpoint are findings, not errors.
@@ -190,9 +190,9 @@ def _check_checkpoint(
     runtime: str | None,
 ) -> Check:
     config = checkpoint_config(checkpoint)
-    if capability is None and RECIPE_FILE in checkpoint.files:  # It is held to the GPUs that it was written for.
-        capability = _recorded_capability(checkpoint)
-    recipe = Recipe.from_json(config, checkpoint.name)
+    recipe, recorded = Recipe.from_json(config, checkpoint.name), _recorded(checkpoint)
+    if capability is None and recorded and recorded.target == recipe.target:
+        capability = recorded.capability  # It is held to the GPUs that it was written for.
     recipe = recipe.changed(tensor_parallel=gpus, capability=capability, runtime=runtime)
     target = recipe.configured_target
     files = target.codec.container.open(checkpoint)
@@ -206,6 +206,11 @@ def _check_checkpoint(
     held = {layout.full_name(name): scheme for name, scheme in stored.items()}
     findings = _by_shapes(recipe, target, layout, Resolution(schemes, unmatched), written=True)
     findings += mismatches(layout, schemes, held) + scale_findings(files) + _source_findings(layout, model)
+    # Tensors that were converted for transformers no longer show that vLLM expects another form.
+    for_transformers = recorded and recorded.runtime == TRANSFORMERS and recipe.runtime != TRANSFORMERS
+    if for_transformers and not target.rules.why_not_in_vllm(layout, written=True):
+        remedy = f"Do not serve it with vLLM. {_alone(TRANSFORMERS, target)}"
+        findings.append(Finding("error", "the model", "it was written for transformers alone.", remedy))
     # vLLM needs the same tensors, so only a model that transformers cannot load at all is spared the comparison.
     replacement = target.rules.replacement
     if replacement and not (recipe.runtime == IN_VLLM and target.rules.why_model_unsupported(layout)):
@@ -223,9 +228,9 @@ def _source_findings(layout: Layout, model: ModelLike | None) -> list[Finding]:
     return [] if held == wanted else [Finding("error", "the model", problem, "Give its own model, or no --model.")]
 
 
-def _recorded_capability(checkpoint: Repository) -> float | None:
+def _recorded(checkpoint: Repository) -> Recipe | None:
     try:
-        return Recipe.load(checkpoint.fetch(RECIPE_FILE)).capability
+        return Recipe.load(checkpoint.fetch(RECIPE_FILE)) if RECIPE_FILE in checkpoint.files else None
     except WorkbenchError:  # No loader reads that file, so the check goes on, for all GPUs.
         return None
 

@@ -36,8 +36,8 @@ def require_read_rightly(target: Target, layout: Layout, assignment: Assignment)
     if target.rules.runtime != IN_VLLM and (reason := target.rules.why_misread(assignment, layout)):
         served = not AUTOROUND.rules.why_model_unsupported(layout) and not AUTOROUND.rules.why_not_in_vllm(layout)
         raise WorkbenchError(
-            f"{reason} {'Use --target autoround, or give' if served else 'Give'} them one such scheme (--repair does "
-            "that for a recipe), or pass --runtime vllm for a checkpoint that is for vLLM alone."
+            f"{reason} {'Use --target autoround, or give' if served else 'Give'} them one such scheme (--repair widens "
+            "quantized ones), or pass --runtime vllm for a checkpoint that is for vLLM alone."
         )
 
 

@@ -207,6 +207,9 @@ def test_a_templates_context_ends_at_a_window_that_llama_cpp_ignores(model_type,
     assert any("context of 16 tokens" in note for note in notes) == is_cut
     assert wb.check(written, model=model).findings == []
     assert wb.check(base, model=model).ok != is_cut
+    with collected_notes() as notes:
+        GgufWeights(base, tiny.opened(model))
+    assert any("context of 16 tokens" in note for note in notes) == is_cut
     # Only Phi-3's file shows by itself a window that llama.cpp ignores.
     assert wb.check(base).ok == (model_type != "phi3")
 

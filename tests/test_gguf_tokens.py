@@ -178,15 +178,24 @@ def test_mistrals_own_tokenizer_file_keeps_its_bos(tmp_path):
     pattern = gguf_tokenizers.BYTE_LEVEL["tekken"]["patterns"][0]
     for file in folder.glob("tokenizer*"):
         file.unlink()
+    paired = ("INST", "AVAILABLE_TOOLS", "TOOL_RESULTS", "SYSTEM_PROMPT")
+    single = ("TOOL_CALLS", "TOOL_CONTENT", "IMG", "IMG_BREAK", "IMG_END", "PREFIX", "MIDDLE", "SUFFIX")
+    special = ["<unk>", "<s>", "</s>", "<pad>", *(f"[{x}]" for x in (*paired, *single)), *(f"[/{x}]" for x in paired)]
     words = [*(bytes([number]) for number in range(256)), b"ab", b" ab"]
     content = {
-        "config": {"pattern": pattern, "default_vocab_size": 261, "default_num_special_tokens": 3, "version": "v7"},
-        "vocab": [{"rank": rank, "token_bytes": base64.b64encode(x).decode()} for rank, x in enumerate(words)],
-        "special_tokens": [{"rank": rank, "token_str": x} for rank, x in enumerate(("<unk>", "<s>", "</s>"))],
+        "config": {"pattern": pattern, "default_vocab_size": 278, "default_num_special_tokens": 20, "version": "v7"},
+        "vocab": [
+            {"rank": rank, "token_bytes": base64.b64encode(x).decode(), "token_str": None}
+            for rank, x in enumerate(words)
+        ],
+        "special_tokens": [{"rank": rank, "token_str": x, "is_control": True} for rank, x in enumerate(special)],
     }
     (folder / "tekken.json").write_text(json.dumps(content))
-    with pytest.warns(wb.WorkbenchWarning, match="no chat template"):
-        assert predicted(write(folder), "ab ab") == tiny.opened(folder).tokenizer.encode("ab ab") == [1, 259, 260]
+    with collected_notes() as notes:
+        path = write(folder)
+    assert predicted(path, "ab ab") == tiny.opened(folder).tokenizer.encode("ab ab") == [1, 276, 277]
+    # mistral-common supplies a chat template where it is installed.
+    assert any("no chat template" in note for note in notes) != bool(vocabulary_in(path).chat_template)
 
 
 def test_a_tokenizer_that_transformers_repairs_by_name_is_repaired_here_and_in_the_checkpoint(tmp_path, monkeypatch):

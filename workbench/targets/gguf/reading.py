@@ -8,6 +8,7 @@ from workbench.errors import WorkbenchError, warn
 from workbench.targets.codec import Origin
 from workbench.targets.gguf.agreement import compared
 from workbench.targets.gguf.built import family_template, why_not_built
+from workbench.targets.gguf.context import context_limit
 from workbench.targets.gguf.files import GgufFiles
 from workbench.targets.gguf.header import Items, damaged
 from workbench.targets.gguf.matching import matched_template
@@ -33,6 +34,9 @@ def template_in(files: GgufFiles, reader: Reader, layout: Layout) -> Template:
     else:
         template = _in_family(files, layout, rows)
     require_same_settings(files, layout, _REMEDY)
+    limit = context_limit(layout, files.architecture, files.settings)
+    if limit and files.settings.get("context_length") != limit.tokens:
+        warn(f"The KL of {files.path.name} holds only within a context of {limit.tokens:,} tokens: {limit.reason}.")
     return template
 
 

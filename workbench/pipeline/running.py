@@ -87,7 +87,7 @@ def run(
         seq_len: Tokens per window. By default 256.
         target: "autoround" (the default), "compressed-tensors", "mlx", "modelopt" or "gguf"; or a list of those, for
             a family with each at each budget.
-        trials: The most measured trials. By default up to 24; in a family none, although prices are measured.
+        trials: Measured trials to run. By default up to 24; in a family none, although prices are measured.
         eval_text: Text to evaluate on. By default, the part of the calibration text that was set aside.
 
     Returns:

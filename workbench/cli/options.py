@@ -61,7 +61,7 @@ Targets = Annotated[
 Bits = Annotated[str | None, Option(help="Widths to choose from, or all. Default: 4,8,16; for mlx and gguf, from 3.")]
 GroupSizes = Annotated[str | None, Option(help="Group sizes to choose from; -1 is a row. Default: 32,64,128.")]
 Rounding = Annotated[str | None, Option(help=f"{', '.join(ROUNDINGS)}. Default: the recipe's own, or gptq.")]
-Trials = Annotated[int | None, Option(help="The most measured trials; 0 goes by predictions alone. Default: 24.")]
+Trials = Annotated[int | None, Option(help="Measured trials; 0 goes by predictions alone. Default: up to 24.")]
 Objective = Annotated[str | None, Option(help=f"What trials minimise: {', '.join(OBJECTIVES)}. Default: mean.")]
 Pins = Annotated[list[str] | None, Option("--pin", metavar="PATTERN=BITS", help="Fix a width; repeats.")]
 NoFuse = Annotated[bool, Option("--no-fuse", help="Let q/k/v and gate/up differ. vLLM cannot load that.")]

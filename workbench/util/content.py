@@ -4,6 +4,7 @@ A key covers code, defaults, closures, state, and the globals and helpers that t
 anything else, such as a file or the environment, has no lasting key.
 """
 
+import builtins
 import dis
 import functools
 import re
@@ -156,7 +157,7 @@ def _reached(function: types.FunctionType) -> Iterator[object]:
         codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
         for step in dis.get_instructions(code):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                yield function.__globals__.get(step.argval, function.__builtins__.get(step.argval))
+                yield function.__globals__.get(step.argval, getattr(builtins, step.argval, None))
             elif step.opname == "IMPORT_NAME":
                 yield _compiled(step.argval, "")
             elif step.opcode in dis.hasname and _READS.search(step.argval):

@@ -69,6 +69,10 @@ ALSO = {
         name: {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
         for name in ("qwen4_exp_text", "qwen4_moe_text")
     },
+    # vLLM reads these, and transformers saves them only if they are given.
+    "qwen3_vl_moe_text": {"norm_topk_prob": True},
+    "glm4_moe": {"head_dim": 32},
+    "glm4_moe_lite": {"first_k_dense_replace": 1},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "nemotron": {"num_key_value_heads": 1},
     "paligemma": {"text_config": {"num_key_value_heads": 1, "head_dim": 32}},

@@ -28,6 +28,7 @@ PACKED_EMBEDDINGS = (
 _UNSERVED = {
     **dict.fromkeys(("mamba", "falcon_mamba"), ("Mamba 1 layers", ".mixer.")),
     "bloom": ("attention", ".query_key_value"),
+    "hy_v4": ("gate and up projections", ".mlp."),
     **dict.fromkeys(("gpt_oss", "granitemoehybrid"), ("experts", ".experts.")),
 }
 # Families whose experts it finds only under the names w1, w2 and w3.
@@ -80,6 +81,8 @@ def why_unserved(layout: Layout) -> str | None:
         return "vLLM expects the source's form of conv1d, and it is joined as transformers holds it."
     if layout.model_type == "inkling_mm_model" and any(layer.container for layer in layout.layers):
         return "vLLM reads Inkling's experts only when they are stacked as modelopt writes them."
+    if layout.model_type == "moss_transcribe_diarize" and any(".audio_tower." in x.name for x in layout.layers):
+        return "vLLM skips the audio tower under the name that transformers saves, in a quantized model in silence."
     what, part = _UNSERVED.get(layout.model_type, ("", ""))
     if what and any(part in layer.name for layer in layout.layers):
         return f"vLLM does not load the quantized {what} of {layout.model_type}."

@@ -1,7 +1,7 @@
 """The stages of `run` before the cards, for one checkpoint or a family."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from workbench.recipe.loading import require_right
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
 from workbench.rounding.calibration import calibrate, inherit_tokenizer, needs_calibration, require_no_text
+from workbench.runtime.cache import Cache
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES
 from workbench.searching.objectives import WORST_DOMAIN
@@ -33,9 +34,9 @@ from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 from workbench.targets import target_named
 from workbench.text.documents import Text, read_domains, readable_twice
 from workbench.text.seen import SeenText
-from workbench.util.files import read_json_object, require_disk, require_writable
+from workbench.util.files import digest, read_json_object, require_disk, require_writable, write_text
 from workbench.writer.folder import require_free, reserved
-from workbench.writer.manifest import Manifest, set_aside
+from workbench.writer.manifest import set_aside
 from workbench.writer.reuse import kept_bytes, quantize_once
 
 RECIPE, CHECKPOINT = "recipe.json", "checkpoint"
@@ -112,7 +113,7 @@ class Job:
         for name, found in results.items():
             for remark in [f"Writing and evaluating {name}."] if name else found.outcome:
                 model.runtime.say(remark)
-            _save_recipe(found.recipe, folder / name)
+            _save_recipe(found.recipe, folder / name, model.runtime.cache)
             reports[name] = self._written(name, found.recipe, found.sensitivity, orders[name].base)
         return reports
 
@@ -132,7 +133,7 @@ class Job:
         elif self._text is not None:
             require_no_text(recipe, self._text, deliberate=False)
         if not keeps_file:
-            _save_recipe(recipe, self._folder)
+            _save_recipe(recipe, self._folder, model.runtime.cache)
         # With nothing to calibrate, the counts can only be meant for the evaluation.
         counts = {} if calibrated else self._asked.model_dump(include={"samples", "seq_len"})
         return self._written("", recipe, analysis, base, **counts)
@@ -171,14 +172,18 @@ class Job:
         return report
 
 
-def _save_recipe(recipe: Recipe, folder: Path) -> None:
-    """Write recipe.json. One that differs, and that is not as an earlier run left it, is kept beside it."""
-    path, manifest = folder / RECIPE, Manifest.of(folder)
-    if path.exists() and not manifest.has_unchanged(folder, RECIPE) and read_json_object(path) != recipe.to_json():
+def _save_recipe(recipe: Recipe, folder: Path, cache: Cache) -> None:
+    """Write recipe.json. One that differs, and that is not known to be as an earlier run left it, is kept beside it."""
+    path = folder / RECIPE
+
+    def mark() -> Path:
+        return cache.root / "recipes" / digest(path.resolve(), cache.file_hash(path))
+
+    if path.exists() and not mark().exists() and read_json_object(path) != recipe.to_json():
         warn(f"{path} may have been edited, so it is kept as {set_aside(path).name}.")
     recipe.save(path)
-    manifest.add(folder, [RECIPE])
-    manifest.save(folder)
+    with suppress(WorkbenchError):  # A preset needs no cache, which may be read-only.
+        write_text(mark(), "")
 
 
 def _largest(name: str, member: Member) -> int:

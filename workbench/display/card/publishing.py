@@ -47,9 +47,9 @@ def tied_to_files(report: Report) -> Report:
     rewritten = WorkbenchError(f"{folder} was written again after this report. Run `workbench evaluate` on it first.")
     if for_sharing(Recipe.load(folder)).to_json() != for_sharing(report.recipe).to_json():
         raise rewritten
-    _require_no_strays(report)
     codec, file = report.recipe.configured_target.codec, find_gguf(folder)
     files = GgufFiles(file) if file else codec.container.open(Repository(folder), codec.unindexed)
+    _require_no_strays(report, files.files)
     found = files.content_hash(Cache.from_environment())
     if report.checkpoint_hash:
         if found != report.checkpoint_hash:
@@ -64,7 +64,7 @@ def tied_to_files(report: Report) -> Report:
     return replace(report, source_id=SourceId.model_validate(facts.to_json()), checkpoint_hash=found)
 
 
-def _require_no_strays(report: Report) -> None:
+def _require_no_strays(report: Report, weights: Iterable[str]) -> None:
     """Earlier releases copied all of a local source's folder."""
     folder, lineage = report.checkpoint, report.recipe.facts.lineage
     if lineage and lineage.revision and not lineage.form:
@@ -72,7 +72,7 @@ def _require_no_strays(report: Report) -> None:
     ours = RECIPE_FILE, SEEN_TEXT_FILE, f"{PICTURE_FOLDER}/*", *(own.config.config_file for own in TARGETS.values())
     files, manifest = SideFiles.of(repository := Repository(folder)), Manifest.of(folder)
     needed = {*files.needed(repository.config if CONFIG in repository.files else {}), *files.of_terms()}
-    rest = files.without(*ours, ".gitattributes")
+    rest = files.without(*ours, *weights, ".gitattributes")
     if strays := [file for file in rest if file not in needed and manifest.has_unchanged(folder, file)]:
         raise WorkbenchError(
             f"{folder} holds files that were copied from the source, and that no loader or licence needs: "

@@ -47,7 +47,7 @@ def whole_menu(source, target, gpus, runtime=None):
     for layers in target.rules.decisions(layout).values():
         if layers[0].in_decoder or layers[0].kind == "head":
             requested |= dict.fromkeys((layer.name for layer in layers), next(deck))
-    assignment = fit(requested, layout, target, tensor_parallel=gpus).assignment
+    assignment = fit(requested, layout, target, tensor_parallel=gpus, repair=runtime == "transformers").assignment
     runtime = runtime or ("vllm" if target.name == CT else None)  # transformers would misread the experts.
     return wb.Recipe(LayerMap.explicit(layout, assignment), target.name, tensor_parallel=gpus, runtime=runtime)
 

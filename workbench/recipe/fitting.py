@@ -8,6 +8,7 @@ from workbench.checkpoint.layout import Layer, Layout
 from workbench.errors import WorkbenchError
 from workbench.recipe.loading import require_any_loadable
 from workbench.schemes.scheme import FULL, Scheme
+from workbench.targets.loading import IN_VLLM
 from workbench.targets.sizes import Size, Sizer
 from workbench.targets.target import Target
 from workbench.util.console import size_text
@@ -40,7 +41,9 @@ class Fitted:
     size: Size
 
 
-def require_supported(target: Target, layout: Layout) -> None:
+def require_supported(target: Target, layout: Layout, fuse: bool = True) -> None:
+    if target.rules.runtime == IN_VLLM and not fuse:
+        raise WorkbenchError("vLLM cannot load what --no-fuse allows. Leave out that or --runtime vllm.")
     if reason := target.rules.why_model_unsupported(layout):
         raise WorkbenchError(reason)
     require_any_loadable(target, layout)
@@ -94,7 +97,7 @@ def fit(
 
     `origin` is the target that the schemes were made for. Changes are priced against its bytes.
     """
-    require_supported(target, layout)
+    require_supported(target, layout, fuse)
     target = target.suited_to(set(requested.values()))
     sizer, before = Sizer(layout, target), Sizer(layout, origin or target)
 

@@ -16,7 +16,6 @@ from workbench.schemes.scheme import ALL, DEFAULT_GROUP_SIZES, FULL, Bits, Schem
 from workbench.targets import target_named
 from workbench.targets.capability import OLDEST
 from workbench.targets.layer_map import selected
-from workbench.targets.loading import IN_VLLM
 from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.sizes import Size, Sizer
 from workbench.targets.target import Target
@@ -77,8 +76,6 @@ class Space:
         require_tensor_parallel(constraints.tensor_parallel)
         if isinstance(constraints.bits, str) and constraints.bits != ALL:
             raise WorkbenchError(f"Cannot read the widths {constraints.bits!r}. Give a list such as [4, 8], or 'all'.")
-        if constraints.runtime == IN_VLLM and not constraints.fuse:
-            raise WorkbenchError("vLLM cannot load what --no-fuse allows. Leave out that or --runtime vllm.")
         self.source, self.constraints, self.data_free = layout, constraints, data_free
         target = (
             target_named(constraints.target).with_capability(constraints.capability).for_runtime(constraints.runtime)
@@ -88,7 +85,7 @@ class Space:
         self.target, rules = target.with_act_bits(constraints.act_bits), target.rules
         usual = rules.group_sizes if rules.everything else DEFAULT_GROUP_SIZES
         self.group_sizes = usual if constraints.group_sizes is None else constraints.group_sizes
-        require_supported(self.target, layout)
+        require_supported(self.target, layout, constraints.fuse)
         layout = self.layout = as_written(layout, constraints.embedding and rules.unties(layout), constraints.fp8_cache)
         self.sizer = Sizer(layout, self.target)
         self.notes = self.target.rules.search_notes(layout)

@@ -216,6 +216,8 @@ class Explorer(Readings):
     def overlay(self, comparison: Comparison | PathLike | None) -> None:
         """Lay the files of a comparison over the frontier. They were measured on its text, not on the analysis's.
 
+        A file that was compared without a name of its own is labelled by its format and size.
+
         Args:
             comparison: The result of `compare` or its file. None takes them away.
 
@@ -231,6 +233,7 @@ class Explorer(Readings):
                 f"The comparison is of other weights than those of {self.sensitivity.layout.name}. "
                 "Compare files of this model."
             )
+        found = found and found.for_sharing()  # A saved notebook keeps the picture, with the files' names.
         files = [Point(x.name, x.bytes, *found.interval(x)) for x in found.entries] if found else []
         self._store.publish(others=tuple(files))
 

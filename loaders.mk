@@ -2,7 +2,18 @@
 MICROMAMBA ?= micromamba
 HEAVY := tests/heavy_cards.py tests/heavy_loaders.py tests/heavy_published_jobs.py tests/heavy_gguf.py tests/heavy_gguf_tokens.py
 
-.PHONY: sweep test-loaders test-loaders-tiny test-vllm benchmark-targets
+# Between them, these reach every dependency.
+AT_FLOORS := $(patsubst %,tests/test_%.py,cli docstrings plots promises side_files tasks text) \
+	tests/test_configs.py::test_plain_decoders_are_read_without_transformers_as_it_reads_them \
+	tests/test_gguf_writing.py::test_transformers_loads_the_file_with_our_logits \
+	tests/test_model_forms.py::test_an_adapter_that_is_merged_or_switched_off_counts_as_the_model_runs \
+	tests/test_model_forms.py::test_an_adapter_that_transformers_loaded_itself_is_merged_too
+
+.PHONY: sweep test-floors test-loaders test-loaders-tiny test-vllm benchmark-targets
+
+test-floors: .venv-floors/installed
+	.venv-floors/bin/python tests/floors.py --check
+	OMP_NUM_THREADS=1 .venv-floors/bin/pytest -q -n logical --maxprocesses 4 --dist loadfile -m "not slow" $(AT_FLOORS)
 
 test-loaders-tiny: .venv/installed-dev .venv-mlx/installed .venv-llama/installed
 	$(BIN)/pytest -q $(HEAVY) -k "not test_a_real and not test_vllm"
@@ -18,6 +29,15 @@ sweep: .venv/installed-dev .venv-mlx/installed .venv-vllm/installed
 
 benchmark-targets: .venv/installed-dev
 	$(BIN)/python benchmarks/targets.py
+
+# The lowest versions that pyproject.toml allows. PyPI's torch would bring several GB of CUDA libraries.
+.venv-floors/installed: pyproject.toml
+	rm -rf $(@D)
+	$(MICROMAMBA) create -q -y -p $(CURDIR)/$(@D) -c conda-forge python=3.11 uv \
+		"pytorch==$$($(PYTHON) tests/floors.py torch)=cpu_generic*"
+	$(@D)/bin/python tests/floors.py > $(@D)/floors.txt
+	$(@D)/bin/uv pip install -q -p $(@D)/bin/python -c $(@D)/floors.txt -e ".[datasets,tasks]" pytest pytest-xdist
+	touch $@
 
 # mlx-optiq is here for its Mage-VL alone. Its own dependencies would bring an older transformers.
 .venv-mlx/installed: loaders.mk

@@ -68,7 +68,7 @@ class HubRepository(Repository):
         """None if the Hub cannot be reached. An answer of "not now" is an error: the cache may lack any file."""
         try:
             with self._explained():
-                return hub.list_repo_files(self.name, revision=self.revision)
+                return _with_backoff(lambda: hub.list_repo_files(self.name, revision=self.revision))
         except _UnreachableError:
             return None
 
@@ -157,7 +157,7 @@ class HubRepository(Repository):
 
 
 def _with_backoff(call: Callable[[], T]) -> T:
-    """For the calls that huggingface_hub does not retry by itself, as it does downloads and listings."""
+    """For the calls that not every release of huggingface_hub retries by itself, as it does downloads."""
     for _ in range(_ROUNDS):
         try:
             return call()

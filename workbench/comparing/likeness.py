@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.checkpoint.config import text_settings
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.recognise import is_tower
 from workbench.checkpoint.repository import Repository
@@ -77,8 +78,7 @@ def _read(written: WrittenWeights | TensorFiles, name: str, decode: Callable[...
 
 
 def _text_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    inner = config.get("text_config")
-    return {**inner, **config} if isinstance(inner, Mapping) else config
+    return {**text_settings(config), **config}
 
 
 def _other_model(layout: Layout, cause: str) -> WorkbenchError:

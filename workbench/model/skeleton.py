@@ -94,8 +94,8 @@ def _split_experts(
     for container, path in placement.containers.items():
         stacked, members = model.get_submodule(path), layout.fused[container]
         pre_scaled = type(stacked).__name__ == "Llama4TextExperts"
-        # transformers marks the experts that have its common interface, and says which go beyond it.
-        if getattr(stacked, "has_post_expert_norm", not pre_scaled):
+        # transformers marks the experts that have its common interface. Its later releases say which go beyond it.
+        if not (pre_scaled or hasattr(stacked, "is_transposed")) or getattr(stacked, "has_post_expert_norm", False):
             raise WorkbenchError(
                 f"The experts of {layout.model_type} do more than a gated MLP does, and we cannot measure them. "
                 f"{WITHOUT_RUNNING}"

@@ -30,7 +30,7 @@ def data_set_rows(spec: str) -> list[Any]:
         split = split or min(splits, key=lambda known: not known.startswith("train"))
         if split in splits:
             # Undecoded: a picture is opened only if its row is drawn, and sound never is.
-            rest = iter(splits[split].decode(False))
+            rest = iter(splits[split].decode(False) if splits[split].features else splits[split])
             rows = list(_within_bytes(itertools.islice(rest, MAX_ROWS)))
             has_more = next(rest, None) is not None
     except Exception as error:  # Each file format and HTTP client behind `datasets` has errors of its own.

@@ -254,7 +254,7 @@ def test_storage_that_holds_no_study(refused, sens, tmp_path, file, content):
     refused("study storage", "search", sens.save(tmp_path / "s.npz"), "--budget 7bpw --out r.json --storage", file)
 
 
-@pytest.mark.parametrize(("version", "words"), [(3, "Upgrade"), (1, "Field required")])
+@pytest.mark.parametrize(("version", "words"), [(99, "Upgrade"), (1, "Field required")])
 def test_reports_that_are_newer_or_damaged(refused, tmp_path, version, words):
     (tmp_path / "r.json").write_text(json.dumps({"format": "workbench-report", "format_version": version}))
     refused(words, "card r.json")

@@ -27,7 +27,8 @@ def results(llama, sens, tmp_path_factory):
     report = replace(wb.evaluate(model, checkpoint, sensitivity=sens), model=NAME)
     explorer = wb.explore(found)
     explorer.pin("model.layers.2.mlp.down_proj", 8)
-    made = [named, found, found.recipe, checkpoint, report, wb.model_card(report), wb.check(checkpoint)]
+    recipe = replace(found.recipe, provenance={**found.recipe.provenance, "model": NAME})
+    made = [named, found, recipe, checkpoint, report, wb.model_card(report), wb.check(checkpoint)]
     made += [wb.frontier(named, rounding="rtn", trials=2), explorer.price, explorer.why("model.layers.0.mlp.up_proj")]
     made += [wb.Family(folder, {"autoround-5.5bpw": report})]
     made += [wb.compare(model, checkpoint, samples=2, seq_len=32).model_copy(update={"model": NAME})]

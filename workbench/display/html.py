@@ -198,7 +198,7 @@ def _search(found: SearchResult) -> Html:
     rows += [(baseline.name, baseline.size, baseline.predicted_kl or 0.0) for baseline in found.baselines]
     cells = [(name, size_text(own.bytes), f"{own.bpw:.3f}", nats(kl)) for name, own, kl in rows]
     return page(
-        f"Search for {facts.model}",
+        f"Search for {found.sensitivity.layout.name}",
         note(f"{found.recipe.target} target, {found.recipe.rounding} rounding"),
         figures(*numbers),
         table(("recipe", "size", "bits per weight", name), cells),

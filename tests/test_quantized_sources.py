@@ -165,7 +165,7 @@ def test_fp8_and_mxfp4_models_run_and_load_with_the_right_logits(llama, tmp_path
     save_file(packed, oss / "model.safetensors")
 
     sources = (oss, encoded(llama, tmp_path / "fp8", in_blocks, BLOCKS)[0])
-    options = {"text": tiny.TEXT, "samples": 4, "seq_len": 32, "trials": 1}
+    options = {"text": tiny.TEXT, "samples": 4, "seq_len": 32, "trials": 1, "runtime": "transformers"}
     pairs = [(source, wb.run(source, "5.5bpw", out=f"{source}-out", **options).checkpoint) for source in sources]
     with torch.no_grad():
         ours, expected = real_loader.expected_logits(*pairs[0])[0], model.float()(real_loader.TOKENS).logits

@@ -116,7 +116,8 @@ def test_a_file_that_is_no_journal_is_not_cut(tmp_path, content):
 
 
 def test_a_kill_at_any_step_of_the_card_blocks_no_rerun(llama, tmp_path, monkeypatch):
-    (shutil.copytree(llama, model := tmp_path / "model") / "README.md").write_text("# The source\n")
+    card = "---\nlicense: mit\n---\n# The source\n"
+    (shutil.copytree(llama, model := tmp_path / "model") / "README.md").write_text(card)
     killed, out = [], tmp_path / "run"
 
     def copying_first(move):
@@ -135,7 +136,7 @@ def test_a_kill_at_any_step_of_the_card_blocks_no_rerun(llama, tmp_path, monkeyp
     for folder in killed:
         wb.run(model, "6bpw", out=folder, **JOB)
         assert list_folder(folder / "checkpoint") == list_folder(out / "checkpoint")
-        assert (folder / "checkpoint" / "README.source.md").read_text() == "# The source\n"
+        assert (folder / "checkpoint" / "README.source.md").read_text() == card
         require_free(folder / "checkpoint", [])
 
 

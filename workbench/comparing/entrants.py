@@ -8,7 +8,6 @@ from workbench.checkpoint.tensor_files import SafetensorsFiles, TensorFiles
 from workbench.comparing import likeness
 from workbench.comparing.places import located
 from workbench.errors import TransientError, WorkbenchError
-from workbench.evaluation.family import analysis_beside
 from workbench.evaluation.unapplied import require_all_applied
 from workbench.model.checkpoint_weights import CheckpointWeights, WrittenWeights
 from workbench.model.gguf_weights import GgufWeights
@@ -19,7 +18,7 @@ from workbench.recipe.scales import scale_findings
 from workbench.targets.gguf.finding import FILE
 from workbench.text.seen import SEEN_TEXT_FILE, SeenText
 from workbench.util.files import PathLike
-from workbench.writer.applied import seen_text_of
+from workbench.writer.applied import analysis_beside, seen_text_of
 
 
 class Entrant(NamedTuple):

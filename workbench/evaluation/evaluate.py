@@ -14,7 +14,6 @@ from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.architecture import require_runnable
 from workbench.checkpoint.repository import RECIPE_FILE
 from workbench.errors import WorkbenchError
-from workbench.evaluation.family import analysis_beside
 from workbench.evaluation.held_out import Request, has_seen, held_out
 from workbench.evaluation.report import CHECKPOINT, Conditions, Quality, Report, SourceId
 from workbench.evaluation.tasks import Tasks, has_chat_template, require_task_limit
@@ -44,7 +43,7 @@ from workbench.text.seen import SeenText
 from workbench.text.windows import Windows
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path, digest
-from workbench.writer.applied import seen_text_of
+from workbench.writer.applied import analysis_beside, seen_text_of
 from workbench.writer.quantization import Checkpoint
 
 _SAFE_WEIGHT = torch.finfo(torch.float16).max  # No grid's scale overflows below it.

@@ -11,8 +11,7 @@ import pydantic
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.interval import Interval
 from workbench.evaluation.report import REPORT_FILE, Report
-from workbench.recipe.recipe import Recipe
-from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
+from workbench.sensitivity.table import SENSITIVITY_FILE
 from workbench.targets.layer_map import validated
 from workbench.util.console import size_text, table
 from workbench.util.files import PathLike, as_path, read_json_object, require_format, write_json
@@ -160,13 +159,6 @@ def analysis_file(run: Path) -> Path:
     """Of a run's folder. The members of a family share one."""
     shared = not (run / SENSITIVITY_FILE).exists() and (run.absolute().parent / FAMILY_FILE).is_file()
     return (run.absolute().parent if shared else run) / SENSITIVITY_FILE
-
-
-def analysis_beside(checkpoint: Path, recipe: Recipe) -> Sensitivity | None:
-    """Return the checkpoint's analysis, if `run` left it next to the folder."""
-    path = analysis_file(checkpoint.resolve().parent)
-    found = Sensitivity.load(path) if path.is_file() else None
-    return found if found and found.text and found.key == recipe.facts.analysis else None
 
 
 def read_family_file(path: Path) -> _File:

@@ -228,7 +228,7 @@ def test_a_saved_comparison_keeps_what_says_nothing_of_the_user(llama, models, o
         saved = wb.Comparison.load(compared.save(tmp_path / "a.json"))
     assert saved.entries == compared.entries
     assert saved.entries[0].worst and saved.entries[0].generations
-    assert list(saved.refused) == ["theirs", "file 4 (refused)"]
+    assert list(saved.refused) == ["theirs", "checkpoint 4 (refused)"]
     assert saved.refused["theirs"] == compared.refused["theirs"]
 
 

@@ -128,7 +128,7 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
         described = {x.name: f"{x.format}, {size_text(x.bytes)}" for x in self.entries}
         for number, name in enumerate([*described, *self.refused], 1):
             is_public = name in self.public or all(map(_FORMAT_WORD.fullmatch, re.split(r"[-_. ]+", name)))
-            names[name] = name if is_public else f"file {number} ({described.get(name, 'refused')})"
+            names[name] = name if is_public else f"checkpoint {number} ({described.get(name, 'refused')})"
         prompts = [place for place, prompt in enumerate(self.prompts) if prompt in self.public]
         entries = [
             entry.model_copy(

@@ -60,7 +60,8 @@ def matrices(runner: Runner, sens: wb.Sensitivity, variant: Variant) -> dict:
         layers = [layer for layer in sens.layers if layer.block == block]
         two_sided = [x for x in layers if variant.two_sided and GPTQ.needs_output_hessian(x, GRID.scheme, text.tokens)]
         text.advance(block, layers, two_sided)
-        rows = {x: factors.factorise_rows(g[None], text.tokens) for x, g in text.output_hessians(two_sided).items()}
+        outputs = text.output_hessians(two_sided)
+        rows = {x: factors.factorise_rows(g[None], 0.1 + 2 * len(g) / text.tokens) for x, g in outputs.items()}
         found |= {layer: (hessian, rows.get(layer)) for layer, hessian in text.input_hessians(layers).items()}
     return found
 

@@ -79,7 +79,7 @@ def test_scales_searched_group_by_group_beat_those_searched_beforehand(name, mon
 def test_bands_of_rows_keep_their_super_block_scales():
     outputs = problem(1, columns=24)[1]
     require_decoded_as_meant(
-        fed_back(WEIGHT, block_grid(TYPES["q4_k"].scheme), FACTOR, factorise_rows(outputs[None], 900))
+        fed_back(WEIGHT, block_grid(TYPES["q4_k"].scheme), FACTOR, factorise_rows(outputs[None], 0.2))
     )
 
 

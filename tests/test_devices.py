@@ -49,7 +49,7 @@ def test_roundings_never_read_a_value_back(grid):
     """Meta tensors have a device and no values, so mixing devices or waiting for a result raises."""
     weight, column, square = (torch.empty(shape, device="meta") for shape in ((32, 64), (64,), (64, 64)))
     problem = weight[None], [grid], factorise(square[None])
-    rounded = [*gptq(*problem), *gptq(*problem, factorise_rows(square[None, :32, :32], 100))]
+    rounded = [*gptq(*problem), *gptq(*problem, factorise_rows(square[None, :32, :32], 0.7))]
     results = [found.values() for found in (*rounded, weighted(weight, grid, column))] + [rtn_error(weight, grid)]
     results.append(unpack(pack(rtn(weight, grid).codes, grid.scheme.bits), grid.scheme.bits))
     assert {(result.device.type, result.shape) for result in results} == {("meta", (32, 64))}

@@ -132,7 +132,7 @@ def test_two_sided_rounding_lowers_the_loss_under_correlated_outputs():
     grid, weight, x = SymmetricGrid(Scheme(4, 32)), torch.randn(64, 96), torch.randn(4000, 96) @ torch.randn(96, 96)
     g = torch.randn(4000, 6) @ torch.randn(6, 64) + 0.3 * torch.randn(4000, 64)
     results = [
-        fed_back(weight, grid, factor_of(x.T @ x), rows) for rows in (None, factorise_rows((g.T @ g)[None], 4000))
+        fed_back(weight, grid, factor_of(x.T @ x), rows) for rows in (None, factorise_rows((g.T @ g)[None], 0.15))
     ]
     one, two = ((g @ (result.values() - weight) @ x.T).square().mean() for result in results)
     assert two < 0.6 * one

@@ -70,7 +70,7 @@ def modelled_seconds(sizes: Dimensions, hardware: Hardware, plan: MemoryPlan, st
             for (shape, count, two_sided), (_, reached) in zip(block.shapes, block.active, strict=True):
                 sums += 1.3 * seen * (reached * shape.columns**2 + two_sided * shape.rows**2)
                 widths = 6 * shape.columns + 3 * shape.rows * bool(two_sided) + 2000  # The last is the scale search.
-                solving += count * shape.columns * (shape.columns**2 + work.options * shape.rows * widths)
+                solving += count * (2 * shape.columns**3 + work.options * shape.columns * shape.rows * widths)
                 solves = math.ceil(count / shape.batch(plan.solve_elements)) * (16 if two_sided else 1)
                 launches += work.options * (_SOLVE * solves + 60 * count)
         running = passes(seen, plan.batch_tokens, 2, speed) + passes(validation, at_once, 2, speed)

@@ -18,6 +18,7 @@ from workbench.model.experts import Experts
 from workbench.model.runner import Runner
 from workbench.runtime.devices import solving_device
 from workbench.runtime.products import add_product
+from workbench.schemes.roundings import HeldOut
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.statistics import head_key
 
@@ -43,6 +44,7 @@ class Hessians:
         self._gradients, self._device = gradients, solving_device(runner.device)
         groups = [group for own in (kept, numbers[len(kept) :]) for group in runner.together(windows, own)]
         self._batches = [(group, runner.start(windows.take(group))) for group in groups]
+        self.held_out = HeldOut({}, {})  # Of the layers that are being rounded.
         self._span = slice(0, 0)
         self._tempered: dict[str, Tensor] = {}
         self._lower: dict[str, Tensor] = {}
@@ -85,6 +87,9 @@ class Hessians:
 
     def reached(self, layer: Layer) -> bool:
         return self._expert(layer) in self._routes if layer.container in self._routed else layer.name in self._seen
+
+    def tokens_of(self, layer: Layer) -> int:
+        return len(self._routes[self._expert(layer)][1]) if layer.container in self._routed else self.tokens
 
     def input_hessians(self, layers: Iterable[Layer]) -> dict[Layer, Tensor]:
         """Those of experts are made on demand: hundreds of them would not fit in memory together."""

@@ -20,8 +20,8 @@ from workbench.util.files import digest
 
 
 class Record(NamedTuple):
-    kl_ratio: float | None  # This rounding's KL over rtn's, if it was measured.
-    fallback: str | None  # Why the Hessians could not be used.
+    kl_ratio: float  # This rounding's KL over rtn's.
+    fallback: str | None  # Why the Hessians were not used.
 
 
 class RoundedLayerCache:

@@ -20,13 +20,13 @@ from workbench.model.model import Model
 from workbench.recipe.provenance import Calibration
 from workbench.rounding.hessians import Hessians
 from workbench.rounding.layer_cache import Record, RoundedLayerCache
-from workbench.rounding.ratios import kl_ratio
+from workbench.rounding.ratios import kl_ratio, sampled_ratio
 from workbench.rounding.weights import QuantizedWeights
 from workbench.runtime.devices import chunk_rows, solving_device
 from workbench.runtime.products import exact_products
 from workbench.schemes.floats import global_scale
 from workbench.schemes.grids import Grid, Quantized, joined
-from workbench.schemes.roundings import Rounding, run_elements
+from workbench.schemes.roundings import HeldOut, Rounding, run_elements
 from workbench.schemes.scheme import Assignment, Scheme
 from workbench.sensitivity.activations import measure_inputs
 from workbench.sensitivity.cache_prices import price_cache
@@ -38,7 +38,11 @@ from workbench.targets.target import Target
 from workbench.util.files import digest
 from workbench.util.names import brief
 
-ROUNDING_VERSION = 4  # Raise it when a change makes cached layers stale.
+ROUNDING_VERSION = 5  # Raise it when a change makes cached layers stale.
+_SINGULAR, _NO_GAIN = "singular", "no gain"  # Why a layer does without error feedback.
+# Of the plain rounding's held-out loss. A smaller gain seldom carries to other text.
+_WORTH_KEEPING = 0.97
+_CLEAR_GAIN, _SAMPLED_ROWS = 0.85, 64  # Below this share of what a few rows give, the rest need not be rounded.
 
 Wanted = Mapping[Layer, Collection[Scheme]]
 Grids = Mapping[Layer, Collection[Grid]]
@@ -80,16 +84,15 @@ class Quantizer:
             wanted.setdefault(layer := self.model.layout.by_name[name], set()).add(scheme)
             self.input_scale(layer, scheme)
         if self.rounding.needs_hessians:
-            self.prepare({}, self.grids(wanted))
+            self.prepare(self.grids(wanted))
         return [QuantizedWeights(self.model, assignment, self, cache or {}) for assignment in assignments]
 
     def kl_ratios(self, wanted: Wanted) -> dict[tuple[str, Scheme], float]:
         """Round these options, and give each one's KL over rtn's, as measured on validation text."""
         if not self.rounding.needs_analysis:
             return {}
-        self.prepare(grids := self.grids(wanted), {})
-        ratios = {(x.name, grid.scheme): self._records[x, grid].kl_ratio for x in grids for grid in grids[x]}
-        return {option: ratio for option, ratio in ratios.items() if ratio is not None}
+        self.prepare(grids := self.grids(wanted))
+        return {(x.name, grid.scheme): self._records[x, grid].kl_ratio for x in grids for grid in grids[x]}
 
     def grids(self, wanted: Wanted) -> dict[Layer, list[Grid]]:
         """Of those options that the cache keeps."""
@@ -141,28 +144,25 @@ class Quantizer:
         return torch.tensor(self._analysis.statistics.importance(layer), device=self._device)
 
     @torch.no_grad()
-    def prepare(self, measured: Grids, others: Grids) -> None:
-        """Round into the cache what it lacks, in one pass. Grids may be any target's. `others` need no KL ratio."""
+    def prepare(self, *wanted: Grids) -> None:
+        """Round into the cache what it lacks, in one pass. Grids may be any target's."""
 
         def attempt() -> None:
             while True:
                 with suppress(GradientLostError):  # The next try finds it again.
-                    return self._fill_cache(measured, others)
+                    return self._fill_cache(wanted)
 
         with exact_products():
             with suppress(torch.OutOfMemoryError):  # Apart, since a first try that runs no model must not build one.
                 return attempt()
             return self.model.runner.retry_on_oom(attempt, self._analysis.text["calibration"].tokens.shape[1])
 
-    def _fill_cache(self, measured: Grids, others: Grids) -> None:
-        def serves(record: Record | None, layer: Layer, grid: Grid) -> bool:
-            return record is not None and not (record.kl_ratio is None and grid in measured.get(layer, ()))
-
-        pairs = dict.fromkeys((x, grid) for grids in (measured, others) for x in grids for grid in grids[x])
+    def _fill_cache(self, wanted: Sequence[Grids]) -> None:
+        pairs = dict.fromkeys((x, grid) for grids in wanted for x in grids for grid in grids[x])
         found: dict[tuple[Layer, Grid], Record] = {}
         missing: dict[Layer, list[Grid]] = {}
-        for layer, grid in (pair for pair in pairs if not serves(self._records.get(pair), *pair)):
-            if (record := self._cache.record(layer, grid)) and serves(record, layer, grid):
+        for layer, grid in (pair for pair in pairs if pair not in self._records):
+            if record := self._cache.record(layer, grid):
                 found[layer, grid] = record
             else:
                 missing.setdefault(layer, []).append(grid)
@@ -170,18 +170,21 @@ class Quantizer:
             runtime, count = self.model.runtime, sum(map(len, missing.values()))
             runtime.cache.make_room(sum(rounded_bytes(x, g.scheme) for x, grids in missing.items() for g in grids))
             with runtime.progress(f"Rounding ({self.rounding.name})", count, "layer") as bar:
-                for layer, quantized, record in self._round(missing, measured):
+                for layer, quantized, record in self._round(missing):
                     self._cache.put(layer, quantized, record)
                     found[layer, quantized.grid] = record
                     bar.update()
         self._records |= found
-        for reason in sorted({record.fallback for record in found.values() if record.fallback}):
-            names = (layer.name for (layer, _), record in found.items() if record.fallback == reason)
-            warn(f"{brief(names)}: {reason}, so {self.rounding.name} rounded it without error feedback.")
+        if names := [layer.name for (layer, _), record in found.items() if record.fallback == _SINGULAR]:
+            warn(f"{brief(names)}: its matrix is singular, so {self.rounding.name} rounded it without error feedback.")
+        if lost := sum(record.fallback == _NO_GAIN for record in found.values()):
+            self.model.runtime.say(
+                f"Error feedback showed no gain on held-out text for {lost:,} of {len(found):,} rounded layers, which "
+                "do without it. More text would let more of them gain."
+            )
 
-    def _round(self, missing: Grids, measured: Grids) -> _Rounded:
+    def _round(self, missing: Grids) -> _Rounded:
         by_block: dict[int | None, list[Layer]] = {}
-        measure = any(grid in measured.get(layer, ()) for layer, grids in missing.items() for grid in grids)
         for layer, grids in missing.items():
             if self._takes_hessians(layer):
                 by_block.setdefault(layer.block, []).append(layer)
@@ -189,15 +192,15 @@ class Quantizer:
                 yield from self._round_alone(layer, grids, None)
         if not by_block:
             return
-        runner, analysis, splits = self.model.runner, self._analysis, SPLITS if measure else SPLITS[:1]
+        runner, analysis = self.model.runner, self._analysis
         gradients = BlockGradients(self.model.runtime.cache, self.model.as_stored.layout, analysis.key, analysis.text)
         runner.prepare(gradients.windows.tokens.shape[1])
         runner.require_blockwise()
-        find_gradients(runner, gradients, splits, (analysis.facts.calibration or Calibration()).seed or 0)
+        find_gradients(runner, gradients, SPLITS, (analysis.facts.calibration or Calibration()).seed or 0)
         with runner.streaming(), ExitStack() as stack:
+            # On the text that it was fitted to, gptq looks up to six times better than it is.
             texts = [Hessians(runner, gradients, "calibration", analysis.statistics.token_weights)]
-            if measure:  # On the text that it was fitted to, gptq looks two to three times better than it is.
-                texts.append(Hessians(runner, gradients, "validation", self._validation_weights(gradients)))
+            texts.append(Hessians(runner, gradients, "validation", self._validation_weights(gradients)))
             for text in texts:
                 stack.callback(text.release)
             for block in (*range(len(runner.blocks)), None):
@@ -208,7 +211,7 @@ class Quantizer:
                 for text in texts:
                     text.advance(block, layers, two_sided)
                 for alike in _batches(layers, runner.plan.solve_elements):
-                    yield from self._round_together({layer: missing[layer] for layer in alike}, measured, *texts)
+                    yield from self._round_together({layer: missing[layer] for layer in alike}, *texts)
 
     def _validation_weights(self, gradients: BlockGradients) -> dict[str, np.ndarray]:
         """The head's go by either of its names, since a model and its untied form share them."""
@@ -220,25 +223,45 @@ class Quantizer:
     def _round_alone(self, layer: Layer, grids: Collection[Grid], fallback: str | None) -> _Rounded:
         weight = self._reader.weight(layer, self._device)
         for grid in grids:
-            runs = weight.split(max(1, run_elements(not weight.is_cpu) // layer.columns))
-            quantized = joined([self._alone(layer, run, grid) for run in runs])
+            quantized = self._in_runs(layer, weight, grid)
             ratio = kl_ratio(self._analysis.statistics, layer, weight, quantized, self._importance(layer))
             yield layer, quantized, Record(ratio, fallback)
 
-    def _round_together(
-        self, wanted: Grids, measured: Grids, fitted: Hessians, held_out: Hessians | None = None
-    ) -> _Rounded:
+    def _in_runs(self, layer: Layer, weight: Tensor, grid: Grid) -> Quantized:
+        runs = weight.split(max(1, run_elements(not weight.is_cpu) // layer.columns))
+        return joined([self._alone(layer, run, grid) for run in runs])
+
+    def _round_together(self, wanted: Grids, fitted: Hessians, validation: Hessians) -> _Rounded:
         weights = {layer: self.model.runner.source_weight(layer, self._device) for layer in wanted}
-        grids = {layer: list(own) for layer, own in wanted.items()}
-        inputs, outputs = (held_out.input_hessians(wanted), held_out.output_hessians(wanted)) if held_out else ({}, {})
-        unsolved, statistics = dict(wanted), self._analysis.statistics
+        grids, unsolved = {layer: list(own) for layer, own in wanted.items()}, dict(wanted)
+        fitted.held_out = held_out = HeldOut(validation.input_hessians(wanted), validation.output_hessians(wanted))
         for layer, quantized in self.rounding.round_with_hessians(weights, grids, fitted):
             unsolved.pop(layer, None)
-            judges, judged = (inputs.get(layer), outputs.get(layer)), quantized.grid in measured.get(layer, ())
-            ratio = kl_ratio(statistics, layer, weights[layer], quantized, *judges) if held_out and judged else None
-            yield layer, quantized, Record(ratio, None)
+            # G may be there for another scheme alone, and must then not sway this one.
+            two_sided = self.rounding.needs_output_hessian(layer, quantized.grid.scheme, fitted.output_tokens)
+            judges = held_out.inputs.get(layer), held_out.outputs.get(layer) if two_sided else None
+            yield layer, *self._judged(layer, weights[layer], quantized, *judges)
+        fitted.held_out = HeldOut({}, {})
         for layer, own in unsolved.items():  # The analysis has already warned of layers that no token reached.
-            yield from self._round_alone(layer, own, "its matrix is singular" if fitted.reached(layer) else None)
+            reason = _SINGULAR if layer in held_out.inputs else _NO_GAIN
+            yield from self._round_alone(layer, own, reason if fitted.reached(layer) else None)
+
+    def _judged(
+        self, layer: Layer, weight: Tensor, solved: Quantized, inputs: Tensor | None, outputs: Tensor | None
+    ) -> tuple[Quantized, Record]:
+        """Return the solved layer if it beats the plain rounding on held-out text, and else the plain one."""
+        statistics = self._analysis.statistics
+        ratio = kl_ratio(statistics, layer, weight, solved, inputs, outputs)
+        if not self.rounding.checked or inputs is None:
+            return solved, Record(ratio, None)
+        sample = weight[:: max(1, layer.rows // _SAMPLED_ROWS)].contiguous()
+        if ratio < _CLEAR_GAIN * sampled_ratio(sample, self._alone(layer, sample, solved.grid), inputs):
+            return solved, Record(ratio, None)
+        plain = self._in_runs(layer, weight, solved.grid)
+        plain_ratio = kl_ratio(statistics, layer, weight, plain, inputs, outputs)
+        if ratio < _WORTH_KEEPING * plain_ratio:
+            return solved, Record(ratio, None)
+        return plain, Record(plain_ratio, _NO_GAIN)
 
 
 def _batches(layers: Collection[Layer], elements: int) -> Iterator[list[Layer]]:

@@ -53,3 +53,10 @@ def kl_ratio(
         return ratio
     _, plain_as_head, in_look_ups = tied
     return (in_look_ups + plain_as_head * ratio) / whole
+
+
+def sampled_ratio(rows: Tensor, quantized: Quantized, inputs: Tensor) -> float:
+    """Estimate `kl_ratio` from a few rows, for a rounding whose errors are independent of each other."""
+    errors = quantized.values().sub_(rows), rtn_error(rows, quantized.grid)
+    loss, plain = torch.stack([(error.square_() @ inputs.diagonal()).sum() for error in errors]).tolist()
+    return loss / plain if plain > 0 else 0.0

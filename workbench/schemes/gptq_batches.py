@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
-from workbench.schemes.factors import CAUTIOUS_DAMPING, LEAST_DAMPING, Factor, RowFactor, factorise, factorise_rows
+from workbench.schemes.factors import (
+    CAUTIOUS_DAMPING,
+    DAMPING,
+    LEAST_DAMPING,
+    ROW_DAMPING,
+    Factor,
+    RowFactor,
+    estimate_shrinkage,
+    factorise,
+    factorise_rows,
+)
 from workbench.schemes.floats import Fp8Grid, Nvfp4Grid
 from workbench.schemes.gptq import gptq
 from workbench.schemes.grids import Grid, Quantized
@@ -24,22 +34,29 @@ def round_together(
     curvature: Curvature,
     two_sided: Callable[[Layer, Scheme, int], bool],
 ) -> Iterator[tuple[Layer, Quantized]]:
-    """The layers are of one kind. Those without a usable H are left out."""
-    hessians, place = _stacked(curvature.input_hessians(weights))
+    """The layers are of one kind. Those without a usable H, or that no held-out token reached, are left out."""
+    held_out = curvature.held_out
+    hessians, place = _stacked(curvature.input_hessians(layer for layer in weights if layer in held_out.inputs))
     if hessians is None:
         return
     # An expert sees few tokens, and feedback in a tied embedding adds to the error of its look-ups.
-    least, tokens = LEAST_DAMPING if next(iter(place)).kind == "linear" else CAUTIOUS_DAMPING, curvature.tokens
+    least = LEAST_DAMPING if next(iter(place)).kind == "linear" else CAUTIOUS_DAMPING
+    owners = {number: layer for layer, number in place.items()}.values()
+    judges, counts = [held_out.inputs[x] for x in owners], [curvature.tokens_of(x) for x in owners]
+    shrinkage = estimate_shrinkage(hessians, judges, counts, DAMPING, least)
     groups, factors = {_group(grid) for layer in place for grid in grids[layer]}, {}
     while groups:
         group = groups.pop()
         own = hessians.clone() if groups else hessians
-        factors[group] = factorise(own, group=group, tokens=tokens if group else 0, least=least)
+        factors[group] = factorise(own, group=group, shrinkage=shrinkage, least=least)
     usable = torch.stack([factor.usable for factor in factors.values()]).all(0).tolist()
     place = {layer: number for layer, number in place.items() if usable[number]}
 
-    (outputs, row_place), tokens = _stacked(curvature.output_hessians(place)), curvature.output_tokens
-    if rows := None if outputs is None else factorise_rows(outputs, tokens):
+    outputs, row_place = _stacked(curvature.output_hessians(layer for layer in place if layer in held_out.outputs))
+    rows, tokens = None, curvature.output_tokens
+    if outputs is not None:
+        judges = [held_out.outputs[layer] for layer in row_place]
+        rows = factorise_rows(outputs, estimate_shrinkage(outputs, judges, [tokens] * len(judges), 0, ROW_DAMPING))
         usable = rows.usable.tolist()
         row_place = {layer: number for layer, number in row_place.items() if usable[number]}
     del outputs

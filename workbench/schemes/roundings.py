@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError
@@ -27,14 +27,24 @@ def run_elements(gpu: bool) -> int:
     return 2**26 if gpu else 2**22
 
 
+class HeldOut(NamedTuple):
+    """H and G from text that no rounding is fitted to. They must be left as they are."""
+
+    inputs: Mapping[Layer, Tensor]
+    outputs: Mapping[Layer, Tensor]
+
+
 class Curvature(Protocol):
     """The matrices of the loss trace(G E H E^T) for a weight error E, of the layers that have one.
 
     Each is handed over once, and may be overwritten. Layers with the same inputs may be given the same tensor.
     """
 
-    tokens: int  # That H was summed over.
-    output_tokens: int  # The same for G.
+    output_tokens: int  # That G was summed over.
+    held_out: HeldOut
+
+    def tokens_of(self, layer: Layer) -> int:
+        """Return how many tokens its H was summed over."""
 
     def input_hessians(self, layers: Iterable[Layer]) -> dict[Layer, Tensor]: ...
 
@@ -48,6 +58,7 @@ class Rounding(ABC):
     typical_ratio_alone = 1.0  # The same for a layer that goes through `round`.
     needs_analysis = True
     needs_hessians = False  # They take a pass of the model, after which `round_with_hessians` is called.
+    checked = False  # Whether a result of `round_with_hessians` must beat that of `round` on held-out text.
 
     @property
     def built_in(self) -> bool:
@@ -100,7 +111,7 @@ class Gptq(Weighted):
     name = "gptq"
     summary = "rounding errors are fed forward to the weights not yet rounded, under measured statistics"
     typical_kl_ratio = 0.4
-    needs_hessians = True
+    needs_hessians = checked = True
 
     def needs_output_hessian(self, layer: Layer, scheme: Scheme, tokens: int) -> bool:
         """A gate's outputs are hardly correlated, an expert sees too few tokens, and 8 bits leave little to gain."""

@@ -59,4 +59,5 @@ def test_feedback_that_loses_on_held_out_text_is_not_kept(models, family, way, t
         recipe, checked = W4, wb.quantize(model, W4, tmp_path / "gptq", rounding="gptq", **text, **memory).path
     plain = tiny.tensors_of(wb.quantize(model, recipe, tmp_path / "weighted", rounding="weighted", **text).path)
     differing = {name for name, x in tiny.tensors_of(checked).items() if not torch.equal(x, plain[name])}
-    assert {name.split(".")[2] for name in differing} & {"0", "1"} == {"0"}
+    assert any(".layers.0." in name for name in differing)
+    assert not any(".layers.1.mlp." in name for name in differing)

@@ -1,5 +1,6 @@
 """gptq trusts its statistics only as far as held-out text supports them."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -61,3 +62,12 @@ def test_feedback_that_loses_on_held_out_text_is_not_kept(models, family, way, t
     differing = {name for name, x in tiny.tensors_of(checked).items() if not torch.equal(x, plain[name])}
     assert any(".layers.0." in name for name in differing)
     assert not any(".layers.1.mlp." in name for name in differing)
+
+
+def test_a_prediction_is_a_range_until_the_layers_have_been_rounded(llama, sens, tmp_path):
+    found = wb.search(sens, "5bpw", trials=0)
+    low, high = map(float, re.search(r"a KL from (\S+) to (\S+):", repr(found)).groups())
+    report = wb.evaluate(llama, wb.quantize(llama, found.recipe, tmp_path / "out"), baselines=False)
+    assert low < report.kl < 1.2 * high
+    assert abs(report.results[0].predicted_kl - report.kl) < abs(found.predicted_kl - report.kl)
+    assert "a KL from" not in repr(wb.search(sens, "5bpw", trials=1))

@@ -125,12 +125,15 @@ def evaluate(
 
         sizer, shaped = Sizer(written.layout, written.target), found.matching(written.layout)
         entrants = [_Entrant(CHECKPOINT, written, sizer.size(written.assignment)._replace(bytes=written.files.nbytes))]
+        quantizer = Quantizer(shaped, written.target, rounding_named(recipe.rounding), analysis)
         if made:
-            quantizer = Quantizer(shaped, written.target, rounding_named(recipe.rounding), analysis)
             weights = quantizer.weights_for([baseline.assignment for baseline in made], written.cache)
             conditions_key = quantizer.key, written.cache, written.layout.untied, windows.tokens.tolist()
             keys = [digest(conditions_key, baseline.assignment) for baseline in made]
             entrants += [_Entrant(b.name, own, b.size, key) for b, own, key in zip(made, weights, keys, strict=True)]
+        if analysis and analysis.is_rough(recipe.rounding):
+            ratios = quantizer.known_ratios([entrant.weights.assignment for entrant in entrants])
+            analysis = analysis.matching(written.layout).with_kl_ratios(recipe.rounding, ratios)
         with float32_runner(shaped) as runner:
             results, original, noise = _measure(
                 runner, entrants, windows, sizer, analysis, recipe.rounding, found.scores

@@ -94,6 +94,16 @@ class Quantizer:
         self.prepare(grids := self.grids(wanted))
         return {(x.name, grid.scheme): self._records[x, grid].kl_ratio for x in grids for grid in grids[x]}
 
+    def known_ratios(self, assignments: Sequence[Assignment]) -> dict[tuple[str, Scheme], float]:
+        """Return the ratios of those of these options that have been rounded already."""
+        found, layers = {}, self.model.layout.by_name
+        for name, scheme in {pair for assignment in assignments for pair in assignment.items()}:
+            if name in self._analysis.index and scheme.quantized:
+                pair = layers[name], self._grid(layers[name], scheme)
+                if record := self._records.get(pair) or self._cache.record(*pair):
+                    found[name, scheme] = record.kl_ratio
+        return found
+
     def grids(self, wanted: Wanted) -> dict[Layer, list[Grid]]:
         """Of those options that the cache keeps."""
         analysed = (layer for layer in wanted if layer.name in self._analysis.index)

@@ -8,6 +8,7 @@ from workbench.model.machine import Machine
 from workbench.recipe.baselines import Baseline
 from workbench.recipe.recipe import Recipe
 from workbench.recipe.serving import serve_line
+from workbench.schemes.roundings import Weighted
 from workbench.searching.allocator import Allocation, Allocator
 from workbench.searching.outlook import Alternative, Outlook
 from workbench.searching.sharing import sharing_note
@@ -75,6 +76,12 @@ class SearchResult(HtmlRepr):
         """Sentences on how the search went, and on what else could be had."""
         facts = self.recipe.facts
         lines = [sharing_note(self.allocator.space, self.machine, self.size.bytes)] if self.machine else []
+        if self.sensitivity.is_rough(self.recipe.rounding):
+            plain = self.sensitivity.total_kl(self.allocator.space.assignment(self.choice), Weighted.name)
+            lines.append(
+                f"Nothing has been rounded yet, so expect a KL from {self.predicted_kl:.2g} to {plain:.2g}: error "
+                "feedback gains less where layers are wide and text is short. --trials 1 measures its gain."
+            )
         if facts.stopped:
             lines.append(f"The trials stopped early: {facts.stopped}.")
         if facts.objective_value is not None:

@@ -240,6 +240,10 @@ class Sensitivity(HtmlRepr):
                 variance += spread.var(-1, ddof=1) * np.square(shares[own]).sum()
         return np.sqrt(variance)
 
+    def is_rough(self, rounding: str) -> bool:
+        """Whether predictions still rest on a typical gain from error feedback, which this model may not have."""
+        return rounding_named(rounding).needs_hessians and all(name != rounding for name, _ in self.kl_ratios)
+
     def _kl_ratio(self, scheme: Scheme, rounding: str) -> np.ndarray:
         ratio = np.full(len(self.layers), np.nan)
         for known in _by_likeness((s for name, s in self.kl_ratios if name == rounding), scheme):

@@ -173,7 +173,8 @@ def test_a_released_recipe_replays_to_the_figures_of_its_report(run, fixed):
     measured = wb.evaluate(fixed["dense"], out.path)
     assert out.size.bytes == stored.results[0].bytes
     assert measured.source.loss == pytest.approx(stored.source.loss, rel=1e-4)  # So it is the same text.
-    assert measured.kl == pytest.approx(stored.kl, rel=0.1)
+    # On four windows, any change to gptq moves this by up to a tenth. Without feedback it more than doubles.
+    assert measured.kl == pytest.approx(stored.kl, rel=0.2)
 
 
 @pytest.mark.parametrize("case", GOLDEN["rtn"])

@@ -79,8 +79,8 @@ class SearchResult(HtmlRepr):
         if self.sensitivity.is_rough(self.recipe.rounding):
             plain = self.sensitivity.total_kl(self.allocator.space.assignment(self.choice), Weighted.name)
             lines.append(
-                f"Nothing has been rounded yet, so expect a KL from {self.predicted_kl:.2g} to {plain:.2g}: error "
-                "feedback gains less where layers are wide and text is short. --trials 1 measures its gain."
+                f"Nothing has been rounded yet, so the prediction is a KL from {self.predicted_kl:.2g} to {plain:.2g}: "
+                "error feedback gains less where layers are wide and text is short. --trials 1 measures the KL."
             )
         if facts.stopped:
             lines.append(f"The trials stopped early: {facts.stopped}.")

@@ -77,9 +77,9 @@ class SearchResult(HtmlRepr):
         facts = self.recipe.facts
         lines = [sharing_note(self.allocator.space, self.machine, self.size.bytes)] if self.machine else []
         if self.sensitivity.is_rough(self.recipe.rounding):
-            plain = self.sensitivity.total_kl(self.allocator.space.assignment(self.choice), Weighted.name)
+            most = self.sensitivity.total_kl(self.allocator.space.assignment(self.choice), Weighted.name)
             lines.append(
-                f"Nothing has been rounded yet, so the prediction is a KL from {self.predicted_kl:.2g} to {plain:.2g}: "
+                f"Nothing has been rounded yet, so the prediction is a KL from {self.predicted_kl:.2g} to {most:.2g}: "
                 "error feedback gains less where layers are wide and text is short. --trials 1 measures the KL."
             )
         if facts.stopped:

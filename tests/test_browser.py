@@ -11,7 +11,7 @@ from tests.jupyter_lab import CHROMIUM, PATIENCE_SECONDS, jupyter_lab
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 
-NAME = "<img src=x> **$a_b$**"
+NAME = "owner/<img src=x> **$a_b$**"  # With an owner, since the explorer shows only a name from the Hub.
 Q, K, V = (f"model.layers.2.self_attn.{name}_proj" for name in "qkv")
 OPEN = "import workbench as wb\nexplorer = wb.explore('sensitivity.npz', '4.6bpw')\nexplorer"
 

@@ -226,8 +226,9 @@ def _own_config(repository: Repository, base: SafetensorsSource) -> dict[str, An
             f"The {CONFIG} beside the adapter {repository.name} is of a {own.get('model_type')} model, and its base "
             f"{base.name} is a {base.config.get('model_type')} model. Remove that file, or name the right base."
         )
+    configs = effective_config(own), effective_config(base.config)
     for key in _SHAPES:
-        sizes = [text_setting(effective_config(config), key) for config in (own, base.config)]
+        sizes = [text_setting(config, key) for config in configs]
         if sizes[0] != sizes[1]:
             raise WorkbenchError(
                 f"The {CONFIG} beside the adapter {repository.name} has {key} {sizes[0]}, and its base {base.name} has "

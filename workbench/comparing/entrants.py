@@ -18,7 +18,7 @@ from workbench.recipe.scales import scale_findings
 from workbench.targets.gguf.finding import FILE
 from workbench.text.seen import SEEN_TEXT_FILE, SeenText
 from workbench.util.files import PathLike
-from workbench.writer.applied import analysis_beside, seen_text_of
+from workbench.writer.applied import seen_text_of
 
 
 class Entrant(NamedTuple):
@@ -87,5 +87,4 @@ def _our_records(repository: Repository, model: Model) -> tuple[SeenText | None,
         return None, None
     if SEEN_TEXT_FILE in repository.files:
         repository.fetch(SEEN_TEXT_FILE)
-    analysis = analysis_beside(repository.folder, recipe)
-    return seen_text_of(repository.folder, recipe, model.runtime.cache, analysis), recipe.identity
+    return seen_text_of(repository.folder, recipe, model.runtime.cache), recipe.identity

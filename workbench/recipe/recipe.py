@@ -1,5 +1,6 @@
 """The recipe: which scheme each layer gets, and how that was decided."""
 
+import difflib
 import json
 import re
 from collections.abc import Mapping
@@ -20,17 +21,18 @@ from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.checkpoint.ties import HEAD, as_written, untied_layout
 from workbench.errors import WorkbenchError, warn
 from workbench.recipe.checkpoint_config import checkpoint_config, config_in_weights, read_config
-from workbench.recipe.data_types import require_data_types
 from workbench.recipe.fitting import Fitted, conversion_cost, fit
 from workbench.recipe.loading import require_read_rightly
 from workbench.recipe.presets import PRESETS
 from workbench.recipe.provenance import FIGURES, Provenance, without
+from workbench.schemes.block_types import TYPES
 from workbench.schemes.roundings import RTN, rounding_named
 from workbench.schemes.scheme import FP8_STATIC, FULL, Scheme
 from workbench.targets import target_named, target_of, vllm
 from workbench.targets.capability import OLDEST, Capability
 from workbench.targets.codec import Origin
 from workbench.targets.config_format import Config
+from workbench.targets.gguf.types import scheme_of
 from workbench.targets.layer_map import (
     OWN_MATCHING,
     Context,
@@ -55,6 +57,11 @@ from workbench.util.names import brief, ranges
 FORMAT, FORMAT_VERSION = "workbench-recipe", 4
 _OWN_KEYS = ("format_version", "target", "runtime", "rounding", "fuse", "tensor_parallel", "provenance")
 _NUMERIC = {"bits", "group_sizes", "pins", "head", "act_bits", "budget_bytes", "predicted_kl", "measured_kl"}
+_DATA_TYPES = ("int", "fp", "fp_static", "nv_fp", *TYPES)
+# AutoRound and compressed-tensors join these words into the names of theirs, such as `int_sym_dq` and `mx_fp4`.
+_NUMBER = r"(u?int|b?float|[bn]f|fp|nvfp|mxfp)\d*"
+_VARIANT = r"mx|nv|block|static|a?sym|dq|opt|rtn|rceil|e\dm\d|v2|gptq|neuqi|gaudi3|with|global|unit|scale|gs|zp|to"
+_JOINED = re.compile(rf"(({_VARIANT})_)*{_NUMBER}(_({_VARIANT}|{_NUMBER}))*")
 
 
 class _Entry(SchemeFields, extra="forbid"):
@@ -189,7 +196,7 @@ class Recipe(HtmlRepr):
                 )
             target = target_of(data, origin)
             layer_map = target.config.read(data, origin)
-            require_data_types(layer_map, origin)
+            _require_data_types(layer_map, origin)
             layer_map = layer_map.with_context(shapes=shapes_in(data) or layer_map.context.shapes)
             return cls(layer_map, target.name, provenance=Provenance(imported_from=target.name).to_json())
         require_format(data, FORMAT, FORMAT_VERSION, origin)
@@ -198,7 +205,7 @@ class Recipe(HtmlRepr):
         entries = {key: entry.scheme(default) for key, entry in file.extra_config.items()}
         matching = file.matching if file.matching == OWN_MATCHING else target_named(file.matching).name
         layer_map = LayerMap(default, entries, prefix_list(file.block_name_to_quantize), matching, file.context)
-        require_data_types(layer_map, origin)
+        _require_data_types(layer_map, origin)
         target_name, rounding = target_named(file.target).name, rounding_named(file.rounding).name
         facts = validated(Provenance, file.provenance, f"{origin}: provenance")
         # Numbers may have been typed as strings. Everything else stays as it was written.
@@ -436,3 +443,14 @@ class Recipe(HtmlRepr):
         if blocks := self.layer_map.context.fp8_cache:
             lines.append(f"  {'FP8 cache':<12} {', '.join(ranges(f'blocks.{block}' for block in blocks))}")
         return "\n".join(lines)
+
+
+def _require_data_types(layer_map: LayerMap, origin: object) -> None:
+    """A target converts a data type that it cannot hold, so a misspelt one must not pass."""
+    for name in sorted({scheme.data_type for scheme in (layer_map.default, *layer_map.entries.values())}):
+        if not (_JOINED.fullmatch(name) or scheme_of(name)):
+            nearest = difflib.get_close_matches(name, _DATA_TYPES, 1)
+            raise WorkbenchError(
+                f"{origin} has the unknown data_type {name!r}. Use {', '.join(_DATA_TYPES[:4])} or a GGUF type such as "
+                f"q4_k.{f' Did you mean {nearest[0]}?' if nearest else ''}"
+            )

@@ -18,7 +18,7 @@ from workbench.model.experts import Experts
 from workbench.model.runner import Runner
 from workbench.runtime.devices import solving_device
 from workbench.runtime.products import add_product
-from workbench.schemes.roundings import HeldOut
+from workbench.schemes.roundings import HeldOutMatrices
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.statistics import head_key
 
@@ -44,7 +44,7 @@ class Hessians:
         self._gradients, self._device = gradients, solving_device(runner.device)
         groups = [group for own in (kept, numbers[len(kept) :]) for group in runner.together(windows, own)]
         self._batches = [(group, runner.start(windows.take(group))) for group in groups]
-        self.held_out = HeldOut({}, {})  # Of the layers that are being rounded.
+        self.held_out = HeldOutMatrices({}, {})  # Of the layers that are being rounded.
         self._span = slice(0, 0)
         self._tempered: dict[str, Tensor] = {}
         self._lower: dict[str, Tensor] = {}

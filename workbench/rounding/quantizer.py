@@ -26,7 +26,7 @@ from workbench.runtime.devices import chunk_rows, solving_device
 from workbench.runtime.products import exact_products
 from workbench.schemes.floats import global_scale
 from workbench.schemes.grids import Grid, Quantized, joined
-from workbench.schemes.roundings import HeldOut, Rounding, run_elements
+from workbench.schemes.roundings import HeldOutMatrices, Rounding, run_elements
 from workbench.schemes.scheme import Assignment, Scheme
 from workbench.sensitivity.activations import measure_inputs
 from workbench.sensitivity.cache_prices import price_cache
@@ -244,14 +244,15 @@ class Quantizer:
     def _round_together(self, wanted: Grids, fitted: Hessians, validation: Hessians) -> _Rounded:
         weights = {layer: self.model.runner.source_weight(layer, self._device) for layer in wanted}
         grids, unsolved = {layer: list(own) for layer, own in wanted.items()}, dict(wanted)
-        fitted.held_out = held_out = HeldOut(validation.input_hessians(wanted), validation.output_hessians(wanted))
+        held_out = HeldOutMatrices(validation.input_hessians(wanted), validation.output_hessians(wanted))
+        fitted.held_out = held_out
         for layer, quantized in self.rounding.round_with_hessians(weights, grids, fitted):
             unsolved.pop(layer, None)
             # G may be there for another scheme alone, and must then not sway this one.
             two_sided = self.rounding.needs_output_hessian(layer, quantized.grid.scheme, fitted.output_tokens)
             judges = held_out.inputs.get(layer), held_out.outputs.get(layer) if two_sided else None
             yield layer, *self._judged(layer, weights[layer], quantized, *judges)
-        fitted.held_out = HeldOut({}, {})
+        fitted.held_out = HeldOutMatrices({}, {})
         for layer, own in unsolved.items():  # The analysis has already warned of layers that no token reached.
             reason = _SINGULAR if layer in held_out.inputs else _NO_GAIN
             yield from self._round_alone(layer, own, reason if fitted.reached(layer) else None)

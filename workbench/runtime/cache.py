@@ -21,7 +21,7 @@ from workbench.util.files import as_path, digest, require_disk
 
 DEFAULT_LIMIT_GB = 20
 _CACHE = "The cache, whose place WORKBENCH_CACHE sets,"
-_PARTS = ("analyses", "bulk", "seen", "unfinished")  # Those that long work cannot do without.
+_PARTS = ("analyses", "bulk", "unfinished")  # Those that long work cannot do without.
 _REMEMBERED_BYTES = 50_000_000  # Smaller files are hashed faster than a note of their hash is worth.
 
 

@@ -27,7 +27,7 @@ def run_elements(gpu: bool) -> int:
     return 2**26 if gpu else 2**22
 
 
-class HeldOut(NamedTuple):
+class HeldOutMatrices(NamedTuple):
     """H and G from text that no rounding is fitted to. They must be left as they are."""
 
     inputs: Mapping[Layer, Tensor]
@@ -41,7 +41,7 @@ class Curvature(Protocol):
     """
 
     output_tokens: int  # That G was summed over.
-    held_out: HeldOut
+    held_out: HeldOutMatrices
 
     def tokens_of(self, layer: Layer) -> int:
         """Return how many tokens its H was summed over."""

@@ -6,12 +6,10 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError
 from workbench.model.model import Model
 from workbench.recipe.provenance import Provenance
-from workbench.rounding.quantizer import Quantizer
-from workbench.schemes.grids import Grid
+from workbench.rounding.quantizer import Grids, Quantizer
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FULL
 from workbench.searching.allocator import Allocator
@@ -78,18 +76,18 @@ def search_together(
 def _rounded(model: Model, plans: Mapping[str, tuple[list[Share], Wanted]], measuring: bool) -> dict[str, Quantizer]:
     """Round all that any member's search, checkpoint or evaluation will read."""
     quantizers: dict[str, Quantizer] = {}
-    passes: dict[Model, tuple[Quantizer, dict[Layer, list[Grid]], dict[Layer, list[Grid]]]] = {}
+    passes: dict[Model, tuple[Quantizer, list[Grids]]] = {}
     for name, (candidates, wanted) in plans.items():
         allocator = candidates[0].allocator
         rounding, shaped = rounding_named(allocator.rounding), model.matching(allocator.space.layout)
         quantizer = quantizers[name] = Quantizer(shaped, allocator.space.target, rounding, allocator.sensitivity)
         if not (rounding.needs_hessians or (measuring and rounding.needs_analysis)):
             continue
-        _, measured, others = passes.setdefault(shaped, (quantizer, {}, {}))
-        later = {x: {assignment.get(x.name, FULL) for assignment in wanted.later} for x in wanted.options}
-        for union, schemes in ((measured if measuring else others, wanted.options), (others, later)):
-            for layer, grids in quantizer.grids(schemes).items():
-                union[layer] = list(dict.fromkeys([*union.get(layer, ()), *grids]))
-    for quantizer, measured, others in passes.values():
-        quantizer.prepare(measured, others if quantizer.rounding.needs_hessians else {})
+        _, grids = passes.setdefault(shaped, (quantizer, []))
+        grids.append(quantizer.grids(wanted.options))
+        if rounding.needs_hessians:
+            later = {x: {assignment.get(x.name, FULL) for assignment in wanted.later} for x in wanted.options}
+            grids.append(quantizer.grids(later))
+    for quantizer, grids in passes.values():
+        quantizer.prepare(*grids)
     return quantizers

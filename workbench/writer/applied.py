@@ -63,8 +63,7 @@ def record_seen_text(
     Someone who knows the words around a secret can guess it from these hashes. So those of a user's text are kept
     outside the checkpoint's folder, and only the others are returned for it.
     """
-    rounded_with = applied.analysis
-    facts, analyses = recipe.facts, [rounded_with] if rounded_with else []
+    facts, analyses = recipe.facts, [applied.analysis] if applied.analysis else []
     complete = _is_traceable(facts)
     if key := _search_key(facts):
         known = (analysis for analysis in (*analyses, recipe.analysis, given) if analysis and analysis.key == key)
@@ -97,6 +96,7 @@ def seen_text_of(folder: Path, applied: Recipe, cache: Cache, at_hand: Sensitivi
     keys = _analysis_keys(applied)
     if seen := SeenText.load(folder) or SeenText.load(_private_place(folder, applied)):
         return seen
+    at_hand = at_hand or analysis_beside(folder, applied)
     found = (at_hand if at_hand and at_hand.key == key else analysis_for_recipe(key, cache) for key in keys)
     analyses = list(filter(None, found))
     return _hashes_of(analyses, len(analyses) == len(keys) and _is_traceable(applied.facts)) if analyses else None

@@ -42,12 +42,13 @@ def tied_to_files(report: Report) -> Report:
     folder, facts = report.checkpoint, report.recipe.facts
     if folder.is_file():
         raise WorkbenchError(f"A card goes into a folder. Put {folder.name} into one of its own, and evaluate that.")
-    if not ((folder / CONFIG).is_file() or find_gguf(folder)):
+    file = find_gguf(folder)
+    if not (file or (folder / CONFIG).is_file()):
         raise WorkbenchError(f"The report's checkpoint is no longer at {folder}. Move it back, or evaluate it again.")
     rewritten = WorkbenchError(f"{folder} was written again after this report. Run `workbench evaluate` on it first.")
     if for_sharing(Recipe.load(folder)).to_json() != for_sharing(report.recipe).to_json():
         raise rewritten
-    codec, file = report.recipe.configured_target.codec, find_gguf(folder)
+    codec = report.recipe.configured_target.codec
     files = GgufFiles(file) if file else codec.container.open(Repository(folder), codec.unindexed)
     _require_no_strays(report, files.files)
     found = files.content_hash(Cache.from_environment())

@@ -13,7 +13,7 @@ from workbench.evaluation.interval import Interval, perplexity
 from workbench.evaluation.report import BUILT_IN, OWN_TEXT, Proof, SourceId, shared_text
 from workbench.recipe.provenance import LOCAL_MODEL
 from workbench.targets.layer_map import validated
-from workbench.util.console import size_text, table
+from workbench.util.console import table
 from workbench.util.files import PathLike, as_path, read_json_object, require_format, write_json, write_text
 from workbench.util.html_repr import HtmlRepr, html_document
 
@@ -125,10 +125,9 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
         """Return it without the user's text and prompts, and without the names of local folders and files."""
         text, domains = shared_text(self.text, self.domains, self.public)
         names: dict[str, str] = {}
-        described = {x.name: f"{x.format}, {size_text(x.bytes)}" for x in self.entries}
-        for number, name in enumerate([*described, *self.refused], 1):
+        for number, name in enumerate([*(entry.name for entry in self.entries), *self.refused], 1):
             is_public = name in self.public or all(map(_FORMAT_WORD.fullmatch, re.split(r"[-_. ]+", name)))
-            names[name] = name if is_public else f"checkpoint {number} ({described.get(name, 'refused')})"
+            names[name] = name if is_public else f"checkpoint {number}" + " (refused)" * (name in self.refused)
         prompts = [place for place, prompt in enumerate(self.prompts) if prompt in self.public]
         entries = [
             entry.model_copy(

@@ -216,7 +216,7 @@ class Explorer(Readings):
     def overlay(self, comparison: Comparison | PathLike | None) -> None:
         """Lay the files of a comparison over the frontier. They were measured on its text, not on the analysis's.
 
-        A file that was compared without a name of its own is labelled by its format and size.
+        A file that was compared without a name of its own is labelled by its number.
 
         Args:
             comparison: The result of `compare` or its file. None takes them away.

@@ -10,7 +10,8 @@ import workbench as wb
 from tests import tiny
 from workbench.rounding.hessians import Hessians
 from workbench.schemes import gptq_batches
-from workbench.schemes.factors import DAMPING, LEAST_DAMPING, estimate_shrinkage
+from workbench.schemes.factors import Shrinkage, estimate_shrinkage
+from workbench.schemes.scheme import FULL
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
@@ -21,16 +22,29 @@ def shrinkage(mixing, tokens, held_out_mixing=None):
     torch.manual_seed(0)
     x = torch.randn(tokens, len(mixing)) @ mixing
     held_out = torch.randn(512, len(mixing)) @ (mixing if held_out_mixing is None else held_out_mixing)
-    return estimate_shrinkage((x.T @ x)[None], [held_out.T @ held_out], [tokens], DAMPING, LEAST_DAMPING).item()
+    return estimate_shrinkage((x.T @ x)[None], [held_out], [tokens])
+
+
+def share(mixing, tokens, held_out_mixing=None):
+    """Of the diagonal, that is added to it."""
+    return float(shrinkage(mixing, tokens, held_out_mixing).added.mean() / (tokens * mixing.square().sum(0).mean()))
 
 
 def test_correlations_are_shrunk_by_how_little_of_them_holds_on_other_text():
     torch.manual_seed(1)
     correlated, other = (torch.randn(128, 128) * 0.9 ** torch.arange(128)[:, None] for _ in range(2))
-    real = shrinkage(correlated, 256)
-    assert shrinkage(torch.eye(128), 256) > 8 * real  # They are all noise.
-    assert shrinkage(correlated, 256, other) > 8 * real
-    assert shrinkage(correlated, 8192) < real / 4
+    real = share(correlated, 256)
+    assert share(torch.eye(128), 256) > 8 * real  # They are all noise.
+    assert share(correlated, 256, other) > 8 * real
+    assert share(correlated, 8192) < real / 4
+
+
+def test_a_strong_direction_survives_the_shrinkage_that_removes_the_noise():
+    """Attention sinks give such directions. The shrinkage of a whole diagonal would keep a twentieth of their cost."""
+    torch.manual_seed(1)
+    mixing = torch.eye(256) + 100 * torch.outer(torch.eye(256)[0], torch.randn(256))
+    assert shrinkage(mixing, 256).loss.item() < 0.005
+    assert 0.97 < shrinkage(torch.eye(256), 256).loss.item() < 1.03
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
@@ -48,8 +62,11 @@ def test_feedback_that_loses_on_held_out_text_is_not_kept(models, family, way, t
                 found[layer] = noise.T @ noise
         return found
 
+    def trusting(matrices, *_):
+        return Shrinkage(0.05 * matrices.diagonal(dim1=1, dim2=2), torch.zeros(len(matrices)))
+
     monkeypatch.setattr(Hessians, "input_hessians", misleading)
-    monkeypatch.setattr(gptq_batches, "estimate_shrinkage", lambda matrices, *_: torch.full((len(matrices), 1), 0.05))
+    monkeypatch.setattr(gptq_batches, "estimate_shrinkage", trusting)
     monkeypatch.setattr("workbench.display.card.body.light_png", lambda *_, **__: b"")
     text = {"text": tiny.TEXT, "samples": 16, "seq_len": 32}
     if way == "run":
@@ -71,3 +88,15 @@ def test_a_prediction_is_a_range_until_the_layers_have_been_rounded(llama, sens,
     assert low < report.kl < 1.2 * high
     assert abs(report.results[0].predicted_kl - report.kl) < abs(found.predicted_kl - report.kl)
     assert "a KL from" not in repr(wb.search(sens, "5bpw", trials=1))
+
+
+def test_a_layer_that_looks_far_more_fragile_than_the_rest_is_also_rounded_at_their_width(sens):
+    """Rounding can remove nearly all of such a cost, and the search must then be able to take the bytes back."""
+    name = "model.layers.1.mlp.down_proj"
+    inflated = {scheme: scores.copy() for scheme, scores in sens.scores.items()}
+    for scores in inflated.values():
+        scores[sens.index[name]] *= 1000
+    found = wb.search(replace(sens, scores=inflated), "5.3bpw", trials=0)
+    layer = sens.layout.by_name[name]
+    assert found.allocator.space.assignment(found.choice).get(name, FULL).bits > 4
+    assert 4 in {scheme.bits for scheme in found.allocator.shortlist(found.budget)[layer]}

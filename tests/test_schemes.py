@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workbench.schemes.factors import factorise
+from workbench.schemes.factors import estimate_shrinkage, factorise
 from workbench.schemes.floats import Fp8Grid, Nvfp4Grid, e4m3_codes, e4m3_levels, nearest_e4m3
 from workbench.schemes.gptq import gptq
 from workbench.schemes.grids import AffineGrid, SymmetricGrid
@@ -84,7 +84,8 @@ def test_outlying_inputs_do_not_drown_the_others_in_damping():
     weight, hessian = problem()
     sizes = torch.ones(160).index_fill_(0, torch.tensor([3, 70]), 30)
     hessian = hessian * sizes * sizes[:, None]
-    ours, by_mean = (fed_back(weight, GRID, f) for f in (factor_of(hessian), factor_of(hessian, 0, least=0.1)))
+    added = estimate_shrinkage(hessian[None], [torch.linalg.cholesky(hessian).T], [1024]).added
+    ours, by_mean = (fed_back(weight, GRID, factor_of(hessian, own)) for own in (added, 0.1 * hessian.diag().mean()))
     assert loss(weight, ours, hessian) < 0.8 * loss(weight, by_mean, hessian)
 
 
@@ -94,8 +95,7 @@ def test_outlying_inputs_that_always_rise_together_are_still_factorised():
     assert factor_of(hessian).usable
 
 
-def test_gptq_agrees_with_the_papers_algorithm(monkeypatch):
-    monkeypatch.setattr("workbench.schemes.gptq.refit_scales", lambda weight, levels, scales, *_: scales)
+def test_gptq_agrees_with_the_papers_algorithm():
     weight, hessian = problem()
     result = fed_back(weight, GRID, factor := factor_of(hessian))
     order, scales = factor.order[0], result.scales.scale[..., 0].repeat_interleave(32, 1).double()

@@ -93,7 +93,7 @@ def run(
     fail_above: o.FailAbove = None, repo_id: o.RepoId = None, base_model: o.BaseModel = None,
     gpu_memory: o.GpuMemory = None, context: o.Context = None,
     objective: o.Objective = None, embedding: o.Embedding = False,
-    text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
+    text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None, own_samples: o.OwnSamples = None,
     target: o.Targets = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
     tensor_parallel: o.TensorParallel = None, capability: o.Capability = None, runtime: o.OnlyIn = None,
@@ -112,7 +112,7 @@ def run(
         act_bits=act_bits, eval_text=eval_text, tasks=o.words(tasks), task_limit=task_limit, max_memory=max_memory,
         capability=capability, gguf_base=gguf_base, device=device, seed=seed, trust_remote_code=trust_remote_code,
         gpu_memory=gpu_memory, context=context, objective=objective, embedding=embedding,
-        recipe=recipe, repo_id=repo_id, base_model=base_model, runtime=runtime,
+        recipe=recipe, repo_id=repo_id, base_model=base_model, runtime=runtime, own_samples=own_samples,
     )
     result = wb.run(model, o.one_or_list(budget), out=out, **options)
     reports = getattr(result, "reports", {"": result})
@@ -139,7 +139,7 @@ def inspect(
 @app.command(cls=o.Command)
 def analyze(
     model: o.Model, out: o.OutFile, text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
-    bits: o.Bits = None, group_sizes: o.GroupSizes = None,
+    own_samples: o.OwnSamples = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Measure again.")] = False,
     data_free: Annotated[bool, typer.Option("--data-free", help="Estimate from the weights alone.")] = False,
     max_memory: o.MaxMemory = None,
@@ -147,7 +147,7 @@ def analyze(
 ) -> None:
     """Measure each layer's sensitivity."""
     _require_replaceable(out, model, *text or ())
-    options = _menu(bits, group_sizes) | _given(samples=samples, seq_len=seq_len, seed=seed)
+    options = _menu(bits, group_sizes) | _given(samples=samples, seq_len=seq_len, own_samples=own_samples, seed=seed)
     with _on_all_ranks(ModelReference(model), Runtime.of(device, max_memory, trust_remote_code)) as shared:
         result = wb.analyze(shared, text, cache=not no_cache, data_free=data_free, **options)
     if shared.runtime.ranks.first:
@@ -237,7 +237,8 @@ def quantize(
     target: o.Target = None, rounding: o.Rounding = None, no_fuse: o.NoFuse = False,
     tensor_parallel: o.TensorParallel = None, capability: o.Capability = None, runtime: o.OnlyIn = None,
     repair: o.Repair = False, sensitivity: o.Sensitivities = None, gguf_base: o.GgufBase = None,
-    text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None, max_memory: o.MaxMemory = None,
+    text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None, own_samples: o.OwnSamples = None,
+    max_memory: o.MaxMemory = None,
     drop_shards: Annotated[bool, typer.Option("--drop-shards", help="Fetch a Hub model a shard at a time.")] = False,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
@@ -247,6 +248,7 @@ def quantize(
             shared, recipe, out, target=target, rounding=rounding, fuse=False if no_fuse else None,
             tensor_parallel=tensor_parallel, capability=capability, repair=repair, sensitivity=sensitivity, text=text,
             samples=samples, seq_len=seq_len, drop_shards=drop_shards, seed=seed, gguf_base=gguf_base, runtime=runtime,
+            own_samples=own_samples,
         )
     if shared.runtime.ranks.first:
         _show(result, as_json)

@@ -40,7 +40,10 @@ Trust = Annotated[bool, Option("--trust-remote-code", help="Allow running code t
 _DOMAIN = "A file, folder or Hub data set, or NAME[:WEIGHT]=PATH; repeats."
 Text = Annotated[list[Path] | None, Option(help=f"{_DOMAIN} Default: own or built-in text.")]
 EvalText = Annotated[list[Path] | None, Option(help=f"To evaluate on. {_DOMAIN} Default: text set aside.")]
-Samples = Annotated[int | None, Option(help="Windows of text. Default: 32 to 256 to calibrate, 16 to evaluate.")]
+Samples = Annotated[int | None, Option(help="Windows of text. Default: by the model and the device; 16 to evaluate.")]
+OwnSamples = Annotated[
+    int | None, Option(help="Windows of the model's own text to add to yours. Default: some, if it is short or narrow.")
+]
 SeqLen = Annotated[int | None, Option(help="Tokens per window. Default: 256.")]
 Sensitivities = Annotated[Path | None, Option("--sensitivity", help="The analysis, if it is not in the cache.")]
 

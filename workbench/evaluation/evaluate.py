@@ -131,7 +131,7 @@ def evaluate(
             conditions_key = quantizer.key, written.cache, written.layout.untied, windows.tokens.tolist()
             keys = [digest(conditions_key, baseline.assignment) for baseline in made]
             entrants += [_Entrant(b.name, own, b.size, key) for b, own, key in zip(made, weights, keys, strict=True)]
-        if analysis and analysis.is_rough(recipe.rounding):
+        if analysis and quantizer.rounding.needs_hessians:  # The baselines too may have been rounded by now.
             ratios = quantizer.known_ratios([entrant.weights.assignment for entrant in entrants])
             analysis = analysis.matching(written.layout).with_kl_ratios(recipe.rounding, ratios)
         with float32_runner(shaped) as runner:

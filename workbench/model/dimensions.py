@@ -1,5 +1,6 @@
 """The sizes of a model that memory, disk and time follow from. Importing this does not import torch."""
 
+import sys
 from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import lru_cache
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from workbench.checkpoint.attention import cache_bytes
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.errors import WorkbenchError
-from workbench.schemes.roundings import GPTQ, MOST_OUTPUTS
+from workbench.schemes.roundings import GPTQ
 from workbench.schemes.scheme import Scheme
 
 
@@ -68,6 +69,21 @@ class Dimensions(NamedTuple):
     def weights(self) -> int:
         return self.outside + sum(count * block.weights for block, count in self.blocks.items())
 
+    @property
+    def active(self) -> float:
+        """The weights that one token is multiplied by."""
+        in_blocks = (count * n * x.rows * x.columns for block, count in self.blocks.items() for x, n in block.active)
+        return self.vocabulary * self.hidden + sum(in_blocks)
+
+    @property
+    def matrix_terms(self) -> float:
+        """The operations that one token adds to the sums of H and G."""
+        return 1.3 * sum(
+            count * (reached * shape.columns**2 + two_sided * shape.rows**2)
+            for block, count in self.blocks.items()
+            for (shape, _, two_sided), (_, reached) in zip(block.shapes, block.active, strict=True)
+        )
+
 
 @lru_cache(maxsize=4)
 def dimensions(layout: Layout) -> Dimensions:
@@ -78,7 +94,7 @@ def dimensions(layout: Layout) -> Dimensions:
     outside = by_block.pop(None, [])
 
     def block(own: list[Layer]) -> Block:
-        two_sided = Counter(Shape.of(x) for x in own if GPTQ.needs_output_hessian(x, Scheme(4, 32), MOST_OUTPUTS))
+        two_sided = Counter(Shape.of(x) for x in own if GPTQ.needs_output_hessian(x, Scheme(4, 32), sys.maxsize))
         counts = sorted(Counter(map(Shape.of, own)).items())
         return Block(tuple((shape, count, two_sided[shape]) for shape, count in counts), layout.active_share)
 

@@ -39,7 +39,7 @@ def modelled_seconds(sizes: Dimensions, hardware: Hardware, plan: MemoryPlan, st
     calibration, validation, confirmation, test = (count * length for count in work.windows.values())
     blocks = [block for block, count in sizes.blocks.items() for _ in range(count)]
     head, speed = sizes.vocabulary * sizes.hidden, speeds.bfloat16 if hardware.number_bytes == 2 else speeds.float32
-    active = head + sum(n * x.rows * x.columns for block in blocks for x, n in block.active)
+    active = sizes.active
     experts = sum(n for block in blocks for x, n, _ in block.shapes if x.kind == "expert") / 3
     layers, forward = sum(block.layers for block in blocks), _FORWARD * len(blocks) + _AN_EXPERT * experts
     reading = 2 * sizes.weights / speeds.reading
@@ -65,11 +65,10 @@ def modelled_seconds(sizes: Dimensions, hardware: Hardware, plan: MemoryPlan, st
 
     rounding = 0.0
     if work.options:
-        seen, sums, solving, launches = calibration + validation, 0.0, 0.0, 0.0
+        seen, sums, solving, launches = calibration + validation, calibration * sizes.matrix_terms, 0.0, 0.0
         for block in blocks:
-            for (shape, count, two_sided), (_, reached) in zip(block.shapes, block.active, strict=True):
-                sums += 1.3 * seen * (reached * shape.columns**2 + two_sided * shape.rows**2)
-                widths = 6 * shape.columns + 3 * shape.rows * bool(two_sided) + 2000  # The last is the scale search.
+            for shape, count, two_sided in block.shapes:
+                widths = 1.5 * shape.columns + shape.rows * bool(two_sided) + 4000  # The last is scales and the check.
                 solving += count * (2 * shape.columns**3 + work.options * shape.columns * shape.rows * widths)
                 solves = math.ceil(count / shape.batch(plan.solve_elements)) * (16 if two_sided else 1)
                 launches += work.options * (_SOLVE * solves + 60 * count)

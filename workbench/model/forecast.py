@@ -90,7 +90,7 @@ def forecast_job(
     trials: int | None = None,
 ) -> JobForecast:
     """Of `run` with the default menu."""
-    sizes, windows = dimensions(layout), split_sizes(samples or default_samples(hardware, seq_len))
+    sizes, windows = dimensions(layout), split_sizes(samples or default_samples(layout, hardware, seq_len))
     planner, in_float32 = (Planner(layout, own, seq_len) for own in (hardware, hardware._replace(number_bytes=4)))
     plan, measuring = planner.plan(), in_float32.plan()
     probed, written = windows["calibration"] + windows["validation"], sum(windows.values())

@@ -168,8 +168,8 @@ class Planner:
     def _rounding(self, plan: MemoryPlan) -> int:
         tokens, needs = self._tokens(plan.batch_tokens), [0.0]
         for block in self._sizes.blocks:
-            # For the calibration and the validation text. Those of experts are made as they are needed.
-            matrices = [8 * (n * x.columns**2 * (x.kind != "expert") + g * x.rows**2) for x, n, g in block.shapes]
+            # Those of experts are made as they are needed.
+            matrices = [4 * (n * x.columns**2 * (x.kind != "expert") + g * x.rows**2) for x, n, g in block.shapes]
             needs.append(sum(matrices) + self._kept(block, tokens) + self._passing(tokens))
             for place, (shape, count, two_sided) in enumerate(block.shapes):
                 columns, rows, weights = shape.columns**2, shape.rows**2 * bool(two_sided), shape.rows * shape.columns

@@ -49,6 +49,7 @@ def run(
     text: Text | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
+    own_samples: int | None = None,
     target: str | Sequence[str] | None = None,
     bits: Bits | None = None,
     group_sizes: Sequence[int] | None = None,
@@ -104,7 +105,7 @@ def run(
     """
     folder, several = as_path(out, "the path of a folder to write"), _is_list(budget) or _is_list(target)
     targets, budgets = _listed(target), _listed(budget)
-    asked = Calibration(samples=samples, seq_len=seq_len, seed=seed)
+    asked = Calibration.asked(samples, seq_len, seed, own_samples)
     if recipe is not None:
         searching: dict[str, object] = {"budget": budget, "max_kl": max_kl, "gpu_memory": gpu_memory, "bits": bits}
         searching |= {

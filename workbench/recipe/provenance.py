@@ -52,8 +52,18 @@ class Calibration(_Record, frozen=True):
     held_out: Lenient[Annotated[int, pydantic.Field(le=2**16)]] = None  # Windows for trials, if more than usual.
     weights: Lenient[dict[str, Annotated[float, pydantic.Field(ge=1e-6, le=1e6)]]] = None  # By domain.
     text_version: Lenient[int] = None  # Of the prompts for the model's own text. None is the first.
+    own_samples: Lenient[Annotated[int, pydantic.Field(le=2**16)]] = None  # Windows that supplement the user's text.
+    supplement: Lenient[str] = None  # Whether those are of the model's own text or of the built-in one.
     # The domains whose names may be shared. Any other may be named after a local file, as in files without this key.
     public: Lenient[list[str]] = None
+
+    @classmethod
+    def asked(
+        cls, samples: int | None, seq_len: int | None, seed: int | None, own: int | None, method: str | None = None
+    ) -> "Calibration":
+        if own is not None and not 0 <= own <= 2**16:
+            raise WorkbenchError(f"--own-samples is {own}. Give a number of windows from 0 to {2**16:,}.")
+        return cls(method=method, samples=samples, seq_len=seq_len, seed=seed, own_samples=own)
 
     @property
     def data_free(self) -> bool:

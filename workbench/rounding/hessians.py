@@ -6,45 +6,51 @@ outputs. The KL of a weight error E is about proportional to trace(G E H E^T).
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from workbench.checkpoint.layout import Layer
 from workbench.model.experts import Experts
 from workbench.model.runner import Runner
 from workbench.runtime.devices import solving_device
 from workbench.runtime.products import add_product
-from workbench.schemes.roundings import HeldOutMatrices
+from workbench.schemes.roundings import Sketches
 from workbench.sensitivity.gradients import BlockGradients
-from workbench.sensitivity.statistics import head_key
+from workbench.sensitivity.statistics import Statistics, head_key
 
 # Token weights |g|^2 are heavy-tailed. A power below 1 lets more tokens count.
 TEMPER = 0.5
 _PANEL = 256
+_SKETCH_ROWS = 509  # A prime, so that the first tokens of the windows, which are much alike, fall in different rows.
 
 
 class Hessians:
     """Runs windows through the source model, and holds the matrices of the block that `advance` last ran."""
 
+    _split, _temper = "calibration", TEMPER
+
     def __init__(
         self,
         runner: Runner,
         gradients: BlockGradients,
-        split: str,
         token_weights: Mapping[str, np.ndarray],
-        temper: float = TEMPER,
+        statistics: Statistics | None = None,
     ) -> None:
-        windows, numbers, kept = gradients.windows, gradients.numbers[split], gradients.kept[split]
-        self.tokens, self.output_tokens = len(numbers) * windows.tokens.shape[1], gradients.kept_tokens(split)
-        self._runner, self._token_weights, self._temper = runner, token_weights, temper
+        """With `statistics`, the H of a tied embedding also counts the error that feedback adds to its look-ups."""
+        self._statistics = statistics
+        windows, numbers, kept = gradients.windows, gradients.numbers[self._split], gradients.kept[self._split]
+        self._length = windows.tokens.shape[1]
+        self.tokens, self.output_tokens = len(numbers) * self._length, gradients.kept_tokens(self._split)
+        self._runner, self._token_weights = runner, token_weights
         self._gradients, self._device = gradients, solving_device(runner.device)
         groups = [group for own in (kept, numbers[len(kept) :]) for group in runner.together(windows, own)]
         self._batches = [(group, runner.start(windows.take(group))) for group in groups]
-        self.held_out = HeldOutMatrices({}, {})  # Of the layers that are being rounded.
+        self.held_out = Sketches({}, {})  # Of the layers that are being rounded.
         self._span = slice(0, 0)
         self._tempered: dict[str, Tensor] = {}
         self._lower: dict[str, Tensor] = {}
@@ -96,18 +102,21 @@ class Hessians:
         found, of_experts = {}, {}
         for layer in filter(self.reached, layers):
             if layer.container not in self._routed:
-                found[layer] = _symmetric(self._lower.pop(layer.name)).to(self._device)
+                found[layer] = self._finished(self._lower.pop(layer.name))
+                if self._statistics and (look_ups := self._statistics.look_ups(layer)) is not None:
+                    diagonal = found[layer].diagonal()
+                    diagonal += diagonal.sum() * torch.tensor(look_ups, device=self._device)
                 continue
             if (key := (self._expert(layer), layer.role == "expert_down")) not in of_experts:
                 inputs, tokens, weights = self._routes[key[0]]
                 x = key[0].inner(inputs[tokens]) if key[1] else inputs[tokens]
-                of_experts[key] = _symmetric(_add_products(None, x, weights)).to(self._device)
+                of_experts[key] = self._finished(self._summed(None, x, weights, 0))
             found[layer] = of_experts[key]
         return found
 
     def output_hessians(self, layers: Iterable[Layer]) -> dict[Layer, Tensor]:
         found = (layer for layer in layers if layer.name in self._outputs)
-        return {layer: _symmetric(self._outputs.pop(layer.name)).to(self._device) for layer in found}
+        return {layer: self._finished(self._outputs.pop(layer.name)) for layer in found}
 
     def _expert(self, layer: Layer) -> Any:
         return self._runner.modules[layer.container or ""].get_submodule(str(layer.expert))
@@ -137,7 +146,7 @@ class Hessians:
 
     def _add(self, name: str, key: str, _: Any, inputs: tuple[Tensor, ...]) -> None:
         x = inputs[0].detach().flatten(0, -2)
-        self._lower[name] = _add_products(self._lower.get(name), x, self._weights(key, x))
+        self._lower[name] = self._summed(self._lower.get(name), x, self._weights(key, x), self._first_token)
 
     def _watch_output(self, name: str, _: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if not torch.is_grad_enabled():  # Some parts, such as a sparse attention's indexer, always run so.
@@ -146,7 +155,8 @@ class Hessians:
 
         def add(gradient: Tensor) -> None:
             g = gradient.flatten(0, -2).float()
-            self._outputs[name] = _add_products(self._outputs.get(name), g, sizes / g.norm(dim=1).clamp_(min=1e-20))
+            weights = sizes / g.norm(dim=1).clamp_(min=1e-20)
+            self._outputs[name] = self._summed(self._outputs.get(name), g, weights, self._first_token)
 
         if not output.requires_grad:  # The graph starts here. A copy, since the model may change it in place.
             output = output.requires_grad_().clone()
@@ -157,24 +167,48 @@ class Hessians:
         kept = (tensor.detach() for tensor in inputs[:3])
         self._routed.setdefault(container, []).append((*kept, self._weights(container, inputs[0])))
 
+    @property
+    def _first_token(self) -> int:
+        return self._span.start * self._length
+
+    def _summed(self, total: Tensor | None, x: Tensor, weights: Tensor, first: int) -> Tensor:
+        """Add the tokens `x`, numbered from `first`. Summing only the lower panels saves nearly half of the work."""
+        x = (x.float() * weights.sqrt()[:, None]).T
+        x, width = x.contiguous() if x.is_cpu else x, len(x)  # So that no panel is copied.
+        total = x.new_zeros(width, width) if total is None else total
+        for panel in _panels(width):
+            add_product(total[panel, : panel.stop], x[panel], x[: panel.stop].T)
+        return total
+
+    def _finished(self, total: Tensor) -> Tensor:
+        for panel in _panels(len(total))[1:]:
+            total[: panel.start, panel] = total[panel, : panel.start].T
+        return total.to(self._device)
+
+
+class HeldOutSketches(Hessians):
+    """Gives for each matrix of the validation text a count sketch Z, whose Z^T Z stands for it at a part of the cost.
+
+    These judge a rounding and are not fitted to, so each token counts by its whole effect on KL.
+    """
+
+    _split, _temper = "validation", 1.0
+
+    @cached_property
+    def _signs(self) -> Tensor:
+        signs = np.random.default_rng(0).integers(0, 2, self.tokens) * 2 - 1
+        return torch.tensor(signs, dtype=torch.float32, device=self._runner.device)
+
+    def _summed(self, total: Tensor | None, x: Tensor, weights: Tensor, first: int) -> Tensor:
+        x = x.float() * (weights.sqrt() * self._signs[first : first + len(x)])[:, None]
+        x = pad(x, (0, 0, first % _SKETCH_ROWS, -(first + len(x)) % _SKETCH_ROWS))
+        folded = x.unflatten(0, (-1, _SKETCH_ROWS)).sum(0)
+        return folded if total is None else total.add_(folded)
+
+    def _finished(self, total: Tensor) -> Tensor:
+        return total.to(self._device)
+
 
 def _panels(width: int) -> list[slice]:
     step = max(_PANEL, -(-width // 8))
     return [slice(start, start + step) for start in range(0, width, step)]
-
-
-def _symmetric(lower: Tensor) -> Tensor:
-    """In place."""
-    for panel in _panels(len(lower))[1:]:
-        lower[: panel.start, panel] = lower[panel, : panel.start].T
-    return lower
-
-
-def _add_products(total: Tensor | None, x: Tensor, weights: Tensor) -> Tensor:
-    """Only the panels on and below the diagonal are summed, which saves nearly half of the work."""
-    x = (x.float() * weights.sqrt()[:, None]).T
-    x, width = x.contiguous() if x.is_cpu else x, len(x)  # So that no panel is copied.
-    total = x.new_zeros(width, width) if total is None else total
-    for panel in _panels(width):
-        add_product(total[panel, : panel.stop], x[panel], x[: panel.stop].T)
-    return total

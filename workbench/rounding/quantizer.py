@@ -18,7 +18,7 @@ from workbench.model.allowances import rounded_bytes
 from workbench.model.dimensions import Shape
 from workbench.model.model import Model
 from workbench.recipe.provenance import Calibration
-from workbench.rounding.hessians import Hessians
+from workbench.rounding.hessians import HeldOutSketches, Hessians
 from workbench.rounding.layer_cache import Record, RoundedLayerCache
 from workbench.rounding.ratios import kl_ratio, sampled_ratio
 from workbench.rounding.weights import QuantizedWeights
@@ -26,7 +26,7 @@ from workbench.runtime.devices import chunk_rows, solving_device
 from workbench.runtime.products import exact_products
 from workbench.schemes.floats import global_scale
 from workbench.schemes.grids import Grid, Quantized, joined
-from workbench.schemes.roundings import HeldOutMatrices, Rounding, run_elements
+from workbench.schemes.roundings import Rounding, Sketches, run_elements
 from workbench.schemes.scheme import Assignment, Scheme
 from workbench.sensitivity.activations import measure_inputs
 from workbench.sensitivity.cache_prices import price_cache
@@ -38,7 +38,7 @@ from workbench.targets.target import Target
 from workbench.util.files import digest
 from workbench.util.names import brief
 
-ROUNDING_VERSION = 5  # Raise it when a change makes cached layers stale.
+ROUNDING_VERSION = 6  # Raise it when a change makes cached layers stale.
 _SINGULAR, _NO_GAIN = "singular", "no gain"  # Why a layer does without error feedback.
 # Of the plain rounding's held-out loss. A smaller gain seldom carries to other text.
 _WORTH_KEEPING = 0.97
@@ -209,8 +209,8 @@ class Quantizer:
         find_gradients(runner, gradients, SPLITS, (analysis.facts.calibration or Calibration()).seed or 0)
         with runner.streaming(), ExitStack() as stack:
             # On the text that it was fitted to, gptq looks up to six times better than it is.
-            texts = [Hessians(runner, gradients, "calibration", analysis.statistics.token_weights)]
-            texts.append(Hessians(runner, gradients, "validation", self._validation_weights(gradients)))
+            texts = [Hessians(runner, gradients, analysis.statistics.token_weights, analysis.statistics)]
+            texts.append(HeldOutSketches(runner, gradients, self._validation_weights(gradients)))
             for text in texts:
                 stack.callback(text.release)
             for block in (*range(len(runner.blocks)), None):
@@ -244,7 +244,7 @@ class Quantizer:
     def _round_together(self, wanted: Grids, fitted: Hessians, validation: Hessians) -> _Rounded:
         weights = {layer: self.model.runner.source_weight(layer, self._device) for layer in wanted}
         grids, unsolved = {layer: list(own) for layer, own in wanted.items()}, dict(wanted)
-        held_out = HeldOutMatrices(validation.input_hessians(wanted), validation.output_hessians(wanted))
+        held_out = Sketches(validation.input_hessians(wanted), validation.output_hessians(wanted))
         fitted.held_out = held_out
         for layer, quantized in self.rounding.round_with_hessians(weights, grids, fitted):
             unsolved.pop(layer, None)
@@ -252,7 +252,7 @@ class Quantizer:
             two_sided = self.rounding.needs_output_hessian(layer, quantized.grid.scheme, fitted.output_tokens)
             judges = held_out.inputs.get(layer), held_out.outputs.get(layer) if two_sided else None
             yield layer, *self._judged(layer, weights[layer], quantized, *judges)
-        fitted.held_out = HeldOutMatrices({}, {})
+        fitted.held_out = Sketches({}, {})
         for layer, own in unsolved.items():  # The analysis has already warned of layers that no token reached.
             reason = _SINGULAR if layer in held_out.inputs else _NO_GAIN
             yield from self._round_alone(layer, own, reason if fitted.reached(layer) else None)

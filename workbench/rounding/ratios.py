@@ -22,7 +22,10 @@ def kl_ratio(
     inputs: Tensor | None,
     outputs: Tensor | None = None,
 ) -> float:
-    """This rounding's loss under H and G (or their diagonals), over the loss that the probe predicts for rtn."""
+    """Return this rounding's loss over the loss that the probe predicts for rtn.
+
+    `inputs` and `outputs` are sketches of H and G, or their diagonals.
+    """
     if inputs is None:
         return 1.0
 
@@ -31,7 +34,7 @@ def kl_ratio(
 
     keys = statistics.keys_of(layer)
     outputs = on_device(statistics.rows[keys[-1]]) if outputs is None else outputs
-    rows, columns = (matrix if matrix.ndim == 1 else matrix.diagonal() for matrix in (outputs, inputs))
+    rows, columns = _diagonal(outputs), _diagonal(inputs)
     # A tied embedding's H is the head's, and feedback that suits the head adds to the error of each look-up.
     uses = [
         (on_device(statistics.rows[key]), on_device(statistics.fold_shares @ statistics.columns[key]))
@@ -43,12 +46,11 @@ def kl_ratio(
         error, squares = own.values().sub_(weight[run]), rtn_error(weight[run], own.grid).square_()
         losses = [rows[run] @ squares @ columns, *(left[run] @ squares @ right for left, right in uses)]
         losses += [left[run] @ error.square() @ right for left, right in uses[:1]]
-        right = error * inputs if inputs.ndim == 1 else product(error, inputs)
-        left = error.mul_(outputs[run, None]) if outputs.ndim == 1 else product(outputs, error)
-        sums.append(torch.stack([left.mul_(right).sum(), *losses]))
+        error = error.mul_(inputs.sqrt()) if inputs.ndim == 1 else product(error, inputs.T)
+        error = error.mul_(outputs[run, None].sqrt()) if outputs.ndim == 1 else product(outputs, error)
+        sums.append(torch.stack([error.square_().sum(), *losses]))
     loss, plain, *tied = torch.stack(sums).sum(0).tolist()
-    # In this order a NaN stays one, and is refused: it must not pass for no loss.
-    ratio = max(loss, 0.0) / plain if plain > 0 else 1.0
+    ratio = loss / plain if plain > 0 else 1.0
     if not tied or (whole := tied[0] + tied[1]) <= 0:
         return ratio
     _, plain_as_head, in_look_ups = tied
@@ -58,5 +60,9 @@ def kl_ratio(
 def sampled_ratio(rows: Tensor, quantized: Quantized, inputs: Tensor) -> float:
     """Estimate `kl_ratio` from a few rows, for a rounding whose errors are independent of each other."""
     errors = quantized.values().sub_(rows), rtn_error(rows, quantized.grid)
-    loss, plain = torch.stack([(error.square_() @ inputs.diagonal()).sum() for error in errors]).tolist()
+    loss, plain = torch.stack([(error.square_() @ _diagonal(inputs)).sum() for error in errors]).tolist()
     return loss / plain if plain > 0 else 0.0
+
+
+def _diagonal(matrix: Tensor) -> Tensor:
+    return matrix if matrix.ndim == 1 else matrix.square().sum(0)

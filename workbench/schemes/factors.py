@@ -9,15 +9,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-DAMPING = 0.2  # Of the median of H's diagonal. A few outlying inputs can make up nearly all of its mean.
-LEAST_DAMPING, CAUTIOUS_DAMPING = 0.002, 0.1  # Of its mean.
 ROW_BANDS = 16
-ROW_DAMPING = 0.01  # Of the mean of G's diagonal.
 _TRIED, _BETWEEN = (-1, 1, 3), 4  # Powers of two around the first guess of a shrinkage, and steps between them.
 # Too little shrinkage costs far more than too much, and text of another kind needs more than the held-out text does.
-_TOLERANCE = 1.03
+_TOLERANCE = 1.015
 _PROBES = 32
-_RIDGE = 1e-3  # Outlying inputs rise together, and the damping is too small to set them apart in float32.
+_RIDGE = 1e-3  # Of each diagonal entry. Outlying inputs rise together, and float32 could not set them apart otherwise.
+_FLOOR = 1e-4  # Of the diagonal's mean, for inputs that are always zero.
+
+
+class Shrinkage(NamedTuple):
+    added: Tensor  # [layers, K] to add to the diagonal, which weakens the correlations.
+    loss: Tensor  # [layers]: the held-out loss with error feedback over that without.
 
 
 class Factor(NamedTuple):
@@ -36,21 +39,12 @@ class RowFactor(NamedTuple):
     usable: Tensor
 
 
-def factorise(
-    hessians: Tensor,
-    damping: float = DAMPING,
-    group: int | None = None,
-    shrinkage: Tensor | float = _RIDGE,
-    least: float = LEAST_DAMPING,
-) -> Factor:
-    """`hessians` [layers, K, K] are damped in place: one of a 70B model takes 3 GB.
+def factorise(hessians: Tensor, added: Tensor | float = 0.0, group: int | None = None) -> Factor:
+    """Factorise `hessians` [layers, K, K], which are damped in place: one of a 70B model takes 3 GB.
 
-    With a `group`, that many neighbouring columns stay together in the order. The diagonal grows by the share
-    `shrinkage` [layers, 1], which weakens all correlations alike.
+    With a `group`, that many neighbouring columns stay together in the order.
     """
-    diagonal, width = _diagonal(hessians), hessians.shape[1]
-    hessians /= diagonal.mean(1)[:, None, None]
-    diagonal.copy_(diagonal * (1 + shrinkage) + _added(diagonal, damping, least))
+    diagonal, width = _diagonal(_damp(hessians, added)), hessians.shape[1]
     by_group = diagonal.unflatten(1, (-1, group or width))
     starts = torch.arange(0, width, by_group.shape[2], device=hessians.device)
     within = by_group.argsort(dim=2, stable=True) + starts[:, None]
@@ -61,11 +55,9 @@ def factorise(
     return Factor(hessians, ascending.flip(1), upper.div_(roots[..., None]).flip(1, 2).contiguous(), pivots, usable)
 
 
-def factorise_rows(outputs: Tensor, shrinkage: Tensor | float) -> RowFactor:
+def factorise_rows(outputs: Tensor, added: Tensor | float = 0.0) -> RowFactor:
     """Factorise G, which is overwritten."""
-    diagonal = _diagonal(outputs)
-    outputs /= diagonal.mean(1)[:, None, None]
-    diagonal.mul_(1 + shrinkage).add_(ROW_DAMPING)
+    diagonal = _diagonal(_damp(outputs, added))
     order = diagonal.argsort(dim=1, descending=True, stable=True)
     # With G = L^T L, the corner of L from any row on is the factor of the same corner of G.
     lower, usable = _cholesky(outputs, order.flip(1))
@@ -77,32 +69,53 @@ def factorise_rows(outputs: Tensor, shrinkage: Tensor | float) -> RowFactor:
     return RowFactor(order, feedback, usable)
 
 
-def estimate_shrinkage(
-    matrices: Tensor, held_out: Sequence[Tensor], tokens: Sequence[int], damping: float, least: float
-) -> Tensor:
-    """Return how far to distrust the correlations of each H or G, as [layers, 1], by its twin from held-out text.
+def estimate_shrinkage(matrices: Tensor, held_out: Sequence[Tensor], tokens: Sequence[int]) -> Shrinkage:
+    """Find how far to distrust the correlations of each H or G, by a sketch of its twin from held-out text.
 
     Feedback turns independent rounding errors into correlated ones, whose loss on the held-out text needs no weights.
     Of the shrinkages whose loss is near the least, the largest is taken.
     """
     (layers, width), device = matrices.shape[:2], matrices.device
-    order = _diagonal(matrices).argsort(dim=1, stable=True)
-    ordered = _ordered(matrices, order).div_(_diagonal(matrices).mean(1)[:, None, None])
-    diagonal, places, signs = _diagonal(ordered).clone(), order.argsort(dim=1), _signs(width, device)
-    guess = torch.stack([diagonal.new_full((1,), 0.1 + 2 * width / count) for count in tokens])
-    added, losses = _added(diagonal, damping, least), []
+    guess = torch.stack([matrices.new_full((1,), 0.1 + 2 * width / count) for count in tokens])
+    unit, order = guess * _unexplained_variance(matrices), _diagonal(matrices).argsort(dim=1, stable=True)
+    ordered, places, signs = _ordered(matrices, order), order.argsort(dim=1), _signs(width, device)
+    diagonal, losses = _diagonal(ordered).clone(), []
     for power in _TRIED:
-        _diagonal(ordered).copy_(diagonal * (1 + guess * 2**power) + added)
+        _diagonal(ordered).copy_(_damped(diagonal, unit.gather(1, order) * 2**power))
         upper = torch.linalg.cholesky_ex(ordered.mT).L.mT
         errors = rows_in(torch.linalg.solve_triangular(upper, _diagonal(upper)[..., None] * signs, upper=True), places)
         del upper
-        losses.append(torch.stack([(own * (judge @ own)).sum() for own, judge in zip(errors, held_out, strict=True)]))
+        losses.append(torch.stack([_loss(own, judge) for own, judge in zip(errors, held_out, strict=True)]))
     steps = _BETWEEN * (len(_TRIED) - 1)
     curve = torch.stack(losses, 1).view(layers, 1, -1)
     curve = torch.nn.functional.interpolate(curve, steps + 1, mode="linear", align_corners=True)[:, 0]
     is_worse = curve > _TOLERANCE * curve.amin(1, True)  # Never with a NaN, which thus gets the most shrinkage.
     step = torch.arange(steps + 1, device=device).masked_fill(is_worse, 0).amax(1, True)
-    return guess * 2 ** (_TRIED[0] + step * ((_TRIED[-1] - _TRIED[0]) / steps))
+    added = unit * 2 ** (_TRIED[0] + step * ((_TRIED[-1] - _TRIED[0]) / steps))
+    return Shrinkage(added, curve.gather(1, step)[:, 0] / torch.stack([_loss(signs, judge) for judge in held_out]))
+
+
+def _loss(errors: Tensor, sketch: Tensor) -> Tensor:
+    return (sketch @ errors).square_().sum()
+
+
+def _unexplained_variance(matrices: Tensor) -> Tensor:
+    """Return the diagonals [layers, K] without the strongest few directions, each raised by its median.
+
+    Those directions are real even in little text, and most of the gain from feedback lies in them. The noise is in
+    what they leave over, so shrinking by the whole diagonal would do too much to the inputs that they dominate.
+    """
+    diagonal, width = _diagonal(matrices), matrices.shape[1]
+    inverse = _damped(diagonal, 0.0).rsqrt()[..., None]
+    probes = _signs(width, matrices.device)[:, : max(1, width // 16)]
+    # Nystrom's approximation of the correlations, after one step of subspace iteration.
+    basis = torch.linalg.qr(inverse * (matrices @ (inverse * probes))).Q
+    image = inverse * (matrices @ (inverse * basis))
+    core = basis.mT @ image
+    _diagonal(core).add_(_RIDGE)
+    explained = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(core).L, image.mT, upper=False).square().sum(1)
+    rest = diagonal * (1 - explained).clamp_(min=0.01)
+    return rest + rest.sort(1).values[:, (width - 1) // 2, None]
 
 
 def _signs(width: int, device: torch.device) -> Tensor:
@@ -111,9 +124,15 @@ def _signs(width: int, device: torch.device) -> Tensor:
     return ((numbers * numbers * 40_503 + numbers) % 4_000_037 % 2 * 2 - 1).view(width, _PROBES).float()
 
 
-def _added(diagonal: Tensor, damping: float, least: float) -> Tensor:
-    """Return the damping of a diagonal whose mean is 1."""
-    return (damping * diagonal.sort(1).values[:, (diagonal.shape[1] - 1) // 2, None]).clamp_(min=least)
+def _damped(diagonal: Tensor, added: Tensor | float) -> Tensor:
+    return diagonal * (1 + _RIDGE) + _FLOOR * diagonal.mean(1, True) + added
+
+
+def _damp(matrices: Tensor, added: Tensor | float) -> Tensor:
+    """Damp the matrices in place, and scale them so that the mean of each diagonal is 1."""
+    diagonal = _diagonal(matrices)
+    diagonal.copy_(_damped(diagonal, added))
+    return matrices.div_(diagonal.mean(1)[:, None, None])
 
 
 def bands(rows: int) -> list[slice]:

@@ -1,7 +1,7 @@
 """Rounding with error feedback, after GPTQ (Frantar et al. 2022), for a batch of layers of one shape and scheme.
 
 Departures from the paper: H weighs tokens by their gradients; scales are searched beforehand, so columns can
-go in order of importance without a `g_idx`; and scales are refitted to the chosen codes afterwards.
+go in order of importance without a `g_idx`; and below 4 bits, scales are refitted to the chosen codes afterwards.
 Grids that ask for it go group by group instead.
 Where the outputs' matrix G is known, errors also feed from one band of rows into the next, which is a coarse form
 of the two-sided rounding of YAQA (Tseng et al. 2025).
@@ -20,6 +20,8 @@ from workbench.schemes.kernels import kernels_for
 from workbench.schemes.nearest import grouped, search_scales
 from workbench.schemes.refit import refit_scales
 from workbench.schemes.roundings import run_elements
+
+_MOST_REFITTED_BITS = 3  # With more, a refit takes longer than all the rest and gains about 1%.
 
 
 def gptq(weights: Tensor, grids: Sequence[Grid], factor: Factor, rows: RowFactor | None = None) -> list[Quantized]:
@@ -60,6 +62,8 @@ def _rounded(weights: Tensor, grids: Sequence[Grid], factor: Factor, places: Ten
         levels = _solve(errors, rows_in(scales.scale[..., 0].mT, groups), factor.feedback, grid)
     del errors
     levels = rows_in(levels, places).mT.contiguous()
+    if grid.scheme.bits > _MOST_REFITTED_BITS:
+        return levels, scales
     return levels, refit_scales(weights, levels, scales, grids, factor.hessian)
 
 

@@ -8,17 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
-from workbench.schemes.factors import (
-    CAUTIOUS_DAMPING,
-    DAMPING,
-    LEAST_DAMPING,
-    ROW_DAMPING,
-    Factor,
-    RowFactor,
-    estimate_shrinkage,
-    factorise,
-    factorise_rows,
-)
+from workbench.schemes.factors import Factor, RowFactor, estimate_shrinkage, factorise, factorise_rows
 from workbench.schemes.floats import Fp8Grid, Nvfp4Grid
 from workbench.schemes.gptq import gptq
 from workbench.schemes.grids import Grid, Quantized
@@ -26,6 +16,8 @@ from workbench.schemes.roundings import Curvature
 from workbench.schemes.scheme import Scheme
 
 F = TypeVar("F", Factor, RowFactor)
+
+_WORTH_BANDS = 0.98  # Feedback across rows is slower, so it has to lower the held-out loss to this share.
 
 
 def round_together(
@@ -39,16 +31,14 @@ def round_together(
     hessians, place = _stacked(curvature.input_hessians(layer for layer in weights if layer in held_out.inputs))
     if hessians is None:
         return
-    # An expert sees few tokens, and feedback in a tied embedding adds to the error of its look-ups.
-    least = LEAST_DAMPING if next(iter(place)).kind == "linear" else CAUTIOUS_DAMPING
     owners = {number: layer for layer, number in place.items()}.values()
     judges, counts = [held_out.inputs[x] for x in owners], [curvature.tokens_of(x) for x in owners]
-    shrinkage = estimate_shrinkage(hessians, judges, counts, DAMPING, least)
+    added = estimate_shrinkage(hessians, judges, counts).added
     groups, factors = {_group(grid) for layer in place for grid in grids[layer]}, {}
     while groups:
         group = groups.pop()
         own = hessians.clone() if groups else hessians
-        factors[group] = factorise(own, group=group, shrinkage=shrinkage, least=least)
+        factors[group] = factorise(own, added, group)
     usable = torch.stack([factor.usable for factor in factors.values()]).all(0).tolist()
     place = {layer: number for layer, number in place.items() if usable[number]}
 
@@ -56,8 +46,9 @@ def round_together(
     rows, tokens = None, curvature.output_tokens
     if outputs is not None:
         judges = [held_out.outputs[layer] for layer in row_place]
-        rows = factorise_rows(outputs, estimate_shrinkage(outputs, judges, [tokens] * len(judges), 0, ROW_DAMPING))
-        usable = rows.usable.tolist()
+        shrinkage = estimate_shrinkage(outputs, judges, [tokens] * len(judges))
+        rows = factorise_rows(outputs, shrinkage.added)
+        usable = (rows.usable & (shrinkage.loss < _WORTH_BANDS)).tolist()
         row_place = {layer: number for layer, number in row_place.items() if usable[number]}
     del outputs
 

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from workbench.schemes.grids import Grid, Quantized
 
 MOST_OUTPUTS = 16_384  # A larger G and its factors would take more memory than all else in a block.
+# KL under gptq over rtn's. Attention reads strongly correlated inputs, and its queries and keys act in few directions.
+_TYPICAL_BY_ROLE = {"q": 0.12, "k": 0.12, "qkv": 0.15, "v": 0.25}
 
 
 def run_elements(gpu: bool) -> int:
@@ -27,8 +29,8 @@ def run_elements(gpu: bool) -> int:
     return 2**26 if gpu else 2**22
 
 
-class HeldOutMatrices(NamedTuple):
-    """H and G from text that no rounding is fitted to. They must be left as they are."""
+class Sketches(NamedTuple):
+    """Matrices Z whose Z^T Z estimate H and G on text that no rounding is fitted to. They must not be changed."""
 
     inputs: Mapping[Layer, Tensor]
     outputs: Mapping[Layer, Tensor]
@@ -41,7 +43,7 @@ class Curvature(Protocol):
     """
 
     output_tokens: int  # That G was summed over.
-    held_out: HeldOutMatrices
+    held_out: Sketches
 
     def tokens_of(self, layer: Layer) -> int:
         """Return how many tokens its H was summed over."""
@@ -55,7 +57,6 @@ class Rounding(ABC):
     name: str
     summary: str  # For the model card.
     typical_kl_ratio: float  # Its KL over rtn's, used until a search has measured it on the model at hand.
-    typical_ratio_alone = 1.0  # The same for a layer that goes through `round`.
     needs_analysis = True
     needs_hessians = False  # They take a pass of the model, after which `round_with_hessians` is called.
     checked = False  # Whether a result of `round_with_hessians` must beat that of `round` on held-out text.
@@ -76,6 +77,10 @@ class Rounding(ABC):
 
     def needs_output_hessian(self, layer: Layer, scheme: Scheme, tokens: int) -> bool:
         return False
+
+    def typical_ratio(self, layer: Layer, tied: bool) -> float:
+        """Return its KL over rtn's for a layer on which that has not been measured. `tied` is of the model's head."""
+        return self.typical_kl_ratio
 
     def round_with_hessians(
         self, weights: Mapping[Layer, Tensor], grids: Mapping[Layer, Sequence[Grid]], curvature: Curvature
@@ -99,7 +104,7 @@ class Nearest(Rounding):
 class Weighted(Rounding):
     name = "weighted"
     summary = "each group's scale is searched under the measured importance of its inputs"
-    typical_kl_ratio = typical_ratio_alone = 0.8
+    typical_kl_ratio = 0.8
 
     def round(self, weight: Tensor, grid: Grid, importance: Tensor | None) -> Quantized:
         from workbench.schemes.nearest import rtn, weighted
@@ -110,13 +115,18 @@ class Weighted(Rounding):
 class Gptq(Weighted):
     name = "gptq"
     summary = "rounding errors are fed forward to the weights not yet rounded, under measured statistics"
-    typical_kl_ratio = 0.4
+    typical_kl_ratio = 0.5
     needs_hessians = checked = True
+
+    def typical_ratio(self, layer: Layer, tied: bool) -> float:
+        if layer.kind == "embedding" and not tied:  # Error feedback does nothing for a table that is only looked up.
+            return Weighted.typical_kl_ratio
+        return _TYPICAL_BY_ROLE.get(layer.role, self.typical_kl_ratio)
 
     def needs_output_hessian(self, layer: Layer, scheme: Scheme, tokens: int) -> bool:
         """A gate's outputs are hardly correlated, an expert sees too few tokens, and 8 bits leave little to gain."""
         correlated = layer.kind == "linear" and not layer.role.endswith("gate")
-        return correlated and scheme.bits < 8 and layer.rows <= min(tokens, MOST_OUTPUTS)
+        return correlated and scheme.bits < 8 and layer.rows <= MOST_OUTPUTS and 2 * layer.rows < tokens
 
     def round_with_hessians(
         self, weights: Mapping[Layer, Tensor], grids: Mapping[Layer, Sequence[Grid]], curvature: Curvature

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _MOST_OPTIONS = 6
-_FAR_PRICES = np.array([0.04, 0.01, 0, 0.01, 0.04])[:, None]
+_DOUBT = 3.0
+_FAR_PRICES = (0.04, 0.01, 0, 0.01, 0.04)
 _NO_PRICE = "has no finite predicted KL (its scales overflow, or it was never scored)"
 
 
@@ -111,15 +112,29 @@ class Allocator:
         return high
 
     def shortlist(self, budget: int) -> dict[Layer, set[Scheme]]:
-        """Options that would be chosen if a decision's costs were off by up to four times: worth rounding."""
-        price = self.relax(budget).price
+        """Return the options that are worth rounding: those that win if a decision's costs are three times off.
+
+        A cost far above the others' usually lies in a few tokens or inputs, such as attention sinks, and rounding can
+        remove nearly all of that. So each decision also gets the options that it would take at an ordinary cost.
+        """
+        price, decisions = self.relax(budget).price, self.space.decisions
+        # A bit quarters a cost, which lets decisions with different options be compared.
+        fragility = [
+            max(cost * 4.0 ** (scheme.bits - 4) for scheme, cost in zip(own.schemes, costs, strict=True))
+            / sum(layer.weights for layer in own.layers)
+            for own, costs in zip(decisions, self.costs, strict=True)
+        ]
+        excesses = np.array(fragility) / max(float(np.median(fragility or [1.0])), 1e-30)
         wanted: dict[Layer, set[Scheme]] = {}
-        for decision, costs, chosen in zip(self.space.decisions, self.costs, self.solve(budget), strict=True):
-            totals = costs + price * np.array([0.25, 0.5, 1, 2, 4])[:, None] * decision.sizes
+        for decision, costs, chosen, excess in zip(decisions, self.costs, self.solve(budget), excesses, strict=True):
+            beyond = _DOUBT * 2.0 ** np.arange(1, np.log2(max(excess, 1e-30) / _DOUBT) + 1)
+            factors = np.array([*_DOUBT ** np.linspace(-1, 1, len(_FAR_PRICES)), *beyond])
+            totals = costs + price * factors[:, None] * decision.sizes
             near = (totals - 0.05 * costs <= totals.min(1, keepdims=True)).any(0)
             if self.space.target.rules.everything:  # Dozens are near. Each price's best comes first.
-                excess = ((totals - totals.min(1, keepdims=True)) / (costs + 1e-30) + _FAR_PRICES).min(0)
-                near[np.argsort(excess, kind="stable")[_MOST_OPTIONS:]] = False
+                penalties = np.array([*_FAR_PRICES, *np.full(len(beyond), _FAR_PRICES[-1])])[:, None]
+                distance = ((totals - totals.min(1, keepdims=True)) / (costs + 1e-30) + penalties).min(0)
+                near[np.argsort(distance, kind="stable")[_MOST_OPTIONS + len(beyond) :]] = False
             near[chosen] = True
             schemes = {scheme for scheme, kept in zip(decision.schemes, near, strict=True) if kept}
             wanted |= {layer: schemes | {FULL} for layer in decision.layers}

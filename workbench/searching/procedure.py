@@ -116,12 +116,12 @@ def wanted_for(
     baselines, chosen = allocator.baselines(plain, start), space.assignment(plain)
     others = [baseline.assignment for baseline in (*baselines.at(budget), *baselines.around(budget))]
     if measuring:
-        options = _options(allocator, () if goal.max_kl else candidates, others, seeded)
+        options = _options(allocator, () if goal.max_kl else candidates, seeded)
     else:
-        options = {x: {own.get(x.name, FULL) for own in (chosen, *others)} for x in space.options()}
+        options = {x: {chosen.get(x.name, FULL)} for x in space.options()}
     groups = {*space.group_sizes, *(scheme.group_size for scheme in chosen.values())}
-    later = [baseline.assignment for baseline in baselines.of_equal_size(space.size(plain).bytes, groups)]
-    return Wanted(_affordable(options, [chosen, *others, seeded or {}], model), later)
+    later = others + [baseline.assignment for baseline in baselines.of_equal_size(space.size(plain).bytes, groups)]
+    return Wanted(_affordable(options, [chosen, seeded or {}], model), later)
 
 
 def _asked(goal: Goal, study: StudySettings) -> Provenance:
@@ -221,9 +221,7 @@ def _best_share(evaluator: "TrialEvaluator", candidates: Sequence[Share]) -> int
     return budget
 
 
-def _options(
-    allocator: Allocator, candidates: Sequence[Share], others: Sequence[Assignment], start: Assignment | None
-) -> dict[Layer, set[Scheme]]:
+def _options(allocator: Allocator, candidates: Sequence[Share], start: Assignment | None) -> dict[Layer, set[Scheme]]:
     """What to round. Without the budgets of `candidates`, any option may turn out to be needed."""
     if candidates:  # Without what earlier searches measured, so that a resumed study has the options that it had.
         unmeasured = replace(allocator.sensitivity, kl_ratios={}, corrections={})
@@ -232,8 +230,6 @@ def _options(
         options = {layer: set().union(*(own[layer] for own in lists)) for layer in lists[0]}
     else:
         options = {layer: set(found) for layer, found in allocator.space.options().items()}
-    for layer, schemes in options.items():
-        schemes |= {assignment.get(layer.name, FULL) for assignment in others}
     if not start:
         return options
     for decision in allocator.space.decisions:

@@ -32,14 +32,17 @@ from workbench.text.built_in import built_in_domains
 from workbench.text.documents import Domain, Text, public_names, read_domains, required_names, weights_of, with_weights
 from workbench.text.prompts import OWN_TEXT_VERSION
 from workbench.text.seen import SeenText
-from workbench.text.windows import Windows, split_sizes, split_text, split_windows
+from workbench.text.templates import Template
+from workbench.text.turns import Chat
+from workbench.text.windows import SUPPLEMENT, Windows, cut_windows, split_sizes, split_text, split_windows
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import digest, require_disk
 from workbench.util.names import brief
 
 METHOD_VERSION = 1  # Raise it when a change makes cached analyses stale.
 _SCORED_AS = "autoround"
-_USUAL = {"samples": FEWEST_SAMPLES, "seq_len": USUAL_LENGTH, "seed": 0}
+_SHORTEST, _BROAD = 4, 3  # The fewest windows of a user's text that are supplemented, and domains of a broad text.
+_USUAL: dict[str, Any] = {"samples": FEWEST_SAMPLES, "seq_len": USUAL_LENGTH, "seed": 0}
 
 
 @with_shared_options
@@ -55,6 +58,7 @@ def analyze(
     bits: Bits = DEFAULT_BITS,
     group_sizes: Sequence[int] = DEFAULT_GROUP_SIZES,
     data_free: bool = False,
+    own_samples: int | None = None,
     max_memory: str | int | None = None,
     seed: int = 0,
     trust_remote_code: bool = False,
@@ -78,13 +82,13 @@ def analyze(
         >>> sens.domains
         ['prose', 'chat', 'code', 'maths', 'languages']
     """
-    if data_free and (text is not None or samples is not None or seq_len != USUAL_LENGTH):
+    if data_free and (text is not None or samples is not None or own_samples or seq_len != USUAL_LENGTH):
         raise WorkbenchError(
             "A data-free analysis reads no text. Leave out --text, --samples and --seq-len, or --data-free."
         )
     _require_menu(bits, group_sizes)
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as analysed:
-        asked = Calibration(method=DATA_FREE if data_free else None, samples=samples, seq_len=seq_len, seed=seed)
+        asked = Calibration.asked(samples, seq_len, seed, own_samples, DATA_FREE if data_free else None)
         return analyze_as(analysed, text, asked, bits, group_sizes, cache)
 
 
@@ -117,6 +121,8 @@ def analyze_as(
         discard_savepoints(runtime.cache, sensitivity.key)
     if not asked.data_free:
         _warn_of_unreached(sensitivity)
+    if SUPPLEMENT in sensitivity.text and asked.own_samples is None:
+        _tell_of_supplement(sensitivity)
     return sensitivity
 
 
@@ -155,7 +161,12 @@ def _measured(model: Model, domains: list[Domain] | None, asked: Calibration, us
     if domains is not None:
         names, weights = [domain.name for domain in domains], weights_of(domains)
         source = Calibration(text=names, weights=weights or None, public=public_names(domains) or None)
-        return _measured_on(model, domains, source, asked, use_cache)
+        if asked.supplement != BUILT_IN_TEXT:
+            with suppress(TooLargeToWriteError):
+                return _measured_on(model, domains, source, asked, use_cache)
+        return _measured_on(model, domains, source, asked.updated(Calibration(supplement=BUILT_IN_TEXT)), use_cache)
+    if asked.own_samples:
+        raise WorkbenchError("--own-samples adds to the text that you give. Pass --text, or use --samples instead.")
     if asked.text != BUILT_IN_TEXT:
         version = _own_text_version(asked)
         with suppress(TooLargeToWriteError):
@@ -176,8 +187,8 @@ def _measured_on(
     runtime, prompts_version = model.runtime, source.text_version or 1
     settings = _USUAL | asked.model_dump(include=set(_USUAL), exclude_none=True)
     samples, seq_len, seed = settings.values()
-    tokenizer, afforded = model.tokenizer, default_samples(runtime.hardware(), seq_len)
-    fewest = 2 if source.text == BUILT_IN_TEXT else samples
+    tokenizer, afforded = model.tokenizer, default_samples(model.layout, runtime.hardware(), seq_len)
+    fewest = 2 if source.text == BUILT_IN_TEXT else _SHORTEST if domains and asked.own_samples != 0 else samples
     plans, splits = _plans(asked, samples, afforded, fewest, len(required_names(domains or ()))), None
     if domains is not None:
         splits = split_text(domains, tokenizer, plans, seq_len, seed, model.processor, _unseen_by)
@@ -185,6 +196,10 @@ def _measured_on(
     samples = settings["samples"] = sizes["calibration"]
     if sizes != split_sizes(samples):
         settings["held_out"] = sizes["validation"]
+    if domains and source.domains and (added := _own_samples(domains, tokenizer, asked, samples, afforded)):
+        settings |= {"own_samples": added, "supplement": asked.supplement or OWN_TEXT}
+        if settings["supplement"] == OWN_TEXT:
+            settings["text_version"] = prompts_version = _own_text_version(asked)
     # Stored studies are named after this key, so for the same windows it changes only with METHOD_VERSION.
     text_key = _own_text_key(model, prompts_version) if splits is None else _text_key(model, splits)
     key = digest(METHOD_VERSION, model.source.fingerprint, text_key, settings, runtime.dtype, *_code_key(model))
@@ -200,15 +215,44 @@ def _measured_on(
     runner.prepare(seq_len)
     if splits is None:
         splits = split_windows(_own_text(model, sum(sizes.values()), seq_len, seed, prompts_version, key), sizes)
-    spilled = runner.planner.spilled(runner.plan, samples + sizes["validation"])
+    elif "supplement" in settings:
+        splits[SUPPLEMENT] = _supplement(model, Calibration.model_validate(settings), key)
+    spilled = runner.planner.spilled(runner.plan, samples + settings.get("own_samples", 0) + sizes["validation"])
     require_disk(runtime.cache.folder(), spilled // runtime.ranks.size, "Offloading activations")
     _require_known_tokens(layout, splits)
     gradients = BlockGradients(runtime.cache, layout, key, splits) if use_cache else None
     # With the tokens in its name, so that a pass never goes on with other text of the model's own.
     resumed_as = f"{key}-{bulk_key(key, splits)}"
     with model.source.hashing_in_passing() if runner.streamed else nullcontext():
-        statistics = probe(runner, splits["calibration"], seed, resumed_as, runtime.ranks, gradients)
+        statistics = probe(
+            runner, splits["calibration"], seed, resumed_as, runtime.ranks, gradients, splits.get(SUPPLEMENT)
+        )
     return Sensitivity(layout, statistics.weighted(splits["calibration"]), splits, provenance, "")
+
+
+def _own_samples(domains: Sequence[Domain], tokenizer: Any, asked: Calibration, samples: int, afforded: int) -> int:
+    """Return how many windows to add to the user's: what short text lacks, and a quarter more if it is narrow."""
+    if asked.own_samples is not None or asked.samples is not None:
+        return asked.own_samples or 0
+    has_chats = any(isinstance(document, Chat) for domain in domains for document in domain.documents)
+    is_narrow = len(domains) < _BROAD or (Template(tokenizer).exists and not has_chats)
+    return max(afforded - samples, afforded // 4 if is_narrow else 0)
+
+
+def _supplement(model: Model, settings: Calibration, key: str) -> Windows:
+    count, length, seed = settings.own_samples or 0, settings.seq_len or USUAL_LENGTH, settings.seed or 0
+    if settings.supplement == BUILT_IN_TEXT:
+        return cut_windows(built_in_domains(model.tokenizer), model.tokenizer, count, length, seed)
+    return _own_text(model, count, length, seed, settings.text_version or 1, key)
+
+
+def _tell_of_supplement(sensitivity: Sensitivity) -> None:
+    is_built_in = (sensitivity.facts.calibration or Calibration()).supplement == BUILT_IN_TEXT
+    kind, text = "the built-in text" if is_built_in else "the model's own text", sensitivity.text
+    warn(
+        f"gptq gains little from short or narrow text, so it gets {len(text[SUPPLEMENT])} windows of {kind} beside "
+        f"your {len(text['calibration'])}. Predictions and measurements use yours alone. --own-samples 0 adds none."
+    )
 
 
 def _unseen_by(parts: Sequence[Windows]) -> Callable[[Windows], bool]:
@@ -235,7 +279,7 @@ def _stored(key: str, model: Model) -> Sensitivity | None:
 
 
 def _own_text_version(asked: Calibration) -> int:
-    found = (asked.text_version or 1) if asked.text == OWN_TEXT else OWN_TEXT_VERSION
+    found = (asked.text_version or 1) if OWN_TEXT in (asked.text, asked.supplement) else OWN_TEXT_VERSION
     if not 1 <= found <= OWN_TEXT_VERSION:
         raise WorkbenchError(
             f"The recipe was calibrated on version {found} of the model's own text, and this release writes up to "

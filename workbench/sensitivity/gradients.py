@@ -1,6 +1,6 @@
 """What the probe leaves for gptq: the gradient at each block's output, so that any block can be taken backwards alone.
 
-The calibration and validation windows are numbered in one row.
+The calibration windows, their supplement and the validation windows are numbered in one row.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from workbench.model.allowances import gradient_bytes, gradient_share
 from workbench.runtime.cache import Cache
 from workbench.runtime.sealed import read_sealed, writing_sealed
 from workbench.sensitivity.savepoint import from_bytes, to_bytes
-from workbench.text.windows import Windows
+from workbench.text.windows import SUPPLEMENT, Windows
 from workbench.util.files import digest
 
 SPLITS = ("calibration", "validation")
@@ -28,14 +28,20 @@ class GradientLostError(Exception):
 
 def bulk_key(analysis: str, text: Mapping[str, Windows]) -> str:
     """Names an analysis's large files. The model's own text may come out otherwise when it is written again."""
-    return digest(analysis, [text[split].tokens.tolist() for split in SPLITS if split in text])
+    return digest(analysis, [text[split].tokens.tolist() for split in (*SPLITS, SUPPLEMENT) if split in text])
+
+
+def with_supplement(text: Mapping[str, Windows]) -> Windows:
+    """Return the windows that gptq's matrices are summed over."""
+    return text["calibration"].joined(text[SUPPLEMENT]) if SUPPLEMENT in text else text["calibration"]
 
 
 class BlockGradients:
     def __init__(self, cache: Cache, layout: Layout, analysis: str, text: Mapping[str, Windows]) -> None:
         self._cache, self._layout = cache, layout
         self._folder = cache.evictable_folder(bulk_key(analysis, text), "gradients")
-        self.windows, first = text["calibration"].joined(text["validation"]), len(text["calibration"])
+        fitted = with_supplement(text)
+        self.windows, first = fitted.joined(text["validation"]), len(fitted)
         self.numbers = {"calibration": range(first), "validation": range(first, len(self.windows))}
         share = gradient_share(layout, self.windows.tokens.size)
         # The first ones, in which the domains take turns as in all.

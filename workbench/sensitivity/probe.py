@@ -51,19 +51,24 @@ def probe(
     key: str | None = None,
     ranks: Ranks = ALONE,
     gradients: BlockGradients | None = None,
+    supplement: Windows | None = None,
 ) -> Statistics:
-    """With a `key`, a pass that is cut off resumes. The `ranks` share the windows, and all get the whole result."""
-    folds, probed = make_folds(windows.domains), windows
-    weighed: Sequence[int] = ()
+    """With a `key`, a pass that is cut off resumes. The `ranks` share the windows, and all get the whole result.
+
+    The `supplement` adds only the weights of its tokens and its gradients, and has no say in the predicted KL.
+    """
+    folds, probed = make_folds(windows.domains), windows.joined(supplement) if supplement else windows
+    fitted, validates = len(probed), False
     if gradients:
         runner.prepare(windows.tokens.shape[1])
-        if not ranks.all(not runner.streamed):  # A search would else read the model twice more for these.
-            probed, weighed = gradients.windows, gradients.numbers["validation"]
-        gradients.make_room(SPLITS if weighed else SPLITS[:1])
+        if validates := not ranks.all(not runner.streamed):  # A search would else read the model twice more for these.
+            probed = gradients.windows
+        gradients.make_room(SPLITS if validates else SPLITS[:1])
+    weighed = range(len(windows), len(probed))
     sums = probe_sums(runner, probed, seed, "Measuring sensitivity", folds, weighed, key, ranks, gradients)
-    if gradients and weighed:
+    if gradients and validates:
         _keep_validation_weights(sums, gradients)
-    token_weights = {name: found[: len(windows)] for name, found in sums.of_kind("token_weights").items()}
+    token_weights = {name: found[:fitted] for name, found in sums.of_kind("token_weights").items()}
     coverage = {name: int(tokens) for name, tokens in sums.of_kind("coverage").items()}
     parts = [windows.take(fold) for fold in folds], sums.of_kind("rows"), sums.of_kind("columns")
     return Statistics.from_sums(runner.layout, *parts, token_weights, coverage)

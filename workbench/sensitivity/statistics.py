@@ -42,7 +42,7 @@ class Statistics:
         scale = 1 / (2 * np.array(tokens, dtype=np.float32))[:, None]
         rows = {key: (found + 1e-30) / (found + 1e-30).sum() for key, found in rows.items()}
         columns = {key: found * scale for key, found in columns.items()}
-        token_weights = over_their_mean(token_weights)
+        token_weights = over_their_mean(token_weights, sum(map(len, folds)))
         for layer in layout.layers:
             if layer.in_decoder and layer.name not in rows:
                 rows[layer.name] = np.full(layer.rows, 1 / layer.rows, dtype=np.float32)
@@ -69,12 +69,20 @@ class Statistics:
         """Under the weights of the domains of the windows that were probed."""
         if not windows.weights:
             return self
-        factors = windows.factors[:, None]
+        factors = np.ones((max(map(len, self.token_weights.values()), default=len(windows)), 1))
+        factors[: len(windows), 0] = windows.factors  # Those of a supplement follow.
         token_weights = {key: _compact(found * factors) for key, found in self.token_weights.items()}
         return replace(self, token_weights=token_weights, weights=windows.weights)
 
     def keys_of(self, layer: Layer) -> list[str]:
         return [key for key in (layer.name, head_key(layer.name)) if key in self.rows]
+
+    def look_ups(self, layer: Layer) -> np.ndarray | None:
+        """Return what each column of a tied embedding costs in look-ups, over what all of them cost in the head."""
+        if len(keys := self.keys_of(layer)) < 2:
+            return None
+        as_table, as_head = (self.fold_shares @ self.columns[key] for key in keys)
+        return (as_table / max(as_head.sum(), 1e-6 * as_table.sum(), 1e-30)).astype(np.float32)
 
     def importance(self, layer: Layer) -> np.ndarray | None:
         """What a unit of squared error costs in each column; None for a layer that text does not reach."""
@@ -82,8 +90,9 @@ class Statistics:
         return (self.fold_shares @ sum(self.columns[key] for key in keys)).astype(np.float32) if keys else None
 
 
-def over_their_mean(token_weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {key: _compact(found / max(found.mean(), 1e-30)) for key, found in token_weights.items()}
+def over_their_mean(token_weights: Mapping[str, np.ndarray], windows: int | None = None) -> dict[str, np.ndarray]:
+    """Divide by the mean of the first `windows`, or of all."""
+    return {key: _compact(found / max(found[:windows].mean(), 1e-30)) for key, found in token_weights.items()}
 
 
 def _compact(weights: np.ndarray) -> np.ndarray:

@@ -15,11 +15,11 @@ from workbench.errors import WorkbenchError
 from workbench.recipe.provenance import Calibration, Provenance
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.statistics import Statistics
-from workbench.text.windows import SPLITS, Windows
+from workbench.text.windows import SPLITS, SUPPLEMENT, Windows
 from workbench.util.files import parse_json, replacing, require_format
 
-FORMAT, FORMAT_VERSION = "workbench-sensitivity", 2  # Version 2 adds domain weights, pictures and `counted`.
-PLAIN_VERSION = 1
+# Version 2 adds domain weights, pictures and `counted`, and version 3 the supplement to the text.
+FORMAT, FORMAT_VERSION = "workbench-sensitivity", 3
 
 # From the keys in the file, which never change, to the fields of Sensitivity.
 _ARRAYS = {"scores": "scores", "weight_errors": "weight_errors", "gains": "kl_ratios", "input_kl": "input_kl"}
@@ -87,8 +87,7 @@ def write_fields(path: Path, fields: Mapping[str, Any]) -> None:
     groups |= {name: group for name, group in optional.items() if group}
     description = {
         "format": FORMAT,
-        # The oldest version that holds it, so that an earlier release opens what it can read rightly.
-        "format_version": FORMAT_VERSION if counted or pictures or statistics.weights else PLAIN_VERSION,
+        "format_version": FORMAT_VERSION,
         "layout": fields["layout"].to_json(),
         "provenance": fields["provenance"],
         **{key: fields[name] for key, name in _VALUES.items()},
@@ -148,7 +147,9 @@ def _fields(described: _Description, groups: Mapping[str, dict[Any, np.ndarray]]
                 pictures[window] += (file.tobytes(),)
         counted = groups["counted"][split] != 0 if split in groups["counted"] else None
         shown = tuple(pictures) if any(pictures) else ()
-        text[split] = Windows(rows, described.text_domains[split], shown, counted, weights)
+        text[split] = Windows(
+            rows, described.text_domains[split], shown, counted, {} if split == SUPPLEMENT else weights
+        )
     return {
         "layout": Layout.from_json(described.layout),
         "statistics": Statistics(*sums, described.coverage, described.fold_domains, described.fold_tokens, weights),
@@ -181,7 +182,7 @@ def _require_shapes(fields: Mapping[str, Any]) -> None:
         and all(statistics.rows[x.name].shape == (1 if free else x.rows,) for x in layers)
         and all(statistics.columns[x.name].shape == (folds, 1 if free else x.columns) for x in layers)
         and len(statistics.fold_domains) == folds
-        and (folds == 1 if free else all(statistics.fold_tokens) and text.keys() == set(SPLITS))
+        and (folds == 1 if free else all(statistics.fold_tokens) and text.keys() - {SUPPLEMENT} == set(SPLITS))
         and all(part.tokens.shape[:-1] == (len(part),) for part in text.values())
         and all(
             x.counted is None or (x.counted.shape == x.tokens.shape and x.counted.any(1).all()) for x in text.values()

@@ -248,10 +248,9 @@ class Sensitivity(HtmlRepr):
         ratio = np.full(len(self.layers), np.nan)
         for known in _by_likeness((s for name, s in self.kl_ratios if name == rounding), scheme):
             ratio = np.where(np.isnan(ratio), self.kl_ratios[rounding, known], ratio)
-        own = rounding_named(rounding)
-        # Error feedback does nothing for a table that is only looked up.
-        tables = [layer.kind == "embedding" and not self.layout.tied for layer in self.layers]
-        return np.where(np.isnan(ratio), np.where(tables, own.typical_ratio_alone, own.typical_kl_ratio), ratio)
+        own, unknown = rounding_named(rounding), np.flatnonzero(np.isnan(ratio))
+        ratio[unknown] = [own.typical_ratio(self.layers[row], self.layout.tied) for row in unknown]
+        return ratio
 
     def unscored(self, wanted: Mapping[Layer, Sequence[Scheme]]) -> dict[Layer, list[Scheme]]:
         # Most schemes are scored for all layers or for none, which spares a look-up for each pair.

@@ -17,6 +17,7 @@ from workbench.util.names import brief
 
 # What each part is for: statistics, scoring trials, confirming the winner, and the final report.
 SPLITS = ("calibration", "validation", "confirmation", "test")
+SUPPLEMENT = "supplement"  # A further part: the model's own text, which gptq's matrices get beside the user's.
 _REDRAWS = 100
 
 

@@ -101,6 +101,7 @@ def quantize(
     text: Text | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
+    own_samples: int | None = None,
     drop_shards: bool = False,
     max_memory: str | int | None = None,
     device: str = "auto",
@@ -150,7 +151,7 @@ def quantize(
         planned = source.layout
         fitted = recipe.fitted(found.layout_for(chosen, base), repair=repair)
         plan, calibrated = make_plan(fitted, source.decoded.tensors), needs_calibration(recipe, fitted)
-        if not calibrated and any(option is not None for option in (text, samples, seq_len)):
+        if not calibrated and any(option is not None for option in (text, samples, seq_len, own_samples)):
             require_no_text(recipe, text, deliberate=rounding is not None)
         if drop_shards and fitted.layout.untied:
             raise WorkbenchError(
@@ -174,7 +175,7 @@ def quantize(
         if drop_shards and source.shards and source.unfetched:
             stack.enter_context(source.shards.downloading_into(hidden / WORK / f"shards-{source.stamp}-{ranks.rank}"))
             _require_true_tie(source)
-        asked = Calibration(samples=samples, seq_len=seq_len, seed=seed)
+        asked = Calibration.asked(samples, seq_len, seed, own_samples)
         analysis = calibrate(found, recipe, sensitivity, text, asked) if calibrated else None
         applied = as_applied(recipe, fitted, source, analysis)
         if ranks.first:

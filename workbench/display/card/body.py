@@ -209,10 +209,11 @@ def _widths(facts: Provenance) -> str:
 def _calibration(calibration: Calibration | None) -> str:
     if calibration is None:
         return "none"
-    default = (
-        "the workbench's built-in text" if calibration.text == BUILT_IN_TEXT else "text that the model wrote itself"
-    )
+    is_built_in = BUILT_IN_TEXT in (calibration.text, calibration.supplement)
+    default = "the workbench's built-in text" if is_built_in else "text that the model wrote itself"
     origin = text(described(calibration.domains) or default)
+    if calibration.own_samples:
+        origin += f", and for the rounding {calibration.own_samples} more of {text(default)}"
     if None in (calibration.samples, calibration.seq_len, calibration.seed):
         return origin
     return f"{calibration.samples} windows of {calibration.seq_len} tokens of {origin}, seed {calibration.seed}"

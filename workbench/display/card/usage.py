@@ -110,6 +110,7 @@ def _search_options(recipe: Recipe, calibration: Calibration) -> list[tuple[obje
         ("--trials", facts.trials or int(bool(facts.measured_prices))),
         ("--objective", facts.objective),
         ("--samples", calibration.samples),
+        ("--own-samples", calibration.own_samples),
         ("--seq-len", calibration.seq_len),
         ("--seed", calibration.seed),
         *(("--pin", f"{pattern}={bits}") for pattern, bits in (facts.pins or {}).items()),

@@ -19,7 +19,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import workbench as wb
-from workbench.evaluation.interval import Interval
+from workbench.evaluation.measurement import Interval
 from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.model.divergence import Reference
 from workbench.model.model import opened

@@ -6,7 +6,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from workbench.evaluation.interval import Interval
+from workbench.evaluation.measurement import Interval
 from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.model.divergence import Reference
 from workbench.model.gguf_weights import GgufWeights

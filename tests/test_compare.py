@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM
 
 import workbench as wb
 from tests import gguf_models, tiny
-from workbench.comparing import compare
-from workbench.comparing.places import named_places
+from workbench.evaluation import compare
+from workbench.evaluation.locating import named_places
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
@@ -126,12 +126,15 @@ def test_what_we_cannot_decode_is_run_by_transformers_or_refused(llama, ours, co
     def undecodable(*_):
         raise wb.WorkbenchError("We do not decode it.")
 
-    monkeypatch.setattr("workbench.comparing.entrants._decoded", undecodable)
+    monkeypatch.setattr("workbench.evaluation.opening._decoded", undecodable)
     unknown = tiny.altered(ours["w4"], tmp_path / "unknown", quantization_config={"quant_method": "novel"})
     found = wb.compare(llama, [unknown, ours["w8"]], **SMALL)
     (entry,) = found.entries
     assert (entry.decoded, kl_of(found)["w8"]) == (False, pytest.approx(kl_of(comparison)["w8"], rel=0.02))
     assert "transformers ran w8" in " ".join(found.caveats)
+    report = wb.evaluate(llama, ours["w8"], tiny.OTHER_TEXT, samples=6, seq_len=32, baselines=False)
+    assert report.kl == pytest.approx(kl_of(found)["w8"])
+    assert "transformers ran the checkpoint" in repr(report)
     assert re.search("transformers does not run it.*missing tensors", found.refused["unknown"])
 
 
@@ -187,7 +190,7 @@ def test_gguf_and_safetensors_files_come_from_the_hub(tmp_path, monkeypatch):
     found = wb.compare(source, ["a/gguf:q4_k_m", "local=" + str(tmp_path / "Q4_K_M"), "b/w4", "a/gguf"], **SMALL)
     assert kl_of(found)["gguf:q4_k_m"] == kl_of(found)["local"]
     assert "w4" in kl_of(found)
-    assert "Name one of them" in found.refused["gguf"]
+    assert kl_of(found)["gguf"] == kl_of(found)["local"]  # Without a tag, llama.cpp takes Q4_K_M.
     assert not list((tmp_path / "hub").rglob("*Q8_0*"))
 
 

@@ -8,7 +8,7 @@ from tqdm import notebook
 import workbench as wb
 from workbench.display import markup, wording
 from workbench.display.html import _RENDERERS
-from workbench.evaluation.interval import Interval
+from workbench.evaluation.measurement import Interval
 from workbench.recipe.provenance import recorded_kl
 from workbench.util.console import progress_bar
 from workbench.util.html_repr import HtmlRepr

@@ -16,7 +16,7 @@ from workbench.cli.app import app
 PACKAGE = Path(wb.__file__).parent
 # Each may import only what stands before it. html_repr.py finds the display when a notebook first asks for it.
 ORDER = """errors util runtime checkpoint schemes targets recipe text model sensitivity rounding searching writer
-evaluation comparing display pipeline cli __main__""".split()  # noqa: SIM905
+evaluation display pipeline cli __main__""".split()  # noqa: SIM905
 
 
 def parameters(function):

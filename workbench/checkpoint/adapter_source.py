@@ -69,7 +69,13 @@ class AdapterSource(WeightSource):
         for name in base.decoded.tensors:
             self._stored.setdefault(self._conversions.landing(name).parameter, []).append(name)
         placeholders = _fill_with_placeholders(model)
-        _load_adapter(model, peft_config, repository, base.name)
+        adapted = model
+        if _is_of_text_form(saved, model):
+            adapted = empty_model(base, model.dtype, runtime.trust_remote_code, self._config["text_config"])
+            adapted.model, adapted.lm_head = model.get_decoder(), model.get_output_embeddings()
+        _load_adapter(adapted, peft_config, repository, base.name)
+        if adapted is not model:  # PEFT wraps the head in its parent, which the two forms do not share.
+            model.set_output_embeddings(adapted.lm_head)
         # Each is held, so that no other tensor takes its id.
         self._placeholders = {id(parameter): (parameter, name) for name, parameter in placeholders.items()}
 
@@ -255,6 +261,13 @@ def _with_vocabulary(config: dict[str, Any], saved: Iterable[TensorInfo]) -> dic
         return config
     size = {"vocab_size": table.shape[0]}
     return config | ({"text_config": config["text_config"] | size} if "text_config" in config else size)
+
+
+def _is_of_text_form(saved: Iterable[TensorInfo], model: Any) -> bool:
+    """Return whether an adapter was trained on what AutoModelForCausalLM loads of a vision-language model."""
+    if not hasattr(model.config, "text_config") or hasattr(getattr(model, "model", None), "layers"):
+        return False
+    return any(tensor.name.startswith("base_model.model.model.layers.") for tensor in saved)
 
 
 def _fill_with_placeholders(model: Any) -> dict[str, nn.Parameter]:

@@ -156,3 +156,9 @@ def _plain_layer_types(kind: str, settings: Mapping[str, Any]) -> list[str]:
         first = settings["max_window_layers"] if kind in _QWENS else 0
         sliding = [slides and block >= first for block in blocks]
     return ["sliding_attention" if flag else "full_attention" for flag in sliding]
+
+
+def is_text_form(config: Mapping[str, Any], whole: Mapping[str, Any]) -> bool:
+    """Return whether a config is of the text decoder alone of the vision-language model that `whole` describes."""
+    is_inner = isinstance(whole.get("text_config"), Mapping) and config.get("model_type") != whole.get("model_type")
+    return is_inner and config.get("model_type") == text_settings(whole).get("model_type")

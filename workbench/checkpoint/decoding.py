@@ -1,4 +1,4 @@
-"""FP8 and MXFP4 bytes to float32, on any device."""
+"""FP8, FP4 and INT4 bytes to float32, on any device."""
 
 import torch
 from torch import Tensor
@@ -10,13 +10,24 @@ _NOT_FINITE = {"F8_E4M3": 0x7F, "F8_E5M2": 0x7C}
 
 
 def scale_values(stored: Tensor) -> Tensor:
-    """A one-byte scale is an exponent; wider ones are floats."""
-    return stored.float() if stored.element_size() > 1 else (stored.view(torch.uint8).float() - 127).exp2_()
+    """A one-byte scale is an exponent, except NVFP4's."""
+    is_float = stored.element_size() > 1 or stored.dtype == torch.float8_e4m3fn
+    return stored.float() if is_float else (stored.view(torch.uint8).float() - 127).exp2_()
 
 
 def fp8_is_finite(data: Tensor, dtype: str) -> bool:
     limit = _NOT_FINITE[dtype]
     return bool(data.view(torch.int8).max() < limit and data.view(torch.uint8).max() < limit + 0x80)
+
+
+def nibbles(data: Tensor) -> Tensor:
+    """Return the two halves of each byte of uint8 [..., bytes], the low one first."""
+    return torch.stack([data & 15, data >> 4], -1).flatten(-2)
+
+
+def decode_int4(data: Tensor, scales: Tensor, zeros: Tensor | float) -> Tensor:
+    """`data` is uint8 [rows, bytes], and `scales` and `zeros` are float32 [rows, groups, 1]."""
+    return nibbles(data).float().unflatten(1, (scales.shape[1], -1)).sub_(zeros).mul_(scales).flatten(1)
 
 
 def decode(data: Tensor, dtype: str, scales: Tensor, block_columns: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""FP8 and MXFP4 sources, seen as the 16-bit tensors that they stand for. Headers only; no torch."""
+"""FP8, MXFP4, NVFP4 and INT4 sources, seen as the 16-bit tensors that they stand for. Headers only; no torch."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -15,19 +15,25 @@ _FP8 = ("F8_E4M3", "F8_E5M2")
 _EXPONENTS = ("U8", "F8_E8M0")
 _SCALE_DTYPES = ("F32", "BF16", "F16", *_EXPONENTS)
 # They belong to the source's own quantization, and mean nothing beside new weights.
-_STALE_SCALES = (".input_scale", "activation_scale", ".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".prob_scale")
+_STALE_SCALES = (
+    *(".input_scale", ".input_global_scale", "activation_scale", ".weight_shape"),
+    *(".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".prob_scale"),
+)
+# With these, the stored numbers are not the layer's weights in their own order.
+_REORDERED = ("weight_g_idx", "pre_quant_scale")
 
 
 class Encoding(NamedTuple):
     """How a tensor is made from stored ones."""
 
-    kind: Literal["fp8", "mxfp4", "slice"]
+    kind: Literal["fp8", "mxfp4", "nvfp4", "int4", "slice"]
     data: str
     scale: str | None = None
     block: tuple[int, int] = (1, 1)  # Rows and columns that share a scale.
     offset: int = 0  # Of a slice, in elements.
     chunks: Chunks | None = None  # If the rows are stored in another order.
     restart: int | None = None  # Row blocks begin anew after this many stored rows. None: with each matrix.
+    extra: str | None = None  # NVFP4's scale for the whole tensor, or the zero points of INT4.
 
 
 class Decoded(NamedTuple):
@@ -42,12 +48,12 @@ def decoded_view(model: str, config: Mapping[str, Any], stored: Mapping[str, Ten
     for tensor in stored.values():
         if tensor.dtype in _FP8 and len(tensor.shape) > 1 and "scale" not in tensor.name.rpartition(".")[2]:
             found[tensor.name] = _fp8(model, tensor, stored, block, chunks_of(model, config, tensor))
-        elif tensor.dtype in ("U8", "I8") and (unpacked := _mxfp4(model, tensor, stored)):
+        elif tensor.dtype in ("U8", "I8", "I32") and (unpacked := _in_four_bits(model, tensor, stored, section)):
             found[unpacked[0].name] = unpacked
     quantized, tensors = bool(found), {**stored, **{name: pair[0] for name, pair in found.items()}}
     for stack in (tensor for tensor in tensors.values() if len(tensor.shape) == 3):
         found |= {bias[0].name: bias for bias in _expert_biases(model, stack, stored)}
-    used = {name for _, encoding in found.values() for name in (encoding.data, encoding.scale)}
+    used = {name for _, encoding in found.values() for name in (encoding.data, encoding.scale, encoding.extra)}
     plain = {n: t for n, t in stored.items() if n not in used and not (quantized and n.endswith(_STALE_SCALES))}
     return Decoded(plain | {n: pair[0] for n, pair in found.items()}, {n: pair[1] for n, pair in found.items()})
 
@@ -99,6 +105,42 @@ def _block(model: str, section: Mapping[str, Any]) -> tuple[int, int] | None:
     if not (isinstance(block, list) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)):
         raise WorkbenchError(f"{model}: the FP8 block size in config.json is {block!r}. It must be [rows, columns].")
     return block[0], block[1]
+
+
+def _in_four_bits(
+    model: str, tensor: TensorInfo, stored: Mapping[str, TensorInfo], section: object
+) -> tuple[TensorInfo, Encoding] | None:
+    """Return None for any other packing, which is then refused as such."""
+    module, _, leaf = tensor.name.rpartition(".")
+    scale, name = stored.get(f"{module}.weight_scale"), f"{module}.weight"
+    if scale is None or leaf not in ("weight", "weight_packed") or not len(tensor.shape) == len(scale.shape) == 2:
+        return None if tensor.dtype == "I32" else _mxfp4(model, tensor, stored)
+    settings = section if isinstance(section, dict) else {}
+    if settings.get("transform_config") or any(f"{module}.{other}" in stored for other in _REORDERED):
+        return None
+    rows, columns = tensor.shape[0], tensor.shape[1] * (8 if tensor.dtype == "I32" else 2)
+    if not tensor.nbytes or scale.shape[0] != rows or not scale.shape[1] or columns % scale.shape[1]:
+        return None
+    group, info = columns // scale.shape[1], TensorInfo(name, "BF16", (rows, columns), tensor.file)
+    overall = stored.get(f"{module}.weight_global_scale") or stored.get(f"{module}.weight_scale_2")
+    if (tensor.dtype, scale.dtype, group) == ("U8", "F8_E4M3", 16) and overall and math.prod(overall.shape) == 1:
+        return info, Encoding("nvfp4", tensor.name, scale.name, (1, group), extra=overall.name)
+    if (tensor.dtype, scale.dtype, group) == ("U8", "U8", MX_BLOCK):
+        return info, Encoding("mxfp4", tensor.name, scale.name, (1, group))
+    if tensor.dtype != "I32" or scale.dtype not in ("F32", "BF16", "F16") or not _all_integers_have_four_bits(settings):
+        return None
+    zeros = stored.get(f"{module}.weight_zero_point")
+    if zeros and (zeros.dtype, zeros.shape) != ("I32", (-(-rows // 8), scale.shape[1])):
+        raise _unexpected(model, zeros, f"I32 of shape {[-(-rows // 8), scale.shape[1]]}")
+    info = info._replace(dtype="F16" if scale.dtype == "F16" else "BF16")
+    return info, Encoding("int4", tensor.name, scale.name, (1, group), extra=zeros.name if zeros else None)
+
+
+def _all_integers_have_four_bits(section: Mapping[str, Any]) -> bool:
+    """The shapes of packed integers do not tell their width, so compressed-tensors' config must give only one."""
+    groups = section.get("config_groups")
+    weights = [x.get("weights") for x in groups.values() if isinstance(x, dict)] if isinstance(groups, dict) else []
+    return {str(x.get("num_bits")) for x in weights if isinstance(x, dict) and x.get("type") != "float"} == {"4"}
 
 
 def _mxfp4(model: str, tensor: TensorInfo, stored: Mapping[str, TensorInfo]) -> tuple[TensorInfo, Encoding] | None:

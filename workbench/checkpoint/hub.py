@@ -24,7 +24,7 @@ _UNWRITABLE = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENO
 
 
 class _UnreachableError(TransientError):
-    """The Hub gave no answer at all."""
+    """The Hub gave no answer or refused one, so only its cache can serve."""
 
 
 class HubRepository(Repository):
@@ -43,12 +43,19 @@ class HubRepository(Repository):
         self.location = f"{self.name}@{self.revision}"
 
     def _files_at_hand(self) -> list[str]:
-        if self._listing is None:
-            with self._explained():
-                return list_folder(
-                    Path(hub.snapshot_download(self.name, revision=self.revision, local_files_only=True))
-                )
-        return self._listing
+        """Without the Hub, those in its cache. The library's own look-up refuses a snapshot that is not whole."""
+        try:
+            return self._listed()
+        except _UnreachableError:
+            wanted = self.revision or "main"
+            for found in _cached_revisions(self.name):
+                if wanted in (found.commit_hash, *found.refs):
+                    return list_folder(found.snapshot_path)
+            raise
+
+    def _listed(self) -> list[str]:
+        with self._explained():
+            return _with_backoff(lambda: hub.list_repo_files(self.name, revision=self.revision))
 
     def _snapshot_with(self, file: str) -> Path:
         return Path(hub.hf_hub_download(self.name, file, revision=self.revision)).parents[file.count("/")]
@@ -67,8 +74,7 @@ class HubRepository(Repository):
     def _listing(self) -> list[str] | None:
         """None if the Hub cannot be reached. An answer of "not now" is an error: the cache may lack any file."""
         try:
-            with self._explained():
-                return _with_backoff(lambda: hub.list_repo_files(self.name, revision=self.revision))
+            return self._listed()
         except _UnreachableError:
             return None
 
@@ -150,6 +156,13 @@ class HubRepository(Repository):
                     f"The Hub keeps answering {busy.status_code} to requests for {self.name}. Run the command again "
                     "later. `hf auth login` raises a rate limit, and HF_HUB_OFFLINE=1 uses the cached files alone."
                 ) from error
+            for cause in (error, error.__cause__):
+                if (status := getattr(getattr(cause, "response", None), "status_code", 0)) in (401, 403, 451):
+                    reason = getattr(cause, "server_message", None) or " ".join(str(cause).split())[:300]
+                    raise _UnreachableError(
+                        f"The Hub refuses {self.name} with {status}: {reason.rstrip('.')}. Check what your token may "
+                        "read, or run `hf auth login` with another."
+                    ) from error
             raise _UnreachableError(
                 f"{self.name} is not a folder, and fetching it from the Hub failed ({first_line(error)}). "
                 "Check the name and the connection, or pass a local folder."
@@ -192,10 +205,14 @@ def cached_snapshot(place: str) -> Path | None:
 
 
 def cached_commits(name: str) -> list[str]:
-    """Those of a model repository that are in the Hub's cache on this disk."""
+    """Return those of a model repository that are in the Hub's cache on this disk."""
+    return [revision.commit_hash for revision in _cached_revisions(name)]
+
+
+def _cached_revisions(name: str) -> list["hub.CachedRevisionInfo"]:
     try:
         repositories = hub.scan_cache_dir().repos
     except errors.CacheNotFound:
         return []
     own = (found for found in repositories if (found.repo_type, found.repo_id) == ("model", name))
-    return [revision.commit_hash for found in own for revision in found.revisions]
+    return [revision for found in own for revision in found.revisions]

@@ -1,8 +1,8 @@
 """A model as the later stages see it: layers with shapes and roles, and no weights."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
@@ -213,6 +213,13 @@ def _is_possible(layer: Layer) -> bool:
     numbered = all(0 <= (number or 0) < 10**6 for number in (layer.block, layer.expert))
     routed = layer.kind != "expert" or None not in (layer.fused, layer.expert)
     return sized and numbered and routed and (layer.block is not None or not layer.in_decoder)
+
+
+def without_tensors(layout: Layout, names: Collection[str]) -> Layout:
+    """Return the layout without these layers and other tensors."""
+    layers = tuple(layer for layer in layout.layers if layer.name not in names)
+    others = tuple(tensor for tensor in layout.others if tensor.name not in names)
+    return replace(layout, layers=layers, others=others) if names else layout
 
 
 def full_name(config: Mapping[str, Any], tensor: str) -> str:

@@ -185,6 +185,21 @@ def _absent_members(layout: Layout) -> dict[str, str]:
     return found
 
 
+def is_run(layout: Layout, content: Layer | str) -> bool:
+    """Return whether the forward pass reads a layer, or another tensor of the source. A checkpoint may lack the rest.
+
+    It reads neither a multi-token predictor nor what transformers does not build, such as the keys and values of a
+    block that shares another's.
+    """
+    if layout.is_extra(content.name if isinstance(content, Layer) else layout.full_name(content)):
+        return False
+    if (placement := placement_of(layout)) is None:
+        return True
+    if isinstance(content, Layer):
+        return placement.module(content) is not None
+    return content.endswith(LOADED) or placement.loader.landing(content).parameter in placement.loader.shapes
+
+
 def why_unchecked(layout: Layout) -> str | None:
     """What to tell users where no loader vouches for the names."""
     if layout.from_shapes or is_plain_decoder(layout.config, _tensors(layout)) or placement_of(layout):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.buffers import torch_dtype
-from workbench.checkpoint.decoding import decode, fp8_is_finite, scale_values
+from workbench.checkpoint.decoding import decode, decode_int4, fp8_is_finite, nibbles, scale_values
 from workbench.checkpoint.encodings import Encoding
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.placement import LOADED, placement_of
@@ -16,10 +16,11 @@ from workbench.checkpoint.source import WeightSource
 from workbench.errors import WorkbenchError
 
 _CPU = torch.device("cpu")
+_VALUES_AN_ELEMENT = {"mxfp4": 2, "nvfp4": 2, "int4": 8}
 
 
 class Reader:
-    """Gives a source's tensors decoded from FP8 or MXFP4, and refuses values that are not finite."""
+    """Gives a source's tensors decoded from 8 or 4 bits, and refuses values that are not finite."""
 
     def __init__(self, source: WeightSource) -> None:
         self.source = source
@@ -82,7 +83,7 @@ class Reader:
         shape = self.source.decoded.tensors[name].shape
         encoding = self.source.decoded.encodings.get(name) or Encoding("slice", name)
         dtype = self.source.tensors[encoding.data].dtype
-        width = math.prod(shape[-1:]) // (2 if encoding.kind == "mxfp4" else 1)
+        width = math.prod(shape[-1:]) // _VALUES_AN_ELEMENT.get(encoding.kind, 1)
         batch = step * max(1, 2**22 // max(1, step * width))  # Few large reads, however small the step.
         for start in range(rows.start, max(rows.stop, rows.start + 1), batch):
             read = range(start, min(start + batch, rows.stop))
@@ -102,6 +103,10 @@ class Reader:
                 raise _not_finite(name)
             data = data.view(torch.uint8).to(device, non_blocking=pinned)
             scales = _joined([self._scales(encoding, shape, x) for x in stored]).to(device, non_blocking=pinned)
+            if encoding.kind == "int4":
+                zeros = self._zero_points(encoding, read).to(device)[..., None] if encoding.extra else 8.0
+                yield from decode_int4(data, scales[..., None], zeros).split(step)
+                continue
             for chunk, own_scales in zip(data.split(step), scales.split(step), strict=True):
                 yield decode(chunk, dtype, own_scales, encoding.block[1])
 
@@ -114,8 +119,17 @@ class Reader:
         index = matrix * tall + row // encoding.block[0]
         first, count = int(index[0]), int(index[-1] - index[0]) + 1
         scales = scale_values(self.source.read(encoding.scale, first * wide, (count, wide)))
+        if encoding.kind == "nvfp4" and encoding.extra:  # compressed-tensors stores the inverse of ModelOpt's.
+            overall = self.source.read(encoding.extra, 0, (1,)).float()
+            scales = scales / overall if encoding.extra.endswith("global_scale") else scales * overall
         require_finite(scales, encoding.scale)
         return scales.index_select(0, torch.from_numpy(index - first))
+
+    def _zero_points(self, encoding: Encoding, rows: range) -> Tensor:
+        """Return float32 [rows, groups]. Eight rows share a word."""
+        assert encoding.extra is not None
+        words = self.source.read(encoding.extra, 0, self.source.tensors[encoding.extra].shape)
+        return nibbles(words.T.flatten().view(torch.uint8).view(words.shape[1], -1)).T[rows.start : rows.stop].float()
 
 
 def _joined(runs: list[Tensor]) -> Tensor:

@@ -194,7 +194,7 @@ def _require_floats(name: str, tensors: list[TensorInfo]) -> None:
         if narrow or tensor.name.endswith(families.PACKED_SUFFIXES):
             raise WorkbenchError(
                 f"{name} is already packed to integers ({tensor.name} is {tensor.dtype}). "
-                "Start from the 16-bit, FP8 or MXFP4 model that it was made from."
+                "Start from the 16-bit or FP8 model that it was made from."
             )
 
 

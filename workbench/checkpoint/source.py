@@ -129,7 +129,7 @@ class WeightSource(ABC):
 
     @cached_property
     def decoded(self) -> Decoded:
-        """The tensors that the model computes with: FP8 and MXFP4 ones as bfloat16, and no scales."""
+        """The tensors that the model computes with: those in 8 or 4 bits as 16-bit ones, and no scales."""
         return decoded_view(self.name, self.config, self.tensors)
 
     @cached_property
@@ -190,7 +190,8 @@ class WeightSource(ABC):
         if tensor not in self.decoded.tensors:  # A format makes it from the config.
             return []
         encoding = self.decoded.encodings.get(tensor)
-        return [self.tensors[name].file for name in ((encoding.data, encoding.scale) if encoding else [tensor]) if name]
+        names = (encoding.data, encoding.scale, encoding.extra) if encoding else (tensor,)
+        return [self.tensors[name].file for name in names if name]
 
 
 class SafetensorsSource(WeightSource):

@@ -269,7 +269,7 @@ def check(
 
 @app.command(cls=o.Command)
 def evaluate(
-    model: o.Model, checkpoint: Annotated[Path, typer.Argument(help="The quantized folder, or a GGUF file.")],
+    model: o.Model, checkpoint: Annotated[str, typer.Argument(help="A quantized folder, a GGUF file or a Hub id.")],
     text: o.EvalText = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
     no_baselines: Annotated[bool, typer.Option("--no-baselines", help="Measure the checkpoint alone.")] = False,
     tasks: o.Tasks = None, task_limit: o.TaskLimit = None, sensitivity: o.Sensitivities = None,

@@ -18,13 +18,13 @@ from workbench.util.console import size_text
 from workbench.util.names import brief, ranges
 
 if TYPE_CHECKING:
-    from workbench.comparing.comparison import Comparison
     from workbench.display.card.writing import Card
     from workbench.display.explorer.reasons import Price, Why
+    from workbench.evaluation.checking import Check
+    from workbench.evaluation.comparison import Comparison
     from workbench.evaluation.family import Family
     from workbench.evaluation.report import Report
     from workbench.model.inspection import Inspection
-    from workbench.recipe.checking import Check
     from workbench.recipe.recipe import Recipe
     from workbench.schemes.scheme import Scheme
     from workbench.searching.frontier import Frontier

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from matplotlib.axes import Axes
 
-from workbench.comparing.comparison import Comparison
 from workbench.display import plots, rankings
 from workbench.display.markup import Html, folded, image, note, page, table, tag
 from workbench.display.plots.canvas import light_png
 from workbench.display.plots.frontiers import NAMED_HEIGHT
 from workbench.display.plots.measured import difference_height, domains_height, position_height
+from workbench.evaluation.comparison import Comparison
 from workbench.evaluation.family import Family
 
 

@@ -1,10 +1,10 @@
 """The tables of a comparison and of a family as plain text, for the notebook and the model card alike."""
 
-from workbench.comparing.comparison import SOURCE, Comparison, Entry
 from workbench.display.tables import Table
 from workbench.display.wording import nats, with_interval
+from workbench.evaluation.comparison import SOURCE, Comparison, Entry
 from workbench.evaluation.family import Family
-from workbench.evaluation.interval import Interval
+from workbench.evaluation.measurement import Interval
 from workbench.util.console import size_text
 
 

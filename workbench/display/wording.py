@@ -2,7 +2,7 @@
 
 import math
 
-from workbench.evaluation.interval import Interval
+from workbench.evaluation.measurement import Interval
 from workbench.sensitivity.table import Sensitivity
 from workbench.util.console import size_text
 

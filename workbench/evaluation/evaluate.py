@@ -1,10 +1,10 @@
 """`evaluate`: the written checkpoint against its source, beside baselines."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,47 +12,47 @@ import torch
 
 from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.architecture import require_runnable
-from workbench.checkpoint.repository import RECIPE_FILE
+from workbench.checkpoint.layout import without_tensors
 from workbench.errors import WorkbenchError
 from workbench.evaluation.held_out import Request, has_seen, held_out
+from workbench.evaluation.opening import OpenedCheckpoint, open_checkpoint, optional_part
 from workbench.evaluation.report import CHECKPOINT, Conditions, Quality, Report, SourceId
 from workbench.evaluation.tasks import Tasks, has_chat_template, require_task_limit
-from workbench.evaluation.unapplied import require_all_applied
 from workbench.model.checkpoint_weights import CheckpointWeights, WrittenWeights
 from workbench.model.divergence import Reference, TokenScores
 from workbench.model.gguf_weights import GgufWeights
 from workbench.model.model import AnyModel, Model, opened
-from workbench.model.precision import float32_runner, within_range
+from workbench.model.precision import float32_runner
 from workbench.model.runner import Runner
 from workbench.recipe.baselines import Baseline, Baselines
-from workbench.recipe.provenance import Calibration, shared_names
+from workbench.recipe.provenance import Calibration, Provenance, shared_names
 from workbench.recipe.recipe import Recipe
-from workbench.recipe.scales import scale_findings
 from workbench.rounding.calibration import calibrate, inherit_tokenizer, known_analysis, needs_analysis
 from workbench.rounding.quantizer import Quantizer
-from workbench.rounding.weights import QuantizedWeights
 from workbench.runtime.devices import device_name
 from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Assignment, Scheme
 from workbench.sensitivity.table import Sensitivity
-from workbench.targets.gguf.finding import FILE, find_gguf
+from workbench.targets import TARGETS, target_named
+from workbench.targets.layer_map import LayerMap
 from workbench.targets.sizes import Size, Sizer
 from workbench.text.documents import Text, public_names, read_domains
 from workbench.text.seen import SeenText
 from workbench.text.windows import Windows
 from workbench.util.docstrings import with_shared_options
-from workbench.util.files import PathLike, as_path, digest
+from workbench.util.files import PathLike, digest
 from workbench.writer.applied import analysis_beside, seen_text_of
 from workbench.writer.quantization import Checkpoint
 
 _SAFE_WEIGHT = torch.finfo(torch.float16).max  # No grid's scale overflows below it.
 
 
-class _Entrant(NamedTuple):
+class _Candidate(NamedTuple):
     name: str
-    weights: WrittenWeights | QuantizedWeights
+    assignment: Assignment
     size: Size
+    measure: Callable[[Reference], TokenScores]
     key: str | None = None  # Of weights that another checkpoint may have among its baselines too.
 
 
@@ -77,7 +77,7 @@ def evaluate(
     """Measure KL, top-1 agreement and perplexity of a checkpoint against its source, on held-out text.
 
     Args:
-        checkpoint: The result of `quantize`, the folder of a checkpoint of `model`, or anyone's GGUF file of it.
+        checkpoint: The result of `quantize`, or anyone's checkpoint of `model` in any form that `compare` takes.
         text: Text to measure on. Windows that calibration or search saw, by the checkpoint's hashes, are passed
             over. By default, the part that the analysis set aside, or else new text by the model.
         samples: Windows to measure on. By default those set aside, or else 16.
@@ -90,7 +90,7 @@ def evaluate(
         A `Report`, with KL in nats per token, measured in float32. `.conditions` has the device and noise floor.
 
     Raises:
-        WorkbenchError: If the checkpoint is of other weights, holds a tensor or setting that we do not apply, gives
+        WorkbenchError: If the checkpoint is of other weights, can be run neither by us nor by transformers, gives
             NaN or overflows in its dtype, or if the text is too short.
 
     Example:
@@ -101,14 +101,14 @@ def evaluate(
     text = list(text) if isinstance(text, Iterator) else text  # It may be read again, to calibrate.
     require_task_limit(tasks, task_limit)
     request = Request(None if text is None else read_domains(text), samples, seq_len, seed)
-    folder = as_path(checkpoint, "the result of `quantize`, the folder of a checkpoint, or a GGUF file")
-    if folder.name == FILE and folder.with_name(RECIPE_FILE).is_file():  # Ours, with its recipe and hashes beside it.
-        folder = folder.parent
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as found:
-        source, layout = found.source, found.layout
-        require_runnable(layout, found.runtime.trust_remote_code)
-        written, recipe = _opened_checkpoint(folder, checkpoint, found)
-        checkpoint_hash = written.files.content_hash(found.runtime.cache)
+        source = found.source
+        require_runnable(found.layout, found.runtime.trust_remote_code)
+        given = open_checkpoint(checkpoint, found)
+        folder, written, layout = given.place, given.weights or _Undecoded(given, found), found.layout
+        recipe, checkpoint_hash = _recipe_of(given, written, checkpoint), given.files.content_hash(found.runtime.cache)
+        if tasks and given.weights is None:
+            raise WorkbenchError(f"{given.why_undecoded}. So give this checkpoint to lm-eval, and leave out --tasks.")
         suite = Tasks([tasks] if isinstance(tasks, str) else tasks, task_limit, seed) if tasks else None
         inherit_tokenizer(found, recipe)
         own_tokenizer, recorded = found.tokenizer, recipe.facts.text_calibration
@@ -123,20 +123,22 @@ def evaluate(
             stored = stored or seen_text_of(folder, recipe, found.runtime.cache, analysis)
         windows, origin, proof, public = held_out(found, request, recorded, stored, analysis)
 
-        sizer, shaped = Sizer(written.layout, written.target), found.matching(written.layout)
-        entrants = [_Entrant(CHECKPOINT, written, sizer.size(written.assignment)._replace(bytes=written.files.nbytes))]
+        sizer, shaped = Sizer(written.held_layout, written.target), found.matching(written.layout)
+        size = sizer.size(written.assignment)._replace(bytes=written.files.nbytes)
+        candidates = [_Candidate(CHECKPOINT, written.assignment, size, lambda reference: given.measured(reference)[0])]
         quantizer = Quantizer(shaped, written.target, rounding_named(recipe.rounding), analysis)
         if made:
             weights = quantizer.weights_for([baseline.assignment for baseline in made], written.cache)
             conditions_key = quantizer.key, written.cache, written.layout.untied, windows.tokens.tolist()
-            keys = [digest(conditions_key, baseline.assignment) for baseline in made]
-            entrants += [_Entrant(b.name, own, b.size, key) for b, own, key in zip(made, weights, keys, strict=True)]
+            for (name, assignment, size, _), own in zip(made, weights, strict=True):
+                measure = partial(Reference.compare, weights=own)
+                candidates.append(_Candidate(name, assignment, size, measure, digest(conditions_key, assignment)))
         if analysis and quantizer.rounding.needs_hessians:  # The baselines too may have been rounded by now.
-            ratios = quantizer.known_ratios([entrant.weights.assignment for entrant in entrants])
+            ratios = quantizer.known_ratios([candidate.assignment for candidate in candidates])
             analysis = analysis.matching(written.layout).with_kl_ratios(recipe.rounding, ratios)
         with float32_runner(shaped) as runner:
             results, original, noise = _measure(
-                runner, entrants, windows, sizer, analysis, recipe.rounding, found.scores
+                runner, candidates, windows, sizer, analysis, recipe.rounding, found.scores
             )
             conditions = Conditions(
                 device=device_name(runner.device),
@@ -145,9 +147,11 @@ def evaluate(
                 tokens=int(windows.mask.sum()),
                 checkpoint_dtype=written.dtype,
                 held_out=proof,
+                decoded=given.weights is not None,
             )
         scores = suite.compare(shaped.runner, own_tokenizer, written) if suite else {}
         source_id = SourceId(fingerprint=source.fingerprint, content_hash=source.content_hash)
+    layout = without_tensors(layout, written.absent)
     plain = Sizer(layout, written.target) if written.layout.untied or written.cache else sizer
     unchanged = _quality("16-bit source", plain.size({}), {}, plain, original, windows, None)
     return Report(
@@ -158,31 +162,40 @@ def evaluate(
     )  # fmt: skip
 
 
-def _opened_checkpoint(place: Path, checkpoint: PathLike, model: Model) -> tuple[WrittenWeights, Recipe]:
-    """Refuses one whose KL would not be its own."""
-    written = None if find_gguf(place) else CheckpointWeights(place, model)
-    recipe = _recipe_of(place, checkpoint)
-    if recipe.facts.is_of_other_weights(model.source):
-        raise WorkbenchError(f"{place} was made from other weights than those of {model.source.name}. Give its source.")
-    if written is None:
-        return GgufWeights(place, model), recipe
-    for fault in scale_findings(written.files):
-        raise WorkbenchError(f"{fault.modules} in {place}: {fault.problem} {fault.remedy}")
-    require_all_applied(written, written.layout)
-    changes = {"untied": written.layout.untied, "fp8_cache": list(written.cache)}
-    return written, replace(recipe, layer_map=recipe.layer_map.with_context(**changes))
+class _Undecoded(WrittenWeights):
+    """Stands for a checkpoint that transformers runs. Each layer's width is read off the size of its largest tensor."""
+
+    dtype = "float32"
+
+    def __init__(self, checkpoint: OpenedCheckpoint, model: Model) -> None:
+        super().__init__(model.reader)
+        self.files, self.layout, self.target = checkpoint.files, model.layout, target_named("autoround")
+        largest = Counter[str]()
+        for name, tensor in self.files.tensors.items():
+            module = self.layout.full_name(name).rpartition(".")[0]
+            largest[module] = max(largest[module], tensor.nbytes)
+        widths = {layer.name: round(8 * largest[layer.name] / layer.weights) for layer in self.layout.layers}
+        self.assignment = {name: Scheme(bits, -1) for name, bits in widths.items() if 1 < bits <= 8}
+        held = checkpoint.optional_bytes(self.layout)
+        names = (*self.layout.by_name, *(tensor.name for tensor in self.layout.others))
+        self.absent = {name for name in names if (part := optional_part(name, self.layout)) and not held[part]}
 
 
-def _recipe_of(place: Path, checkpoint: PathLike) -> Recipe:
-    """As the folder has it now. A result of `quantize` also brings the analysis that it was written with."""
-    recipe = Recipe.load(place)
+def _recipe_of(given: OpenedCheckpoint, written: WrittenWeights, checkpoint: PathLike) -> Recipe:
+    """Return it as the files have it now. A result of `quantize` also brings the analysis that it was written with."""
+    if not isinstance(written, CheckpointWeights | GgufWeights):
+        origin = Provenance(imported_from=given.format if given.format not in TARGETS else f"other {given.format}")
+        layer_map = LayerMap.explicit(written.layout, written.assignment)
+        return given.recipe or Recipe(layer_map, written.target.name, provenance=origin.to_json())
+    recipe = given.recipe or Recipe.load(given.place)
     if isinstance(checkpoint, Checkpoint) and checkpoint.recipe.facts.analysis == recipe.facts.analysis:
-        return replace(recipe, analysis=checkpoint.recipe.analysis)
-    return recipe
+        recipe = replace(recipe, analysis=checkpoint.recipe.analysis)
+    changes = {"untied": written.layout.untied, "fp8_cache": list(written.cache)}
+    return replace(recipe, layer_map=recipe.layer_map.with_context(**changes))
 
 
 def _baselines(model: Model, recipe: Recipe, written: WrittenWeights) -> list[Baseline]:
-    facts, layout, size = recipe.facts, written.layout, written.files.nbytes
+    facts, layout, size = recipe.facts, written.held_layout, written.files.nbytes
     target = written.target.for_runtime(recipe.runtime if recipe.target == written.target.name else None)
     absmax = absmax_of(model.matching(layout).reader)
 
@@ -206,31 +219,28 @@ def _baselines(model: Model, recipe: Recipe, written: WrittenWeights) -> list[Ba
 
 def _measure(
     runner: Runner,
-    entrants: Sequence[_Entrant],
+    candidates: Sequence[_Candidate],
     windows: Windows,
     sizer: Sizer,
     analysis: Sensitivity | None,
     rounding: str,
     known: dict[str, TokenScores],
 ) -> tuple[list[Quality], TokenScores, float]:
-    """Each entrant's quality, the scores of the source against itself, and the noise floor."""
+    """Return each candidate's quality, the scores of the source against itself, and the noise floor."""
     results, analysis = [], analysis and analysis.matching(sizer.layout)
-    with runner.runtime.progress("Evaluating", len(entrants) + 1, "model") as bar:
+    with runner.runtime.progress("Evaluating", len(candidates) + 1, "model") as bar:
         reference = Reference(runner, windows, noise=True)
         bar.update()
-        for name, weights, size, key in entrants:
-            with ExitStack() as stack:
-                if isinstance(weights, WrittenWeights):
-                    stack.enter_context(within_range(runner, weights.dtype, weights.files.repository.name))
-                scores = known.get(key or "") or reference.compare(weights)
+        for name, assignment, size, measure, key in candidates:
+            scores = known.get(key or "") or measure(reference)
             if key:
                 known[key] = scores
             predicted = None
             with suppress(WorkbenchError):  # The analysis may have no price for a layer that could be measured.
                 if analysis:
                     cache = analysis.cache_total(sizer.layout, sizer.target.rules.cache_scales, rounding)
-                    predicted = analysis.total_kl(weights.assignment, rounding) + cache
-            results.append(_quality(name, size, weights.assignment, sizer, scores, windows, predicted))
+                    predicted = analysis.total_kl(assignment, rounding) + cache
+            results.append(_quality(name, size, assignment, sizer, scores, windows, predicted))
             bar.update()
     reference.release()
     same = scores._replace(kl=np.zeros_like(scores.kl), agrees=np.ones_like(scores.agrees), loss=scores.source_loss)
@@ -270,10 +280,7 @@ def _quality(
         name=name,
         bytes=size.bytes,
         bpw=size.bpw,
-        kl=scores.kl.mean(1).tolist(),
-        top1=scores.agrees.mean(1).tolist(),
-        loss=scores.loss.mean(1).tolist(),
-        kl_p99=float(np.quantile(scores.kl[counted], 0.99)),
+        **Quality.figures(scores, windows),
         kl_p99_by_domain={
             domain: float(np.quantile(scores.kl[counted & (domains == domain)], 0.99))
             for domain in dict.fromkeys(windows.domains)

@@ -9,7 +9,7 @@ import numpy as np
 import pydantic
 
 from workbench.errors import WorkbenchError, warn
-from workbench.evaluation.interval import Interval
+from workbench.evaluation.measurement import Interval
 from workbench.evaluation.report import REPORT_FILE, Report
 from workbench.sensitivity.table import SENSITIVITY_FILE
 from workbench.targets.layer_map import validated

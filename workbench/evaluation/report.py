@@ -14,7 +14,7 @@ import pydantic
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.errors import WorkbenchError
-from workbench.evaluation.interval import Interval, perplexity
+from workbench.evaluation.measurement import Interval, Measurement, perplexity
 from workbench.recipe.baselines import SAME_SIZE
 from workbench.recipe.provenance import LOCAL_MODEL, described, shared_names
 from workbench.recipe.recipe import Recipe
@@ -37,16 +37,10 @@ _ABOVE_NOISE = 10  # A KL of fewer noise floors than this is mostly noise.
 _Finite = pydantic.FiniteFloat
 
 
-class Quality(pydantic.BaseModel, frozen=True):
-    """One set of weights. The lists have a value for each window."""
+class Quality(Measurement, frozen=True):
+    """The source, the checkpoint or a baseline in a report."""
 
-    name: str
-    bytes: int = pydantic.Field(gt=0, lt=2**62)
     bpw: float
-    kl: list[_Finite]
-    top1: list[_Finite]
-    loss: list[float]  # Mean -log p of the text. Infinite if the model rules out one of its tokens.
-    kl_p99: _Finite  # Over all tokens.
     kl_p99_by_domain: dict[str, _Finite]
     predicted_kl: float | None = None
     group_sizes: list[int] | None = None  # Version 1 has none.
@@ -84,6 +78,7 @@ class Conditions(pydantic.BaseModel, frozen=True):
     tokens: pydantic.NonNegativeInt  # That KL was taken at: not those of pictures, padding or long prompts.
     checkpoint_dtype: str  # What loaders run it in.
     held_out: Proof
+    decoded: bool = True  # False: transformers ran the checkpoint. Version 2 has none.
 
 
 class SourceId(pydantic.BaseModel, frozen=True):
@@ -189,7 +184,8 @@ class Report(HtmlRepr):
             return [self.proof.words, "Device and precision were not recorded."]
         words = [
             self.proof.words,
-            f"The decoded weights were run in {found.precision} on {found.device}, with a measured noise floor of "
+            f"{'The decoded weights were run' if found.decoded else 'transformers ran the checkpoint'} "
+            f"in {found.precision} on {found.device}, with a measured noise floor of "
             f"{found.noise_floor:.1e} nats per token.",
         ]
         if blocks := self.recipe.layer_map.context.fp8_cache:
@@ -312,6 +308,7 @@ class Report(HtmlRepr):
         if self.checkpoint_hash is None:  # It was read from an earlier version, and has nothing more to say.
             data["format_version"] = 2
             del data["source_id"], data["checkpoint_hash"], data["public"], data["tasks_in_chat"]
+            (data["conditions"] or {}).pop("decoded", None)
         if self.conditions is None:
             data["format_version"] = 1
             del data["conditions"], data["domain_weights"]

@@ -25,13 +25,14 @@ _BOOKKEEPING = (
 
 def require_all_applied(written: _Folder, layout: Layout) -> None:
     """`layout` is the source's, in whose architecture the decoded weights are run."""
-    name, ours = written.files.repository.name, layout.config
+    name, source = written.files.repository.name, layout.config
+    ours = source = source["text_config"] if isinstance(written, PackedWeights) and written.is_text_only else source
     if isinstance(written, CheckpointWeights):
         ours = written.target.config.config_files(layout, written.assignment)["config.json"]
     if tensors := [tensor for tensor in written.unread if not _is_idle(tensor, written, layout)]:
         raise WorkbenchError(f"{name} holds {brief(tensors)}, {UNAPPLIED}")
     config = written.files.repository.config
-    changed = _changed_keys(config, ours) and _changed_keys(config, layout.config)
+    changed = _changed_keys(config, ours) and _changed_keys(config, source)
     if changed or (changed := _changed_tie(config, ours, written, layout)):
         raise WorkbenchError(
             f"The config of {name} differs from that of {layout.name} in {', '.join(changed[:4])}. We run its weights "
@@ -43,6 +44,8 @@ def _is_idle(name: str, written: _Folder, layout: Layout) -> bool:
     """Whether a tensor that we do not read says only what we assume."""
     module, _, leaf = name.rpartition(".")
     if name.endswith(REBUILT_BUFFERS) and (leaf != "bias" or len(written.files.tensors[name].shape) > 1):
+        return True
+    if layout.is_extra(layout.full_name(name)):  # A multi-token predictor that the source has lost.
         return True
     if _is_tied_head(name, layout):
         embedding = written.layer(next(layer for layer in layout.layers if layer.kind == "embedding"))

@@ -1,7 +1,7 @@
 """Reading a written checkpoint by its own config, as a loader would."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.attention import CacheScales, attention_modules, scale_names
-from workbench.checkpoint.layout import Layer, Layout
-from workbench.checkpoint.placement import placement_of
+from workbench.checkpoint.layout import Layer, Layout, without_tensors
+from workbench.checkpoint.placement import is_run, placement_of
 from workbench.checkpoint.places import open_repository
+from workbench.checkpoint.recognise import is_tower
 from workbench.checkpoint.repository import CONFIG, RECIPE_FILE
 from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.checkpoint.ties import HEAD, as_written
@@ -44,6 +45,12 @@ class WrittenWeights(Weights):
     assignment: dict[str, Scheme]
     dtype: str  # What loaders run it in.
     cache: Mapping[int, CacheScales] = MappingProxyType({})  # Of the blocks whose KV cache is served in FP8.
+    absent: Collection[str] = ()  # The source's layers and other tensors that it may lack, and does.
+
+    @cached_property
+    def held_layout(self) -> Layout:
+        """The layout without what the checkpoint lacks, so that other mixes are sized over the same tensors."""
+        return without_tensors(self.layout, self.absent)
 
     def cache_scales(self, block: int) -> CacheScales | None:
         return self.cache.get(block)
@@ -87,7 +94,8 @@ class CheckpointWeights(WrittenWeights):
             tensor.name: self._as_stored(self._codec.other_spec(tensor, layout))
             for tensor in self._codec.others(layout)
         }
-        specs = [spec for layer in layout.layers for spec in self._specs(layer)]
+        self._leave_out_absent(optional_towers="quantization" in checkpoint.config)
+        specs = [spec for layer in layout.layers if layer.name not in self.absent for spec in self._specs(layer)]
         for spec in (*specs, *self._others.values()):
             found = self.files.tensors.get(spec.name)
             if found is None or found.shape != spec.whole_shape:
@@ -104,10 +112,24 @@ class CheckpointWeights(WrittenWeights):
                 )
         # The tensors that nothing here decodes.
         self.unread = sorted(self.files.tensors.keys() - {spec.name for spec in (*specs, *self._others.values())})
-        stored = (self.files.tensors[self._specs(x)[0].name].dtype for x in layout.layers if x.kind == "embedding")
+        stored = (self.files.tensors[self._specs(x)[0].name].dtype for x in layout.layers if x.is_input_embedding)
         self.dtype = stated_dtype(checkpoint.config) or FLOATS.get(next(stored, ""), FLOATS[layout.dtype])
         scales = self._codec.cache_scales(layout)
         self.cache = {b: CacheScales(*(float(self.tensor(x)) for x in scales.get(b, ()))) for b in layout.fp8_cache}
+
+    def _leave_out_absent(self, optional_towers: bool) -> None:
+        """mlx-lm saves a vision-language model without its towers, and loads it so."""
+
+        def may_lack(content: Layer | str, spec: TensorSpec) -> bool:
+            is_spare = spec.name not in self.files.tensors and not spec.name.endswith(("k_scale", "v_scale"))
+            return is_spare and ((optional_towers and is_tower(spec.name)) or not is_run(self.layout, content))
+
+        layers = [
+            x.name for x in self.layout.layers if (specs := self._specs(x)) and all(may_lack(x, s) for s in specs)
+        ]
+        self.absent = {*layers, *(name for name, spec in self._others.items() if may_lack(name, spec))}
+        self._others = {name: spec for name, spec in self._others.items() if name not in self.absent}
+        self.assignment = {name: scheme for name, scheme in self.assignment.items() if name not in self.absent}
 
     @cached_property
     def quantized_modules(self) -> dict[str, Layer]:
@@ -116,6 +138,8 @@ class CheckpointWeights(WrittenWeights):
         return {self._specs(layer)[0].name.rpartition(".")[0]: layer for layer in layers}
 
     def layer(self, layer: Layer) -> Tensor:
+        if layer.name in self.absent:
+            return super().layer(layer)
         specs = self._specs(layer)
         tensors = [self._read(spec) for spec in specs]
         if layer.name in self.assignment:
@@ -124,6 +148,8 @@ class CheckpointWeights(WrittenWeights):
         return stored.T if layer.transposed else stored
 
     def tensor(self, name: str) -> Tensor:
+        if name in self.absent:
+            return super().tensor(name)
         if name not in self._others and (placement := placement_of(self.layout)):
             return placement.made(name, self.tensor)
         return self._finite(self._read(self._others[name]), [self._others[name]])

@@ -36,7 +36,7 @@ class Reference:
     def __init__(
         self, runner: Runner, windows: Windows, advance: Callable[[float], object] | None = None, noise: bool = False
     ) -> None:
-        self.runner, self.tokens, self._windows = runner, windows.tokens, windows
+        self.runner, self.tokens, self.windows = runner, windows.tokens, windows
         self._features: list[Activation] = []  # Of each window.
         # With `noise`, the mean size of the KL per token that rounding alone gives between two runs of the source.
         self.noise_floor = math.nan
@@ -50,7 +50,7 @@ class Reference:
         """With a model that is run elsewhere. `logits` gives those of its next so many tokens."""
         if not self._features:
             self._run_source(None, noise=False)
-        return self._finite(self._scored(self.runner.batches(self._windows), self.runner.source_head, logits))
+        return self._finite(self._scored(self.runner.batches(self.windows), self.runner.source_head, logits))
 
     def release(self) -> None:
         """Free the source's answers. A later comparison works them out again."""
@@ -59,7 +59,7 @@ class Reference:
 
     @torch.no_grad()
     def _run_source(self, advance: Callable[[float], object] | None, noise: bool) -> None:
-        runner, windows = self.runner, self._windows
+        runner, windows = self.runner, self.windows
         runner.require_blockwise()
         self.release()
         twins = runner.batches(windows.take(range(min(len(windows), _NOISE_WINDOWS)))) if noise else []
@@ -78,7 +78,7 @@ class Reference:
             self._run_source(None, noise=False)
         runner, source_head = self.runner, self.runner.source_head
         with runner.using(weights):
-            return self._finite(self._scored(runner.finish(self._windows, advance), source_head))
+            return self._finite(self._scored(runner.finish(self.windows, advance), source_head))
 
     def _finite(self, found: TokenScores) -> TokenScores:
         if not np.isfinite(found.kl).all():

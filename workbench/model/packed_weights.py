@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from workbench.checkpoint.layout import Layer
-from workbench.checkpoint.placement import placement_of
+from workbench.checkpoint.config import is_text_form
+from workbench.checkpoint.layout import Layer, with_prefix
+from workbench.checkpoint.placement import is_run, placement_of
 from workbench.checkpoint.repository import Repository
 from workbench.checkpoint.tensor_files import SafetensorsFiles
 from workbench.checkpoint.ties import HEAD
@@ -19,6 +20,7 @@ from workbench.model.checkpoint_weights import FLOATS, UNAPPLIED, WrittenWeights
 from workbench.model.model import Model
 from workbench.schemes.packing import unpack
 from workbench.schemes.scheme import Scheme
+from workbench.targets import target_named
 from workbench.targets.packings import Packing, packing_of
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Of eight neighbouring rows, within their word.
@@ -39,23 +41,48 @@ class PackedWeights(WrittenWeights):
         self.packing: Packing = packing_of(repository)
         self.files, self.layout = SafetensorsFiles(repository), model.reader.source.layout
         self.dtype, layout = stated_dtype(repository.config) or "float32", self.layout
-        self._names = {layout.full_name(name): name for name in self.files.tensors}
-        self._stored = {layer.name: self._found(layer) for layer in layout.layers}
+        self.target = target_named("compressed-tensors" if self.packing.name == "compressed-tensors" else "autoround")
+        self.is_text_only = is_text_form(repository.config, layout.config)
+        self._names = {self._as_in_source(name): name for name in self.files.tensors}
+        self.absent = self._absent()
+        self._stored = {layer.name: self._found(layer) for layer in self.held_layout.layers}
         self._head = None
         if layout.tied and any(name.startswith(f"{HEAD}.") for name in self._names):
             embedding = next(layer for layer in layout.layers if layer.is_input_embedding)
             if repository.config.get("tie_word_embeddings") is False or f"{HEAD}.weight" not in self._names:
                 self._head = embedding._replace(name=HEAD)
                 self._stored[HEAD] = self._found(self._head)
-        self.assignment = {name: Scheme(x.bits, x.group) for name, x in self._stored.items() if x.bits < 16}
+        packed = ((name, x) for name, x in self._stored.items() if x.bits < 16 and name in layout.by_name)
+        self.assignment = {name: Scheme(x.bits, x.group) for name, x in packed}
         read = {f"{x.module}.{leaf}" for x in self._stored.values() for leaf in x.leaves}
-        for tensor in layout.others:
+        for tensor in self.held_layout.others:
             read.add(name := layout.full_name(tensor.name))
             self._require(name, tensor.shape)
         self.unread = sorted(self._names[name] for name in self._names.keys() - read)
-        self.quantized_modules = {name: layout.by_name[name] for name in self.assignment if name in layout.by_name}
+        self.quantized_modules = {name: layout.by_name[name] for name in self.assignment}
+
+    def _as_in_source(self, name: str) -> str:
+        """In the text-only form of a vision-language model, the decoder's names lack the part that leads to it."""
+        if self.is_text_only and name.startswith(("model.", f"{HEAD}.")):
+            decoder = self.layout.prefix.rpartition(".")[0]
+            head = next((layer.name for layer in self.layout.layers if layer.kind == "head"), HEAD)
+            return with_prefix(name, {decoder: decoder, "model": decoder, HEAD: head})
+        return self.layout.full_name(name)
+
+    def _absent(self) -> set[str]:
+        layout, modules = self.layout, {name.rpartition(".")[0] for name in self._names}
+
+        def may_lack(name: str, content: Layer | str) -> bool:
+            is_of_text = name.startswith(f"{layout.prefix.rpartition('.')[0]}.") or name.endswith(HEAD)
+            return (self.is_text_only and not is_of_text) or not is_run(layout, content)
+
+        layers = (x.name for x in layout.layers if x.name not in modules and may_lack(x.name, x))
+        others = ((x.name, layout.full_name(x.name)) for x in layout.others)
+        return {*layers, *(name for name, full in others if full not in self._names and may_lack(full, name))}
 
     def layer(self, layer: Layer) -> Tensor:
+        if layer.name in self.absent:
+            return super().layer(layer)
         module, leaves, bits, group = self._stored[layer.name]
         parts = {leaf: self._read(f"{module}.{leaf}") for leaf in leaves}
         if bits == 16:
@@ -67,6 +94,8 @@ class PackedWeights(WrittenWeights):
         return (codes.float() - zeros.float().expand_as(scales)[:, groups]).mul_(scales.float()[:, groups])
 
     def tensor(self, name: str) -> Tensor:
+        if name in self.absent:
+            return super().tensor(name)
         if self.layout.full_name(name) not in self._names and (placement := placement_of(self.layout)):
             return placement.made(name, self.tensor)
         return self._read(self.layout.full_name(name))

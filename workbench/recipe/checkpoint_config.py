@@ -38,3 +38,9 @@ def checkpoint_config(checkpoint: Repository) -> Mapping[str, Any]:
         ):
             return config | {"quantization_config": read_config(checkpoint.fetch(file))}
     return config
+
+
+def is_own_format(checkpoint: Repository) -> bool:
+    """Return whether its config is of a format that we write."""
+    config = checkpoint_config(checkpoint)
+    return any(target.config.recognises(config) for target in TARGETS.values())

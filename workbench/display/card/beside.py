@@ -1,10 +1,10 @@
 """The card's sections on other files: those of its family, and those of a comparison."""
 
-from workbench.comparing.comparison import Comparison, Entry
 from workbench.display import rankings
 from workbench.display.card import markdown
 from workbench.display.card.markdown import text
 from workbench.errors import WorkbenchError
+from workbench.evaluation.comparison import Comparison, Entry
 from workbench.evaluation.family import Family
 from workbench.evaluation.report import Report
 

@@ -5,7 +5,6 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 from workbench.checkpoint.source import Lineage
-from workbench.comparing.comparison import Comparison
 from workbench.display import plots, tables
 from workbench.display.card import markdown, usage
 from workbench.display.card.beside import FAMILY, PEER_GAPS, PEERS, PICTURE_FOLDER, about_family, about_peers, own_entry
@@ -17,6 +16,7 @@ from workbench.display.plots.frontiers import HEIGHT, NAMED_HEIGHT
 from workbench.display.plots.maps import map_height
 from workbench.display.plots.measured import difference_height, domains_height
 from workbench.display.wording import counted, nats
+from workbench.evaluation.comparison import Comparison
 from workbench.evaluation.family import Family
 from workbench.evaluation.report import CHECKPOINT, OWN_TEXT, Report
 from workbench.recipe.baselines import RULE_OF_THUMB

@@ -9,7 +9,6 @@ from urllib.parse import quote
 from workbench.checkpoint.cards import ADAPTER_CARD, CARD, GATING, SOURCE_CARD, front_matter, metadata_of
 from workbench.checkpoint.repository import Repository
 from workbench.checkpoint.side_files import SideFiles
-from workbench.comparing.comparison import Comparison
 from workbench.display import tables
 from workbench.display.card.beside import PICTURE_FOLDER, own_entry
 from workbench.display.card.body import Subject, body, pictures
@@ -17,8 +16,11 @@ from workbench.display.card.markdown import text
 from workbench.display.card.preview import preview
 from workbench.display.card.publishing import is_hub_id, make_shareable, require_hub_ids, tied_to_files, upload_line
 from workbench.display.markup import Html
+from workbench.errors import WorkbenchError
+from workbench.evaluation.comparison import Comparison
 from workbench.evaluation.family import FAMILY_FILE, Family
 from workbench.evaluation.report import REPORT_FILE, Report
+from workbench.targets import TARGETS
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path, replacing, require_writable
 from workbench.util.html_repr import HtmlRepr
@@ -104,6 +106,13 @@ def _subject(report: Report, family: Family | None, comparison: Comparison | Non
     """Check that the figures are those of the files in the folder, and return as much of them as the card may show."""
     if family:
         require_hub_ids(None, map(family.repo_id_of, family.reports))  # Those of its file go into links.
+    if (origin := report.recipe.facts.imported_from) not in (None, *TARGETS):
+        raise WorkbenchError(
+            f"Cards describe the formats that we write, and this checkpoint's is {origin}. To show it in the card of "
+            "one of ours, pass a comparison of both."
+        )
+    if report.checkpoint.parent.name == "snapshots":
+        raise WorkbenchError(f"{report.checkpoint} is in the Hub's cache. Download it to a folder, and evaluate that.")
     report = tied_to_files(report)
     require_writable(report.checkpoint / CARD)
     if comparison:  # With the hash, it is still found once the recipe has lost its local names.

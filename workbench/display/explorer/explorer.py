@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from workbench.comparing.comparison import Comparison
 from workbench.display.explorer import reasons
 from workbench.display.explorer.readings import Readings
 from workbench.display.explorer.solution import Problem, Solution, as_patterns, at_least, layers_named
@@ -15,7 +14,8 @@ from workbench.display.explorer.work import Worker
 from workbench.display.figures import Point
 from workbench.display.wording import with_interval
 from workbench.errors import WorkbenchError
-from workbench.evaluation.interval import Interval
+from workbench.evaluation.comparison import Comparison
+from workbench.evaluation.measurement import Interval
 from workbench.evaluation.report import SourceId
 from workbench.schemes.scheme import Bits
 from workbench.searching.settings import REFINING_TRIALS

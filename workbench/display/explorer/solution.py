@@ -12,7 +12,7 @@ from workbench.display.figures import Point, best_curve, uniform_points
 from workbench.display.layer_grid import LayerGrid
 from workbench.display.wording import counted, kl_name, nats
 from workbench.errors import WorkbenchError, warn
-from workbench.evaluation.interval import Interval
+from workbench.evaluation.measurement import Interval
 from workbench.recipe.provenance import LOCAL_MODEL, Provenance, recorded_kl
 from workbench.recipe.recipe import Recipe
 from workbench.recipe.serving import serve_line

@@ -8,7 +8,7 @@ from typing import Any
 from workbench.display.explorer.access import Access, Tell
 from workbench.display.explorer.solution import Problem, Solution
 from workbench.errors import WorkbenchError
-from workbench.evaluation.interval import Interval
+from workbench.evaluation.measurement import Interval
 from workbench.recipe.provenance import Provenance
 from workbench.schemes.roundings import rounding_named
 from workbench.searching.procedure import search_space

@@ -16,10 +16,10 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
-from workbench.comparing.comparison import Comparison
 from workbench.display import palette
 from workbench.display.figures import Placed, placed
 from workbench.errors import WorkbenchError
+from workbench.evaluation.comparison import Comparison
 from workbench.evaluation.report import Report
 from workbench.recipe.recipe import Recipe
 

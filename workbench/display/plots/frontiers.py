@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from workbench.comparing.comparison import Comparison
 from workbench.display.figures import Point, best_curve, chosen_point, measured_points, uniform_points, visible
 from workbench.display.plots.canvas import (
     BASELINE_STYLES,
@@ -25,6 +24,7 @@ from workbench.display.plots.canvas import (
 from workbench.display.plots.naming import name_points
 from workbench.display.wording import size_unit
 from workbench.errors import WorkbenchError
+from workbench.evaluation.comparison import Comparison
 from workbench.evaluation.family import Family
 from workbench.evaluation.report import Report
 from workbench.searching.allocator import Allocation, Allocator

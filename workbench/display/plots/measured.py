@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from workbench.comparing.comparison import Comparison
 from workbench.display import palette
 from workbench.display.plots.canvas import (
     TEXT_SIZE,
@@ -20,7 +19,8 @@ from workbench.display.plots.canvas import (
 )
 from workbench.display.wording import counted, nats, with_interval
 from workbench.errors import WorkbenchError
-from workbench.evaluation.interval import Interval
+from workbench.evaluation.comparison import Comparison
+from workbench.evaluation.measurement import Interval
 from workbench.evaluation.report import Report
 from workbench.util.docstrings import with_shared_options
 

@@ -3,8 +3,10 @@
 import re
 from pathlib import Path
 
+import gguf
 import numpy as np
 
+from workbench.errors import WorkbenchError
 from workbench.targets.codec import Origin
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.gguf.agreement import compared
@@ -28,6 +30,17 @@ _SCALE_PLACES = {
 _CHUNK_BLOCKS = 2**18
 _MARK = re.compile(r"<[^<>\s]{3,60}>|\[/?[A-Z_]{3,30}\]")  # Such as <start_of_turn> and [INST].
 _AGAIN = "Download or write the file again."
+# One of the names between bars is enough.
+_IN_EVERY_BLOCK = (
+    *("attn_norm", "attn_q|attn_qkv", "attn_k|attn_qkv", "attn_v|attn_qkv", "attn_output", "ffn_norm"),
+    *("ffn_up|ffn_up_exps|ffn_gate_up_exps", "ffn_down|ffn_down_exps", "ffn_gate_inp|ffn_down"),
+)
+_GATED, _NORMED_HEADS = ("ffn_gate|ffn_gate_exps|ffn_gate_up_exps",), ("attn_q_norm", "attn_k_norm")
+_ALSO_IN_BLOCKS = {
+    **dict.fromkeys(("llama", "qwen2", "qwen2moe", "granite", "granitemoe"), _GATED),
+    **dict.fromkeys(("qwen3", "qwen3moe"), _GATED + _NORMED_HEADS),
+    "gemma3": (*_GATED, *_NORMED_HEADS, "post_attention_norm", "post_ffw_norm"),
+}
 
 
 def header_faults(files: GgufFiles) -> dict[str, str]:
@@ -43,10 +56,37 @@ def header_faults(files: GgufFiles) -> dict[str, str]:
     blocks, held = files.value(keys[0]), max((block_of(name, 10**6) or 0) + 1 for name in files.listed)
     if isinstance(blocks, int) and blocks != held:
         faults[keys[0]] = f"it is {blocks}, and the file has tensors of {held} blocks"
+        if files.value(f"{files.architecture}.nextn_predict_layers") == blocks - held:
+            faults[keys[0]] += (
+                ": the config counts a multi-token predictor that the weights lack, so convert the model with --no-mtp"
+            )
     tokens, embedding = files.value("tokenizer.ggml.tokens"), files.listed[EMBEDDING]
     if isinstance(tokens, Items) and tokens.length != embedding.rows:
         faults[EMBEDDING] = f"it has {embedding.rows:,} rows for {tokens.length:,} tokens"
-    return faults
+    return faults | _tensor_faults(files, held)
+
+
+def _tensor_faults(files: GgufFiles, blocks: int) -> dict[str, str]:
+    """Find tensors that llama.cpp does not know, and for the families that we write, those that it needs."""
+    architecture, faults = files.architecture, {}
+    if architecture not in ARCHITECTURES.values():
+        return {}
+    number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    known = {gguf.TENSOR_NAMES[tensor] for tensor in gguf.MODEL_TENSORS[number]}
+    for name in files.listed:
+        if re.sub(r"^blk\.\d+", "blk.{bid}", name).rpartition(".")[0] not in known:
+            faults[name] = f"a {architecture} model has no such tensor, and llama.cpp refuses a file that holds one"
+    wanted = [["output_norm"]]
+    for block in range(blocks):
+        kinds = (*_IN_EVERY_BLOCK, *_ALSO_IN_BLOCKS.get(architecture, ()))
+        wanted += [[f"blk.{block}.{name}" for name in kind.split("|")] for kind in kinds]
+    absent = (names[0] for names in wanted if not any(f"{name}.weight" in files.listed for name in names))
+    return faults | {f"{name}.weight": "llama.cpp needs this tensor, and the file lacks it" for name in absent}
+
+
+def require_loadable(files: GgufFiles) -> None:
+    for place, fault in header_faults(files).items():
+        raise WorkbenchError(f"llama.cpp cannot load {files.path}: {place}: {fault}. {_AGAIN}")
 
 
 def file_findings(path: Path, origin: Origin | None = None) -> list[Finding]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.checkpoint.placement import placement_of
+from workbench.checkpoint.placement import is_run
 from workbench.checkpoint.reader import Reader
 from workbench.errors import WorkbenchError
 from workbench.targets.codec import Origin
@@ -92,7 +92,8 @@ class _Matcher:
         for block, layers in by_block.items():
             self._pair_rows(block, [layer for layer in layers if not self._find_by_name(layer)])
             unplaced += [layer for layer in layers if layer.name not in self._parts and layer.name not in self._latent]
-            for layer in filter(self._is_needed, unplaced):
+            # The converter may reshape a router, which is then compared as a small tensor.
+            for layer in (layer for layer in unplaced if layer.kind != "router" and is_run(layout, layer)):
                 raise self._refusal(f"no tensor in it has the weights of {layer.name}", remedy)
         filled = {name for name, tensor in files.listed.items() if self._free[name] < tensor.rows}
         rest = [tensor for name, tensor in files.listed.items() if name not in filled and self._counts(tensor)]
@@ -116,13 +117,6 @@ class _Matcher:
     def _counts(self, tensor: GgufTensor) -> bool:
         is_predictor = block_of(tensor.name, self._layout.blocks) == self._layout.blocks
         return not tensor.name.startswith("rope_") and (self._exact or not is_predictor)
-
-    def _is_needed(self, layer: Layer) -> bool:
-        """The converter may leave out a predictor, and what transformers does not build. It may reshape a router."""
-        if self._layout.is_extra(layer.name):
-            return False
-        placement = placement_of(self._layout)
-        return layer.kind != "router" and not (placement and placement.module(layer) is None)
 
     def _claim(self, layer: Layer, part: Part) -> None:
         self._parts.setdefault(layer.name, []).append(part)

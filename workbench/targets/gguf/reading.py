@@ -8,9 +8,9 @@ from workbench.errors import WorkbenchError, warn
 from workbench.targets.codec import Origin
 from workbench.targets.gguf.agreement import compared
 from workbench.targets.gguf.built import family_template, why_not_built
+from workbench.targets.gguf.checking import require_loadable
 from workbench.targets.gguf.context import context_limit
 from workbench.targets.gguf.files import GgufFiles
-from workbench.targets.gguf.header import Items, damaged
 from workbench.targets.gguf.matching import matched_template
 from workbench.targets.gguf.metadata import architecture_of
 from workbench.targets.gguf.names import EMBEDDING, HEAD
@@ -24,15 +24,13 @@ _REMEDY = "Give the model that it was made from."
 
 def template_in(files: GgufFiles, reader: Reader, layout: Layout) -> Template:
     """A family that we know is read by llama.cpp's rules for it, so rows in a wrong order show in the KL."""
-    tokens, rows = files.value("tokenizer.ggml.tokens"), files.listed[EMBEDDING].shape[0]
-    if isinstance(tokens, Items) and tokens.length > rows:
-        raise damaged(files.path, f"its {EMBEDDING} has {rows:,} rows for {tokens.length:,} tokens")
+    require_loadable(files)
     require_runnable(layout, files.architecture)
     fuses = any("_gate_up_exps" in name for name in files.listed)  # An option of the converter.
     if fuses or why_not_built(layout) or files.architecture != architecture_of(layout):
         template = matched_template(files, reader, layout, _REMEDY)
     else:
-        template = _in_family(files, layout, rows)
+        template = _in_family(files, layout, files.listed[EMBEDDING].shape[0])
     require_same_settings(files, layout, _REMEDY)
     limit = context_limit(layout, files.architecture, files.settings)
     if limit and files.settings.get("context_length") != limit.tokens:

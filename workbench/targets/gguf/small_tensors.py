@@ -11,7 +11,7 @@ from torch import Tensor
 
 from workbench.checkpoint.buffers import torch_dtype
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.checkpoint.placement import placement_of
+from workbench.checkpoint.placement import is_run
 from workbench.checkpoint.reader import Reader
 from workbench.checkpoint.recognise import is_tower
 from workbench.targets.gguf.files import GgufFiles
@@ -69,7 +69,7 @@ class _Comparison:
         for own in sorted(unused, key=lambda own: -sizes[own]):
             if sizes[own] <= values.total() and (its := Counter(self._read(own).flatten().tolist())) <= values:
                 values -= its
-            elif names[own] and names[own] not in self._files.listed and self._is_needed(own):
+            elif names[own] and names[own] not in self._files.listed and is_run(self._layout, own):
                 yield f"it has no {names[own]}"
         if values:
             yield f"its {left[0].name} has values that the model does not"
@@ -77,12 +77,6 @@ class _Comparison:
     def _name(self, own: Content) -> str | None:
         name = f"{own.name}.weight" if isinstance(own, Layer) else own
         return package_name(name, self._layout, self._files.architecture)
-
-    def _is_needed(self, own: Content) -> bool:
-        """The converter may leave out a predictor, and what transformers does not build."""
-        name, placement = own.tensor if isinstance(own, Layer) else own, placement_of(self._layout)
-        is_built = placement is None or placement.loader.landing(name).parameter in placement.loader.shapes
-        return is_built and not self._layout.is_extra(self._layout.full_name(name))
 
     def _shape(self, own: Content) -> tuple[int, ...]:
         return (own.rows, own.columns) if isinstance(own, Layer) else self._reader.source.decoded.tensors[own].shape

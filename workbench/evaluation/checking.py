@@ -1,20 +1,25 @@
 """Checking a recipe, a config or a checkpoint against its target's rules."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.opening import ModelLike, open_source, side_files_of
-from workbench.checkpoint.placement import loader_if_needed
+from workbench.checkpoint.placement import is_run, loader_if_needed
 from workbench.checkpoint.places import names_repository, open_repository
 from workbench.checkpoint.recognise import build_layout
 from workbench.checkpoint.repository import RECIPE_FILE, Repository
-from workbench.errors import WorkbenchError
-from workbench.recipe.checkpoint_config import checkpoint_config, has_weights
+from workbench.checkpoint.tensor_files import SafetensorsFiles
+from workbench.errors import TransientError, WorkbenchError, collected_notes
+from workbench.evaluation.locating import is_hub_file, located
+from workbench.model.model import opened
+from workbench.recipe.checkpoint_config import checkpoint_config, has_weights, is_own_format
 from workbench.recipe.recipe import Recipe
 from workbench.recipe.scales import scale_findings
+from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import vllm
 from workbench.targets.capability import OLDEST, Capability
@@ -25,6 +30,7 @@ from workbench.targets.gguf import GGUF
 from workbench.targets.gguf.finding import FILE, find_gguf
 from workbench.targets.layer_map import LayerMap, Resolution, Unmatched
 from workbench.targets.loading import IN_VLLM, RUNTIMES, TRANSFORMERS
+from workbench.targets.packings import packing_of
 from workbench.targets.target import Target
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
@@ -86,6 +92,7 @@ def check(
     unseen = []
     if not isinstance(path, Recipe | Mapping):
         place = as_path(path, "a recipe, a config or a checkpoint's folder")
+        place = cast("Path", located(path)) if is_hub_file(path) else place
         found = open_repository(path) if names_repository(path) else None
         if gguf_file := find_gguf(found.folder if found else place):
             from workbench.targets.gguf.checking import file_findings
@@ -93,9 +100,14 @@ def check(
             GGUF.with_capability(capability or OLDEST).for_runtime(runtime)  # Refuses both.
             source = None if model is None else open_source(model)
             origin = None if source is None else Origin(source, side_files_of(source, tokenizer))
-            return Check(GGUF.name, file_findings(gguf_file, origin), True)
+            return _held_to(Check(GGUF.name, file_findings(gguf_file, origin), True), gguf_file, model, tokenizer)
         if found and has_weights(found):
-            return _check_checkpoint(found, model, tensor_parallel, capability, runtime)
+            if is_own_format(found):
+                checked = _check_checkpoint(found, model, tensor_parallel, capability, runtime)
+            else:
+                checked = _check_foreign(found)
+            at_hand = not any(found.is_remote(file) for file in SafetensorsFiles(found).files)
+            return _held_to(checked, found.folder, model, tokenizer) if at_hand else checked
         if found and FILE in found.files:  # A check downloads no weights.
             problem = "it is still on the Hub, so only its recipe was checked."
             unseen.append(Finding("warning", FILE, problem, "Download it, and check the file."))
@@ -108,6 +120,51 @@ def check(
         return Check(target.name, _by_names(recipe, target) + unseen, False, asked.runtime)
     layout = recipe.as_written(layout)
     return Check(target.name, _by_shapes(asked, target, layout, recipe.resolved(layout)) + unseen, True, asked.runtime)
+
+
+def _held_to(checked: Check, place: Path, model: ModelLike | None, tokenizer: Any) -> Check:
+    """Add what would keep `evaluate` and `compare` from opening a checkpoint of this model. Nothing is downloaded."""
+    if model is None or not checked.ok:
+        return checked
+    from workbench.evaluation.opening import open_checkpoint
+
+    with opened(model, tokenizer, Runtime.of("cpu")) as source, collected_notes():
+        try:
+            if not source.source.unfetched:
+                open_checkpoint(place, source)
+        except TransientError:
+            raise
+        except WorkbenchError as error:
+            return replace(checked, findings=[*checked.findings, Finding("error", "the checkpoint", str(error), "")])
+    return checked
+
+
+def _check_foreign(checkpoint: Repository) -> Check:
+    """Check a format that we do not write, such as GPTQ or AWQ, by the tensors that transformers needs of it."""
+    files, findings = SafetensorsFiles(checkpoint), []
+    try:
+        name = packing_of(checkpoint).name
+    except WorkbenchError as error:
+        name = str(checkpoint.config["quantization_config"].get("quant_method"))
+        findings.append(Finding("warning", "the format", str(error), "Only its names and scales were checked."))
+    modules = {tensor.rpartition(".")[0] for tensor in files.tensors}
+    from workbench.checkpoint.loader import loader_of
+
+    if loader := loader_of({key: x for key, x in checkpoint.config.items() if key != "quantization_config"}):
+        landings = [loader.landing(name) for name in (*files.tensors, *(f"{module}.weight" for module in modules))]
+        made = tuple(target for landing in landings if landing.rule for target in landing.rule.target_patterns)
+        absent = loader.shapes.keys() - {landing.parameter for landing in landings}
+        needed = (name for name in sorted(absent) if not (loader.is_optional(name) or name.endswith(made)))
+        reasons = dict.fromkeys(needed, "transformers needs this tensor, and the checkpoint lacks it")
+        findings += findings_by("error", reasons, "Download or write the checkpoint again.")
+    partners = {module: _missing_partner(module, files.tensors) for module in sorted(modules)}
+    findings += findings_by("error", partners, "Download or write the checkpoint again.")
+    return Check(name, findings + scale_findings(files), True)
+
+
+def _missing_partner(module: str, tensors: Collection[str]) -> str | None:
+    absent = [leaf for leaf in ("scales", "qzeros") if f"{module}.{leaf}" not in tensors]
+    return f"its qweight has no {absent[0]}" if absent and f"{module}.qweight" in tensors else None
 
 
 def _by_names(recipe: Recipe, target: Target) -> list[Finding]:
@@ -223,7 +280,7 @@ def _source_findings(layout: Layout, model: ModelLike | None) -> list[Finding]:
     if model is None:
         return []
     source = open_source(model).layout
-    held, wanted = (sum(layer.weights for layer in own.layers if layer.in_decoder) for own in (layout, source))
+    held, wanted = (sum(x.weights for x in one.layers if x.in_decoder and is_run(one, x)) for one in (layout, source))
     problem = f"its blocks have {held:,} weights in Linears, and those of {source.name} have {wanted:,}."
     return [] if held == wanted else [Finding("error", "the model", problem, "Give its own model, or no --model.")]
 

@@ -1,12 +1,34 @@
-"""Means over windows of text, with their uncertainty."""
+"""What is measured of one set of weights, by window of text, and means of that with their uncertainty."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import pydantic
 
-from workbench.text.windows import window_factors
+from workbench.text.windows import Windows, window_factors
+
+if TYPE_CHECKING:
+    from workbench.model.divergence import TokenScores
+
+
+class Measurement(pydantic.BaseModel, frozen=True):
+    """The record under reports, comparisons and families. The lists have a value for each window."""
+
+    name: str
+    bytes: int = pydantic.Field(gt=0, lt=2**62)
+    kl: list[pydantic.FiniteFloat]
+    top1: list[pydantic.FiniteFloat]
+    loss: list[float]  # Mean -log p of the text. Infinite if the model rules out one of its tokens.
+    kl_p99: pydantic.FiniteFloat  # Over all tokens.
+
+    @staticmethod
+    def figures(scores: "TokenScores", windows: Windows) -> dict[str, Any]:
+        """Return the fields that come from the scores of its tokens."""
+        by_token = {"kl": scores.kl, "top1": scores.agrees, "loss": scores.loss}
+        means = {name: values.mean(1).tolist() for name, values in by_token.items()}
+        return means | {"kl_p99": float(np.quantile(scores.kl[windows.mask], 0.99))}
 
 
 class Interval(NamedTuple):

@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +19,7 @@ from torch import Tensor
 
 from workbench.checkpoint.buffers import bytes_of
 from workbench.errors import WorkbenchError, first_line
+from workbench.evaluation.generations import continuations
 from workbench.runtime.settings import Runtime
 from workbench.text.windows import Windows
 
@@ -48,7 +49,7 @@ class Answers:
 
 
 @contextmanager
-def answers_of(folder: Path, windows: Windows, prompts: list[list[int]], runtime: Runtime) -> Iterator[Answers]:
+def answers_of(folder: Path, windows: Windows, prompts: Sequence[Sequence[int]], runtime: Runtime) -> Iterator[Answers]:
     if windows.pictures:
         raise WorkbenchError("A checkpoint that transformers runs is measured on text without pictures only.")
     job = {"folder": str(folder), "device": str(runtime.device), "trusted": runtime.trust_remote_code}
@@ -83,8 +84,6 @@ def _loaded(folder: str, device: str, trusted: bool) -> Any:
 
 @torch.no_grad()
 def _serve() -> None:
-    from workbench.comparing.generations import continuations
-
     job, out = json.load(sys.stdin), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Libraries print.
     device, windows = torch.device(job["device"]), job["windows"]

@@ -1,4 +1,4 @@
-"""From what users give `compare` to named files on this machine."""
+"""From the places and Hub ids that users give for checkpoints to named files on this machine."""
 
 import os
 import re
@@ -8,12 +8,11 @@ from pathlib import Path
 
 from workbench.checkpoint.places import open_repository
 from workbench.checkpoint.repository import CONFIG, RECIPE_FILE, NoConfigError, Repository
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.family import FAMILY_FILE, Family
-from workbench.targets.gguf.finding import FILE, find_gguf, gguf_models
+from workbench.targets.gguf.finding import FILE, find_gguf, gguf_models, tagged_gguf
 from workbench.text.seen import SEEN_TEXT_FILE
 from workbench.util.files import PathLike, as_path
-from workbench.util.names import brief
 
 MOST_CHECKPOINTS = 40
 Checkpoints = Mapping[str, PathLike] | Iterable[PathLike] | PathLike
@@ -43,9 +42,14 @@ def named_places(checkpoints: Checkpoints) -> tuple[dict[str, PathLike], list[st
     return {name: place for name, (_, place) in zip(names, pairs, strict=True)}, [name for name, _ in pairs if name]
 
 
+def is_hub_file(place: PathLike) -> bool:
+    """Return whether a place is a GGUF file on the Hub, as in owner/name:Q4_K_M."""
+    return isinstance(place, str) and bool(_HUB_FILE.fullmatch(place)) and not os.path.exists(place)  # noqa: PTH110
+
+
 def located(place: PathLike) -> Path | Repository:
     """A GGUF file, or a repository with a config.json, of which nothing else has been downloaded yet."""
-    path = as_path(place)
+    path = as_path(place, _WANTED)
     if not path.exists():
         if isinstance(place, str) and (found := _HUB_FILE.fullmatch(place)):
             return _hub_gguf(found[1], found[2])
@@ -70,21 +74,13 @@ def _hub_gguf(name: str, wanted: str | None) -> Path:
     """`wanted` is a file's name, or its type as llama.cpp's `-hf` takes it."""
     from workbench.checkpoint.hub import HubRepository
 
-    repository = HubRepository(name, lambda files: _chosen(name, gguf_models(files), wanted)[0])
-    parts = _chosen(name, gguf_models(repository.files), wanted)
+    repository = HubRepository(name, lambda files: tagged_gguf(name, files, wanted)[0])
+    parts = tagged_gguf(name, repository.files, wanted)
+    if wanted is None and len(gguf_models(repository.files)) > 1:
+        warn(f"Of the models in {name}, {parts[0]} is taken, as llama.cpp does. Name another as in {name}:Q8_0.")
     for file in {RECIPE_FILE, SEEN_TEXT_FILE}.intersection(repository.files):
         repository.fetch(file)
     return [repository.fetch(part) for part in parts][0]  # noqa: RUF015 (all parts are needed)
-
-
-def _chosen(name: str, models: Mapping[str, list[str]], wanted: str | None) -> list[str]:
-    if not models:
-        raise WorkbenchError(f"{name} has neither a config.json nor a GGUF model. Check the id.")
-    ending = re.compile(rf"(^|[-./]){re.escape(wanted or '')}(\.gguf)?$", re.IGNORECASE)
-    found = [model for model, parts in models.items() if not wanted or ending.search(model) or wanted in parts]
-    if len(found) != 1:
-        raise WorkbenchError(f"{name} holds {brief(found or models, 8)}. Name one of them, as in {name}:Q4_K_M.")
-    return models[found[0]]
 
 
 def _members(given: object) -> list[PathLike]:

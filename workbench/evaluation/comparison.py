@@ -9,7 +9,7 @@ import numpy as np
 import pydantic
 
 from workbench.errors import WorkbenchError, warn
-from workbench.evaluation.interval import Interval, perplexity
+from workbench.evaluation.measurement import Interval, Measurement, perplexity
 from workbench.evaluation.report import BUILT_IN, OWN_TEXT, Proof, SourceId, shared_text
 from workbench.recipe.provenance import LOCAL_MODEL
 from workbench.targets.layer_map import validated
@@ -44,15 +44,11 @@ class WorstToken(pydantic.BaseModel, frozen=True):
     probability: _Finite
 
 
-class Entry(pydantic.BaseModel, frozen=True):
-    name: str
+class Entry(Measurement, frozen=True):
+    """A checkpoint in a comparison."""
+
     format: str
     decoded: bool  # False: transformers ran it.
-    bytes: int = pydantic.Field(gt=0, lt=2**62)
-    kl: list[_Finite]  # Of each window, as are the next two.
-    top1: list[_Finite]
-    loss: list[float]
-    kl_p99: _Finite
     kl_by_position: list[_Finite]
     worst: list[WorstToken]
     generations: list[str]  # Of each prompt.
@@ -66,7 +62,7 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
 
     model: str
     fingerprint: str
-    weights: pydantic.PositiveInt  # Of the source.
+    weights: pydantic.PositiveInt  # Of the source, in the parts that all checkpoints have.
     text: str
     seq_len: pydantic.PositiveInt
     tokens: pydantic.PositiveInt
@@ -82,6 +78,7 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
     refused: dict[str, str]
     # Version 1 has none of the rest.
     content_hash: str | None = None
+    left_out: list[str] = []  # The parts of the model that no size counts, since some checkpoints lack them.
     public: list[str] = []  # The names, prompts and causes that hold nothing of the user's text or paths.
 
     @pydantic.model_validator(mode="after")
@@ -113,6 +110,8 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
         ]
         if run := [entry.name for entry in self.entries if not entry.decoded]:
             words.append(f"transformers ran {', '.join(run)}; the weights of any other file were decoded.")
+        if self.left_out:
+            words.append(f"All sizes are without the {' and the '.join(self.left_out)}, which some files lack.")
         if doubted := [entry.name for entry in self.entries if not entry.held_out.proven]:
             words.append(f"The text is not proven to be held out for {', '.join(doubted)}.")
         return words
@@ -249,7 +248,8 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
         """
         is_page = (path := as_path(path)).suffix.lower() in (".html", ".htm")
         if self.content_hash is None and not is_page:  # It was read from version 1, and this may be its only file.
-            newer: dict[str, Any] = {"content_hash": True, "public": True, "entries": {"__all__": {"checkpoint_hash"}}}
+            newer: dict[str, Any] = {"content_hash": True, "public": True, "left_out": True}
+            newer["entries"] = {"__all__": {"checkpoint_hash"}}
             write_json(path, {"format": FORMAT, "format_version": 1, **self.model_dump(exclude=newer)})
             return path
         saved = self if include_private else self.for_sharing()

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,23 +10,24 @@ from typing import Any
 import numpy as np
 
 from workbench.checkpoint.architecture import require_runnable
-from workbench.comparing.comparison import Comparison, Entry, WorstToken
-from workbench.comparing.entrants import Entrant, open_entrant
-from workbench.comparing.generations import PROMPTS, as_text, continuations, prompt_tokens, spelled
-from workbench.comparing.in_transformers import answers_of
-from workbench.comparing.places import Checkpoints, named_places
 from workbench.errors import DiskFullError, WorkbenchError, explaining_full_disk, warn
+from workbench.evaluation.comparison import Comparison, Entry, WorstToken
+from workbench.evaluation.generations import PROMPTS, as_text, continuations, prompt_tokens, spelled
 from workbench.evaluation.held_out import Request, fresh_windows, proof_of
+from workbench.evaluation.locating import Checkpoints, named_places
+from workbench.evaluation.opening import OpenedCheckpoint, open_checkpoint, optional_part
 from workbench.model.divergence import Reference, TokenScores
 from workbench.model.model import AnyModel, Model, opened
-from workbench.model.precision import float32_runner, within_range
+from workbench.model.precision import float32_runner
 from workbench.recipe.provenance import LOCAL_MODEL
 from workbench.runtime.devices import device_name
 from workbench.runtime.settings import Runtime
 from workbench.text.documents import Text, public_names, read_domains
+from workbench.text.seen import SeenText
 from workbench.text.windows import Windows
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
+from workbench.writer.applied import seen_text_of
 
 _WORST, _CONTEXT = 5, 24  # Tokens.
 
@@ -76,29 +78,34 @@ def compare(
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as found:
         require_runnable(found.layout, found.runtime.trust_remote_code)
         request.require_counts(found.layout)
-        contest, entrants = _Contest(found, prompts), {}
+        comparing, candidates = _ComparisonRunner(found, prompts), {}
         for name, place in places.items():
-            with contest.refusing(name):
-                entrants[name] = open_entrant(place, found)
-        contest.require_any(entrants)
-        windows, checked, origin = fresh_windows(found, request, [x.seen for x in entrants.values() if x.seen])
-        with found.runtime.progress("Comparing", len(entrants), "file") as bar:
+            with comparing.refusing(name):
+                one = open_checkpoint(place, found)
+                if one.recipe and (seen := seen_text_of(one.place, one.recipe, found.runtime.cache)):
+                    comparing.seen[name] = seen
+                candidates[name] = one
+        comparing.require_any(candidates)
+        windows, checked, origin = fresh_windows(found, request, list(comparing.seen.values()))
+        with found.runtime.progress("Comparing", len(candidates), "file") as bar:
             for untied in (False, True):  # An untied head takes a model with one more layer.
                 if own := {
-                    name: x for name, x in entrants.items() if bool(x.weights and x.weights.layout.untied) == untied
+                    name: x for name, x in candidates.items() if bool(x.weights and x.weights.layout.untied) == untied
                 }:
-                    contest.measure(own, windows, checked, bar)
-        on_hub = [name for name in entrants if not as_path(places[name]).exists()]
+                    comparing.measure(own, windows, checked, bar)
+        on_hub = [name for name in candidates if not as_path(places[name]).exists()]
         public = [*chosen_names, *on_hub, *public_names(request.domains or ()), *(x for x in prompts if x in PROMPTS)]
-        return contest.result(windows, origin, public + contest.public_causes(places))
+        return comparing.result(windows, origin, public + comparing.public_causes(places))
 
 
-class _Contest:
+class _ComparisonRunner:
     def __init__(self, model: Model, prompts: list[str]) -> None:
         self._model, self._prompts, self._openings = model, prompts, prompt_tokens(model, prompts)
         self._entries: list[Entry] = []
         self._refused: dict[str, str] = {}
         self._source: dict[str, Any] = {}
+        self._optional: dict[str, Counter[str]] = {}  # The bytes of each checkpoint's tower and predictor.
+        self.seen: dict[str, SeenText] = {}
 
     @contextmanager
     def refusing(self, name: str) -> Iterator[None]:
@@ -117,9 +124,9 @@ class _Contest:
             causes = " ".join(f"{name}: {cause}" for name, cause in self._refused.items())
             raise WorkbenchError(f"No checkpoint can be compared. {causes}")
 
-    def measure(self, entrants: dict[str, Entrant], windows: Windows, checked: Windows, bar: Any) -> None:
-        """The entrants are all tied as the source is, or all untied."""
-        first = next(iter(entrants.values())).weights
+    def measure(self, candidates: dict[str, OpenedCheckpoint], windows: Windows, checked: Windows, bar: Any) -> None:
+        """The candidates are all tied as the source is, or all untied."""
+        first = next(iter(candidates.values())).weights
         with float32_runner(self._model.matching(first.layout) if first else self._model) as runner:
             reference = Reference(runner, windows, noise=not self._source)
             if not self._source:
@@ -129,10 +136,10 @@ class _Contest:
                 written = self._spelled(continuations(runner.whole(), self._openings, runner.device))
                 self._source = {"device": device_name(runner.device), "noise_floor": reference.noise_floor}
                 self._source["source_generations"] = written
-            for name, entrant in entrants.items():
+            for name, candidate in candidates.items():
                 with self.refusing(name):
-                    scores, tokens = self._scored(name, entrant, reference, windows)
-                    self._entries.append(self._entry(name, entrant, scores, tokens, windows, checked))
+                    scores, tokens = candidate.measured(reference, self._openings)
+                    self._entries.append(self._entry(name, candidate, scores, tokens, windows, checked))
                     self._source["source_loss"] = scores.source_loss.mean(1).tolist()
                 bar.update()
             reference.release()
@@ -150,12 +157,20 @@ class _Contest:
     def result(self, windows: Windows, origin: str, public: list[str]) -> Comparison:
         self.require_any(self._entries)
         source, layout, length = self._model.source, self._model.layout, windows.tokens.shape[1]
+        sizes = {x.name: x.weights for x in layout.layers} | {x.name: math.prod(x.shape) for x in layout.others}
+        parts = {name: optional_part(name, layout) for name in sizes}
+        lacking = {part for part in parts.values() if part and not all(own[part] for own in self._optional.values())}
+        entries = [
+            entry.model_copy(update={"bytes": entry.bytes - sum(self._optional[entry.name][part] for part in lacking)})
+            for entry in self._entries
+        ]
         return Comparison(
             model=source.name if source.lineage.revision else LOCAL_MODEL,
             fingerprint=source.fingerprint,
             content_hash=source.content_hash,
             public=public,
-            weights=sum(layer.weights for layer in layout.layers) + sum(math.prod(x.shape) for x in layout.others),
+            weights=sum(size for name, size in sizes.items() if parts[name] not in lacking),
+            left_out=sorted(part for part in lacking if any(own[part] for own in self._optional.values())),
             text=origin,
             seq_len=length,
             tokens=int(windows.mask.sum()),
@@ -163,52 +178,34 @@ class _Contest:
             domain_weights=dict(windows.weights),
             positions=[(band.start + 1, band.stop) for band in _bands(windows)],
             prompts=self._prompts,
-            entries=sorted(self._entries, key=lambda entry: (float(np.dot(entry.kl, windows.factors)), entry.name)),
+            entries=sorted(entries, key=lambda entry: (float(np.dot(entry.kl, windows.factors)), entry.name)),
             refused=self._refused,
             **self._source,
         )
 
-    def _scored(
-        self, name: str, entrant: Entrant, reference: Reference, windows: Windows
-    ) -> tuple[TokenScores, list[list[int]]]:
-        runner, weights = reference.runner, entrant.weights
-        if weights is None:
-            runner.unload()  # The other process needs the room.
-            try:
-                with answers_of(entrant.files.repository.folder, windows, self._openings, runner.runtime) as answers:
-                    return reference.against(answers.logits), answers.continuations
-            except WorkbenchError as error:
-                raise WorkbenchError(f"{entrant.why_undecoded}. And {error}") from error
-        with within_range(runner, weights.dtype, name):
-            scores = reference.compare(weights)
-        with runner.using(weights):
-            return scores, continuations(runner.whole(), self._openings, runner.device)
-
     def _entry(
         self,
         name: str,
-        entrant: Entrant,
+        checkpoint: OpenedCheckpoint,
         scores: TokenScores,
         written: list[list[int]],
         windows: Windows,
         checked: Windows,
     ) -> Entry:
-        counted = windows.mask
+        counted, layout = windows.mask, self._model.layout
+        self._optional[name] = checkpoint.optional_bytes(layout)
         return Entry(
             name=name,
-            format=entrant.format,
-            decoded=entrant.weights is not None,
-            bytes=entrant.files.nbytes,
-            kl=scores.kl.mean(1).tolist(),
-            top1=scores.agrees.mean(1).tolist(),
-            loss=scores.loss.mean(1).tolist(),
-            kl_p99=float(np.quantile(scores.kl[counted], 0.99)),
+            format=checkpoint.format,
+            decoded=checkpoint.weights is not None,
+            bytes=checkpoint.files.nbytes,
+            **Entry.figures(scores, windows),
             kl_by_position=[float(scores.kl[:, band][counted[:, band]].mean()) for band in _bands(windows)],
             worst=self._worst(scores, windows),
             generations=self._spelled(written),
-            held_out=proof_of(checked, entrant.seen),
-            recipe=entrant.recipe,
-            checkpoint_hash=entrant.files.content_hash(self._model.runtime.cache),
+            held_out=proof_of(checked, self.seen.get(name)),
+            recipe=checkpoint.recipe.identity if checkpoint.recipe else None,
+            checkpoint_hash=checkpoint.files.content_hash(self._model.runtime.cache),
         )
 
     def _worst(self, scores: TokenScores, windows: Windows) -> list[WorstToken]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.checkpoint.config import text_settings
+from workbench.checkpoint.config import is_text_form, text_settings
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.recognise import is_tower
 from workbench.checkpoint.repository import Repository
@@ -25,7 +25,8 @@ _CAST = 2**-7  # Twice what a cast to bfloat16 can change.
 
 
 def require_same_shape(config: Mapping[str, Any], layout: Layout) -> None:
-    ours, theirs = (_text_settings(own) for own in (layout.config, config))
+    ours = text_settings(layout.config) if is_text_form(config, layout.config) else _text_settings(layout.config)
+    theirs = _text_settings(config)
     for key in (key for key in _SHAPE_KEYS if key in ours and key in theirs and ours[key] != theirs[key]):
         raise _other_model(layout, f"its {key} is {theirs[key]!r}, not {ours[key]!r}")
 
@@ -82,10 +83,8 @@ def _text_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _other_model(layout: Layout, cause: str) -> WorkbenchError:
-    return WorkbenchError(f"It is of another model than {layout.name}: {cause}. Compare it with its own source.")
+    return WorkbenchError(f"It is of another model than {layout.name}: {cause}. Give its own source.")
 
 
 def _other_tokenizer(model: Model, cause: str) -> WorkbenchError:
-    return WorkbenchError(
-        f"It has another tokenizer than {model.source.name}: {cause}. Compare it with its own source."
-    )
+    return WorkbenchError(f"It has another tokenizer than {model.source.name}: {cause}. Give its own source.")

@@ -1,1 +1,0 @@
-"""Ranking anyone's checkpoints of one model on the same tokens."""

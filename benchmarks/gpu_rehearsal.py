@@ -34,7 +34,6 @@ from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES, Scheme
 from workbench.searching.stopping import MOST_TRIALS
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.probe import probe
-from workbench.sensitivity.scoring import score_schemes
 from workbench.targets import target_named
 from workbench.text.windows import Windows, split_sizes, split_windows
 from workbench.util.console import table
@@ -110,7 +109,7 @@ def _stages(folder: Path, whole: Inspection) -> dict[str, Counts]:
         analysis = wb.Sensitivity(layout, statistics, text, {"analysis": ""}, "")
         with gpu.stage() as found[SCORING]:
             menu = target.rules.menu(DEFAULT_BITS, DEFAULT_GROUP_SIZES)
-            score_schemes(model, analysis, target, dict.fromkeys(analysis.layers, menu))
+            analysis.scored(model, target, dict.fromkeys(analysis.layers, menu))
         quantizer, layers = Quantizer(model, target, GPTQ, analysis), [x for x in layout.layers if x.in_decoder]
         with gpu.stage() as found[ONE_SCHEME]:
             weights = quantizer.weights({layer.name: Scheme(4, 128) for layer in layers})

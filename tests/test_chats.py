@@ -10,7 +10,8 @@ from tests import tiny
 from tests.seeing import words
 from workbench.text.documents import read_domains
 from workbench.text.templates import Template
-from workbench.text.windows import chat_text, cut_windows, split_text
+from workbench.text.turns import Chat
+from workbench.text.windows import cut_windows, split_text
 
 TOOL = {"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}
 CALL = {"type": "function", "function": {"name": "find", "arguments": {"city": "Oslo"}}}
@@ -19,6 +20,10 @@ WITH_TOOLS = (
     "{% if m.reasoning_content %}[{{ m.reasoning_content }}]{% endif %}{{ m.content }}"
     "{% for c in m.tool_calls %}{{ c.function.name }}({{ c.function.arguments | tojson }}){% endfor %}</s>{% endfor %}"
 )
+
+
+def chat_text(tokenizer, chat):
+    return Template(tokenizer).render(chat if isinstance(chat, Chat) else Chat(chat), False).text
 
 
 def turn(role, content, **more):

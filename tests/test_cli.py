@@ -24,7 +24,7 @@ def test_each_stage_by_its_own_command(workbench, llama, tmp_path):
     assert result("check config.json")["ok"]
     assert result("quantize", llama, "--recipe r.json --out q")["bytes"] == found["bytes"]
     assert tiny.config_of(tmp_path / "q")["quantization_config"] == tiny.config_of(tmp_path)
-    assert len(result("evaluate", llama, "q --out report.json")["results"]) == 6
+    assert len(result("evaluate", llama, "q --out report.json")["baselines"]) == 4
     assert len(result("search s.npz --frontier --budget 6bpw --trials 3 --out f.json")["points"]) == 3
 
 

@@ -10,9 +10,8 @@ import transformers
 import workbench as wb
 from tests import tiny
 from tests.sweep import small
-from workbench.checkpoint.architecture import parsed_settings
 from workbench.checkpoint.attention import cache_bytes
-from workbench.checkpoint.config import PLAIN_DECODERS, text_settings
+from workbench.checkpoint.config import PLAIN_DECODERS, parsed_settings, text_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 

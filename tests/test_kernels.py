@@ -17,7 +17,7 @@ from workbench.schemes.cpu_kernels import NumbaKernels
 from workbench.schemes.factors import factorise
 from workbench.schemes.floats import Fp8Grid, Nvfp4Grid
 from workbench.schemes.gptq import gptq
-from workbench.schemes.grids import AffineGrid, SymmetricGrid, ZeroPointGrid
+from workbench.schemes.grids import TORCH, AffineGrid, Kernels, SymmetricGrid, ZeroPointGrid
 from workbench.schemes.kernel_check import require_reference_results
 from workbench.schemes.scheme import FP8, NVFP4, Scheme
 
@@ -41,7 +41,7 @@ def unlike_rows(compiled, grid, rows=24, columns=256, device="cpu"):
     """
     weights, hessians = map(torch.stack, zip(*(problem(seed, rows, columns) for seed in (0, 1)), strict=True))
     factor, found = factorise(hessians.to(device), group=32 if grid.scales_by_group else None), []
-    for own in (compiled, kernels.TORCH):
+    for own in (compiled, TORCH):
         with mock.patch.object(kernels, "_checked", lambda _, own=own: own):
             found.append(torch.stack([grid.levels(x.codes) for x in gptq(weights.to(device), [grid] * 2, factor)]))
     return float((found[0] != found[1]).any(2).float().mean())
@@ -61,14 +61,14 @@ def test_the_cpus_kernels_are_the_ones_in_use():
     ("method", "fault", "cause"),
     [
         ("solve_panel", mock.Mock(), "column loop differs"),
-        ("try_scales", lambda *given: 1.01 * kernels.Kernels.try_scales(*given), "scale search differs"),
+        ("try_scales", lambda *given: 1.01 * Kernels.try_scales(*given), "scale search differs"),
         ("solve_panel", mock.Mock(side_effect=RuntimeError("Failed to find C compiler")), "find C compiler"),
     ],
 )
 def test_a_kernel_that_fails_gives_way_with_a_note(monkeypatch, method, fault, cause):
     monkeypatch.setattr(NumbaKernels, method, fault)
     with pytest.warns(wb.WorkbenchWarning, match=f"{cause}.*torch's operations"):
-        assert kernels._checked.__wrapped__(CPU) is kernels.TORCH
+        assert kernels._checked.__wrapped__(CPU) is TORCH
 
 
 def check_triton(tmp_path, *arguments, **env):

@@ -126,11 +126,12 @@ def test_an_unknown_model_type_goes_from_a_data_free_search_to_a_checkpoint(mode
 
 
 def test_forecasts_follow_the_shapes(models):
-    shallow, deep = (wb.inspect(models(name)).memory for name in ("llama", "deep"))
+    shallow, deep = (wb.inspect(models(name)).job.peaks for name in ("llama", "deep"))
     block = 4 * sum(layer.weights for layer in open_source(models("llama")).layout.layers if layer.block == 0)
-    assert deep.resident - shallow.resident > 9 * block
+    assert deep.analysis - shallow.analysis > 9 * block
     few, many = (dimensions(open_source(models(name)).layout).statistics for name in ("llama", "deep"))
-    assert deep.streamed - shallow.streamed == pytest.approx(12 * (many - few), abs=1)  # Only the statistics grow.
+    shallow, deep = (wb.inspect(models(name), max_memory="1kB").job.peaks for name in ("llama", "deep"))
+    assert deep.analysis - shallow.analysis == pytest.approx(12 * (many - few), abs=1)  # Only the statistics grow.
 
 
 def test_the_weight_budget_is_what_the_kv_cache_leaves(models, tmp_path):

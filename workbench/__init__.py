@@ -6,6 +6,8 @@ The names below are the public interface. Each is imported on first use, so that
 from importlib import import_module
 from typing import Any
 
+from workbench.util.html_repr import HtmlRepr as _HtmlRepr
+
 _HOMES = {
     "inspect": "model.inspection",
     "analyze": "sensitivity.analysis",
@@ -28,6 +30,15 @@ _HOMES = {
 }
 _MODULES = {"plots": "display.plots"}
 __all__ = [*_HOMES, *_MODULES]
+
+
+def _render(result: object) -> str:
+    from workbench.display.html import render
+
+    return render(result)
+
+
+_HtmlRepr.renderer = _render
 
 
 def __getattr__(name: str) -> Any:

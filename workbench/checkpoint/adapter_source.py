@@ -15,9 +15,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from workbench.checkpoint.architecture import effective_config, empty_model, require_runnable
+from workbench.checkpoint.architecture import empty_model, require_runnable
 from workbench.checkpoint.buffers import copied_run, info_of, torch_dtype
-from workbench.checkpoint.config import text_setting
+from workbench.checkpoint.config import effective_config, text_setting
 from workbench.checkpoint.families import EMBEDDINGS
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.loader import Loader

@@ -1,11 +1,17 @@
 """A config as transformers reads it: with defaults, aliases and derived values. config.json may omit any of them."""
 
+import copy
 import json
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
+
+from workbench.errors import WorkbenchError
+from workbench.util.files import write_json
 
 # transformers' defaults for the plain decoders, so that reading their configs need not wait for its import.
 # tests/test_configs.py holds them to the installed release.
@@ -70,7 +76,7 @@ def omitted_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     if is_plain(config):
         found = {key: text_setting(config, key) for key in PLAIN_DECODERS[stated["model_type"]] if key != "rope_theta"}
     else:
-        from workbench.checkpoint.architecture import parsed_defaults
+        pass
 
         found = {} if excess(config) else parsed_defaults(json.loads(as_key(config)))
     single = (key for key, value in found.items() if not isinstance(value, dict | list | tuple))
@@ -115,7 +121,6 @@ def _text_settings(key: str) -> Mapping[str, Any]:
         return stated
     if is_plain(config):
         return stated | _plain_settings(nested or config)
-    from workbench.checkpoint.architecture import parsed_settings
 
     # A model with its own code usually keeps one of transformers' decoders in its text section.
     parsed = parsed_settings(config) or parsed_settings(nested)
@@ -162,3 +167,112 @@ def is_text_form(config: Mapping[str, Any], whole: Mapping[str, Any]) -> bool:
     """Return whether a config is of the text decoder alone of the vision-language model that `whole` describes."""
     is_inner = isinstance(whole.get("text_config"), Mapping) and config.get("model_type") != whole.get("model_type")
     return is_inner and config.get("model_type") == text_settings(whole).get("model_type")
+
+
+# Saving and training change these.
+_WITHOUT_BEARING = (
+    *("_name_or_path", "architectures", "transformers_version", "dtype", "torch_dtype", "use_cache"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+)
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+
+
+def parsed_config(config: Mapping[str, Any]) -> Any:
+    """Return transformers' object for a config of a type that it knows. Each type raises errors of its own."""
+    from transformers import AutoConfig
+
+    with tempfile.TemporaryDirectory() as parent, quiet_transformers():
+        write_json((folder := Path(parent) / "model") / "config.json", config)
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def parsed_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return all that a model's code can read of its text decoder's config, or nothing if transformers cannot."""
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    def readable(section: Any) -> dict[str, Any]:
+        found = section.to_dict()
+        properties = (name for name in dir(type(section)) if isinstance(getattr(type(section), name, None), property))
+        for name in (*(name for name in properties if not hasattr(PreTrainedConfig, name)), *section.attribute_map):
+            with suppress(Exception):  # One that differs by block has no single value.
+                found[name] = getattr(section, name)
+        return found
+
+    if str(config.get("model_type")) not in CONFIG_MAPPING:
+        return {}
+    with suppress(Exception), quiet_transformers():
+        parsed = parsed_config(config)
+        settings = readable(parsed) | readable(parsed.get_text_config())
+        del settings["_name_or_path"]  # That of a temporary folder.
+        kind = "full_attention" if settings.get("attention_chunk_size") is None else "chunked_attention"
+        kind = kind if settings.get("sliding_window") is None else "sliding_attention"
+        kinds = settings.get("layer_types") or [kind] * settings.get("num_hidden_layers", 0)
+        return settings | {"layer_types": list(kinds)}
+    return {}
+
+
+def parsed_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys of its own type that transformers would save for the text decoder, or nothing if it cannot."""
+    from transformers import PreTrainedConfig
+
+    with suppress(Exception):
+        common = PreTrainedConfig().to_dict()
+        return {
+            key: value for key, value in parsed_config(config).get_text_config().to_dict().items() if key not in common
+        }
+    return {}
+
+
+def effective_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """With defaults filled in and old keys renamed, and without the keys that change no logit."""
+    from transformers import CONFIG_MAPPING
+
+    def bearing(section: Mapping[str, Any]) -> dict[str, Any]:
+        kept = ((str(key), value) for key, value in section.items() if key not in _WITHOUT_BEARING)
+        return {key: bearing(value) if isinstance(value, Mapping) else value for key, value in kept}
+
+    with suppress(Exception), quiet_transformers():  # An unknown or invalid config stands for itself.
+        config = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config))).to_dict()
+    return bearing(config)
+
+
+def require_decoder(name: str, config: Mapping[str, Any], parsed: Any) -> None:
+    """Our measurements and formats are for models that predict each token from those before it.
+
+    `parsed` is transformers' form of the config, with its defaults, if there is one.
+    """
+    from transformers.models.auto import modeling_auto as auto
+
+    model_type, settings = str(config.get("model_type")), parsed.to_dict() if parsed else effective_config(config)
+    text = settings.get("text_config")
+    sections = [settings, text] if isinstance(text, dict) else [settings]
+    if any(section.get("is_encoder_decoder") for section in sections):
+        kind = "an encoder-decoder"
+    elif model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not any(
+        section.get("is_decoder") or section.get("causal") for section in sections
+    ):
+        kind = "an encoder, which reads in both directions"
+    else:
+        return
+    raise WorkbenchError(f"{name} ({model_type}) is {kind}. Give a causal language model, with or without vision.")
+
+
+def model_class(settings: Any) -> Any:
+    """The one that users load a checkpoint of this config with, if transformers has one."""
+    import transformers
+
+    for mapping in (transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        if type(settings) in mapping:
+            return mapping[type(settings)]
+    return getattr(transformers, str(next(iter(settings.architectures or ()), "")), None)

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from workbench.checkpoint.architecture import model_class, parsed_config, quiet_transformers, require_decoder
-from workbench.checkpoint.config import as_key, excess
+from workbench.checkpoint.config import as_key, excess, model_class, parsed_config, quiet_transformers, require_decoder
 from workbench.checkpoint.families import Stack, first_expert
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Kind

@@ -23,9 +23,10 @@ from workbench.checkpoint.recognise import build_layout, stack_of
 from workbench.checkpoint.repository import Repository
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.tensor_files import SafetensorsFiles
-from workbench.checkpoint.ties import are_equal, tied_copies, untied
+from workbench.checkpoint.ties import tied_copies, untied
 from workbench.runtime.cache import Cache
 from workbench.util.files import LFS_POINTER, digest, require_real_file
+from workbench.util.runs import runs_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -90,7 +91,7 @@ class WeightSource(ABC):
     @cached_property
     def content_hash(self) -> str:
         """Of the tensors and of what the config means, so a model in memory and its saved folder share it."""
-        from workbench.checkpoint.architecture import effective_config
+        from workbench.checkpoint.config import effective_config
 
         return digest(effective_config(self.config), self._tensors_hash)
 
@@ -161,12 +162,27 @@ class WeightSource(ABC):
     def _followed(self, layout: Layout) -> Layout:
         """As transformers does, use a head of the file's own even where the config says that it is tied."""
         tensors = self.decoded.tensors
-        are_copies = all(are_equal(self, *pair) for pair in tied_copies(layout, tensors))
+        are_copies = all(self.are_equal(*pair) for pair in tied_copies(layout, tensors))
         self._tie_is_tested = True
         if are_copies:
             return layout
         config = untied(self.config)
         return build_layout(self.name, config, tensors.values(), loader_if_needed(self.name, config, tensors))
+
+    def are_equal(self, head: str, embedding: str) -> bool:
+        """Compare what is stored for two tensors, with their scales if they are encoded."""
+        stored = [self._stored_as(name) for name in (head, embedding)]
+        if [self.tensors[name].shape for name in stored[0]] != [self.tensors[name].shape for name in stored[1]]:
+            return False
+        return all(
+            self.read(one, run.start, (len(run),)).float().equal(self.read(other, run.start, (len(run),)).float())
+            for one, other in zip(*stored, strict=True)
+            for run in runs_of(math.prod(self.tensors[one].shape), _HASHED_ELEMENTS)
+        )
+
+    def _stored_as(self, tensor: str) -> list[str]:
+        encoding = self.decoded.encodings.get(tensor)
+        return list(filter(None, (encoding.data, encoding.scale, encoding.extra))) if encoding else [tensor]
 
     @cached_property
     def stacks(self) -> dict[str, Stack]:
@@ -189,9 +205,7 @@ class WeightSource(ABC):
             return [shard for source in placement.rearranged[tensor].sources for shard in self.shards_of(source)]
         if tensor not in self.decoded.tensors:  # A format makes it from the config.
             return []
-        encoding = self.decoded.encodings.get(tensor)
-        names = (encoding.data, encoding.scale, encoding.extra) if encoding else (tensor,)
-        return [self.tensors[name].file for name in names if name]
+        return [self.tensors[name].file for name in self._stored_as(tensor)]
 
 
 class SafetensorsSource(WeightSource):

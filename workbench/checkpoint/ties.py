@@ -1,6 +1,4 @@
-"""Heads that a config ties to the embedding, and whether the weights bear that out."""
-
-from __future__ import annotations
+"""Heads that a config ties to the embedding, and layouts in which they are untied."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,28 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.util.runs import runs_of
 
 if TYPE_CHECKING:
-    from workbench.checkpoint.source import WeightSource
+    pass
 
 HEAD = "lm_head"  # Of a model that we untie.
-_ROWS = 4096  # Compared at a time.
 
 
 def tied_copies(layout: Layout, tensors: Mapping[str, TensorInfo]) -> list[tuple[str, str]]:
     """Each head that is dropped as a copy, with the embedding."""
     embeddings = [layer.tensor for layer in layout.layers if layer.is_input_embedding]
     return [(name, embeddings[0]) for name in layout.dropped if layout.tied and len(tensors[name].shape) == 2]
-
-
-def are_equal(source: WeightSource, head: str, embedding: str) -> bool:
-    from workbench.checkpoint.reader import Reader
-
-    shape, read = source.decoded.tensors[head].shape, Reader(source).plain
-    runs = runs_of(shape[0], _ROWS)
-    same_shape = shape == source.decoded.tensors[embedding].shape
-    return same_shape and all(read(head, rows).float().equal(read(embedding, rows).float()) for rows in runs)
 
 
 def untied(config: Mapping[str, Any]) -> dict[str, Any]:

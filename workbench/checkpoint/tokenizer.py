@@ -63,7 +63,8 @@ def repaired(files: SideFiles) -> SideFiles:
 @contextmanager
 def tokenizer_folder(source: WeightSource, files: SideFiles) -> Iterator[Path]:
     """What transformers needs to load a tokenizer or a processor."""
-    from workbench.checkpoint.architecture import loadable_folder, quiet_transformers
+    from workbench.checkpoint.architecture import loadable_folder
+    from workbench.checkpoint.config import quiet_transformers
 
     needed = files.without("*/*", *_UNRELATED).updated(files.only("additional_chat_templates/*"))
     with loadable_folder(source.config, needed) as folder, quiet_transformers():

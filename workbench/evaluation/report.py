@@ -274,11 +274,11 @@ class Report(HtmlRepr):
         """A summary, in which each figure can be reached by name. `save` writes everything."""
         by_domain = {domain: self.rows(domain) for domain in dict.fromkeys(self.domains)}
         names = {"model": self.model, "checkpoint": str(self.checkpoint), "text": self.text}
-        source, ours, *baselines = rows = self.rows()
+        source, ours, *baselines = self.rows()
         figures = {key: value for key, value in ours.items() if key not in ("name", "domain")}
         figures["kl_by_domain"] = {domain: self.interval(self.results[0], domain).mean for domain in by_domain}
         figures |= {"source": source, "baselines": {row["name"]: row for row in baselines}}
-        figures |= {"results": rows, "by_domain": by_domain, "tasks": self.tasks, "tasks_in_chat": self.tasks_in_chat}
+        figures |= {"by_domain": by_domain, "tasks": self.tasks, "tasks_in_chat": self.tasks_in_chat}
         conditions = self.conditions.model_dump() if self.conditions else {}
         conditions["held_out"] = {"proven": self.proof.proven, **self.proof.model_dump()}
         return names | figures | conditions | {"rounding": self.rounding, "rival": self.rival and self.rival.name}

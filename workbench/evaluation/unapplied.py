@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from workbench.checkpoint.architecture import quiet_transformers
+from workbench.checkpoint.config import quiet_transformers
 from workbench.checkpoint.families import REBUILT_BUFFERS
 from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError

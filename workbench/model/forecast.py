@@ -6,21 +6,13 @@ from workbench.checkpoint.layout import Layout
 from workbench.model.allowances import default_samples, gradient_bytes, gradient_share
 from workbench.model.dimensions import dimensions
 from workbench.model.duration import Seconds, Work, modelled_seconds
-from workbench.model.memory import MemoryPlan, Peaks, Planner, roomiest
+from workbench.model.memory import MemoryPlan, Peaks, Planner
 from workbench.runtime.hardware import Hardware
 from workbench.text.windows import split_sizes
 from workbench.util.console import size_text
 
 _OPTIONS, _OPTION_BITS = 3, 6.5  # That a search of the default menu rounds for each layer, and their mean size.
 _USUAL_TRIALS = 8  # Before a search stops by itself.
-
-
-class Forecast(NamedTuple):
-    """Peak bytes of an analysis, with the largest batches."""
-
-    resident: int
-    streamed: int
-    spilled: int  # Activations that a streamed analysis keeps, on disk if memory is short.
 
 
 class Disk(NamedTuple):
@@ -71,13 +63,6 @@ class JobForecast(NamedTuple):
             f"{self.plan.mode}; {memory}{size_text(self.hardware.free)} at hand; "
             f"{size_text(self.disk.total)} in the cache; roughly {time}."
         )
-
-
-def forecast(layout: Layout, hardware: Hardware, samples: int, seq_len: int) -> Forecast:
-    planner, whole = Planner(layout, hardware, seq_len), roomiest(hardware)
-    streamed = whole._replace(recomputes=True, streamed=True)
-    peaks = (planner.peaks(plan).analysis for plan in (whole, streamed))
-    return Forecast(next(peaks), next(peaks), planner.stored(streamed, samples))
 
 
 def forecast_job(

@@ -8,7 +8,7 @@ from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.opening import ModelLike, open_source
 from workbench.checkpoint.placement import why_unchecked
 from workbench.model.allowances import USUAL_LENGTH, require_counts
-from workbench.model.forecast import Forecast, JobForecast, forecast, forecast_job
+from workbench.model.forecast import JobForecast, forecast_job
 from workbench.model.machine import DEFAULT_CONTEXT, Machine
 from workbench.recipe.fitting import fit
 from workbench.recipe.loading import why_refused
@@ -34,7 +34,6 @@ class Inspection(HtmlRepr):
     target: str
     rows: list[dict[str, Any]]  # One for each run of like layers.
     sizes: dict[int, Size]  # With every searched layer at one width, in the coarsest groups that fit.
-    memory: Forecast
     weight_budget: int | None  # Bytes that the given GPUs have for weights.
     job: JobForecast
     refusal: str | None = None  # Why `search`, `quantize` and `run` will not write this model with these options.
@@ -66,7 +65,6 @@ class Inspection(HtmlRepr):
             "untouched": self.untouched,
             "unchecked": why_unchecked(self.layout),
             "refusal": self.refusal,
-            "memory": self.memory._asdict(),
             "weight_budget": self.weight_budget,
             "job": self.job.to_json(),
         }
@@ -149,9 +147,8 @@ def inspect(
         raise machine.too_small(layout, min(size.bytes for size in sizes.values()))
     require_counts(layout, 2 if samples is None else samples, 8 if seq_len == USUAL_LENGTH else seq_len, 0)
     job = forecast_job(layout, Runtime.of(device, max_memory).planned_hardware(), samples, seq_len)
-    memory = forecast(layout, job.hardware, job.samples, seq_len)
     sizes[16] = sizer.size({})
-    return Inspection(layout, chosen.name, rows, sizes, memory, budget, job, why_refused(chosen, layout))
+    return Inspection(layout, chosen.name, rows, sizes, budget, job, why_refused(chosen, layout))
 
 
 def _pattern(name: str) -> str:

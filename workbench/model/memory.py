@@ -10,7 +10,7 @@ from typing import NamedTuple
 from workbench.checkpoint.layout import Layout
 from workbench.model.dimensions import Block, Dimensions, cached_numbers, dimensions
 from workbench.runtime.hardware import Hardware
-from workbench.schemes.roundings import run_elements
+from workbench.schemes.scheme import run_elements
 
 _LIBRARIES = 560_000_000  # torch, transformers and a tokenizer.
 _LATER_LIBRARIES = 290_000_000  # Numba, Optuna, SciPy and gaps in the heap, once anything has been rounded.

@@ -395,8 +395,6 @@ class Recipe(HtmlRepr):
             warn(note)
         return schemes
 
-    wishes = requested  # Its name in the first release.
-
     def layout_for(self, model: ModelLike | None) -> Layout | None:
         """The model's layers; without a model, those that the recipe's own copy of config.json gives, if any."""
         return layout_from(self.layer_map.context.shapes) if model is None else open_source(model).layout

@@ -19,7 +19,7 @@ from workbench.model.experts import Experts
 from workbench.model.runner import Runner
 from workbench.runtime.devices import solving_device
 from workbench.runtime.products import add_product
-from workbench.schemes.roundings import Sketches
+from workbench.schemes.factors import Sketches
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.statistics import Statistics, head_key
 

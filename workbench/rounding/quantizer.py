@@ -24,10 +24,11 @@ from workbench.rounding.ratios import kl_ratio, sampled_ratio
 from workbench.rounding.weights import QuantizedWeights
 from workbench.runtime.devices import chunk_rows, solving_device
 from workbench.runtime.products import exact_products
+from workbench.schemes.factors import Sketches
 from workbench.schemes.floats import global_scale
 from workbench.schemes.grids import Grid, Quantized, joined
-from workbench.schemes.roundings import Rounding, Sketches, run_elements
-from workbench.schemes.scheme import Assignment, Scheme
+from workbench.schemes.roundings import Rounding
+from workbench.schemes.scheme import Assignment, Scheme, run_elements
 from workbench.sensitivity.activations import measure_inputs
 from workbench.sensitivity.cache_prices import price_cache
 from workbench.sensitivity.gradients import SPLITS, BlockGradients, GradientLostError, bulk_key

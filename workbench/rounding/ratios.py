@@ -10,7 +10,7 @@ from workbench.checkpoint.layout import Layer
 from workbench.runtime.products import product
 from workbench.schemes.grids import Quantized
 from workbench.schemes.nearest import rtn_error
-from workbench.schemes.roundings import run_elements
+from workbench.schemes.scheme import run_elements
 from workbench.sensitivity.statistics import Statistics
 
 

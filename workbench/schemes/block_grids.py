@@ -15,8 +15,7 @@ from torch import Tensor
 
 from workbench.runtime.devices import constant
 from workbench.schemes.block_types import NON_LINEAR_LEVELS, TYPES, BlockType
-from workbench.schemes.grids import Grid, Scales, away_from_zero, extremes, joined_scales, signed_peak
-from workbench.schemes.kernels import kernels_for
+from workbench.schemes.grids import Grid, Kernels, Scales, away_from_zero, extremes, joined_scales, signed_peak
 from workbench.schemes.scheme import Scheme
 
 _SMALLEST_HALF = 2.0**-24
@@ -70,14 +69,14 @@ class BlockGrid(Grid):
     def fit(self, low: Tensor, high: Tensor) -> Scales:
         return self._stored(self._exact(low, high))
 
-    def searched(self, groups: Tensor, importance: Tensor) -> Scales:
+    def searched(self, groups: Tensor, importance: Tensor, kernels: Kernels) -> Scales:
         if self.scheme.bits == 8:
             return self.fit(*extremes(groups))
-        found = self._least_squares(groups, self._tries(groups, importance), importance)
-        stored = self._stored(self._least_squares(groups, _stacked([found]), importance))
+        found = self._least_squares(groups, self._tries(groups, importance), importance, kernels)
+        stored = self._stored(self._least_squares(groups, _stacked([found]), importance, kernels))
         if stored.block_scale is None:
             return stored
-        best = self.best_of(groups, _stacked(self._neighbours(stored)), importance)
+        best = self.best_of(groups, _stacked(self._neighbours(stored)), importance, kernels)
         return stored._replace(scale=best.scale, offset=best.offset)
 
     def multiples(self, values: Tensor, unit: Tensor) -> Tensor:
@@ -157,9 +156,9 @@ class BlockGrid(Grid):
         offsets = [self.offset_multiples(stored.offset / step + change) * step for change in steps]
         return itertools.starmap(Scales, itertools.product(scales, offsets))
 
-    def _least_squares(self, groups: Tensor, tries: Scales, importance: Tensor) -> Scales:
+    def _least_squares(self, groups: Tensor, tries: Scales, importance: Tensor, kernels: Kernels) -> Scales:
         """Fit the scales to the codes of each try, and take the best fit. If none has any, the first try stays."""
-        product, square, level = kernels_for(groups.device).try_scales(groups, tries, importance, self, fitting=True)
+        product, square, level = kernels.try_scales(groups, tries, importance, self, fitting=True)
         if tries.offset is None:
             fits = Scales(product / square)
             gains = fits.scale * product

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.schemes.grids import Grid, Scales
-from workbench.schemes.kernels import Kernels, level_table
+from workbench.schemes.grids import Grid, Kernels, Scales, level_table
 
 _LANES = 256  # Groups that are searched side by side, so that no sum runs across a vector.
 

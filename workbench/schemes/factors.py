@@ -3,11 +3,17 @@
 The LDL form (Chee et al. 2023) needs one Cholesky factorisation and no inverse.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from workbench.checkpoint.layout import Layer
+
+if TYPE_CHECKING:
+    pass
+
 
 ROW_BANDS = 16
 _TRIED, _BETWEEN = (-1, 1, 3), 4  # Powers of two around the first guess of a shrinkage, and steps between them.
@@ -161,3 +167,27 @@ def _cholesky(matrices: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     # Transposed, it is the same matrix, laid out as LAPACK wants it.
     lower, failed = torch.linalg.cholesky_ex(_ordered(matrices, order).mT)
     return lower.mT, (failed == 0) & _diagonal(lower).isfinite().all(1)
+
+
+class Sketches(NamedTuple):
+    """Matrices Z whose Z^T Z estimate H and G on text that no rounding is fitted to. They must not be changed."""
+
+    inputs: Mapping[Layer, Tensor]
+    outputs: Mapping[Layer, Tensor]
+
+
+class Curvature(Protocol):
+    """The matrices of the loss trace(G E H E^T) for a weight error E, of the layers that have one.
+
+    Each is handed over once, and may be overwritten. Layers with the same inputs may be given the same tensor.
+    """
+
+    output_tokens: int  # That G was summed over.
+    held_out: Sketches
+
+    def tokens_of(self, layer: Layer) -> int:
+        """Return how many tokens its H was summed over."""
+
+    def input_hessians(self, layers: Iterable[Layer]) -> dict[Layer, Tensor]: ...
+
+    def output_hessians(self, layers: Iterable[Layer]) -> dict[Layer, Tensor]: ...

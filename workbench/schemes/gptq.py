@@ -19,7 +19,7 @@ from workbench.schemes.grids import Grid, Quantized, Scales, joined_scales
 from workbench.schemes.kernels import kernels_for
 from workbench.schemes.nearest import grouped, search_scales
 from workbench.schemes.refit import refit_scales
-from workbench.schemes.roundings import run_elements
+from workbench.schemes.scheme import run_elements
 
 _MOST_REFITTED_BITS = 3  # With more, a refit takes longer than all the rest and gains about 1%.
 
@@ -79,7 +79,8 @@ def _group_by_group(errors: Tensor, grid: Grid, factor: Factor) -> tuple[Tensor,
         within, pull = factor.feedback[:, span, span].contiguous(), factor.feedback[:, span, :start] @ errors[:, :start]
         # The values at which this group would best make up for all errors so far.
         aims = (errors[:, span] + torch.linalg.solve_triangular(within, pull, upper=False)).contiguous()
-        found.append(grid.searched(aims.mT[:, :, None], (pivots[:, None, span] @ within.square())[:, None]))
+        importance = (pivots[:, None, span] @ within.square())[:, None]
+        found.append(grid.searched(aims.mT[:, :, None], importance, kernels_for(errors.device)))
         scales = found[-1].each(lambda part: part[..., 0].mT)
         aims = aims if scales.offset is None else aims.sub_(scales.offset)
         levels[:, span] = _solve(aims, scales.scale.expand_as(aims).contiguous(), within, grid)

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
-from workbench.schemes.factors import Factor, RowFactor, estimate_shrinkage, factorise, factorise_rows
+from workbench.schemes.factors import Curvature, Factor, RowFactor, estimate_shrinkage, factorise, factorise_rows
 from workbench.schemes.floats import Fp8Grid, Nvfp4Grid
 from workbench.schemes.gptq import gptq
 from workbench.schemes.grids import Grid, Quantized
-from workbench.schemes.roundings import Curvature
 from workbench.schemes.scheme import Scheme
 
 F = TypeVar("F", Factor, RowFactor)

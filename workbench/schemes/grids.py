@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from workbench.runtime.devices import constant
-from workbench.schemes.kernels import kernels_for
 from workbench.schemes.scheme import Scheme
 
 SCALE_TRIES = 20
@@ -72,16 +71,16 @@ class Grid(ABC):
         spread = [smallest + (largest - smallest) * i / (SCALE_TRIES - 2) for i in range(SCALE_TRIES - 1)]
         return constant((1.0, *spread), device).view(-1, 1, 1, 1, 1)
 
-    def searched(self, groups: Tensor, importance: Tensor) -> Scales:
+    def searched(self, groups: Tensor, importance: Tensor, kernels: "Kernels") -> Scales:
         """Scales for [layers, rows, groups, size] with little squared error under `importance`, which has one row."""
         if self.scheme.bits == 8:
             return self.fit(*extremes(groups))
         ratios, (low, high) = self.tried_ratios(groups.device), extremes(groups)
-        return self.best_of(groups, self.fit(low * ratios, high * ratios), importance)
+        return self.best_of(groups, self.fit(low * ratios, high * ratios), importance, kernels)
 
-    def best_of(self, groups: Tensor, tries: Scales, importance: Tensor) -> Scales:
+    def best_of(self, groups: Tensor, tries: Scales, importance: Tensor, kernels: "Kernels") -> Scales:
         """`tries` has one more axis in front. Each group takes the first of its best."""
-        (errors,) = kernels_for(groups.device).try_scales(groups, tries, importance, self, fitting=False)
+        (errors,) = kernels.try_scales(groups, tries, importance, self, fitting=False)
         return tries.picked(errors.nan_to_num_(torch.inf).min(0, keepdim=True).indices)
 
     @abstractmethod
@@ -228,3 +227,59 @@ def away_from_zero(scale: Tensor, least: float) -> Tensor:
 def signed_peak(low: Tensor, high: Tensor) -> Tensor:
     """The end of larger magnitude, with its sign."""
     return torch.where(high >= -low, high, low)
+
+
+class Kernels:
+    """The two inner loops of rounding in torch: gptq's columns, and the tries of a scale search."""
+
+    name = "torch"
+    panel = 64  # Columns in one call of `solve_panel`.
+    cpu_chunk = 2**18  # Weights in one search. In torch they must stay in cache through all the tries.
+
+    def solve_panel(
+        self, aims: Tensor, scales: Tensor, feedback: Tensor, errors: Tensor, levels: Tensor, start: int, grid: Grid
+    ) -> None:
+        """gptq's columns from `start` on. All tensors are contiguous and [layers, K, ...].
+
+        `aims` has those columns alone, and may be overwritten. `errors` has their weights, and gets their errors.
+        """
+        panel = slice(start, start + aims.shape[1])
+        within, panel_errors = feedback[:, panel, panel], errors[:, panel]
+        columns = (t.split(1, 1) for t in (aims, scales[:, panel], levels[:, panel], panel_errors))
+        for j, (aim, scale, level, error) in enumerate(zip(*columns, strict=True)):
+            aim = torch.baddbmm(aim, within[:, j : j + 1, :j], panel_errors[:, :j])
+            level.copy_(grid.round(aim.div_(scale)))
+            error.addcmul_(level, scale, value=-1)
+
+    def try_scales(self, groups: Tensor, tries: Scales, importance: Tensor, grid: Grid, fitting: bool) -> Tensor:
+        """Round [layers, rows, groups, size] under each try, and sum by `importance` [layers, 1, groups, size].
+
+        The result is [sums, tries, layers, rows, groups, 1]. Its one sum is the squared error. For `fitting` there are
+        three: of level times weight, of the level squared, and of the level.
+        """
+        found = []
+        for number, scale in enumerate(tries.scale):
+            exact = (groups if tries.offset is None else groups - tries.offset[number]) / scale
+            levels = grid.round(exact.clone())
+            terms = (
+                [levels * groups, levels.square(), levels] if fitting else [levels.sub_(exact).mul_(scale).square_()]
+            )
+            found.append(torch.stack([term.mul_(importance).sum(-1, True) for term in terms]))
+        return torch.stack(found, 1)
+
+
+TORCH = Kernels()
+
+
+_tables: dict[tuple[tuple[float, ...], torch.device], Tensor] = {}
+
+
+def level_table(grid: Grid, device: torch.device) -> Tensor:
+    """[2, levels]: the grid's levels in ascending order, and for each the least value that rounds to it."""
+    if (key := (grid.ordered_levels, device)) not in _tables:
+        levels = torch.tensor(grid.ordered_levels, dtype=torch.float32, device="cpu")
+        middles = (levels + levels.roll(1)) / 2
+        least = middles.where(grid.round(middles.clone()) == levels, middles.nextafter(levels))
+        least[0] = -torch.inf
+        _tables[key] = torch.stack([levels, least]).to(device)
+    return _tables[key]

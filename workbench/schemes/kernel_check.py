@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from workbench.schemes.floats import Nvfp4Grid
-from workbench.schemes.grids import AffineGrid, Grid, Scales
-from workbench.schemes.kernels import TORCH, Kernels
+from workbench.schemes.grids import TORCH, AffineGrid, Grid, Kernels, Scales
 from workbench.schemes.scheme import NVFP4, Scheme
 
 _GRIDS = AffineGrid(Scheme(4, 16, sym=False)), Nvfp4Grid(NVFP4, 1.0)  # One of integers, and one with a table.

@@ -38,11 +38,13 @@ def search_scales(weights: Tensor, grids: Sequence[Grid], importance: Tensor) ->
 
     That is [layers, columns]. The first try is rtn's own scale, so the result is never worse by that measure.
     """
-    chunk = kernels_for(weights.device).cpu_chunk if weights.is_cpu else 2**26
+    kernels = kernels_for(weights.device)
+    chunk = kernels.cpu_chunk if weights.is_cpu else 2**26
     rows, layers = max(1, chunk // weights.shape[2]), max(1, chunk // weights[0].numel())
     importance = grouped((importance / importance.amax(1, True).clamp_(min=1e-30)).add_(1e-8)[:, None], grids[0])
     found = []
     for grid, run in alike(grids):
         for own, weighing in zip(weights[run].split(layers), importance[run].split(layers), strict=True):
-            found.append(joined_scales([grid.searched(grouped(x, grid), weighing) for x in own.split(rows, 1)], 1))
+            runs = [grid.searched(grouped(x, grid), weighing, kernels) for x in own.split(rows, 1)]
+            found.append(joined_scales(runs, 1))
     return joined_scales(found)

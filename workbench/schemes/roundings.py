@@ -6,8 +6,8 @@ A rounding says what it needs, and `rounding/quantizer.py` collects that and cac
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError
@@ -17,40 +17,13 @@ from workbench.util.content import content_key
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from workbench.schemes.factors import Curvature
     from workbench.schemes.grids import Grid, Quantized
+
 
 MOST_OUTPUTS = 16_384  # A larger G and its factors would take more memory than all else in a block.
 # KL under gptq over rtn's. Attention reads strongly correlated inputs, and its queries and keys act in few directions.
 _TYPICAL_BY_ROLE = {"q": 0.12, "k": 0.12, "qkv": 0.15, "v": 0.25}
-
-
-def run_elements(gpu: bool) -> int:
-    """The most weights of a layer that are worked on at once, where its rows do not depend on each other."""
-    return 2**26 if gpu else 2**22
-
-
-class Sketches(NamedTuple):
-    """Matrices Z whose Z^T Z estimate H and G on text that no rounding is fitted to. They must not be changed."""
-
-    inputs: Mapping[Layer, Tensor]
-    outputs: Mapping[Layer, Tensor]
-
-
-class Curvature(Protocol):
-    """The matrices of the loss trace(G E H E^T) for a weight error E, of the layers that have one.
-
-    Each is handed over once, and may be overwritten. Layers with the same inputs may be given the same tensor.
-    """
-
-    output_tokens: int  # That G was summed over.
-    held_out: Sketches
-
-    def tokens_of(self, layer: Layer) -> int:
-        """Return how many tokens its H was summed over."""
-
-    def input_hessians(self, layers: Iterable[Layer]) -> dict[Layer, Tensor]: ...
-
-    def output_hessians(self, layers: Iterable[Layer]) -> dict[Layer, Tensor]: ...
 
 
 class Rounding(ABC):

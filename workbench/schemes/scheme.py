@@ -1,7 +1,11 @@
 """How one layer is stored, in AutoRound's vocabulary. Importing this does not import torch."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Final, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    pass
+
 
 DEFAULT_BITS = (4, 8, 16)
 DEFAULT_GROUP_SIZES = (32, 64, 128)
@@ -69,3 +73,8 @@ FLOAT_NOISE = {8: 7e-4, 4: 9e-3}
 
 # A scheme for every quantized layer, by name. Layers that are absent stay at 16 bits.
 Assignment = Mapping[str, Scheme]
+
+
+def run_elements(gpu: bool) -> int:
+    """The most weights of a layer that are worked on at once, where its rows do not depend on each other."""
+    return 2**26 if gpu else 2**22

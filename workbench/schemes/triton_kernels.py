@@ -8,8 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workbench.schemes.grids import Grid, Scales
-from workbench.schemes.kernels import Kernels, level_table
+from workbench.schemes.grids import Grid, Kernels, Scales, level_table
 
 _ROWS = 8  # Few, since a band of two-sided gptq has only some hundred rows to fill the device with.
 _TILE, _WIDEST_TILE = 2048, 256  # Weights that a program of the search holds, in all and of one group.

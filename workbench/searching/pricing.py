@@ -69,10 +69,9 @@ def priced(model: Model, sensitivity: Sensitivity, space: Space, also: Assignmen
         return sensitivity
 
     from workbench.sensitivity.activations import price_inputs
-    from workbench.sensitivity.scoring import score_schemes
 
     model = model.matching(space.layout)
-    return score_schemes(model, price_inputs(model, sensitivity, _schemes_of(options)), space.target, options)
+    return price_inputs(model, sensitivity, _schemes_of(options)).scored(model, space.target, options)
 
 
 def with_cache_prices(model: Model, sensitivity: Sensitivity) -> Sensitivity:

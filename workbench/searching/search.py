@@ -22,8 +22,7 @@ from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike
 
 if TYPE_CHECKING:
-    from workbench.searching.studies import Storage
-    from workbench.searching.trials import OnTrial
+    from workbench.searching.studies import OnTrial, Storage
 
 
 @with_shared_options

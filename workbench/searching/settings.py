@@ -8,8 +8,7 @@ from workbench.model.machine import Machine
 from workbench.searching.objectives import MEAN, Objective
 
 if TYPE_CHECKING:
-    from workbench.searching.studies import Storage
-    from workbench.searching.trials import OnTrial
+    from workbench.searching.studies import OnTrial, Storage
 
 REFINING_TRIALS = 8  # That the explorer adds at a time.
 

@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
+from optuna.trial import FrozenTrial
 
 from workbench.errors import WorkbenchError, explaining_full_disk, first_line
 from workbench.recipe.provenance import without
@@ -216,3 +217,7 @@ def ask(
     if trial and ranks.size > 1:
         trial.set_user_attr("rank", ranks.rank)
     return trial
+
+
+# Told of each finished trial. Returning True ends the search with the trials that it has.
+OnTrial = Callable[[optuna.Study, FrozenTrial], bool | None]

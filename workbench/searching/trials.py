@@ -15,9 +15,6 @@ from workbench.searching.settings import StudySettings
 from workbench.searching.stopping import MOST_FAILURES, MOST_TRIALS, why_stop
 from workbench.searching.studies import FAILURE, ask, best_trial, finished, stored_knobs
 
-# Told of each finished trial. Returning True ends the search with the trials that it has.
-OnTrial = Callable[[optuna.Study, FrozenTrial], bool | None]
-
 _STOPPED = "stopped"  # A study's attribute: the number of trials that was asked for, and why fewer were run.
 _FEW_BITS = 3.5  # Per weight. Below it, errors stop adding.
 

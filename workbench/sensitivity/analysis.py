@@ -25,7 +25,6 @@ from workbench.sensitivity.gradients import BlockGradients, bulk_key
 from workbench.sensitivity.priors import role_priors
 from workbench.sensitivity.probe import probe
 from workbench.sensitivity.savepoint import Savepoint, discard_savepoints
-from workbench.sensitivity.scoring import score_schemes
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
 from workbench.text.built_in import built_in_domains
@@ -115,7 +114,7 @@ def analyze_as(
         fitting = {layer: target.rules.menu(DEFAULT_BITS, [-1]) for layer in fitting}
     if runtime.ranks.first and sensitivity.unscored(fitting):
         runtime.cache.require_writable()
-        sensitivity = score_schemes(model, sensitivity, target, fitting)
+        sensitivity = sensitivity.scored(model, target, fitting)
         if cache:
             store_analysis(sensitivity, runtime.cache)
         discard_savepoints(runtime.cache, sensitivity.key)

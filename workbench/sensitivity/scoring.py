@@ -1,4 +1,4 @@
-"""Pricing schemes from weights and the probe's statistics. The model is not run."""
+"""Each layer's KL under a scheme: predicted from its weights and the probe's statistics, or measured directly."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,14 +12,17 @@ from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
 from workbench.errors import WorkbenchError, warn
+from workbench.model.divergence import Reference
 from workbench.model.model import Model
+from workbench.model.precision import float32_runner
+from workbench.model.weights import ReplacedWeights
 from workbench.runtime.devices import chunk_rows
-from workbench.schemes.grids import Grid
-from workbench.schemes.nearest import rtn_error
+from workbench.schemes.grids import Grid, SymmetricGrid
+from workbench.schemes.nearest import rtn, rtn_error
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.statistics import Statistics
-from workbench.sensitivity.table import Sensitivity
 from workbench.targets.target import Target
+from workbench.text.windows import Windows
 from workbench.util.names import brief
 
 
@@ -29,16 +32,16 @@ class Score(NamedTuple):
 
 
 def score_schemes(
-    model: Model, sensitivity: Sensitivity, target: Target, wanted: Mapping[Layer, Sequence[Scheme]]
-) -> Sensitivity:
-    """A copy that also has these schemes."""
+    model: Model, statistics: Statistics, target: Target, missing: Mapping[Layer, Sequence[Scheme]]
+) -> tuple[dict[tuple[str, Scheme], np.ndarray], dict[tuple[str, Scheme], float]]:
+    """Return the predicted KL by fold and the relative weight error, by layer and scheme."""
     kl: dict[tuple[str, Scheme], np.ndarray] = {}
     errors: dict[tuple[str, Scheme], float] = {}
-    absmax, missing = absmax_of(model.reader), sensitivity.unscored(wanted)
+    absmax = absmax_of(model.reader)
     with model.runtime.progress("Scoring schemes", len(missing), "layer") as bar:
         for layer, schemes in missing.items():
             grids = [target.rules.grid(layer, scheme, model.layout, absmax) for scheme in schemes]
-            work = partial(_score, model.reader, sensitivity.statistics, layer, grids, model.runtime.device)
+            work = partial(_score, model.reader, statistics, layer, grids, model.runtime.device)
             scores = model.unloading_on_oom(work)
             for scheme, score in zip(schemes, scores, strict=True):
                 kl[layer.name, scheme], errors[layer.name, scheme] = score
@@ -48,7 +51,20 @@ def score_schemes(
             f"{brief(sorted(overflowing))}: weights so large that their scales overflow in the {target.name} format. "
             "Schemes under which they do are not offered."
         )
-    return sensitivity.with_scores(kl, errors)
+    return kl, errors
+
+
+def measure_alone(model: Model, windows: Windows, layers: Sequence[Layer], scheme: Scheme) -> np.ndarray:
+    """Return the KL [layers, windows] of rounding one layer at a time with rtn, against which predictions are held."""
+    device, measured = model.runtime.device, []
+    with float32_runner(model) as runner, model.runtime.progress("Auditing", len(layers), "layer") as bar:
+        reference = Reference(runner, windows)
+        for layer in layers:
+            rounded = rtn(model.reader.weight(layer, device), SymmetricGrid(scheme)).values()
+            weights = ReplacedWeights(model.reader, {layer.name: rounded}, device)
+            measured.append(reference.compare(weights).kl.mean(1) * windows.factors)
+            bar.update()
+    return np.array(measured)
 
 
 def _score(

@@ -1,5 +1,6 @@
 """The result of an analysis: what each layer loses under each scheme."""
 
+import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -21,15 +22,20 @@ from workbench.sensitivity import summaries
 from workbench.sensitivity.statistics import Statistics
 from workbench.sensitivity.storage import read_fields, write_fields
 from workbench.sensitivity.untying import tied_again, untied
+from workbench.targets import target_named
+from workbench.targets.target import Target
 from workbench.text.windows import Windows
 from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
 from workbench.util.html_repr import HtmlRepr
+from workbench.util.names import no_match_error, path_matcher
 
 if TYPE_CHECKING:
     import pandas as pd
 
 SENSITIVITY_FILE = "sensitivity.npz"  # Where `run` leaves it.
+# What a layer costs beyond its role's usual lies in a few directions, and error feedback removes this power of it.
+_REMOVED_EXCESS = 0.65
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,11 +90,6 @@ class Sensitivity(HtmlRepr):
     def fitted_text(self) -> list[Windows]:
         """All that calibration, rounding and search may see."""
         return [windows for split, windows in self.text.items() if split != "test"]
-
-    # Three fields under their names in the first release.
-    gains = property(lambda self: self.kl_ratios)
-    calibration = property(lambda self: self.corrections)
-    input_peaks = property(lambda self: self.input_absmax)
 
     def save(self, path: PathLike) -> Path:
         """Write the analysis. The file holds the tokens of its text, and no weights.
@@ -250,7 +251,24 @@ class Sensitivity(HtmlRepr):
             ratio = np.where(np.isnan(ratio), self.kl_ratios[rounding, known], ratio)
         own, unknown = rounding_named(rounding), np.flatnonzero(np.isnan(ratio))
         ratio[unknown] = [own.typical_ratio(self.layers[row], self.layout.tied) for row in unknown]
+        if own.needs_hessians:
+            ratio[unknown] *= self._excess[unknown] ** -_REMOVED_EXCESS
         return ratio
+
+    @cached_property
+    def _excess(self) -> np.ndarray:
+        """How many times the usual KL of its role each layer has for one weight, and at least 1.
+
+        An expert's excess comes from its share of the tokens, and a table's from its rows, so neither counts.
+        """
+        scores = np.nan_to_num(self.scores[self.headline_scheme] @ self.statistics.fold_shares)
+        density, roles = scores / [x.weights for x in self.layers], np.array([x.role for x in self.layers])
+        dense, excess = np.array([layer.kind == "linear" for layer in self.layers]), np.ones(len(self.layers))
+        is_head = [x.kind == "head" or (self.layout.tied and x.is_input_embedding) for x in self.layers]
+        groups = [(np.array(is_head), dense), *((same, same) for same in (roles == x for x in set(roles[dense])))]
+        for members, peers in groups if dense.any() else ():
+            excess[members] = np.maximum(1, density[members] / max(float(np.median(density[peers])), 1e-30))
+        return excess
 
     def unscored(self, wanted: Mapping[Layer, Sequence[Scheme]]) -> dict[Layer, list[Scheme]]:
         # Most schemes are scored for all layers or for none, which spares a look-up for each pair.
@@ -263,10 +281,11 @@ class Sensitivity(HtmlRepr):
         }
         return {layer: schemes for layer, schemes in missing.items() if schemes}
 
-    def with_scores(
-        self, kl: Mapping[tuple[str, Scheme], np.ndarray], errors: Mapping[tuple[str, Scheme], float]
-    ) -> "Sensitivity":
-        """A copy that also has these values, by layer and scheme."""
+    def scored(self, model: Model, target: Target, wanted: Mapping[Layer, Sequence[Scheme]]) -> "Sensitivity":
+        """Return a copy that also has these schemes. The model's weights are read, and it is not run."""
+        from workbench.sensitivity.scoring import score_schemes
+
+        kl, errors = score_schemes(model, self.statistics, target, self.unscored(wanted))
         return replace(
             self, scores=self._filled(self.scores, kl), weight_errors=self._filled(self.weight_errors, errors)
         )
@@ -347,10 +366,43 @@ class Sensitivity(HtmlRepr):
             >>> list(sens.audit("layers.0.mlp")["role"])
             ['gate', 'up', 'down']
         """
-        from workbench.sensitivity.audit import audit
+        import pandas as pd
 
+        from workbench.sensitivity.scoring import measure_alone
+
+        scheme, target = Scheme(bits, group_size), target_named("autoround")
+        if not target.rules.holds(scheme):
+            raise WorkbenchError(f"Cannot audit {scheme.label}. Use 2 to 6 or 8 bits in groups of 32, 64 or 128.")
+        chosen = self._chosen(layers, seed)
+        if unfit := [layer for layer in chosen if layer.columns % scheme.group(layer.columns)]:
+            raise WorkbenchError(f"{unfit[0].name} is {unfit[0].columns} wide. Choose a group_size that divides that.")
         with self.opened(model, tokenizer, Runtime.of(device, None, trust_remote_code)) as analysed:
-            return audit(analysed, self, layers, Scheme(bits, group_size), seed)
+            self.require_model(analysed)
+            scores = self.scored(analysed, target, dict.fromkeys(chosen, (scheme,))).scores[scheme]
+            measured = pd.DataFrame(measure_alone(analysed, self.text["validation"], chosen, scheme))
+        folds = scores[[self.index[layer.name] for layer in chosen]]
+        return pd.DataFrame(
+            {
+                "layer": [layer.name for layer in chosen],
+                "role": [layer.role for layer in chosen],
+                "predicted_kl": folds @ self.statistics.fold_shares,
+                "predicted_se": self.standard_error(folds),
+                "measured_kl": measured.mean(axis=1),
+                "measured_se": measured.sem(axis=1),
+            }
+        )
+
+    def _chosen(self, wanted: int | str | Sequence[str], seed: int) -> list[Layer]:
+        if isinstance(wanted, int):
+            decoder = [layer for layer in self.layers if layer.in_decoder]
+            return random.Random(seed).sample(decoder, min(max(wanted, 1), len(decoder)))
+        chosen: dict[Layer, None] = {}
+        for pattern in [wanted] if isinstance(wanted, str) else wanted:
+            matches = path_matcher(pattern)
+            if not (found := [layer for layer in self.layers if matches(layer.name)]):
+                raise no_match_error(pattern, self.index)
+            chosen |= dict.fromkeys(found)
+        return list(chosen)
 
     @property
     def headline_scheme(self) -> Scheme:

@@ -11,7 +11,6 @@ import numpy as np
 from workbench.errors import WorkbenchError, warn
 from workbench.text.documents import POOLING, Domain, required_names, weights_of
 from workbench.text.packing import PATIENCE, Packer, PictureProcessor, PictureTokens, Piece, pictures_in, runs
-from workbench.text.templates import Template
 from workbench.text.turns import Chat
 from workbench.util.names import brief
 
@@ -185,10 +184,6 @@ def _absent(names: Sequence[str], parts: Iterable[Windows]) -> list[str]:
     """Return the domains that a part lacks."""
     everywhere = set(names).intersection(*(part.domains for part in parts))
     return [name for name in names if name not in everywhere]
-
-
-def chat_text(tokenizer: Any, chat: Sequence[Any], reply_next: bool = False) -> str:
-    return Template(tokenizer).render(chat if isinstance(chat, Chat) else Chat(chat), reply_next).text
 
 
 def _check_pictures(domains: Sequence[Domain], processor: PictureProcessor | None) -> None:

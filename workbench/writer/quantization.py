@@ -14,7 +14,7 @@ import xxhash
 from workbench.checkpoint.repository import CONFIG, RECIPE_FILE
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
-from workbench.checkpoint.ties import are_equal, tied_copies
+from workbench.checkpoint.ties import tied_copies
 from workbench.errors import WorkbenchError, collected_notes, explaining_full_disk, warn
 from workbench.model.model import AnyModel, Model, base_path, opened
 from workbench.recipe.fitting import Fitted
@@ -267,7 +267,7 @@ def _identity(source: WeightSource, plan: WritePlan, applied: Recipe, ranks: Ran
 def _require_true_tie(source: WeightSource) -> None:
     """When shards are dropped, the plan is made before any is seen. A head that is no copy would then be lost."""
     for head, embedding in tied_copies(source.layout, source.decoded.tensors):
-        if not are_equal(source, head, embedding):
+        if not source.are_equal(head, embedding):
             raise WorkbenchError(
                 f"config.json ties {head} to the embedding, but their weights differ. Leave out --drop-shards."
             )

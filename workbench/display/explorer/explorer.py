@@ -1,6 +1,6 @@
 """`Explorer`: the recipe as something to push around. Every control in the widget calls a method here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -28,7 +28,6 @@ from workbench.writer.export import write_export
 if TYPE_CHECKING:
     import ipywidgets
 
-    from workbench.display.explorer.view import View
     from workbench.writer.quantization import Checkpoint
 
 
@@ -39,8 +38,8 @@ def options_given(options: Mapping[str, object]) -> dict[str, Any]:
 class Explorer(Readings):
     """Made by `explore`. A refused change raises WorkbenchError, shows in the widget, and changes nothing."""
 
-    def __init__(self, store: StateStore, worker: Worker) -> None:
-        self._store, self._worker = store, worker
+    def __init__(self, store: StateStore, worker: Worker, make_view: Callable[["Explorer", StateStore], Any]) -> None:
+        self._store, self._worker, self._make_view = store, worker, make_view
 
     # Changes
 
@@ -356,10 +355,8 @@ class Explorer(Readings):
         self._view.display()
 
     @cached_property
-    def _view(self) -> "View":
-        from workbench.display.explorer.view import View
-
-        return View(self, self._store)
+    def _view(self) -> Any:
+        return self._make_view(self, self._store)
 
     def _with_partners(self, pattern: str) -> list[str]:
         space = self._solution.problem.space

@@ -113,7 +113,14 @@ def explore(
     keep_for_recipes(solution.sensitivity, access.runtime)
     store = StateStore(replace(state, message=Message(" ".join(map(reworded, notes)))))
     store.subscribe(keeper.follow)
-    return Explorer(store, Worker(access, seed))
+    return Explorer(store, Worker(access, seed), _view)
+
+
+def _view(explorer: Explorer, store: StateStore) -> Any:
+    """Import the widgets only once an explorer is displayed."""
+    from workbench.display.explorer.view import View
+
+    return View(explorer, store)
 
 
 def _resumed(state: ExplorerState, keeper: Keeper, access: Access) -> ExplorerState:

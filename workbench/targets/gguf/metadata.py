@@ -172,7 +172,7 @@ def _settings(layout: Layout) -> Settings:
 def _parsed(text: str) -> Settings:
     from transformers import CONFIG_MAPPING
 
-    from workbench.checkpoint.architecture import quiet_transformers
+    from workbench.checkpoint.config import quiet_transformers
 
     config = json.loads(text)
     with quiet_transformers():

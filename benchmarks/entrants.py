@@ -9,7 +9,7 @@ import torch
 from shared import ROOT, Measured, kept, kept_figures, last_json, measure
 
 import workbench as wb
-from workbench.checkpoint.places import open_repository
+from workbench.checkpoint.hub import open_repository
 from workbench.model.model import Model, ModelReference
 from workbench.runtime.settings import Runtime
 

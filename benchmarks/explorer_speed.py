@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import workbench as wb
-from workbench.checkpoint.shapes import layout_from
+from workbench.checkpoint.recognise import layout_from
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Scheme
 from workbench.sensitivity.statistics import Statistics
 from workbench.util.console import table

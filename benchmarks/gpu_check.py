@@ -30,8 +30,7 @@ from workbench.model.runner import Runner
 from workbench.runtime.devices import choose_device
 from workbench.runtime.settings import Runtime
 from workbench.schemes.grids import TORCH
-from workbench.schemes.kernel_check import require_reference_results
-from workbench.schemes.kernels import kernels_for
+from workbench.schemes.kernels import kernels_for, require_reference_results
 from workbench.targets import TARGETS
 from workbench.util.console import table
 

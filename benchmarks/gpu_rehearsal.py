@@ -19,11 +19,10 @@ from pretended_gpu import Counts, PretendedGpu, PretendedRuntime
 
 import workbench as wb
 from workbench.model import sampling
-from workbench.model.dimensions import dimensions
 from workbench.model.divergence import Reference
 from workbench.model.forecast import JobForecast
 from workbench.model.inspection import Inspection
-from workbench.model.memory import Planner
+from workbench.model.memory import Planner, dimensions
 from workbench.model.model import Model, ModelReference
 from workbench.model.precision import float32_runner
 from workbench.rounding.quantizer import Quantizer
@@ -31,7 +30,7 @@ from workbench.runtime.cache import Cache
 from workbench.runtime.hardware import H100
 from workbench.schemes.roundings import GPTQ
 from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES, Scheme
-from workbench.searching.stopping import MOST_TRIALS
+from workbench.searching.studies import MOST_TRIALS
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.probe import probe
 from workbench.targets import target_named

@@ -37,7 +37,7 @@ from workbench.targets import TARGETS
 from workbench.text.documents import read_domains
 from workbench.text.seen import SEEN_TEXT_FILE, SeenText
 from workbench.text.windows import Windows, cut_windows
-from workbench.util.units import parse_bytes
+from workbench.util.console import parse_bytes
 
 PARSERS = (
     "header",

@@ -5,7 +5,7 @@ import json
 import workbench as wb
 from tests import gguf_converter, gguf_models
 from tests.test_gguf_writing import SIXTEEN
-from workbench.targets.gguf.header import read_header
+from workbench.targets.gguf.files import read_header
 from workbench.targets.gguf.tokenizing import Vocabulary
 
 CHAT = [

@@ -10,7 +10,7 @@ import pytest
 
 import workbench as wb
 from tests import gguf_models, llama_cpp, seeing, tiny
-from workbench.display.card.usage import HERE
+from workbench.display.card.body import HERE
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 

@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save_file
 import workbench as wb
 from tests import real_loader, tiny
 from tests.mixes import errors_in_transformers, every_scheme
-from workbench.checkpoint.buffers import bytes_of
+from workbench.checkpoint.decoding import bytes_of
 from workbench.checkpoint.opening import open_source
 from workbench.checkpoint.reader import Reader
 from workbench.schemes.scheme import FULL
 from workbench.targets import TARGETS
-from workbench.targets.mlx.names import RENAMES
+from workbench.targets.mlx.config import RENAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 

@@ -14,7 +14,7 @@ import workbench as wb
 from tests import tiny, vllm_cases, vllm_loader
 from tests.vllm_cases import AR, CT, EDGES, EMBEDDED, LOADED, MO, ONLY_TRANSFORMERS, RUN, WRONG
 from workbench.recipe.fitting import fit
-from workbench.recipe.serving import serve_options
+from workbench.recipe.recipe import serve_options
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named
 from workbench.targets.layer_map import LayerMap

@@ -8,11 +8,11 @@ import pytest
 
 import workbench as wb
 from tests import tiny
-from workbench.checkpoint.shapes import layout_from
+from workbench.checkpoint.recognise import layout_from
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.searching.knapsack import Knapsack
 from workbench.searching.space import Constraints, Space
-from workbench.util.units import parse_budget
+from workbench.util.console import parse_budget
 
 
 def allocate(sens, budget=None, **options):

@@ -6,12 +6,11 @@ import pytest
 import torch
 
 from tests.test_schemes import factor_of, fed_back, loss, problem, refitted
-from workbench.schemes.block_grids import BlockGrid, block_grid
-from workbench.schemes.block_packing import pack_blocks
-from workbench.schemes.block_types import NON_LINEAR_LEVELS, TYPES
+from workbench.schemes.block_grids import BlockGrid, block_grid, pack_blocks
 from workbench.schemes.factors import factorise, factorise_rows
 from workbench.schemes.gptq import gptq
 from workbench.schemes.nearest import rtn, rtn_error, weighted
+from workbench.schemes.scheme import NON_LINEAR_LEVELS, TYPES
 
 WEIGHT, HESSIAN = problem(rows=24, columns=512)
 FACTOR = factor_of(HESSIAN, group=32)

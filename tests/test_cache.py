@@ -12,7 +12,7 @@ from tests.test_resume import files_of, interrupt
 from workbench.model import sampling
 from workbench.runtime.cache import Cache
 from workbench.searching.trials import Trials
-from workbench.sensitivity import probe, savepoint
+from workbench.sensitivity import gradients, probe
 
 W4 = {"bits": 4, "group_size": 32, "extra_config": {}}
 DAMAGE = {
@@ -81,7 +81,7 @@ def test_a_file_under_anothers_name_is_not_taken_for_it(llama, tmp_path, cache):
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damaged_savepoints_are_passed_over(llama, cache, monkeypatch, damage):
     expected = wb.analyze(llama, samples=8, seq_len=16, cache=False).to_frame()
-    monkeypatch.setattr(savepoint, "INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(gradients, "INTERVAL_SECONDS", 0)
     interrupt(monkeypatch, probe, "fisher_direction", 3)
     with pytest.raises(KeyboardInterrupt):
         wb.analyze(llama, samples=8, seq_len=16, cache=False)

@@ -5,10 +5,10 @@ import json
 import pytest
 
 import workbench as wb
-from workbench.display.card.usage import reproducing
+from workbench.display.card.body import reproducing
 from workbench.searching.space import Constraints
 from workbench.searching.studies import problem_of
-from workbench.targets.capability import capability_from
+from workbench.targets.loading import capability_from
 
 
 @pytest.mark.parametrize("given", [9, 9.0, "9", " 9.0", 90, "90", "sm_90", "SM90", "sm_90a"])

@@ -12,7 +12,7 @@ import workbench as wb
 from tests import tiny
 from workbench.cli.app import app
 from workbench.display import tables
-from workbench.display.card import markdown, usage
+from workbench.display.card import body, markdown
 from workbench.targets import TARGETS
 
 SOURCE_CARD = "---\nlicense: apache-2.0\nlanguage: [en]\nlibrary_name: other\n---\n\n# The source\n"
@@ -107,13 +107,13 @@ def test_the_widths_show_the_embedding_and_values_stand_at_their_bars(report):
 
 def test_the_transformers_snippet_runs(report, no_pictures):
     (code,) = re.findall(r"```python\n(.*?)```", wb.model_card(report).text, re.DOTALL)
-    exec(code.replace(usage.HERE, report.checkpoint.as_posix()), names := {})
+    exec(code.replace(body.HERE, report.checkpoint.as_posix()), names := {})
     assert names["model"](**names["tokenizer"]("Hello", return_tensors="pt")).logits.isfinite().all()
 
 
 def test_the_commands_reproduce_the_checkpoint(finished, report, tmp_path, monkeypatch, no_pictures):
     commands = re.findall(r"```bash\nworkbench (.*?)```", (report.checkpoint / "README.md").read_text(), re.DOTALL)
-    shutil.copytree(finished / "model", tmp_path / usage.SAVED_SOURCE)
+    shutil.copytree(finished / "model", tmp_path / body.SAVED_SOURCE)
     shutil.copy(report.checkpoint / "workbench_recipe.json", tmp_path)
     monkeypatch.chdir(tmp_path)
     for command, folder in zip(commands, ("rebuilt", "out/checkpoint"), strict=True):
@@ -179,7 +179,7 @@ def test_names_stay_text(report, no_pictures, name):
 
 @pytest.mark.parametrize("target", [name for name in TARGETS if name != "gguf"])
 def test_each_target_says_how_to_load_it(report, target):
-    text = "\n".join(usage.loading(replace(report, recipe=report.recipe.changed(target=target)), "me/mixed"))
+    text = "\n".join(body.loading(replace(report, recipe=report.recipe.changed(target=target)), "me/mixed"))
     assert ("mlx_lm" if target == "mlx" else "vllm serve me/mixed") in text
     assert ("replaced by stand-ins" in text) == ("capability 8.0 or later" in text) == (target != "mlx")
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):

@@ -29,7 +29,7 @@ def test_shards_per_row_scales_and_a_quantized_tower_load_rightly(llama, models,
     seeing = wb.quantize(models("idefics3"), tower, tmp_path / "tower").path
     assert "model.vision_model.encoder.layers.0.mlp.fc1.qweight" in tiny.tensors_of(seeing)
 
-    monkeypatch.setattr("workbench.targets.safetensors.SHARD_WEIGHTS", 80_000)
+    monkeypatch.setattr("workbench.targets.container.SHARD_WEIGHTS", 80_000)
     config = {"bits": 8, "group_size": -1, "extra_config": {r".*1\.mlp.*": {"bits": 4, "group_size": 32}}}
     written = wb.quantize(llama, config, tmp_path / "out")
     index = json.loads((written.path / "model.safetensors.index.json").read_text())["weight_map"]

@@ -10,12 +10,10 @@ from workbench.model import skeleton
 from workbench.schemes.factors import factorise, factorise_rows
 from workbench.schemes.floats import Fp8Grid, Nvfp4Grid
 from workbench.schemes.gptq import gptq
-from workbench.schemes.grids import AffineGrid, SymmetricGrid
+from workbench.schemes.grids import AffineGrid, SymmetricGrid, pack, unpack
 from workbench.schemes.nearest import rtn, rtn_error, weighted
-from workbench.schemes.packing import pack, unpack
 from workbench.schemes.scheme import FP8, NVFP4, Scheme
-from workbench.sensitivity.directions import Signs, fisher_direction
-from workbench.sensitivity.recorder import capped
+from workbench.sensitivity.probe import Signs, capped, fisher_direction
 
 
 def on_the_host(function):

@@ -6,7 +6,7 @@ import pytest
 from tqdm import notebook
 
 import workbench as wb
-from workbench.display import markup, wording
+from workbench.display import markup, style
 from workbench.display.html import _RENDERERS
 from workbench.evaluation.measurement import Interval
 from workbench.recipe.provenance import recorded_kl
@@ -80,12 +80,12 @@ def test_long_tables_are_cut():
 
 
 def test_a_figure_is_rounded_once_and_reads_the_same_from_a_recipe():
-    assert {wording.nats(value) for value in (0.032948, recorded_kl(0.032948))} == {"0.0329"}
-    assert (recorded_kl(0.032912), wording.nats(0.09996)) == (0.03291, "0.100")
+    assert {style.nats(value) for value in (0.032948, recorded_kl(0.032948))} == {"0.0329"}
+    assert (recorded_kl(0.032912), style.nats(0.09996)) == (0.03291, "0.100")
 
 
 def test_numbers_keep_three_digits_and_errors_match_them():
-    assert [wording.nats(value) for value in (0, 0.04216, 12.34, 3.216e-6)] == ["0", "0.0422", "12.3", "3.22e-06"]
-    assert wording.with_error(0.04216, 0.0013) == "0.0422 ± 0.0013"
-    assert wording.with_error(3.2e-6, 4e-7) == "(3.20 ± 0.40)e-06"
-    assert wording.with_interval(Interval(0.01, -0.002, 0.022), "+") == "+0.0100 [-0.0020, +0.0220]"
+    assert [style.nats(value) for value in (0, 0.04216, 12.34, 3.216e-6)] == ["0", "0.0422", "12.3", "3.22e-06"]
+    assert style.with_error(0.04216, 0.0013) == "0.0422 ± 0.0013"
+    assert style.with_error(3.2e-6, 4e-7) == "(3.20 ± 0.40)e-06"
+    assert style.with_interval(Interval(0.01, -0.002, 0.022), "+") == "+0.0100 [-0.0020, +0.0220]"

@@ -8,7 +8,7 @@ import pytest
 import workbench as wb
 from tests import tiny
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.model.allowances import default_samples
+from workbench.model.memory import default_samples
 from workbench.runtime.hardware import Hardware
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")

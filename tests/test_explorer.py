@@ -9,9 +9,9 @@ import pytest
 
 import workbench as wb
 from tests import tiny
-from workbench.display.explorer import work
-from workbench.display.explorer.rewording import reworded
-from workbench.display.wording import with_error
+from workbench.display.explorer import solution
+from workbench.display.explorer.state import reworded
+from workbench.display.style import with_error
 from workbench.targets import TARGETS
 
 BUDGET = "5.5bpw"
@@ -446,7 +446,7 @@ def test_a_change_during_long_work_is_refused_and_a_crash_is_shown(explorer, vie
         release.wait()
         raise MemoryError("out of memory")
 
-    monkeypatch.setattr(work.Worker, "measure", measure)
+    monkeypatch.setattr(solution.Worker, "measure", measure)
     view.actions.measure.click()
     started.wait()
     assert view.budget.shown["disabled"]

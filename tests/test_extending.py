@@ -10,16 +10,15 @@ import torch
 import workbench as wb
 from tests import tiny
 from workbench.checkpoint import families
-from workbench.checkpoint.buffers import copied_run, info_of
+from workbench.checkpoint.decoding import copied_run, info_of
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.repository import Repository
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import Lineage, WeightSource
 from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.model import model as model_module
-from workbench.schemes.grids import Grid, Quantized, Scales
+from workbench.schemes.grids import Grid, Quantized, Scales, pack, unpack
 from workbench.schemes.nearest import rtn
-from workbench.schemes.packing import pack, unpack
 from workbench.schemes.roundings import ROUNDINGS, Rounding
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.searching import studies

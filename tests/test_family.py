@@ -106,7 +106,7 @@ def test_a_member_opens_in_the_explorer_and_all_can_be_compared(llama, family):
     ],
 )
 def test_mistakes_are_found_before_the_analysis(llama, tmp_path, monkeypatch, options, words):
-    monkeypatch.setattr("workbench.pipeline.job.analyze_as", None)
+    monkeypatch.setattr("workbench.pipeline.analyze_as", None)
     with pytest.raises(wb.WorkbenchError, match=words):
         wb.run(llama, out=tmp_path / "out", **options)
 

@@ -8,7 +8,7 @@ import pytest
 
 import workbench as wb
 from tests import tiny
-from workbench.util.units import parse_budget
+from workbench.util.console import parse_budget
 
 
 def test_every_command_takes_paths_with_spaces_accents_and_a_tilde(workbench, llama, tmp_path, monkeypatch):

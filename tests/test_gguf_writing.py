@@ -104,7 +104,7 @@ def test_a_run_that_was_cut_off_goes_on(wide, tmp_path, monkeypatch):
 
 
 def test_reading_back_finds_wrong_packing(wide, tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench.schemes.block_packing._six_bit_pairs", lambda s, t: [s[:, :6], t[:, :6]])
+    monkeypatch.setattr("workbench.schemes.block_grids._six_bit_pairs", lambda s, t: [s[:, :6], t[:, :6]])
     with pytest.raises(wb.WorkbenchError, match="Read back"):
         wb.quantize(wide("llama"), "w4a16", tmp_path / "out", target="gguf")
 
@@ -254,7 +254,7 @@ def test_an_unknown_pre_tokenizer_is_refused_before_the_analysis(wide, tmp_path,
     data = json.loads((model / "tokenizer.json").read_text())
     data["pre_tokenizer"]["pretokenizers"][0]["pattern"] = {"Regex": r"\p{L}{1,5}|."}
     (model / "tokenizer.json").write_text(json.dumps(data))
-    monkeypatch.setattr("workbench.pipeline.job.analyze_as", None)
+    monkeypatch.setattr("workbench.pipeline.analyze_as", None)
     with pytest.raises(wb.WorkbenchError, match="--gguf-base"):
         wb.run(model, "5bpw", out=tmp_path / "run", target="gguf")
     base = gguf_converter.convert(model, tmp_path / "base.gguf")

@@ -12,14 +12,13 @@ import workbench as wb
 from tests.test_schemes import problem
 from workbench.schemes import kernels
 from workbench.schemes.block_grids import block_grid
-from workbench.schemes.block_types import TYPES
 from workbench.schemes.cpu_kernels import NumbaKernels
 from workbench.schemes.factors import factorise
 from workbench.schemes.floats import Fp8Grid, Nvfp4Grid
 from workbench.schemes.gptq import gptq
 from workbench.schemes.grids import TORCH, AffineGrid, Kernels, SymmetricGrid, ZeroPointGrid
-from workbench.schemes.kernel_check import require_reference_results
-from workbench.schemes.scheme import FP8, NVFP4, Scheme
+from workbench.schemes.kernels import require_reference_results
+from workbench.schemes.scheme import FP8, NVFP4, TYPES, Scheme
 
 CPU = torch.device("cpu")
 GRIDS = [

@@ -29,11 +29,12 @@ from workbench import pipeline
 from workbench.errors import TransientError, explaining_full_disk
 from workbench.evaluation.tasks import Tasks
 from workbench.runtime.distributed import ALONE, STOPPED, Ranks
-from workbench.searching import owners, studies
+from workbench.searching import studies
+from workbench.searching import studies as owners
 from workbench.searching.trials import Trials
-from workbench.util.files import list_folder
-from workbench.util.locks import locked
-from workbench.writer import conversion, manifest, partial
+from workbench.util.files import list_folder, locked
+from workbench.writer import conversion, plan
+from workbench.writer import folder as manifest
 from workbench.writer.folder import partial_bytes, require_free
 
 ROOT = Path(__file__).parent.parent
@@ -292,7 +293,7 @@ def test_each_librarys_full_disk_is_recognised(tmp_path):
         ("search s.npz --budget 6bpw --rounding rtn --trials 2 --storage study.db --out r.json", Trials, "_measure"),
         ("search s.npz --budget 6bpw --rounding rtn --trials 2 --storage study.log --out r.json", Trials, "_measure"),
         ("search s.npz --budget 6bpw --rounding rtn --trials 0 --out r.json", wb.Recipe, "save"),
-        ("quantize model --recipe w8a16 --out q", partial.PartialCheckpoint, "write"),
+        ("quantize model --recipe w8a16 --out q", plan.PartialCheckpoint, "write"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
@@ -412,7 +413,7 @@ def test_a_lock_is_not_deleted_while_held_on_windows(tmp_path, monkeypatch):
 
     with locked(tmp_path / "out"):
         monkeypatch.setattr(Path, "unlink", as_on_windows)
-        monkeypatch.setattr("workbench.util.locks.sys", type("Windows", (), {"platform": "win32"}))
+        monkeypatch.setattr("workbench.util.files.sys", type("Windows", (), {"platform": "win32"}))
     assert (held, list(tmp_path.iterdir())) == ([], [])
 
 

@@ -99,7 +99,7 @@ def test_the_price_of_a_cache_is_what_evaluation_measures(shared, deep, models, 
 
 
 def test_cache_rounding_is_that_of_torchs_own_fp8():
-    from workbench.model.kv_cache import in_fp8
+    from workbench.model.skeleton import in_fp8
 
     values = torch.randn(4000, generator=torch.Generator().manual_seed(0)) * 3
     assert torch.equal(in_fp8(values, 0.125), (values * 8).to(torch.float8_e4m3fn).float() / 8)
@@ -133,7 +133,7 @@ def test_a_bad_machine_is_refused(deep, asked, message):
 
 
 def test_run_refuses_a_context_before_it_analyses(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench.pipeline.job.analyze_as", None)
+    monkeypatch.setattr("workbench.pipeline.analyze_as", None)
     with pytest.raises(wb.WorkbenchError, match="longest context that fits"):
         wb.run(llama, out=tmp_path / "run", gpu_memory="2GB", context=10**8)
 

@@ -16,10 +16,11 @@ from tests import tiny
 from tests.test_streaming import SMALL, scores
 from workbench.checkpoint.opening import open_source
 from workbench.checkpoint.source import SafetensorsSource
-from workbench.model import allowances, memory, sampling
+from workbench.model import memory, sampling
+from workbench.model import memory as allowances
 from workbench.model.divergence import Reference
-from workbench.model.head import Head, ReplayedHead
 from workbench.model.memory import MemoryPlan, Planner
+from workbench.model.replay import Head, ReplayedHead
 from workbench.model.weights import ReplacedWeights
 from workbench.rounding.hessians import Hessians
 from workbench.runtime.hardware import Hardware
@@ -87,7 +88,7 @@ def test_logits_in_runs_of_tokens_give_the_same_figures(models, monkeypatch, fam
     monkeypatch.setattr(memory, "roomiest", lambda _: MemoryPlan(512, 512, 32 * tiny.VOCABULARY, 2**25, 64))
     monkeypatch.setattr(ReplayedHead, "logits", lambda *given: sizes.add(len(given[1])) or logits(*given))
     if head == "whole":  # As for a model whose head takes no other tokens than the batch's.
-        monkeypatch.setattr("workbench.model.blockwise._head", lambda *_: Head())
+        monkeypatch.setattr("workbench.model.runner._head", lambda *_: Head())
     for ours, theirs in zip(figures(), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=2e-3, atol=1e-6 * np.abs(theirs).max() + 2e-6 * (theirs.ndim > 1))
     assert max(sizes, default=0) == (32 if head == "in runs" else 0)

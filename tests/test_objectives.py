@@ -12,7 +12,7 @@ import workbench as wb
 from tests import real_loader, tiny
 from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.model.divergence import Reference
-from workbench.searching.stopping import why_stop
+from workbench.searching.studies import why_stop
 
 SEARCH = {"budget": "5.5bpw", "rounding": "rtn"}
 
@@ -151,7 +151,7 @@ def test_the_first_check_can_prune(llama):
 
 
 def test_routers_and_few_bits_get_knobs_that_change_the_costs(analyses):
-    from workbench.searching.knobs import Knobs
+    from workbench.searching.evaluator import Knobs
 
     found = wb.search(analyses("qwen3_moe"), "3.2bpw", (2, 3, 4, 8), rounding="rtn", trials=0)
     knobs, decisions = Knobs(found.allocator, found.budget), found.allocator.space.decisions

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 import workbench as wb
 from tests import gguf_models, tiny
 from tests.test_gguf_reading import rewritten
-from workbench.targets.gguf.finding import tagged_gguf
+from workbench.targets.gguf.names import tagged_gguf
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 

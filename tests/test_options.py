@@ -8,7 +8,7 @@ import pytest
 
 import workbench as wb
 from tests import tiny
-from workbench.searching.knobs import Knobs
+from workbench.searching.evaluator import Knobs
 
 SMALL = {"text": tiny.TEXT, "samples": 4, "seq_len": 32}
 WRONG = {

@@ -9,7 +9,7 @@ import torch
 import workbench as wb
 from tests import tiny
 from workbench.rounding.hessians import Hessians
-from workbench.schemes import gptq_batches
+from workbench.schemes import gptq
 from workbench.schemes.factors import Shrinkage, estimate_shrinkage
 from workbench.schemes.scheme import FULL
 
@@ -66,7 +66,7 @@ def test_feedback_that_loses_on_held_out_text_is_not_kept(models, family, way, t
         return Shrinkage(0.05 * matrices.diagonal(dim1=1, dim2=2), torch.zeros(len(matrices)))
 
     monkeypatch.setattr(Hessians, "input_hessians", misleading)
-    monkeypatch.setattr(gptq_batches, "estimate_shrinkage", trusting)
+    monkeypatch.setattr(gptq, "estimate_shrinkage", trusting)
     monkeypatch.setattr("workbench.display.card.body.light_png", lambda *_, **__: b"")
     text = {"text": tiny.TEXT, "samples": 16, "seq_len": 32}
     if way == "run":

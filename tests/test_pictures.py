@@ -12,9 +12,9 @@ import workbench as wb
 from tests import seeing, tiny
 from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.model.divergence import Reference
-from workbench.text import hub
+from workbench.text import documents
 from workbench.text.documents import read_domains
-from workbench.text.pictures import open_picture
+from workbench.text.turns import open_picture
 from workbench.text.windows import cut_windows
 
 SMALL = {"samples": 4, "seq_len": 64}
@@ -102,8 +102,8 @@ def test_a_row_from_the_hub_cannot_name_a_local_file(opened, tmp_path, monkeypat
 
 
 def test_a_stream_from_the_hub_ends_at_a_limit_of_bytes(monkeypatch):
-    monkeypatch.setattr(hub, "MAX_FILE_BYTES", 25)
-    assert len(list(hub._within_bytes([{"images": [{"bytes": b"0123456789"}]}] * 9))) == 3
+    monkeypatch.setattr(documents, "MAX_FILE_BYTES", 25)
+    assert len(list(documents._within_bytes([{"images": [{"bytes": b"0123456789"}]}] * 9))) == 3
 
 
 def test_a_picture_must_fit_a_window(opened):

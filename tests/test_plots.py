@@ -10,8 +10,8 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 import workbench as wb
-from workbench.display import figures, palette
-from workbench.display.layer_grid import LayerGrid
+from workbench.display import figures, style
+from workbench.display.figures import LayerGrid
 from workbench.display.plots.canvas import THEMES
 
 NAME = r"<b>$\notacommand$</b>"  # As mathtext, it would fail to draw.
@@ -83,8 +83,8 @@ def test_the_bit_map_shows_each_layers_width(found):
     layout = found.sensitivity.layout
     schemes = found.recipe.requested(layout)
     fills = wb.plots.bit_map(found, ax=axes()).collections[0].get_facecolors()
-    blocks = [palette.WIDTHS[schemes[layer.name].bits] for layer in layout.layers if layer.in_decoder]
-    embedding = head = palette.WIDTHS[16]
+    blocks = [style.WIDTHS[schemes[layer.name].bits] for layer in layout.layers if layer.in_decoder]
+    embedding = head = style.WIDTHS[16]
     assert list(map(to_hex, fills)) == [embedding, *blocks, head]
 
 
@@ -122,7 +122,7 @@ def test_folded_experts_keep_the_sum(analyses):
     assert grid.kl(sens, scheme).sum() == pytest.approx(sens.total_kl(everything))
 
 
-@pytest.mark.parametrize("colours", [list(palette.WIDTHS.values()), palette.HEAT])
+@pytest.mark.parametrize("colours", [list(style.WIDTHS.values()), style.HEAT])
 def test_scales_darken_step_by_step_so_that_hue_is_not_needed(colours):
     lightness = [np.dot(matplotlib.colors.to_rgb(colour), (0.299, 0.587, 0.114)) for colour in colours]
     assert all(a > b + 0.02 for a, b in pairwise(lightness))

@@ -23,7 +23,7 @@ from workbench.searching import studies
 from workbench.sensitivity import storage
 from workbench.sensitivity.analysis import METHOD_VERSION
 from workbench.text import seen
-from workbench.writer.manifest import MANIFEST, Manifest
+from workbench.writer.folder import MANIFEST, Manifest
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 

@@ -19,9 +19,9 @@ from workbench.schemes.scheme import FULL
 from workbench.targets import TARGETS
 from workbench.targets.layer_map import LayerMap
 from workbench.text.documents import read_domains
+from workbench.util.console import parse_budget
 from workbench.util.files import decode_text
 from workbench.util.names import path_matcher, ranges
-from workbench.util.units import parse_budget
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=40)

@@ -15,7 +15,8 @@ import workbench as wb
 from tests import tiny
 from workbench.checkpoint.header import read_header
 from workbench.searching.studies import open_storage
-from workbench.sensitivity import probe, recorder, savepoint
+from workbench.sensitivity import gradients, probe
+from workbench.sensitivity import probe as recorder
 from workbench.writer import conversion, plan
 
 W4 = {"bits": 4, "group_size": 32, "extra_config": {"lm_head": {"bits": 8}}}
@@ -112,8 +113,8 @@ def test_two_runs_into_one_folder_do_not_mix(llama, tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
 def test_an_interrupted_analysis_resumes_to_the_same_scores(llama, monkeypatch, limit, function, calls):
     expected = wb.analyze(llama, **SMALL, cache=False, max_memory=limit).to_frame()
-    monkeypatch.setattr(savepoint, "INTERVAL_SECONDS", 0)
-    monkeypatch.setattr(savepoint, "_TIME_SHARE", float("inf"))
+    monkeypatch.setattr(gradients, "INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(gradients, "_TIME_SHARE", float("inf"))
     made = interrupt(monkeypatch, *function, calls * 3 // 4 - 1)
     with pytest.raises(KeyboardInterrupt):
         wb.analyze(llama, **SMALL, cache=False, max_memory=limit)

@@ -9,7 +9,7 @@ import pytest
 import workbench as wb
 from tests import real_loader, tiny
 from tests.sweep import small
-from workbench.display.card import usage
+from workbench.display.card import body
 from workbench.schemes.scheme import FP8, FULL, NVFP4, Scheme
 from workbench.targets.layer_map import LayerMap
 
@@ -78,7 +78,7 @@ def test_experts_that_transformers_misreads_are_refused_repaired_or_for_vllm_alo
     assert [wb.check(alone, runtime=name).ok for name in (None, "vllm", "transformers")] == [False, True, False]
     with pytest.raises(wb.WorkbenchError, match="--runtime vllm"):  # Without the model, too.
         replace(alone.recipe, runtime=None).export()
-    shown = "\n".join(usage.loading(wb.evaluate(source, alone, tiny.TEXT, baselines=False, **SMALL), None))
+    shown = "\n".join(body.loading(wb.evaluate(source, alone, tiny.TEXT, baselines=False, **SMALL), None))
     assert ("vllm serve" in shown, "from_pretrained" in shown) == (True, False)
 
 

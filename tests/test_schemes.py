@@ -8,11 +8,9 @@ from hypothesis import strategies as st
 
 from workbench.schemes.factors import estimate_shrinkage, factorise
 from workbench.schemes.floats import Fp8Grid, Nvfp4Grid, e4m3_codes, e4m3_levels, nearest_e4m3
-from workbench.schemes.gptq import gptq
-from workbench.schemes.grids import AffineGrid, SymmetricGrid
+from workbench.schemes.gptq import gptq, refit_scales
+from workbench.schemes.grids import AffineGrid, SymmetricGrid, pack, unpack
 from workbench.schemes.nearest import rtn, rtn_error, weighted
-from workbench.schemes.packing import pack, unpack
-from workbench.schemes.refit import refit_scales
 from workbench.schemes.scheme import FP8, FP8_STATIC, NVFP4, Scheme
 
 GRID = SymmetricGrid(Scheme(4, 32))

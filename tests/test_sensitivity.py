@@ -13,7 +13,7 @@ from workbench.model.memory import MemoryPlan
 from workbench.model.sampling import own_text
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity import analysis
-from workbench.sensitivity.directions import Signs, fisher_direction
+from workbench.sensitivity.probe import Signs, fisher_direction
 
 SMALL = {"samples": 8, "seq_len": 32}
 

@@ -9,11 +9,10 @@ import torch
 import workbench as wb
 from tests import tiny
 from workbench.checkpoint.opening import open_source
-from workbench.model.activation_store import ActivationStore
-from workbench.model.dimensions import dimensions
-from workbench.model.memory import Planner
+from workbench.model.memory import Planner, dimensions
+from workbench.model.replay import ActivationStore
 from workbench.model.runner import Runner
-from workbench.model.slots import Slots
+from workbench.model.skeleton import Slots
 from workbench.runtime.cache import Cache
 
 SMALL = {"text": tiny.TEXT, "samples": 8, "seq_len": 32}

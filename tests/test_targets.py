@@ -9,10 +9,9 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.checkpoint.absmax import absmax_of
-from workbench.checkpoint.buffers import bytes_of
+from workbench.checkpoint.decoding import bytes_of
 from workbench.checkpoint.opening import open_source
-from workbench.checkpoint.reader import Reader
+from workbench.checkpoint.reader import Reader, absmax_of
 from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.model.gguf_weights import GgufWeights
 from workbench.schemes.nearest import rtn

@@ -118,7 +118,7 @@ def test_a_data_set_on_the_hub_is_streamed(tmp_path, monkeypatch):
     load = partial(datasets.load_dataset, cache_dir=tmp_path / ".cache")
     monkeypatch.setattr(datasets, "load_dataset", lambda name, *more, **options: load(local[name], *more, **options))
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("workbench.text.hub.MAX_ROWS", 2)
+    monkeypatch.setattr("workbench.text.documents.MAX_ROWS", 2)
     assert read_domains("someone/words:en") == [Domain("words:en", ["b", "c"])]
     assert read_domains(Path("someone/words:en:test"))[0].documents == ["a"]
     for name, words in {"words": r"\['en', 'nl'\]", "words:en:dev": "one of test, train_sft", "x": "no file"}.items():

@@ -9,7 +9,7 @@ import workbench as wb
 from tests import tiny
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.recognise import build_layout
-from workbench.display.card import usage
+from workbench.display.card import body
 from workbench.recipe.fitting import fit
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Scheme
 from workbench.searching.space import Constraints, Space
@@ -148,8 +148,8 @@ def test_check_warns_of_the_gpu_counts_that_would_go_silently_wrong():
 def test_a_card_gives_no_command_that_is_known_to_fail(llama, tmp_path):
     written = wb.quantize(llama, "w8a16", tmp_path / "out", target="modelopt", capability=8.9).path
     report = wb.evaluate(llama, written, tiny.OTHER_TEXT, samples=2, seq_len=32, baselines=False)
-    assert "capability 8.9 or later:\n```bash\nvllm serve" in "\n".join(usage.loading(report, None))
-    as_released = "\n".join(usage.loading(replace(report, recipe=report.recipe.changed(capability=8)), None))
+    assert "capability 8.9 or later:\n```bash\nvllm serve" in "\n".join(body.loading(report, None))
+    as_released = "\n".join(body.loading(replace(report, recipe=report.recipe.changed(capability=8)), None))
     assert "vllm serve" not in as_released
     assert "FP8 per row below capability 8.9" in as_released
 

@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tests.test_kernels import GRIDS, unlike_rows
-from workbench.schemes.kernel_check import require_reference_results
+from workbench.schemes.kernels import require_reference_results
 from workbench.schemes.triton_kernels import TritonKernels
 
 CPU = torch.device("cpu")

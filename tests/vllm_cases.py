@@ -11,7 +11,7 @@ import workbench as wb
 from tests import tiny
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Scheme
 from workbench.targets.layer_map import LayerMap
-from workbench.targets.vllm_models import PACKED_EMBEDDINGS
+from workbench.targets.vllm import PACKED_EMBEDDINGS
 
 AR, CT, MO = "autoround", "compressed-tensors", "modelopt"
 

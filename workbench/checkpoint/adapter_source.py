@@ -16,21 +16,19 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from workbench.checkpoint.architecture import empty_model, require_runnable
-from workbench.checkpoint.buffers import copied_run, info_of, torch_dtype
 from workbench.checkpoint.config import effective_config, text_setting
+from workbench.checkpoint.decoding import copied_run, info_of, torch_dtype
 from workbench.checkpoint.families import EMBEDDINGS
 from workbench.checkpoint.header import TensorInfo
+from workbench.checkpoint.hub import open_repository
+from workbench.checkpoint.layout import untied
 from workbench.checkpoint.loader import Loader
-from workbench.checkpoint.merged_state import MergedState, require_mergeable
-from workbench.checkpoint.places import open_repository
+from workbench.checkpoint.merged_state import MergedState, Recent, SavedState, require_mergeable
 from workbench.checkpoint.reader import Reader
-from workbench.checkpoint.recent import Recent
 from workbench.checkpoint.recognise import is_tower
 from workbench.checkpoint.repository import ADAPTER_CONFIG, CONFIG, Repository
-from workbench.checkpoint.saved_state import SavedState
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import Lineage, SafetensorsSource, WeightSource
-from workbench.checkpoint.ties import untied
 from workbench.errors import WorkbenchError, first_line
 from workbench.runtime.cache import Cache
 from workbench.runtime.settings import Runtime

@@ -1,7 +1,41 @@
-"""FP8, FP4 and INT4 bytes to float32, on any device."""
+"""Between the bytes that files hold and tensors, also from FP8, FP4 and INT4."""
 
 import torch
 from torch import Tensor
+
+from workbench.checkpoint.header import DTYPES, TensorInfo, checked_tensor
+
+# Tensors as the bytes that files hold.
+
+_NAMES = {torch_name: name for name, (torch_name, _) in DTYPES.items()}
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    return getattr(torch, DTYPES[name][0])
+
+
+def info_of(name: str, tensor: Tensor) -> TensorInfo:
+    """The header entry that a file would have for a tensor."""
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return checked_tensor("The model", name, _NAMES.get(dtype, dtype), tuple(tensor.shape), "")
+
+
+def host_buffer(shape: tuple[int, ...], dtype: str, pinned: bool = False) -> Tensor:
+    return torch.empty(shape, dtype=torch_dtype(dtype), device="cpu", pin_memory=pinned)
+
+
+def copied_run(tensor: Tensor, start: int, shape: tuple[int, ...], pinned: bool) -> Tensor:
+    """A run of a tensor's elements, on the host. Always a copy, since callers work in place."""
+    result = torch.empty(shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned)
+    return result.copy_(tensor.detach().reshape(-1)[start : start + result.numel()].view(shape))
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, not a copy."""
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
+
+
+# FP8, FP4 and INT4 bytes to float32, on any device.
 
 E2M1_LEVELS = [sign * value for sign in (1, -1) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 _E2M1_PAIRS = [(E2M1_LEVELS[byte & 15], E2M1_LEVELS[byte >> 4]) for byte in range(256)]

@@ -16,7 +16,7 @@ from workbench.checkpoint.header import TensorInfo, checked_tensor
 from workbench.checkpoint.repository import ADAPTER_CONFIG, CONFIG, RECIPE_FILE, NoConfigError, Repository
 from workbench.errors import TransientError, WorkbenchError, first_line
 from workbench.runtime.cache import Cache
-from workbench.util.files import list_folder
+from workbench.util.files import PathLike, as_path, list_folder
 
 T = TypeVar("T")
 _ROUNDS = 3  # Of the library's back-off, for one header or hash.
@@ -216,3 +216,30 @@ def _cached_revisions(name: str) -> list["hub.CachedRevisionInfo"]:
         return []
     own = (found for found in repositories if (found.repo_type, found.repo_id) == ("model", name))
     return [revision for found in own for revision in found.revisions]
+
+
+# Telling a folder from a Hub id.
+
+
+def open_repository(place: PathLike) -> Repository:
+    path = as_path(place)
+    if path.is_file():
+        raise WorkbenchError(f"{path} is a file. Give the folder that holds config.json and the weights.")
+    if path.is_dir():
+        return Repository(path)
+    if not isinstance(place, str) or place.startswith((".", "/", "~")):
+        raise WorkbenchError(f"The folder {path} does not exist. Check the path.")
+
+    return HubRepository(place)
+
+
+def names_repository(place: PathLike) -> bool:
+    """A folder, or a Hub id that cannot be meant as the path of a file."""
+    path = as_path(place)
+    if (
+        isinstance(place, str)
+        and re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?", place)
+        and not Path(path.parts[0]).exists()
+    ):
+        return path.suffix not in (".json", ".txt", ".gguf")
+    return path.is_dir()

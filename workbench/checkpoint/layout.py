@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
@@ -243,3 +243,47 @@ def prefix_changes(stored: str, wanted: str, tensors: Iterable[str]) -> dict[str
 def with_prefix(name: str, changes: Mapping[str, str]) -> str:
     old = next((old for old in changes if f"{name}.".startswith(f"{old}.")), None)
     return name if old is None else changes[old] + name.removeprefix(old)
+
+
+# Heads that a config ties to the embedding, and layouts in which they are untied.
+
+HEAD = "lm_head"  # Of a model that we untie.
+
+
+def tied_copies(layout: Layout, tensors: Mapping[str, TensorInfo]) -> list[tuple[str, str]]:
+    """Each head that is dropped as a copy, with the embedding."""
+    embeddings = [layer.tensor for layer in layout.layers if layer.is_input_embedding]
+    return [(name, embeddings[0]) for name in layout.dropped if layout.tied and len(tensors[name].shape) == 2]
+
+
+def untied(config: Mapping[str, Any]) -> dict[str, Any]:
+    """For a model whose head differs from its embedding."""
+    text = config.get("text_config")
+    return {**config, "tie_word_embeddings": False} | ({"text_config": untied(text)} if isinstance(text, dict) else {})
+
+
+@lru_cache(maxsize=4)
+def untied_layout(layout: Layout) -> Layout:
+    """With a head of its own, so that it and the embedding can take different schemes."""
+    if not layout.tied:
+        return layout
+    table = next(layer for layer in layout.layers if layer.is_input_embedding)
+    head = Layer(HEAD, "head", "head", table.rows, table.columns, f"{HEAD}.weight")
+    end = 1 + max(number for number, layer in enumerate(layout.layers) if layer.in_decoder)
+    layers = (*layout.layers[:end], head, *layout.layers[end:])
+    dropped = {name: reason for name, reason in layout.dropped.items() if name != head.tensor}
+    return replace(layout, config=untied(layout.config), tied=False, untied=True, layers=layers, dropped=dropped)
+
+
+@lru_cache(maxsize=8)
+def as_written(layout: Layout, untie: bool, fp8_cache: tuple[int, ...]) -> Layout:
+    """A source's layout with the changes that a recipe makes besides its schemes."""
+    layout = untied_layout(layout) if untie else layout
+    return layout if layout.fp8_cache == fp8_cache else replace(layout, fp8_cache=fp8_cache)
+
+
+# A tensor's rows in runs, so that only one run is in memory at a time.
+
+
+def runs_of(rows: int, step: int) -> list[range]:
+    return [range(start, min(start + step, rows)) for start in range(0, rows, step)]

@@ -10,18 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.checkpoint.buffers import copied_run, info_of
 from workbench.checkpoint.config import text_setting
+from workbench.checkpoint.decoding import copied_run, info_of
 from workbench.checkpoint.families import PACKED_SUFFIXES
 from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.hub import cached_commits
-from workbench.checkpoint.merged_state import MergedState, require_mergeable
-from workbench.checkpoint.places import open_repository
+from workbench.checkpoint.hub import cached_commits, open_repository
+from workbench.checkpoint.layout import untied
+from workbench.checkpoint.merged_state import MergedState, SavedState, require_mergeable
 from workbench.checkpoint.repository import Repository
-from workbench.checkpoint.saved_state import SavedState
 from workbench.checkpoint.side_files import GENERATION_CONFIG, TOKENIZER_FILES, SideFiles
 from workbench.checkpoint.source import Lineage, WeightSource
-from workbench.checkpoint.ties import untied
 from workbench.errors import TransientError, WorkbenchError, warn
 from workbench.runtime.cache import Cache
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.checkpoint.buffers import torch_dtype
-from workbench.checkpoint.decoding import decode, decode_int4, fp8_is_finite, nibbles, scale_values
+from workbench.checkpoint.decoding import decode, decode_int4, fp8_is_finite, nibbles, scale_values, torch_dtype
 from workbench.checkpoint.encodings import Encoding
-from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.layout import Absmax, Layer
 from workbench.checkpoint.placement import LOADED, placement_of
 from workbench.checkpoint.source import WeightSource
 from workbench.errors import WorkbenchError
+from workbench.runtime.devices import chunk_rows
 
 _CPU = torch.device("cpu")
 _VALUES_AN_ELEMENT = {"mxfp4": 2, "nvfp4": 2, "int4": 8}
@@ -145,3 +145,18 @@ def require_finite(tensor: Tensor, name: str) -> None:
 
 def _not_finite(name: str) -> WorkbenchError:
     return WorkbenchError(f"{name} holds NaN or infinite values. Get an undamaged copy of the model.")
+
+
+# The largest magnitude in a layer, from which global scales follow.
+
+
+def absmax_of(reader: Reader) -> Absmax:
+    """Reads a layer when it is first asked for, and keeps only the number."""
+
+    def absmax(layer: Layer) -> float:
+        if layer not in reader.largest:
+            runs = reader.runs(layer, chunk_rows(layer.columns, torch.device("cpu")))
+            reader.largest[layer] = max(abs(float(extreme)) for run in runs for extreme in run.aminmax())
+        return reader.largest[layer]
+
+    return absmax

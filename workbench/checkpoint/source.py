@@ -17,21 +17,20 @@ import xxhash
 from workbench.checkpoint.encodings import Decoded, decoded_view
 from workbench.checkpoint.families import Stack
 from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.layout import HEAD, Layout, runs_of, tied_copies, untied, untied_layout
 from workbench.checkpoint.placement import LOADED, loader_if_needed, placement_of
 from workbench.checkpoint.recognise import build_layout, stack_of
 from workbench.checkpoint.repository import Repository
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.tensor_files import SafetensorsFiles
-from workbench.checkpoint.ties import tied_copies, untied
 from workbench.runtime.cache import Cache
 from workbench.util.files import LFS_POINTER, digest, require_real_file
-from workbench.util.runs import runs_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from workbench.checkpoint.loader import Loader
+
 
 _HASHED_ELEMENTS = 2**23  # At a time.
 
@@ -105,7 +104,7 @@ class WeightSource(ABC):
             self._hashing = False
 
     def _passing(self, name: str, start: int, run: Tensor) -> Tensor:
-        from workbench.checkpoint.buffers import bytes_of
+        from workbench.checkpoint.decoding import bytes_of
 
         if self._hashing and start == (found := self._hashed.get(name, (0, xxhash.xxh3_128())))[0]:
             found[1].update(bytes_of(run))
@@ -117,7 +116,7 @@ class WeightSource(ABC):
         return self._hash_tensors()
 
     def _hash_tensors(self) -> str:
-        from workbench.checkpoint.buffers import bytes_of
+        from workbench.checkpoint.decoding import bytes_of
 
         layout, hashes = self.layout, {}
         for name, tensor in self.tensors.items():
@@ -251,3 +250,46 @@ class SafetensorsSource(WeightSource):
     def _hash_tensors(self) -> str:
         size = sum(tensor.nbytes for tensor in self.tensors.values())
         return self.cache.remembered_hash(f"weights-{self.fingerprint}", size, super()._hash_tensors)
+
+
+# A tied model, seen as if its files held the embedding a second time as the head.
+
+
+class UntiedSource(WeightSource):
+    """It computes what the tied model does, so it keeps that one's identity, and analyses of that one hold."""
+
+    def __init__(self, tied: WeightSource) -> None:
+        super().__init__(tied.cache)
+        self.name, self.location, self.lineage = tied.name, tied.location, tied.lineage
+        self.folders, self.shards, self.adapter_in_memory = tied.folders, tied.shards, tied.adapter_in_memory
+        self._tied, self._tie_is_tested = tied, True
+        self._table = next(layer.tensor for layer in tied.layout.layers if layer.is_input_embedding)
+        self.layout = untied_layout(tied.layout)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return untied(self._tied.config)
+
+    @cached_property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        head = f"{HEAD}.weight"
+        return {**self._tied.tensors, head: self._tied.tensors[self._table]._replace(name=head)}
+
+    def read(self, name: str, start: int, shape: tuple[int, ...], pinned: bool = False) -> Tensor:
+        return self._tied.read(self._table if name == f"{HEAD}.weight" else name, start, shape, pinned)
+
+    @property
+    def side_files(self) -> SideFiles:
+        return self._tied.side_files
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self._tied.fingerprint
+
+    @property
+    def stamp(self) -> str:
+        return self._tied.stamp
+
+    @cached_property
+    def content_hash(self) -> str:
+        return self._tied.content_hash

@@ -47,7 +47,7 @@ class TensorFiles(ABC):
 
     def read(self, name: str, start: int, shape: tuple[int, ...], pinned: bool = False) -> Tensor:
         """A run of a tensor's elements, from element `start`, on the host."""
-        from workbench.checkpoint.buffers import bytes_of, host_buffer
+        from workbench.checkpoint.decoding import bytes_of, host_buffer
 
         path, info = self.locate(name)
         result = host_buffer(shape, info.dtype, pinned)

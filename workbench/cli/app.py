@@ -17,7 +17,7 @@ import workbench as wb
 from workbench.checkpoint.opening import local_folders
 from workbench.cli import options as o
 from workbench.cli import torchrun
-from workbench.cli.gate import Gate
+from workbench.cli.options import Gate
 from workbench.errors import WorkbenchError, WorkbenchWarning, explaining_full_disk
 from workbench.model.model import Model, ModelReference, opened
 from workbench.runtime.settings import Runtime
@@ -55,7 +55,7 @@ def _show(result: Any, as_json: bool) -> None:
 
 def _judge(result: Any, reports: dict[str, Any], gate: Gate, as_json: bool, repo_ids: dict[str, str | None]) -> None:
     """Show the result, and how to publish what passes the gate."""
-    from workbench.display.card.publishing import upload_line
+    from workbench.display.card.writing import upload_line
 
     passed = {name: report for name, report in reports.items() if gate.passes(report)}
     uploads = [upload_line(own, report.checkpoint) for name, report in passed.items() if (own := repo_ids.get(name))]

@@ -1,8 +1,10 @@
 """The command line's options, each declared once, and their conversion to Python values."""
 
+import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 from typer.core import TyperCommand
@@ -12,6 +14,10 @@ from workbench.schemes.roundings import ROUNDINGS
 from workbench.searching.objectives import OBJECTIVES
 from workbench.targets import TARGETS
 from workbench.targets.loading import RUNTIMES
+
+if TYPE_CHECKING:
+    from workbench.evaluation.report import Report
+
 
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A model or a PEFT adapter: a folder, or a Hub id with an optional @revision.")
@@ -128,3 +134,28 @@ def pins(items: list[str] | None) -> dict[str, int]:
         found.pop(pattern, None)
         found[pattern] = int(bits)
     return found
+
+
+# `--fail-above`: a limit on measured KL that sets the exit status.
+
+
+class Gate:
+    def __init__(self, limit: float | None) -> None:
+        if limit is not None and not 0 <= limit < math.inf:
+            raise WorkbenchError(f"--fail-above is {limit}. Give a KL in nats per token, such as 0.05.")
+        self._limit = limit
+
+    def passes(self, report: "Report") -> bool:
+        return self._limit is None or report.kl <= self._limit
+
+    def to_json(self, reports: Mapping[str, "Report"]) -> dict[str, Any]:
+        passed = all(map(self.passes, reports.values()))
+        return {} if self._limit is None else {"fail_above": self._limit, "passed": passed}
+
+    def verdicts(self, reports: Mapping[str, "Report"]) -> list[str]:
+        return [
+            f"{'Passed' if self.passes(report) else 'Failed'}: the KL of {name or 'the checkpoint'} is "
+            f"{report.kl:.4g}, and the limit is {self._limit:g}."
+            for name, report in reports.items()
+            if self._limit is not None
+        ]

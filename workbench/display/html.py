@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from workbench.checkpoint.placement import why_unchecked
-from workbench.display import palette
-from workbench.display.layer_grid import LayerGrid
+from workbench.display.figures import LayerGrid
 from workbench.display.markup import Html, figures, folded, note, page, table, tag
+from workbench.display.style import caveats, counted, heat_colours, kl_name, nats, with_error
 from workbench.display.tables import Table, domain_table, gain_table, quality_table, task_table, verdict
-from workbench.display.wording import caveats, counted, kl_name, nats, with_error
 from workbench.util.console import size_text
 from workbench.util.names import brief, ranges
 
@@ -108,7 +107,7 @@ def _sensitivity(found: Sensitivity) -> Html:
 def _heat_map(grid: LayerGrid, kl: np.ndarray) -> Html:
     cells = {
         (cell.row, cell.block): tag("td", style=f"background-color:{fill}", title=f"{cell.name}: {nats(value)} nats")
-        for cell, fill, value in zip(grid.cells, palette.heat_colours(kl), kl, strict=True)
+        for cell, fill, value in zip(grid.cells, heat_colours(kl), kl, strict=True)
     }
     rows = [
         tag("tr", tag("th", role), *(cells.get((row, block), tag("td")) for block in range(grid.blocks)))

@@ -6,35 +6,32 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
+from workbench.checkpoint.hub import names_repository, open_repository
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.opening import ModelLike, open_source, side_files_of
 from workbench.checkpoint.placement import is_run, loader_if_needed
-from workbench.checkpoint.places import names_repository, open_repository
 from workbench.checkpoint.recognise import build_layout
 from workbench.checkpoint.repository import RECIPE_FILE, Repository
 from workbench.checkpoint.tensor_files import SafetensorsFiles
 from workbench.errors import TransientError, WorkbenchError, collected_notes
 from workbench.evaluation.locating import is_hub_file, located
 from workbench.model.model import opened
-from workbench.recipe.checkpoint_config import checkpoint_config, has_weights, is_own_format
-from workbench.recipe.recipe import Recipe
-from workbench.recipe.scales import scale_findings
+from workbench.recipe.recipe import Recipe, checkpoint_config, has_weights, is_own_format
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import vllm
-from workbench.targets.capability import OLDEST, Capability
 from workbench.targets.codec import Origin
 from workbench.targets.config_format import schemes_by_key
-from workbench.targets.findings import Finding, findings_by
+from workbench.targets.findings import Finding, findings_by, scale_findings
 from workbench.targets.gguf import GGUF
-from workbench.targets.gguf.finding import FILE, find_gguf
+from workbench.targets.gguf.names import FILE, find_gguf
 from workbench.targets.layer_map import LayerMap, Resolution, Unmatched
-from workbench.targets.loading import IN_VLLM, RUNTIMES, TRANSFORMERS
-from workbench.targets.packings import packing_of
+from workbench.targets.loading import IN_VLLM, OLDEST, RUNTIMES, TRANSFORMERS, Capability
+from workbench.targets.settings import packing_of
 from workbench.targets.target import Target
-from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
 from workbench.util.html_repr import HtmlRepr
+from workbench.util.options import with_shared_options
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,21 +12,21 @@ import numpy as np
 from workbench.checkpoint.architecture import require_runnable
 from workbench.errors import DiskFullError, WorkbenchError, explaining_full_disk, warn
 from workbench.evaluation.comparison import Comparison, Entry, WorstToken
-from workbench.evaluation.generations import PROMPTS, as_text, continuations, prompt_tokens, spelled
 from workbench.evaluation.held_out import Request, fresh_windows, proof_of
 from workbench.evaluation.locating import Checkpoints, named_places
 from workbench.evaluation.opening import OpenedCheckpoint, open_checkpoint, optional_part
 from workbench.model.divergence import Reference, TokenScores
 from workbench.model.model import AnyModel, Model, opened
 from workbench.model.precision import float32_runner
+from workbench.model.sampling import PROMPTS, as_text, continuations, prompt_tokens, spelled
 from workbench.recipe.provenance import LOCAL_MODEL
 from workbench.runtime.devices import device_name
 from workbench.runtime.settings import Runtime
 from workbench.text.documents import Text, public_names, read_domains
 from workbench.text.seen import SeenText
 from workbench.text.windows import Windows
-from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
+from workbench.util.options import with_shared_options
 from workbench.writer.applied import seen_text_of
 
 _WORST, _CONTEXT = 5, 24  # Tokens.

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.architecture import require_runnable
 from workbench.checkpoint.layout import without_tensors
+from workbench.checkpoint.reader import absmax_of
 from workbench.errors import WorkbenchError
 from workbench.evaluation.held_out import Request, has_seen, held_out
 from workbench.evaluation.opening import OpenedCheckpoint, open_checkpoint, optional_part
@@ -36,12 +36,12 @@ from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Assignment, Scheme
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import TARGETS, target_named
 from workbench.targets.layer_map import LayerMap
-from workbench.targets.sizes import Size, Sizer
+from workbench.targets.target import Size, Sizer
 from workbench.text.documents import Text, public_names, read_domains
 from workbench.text.seen import SeenText
 from workbench.text.windows import Windows
-from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, digest
+from workbench.util.options import with_shared_options
 from workbench.writer.applied import analysis_beside, seen_text_of
 from workbench.writer.quantization import Checkpoint
 

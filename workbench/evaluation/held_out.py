@@ -10,13 +10,12 @@ import numpy as np
 from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.report import BUILT_IN, OWN_TEXT, Proof
-from workbench.model.allowances import require_counts
+from workbench.model.memory import require_counts
 from workbench.model.model import Model
 from workbench.model.sampling import TooLargeToWriteError, own_text, without_prompts
 from workbench.recipe.provenance import BUILT_IN_TEXT, Calibration
 from workbench.sensitivity.table import Sensitivity
-from workbench.text.built_in import built_in_domains
-from workbench.text.documents import Domain, public_names
+from workbench.text.documents import Domain, built_in_domains, public_names
 from workbench.text.prompts import OWN_TEXT_VERSION
 from workbench.text.seen import SeenText
 from workbench.text.windows import Windows, cut_windows, require_window_each

@@ -17,9 +17,9 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from workbench.checkpoint.buffers import bytes_of
+from workbench.checkpoint.decoding import bytes_of
 from workbench.errors import WorkbenchError, first_line
-from workbench.evaluation.generations import continuations
+from workbench.model.sampling import continuations
 from workbench.runtime.settings import Runtime
 from workbench.text.windows import Windows
 

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from workbench.checkpoint.places import open_repository
+from workbench.checkpoint.hub import open_repository
 from workbench.checkpoint.repository import CONFIG, RECIPE_FILE, NoConfigError, Repository
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.family import FAMILY_FILE, Family
-from workbench.targets.gguf.finding import FILE, find_gguf, gguf_models, tagged_gguf
+from workbench.targets.gguf.names import FILE, find_gguf, gguf_models, tagged_gguf
 from workbench.text.seen import SEEN_TEXT_FILE
 from workbench.util.files import PathLike, as_path
 

@@ -17,8 +17,7 @@ from workbench.errors import WorkbenchError
 from workbench.evaluation.measurement import Interval, Measurement, perplexity
 from workbench.recipe.baselines import SAME_SIZE
 from workbench.recipe.provenance import LOCAL_MODEL, described, shared_names
-from workbench.recipe.recipe import Recipe
-from workbench.recipe.serving import serve_line
+from workbench.recipe.recipe import Recipe, serve_line
 from workbench.targets.layer_map import validated
 from workbench.util.console import table
 from workbench.util.files import PathLike, as_path, read_json_object, require_format, strict_json, write_text

@@ -8,9 +8,7 @@ import numpy as np
 import torch
 
 from workbench.errors import WorkbenchError
-from workbench.model.activation_store import Activation
-from workbench.model.head import Projection
-from workbench.model.replay import Batch
+from workbench.model.replay import Activation, Batch, Projection
 from workbench.model.runner import Runner
 from workbench.model.weights import Weights
 from workbench.runtime.devices import cached_rows

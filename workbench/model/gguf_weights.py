@@ -17,10 +17,8 @@ from workbench.model.model import Model
 from workbench.schemes.scheme import FULL
 from workbench.targets.codec import Origin
 from workbench.targets.gguf import GGUF
-from workbench.targets.gguf.finding import find_gguf
-from workbench.targets.gguf.names import HEAD
+from workbench.targets.gguf.names import HEAD, find_gguf, scheme_of
 from workbench.targets.gguf.template import Part, Template
-from workbench.targets.gguf.types import scheme_of
 
 if TYPE_CHECKING:
     from workbench.targets.gguf.files import GgufFiles
@@ -35,7 +33,7 @@ class GgufWeights(WrittenWeights):
     def __init__(self, place: Path, model: Model, written_as: Layout | None = None) -> None:
         """`written_as` is the layout from which we have just written the file."""
         from workbench.targets.gguf.files import GgufFiles
-        from workbench.targets.gguf.reading import require_same_tokens, template_in
+        from workbench.targets.gguf.matching import require_same_tokens, template_in
 
         super().__init__(model.reader)
         self.files, self.target = GgufFiles(find_gguf(place) or place), GGUF

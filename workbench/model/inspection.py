@@ -7,22 +7,20 @@ from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.opening import ModelLike, open_source
 from workbench.checkpoint.placement import why_unchecked
-from workbench.model.allowances import USUAL_LENGTH, require_counts
 from workbench.model.forecast import JobForecast, forecast_job
 from workbench.model.machine import DEFAULT_CONTEXT, Machine
-from workbench.recipe.fitting import fit
-from workbench.recipe.loading import why_refused
+from workbench.model.memory import USUAL_LENGTH, require_counts
+from workbench.recipe.fitting import fit, why_refused
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.targets import target_named
-from workbench.targets.capability import OLDEST, Capability
+from workbench.targets.loading import OLDEST, Capability
 from workbench.targets.rules import require_tensor_parallel
-from workbench.targets.sizes import Size, Sizer
-from workbench.targets.target import Target
+from workbench.targets.target import Size, Sizer, Target
 from workbench.util.console import size_text, table
-from workbench.util.docstrings import with_shared_options
 from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import brief, ranges
+from workbench.util.options import with_shared_options
 
 if TYPE_CHECKING:
     import pandas as pd

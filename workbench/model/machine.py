@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from workbench.checkpoint.attention import cache_bytes
 from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError
-from workbench.util.console import size_text
-from workbench.util.units import parse_bytes
+from workbench.util.console import parse_bytes, size_text
 
 DEFAULT_CONTEXT = 8192
 _LONGEST_CONTEXT = 2**40

@@ -4,13 +4,204 @@ When memory is short, batches shrink first. Then the probe keeps only each block
 the way back. Last, weights are streamed: one block is on the device at a time.
 """
 
+import math
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
-from workbench.checkpoint.layout import Layout
-from workbench.model.dimensions import Block, Dimensions, cached_numbers, dimensions
+from workbench.checkpoint.attention import cache_bytes
+from workbench.checkpoint.layout import Layer, Layout
+from workbench.errors import WorkbenchError
 from workbench.runtime.hardware import Hardware
-from workbench.schemes.scheme import run_elements
+from workbench.schemes.roundings import GPTQ
+from workbench.schemes.scheme import Scheme, run_elements
+
+# The sizes of a model that memory, disk and time follow from.
+
+
+class Shape(NamedTuple):
+    """Layers that gptq can round together. They sort in the order in which it takes them: the widest last."""
+
+    columns: int
+    rows: int
+    kind: str
+
+    @classmethod
+    def of(cls, layer: Layer) -> "Shape":
+        return cls(layer.columns, layer.rows, layer.kind)
+
+    def batch(self, elements: int) -> int:
+        """How many have about this many numbers in their weights and matrices. Even, for an expert's gate and up."""
+        count = elements // (self.columns * (self.rows + self.columns) + self.rows**2 * (self.kind == "linear"))
+        return max(1, count - count % 2)
+
+
+class Block(NamedTuple):
+    shapes: tuple[tuple[Shape, int, int], ...]  # In order, with the number of layers and of those that have a G.
+    active_share: float  # Of its experts, for one token.
+
+    @property
+    def weights(self) -> int:
+        return sum(count * shape.rows * shape.columns for shape, count, _ in self.shapes)
+
+    @property
+    def layers(self) -> int:
+        return sum(count for _, count, _ in self.shapes)
+
+    @property
+    def active(self) -> list[tuple[Shape, float]]:
+        """How many layers of each shape a token goes through."""
+        return [(x, count * (self.active_share if x.kind == "expert" else 1)) for x, count, _ in self.shapes]
+
+    @property
+    def numbers(self) -> float:
+        """That go into and come out of its layers, for one token."""
+        return sum(count * (shape.rows + shape.columns) for shape, count in self.active)
+
+
+class Dimensions(NamedTuple):
+    blocks: dict[Block, int]  # Each different one, and how often it occurs.
+    outside: int  # Weights of the embeddings and the head.
+    vocabulary: int
+    hidden: int
+    statistics: int  # Numbers in an analysis, but for the weights of tokens.
+    scored_heads: int  # Attention heads whose scores are held whole. torch's fused attention holds none.
+
+    @property
+    def depth(self) -> int:
+        return sum(self.blocks.values())
+
+    @property
+    def weights(self) -> int:
+        return self.outside + sum(count * block.weights for block, count in self.blocks.items())
+
+    @property
+    def active(self) -> float:
+        """The weights that one token is multiplied by."""
+        in_blocks = (count * n * x.rows * x.columns for block, count in self.blocks.items() for x, n in block.active)
+        return self.vocabulary * self.hidden + sum(in_blocks)
+
+    @property
+    def matrix_terms(self) -> float:
+        """The operations that one token adds to the sums of H and G."""
+        return 1.3 * sum(
+            count * (reached * shape.columns**2 + two_sided * shape.rows**2)
+            for block, count in self.blocks.items()
+            for (shape, _, two_sided), (_, reached) in zip(block.shapes, block.active, strict=True)
+        )
+
+
+@lru_cache(maxsize=4)
+def dimensions(layout: Layout) -> Dimensions:
+    layers = [layer for layer in layout.layers if layer.kind not in ("tower", "extra")]
+    by_block: dict[int | None, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        by_block[layer.block].append(layer)
+    outside = by_block.pop(None, [])
+
+    def block(own: list[Layer]) -> Block:
+        two_sided = Counter(Shape.of(x) for x in own if GPTQ.needs_output_hessian(x, Scheme(4, 32), sys.maxsize))
+        counts = sorted(Counter(map(Shape.of, own)).items())
+        return Block(tuple((shape, count, two_sided[shape]) for shape, count in counts), layout.active_share)
+
+    with_sinks = any(tensor.name.endswith(".sinks") for tensor in layout.others)
+    return Dimensions(
+        Counter(map(block, by_block.values())),
+        sum(layer.weights for layer in outside),
+        max((layer.rows for layer in outside), default=1),
+        layout.count("hidden_size", "n_embd", default=min((layer.columns for layer in outside), default=1)),
+        sum(layer.rows + 10 * layer.columns for layer in layers),  # The columns of each fold.
+        layout.count("num_attention_heads") * with_sinks,
+    )
+
+
+def cached_numbers(layout: Layout, length: int) -> int:
+    """Keys and values of one window."""
+    with suppress(WorkbenchError):  # No attention, so no cache that grows.
+        return sum(cache_bytes(layout, length)) // 2
+    return 0
+
+
+# How much text a job takes unasked, and how much it may keep on disk.
+
+FEWEST_SAMPLES, USUAL_LENGTH = 32, 256
+_GRADIENTS_OF_ANY_MODEL, _STATES_OF_ANY_MODEL = 4_000_000_000, 40_000_000_000
+_PASSES, _USUAL_CORES = 6, 8  # Writing the text, the probe and gptq's matrices cost about this many forward passes.
+
+
+class _TextBudget(NamedTuple):
+    fewest: int  # Tokens, unless they take too long.
+    per_input: int  # Tokens for each input of the widest layer.
+    seconds: int  # Modelled, of the work that grows with the text.
+
+
+_TEXT_BUDGETS = {
+    "cpu": _TextBudget(FEWEST_SAMPLES * USUAL_LENGTH, 4, 1800),
+    "gpu": _TextBudget(32_768, 16, 900),
+    "large": _TextBudget(131_072, 16, 900),
+}
+
+
+def default_samples(layout: Layout, hardware: Hardware, seq_len: int) -> int:
+    """Return a power of two of windows that gives each layer several tokens for each of its inputs, if time allows.
+
+    An expert sees only its share of the tokens. The amount goes by the kind of device and not by its load or number of
+    threads, so that a rerun takes the same.
+    """
+    sizes, length = dimensions(layout), max(seq_len, USUAL_LENGTH)
+    shapes = [(x, block.active_share if x.kind == "expert" else 1) for block in sizes.blocks for x, *_ in block.shapes]
+    widest = max((shape.columns / share for shape, share in shapes), default=0)
+    budget = _TEXT_BUDGETS["large" if hardware.large else "gpu" if hardware.gpu else "cpu"]
+    tokens = max(budget.fewest, 2 ** math.floor(math.log2(max(1, budget.per_input * widest))))
+    speeds = hardware._replace(threads=_USUAL_CORES).speeds
+    a_token = _PASSES * 2 * sizes.active / (speeds.bfloat16 if hardware.gpu else speeds.float32)
+    a_token += sizes.matrix_terms / speeds.float32
+    # The probe may have to keep each block's input for every token, on disk if need be.
+    most = min(
+        budget.seconds / a_token, max(_STATES_OF_ANY_MODEL, 2 * sizes.weights) / max(1, gradient_bytes(layout, 1))
+    )
+    while tokens > most:
+        tokens //= 2
+    return max(FEWEST_SAMPLES, tokens // length)
+
+
+def require_counts(layout: Layout, samples: int, seq_len: int, seed: int) -> None:
+    if samples < 2 or seq_len < 8 or seed < 0:
+        raise WorkbenchError("Use at least 2 samples, a --seq-len of at least 8, and a seed of 0 or more.")
+    longest = layout.setting("max_position_embeddings") or layout.setting("n_positions")
+    if isinstance(longest, int) and seq_len > longest:
+        raise WorkbenchError(f"{layout.name} reads at most {longest} tokens at once. Lower --seq-len.")
+
+
+def gradient_bytes(layout: Layout, tokens: int) -> int:
+    sizes = dimensions(layout)
+    return 2 * tokens * sizes.hidden * sizes.depth
+
+
+def gradient_share(layout: Layout, tokens: int) -> float:
+    """Of these tokens, those whose gradients are kept: no more bytes than the 16-bit model has, or than 4 GB.
+
+    It goes by the model alone, so that a replay rounds alike on any machine.
+    """
+    allowed = max(_GRADIENTS_OF_ANY_MODEL, 2 * dimensions(layout).weights)
+    return min(1.0, allowed / max(1, gradient_bytes(layout, tokens)))
+
+
+def rounded_bytes(layer: Layer, scheme: Scheme) -> int:
+    """In the cache, where scales and offsets are float32."""
+    if not scheme.quantized:
+        return 0
+    groups = layer.weights // max(16, scheme.group(layer.columns))
+    return layer.weights * scheme.bits // 8 + groups * (4 if scheme.sym else 8)
+
+
+def rounded_allowance(layout: Layout, cache_limit: float) -> float:
+    """Bytes of rounded layers that one search may add to the cache: its limit, or twice the 16-bit model."""
+    return max(cache_limit, 4 * dimensions(layout).weights)
+
 
 _LIBRARIES = 560_000_000  # torch, transformers and a tokenizer.
 _LATER_LIBRARIES = 290_000_000  # Numba, Optuna, SciPy and gaps in the heap, once anything has been rounded.

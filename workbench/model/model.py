@@ -12,11 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Union
 
 from workbench.checkpoint.layout import Layout
-from workbench.checkpoint.opening import ModelLike, open_source, side_files_of
+from workbench.checkpoint.opening import ModelLike, load_tokenizer, open_source, side_files_of
 from workbench.checkpoint.side_files import SideFiles
-from workbench.checkpoint.source import WeightSource
-from workbench.checkpoint.tokenizer import load_tokenizer
-from workbench.checkpoint.untied_source import UntiedSource
+from workbench.checkpoint.source import UntiedSource, WeightSource
 from workbench.errors import TransientError, WorkbenchError, warn
 from workbench.runtime.settings import Runtime
 from workbench.targets import target_named
@@ -133,7 +131,7 @@ class Model:
         return self._runner
 
     def _needs_bfloat16(self) -> bool:
-        from workbench.model.half_precision import overflows_float16
+        from workbench.model.runner import overflows_float16
 
         source = self.source
         size = sum(tensor.nbytes for tensor in source.tensors.values())
@@ -215,7 +213,7 @@ def _in_default_modes() -> Iterator[None]:
     """The caller may be in inference mode, where the probe has no gradients, or in a mode that rounds our sums."""
     with ExitStack() as stack:
         if torch := sys.modules.get("torch"):
-            from workbench.runtime.products import exact_products
+            from workbench.runtime.devices import exact_products
 
             stack.enter_context(exact_products())
             stack.enter_context(torch.inference_mode(False))

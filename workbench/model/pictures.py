@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.config import text_settings
+from workbench.checkpoint.opening import tokenizer_folder
 from workbench.checkpoint.side_files import PROCESSOR_FILES, SideFiles
 from workbench.checkpoint.source import WeightSource
-from workbench.checkpoint.tokenizer import tokenizer_folder
 from workbench.errors import WorkbenchError, first_line
 from workbench.text.packing import PictureTokens, Piece
-from workbench.text.pictures import Picture, open_picture
 from workbench.text.templates import Template
-from workbench.text.turns import Chat
+from workbench.text.turns import Chat, Picture, open_picture
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -12,7 +12,7 @@ from torch import Tensor
 from workbench.errors import WorkbenchError
 from workbench.model.model import Model
 from workbench.model.runner import Runner
-from workbench.runtime.products import exact_products
+from workbench.runtime.devices import exact_products
 
 
 @contextmanager

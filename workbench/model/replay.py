@@ -4,15 +4,81 @@ The model's own forward pass is run with stand-ins for its blocks, which give ba
 masks, positions, picture features and whatever else the model does between blocks are its own work, in any family.
 """
 
+import copy
+import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from workbench.model.activation_store import Activation, ActivationStore
+from workbench.checkpoint.decoding import bytes_of
+from workbench.runtime.cache import Cache
+
+# Activations held on their device up to a limit, then in the host's memory, and then on disk.
+
+
+class Activation(NamedTuple):
+    """A stored tensor. Whoever holds it calls `release` once, after which its room is used again."""
+
+    get: Callable[[], Tensor]
+    release: Callable[[], None]
+
+
+class ActivationStore:
+    def __init__(self, limit: float, host_limit: float, cache: Cache) -> None:
+        self.limit, self.host_limit, self._cache = limit, host_limit, cache
+        self.held_bytes = self.host_bytes = self.file_bytes = 0
+        self._holes: dict[int, list[int]] = {}  # By size: places in the file that can be used again.
+        self._file: IO[bytes] | None = None
+
+    def put(self, tensor: Tensor) -> Activation:
+        if self.held_bytes + tensor.nbytes <= self.limit or tensor.requires_grad:
+            self._count(tensor.nbytes)
+            return Activation(lambda: tensor, partial(self._count, -tensor.nbytes))
+        return self._on_host(tensor) if self.host_bytes + tensor.nbytes <= self.host_limit else self._on_disk(tensor)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _count(self, size: int) -> None:
+        self.held_bytes += size
+
+    def _count_on_host(self, size: int) -> None:
+        self.host_bytes += size
+
+    def _on_host(self, tensor: Tensor) -> Activation:
+        # Both copies are queued in order with the device's work, so neither waits for it.
+        held = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+        held.copy_(tensor, non_blocking=True)
+        self._count_on_host(held.nbytes)
+        get = partial(held.to, tensor.device, non_blocking=True)
+        return Activation(get, partial(self._count_on_host, -held.nbytes))
+
+    def _on_disk(self, tensor: Tensor) -> Activation:
+        # Nameless, so that a killed run leaves nothing. Not in /tmp, which is often memory itself.
+        file = self._file = self._file or tempfile.TemporaryFile(dir=self._cache.folder())  # noqa: SIM115
+        shape, dtype, device, holes = (
+            tensor.shape,
+            tensor.dtype,
+            tensor.device,
+            self._holes.setdefault(tensor.nbytes, []),
+        )
+        place = file.seek(holes.pop()) if holes else file.seek(0, os.SEEK_END)
+        self.file_bytes = max(self.file_bytes, place + file.write(bytes_of(tensor.contiguous().cpu())))
+
+        def get() -> Tensor:
+            result = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+            file.seek(place)
+            file.readinto(bytes_of(result))  # type: ignore[attr-defined]
+            return result.to(device, non_blocking=device.type == "cuda")
+
+        return Activation(get, partial(holes.append, place))
 
 
 class Handover(NamedTuple):
@@ -135,3 +201,58 @@ def replaced(methods: list[tuple[Any, str, Any]]) -> Iterator[None]:
     finally:
         for module, name, _ in methods:
             del vars(module)[name]
+
+
+# The model's last step, from features to logits, for any run of tokens.
+#
+# The logits of a whole batch would often take more memory than all else. Models scale, cap or mask them in their own
+# forward pass, so that pass is replayed on a few sample tokens, and the head is given the real features instead.
+
+Projection = Callable[[Tensor], Tensor]
+
+
+class _HeadReachedError(Exception):
+    """Ends a forward pass at the head."""
+
+
+class Head:
+    """For a model whose head cannot be given other tokens than the batch's: its features are the logits."""
+
+    def features(self, forward: Callable[[], Tensor]) -> Tensor:
+        """[windows, length, width], from a pass that would give the logits."""
+        return forward()
+
+    def logits(self, features: Tensor, projection: Projection | None = None) -> Tensor:
+        """[tokens, vocabulary] from [tokens, width], under the present weights or those that were `frozen`."""
+        return features.clone()
+
+    def frozen(self) -> Projection:
+        """The present weights, which stay when others are loaded."""
+        return lambda features: features
+
+
+class ReplayedHead(Head):
+    def __init__(self, module: Any, sample: Callable[[], Tensor]) -> None:
+        """`sample` replays the model's pass without its blocks."""
+        self._module, self._sample = module, sample
+
+    def features(self, forward: Callable[[], Tensor]) -> Tensor:
+        found: list[Tensor] = []
+
+        def stop(_: Any, inputs: tuple[Tensor, ...]) -> None:
+            found.append(inputs[0])
+            raise _HeadReachedError
+
+        with self._module.register_forward_pre_hook(stop), suppress(_HeadReachedError):
+            forward()
+        return found.pop()
+
+    def logits(self, features: Tensor, projection: Projection | None = None) -> Tensor:
+        methods = [(self._module, "forward", projection)] if projection else []
+        with self._module.register_forward_pre_hook(lambda *_: features[None]), replaced(methods):
+            return self._sample().flatten(0, -2)
+
+    def frozen(self) -> Projection:
+        module = copy.copy(self._module)
+        module._parameters = {name: x if x is None else x.detach() for name, x in module._parameters.items()}
+        return module.forward

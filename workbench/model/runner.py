@@ -1,31 +1,86 @@
 """Running a model whole, or one block at a time over many batches."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.checkpoint.architecture import WITHOUT_RUNNING
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
-from workbench.errors import TransientError, WorkbenchError, warn
-from workbench.model.activation_store import ActivationStore
-from workbench.model.blockwise import Learned, learn
-from workbench.model.dimensions import dimensions
-from workbench.model.head import Head, Projection
-from workbench.model.memory import Planner
-from workbench.model.replay import Batch, Handover, Replay
-from workbench.model.skeleton import TOWERS, build_skeleton
-from workbench.model.slots import Slots
+from workbench.errors import TransientError, WorkbenchError, first_line, warn
+from workbench.model.memory import Planner, dimensions
+from workbench.model.replay import ActivationStore, Batch, Handover, Head, Projection, Replay, ReplayedHead
+from workbench.model.skeleton import TOWERS, Slots, build_skeleton
 from workbench.model.weights import Weights
 from workbench.runtime.devices import return_freed_memory
 from workbench.runtime.settings import Runtime
 from workbench.text.windows import Windows
 from workbench.util.console import size_text
+
+# Learning what a model's blocks pass each other, and refusing a model that a block at a time would mismeasure.
+
+_SHAPE = (3, 7)  # Windows and tokens. No other axis of a hidden state is likely to have these sizes.
+
+
+class Learned(NamedTuple):
+    axes: tuple[int, int]  # Of windows and tokens in a hidden state.
+    head: Head
+
+
+@torch.no_grad()
+def learn(runner: "Runner", replay: Replay) -> Learned:
+    layout, store = runner.layout, ActivationStore(math.inf, 0, runner.runtime.cache)
+    tokens = torch.arange(5, 5 + math.prod(_SHAPE), device=runner.device).view(_SHAPE)
+    try:
+        expected = runner.forward(Batch(tokens, {}, store)).float()
+    except (WorkbenchError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # Each architecture fails in its own way.
+        raise WorkbenchError(
+            f"transformers cannot run {layout.name} on text alone ({type(error).__name__}: {first_line(error)}). "
+            f"{WITHOUT_RUNNING}"
+        ) from error
+    if not expected.softmax(-1).isfinite().all():
+        raise WorkbenchError(f"{layout.name} gives NaN or infinite logits. Check its weights.")
+    for replay.keeps_extras in (False, True):
+        try:
+            (batch,) = runner.through_blocks([Batch(tokens, {}, store)])
+            assert batch.hidden is not None
+            windows, length = map(batch.hidden.shape.index, _SHAPE)
+            if _close(runner.logits(batch), expected):
+                return Learned((windows, length), _head(runner, replay, batch, expected))
+        except (WorkbenchError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # A block missed something that an earlier one gives.
+            continue
+    raise WorkbenchError(
+        f"The blocks of {layout.model_type} cannot be run one at a time, which measuring needs. {WITHOUT_RUNNING}"
+    )
+
+
+def _head(runner: "Runner", replay: Replay, sample: Batch, expected: Tensor) -> Head:
+    head = ReplayedHead(runner.model.get_output_embeddings(), partial(replay.logits, sample))
+    with suppress(AttributeError, IndexError, RuntimeError, TypeError):
+        features = head.features(partial(replay.logits, sample))
+        assert sample.hidden is not None
+        sample.hidden = torch.ones_like(sample.hidden)  # Hooks that watch for large values will see it.
+        if _close(head.logits(features.flatten(0, 1)[2:10]), expected.flatten(0, 1)[2:10]):
+            return head
+    return Head()
+
+
+def _close(found: Tensor, expected: Tensor) -> bool:
+    finite = expected.isfinite()
+    return bool((found.float() - expected).where(finite, 0).norm() <= 1e-2 * expected.where(finite, 0).norm())
+
 
 # From a window's tokens [length] and its image files to the model's other arguments, for a batch of one.
 PictureInputs = Callable[[Tensor, tuple[bytes, ...]], Mapping[str, Tensor]]
@@ -267,3 +322,34 @@ class Runner:
             if self.streamed:
                 self._slots.unload_blocks(but=block)
             self._slots.load(block, self._weights)
+
+
+# Whether a float32 model can run in float16, whose largest number is 65,504.
+
+# The largest activations belong to the first token and to a few common ones, so a short pass finds their order of
+# magnitude. Other text may go somewhat higher.
+_LIMIT = 65_504 / 4
+_TRIAL_SHAPE = (2, 32)
+
+
+@torch.no_grad()
+def overflows_float16(runner: Runner) -> bool:
+    layout = runner.layout
+    largest: list[torch.Tensor] = []
+
+    def record(_: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        values = (*inputs[:1], output[0] if isinstance(output, tuple | list) else output)
+        largest.extend(
+            x.abs().amax().float() for x in values if torch.is_tensor(x) and x.is_floating_point() and x.numel()
+        )
+
+    vocabulary = min((layer.rows for layer in layout.layers if layer.kind == "embedding"), default=256)
+    tokens = np.random.default_rng(0).integers(0, min(vocabulary, 1000), _TRIAL_SHAPE, dtype=np.int32)
+    if type(first := layout.setting("bos_token_id")) is int and 0 <= first < vocabulary:
+        tokens[0, 0] = first
+    runner.require_blockwise()
+    with ExitStack() as stack:
+        for module in (*runner.modules.values(), *runner.blocks):
+            stack.callback(module.register_forward_hook(record).remove)
+        runner.forward(runner.start(Windows(tokens, ("",) * len(tokens))))
+    return bool(torch.stack(largest).amax() > _LIMIT)

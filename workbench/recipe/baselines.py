@@ -6,8 +6,7 @@ from typing import NamedTuple
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.recipe.fitting import Fitted, fit
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FULL, Assignment, Scheme
-from workbench.targets.sizes import Size, Sizer
-from workbench.targets.target import Target
+from workbench.targets.target import Size, Sizer, Target
 
 RULE_OF_THUMB = "rule-of-thumb mix"
 START = "the starting recipe"

@@ -12,7 +12,7 @@ import pydantic
 
 from workbench.checkpoint.source import Lineage, WeightSource
 from workbench.errors import WorkbenchError
-from workbench.targets.capability import capability_from
+from workbench.targets.loading import capability_from
 
 OWN_TEXT, BUILT_IN_TEXT, NO_TEXT = "own", "built-in", "none"  # In place of the names of the calibration files.
 DATA_FREE = "data-free: weight error with role priors"

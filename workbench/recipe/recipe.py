@@ -12,27 +12,21 @@ from typing import Annotated, Any
 import pydantic
 
 from workbench.checkpoint.attention import attention_modules
-from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.hub import names_repository, open_repository
+from workbench.checkpoint.layout import HEAD, Layout, as_written, untied_layout
 from workbench.checkpoint.opening import ModelLike, open_source, side_files_of
-from workbench.checkpoint.places import names_repository, open_repository
-from workbench.checkpoint.repository import RECIPE_FILE, Repository
-from workbench.checkpoint.shapes import layout_from, shapes_in
+from workbench.checkpoint.recognise import layout_from, shapes_in
+from workbench.checkpoint.repository import CONFIG, RECIPE_FILE, Repository
 from workbench.checkpoint.tensor_files import TensorFiles
-from workbench.checkpoint.ties import HEAD, as_written, untied_layout
 from workbench.errors import WorkbenchError, warn
-from workbench.recipe.checkpoint_config import checkpoint_config, config_in_weights, read_config
-from workbench.recipe.fitting import Fitted, conversion_cost, fit
-from workbench.recipe.loading import require_read_rightly
-from workbench.recipe.presets import PRESETS
+from workbench.recipe.fitting import Fitted, conversion_cost, fit, require_read_rightly
 from workbench.recipe.provenance import FIGURES, Provenance, without
-from workbench.schemes.block_types import TYPES
 from workbench.schemes.roundings import RTN, rounding_named
-from workbench.schemes.scheme import FP8_STATIC, FULL, Scheme
-from workbench.targets import target_named, target_of, vllm
-from workbench.targets.capability import OLDEST, Capability
+from workbench.schemes.scheme import FP8_STATIC, FULL, TYPES, Scheme
+from workbench.targets import TARGETS, target_named, target_of, vllm
 from workbench.targets.codec import Origin
 from workbench.targets.config_format import Config
-from workbench.targets.gguf.types import scheme_of
+from workbench.targets.gguf.names import scheme_of
 from workbench.targets.layer_map import (
     OWN_MATCHING,
     Context,
@@ -44,15 +38,73 @@ from workbench.targets.layer_map import (
     resolve_own,
     validated,
 )
-from workbench.targets.loading import RUNTIMES
+from workbench.targets.loading import OLDEST, RUNTIMES, TRANSFORMERS, Capability
 from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.settings import unread_settings
-from workbench.targets.sizes import Size
-from workbench.targets.target import Target
-from workbench.util.docstrings import with_shared_options
-from workbench.util.files import PathLike, as_path, digest, require_format, strict_json, write_text
+from workbench.targets.target import Size, Target
+from workbench.util.files import (
+    MAX_JSON_BYTES,
+    PathLike,
+    as_path,
+    digest,
+    parse_json,
+    read_text,
+    require_format,
+    strict_json,
+    write_text,
+)
 from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import brief, ranges
+from workbench.util.options import with_shared_options
+
+# Fixed rules that need no measurement.
+
+PRESETS = {
+    "w4a16": LayerMap(Scheme(4, 128)),
+    "w8a16": LayerMap(Scheme(8, 128)),
+    # AutoRound's rule: routed experts at 4 bits, other Linears at 8. A dense model comes out all 8-bit.
+    "w4a16_mixed": LayerMap(Scheme(8, 128), {"experts.*": Scheme(4, 128)}),
+}
+
+
+# Finding the quantization config in a file or a checkpoint.
+
+
+def has_weights(checkpoint: Repository) -> bool:
+    return any(target.codec.container.is_in(checkpoint) for target in TARGETS.values())
+
+
+def config_in_weights(place: Path) -> Mapping[str, Any] | None:
+    """If `place` is or holds a file of weights that states its own map."""
+    return next(filter(None, (target.config.from_weights(place) for target in TARGETS.values())), None)
+
+
+def read_config(path: Path) -> Mapping[str, Any]:
+    text = read_text(path, MAX_JSON_BYTES)
+    data = next(filter(None, (target.config.parse(text) for target in TARGETS.values())), None) or parse_json(
+        text, path
+    )
+    if not isinstance(data, dict):
+        raise WorkbenchError(f"{path} must hold a JSON object ({{...}}). Check that it is the right file.")
+    return data
+
+
+def checkpoint_config(checkpoint: Repository) -> Mapping[str, Any]:
+    """config.json, joined if it states no map with the file in which a format keeps its own."""
+    config = checkpoint.config
+    if not any(target.config.recognises(config) for target in TARGETS.values()):
+        for file in sorted(
+            {target.config.config_file for target in TARGETS.values()} & set(checkpoint.files) - {CONFIG}
+        ):
+            return config | {"quantization_config": read_config(checkpoint.fetch(file))}
+    return config
+
+
+def is_own_format(checkpoint: Repository) -> bool:
+    """Return whether its config is of a format that we write."""
+    config = checkpoint_config(checkpoint)
+    return any(target.config.recognises(config) for target in TARGETS.values())
+
 
 FORMAT, FORMAT_VERSION = "workbench-recipe", 4
 _OWN_KEYS = ("format_version", "target", "runtime", "rounding", "fuse", "tensor_parallel", "provenance")
@@ -452,3 +504,40 @@ def _require_data_types(layer_map: LayerMap, origin: object) -> None:
                 f"{origin} has the unknown data_type {name!r}. Use {', '.join(_DATA_TYPES[:4])} or a GGUF type such as "
                 f"q4_k.{f' Did you mean {nearest[0]}?' if nearest else ''}"
             )
+
+
+# The `vllm serve` line of a recipe. No config holds which blocks have an FP8 cache, so the command has to.
+
+
+def serve_options(recipe: Recipe, layout: Layout) -> str:
+    """Each with a space before it."""
+    words: list[object] = ["--tensor-parallel-size", recipe.tensor_parallel] if recipe.tensor_parallel > 1 else []
+    if context := recipe.facts.context:  # A cache that is longer than the model reads holds several sequences.
+        words += ["--max-model-len", min(context, layout.count("max_position_embeddings", default=context))]
+    if fp8 := recipe.as_written(layout).fp8_cache:
+        skipped = [block for block in range(layout.blocks) if block not in fp8]
+        words += ["--kv-cache-dtype", "fp8", *(["--kv-cache-dtype-skip-layers", *skipped] if skipped else [])]
+    return "".join(f" {word}" for word in words)
+
+
+def why_not_served(recipe: Recipe, layout: Layout) -> str | None:
+    """Return why nobody should be shown a command for vLLM. `layout` is the source's."""
+    rules, layout = recipe.configured_target.rules, recipe.as_written(layout)
+    if reason := rules.why_not_in_vllm(layout):
+        return reason
+    if recipe.runtime == TRANSFORMERS:
+        return "It was written for transformers alone."
+    schemes = recipe.resolved(layout).schemes
+    if not recipe.fuse and vllm.split_modules(schemes):
+        return "The members of its fused modules have different schemes."
+    packed = ((layout.by_name[name], scheme) for name, scheme in schemes.items() if scheme.quantized)
+    reasons = (rules.why_not_runnable(*pair, layout, recipe.tensor_parallel) for pair in packed)
+    return next((f"It fails on some or all GPUs, since {reason}." for reason in reasons if reason), None)
+
+
+def serve_line(recipe: Recipe, layout: Layout, place: str = "CHECKPOINT") -> str | None:
+    """For a recipe that was made for a machine. `place` is already quoted for a shell."""
+    needed = recipe.configured_target.rules.fp8_cache and (recipe.facts.context or recipe.layer_map.context.fp8_cache)
+    if not needed or why_not_served(recipe, layout):
+        return None
+    return f"vllm serve {place}{serve_options(recipe, layout)}"

@@ -8,8 +8,7 @@ from workbench.recipe.recipe import Recipe
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import Assignment
 from workbench.sensitivity.analysis import analyze_as
-from workbench.sensitivity.cache import analysis_for_recipe
-from workbench.sensitivity.table import Sensitivity
+from workbench.sensitivity.table import Sensitivity, analysis_for_recipe
 from workbench.text.documents import Text
 from workbench.util.files import PathLike
 

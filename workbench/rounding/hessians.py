@@ -15,10 +15,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from workbench.checkpoint.layout import Layer
-from workbench.model.experts import Experts
 from workbench.model.runner import Runner
-from workbench.runtime.devices import solving_device
-from workbench.runtime.products import add_product
+from workbench.model.skeleton import Experts
+from workbench.runtime.devices import add_product, solving_device
 from workbench.schemes.factors import Sketches
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.statistics import Statistics, head_key

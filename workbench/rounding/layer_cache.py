@@ -9,12 +9,10 @@ from typing import IO, NamedTuple
 
 import torch
 
-from workbench.checkpoint.buffers import bytes_of
+from workbench.checkpoint.decoding import bytes_of
 from workbench.checkpoint.layout import Layer
-from workbench.runtime.cache import Cache
-from workbench.runtime.sealed import is_sound, writing_sealed
-from workbench.schemes.grids import Grid, Quantized, Scales
-from workbench.schemes.packing import pack, unpack
+from workbench.runtime.cache import Cache, is_sound, writing_sealed
+from workbench.schemes.grids import Grid, Quantized, Scales, pack, unpack
 from workbench.util.content import content_key
 from workbench.util.files import digest
 

@@ -1,43 +1,147 @@
 """Applies a rounding to a model's layers: collects what the rounding needs, and caches what it gives."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
+from operator import itemgetter
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.attention import CacheScales, attention_modules
-from workbench.checkpoint.layout import Layer, Layout
+from workbench.checkpoint.layout import HEAD, Layer, Layout
 from workbench.checkpoint.placement import placement_of
-from workbench.checkpoint.ties import HEAD
+from workbench.checkpoint.reader import absmax_of
 from workbench.errors import TransientError, warn
-from workbench.model.allowances import rounded_bytes
-from workbench.model.dimensions import Shape
+from workbench.model.memory import Shape, rounded_bytes
 from workbench.model.model import Model
+from workbench.model.weights import Weights
 from workbench.recipe.provenance import Calibration
 from workbench.rounding.hessians import HeldOutSketches, Hessians
 from workbench.rounding.layer_cache import Record, RoundedLayerCache
-from workbench.rounding.ratios import kl_ratio, sampled_ratio
-from workbench.rounding.weights import QuantizedWeights
-from workbench.runtime.devices import chunk_rows, solving_device
-from workbench.runtime.products import exact_products
+from workbench.runtime.devices import chunk_rows, exact_products, product, solving_device
 from workbench.schemes.factors import Sketches
-from workbench.schemes.floats import global_scale
+from workbench.schemes.floats import global_scale, input_grid
 from workbench.schemes.grids import Grid, Quantized, joined
+from workbench.schemes.nearest import rtn_error
 from workbench.schemes.roundings import Rounding
-from workbench.schemes.scheme import Assignment, Scheme, run_elements
-from workbench.sensitivity.activations import measure_inputs
-from workbench.sensitivity.cache_prices import price_cache
+from workbench.schemes.scheme import FULL, Assignment, Scheme, run_elements
+from workbench.sensitivity.activations import measure_inputs, price_cache
 from workbench.sensitivity.gradients import SPLITS, BlockGradients, GradientLostError, bulk_key
 from workbench.sensitivity.probe import find_gradients
-from workbench.sensitivity.statistics import head_key
+from workbench.sensitivity.statistics import Statistics, head_key
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.target import Target
 from workbench.util.files import digest
 from workbench.util.names import brief
+
+# A model under a recipe: what the writer, the trials and the baselines all consume.
+
+
+class QuantizedLayers(Protocol):
+    """Gives any prepared layer under any prepared scheme. Threads call it at once."""
+
+    @property
+    def key(self) -> Hashable:
+        """Equal keys give equal layers."""
+
+    def quantized(self, layer: Layer, scheme: Scheme, rows: range | None = None) -> Quantized: ...
+
+    def input_scale(self, layer: Layer, scheme: Scheme) -> float | None: ...
+
+
+class QuantizedWeights(Weights):
+    """The source's weights, with the assigned layers exactly as they are written. Made by `Quantizer.weights`."""
+
+    def __init__(
+        self, model: Model, assignment: Assignment, layers: QuantizedLayers, cache: Mapping[int, CacheScales]
+    ) -> None:
+        """`cache` has the blocks whose KV cache is in FP8."""
+        super().__init__(model.reader)
+        self.assignment, self.cache, self._layers = assignment, cache, layers
+
+    def quantized(self, layer: Layer, rows: range | None = None) -> Quantized | None:
+        """Codes and scales; None for a layer that stays at 16 bits."""
+        scheme = self.assignment.get(layer.name)
+        return self._layers.quantized(layer, scheme, rows) if scheme else None
+
+    def input_scale(self, layer: Layer) -> float | None:
+        """Of a layer whose inputs are rounded under a stored scale."""
+        return self._layers.input_scale(layer, self.assignment.get(layer.name, FULL))
+
+    def tag(self, content: Layer | str) -> Hashable:
+        scheme = self.assignment.get(content.name) if isinstance(content, Layer) else None
+        return scheme and (self._layers.key, scheme)
+
+    def layer(self, layer: Layer) -> Tensor:
+        quantized = self.quantized(layer)
+        return super().layer(layer) if quantized is None else quantized.values()
+
+    def input_grid(self, layer: Layer) -> Grid | None:
+        return input_grid(self.assignment.get(layer.name, FULL), self.input_scale(layer))
+
+    def cache_scales(self, block: int) -> CacheScales | None:
+        return self.cache.get(block)
+
+
+# How a rounding's KL compares with rtn's, which the probe predicts.
+
+
+def kl_ratio(
+    statistics: Statistics,
+    layer: Layer,
+    weight: Tensor,
+    quantized: Quantized,
+    inputs: Tensor | None,
+    outputs: Tensor | None = None,
+) -> float:
+    """Return this rounding's loss over the loss that the probe predicts for rtn.
+
+    `inputs` and `outputs` are sketches of H and G, or their diagonals.
+    """
+    if inputs is None:
+        return 1.0
+
+    def on_device(array: np.ndarray) -> Tensor:
+        return torch.tensor(array, dtype=torch.float32, device=weight.device)
+
+    keys = statistics.keys_of(layer)
+    outputs = on_device(statistics.rows[keys[-1]]) if outputs is None else outputs
+    rows, columns = _diagonal(outputs), _diagonal(inputs)
+    # A tied embedding's H is the head's, and feedback that suits the head adds to the error of each look-up.
+    uses = [
+        (on_device(statistics.rows[key]), on_device(statistics.fold_shares @ statistics.columns[key]))
+        for key in (keys if len(keys) > 1 and inputs.ndim == 2 else ())
+    ]
+    step, sums = max(1, run_elements(not weight.is_cpu) // layer.columns) if outputs.ndim == 1 else layer.rows, []
+    for run in (slice(start, start + step) for start in range(0, layer.rows, step)):
+        own = Quantized(quantized.grid, quantized.codes[run], quantized.scales.each(itemgetter(run)))
+        error, squares = own.values().sub_(weight[run]), rtn_error(weight[run], own.grid).square_()
+        losses = [rows[run] @ squares @ columns, *(left[run] @ squares @ right for left, right in uses)]
+        losses += [left[run] @ error.square() @ right for left, right in uses[:1]]
+        error = error.mul_(inputs.sqrt()) if inputs.ndim == 1 else product(error, inputs.T)
+        error = error.mul_(outputs[run, None].sqrt()) if outputs.ndim == 1 else product(outputs, error)
+        sums.append(torch.stack([error.square_().sum(), *losses]))
+    loss, plain, *tied = torch.stack(sums).sum(0).tolist()
+    ratio = loss / plain if plain > 0 else 1.0
+    if not tied or (whole := tied[0] + tied[1]) <= 0:
+        return ratio
+    _, plain_as_head, in_look_ups = tied
+    return (in_look_ups + plain_as_head * ratio) / whole
+
+
+def sampled_ratio(rows: Tensor, quantized: Quantized, inputs: Tensor) -> float:
+    """Estimate `kl_ratio` from a few rows, for a rounding whose errors are independent of each other."""
+    errors = quantized.values().sub_(rows), rtn_error(rows, quantized.grid)
+    loss, plain = torch.stack([(error.square_() @ _diagonal(inputs)).sum() for error in errors]).tolist()
+    return loss / plain if plain > 0 else 0.0
+
+
+def _diagonal(matrix: Tensor) -> Tensor:
+    return matrix if matrix.ndim == 1 else matrix.square().sum(0)
+
 
 ROUNDING_VERSION = 6  # Raise it when a change makes cached layers stale.
 _SINGULAR, _NO_GAIN = "singular", "no gain"  # Why a layer does without error feedback.

@@ -7,17 +7,86 @@ import hashlib
 import os
 import shutil
 import tempfile
+import uuid
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO
 
-from filelock import AcquireReturnProxy, FileLock
+import xxhash
+from filelock import AcquireReturnProxy, BaseFileLock, FileLock, Timeout
 
 from workbench.errors import TransientError, WorkbenchError
-from workbench.runtime.leases import Lease, is_leased
-from workbench.runtime.sealed import read_sealed, writing_sealed
-from workbench.util.files import as_path, digest, require_disk
+from workbench.util.files import as_path, digest, replacing, require_disk
+
+# Marking a folder as in use, by any number of processes at once. A mark ends with its process, however that ends.
+
+
+class Lease:
+    """Holds until it is dropped."""
+
+    def __init__(self, folder: Path) -> None:
+        lock = FileLock(folder / f".{uuid.uuid4().hex}.lease", thread_local=False)
+        lock.acquire()
+        weakref.finalize(self, _end, lock)
+
+
+def is_leased(folder: Path) -> bool:
+    for path in folder.glob(".*.lease"):
+        try:
+            (lock := FileLock(path)).acquire(timeout=0)
+        except Timeout:
+            return True
+        _end(lock)
+    return False
+
+
+def _end(lock: BaseFileLock) -> None:
+    lock.release()
+    with suppress(OSError):
+        Path(lock.lock_file).unlink()
+
+
+# Files of the cache, which end in a checksum of their name and content. One that fails it counts as missing.
+
+_SEAL_BYTES = 8
+
+
+@contextmanager
+def writing_sealed(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
+    with replacing(path, durable) as draft, draft.open("w+b") as stream:
+        yield stream
+        stream.write(_seal(path, stream, stream.tell()))
+
+
+def is_sound(path: Path) -> bool:
+    """A damaged file is removed."""
+    try:
+        with path.open("rb") as stream:
+            seal = _seal(path, stream, os.fstat(stream.fileno()).st_size - _SEAL_BYTES)
+            sound = stream.read() == seal
+    except FileNotFoundError:
+        return False
+    if not sound:
+        path.unlink(missing_ok=True)
+    return sound
+
+
+def read_sealed(path: Path) -> bytes | None:
+    return path.read_bytes()[:-_SEAL_BYTES] if is_sound(path) else None
+
+
+def _seal(path: Path, stream: IO[bytes], size: int) -> bytes:
+    """Of the first `size` bytes. The stream is left after them."""
+    found = xxhash.xxh3_64(path.name.encode())
+    stream.seek(0)
+    for start in range(0, size, 2**20):
+        found.update(stream.read(min(2**20, size - start)))
+    stream.seek(max(size, 0))
+    return found.digest()
+
 
 DEFAULT_LIMIT_GB = 20
 _CACHE = "The cache, whose place WORKBENCH_CACHE sets,"

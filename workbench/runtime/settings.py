@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.runtime.cache import Cache
 from workbench.runtime.distributed import ALONE, Ranks
 from workbench.runtime.hardware import Hardware, may_have_gpu
-from workbench.util.console import progress_bar
-from workbench.util.units import parse_bytes
+from workbench.util.console import parse_bytes, progress_bar
 
 if TYPE_CHECKING:
     import torch

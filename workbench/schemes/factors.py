@@ -4,16 +4,12 @@ The LDL form (Chee et al. 2023) needs one Cholesky factorisation and no inverse.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
-
-if TYPE_CHECKING:
-    pass
-
 
 ROW_BANDS = 16
 _TRIED, _BETWEEN = (-1, 1, 3), 4  # Powers of two around the first guess of a shrinkage, and steps between them.

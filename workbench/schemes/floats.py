@@ -8,7 +8,7 @@ from torch import Tensor
 
 from workbench.checkpoint.decoding import E2M1_LEVELS
 from workbench.runtime.devices import constant
-from workbench.schemes.grids import Grid, Scales
+from workbench.schemes.grids import Grid, Scales, SymmetricGrid
 from workbench.schemes.scheme import Scheme
 
 E2M1_MAX, E4M3_MAX = 6.0, 448.0
@@ -121,3 +121,24 @@ def global_scale(scheme: Scheme, absmax: float) -> float:
 def float_grid(scheme: Scheme, scale: float | None) -> Grid:
     """`scale` is the global scale; None for FP8 that is scaled row by row."""
     return Nvfp4Grid(scheme, scale) if scheme.bits == 4 and scale is not None else Fp8Grid(scheme, scale)
+
+
+# The grids onto which a runtime rounds the inputs of a layer.
+
+
+@dataclass(frozen=True)
+class _TokenGrid(SymmetricGrid):
+    """Each token's largest magnitude lands on 127."""
+
+    def fit(self, low: Tensor, high: Tensor) -> Scales:
+        return Scales((torch.maximum(high, -low) / (self.half - 1)).clamp_(min=1e-20))
+
+
+INT8_TOKENS = _TokenGrid(Scheme(8))
+
+
+def input_grid(scheme: Scheme, scale: float | None) -> Grid | None:
+    """`scale` is the stored one of a calibrated scheme."""
+    if scheme.act_bits == 16:
+        return None
+    return INT8_TOKENS if scheme.integer_inputs else float_grid(scheme, scale)

@@ -1,12 +1,58 @@
 """Choosing the kernels of rounding for a device. Compiled ones replace the torch reference if they match it."""
 
 import threading
+from collections.abc import Sequence
 from functools import cache
 
 import torch
+from torch import Tensor
 
 from workbench.errors import first_line, warn
-from workbench.schemes.grids import TORCH, Kernels
+from workbench.schemes.floats import Nvfp4Grid
+from workbench.schemes.grids import TORCH, AffineGrid, Grid, Kernels, Scales
+from workbench.schemes.scheme import NVFP4, Scheme
+
+# Comparing kernels with the torch reference, on a problem small enough to run at every start.
+
+_GRIDS = AffineGrid(Scheme(4, 16, sym=False)), Nvfp4Grid(NVFP4, 1.0)  # One of integers, and one with a table.
+
+
+def require_reference_results(
+    kernels: Kernels,
+    device: torch.device,
+    grids: Sequence[Grid] = _GRIDS,
+    shape: tuple[int, int, int] = (2, 11, 48),
+    size: int = 16,
+) -> None:
+    """For [layers, rows, columns] in groups of `size`. Raises ArithmeticError where they differ.
+
+    The numbers are small multiples of powers of two, so sums are exact in any order, and many values are ties.
+    """
+    (layers, rows, columns), generator = shape, torch.Generator().manual_seed(0)
+
+    def whole(low: float, high: float, *sizes: int) -> Tensor:
+        drawn = torch.randint(int(low), int(high) + 1, sizes, generator=generator, device="cpu")
+        return drawn.to(device, torch.float32)
+
+    for grid in grids:
+        low, high = grid.ordered_levels[0] - 1, grid.ordered_levels[-1] + 1
+        weights, scales = whole(8 * low, 8 * high, layers, columns, rows) / 8, 2 ** whole(-1, 1, layers, columns, rows)
+        feedback, start = (whole(-2, 2, layers, columns, columns) / 8).tril(-1), max(8, columns - kernels.panel)
+        solved = []
+        for own in (TORCH, kernels):
+            errors, levels = weights.clone(), torch.zeros_like(weights)
+            own.solve_panel(weights[:, start:].clone(), scales, feedback, errors, levels, start, grid)
+            solved.append(torch.stack([levels, errors]))
+        if not torch.equal(*solved):
+            raise ArithmeticError(f"{kernels.name}'s column loop differs from torch's for {grid.scheme.label}")
+
+        groups, each = weights.mT.unflatten(2, (-1, size)), (3, layers, rows, columns // size, 1)
+        tries, importance = Scales(2 ** whole(-1, 1, *each), whole(-2, 2, *each)), whole(1, 4, layers, 1, each[3], size)
+        for fitting in (False, True):
+            expected, found = (own.try_scales(groups, tries, importance, grid, fitting) for own in (TORCH, kernels))
+            if not torch.allclose(found, expected, rtol=1e-5):
+                raise ArithmeticError(f"{kernels.name}'s scale search differs from torch's for {grid.scheme.label}")
+
 
 _choosing = threading.Lock()  # The writer's threads all ask at once.
 
@@ -29,7 +75,6 @@ def compiled_kernels(device: torch.device) -> Kernels:
 
 @cache
 def _checked(device: torch.device) -> Kernels:
-    from workbench.schemes.kernel_check import require_reference_results
 
     if device.type not in ("cpu", "cuda"):
         return TORCH

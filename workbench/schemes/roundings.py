@@ -104,7 +104,7 @@ class Gptq(Weighted):
     def round_with_hessians(
         self, weights: Mapping[Layer, Tensor], grids: Mapping[Layer, Sequence[Grid]], curvature: Curvature
     ) -> Iterator[tuple[Layer, Quantized]]:
-        from workbench.schemes.gptq_batches import round_together
+        from workbench.schemes.gptq import round_together
 
         return round_together(weights, grids, curvature, self.needs_output_hessian)
 

@@ -15,11 +15,10 @@ from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import Bits
 from workbench.searching.allocator import Allocation, Allocator
-from workbench.searching.evaluator import TrialEvaluator, trial_evaluator
+from workbench.searching.evaluator import Knobs, TrialEvaluator, trial_evaluator
 from workbench.searching.knapsack import Arrays
-from workbench.searching.knobs import Knobs
-from workbench.searching.pricing import priced, rounding_for, sized_layout
-from workbench.searching.settings import require_sampler
+from workbench.searching.objectives import require_sampler
+from workbench.searching.procedure import priced, rounding_for, sized_layout
 from workbench.searching.space import Constraints, Space
 from workbench.searching.studies import (
     Storage,
@@ -31,15 +30,12 @@ from workbench.searching.studies import (
     quiet_optuna,
     stored_knobs,
 )
-from workbench.sensitivity.cache import keep_for_recipes
-from workbench.sensitivity.table import Sensitivity
-from workbench.targets.capability import OLDEST, Capability, capability_from
-from workbench.targets.loading import runtime_from
-from workbench.util.console import table
-from workbench.util.docstrings import with_shared_options
+from workbench.sensitivity.table import Sensitivity, keep_for_recipes
+from workbench.targets.loading import OLDEST, Capability, capability_from, runtime_from
+from workbench.util.console import parse_bytes, table
 from workbench.util.files import PathLike
 from workbench.util.html_repr import HtmlRepr
-from workbench.util.units import parse_bytes
+from workbench.util.options import with_shared_options
 
 _PLAIN_POINTS = 6
 _AXES = {"size": "bytes", "read": "bytes read per token"}

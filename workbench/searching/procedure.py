@@ -1,31 +1,114 @@
 """The steps of a search, once its options are read."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from workbench.checkpoint.layout import Layer
+from workbench.checkpoint.layout import Layer, Layout
 from workbench.errors import WorkbenchError, warn
-from workbench.model.allowances import rounded_allowance, rounded_bytes
+from workbench.model.memory import rounded_allowance, rounded_bytes
 from workbench.model.model import Model
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import Provenance, recorded_kl
-from workbench.schemes.roundings import rounding_named
+from workbench.rounding.quantizer import Grids, Quantizer
+from workbench.schemes.roundings import GPTQ, RTN, rounding_named
 from workbench.schemes.scheme import FULL, Assignment, Scheme
-from workbench.searching.allocator import Allocator
-from workbench.searching.objectives import MEAN
-from workbench.searching.pricing import priced, rounding_for, with_cache_prices
+from workbench.searching.allocator import Allocator, Share, largest_budget, shares, why_cache_kept
+from workbench.searching.objectives import MEAN, Goal, StudySettings
 from workbench.searching.result import SearchResult
-from workbench.searching.settings import Goal, StudySettings
-from workbench.searching.sharing import Share, largest_budget, shares, why_cache_kept
 from workbench.searching.space import Space
-from workbench.sensitivity.cache import keep_for_recipes
-from workbench.sensitivity.table import Sensitivity
+from workbench.sensitivity.table import Sensitivity, keep_for_recipes
+from workbench.targets import target_named
+from workbench.util.console import parse_budget
 from workbench.util.files import digest
 
 if TYPE_CHECKING:
     from workbench.searching.evaluator import TrialEvaluator
+
+
+# Bringing an analysis up to the menu of a search.
+
+DEFAULT_ROUNDING = GPTQ.name
+
+
+def rounding_for(asked: str | None, sensitivity: Sensitivity) -> str:
+    """The rounding whose costs the search goes by."""
+    rounding = rounding_named(asked or DEFAULT_ROUNDING)
+    if sensitivity.statistics.data_free:
+        if asked and rounding.needs_analysis:
+            raise WorkbenchError("A data-free analysis serves the rtn rounding only. Analyze with text.")
+        return rounding.name if asked else RTN.name
+    return rounding.name
+
+
+def sized_layout(model: Model | None, sensitivity: Sensitivity, target: str, base: Path | None) -> Layout:
+    """The analysed layers, with what makes the target's sizes exact. Without that they are estimated, with a note."""
+    chosen, cause, sensitivity = target_named(target), "The model is not at hand.", sensitivity.as_analysed
+    if not chosen.codec.needs_origin:
+        return sensitivity.layout
+    try:
+        if model:
+            sensitivity.require_model(model)
+            return model.layout_for(chosen, base, sensitivity.layout)
+    except WorkbenchError as error:
+        if base:
+            raise
+        cause = str(error)
+    warn(f"The size of the {chosen.name} file is an estimate, which the written one may exceed. {cause}")
+    return sensitivity.layout
+
+
+def unpriced(sensitivity: Sensitivity, options: Mapping[Layer, Sequence[Scheme]]) -> list[Scheme]:
+    """The schemes for which a layer's weights or inputs have no score yet."""
+    missing = {scheme for schemes in sensitivity.unscored(options).values() for scheme in schemes}
+    return sorted(missing | {scheme for scheme in _schemes_of(options) if sensitivity.lacks_inputs([scheme])})
+
+
+def priced(model: Model, sensitivity: Sensitivity, space: Space, also: Assignment | None = None) -> Sensitivity:
+    """With every option of `space`, and `also`, scored from the weights.
+
+    If the user gave no model and the analysed one is not at hand, they are left to be estimated.
+    """
+    options, sensitivity = space.options(), sensitivity.matching(space.layout)
+    for name, scheme in (also or {}).items():
+        layer = space.layout.by_name[name]
+        options[layer] = sorted({*options.get(layer, ()), scheme})
+    if not (missing := unpriced(sensitivity, options)):
+        return sensitivity
+    try:
+        sensitivity.require_model(model)
+    except WorkbenchError as error:
+        if not model.reference.implied:
+            raise
+        labels = ", ".join(scheme.label for scheme in missing)
+        warn(f"The costs of {labels} are estimated from other schemes, as the weights are not at hand. {error}")
+        return sensitivity
+
+    from workbench.sensitivity.activations import price_inputs
+
+    model = model.matching(space.layout)
+    return price_inputs(model, sensitivity, _schemes_of(options)).scored(model, space.target, options)
+
+
+def with_cache_prices(model: Model, sensitivity: Sensitivity) -> Sensitivity:
+    """This takes one pass of the model."""
+    if sensitivity.kv_cache:
+        return sensitivity
+
+    from workbench.sensitivity.activations import price_cache
+
+    sensitivity.require_model(model)
+    return price_cache(model, sensitivity)
+
+
+def _schemes_of(options: Mapping[Layer, Sequence[Scheme]]) -> set[Scheme]:
+    lists = {id(schemes): schemes for schemes in options.values()}  # Tens of thousands of experts share a few.
+    return {scheme for schemes in lists.values() for scheme in schemes}
+
 
 _FLOAT_GAIN = 0.02  # Less is within the error of the prediction.
 
@@ -302,3 +385,76 @@ def _result(
     if sensitivity.statistics.data_free:
         notes.append("Data-free: KL is a rough estimate from weight error and role priors, and no trial was run.")
     return SearchResult(allocator.recipe(choice, facts), study, compared, size, notes, allocator, choice, goal.machine)
+
+
+# Several searches of one analysis, whose roundings take one pass of the model.
+
+MOST_MEMBERS = 24
+Budget = str | float | None
+
+
+class Member(NamedTuple):
+    space: Space
+    goal: Goal
+
+
+def named_members(targets: Sequence[str], budgets: Sequence[Budget]) -> dict[str, tuple[str, Budget]]:
+    """Each target at each budget, under a name that serves for a folder and as the end of a Hub id."""
+    if not 1 <= (count := len(targets) * len(budgets)) <= MOST_MEMBERS:
+        raise WorkbenchError(f"These targets and budgets make {count} checkpoints. Give 1 to {MOST_MEMBERS}.")
+    members: dict[str, tuple[str, Budget]] = {}
+    seen: set[object] = set()
+    for target, budget in product((target_named(target).name for target in targets), budgets):
+        parsed = None if budget is None else parse_budget(budget)
+        size = re.sub(r"[^\w.]", "", str(budget).replace("%", "pct").replace(",", "."), flags=re.ASCII).rstrip(".")
+        name = target if budget is None else f"{target}-{size}"
+        if not seen.isdisjoint(keys := {name.lower(), (target, parsed)}):
+            raise WorkbenchError(f"{name} is asked for twice. Give each budget and each target once.")
+        seen |= keys
+        members[name] = target, budget
+    return members
+
+
+def search_together(
+    model: Model, sensitivity: Sensitivity, members: Mapping[str, Member], rounding: str | None, study: StudySettings
+) -> dict[str, SearchResult]:
+    """Unless trials are asked for, each result is what trial 0 would be: the knapsack on measured prices."""
+    plans: dict[str, tuple[list[Share], Wanted]] = {}
+    for name, (space, goal) in members.items():
+        candidates = candidates_for(model, sensitivity, space, goal, rounding, study)
+        sensitivity = candidates[0].allocator.sensitivity  # With the prices of this target too.
+        plans[name] = candidates, wanted_for(model, candidates, goal, measuring=study.trials != 0)
+    quantizers = _rounded(model, plans, measuring=study.trials != 0)
+    results = {}
+    for name, (candidates, wanted) in plans.items():
+        (allocator, budget, _), goal = candidates[0], members[name].goal
+        if study.trials is None and not study.steered and goal.budget is not None:
+            ratios = quantizers[name].kl_ratios(wanted.options)
+            priced = allocator.sensitivity.with_kl_ratios(allocator.rounding, ratios)
+            offered = allocator.space.restricted(wanted.options) if ratios else allocator.space
+            allocator = Allocator(offered, priced.with_correction(allocator.rounding, None), allocator.rounding)
+            results[name] = unmeasured_result(allocator, budget, goal, study, Provenance(measured_prices=True))
+        else:
+            own = replace(study, trials=1) if study.trials is None and not study.steered else study
+            results[name] = search_among(model, candidates, goal, own)
+    return results
+
+
+def _rounded(model: Model, plans: Mapping[str, tuple[list[Share], Wanted]], measuring: bool) -> dict[str, Quantizer]:
+    """Round all that any member's search, checkpoint or evaluation will read."""
+    quantizers: dict[str, Quantizer] = {}
+    passes: dict[Model, tuple[Quantizer, list[Grids]]] = {}
+    for name, (candidates, wanted) in plans.items():
+        allocator = candidates[0].allocator
+        rounding, shaped = rounding_named(allocator.rounding), model.matching(allocator.space.layout)
+        quantizer = quantizers[name] = Quantizer(shaped, allocator.space.target, rounding, allocator.sensitivity)
+        if not (rounding.needs_hessians or (measuring and rounding.needs_analysis)):
+            continue
+        _, grids = passes.setdefault(shaped, (quantizer, []))
+        grids.append(quantizer.grids(wanted.options))
+        if rounding.needs_hessians:
+            later = {x: {assignment.get(x.name, FULL) for assignment in wanted.later} for x in wanted.options}
+            grids.append(quantizer.grids(later))
+    for quantizer, grids in passes.values():
+        quantizer.prepare(*grids)
+    return quantizers

@@ -9,17 +9,14 @@ from workbench.model.model import AnyModel, base_path
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import Bits
-from workbench.searching.objectives import ObjectiveLike, objective_from
-from workbench.searching.pricing import sized_layout
-from workbench.searching.procedure import search_space
+from workbench.searching.objectives import Goal, ObjectiveLike, StudySettings, objective_from
+from workbench.searching.procedure import search_space, sized_layout
 from workbench.searching.result import SearchResult
-from workbench.searching.settings import Goal, StudySettings
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.table import Sensitivity
-from workbench.targets.capability import OLDEST, Capability, capability_from
-from workbench.targets.loading import runtime_from
-from workbench.util.docstrings import with_shared_options
+from workbench.targets.loading import OLDEST, Capability, capability_from, runtime_from
 from workbench.util.files import PathLike
+from workbench.util.options import with_shared_options
 
 if TYPE_CHECKING:
     from workbench.searching.studies import OnTrial, Storage

@@ -7,21 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.checkpoint.layout import Layer, Layout
-from workbench.checkpoint.ties import as_written
+from workbench.checkpoint.layout import Layer, Layout, as_written
 from workbench.errors import WorkbenchError, warn
-from workbench.recipe.fitting import nearest_legal, require_supported, split_error, why_group_unsupported
-from workbench.recipe.loading import require_right
+from workbench.recipe.fitting import nearest_legal, require_right, require_supported, split_error, why_group_unsupported
 from workbench.schemes.scheme import ALL, DEFAULT_GROUP_SIZES, FULL, Bits, Scheme
 from workbench.targets import target_named
-from workbench.targets.capability import OLDEST
 from workbench.targets.layer_map import selected
+from workbench.targets.loading import OLDEST
 from workbench.targets.rules import require_tensor_parallel
-from workbench.targets.sizes import Size, Sizer
-from workbench.targets.target import Target
-from workbench.util.console import size_text
+from workbench.targets.target import Size, Sizer, Target
+from workbench.util.console import parse_budget, size_text
 from workbench.util.names import brief, no_match_error
-from workbench.util.units import parse_budget
 
 Choice = Sequence[int]  # An option's index for each decision.
 

@@ -3,32 +3,85 @@
 import json
 import math
 import os
+import socket
 import sqlite3
+import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import optuna
+import psutil
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 
 from workbench.errors import WorkbenchError, explaining_full_disk, first_line
 from workbench.recipe.provenance import without
 from workbench.runtime.distributed import Ranks
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import ALL, DEFAULT_GROUP_SIZES
-from workbench.searching.owners import claim, fail_abandoned
 from workbench.searching.space import Constraints
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
 from workbench.util.content import content_key
-from workbench.util.files import PathLike, as_path, digest, require_format, require_writable
-from workbench.util.locks import locked
+from workbench.util.files import PathLike, as_path, digest, locked, require_format, require_writable
+
+# Which process runs a trial, so that a resumed study can fail those that a kill left running.
+
+_OWNER = "workbench:owner"  # A system attribute, since tables of trials show the user attributes.
+_CLAIM_SECONDS = 2  # Ample for a live process to claim the trial that it has just asked for.
+_CLOCK_SECONDS = 10  # A process's start time moves when the clock is set.
+_LONGEST_ELSEWHERE = timedelta(days=2)  # Another machine's processes cannot be seen, so its trials go by their age.
+
+
+def claim(trial: optuna.Trial) -> None:
+    owner: list[Any] = [_machine(), os.getpid(), psutil.Process().create_time(), threading.get_native_id()]
+    trial.storage.set_trial_system_attr(trial._trial_id, _OWNER, owner)
+
+
+def fail_abandoned(study: optuna.Study) -> None:
+    running = study.get_trials(deepcopy=False, states=[TrialState.RUNNING])
+    if any(_OWNER not in trial.system_attrs for trial in running):
+        time.sleep(_CLAIM_SECONDS)
+    numbers = {trial.number for trial in running}
+    for trial in study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+        if trial.number in numbers and not _is_live(trial):
+            study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
+
+
+def _is_live(trial: FrozenTrial) -> bool:
+    owner: Any = trial.system_attrs.get(_OWNER)
+    match owner:
+        case [str(machine), *_] if machine != _machine():
+            return datetime.now() - (trial.datetime_start or datetime.min) < _LONGEST_ELSEWHERE
+        case [_, int(pid), _, thread] if pid == os.getpid():  # As in a notebook, after an interrupt.
+            return thread != threading.get_native_id() and thread in [t.native_id for t in threading.enumerate()]
+        case [_, int(pid), float(started), _] if pid > 0:
+            return _is_running(pid, started)
+    return False
+
+
+def _is_running(pid: int, started: float) -> bool:
+    try:
+        process = psutil.Process(pid)
+        return abs(process.create_time() - started) < _CLOCK_SECONDS and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:
+        return True
+
+
+def _machine() -> str:
+    """Hashed, since studies are passed around."""
+    return digest(socket.gethostname())
+
 
 FORMAT, FORMAT_VERSION = "workbench-study", 1
 PLANNED = "planned"  # A trial's place among those that are not the sampler's.
@@ -221,3 +274,28 @@ def ask(
 
 # Told of each finished trial. Returning True ends the search with the trials that it has.
 OnTrial = Callable[[optuna.Study, FrozenTrial], bool | None]
+
+
+# When a study is not worth going on with. If the user gives a number of trials, only failures end it.
+
+MOST_TRIALS = 24  # If the user gives no number.
+MOST_FAILURES = 3  # While no trial has a value.
+_STEP = 0.01  # A smaller improvement is within the noise of the validation text.
+_HOPEFUL, _HOPELESS = 6, 2  # The sampler's trials without a step, after one and before any.
+
+
+def why_stop(trials: Sequence[FrozenTrial], planned: int, patient: bool) -> str | None:
+    """`trials` are the finished ones, of which `planned` were not the sampler's. `patient` if values move in jumps."""
+    values = [(n, trial.values[0]) for n, trial in enumerate(trials) if trial.state == TrialState.COMPLETE]
+    if not values:
+        return None
+    last, record = values[0]
+    for number, value in values:
+        if value < record - _STEP * abs(record):
+            last, record = number, value
+    gained = record < values[0][1]
+    if len(trials) - max(last + 1, planned) < (_HOPEFUL if gained or patient else _HOPELESS):
+        return None
+    if not gained:
+        return f"none was {_STEP:.0%} better than the first, so no gain is in sight"
+    return f"the last {len(trials) - last - 1} did not improve on trial {trials[last].number} by {_STEP:.0%}"

@@ -8,12 +8,18 @@ from optuna.trial import FrozenTrial, TrialState
 from workbench.errors import warn
 from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.schemes.scheme import Assignment
-from workbench.searching.evaluator import TrialEvaluator
-from workbench.searching.knobs import FOLLOW, ROUTERS, STEEPNESS, Knobs, Setting
-from workbench.searching.objectives import BY_DOMAIN, MEAN, WORST_DOMAIN, ObjectiveError
-from workbench.searching.settings import StudySettings
-from workbench.searching.stopping import MOST_FAILURES, MOST_TRIALS, why_stop
-from workbench.searching.studies import FAILURE, ask, best_trial, finished, stored_knobs
+from workbench.searching.evaluator import FOLLOW, ROUTERS, STEEPNESS, Knobs, Setting, TrialEvaluator
+from workbench.searching.objectives import BY_DOMAIN, MEAN, WORST_DOMAIN, ObjectiveError, StudySettings
+from workbench.searching.studies import (
+    FAILURE,
+    MOST_FAILURES,
+    MOST_TRIALS,
+    ask,
+    best_trial,
+    finished,
+    stored_knobs,
+    why_stop,
+)
 
 _STOPPED = "stopped"  # A study's attribute: the number of trials that was asked for, and why fewer were run.
 _FEW_BITS = 3.5  # Per weight. Below it, errors stop adding.

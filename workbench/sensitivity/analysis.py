@@ -14,29 +14,35 @@ from workbench.checkpoint.architecture import require_runnable
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.side_files import PROCESSOR_FILES
 from workbench.errors import WorkbenchError, warn
-from workbench.model.allowances import FEWEST_SAMPLES, USUAL_LENGTH, default_samples, require_counts
+from workbench.model.memory import FEWEST_SAMPLES, USUAL_LENGTH, default_samples, require_counts
 from workbench.model.model import AnyModel, Model, ModelReference, opened
 from workbench.model.sampling import TooLargeToWriteError, own_text
 from workbench.recipe.provenance import BUILT_IN_TEXT, DATA_FREE, NO_TEXT, OWN_TEXT, Calibration, Provenance, without
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import ALL, DEFAULT_BITS, DEFAULT_GROUP_SIZES, FULL, Bits
-from workbench.sensitivity.cache import store_analysis, stored_analysis
-from workbench.sensitivity.gradients import BlockGradients, bulk_key
-from workbench.sensitivity.priors import role_priors
+from workbench.sensitivity.gradients import BlockGradients, Savepoint, bulk_key, discard_savepoints
 from workbench.sensitivity.probe import probe
-from workbench.sensitivity.savepoint import Savepoint, discard_savepoints
-from workbench.sensitivity.table import Sensitivity
+from workbench.sensitivity.statistics import role_priors
+from workbench.sensitivity.table import Sensitivity, store_analysis, stored_analysis
 from workbench.targets import target_named
-from workbench.text.built_in import built_in_domains
-from workbench.text.documents import Domain, Text, public_names, read_domains, required_names, weights_of, with_weights
+from workbench.text.documents import (
+    Domain,
+    Text,
+    built_in_domains,
+    public_names,
+    read_domains,
+    required_names,
+    weights_of,
+    with_weights,
+)
 from workbench.text.prompts import OWN_TEXT_VERSION
 from workbench.text.seen import SeenText
 from workbench.text.templates import Template
 from workbench.text.turns import Chat
 from workbench.text.windows import SUPPLEMENT, Windows, cut_windows, split_sizes, split_text, split_windows
-from workbench.util.docstrings import with_shared_options
 from workbench.util.files import digest, require_disk
 from workbench.util.names import brief
+from workbench.util.options import with_shared_options
 
 METHOD_VERSION = 1  # Raise it when a change makes cached analyses stale.
 _SCORED_AS = "autoround"

@@ -8,9 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from workbench.checkpoint.absmax import absmax_of
 from workbench.checkpoint.layout import Layer
-from workbench.checkpoint.reader import Reader
+from workbench.checkpoint.reader import Reader, absmax_of
 from workbench.errors import WorkbenchError, warn
 from workbench.model.divergence import Reference
 from workbench.model.model import Model

@@ -1,8 +1,9 @@
 """The result of an analysis: what each layer loses under each scheme."""
 
 import random
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,28 +11,29 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench.checkpoint.layout import Layer, Layout
+from workbench.checkpoint.layout import HEAD, Layer, Layout, untied_layout
 from workbench.checkpoint.opening import ModelLike
 from workbench.errors import WorkbenchError
 from workbench.model.model import AnyModel, Model, ModelReference, opened
 from workbench.recipe.provenance import Provenance
+from workbench.runtime.cache import Cache
 from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FLOAT_NOISE, FULL, Assignment, Scheme
-from workbench.sensitivity import summaries
-from workbench.sensitivity.statistics import Statistics
+from workbench.sensitivity.statistics import Statistics, head_key
 from workbench.sensitivity.storage import read_fields, write_fields
-from workbench.sensitivity.untying import tied_again, untied
 from workbench.targets import target_named
 from workbench.targets.target import Target
 from workbench.text.windows import Windows
-from workbench.util.docstrings import with_shared_options
+from workbench.util.console import table
 from workbench.util.files import PathLike, as_path
 from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import no_match_error, path_matcher
+from workbench.util.options import with_shared_options
 
 if TYPE_CHECKING:
     import pandas as pd
+
 
 SENSITIVITY_FILE = "sensitivity.npz"  # Where `run` leaves it.
 # What a layer costs beyond its role's usual lies in a few directions, and error feedback removes this power of it.
@@ -332,7 +334,7 @@ class Sensitivity(HtmlRepr):
             >>> sorted(set(sens.to_frame()["bits"]))
             [4, 8]
         """
-        return summaries.frame(self, rounding)
+        return frame(self, rounding)
 
     @with_shared_options
     def audit(
@@ -410,7 +412,7 @@ class Sensitivity(HtmlRepr):
         return _by_likeness(self.scores, Scheme(4, 64))[0]
 
     def __repr__(self) -> str:
-        return summaries.most_fragile(self)
+        return most_fragile(self)
 
 
 def _by_likeness(schemes: Iterable[Scheme], wanted: Scheme) -> list[Scheme]:
@@ -428,3 +430,130 @@ def _error_model(scheme: Scheme, columns: np.ndarray) -> np.ndarray:
         return np.full(len(columns), FLOAT_NOISE[scheme.bits])
     group = columns if scheme.group_size == -1 else np.full_like(columns, scheme.group_size)
     return 0.7 * 4.0**-scheme.bits * np.log(np.maximum(group, 4) / 2)
+
+
+# An analysis as tables for people to read.
+
+
+def frame(sens: "Sensitivity", rounding: str) -> "pd.DataFrame":
+    import pandas as pd
+
+    statistics, frames = sens.statistics, []
+    layers = pd.DataFrame(sens.layers)[["name", "role", "block", "expert", "rows", "columns"]]
+    layers = layers.rename(columns={"name": "layer"}).astype({"block": "Int64", "expert": "Int64"})
+    layers["tokens"] = [statistics.coverage[layer.name] for layer in sens.layers]
+    for scheme in sorted(sens.scores):
+        folds = sens.fold_kl(scheme, rounding_named(rounding).name)
+        frame = layers.assign(scheme=scheme.label, bits=scheme.bits, group_size=scheme.group_size)
+        frame["weight_error"] = sens.weight_errors[scheme]
+        frame["kl"], frame["kl_se"] = folds @ statistics.fold_shares, sens.standard_error(folds)
+        for domain in sens.domains:
+            shares = statistics.fold_shares * (np.array(statistics.fold_domains) == domain)
+            frame[f"kl[{domain}]"] = folds[:, shares > 0] @ (shares[shares > 0] / shares.sum())
+        frames.append(frame[np.isfinite(sens.scores[scheme][:, 0])])
+    return pd.concat(frames, ignore_index=True)
+
+
+def most_fragile(sens: "Sensitivity") -> str:
+    scheme = sens.headline_scheme
+    folds = sens.fold_kl(scheme)
+    kl, error = folds @ sens.statistics.fold_shares, sens.standard_error(folds)
+    order = [i for i in np.argsort(-kl) if sens.layers[i].in_decoder]
+    cells = ["overflows" if np.isinf(kl[i]) else f"{kl[i]:.2e} ± {error[i]:.0e}" for i in order[:5]]
+    worst = [(sens.layers[i].name, cell) for i, cell in zip(order, cells, strict=False)]
+    basis, figure = f"{sum(sens.statistics.fold_tokens):,} tokens of {', '.join(sens.domains)}", "predicted KL"
+    if sens.statistics.data_free:
+        basis, figure = "data-free estimate (weight error with role priors), not measured", "estimated KL"
+        worst = [(name, cell.partition(" ")[0]) for name, cell in worst]
+    heading = f"Sensitivity of {sens.layout.name}: {len(sens.layers)} layers, {basis}\n"
+    return heading + table(("most fragile", f"{figure} at {scheme.label}, nats"), worst)
+
+
+# An analysis of a tied model, as one of the same model with a head of its own, and back.
+#
+# The probe keeps the embedding's two uses apart, so nothing has to be measured again.
+
+_BY_LAYER = ("scores", "weight_errors", "kl_ratios", "input_kl")
+
+
+def untied(tied: "Sensitivity") -> "Sensitivity":
+    """Scores are shared out between the two as an estimate. Having no weight errors, they count as not yet scored."""
+    table, statistics = _table(tied), tied.statistics
+
+    def renamed(by_key: Mapping[str, Any]) -> dict[str, Any]:
+        return {HEAD if key == head_key(table) else key: value for key, value in by_key.items()}
+
+    keyed = ("rows", "columns", "token_weights", "coverage")
+    parts: dict[str, Any] = {name: renamed(getattr(statistics, name)) for name in keyed}
+    if statistics.data_free:  # The prior of a tied embedding is that of a head.
+        for name in ("rows", "columns", "coverage"):
+            parts[name][HEAD] = parts[name][table]
+        parts["columns"][table] = parts["columns"][HEAD] / 8
+    found = replace(tied, layout=untied_layout(tied.layout), statistics=replace(statistics, **parts), tied_form=tied)
+    rows = [tied.index[table if layer.name == HEAD else layer.name] for layer in found.layers]
+    arrays = _with_rows(tied, rows)
+    both = [found.index[table], found.index[HEAD]]
+    shares = np.array([parts["columns"][name].sum() for name in (table, HEAD)])
+    for scores in arrays["scores"].values():
+        scores[both] *= (shares / max(shares.sum(), 1e-30))[:, None]
+    for array in (*arrays["weight_errors"].values(), *arrays["kl_ratios"].values()):
+        array[both] = np.nan
+    return replace(found, **arrays)
+
+
+def tied_again(own: "Sensitivity", tied: "Sensitivity") -> "Sensitivity":
+    """With all that was measured of the other layers since `tied` was untied."""
+    rows, table = [own.index[layer.name] for layer in tied.layers], tied.index[_table(tied)]
+    arrays = _with_rows(own, rows)
+    for name, by_key in arrays.items():
+        earlier = getattr(tied, name)
+        for key, array in by_key.items():
+            array[table] = earlier[key][table] if key in earlier else 0 if name == "input_kl" else np.nan
+    return replace(own, layout=tied.layout, statistics=tied.statistics, tied_form=None, **arrays)
+
+
+def _with_rows(sensitivity: "Sensitivity", rows: list[int]) -> dict[str, Any]:
+    return {name: {key: array[rows] for key, array in getattr(sensitivity, name).items()} for name in _BY_LAYER}
+
+
+def _table(tied: "Sensitivity") -> str:
+    return next(layer.name for layer in tied.layers if layer.is_input_embedding)
+
+
+# Finished analyses in the cache, found again by their key.
+
+_ANALYSED = "analyses"  # What `analyze` measured here.
+_SEARCHED = "searched"  # What a search was given from elsewhere. `analyze` never takes it for its own.
+
+
+def store_analysis(sensitivity: Sensitivity, cache: Cache) -> None:
+    sensitivity.save(_path(cache, _ANALYSED, sensitivity.key))
+
+
+def stored_analysis(key: str, cache: Cache) -> Sensitivity | None:
+    return _load(cache, _ANALYSED, key)
+
+
+def keep_for_recipes(sensitivity: Sensitivity, runtime: Runtime) -> None:
+    """So that a saved recipe finds its analysis, even one that came from a file or was not cached."""
+    if sensitivity.statistics.data_free or not runtime.ranks.first:
+        return
+    with suppress(OSError, WorkbenchError):  # A search needs no cache, and `quantize` says what it lacks.
+        paths = [_path(runtime.cache, folder, sensitivity.key) for folder in (_ANALYSED, _SEARCHED)]
+        if not any(path.exists() for path in paths):
+            sensitivity.save(paths[-1])
+
+
+def analysis_for_recipe(key: str, cache: Cache) -> Sensitivity | None:
+    return _load(cache, _ANALYSED, key) or _load(cache, _SEARCHED, key)
+
+
+def _path(cache: Cache, folder: str, key: str) -> Path:
+    return cache.folder(folder) / f"{key}.npz"
+
+
+def _load(cache: Cache, folder: str, key: str) -> Sensitivity | None:
+    if re.fullmatch("[0-9a-f]{1,64}", key):  # Keys also come from recipe files.
+        with suppress(OSError, WorkbenchError):  # Absent or damaged: it is measured again.
+            return Sensitivity.load(cache.root / folder / f"{key}.npz")
+    return None

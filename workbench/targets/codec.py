@@ -16,9 +16,8 @@ from workbench.checkpoint.source import WeightSource
 from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets.config_format import ConfigFormat
-from workbench.targets.container import Container, TensorSpec
+from workbench.targets.container import Container, Safetensors, TensorSpec
 from workbench.targets.findings import Finding
-from workbench.targets.safetensors import Safetensors
 
 if TYPE_CHECKING:
     from torch import Tensor

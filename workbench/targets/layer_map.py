@@ -10,11 +10,10 @@ import pydantic
 from workbench.checkpoint.families import TOWER_WORDS
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import aliases_of, placement_of
-from workbench.checkpoint.recognise import is_tower
-from workbench.checkpoint.shapes import shapes_of
+from workbench.checkpoint.recognise import is_tower, shapes_of
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FULL, Assignment, Scheme
-from workbench.targets import vllm_names
+from workbench.targets.vllm import aliases
 from workbench.util.files import digest
 from workbench.util.names import Matcher, brief, is_plain, no_match_error, path_matcher
 
@@ -127,7 +126,7 @@ class LayerMap:
 
 
 def all_aliases(layout: Layout) -> dict[str, str]:
-    return aliases_of(layout) | vllm_names.aliases(layout)
+    return aliases_of(layout) | aliases(layout)
 
 
 def _shared_keys(layout: Layout, assignment: Assignment) -> dict[str, str]:

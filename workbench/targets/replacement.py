@@ -11,8 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from workbench.checkpoint.direct_reads import reader_in_forward
-from workbench.checkpoint.families import first_expert
+from workbench.checkpoint.families import first_expert, reader_in_forward
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout, full_name
 from workbench.checkpoint.placement import LOADED, Placement, Rearranged, asked_placement, placement_of, why_unchecked

@@ -11,9 +11,9 @@ from workbench.checkpoint.families import family_of
 from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import DEFAULT_BITS, Assignment, Scheme
-from workbench.targets.capability import OLDEST
 from workbench.targets.findings import Finding
 from workbench.targets.layer_map import LayerMap
+from workbench.targets.loading import OLDEST
 from workbench.targets.replacement import Replacement
 
 if TYPE_CHECKING:

@@ -9,15 +9,66 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from workbench.errors import WorkbenchError, warn
+from workbench.errors import TransientError, WorkbenchError, warn
 from workbench.recipe.provenance import Calibration, shared_names
-from workbench.text.formats import TABLES, read_rows, suffix_of
-from workbench.text.hub import data_set_rows, is_data_set
-from workbench.text.pictures import PICTURE_SUFFIXES
-from workbench.text.rows import FIELDS, Document, document_of
-from workbench.text.turns import Chat, Origin, field_name, is_chat
-from workbench.util.files import NotTextError, PathLike, as_path, list_folder
+from workbench.text.rows import FIELDS, TABLES, Document, document_of, read_rows, suffix_of
+from workbench.text.turns import PICTURE_SUFFIXES, Chat, Origin, field_name, is_chat
+from workbench.util.files import NotTextError, PathLike, as_path, list_folder, parse_json_values, read_text
 from workbench.util.names import brief
+
+# Data sets on the Hugging Face Hub, named `OWNER/NAME[:CONFIG[:SPLIT]]`.
+
+MAX_ROWS = 10_000  # Streamed from the start, since data sets can be terabytes.
+MAX_FILE_BYTES = 10**9  # Of pictures and the like in those rows.
+
+
+def is_data_set(path: Path) -> bool:
+    """A Hub id that cannot be meant as a path."""
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]*){0,2}", path.as_posix())) and not path.parent.exists()
+
+
+def data_set_rows(spec: str) -> list[Any]:
+    name, config, split = (*spec.split(":"), "", "")[:3]
+    try:
+        import datasets
+    except ImportError:
+        raise WorkbenchError(
+            f"{spec} is no file or folder. Check the path; for a data set on the Hub, install the `datasets` extra."
+        ) from None
+    try:
+        splits = datasets.load_dataset(name, config or None, streaming=True)
+        split = split or min(splits, key=lambda known: not known.startswith("train"))
+        if split in splits:
+            # Undecoded: a picture is opened only if its row is drawn, and sound never is.
+            rest = iter(splits[split].decode(False) if splits[split].features else splits[split])
+            rows = list(_within_bytes(itertools.islice(rest, MAX_ROWS)))
+            has_more = next(rest, None) is not None
+    except Exception as error:  # Each file format and HTTP client behind `datasets` has errors of its own.
+        reason = " ".join(str(error).split()).partition(" Example of usage")[0][:400]
+        raise TransientError(
+            f"{spec} is no file or folder, and reading it from the Hub failed ({reason}). Check the name, written "
+            "OWNER/NAME[:CONFIG[:SPLIT]], and the connection; for a gated data set, run `hf auth login`."
+        ) from error
+    if split not in splits:
+        raise WorkbenchError(f"{name} has no split {split!r}. Use one of {', '.join(splits)}.")
+    if has_more:
+        warn(f"Windows are drawn from the first {len(rows):,} rows of {spec}. For others, save those to a file.")
+    return rows
+
+
+def _within_bytes(rows: Iterable[Any]) -> Iterator[Any]:
+    total = 0
+    for row in rows:
+        yield row
+        if (total := total + _file_bytes(row)) > MAX_FILE_BYTES:
+            return
+
+
+def _file_bytes(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_file_bytes, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, bytes) else 0
+
 
 Text = PathLike | Iterable[PathLike | Sequence[Mapping[str, Any]] | Mapping[str, Any]] | Mapping[str, Any]
 
@@ -272,3 +323,19 @@ def _folder_documents(folder: Path, origin: Origin) -> list[Document]:
 
 def _documents(rows: Iterable[Any], file: Path, origin: Origin) -> list[Document]:
     return list(filter(None, (document_of(row, f"{file}, row {n}", origin) for n, row in enumerate(rows, 1))))
+
+
+# Calibration text for a model that is too large to write its own. benchmarks/make_built_in_text.py made it.
+
+_FILE = Path(__file__).with_name("built_in.jsonl")
+
+
+def built_in_domains(tokenizer: Any) -> list[Domain]:
+    """For a model without a chat template, a conversation is its turns in a row."""
+    rows: dict[str, list[Any]] = {}
+    for row in parse_json_values(read_text(_FILE), _FILE):
+        domain = row.pop("domain")
+        if "messages" in row and not getattr(tokenizer, "chat_template", None):
+            row = {"text": "\n\n".join(turn["content"] for turn in row["messages"])}
+        rows.setdefault(domain, []).append(row)
+    return [domain._replace(built_in=True) for domain in read_domains(rows)]

@@ -12,8 +12,7 @@ from datetime import date
 from typing import Any, NamedTuple
 
 from workbench.errors import WorkbenchError, first_line
-from workbench.text.pictures import Picture
-from workbench.text.turns import Chat, Turn, json_text, parts_of, text_of
+from workbench.text.turns import Chat, Picture, Turn, json_text, parts_of, text_of
 
 REASONING, TOOLS = "reasoning", "tools"
 _THINK, _THOUGHT = "<think>", "</think>"

@@ -1,9 +1,13 @@
 """Text for terminals and notebook cells: sizes, tables and progress bars."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from decimal import Decimal
+from typing import Any, Literal, NamedTuple
+
+from workbench.errors import WorkbenchError
 
 
 def size_text(size: float) -> str:
@@ -36,3 +40,59 @@ def progress_bar(label: str, total: float, unit: str, shown: bool) -> Iterator[A
     ) as bar:
         yield bar
         bar.total = bar.n  # A notebook takes work that ends early, as trials may, for a failure, and keeps a red bar.
+
+
+# Budgets and sizes as people type them.
+
+_UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
+for _power, _prefix in enumerate(("kilo", "mega", "giga", "tera"), 1):
+    _UNITS |= dict.fromkeys((_prefix[0], f"{_prefix[0]}b", f"{_prefix}byte", f"{_prefix}bytes"), 1000**_power)
+    _UNITS |= dict.fromkeys((f"{_prefix[0]}i", f"{_prefix[0]}ib"), 1024**_power)
+_BITS = ("bpw", "bit", "bits", "bitsperweight", "bits/weight", "bitsaweight")
+_FORM = re.compile(r"([0-9.,]{1,30}(?:e\+?[0-9]{1,2})?)[\s-]*([a-z%/ ]*)")
+_THOUSANDS_GAP = re.compile(r"(?<=\d)[\s_'](?=\d{3}(?!\d))")
+_EXAMPLES = "Write it like 127300000, 128MB, 14.5GiB, 30% or 5.3bpw."
+
+
+class Budget(NamedTuple):
+    amount: float
+    unit: Literal["bytes", "share", "bpw"]
+
+
+def parse_budget(budget: str | float) -> Budget:
+    found = _FORM.fullmatch(_THOUSANDS_GAP.sub("", str(budget).strip().lower()))
+    if not found or (unit := found[2].replace(" ", "")) not in (*_UNITS, *_BITS, "%"):
+        raise WorkbenchError(f"Cannot read the budget {budget!r}. {_EXAMPLES}")
+    number = _number(found[1], budget)
+    if number <= 0:
+        raise WorkbenchError(f"The budget {budget!r} must be above zero. {_EXAMPLES}")
+    if unit == "%":
+        return Budget(float(number / 100), "share")
+    if unit in _BITS:
+        return Budget(float(number), "bpw")
+    if number <= 16 and unit in ("", "b"):
+        raise WorkbenchError(f"The budget {budget!r} has no clear unit. Write {number}bpw, {number}GB or {number}%.")
+    return Budget(int(number * _UNITS[unit]), "bytes")
+
+
+def _number(text: str, budget: object) -> Decimal:
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        readings = f"{text.replace(',', '')} or {text.replace(',', '.')}"
+        raise WorkbenchError(f"The comma in the budget {budget!r} is ambiguous. Write {readings}.")
+    if re.fullmatch(r"\d{1,3}(,\d{3})+(\.\d+)?", text) and not text.startswith("0"):
+        text = text.replace(",", "")
+    elif re.fullmatch(r"\d{1,3}(\.\d{3})+(\.\d{3}|,\d+)", text):
+        text = text.replace(".", "")
+    try:
+        return Decimal(text.replace(",", "."))
+    except ArithmeticError:
+        raise WorkbenchError(f"Cannot read the budget {budget!r}. {_EXAMPLES}") from None
+
+
+def parse_bytes(amount: str | float, option: str) -> int:
+    try:
+        if (found := parse_budget(amount)).unit == "bytes":
+            return int(found.amount)
+    except WorkbenchError:
+        pass
+    raise WorkbenchError(f"Cannot read {option} {amount!r}. Write it like 24GB or 14.5GiB.")

@@ -6,13 +6,16 @@ import json
 import os
 import re
 import shutil
+import sys
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from workbench.errors import TransientError, WorkbenchError, explaining_full_disk
 
@@ -207,3 +210,42 @@ def list_folder(folder: Path) -> list[str]:
     """Every file below `folder`, except those in hidden folders such as .git."""
     found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     return sorted(path.as_posix() for path in found if not any(p.startswith(".") for p in path.parts[:-1]))
+
+
+# Locks between processes. The system frees them when their holder dies, so a kill leaves none behind.
+
+
+def lock_file(path: Path) -> Path:
+    return path.resolve().with_name(f".{path.resolve().name}.lock")
+
+
+@contextmanager
+def locked(path: Path, refusal: str | None = None) -> Iterator[None]:
+    """Keep others from `path`. If one has it, raise the `refusal`, or without one wait.
+
+    The lock file goes afterwards, and so do folders that were made for it and are still empty.
+    """
+    file = lock_file(path)
+    made = [folder for folder in file.parents if not folder.exists()]
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        held = FileLock(file).acquire(timeout=0 if refusal else -1)
+    except Timeout:
+        raise TransientError(refusal) from None
+    except OSError as error:
+        raise TransientError(
+            f"Cannot write {path}: {file.parent} is not a writable folder ({error.strerror}). Choose another path."
+        ) from error
+    try:
+        with held:
+            try:
+                yield
+            finally:
+                if sys.platform != "win32":  # Once released, the file could be the next holder's.
+                    file.unlink(missing_ok=True)
+    finally:
+        with suppress(OSError):
+            if sys.platform == "win32":  # It deletes no file that is open, so neither the next holder's.
+                file.unlink(missing_ok=True)
+            for folder in made:
+                folder.rmdir()

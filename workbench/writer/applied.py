@@ -12,8 +12,7 @@ from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import FIGURES, IDENTITY, Provenance, without
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.cache import Cache
-from workbench.sensitivity.cache import analysis_for_recipe
-from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
+from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity, analysis_for_recipe
 from workbench.targets.layer_map import LayerMap
 from workbench.text.seen import SEEN_TEXT_FILE, SeenText
 from workbench.util.files import digest, write_text

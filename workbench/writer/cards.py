@@ -4,9 +4,18 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from workbench.checkpoint.cards import ADAPTER_CARD, CARD, GATING, SOURCE_CARD, front_matter, inherited_from, listed
 from workbench.checkpoint.layout import Layout
-from workbench.checkpoint.side_files import ADAPTER_PREFIX, SideFiles
+from workbench.checkpoint.side_files import (
+    ADAPTER_CARD,
+    ADAPTER_PREFIX,
+    CARD,
+    GATING,
+    SOURCE_CARD,
+    SideFiles,
+    front_matter,
+    inherited_from,
+    listed,
+)
 from workbench.targets.target import Target
 from workbench.util.files import digest
 

@@ -9,8 +9,7 @@ from workbench.errors import WorkbenchError, warn
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
-from workbench.sensitivity.cache import analysis_for_recipe
-from workbench.sensitivity.table import Sensitivity
+from workbench.sensitivity.table import Sensitivity, analysis_for_recipe
 from workbench.targets.config_format import Config, write_config
 from workbench.targets.gguf import GGUF
 from workbench.targets.gguf.template import template_of
@@ -55,7 +54,7 @@ def _write_imatrix(path: Path, analysis: Sensitivity) -> None:
     """In place of each column's mean square input, what an error in that column costs in KL."""
     import gguf
 
-    from workbench.targets.gguf.header import read_header
+    from workbench.targets.gguf.files import read_header
 
     if path.exists():
         maker = None

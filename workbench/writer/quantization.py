@@ -3,7 +3,7 @@
 import shlex
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -11,17 +11,15 @@ from typing import Any
 
 import xxhash
 
+from workbench.checkpoint.layout import tied_copies
 from workbench.checkpoint.repository import CONFIG, RECIPE_FILE
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
-from workbench.checkpoint.ties import tied_copies
 from workbench.errors import WorkbenchError, collected_notes, explaining_full_disk, warn
 from workbench.model.model import AnyModel, Model, base_path, opened
-from workbench.recipe.fitting import Fitted
-from workbench.recipe.loading import require_loadable
+from workbench.recipe.fitting import Fitted, require_loadable
 from workbench.recipe.provenance import Calibration
-from workbench.recipe.recipe import Recipe
-from workbench.recipe.serving import serve_line
+from workbench.recipe.recipe import Recipe, serve_line
 from workbench.rounding.calibration import calibrate, inherit_tokenizer, needs_calibration, require_no_text
 from workbench.rounding.quantizer import Quantizer
 from workbench.runtime.devices import peak_memory
@@ -30,22 +28,20 @@ from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import TARGETS, target_named
-from workbench.targets.capability import Capability
-from workbench.targets.sizes import Size, Sizer
-from workbench.targets.target import Target
+from workbench.targets.gguf.names import find_gguf
+from workbench.targets.loading import Capability
+from workbench.targets.target import Size, Sizer, Target
 from workbench.text.documents import Text
 from workbench.util.console import size_text
-from workbench.util.docstrings import with_shared_options
-from workbench.util.files import PathLike, as_path, digest, require_disk, write_json
+from workbench.util.files import PathLike, as_path, digest, file_stamp, require_disk, write_json
 from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import brief
+from workbench.util.options import with_shared_options
 from workbench.writer.applied import as_applied, record_seen_text
 from workbench.writer.cards import first_card
-from workbench.writer.conversion import write_weights
-from workbench.writer.folder import partial_bytes, partial_folder, require_free, reserved, staged
-from workbench.writer.partial import WORK, PartialCheckpoint
-from workbench.writer.plan import WritePlan, make_plan
-from workbench.writer.reading_back import read_back
+from workbench.writer.conversion import read_back, write_weights
+from workbench.writer.folder import Manifest, lending, partial_bytes, partial_folder, require_free, reserved, staged
+from workbench.writer.plan import WORK, PartialCheckpoint, WritePlan, make_plan
 
 
 @dataclass(frozen=True, repr=False)
@@ -281,3 +277,33 @@ def _write_side_files(side_files: SideFiles, recipe: Recipe, fitted: Fitted, pla
     files |= target.config.config_files(fitted.layout, fitted.assignment)
     for file in sorted(files, key=CONFIG.__eq__):  # Last: loaders take it as the mark of a model.
         write_json(folder / file, files[file])
+
+
+# Keeping the checkpoint of a `run` that was cut off after writing it. Another would need its disk twice.
+
+
+def quantize_once(model: Model, recipe: Recipe, out: Path, sensitivity: Sensitivity | None, base: Path | None) -> None:
+    """Write the checkpoint, unless `out` holds all of this very one. The caller has reserved `out`."""
+    with collected_notes():  # `quantize` gives them.
+        side_files = side_files_for(model, recipe.configured_target)
+    job = digest(
+        version("mixed-precision-workbench"),
+        model.source.stamp,
+        dict(zip(side_files, side_files.hashes(model.runtime.cache), strict=True)),
+        base and file_stamp(find_gguf(base) or base),
+        recipe.to_json(),
+        rounding_named(recipe.rounding).identity,
+        sensitivity and sensitivity.key,
+    )
+    if (earlier := Manifest.of(out)).job != job or not earlier.is_complete(out):
+        with lending(out):
+            quantize(model, recipe, out, sensitivity=sensitivity, gguf_base=base)
+        Manifest.of(out).model_copy(update={"job": job}).save(out)
+
+
+def kept_bytes(out: Path, budget: str | float | None) -> int:
+    """The disk that a run at this budget can expect to find written. `quantize` asks again for what it then lacks."""
+    with suppress(WorkbenchError):
+        if (earlier := Manifest.of(out)).job and Recipe.load(out).facts.budget == (budget and str(budget)):
+            return sum(earlier.sizes.values()) + partial_bytes(out)
+    return partial_bytes(out)

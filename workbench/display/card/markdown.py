@@ -1,8 +1,13 @@
 """Markdown in which users' text stays text."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+
+from workbench.display import markup
+from workbench.display.markup import Html, image, tag
 from workbench.display.tables import Table
 
 
@@ -33,3 +38,21 @@ def table(found: Table, bold: str | None = None, words: int = 1, links: Mapping[
         cells = [f"[{text(name)}]({links[name]})" if links and name in links else cell(name), *map(cell, rest)]
         lines.append([f"**{own}**" if own and name == bold else own for own in cells])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+# The card as a notebook shows it: rendered, with its pictures inside.
+
+
+def preview(card: str, pictures: Mapping[str, bytes]) -> Html:
+    """`card` is the Markdown without its metadata."""
+
+    def words(_: object, tokens: Sequence[Token], at: int, *__: object) -> str:
+        return markup.text(tokens[at].content)
+
+    def picture(_: object, tokens: Sequence[Token], at: int, *__: object) -> str:
+        return image(pictures[str(tokens[at].attrs["src"])], tokens[at].content)
+
+    renderer = MarkdownIt("commonmark", {"html": False}).enable("table")
+    renderer.add_render_rule("text", words)
+    renderer.add_render_rule("image", picture)
+    return tag("div", Html(renderer.render(card)), class_="wb-card")

@@ -1,5 +1,6 @@
 """`Explorer`: the recipe as something to push around. Every control in the widget calls a method here."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -7,28 +8,109 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from workbench.display.explorer import reasons
-from workbench.display.explorer.readings import Readings
-from workbench.display.explorer.solution import Problem, Solution, as_patterns, at_least, layers_named
+from workbench.display.explorer.solution import Problem, Solution, Worker, as_patterns, at_least, layers_named
 from workbench.display.explorer.state import StateStore
-from workbench.display.explorer.work import Worker
 from workbench.display.figures import Point
-from workbench.display.wording import with_interval
+from workbench.display.style import with_interval
 from workbench.errors import WorkbenchError
 from workbench.evaluation.comparison import Comparison
 from workbench.evaluation.measurement import Interval
 from workbench.evaluation.report import SourceId
+from workbench.recipe.recipe import Recipe
 from workbench.schemes.scheme import Bits
-from workbench.searching.settings import REFINING_TRIALS
+from workbench.searching.allocator import Allocation
+from workbench.searching.objectives import REFINING_TRIALS
+from workbench.searching.space import Constraints
+from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
+from workbench.targets.target import Size
 from workbench.util.console import size_text
-from workbench.util.docstrings import with_shared_options
 from workbench.util.files import PathLike, as_path
+from workbench.util.options import with_shared_options
 from workbench.writer.export import write_export
 
 if TYPE_CHECKING:
     import ipywidgets
+    import optuna
 
     from workbench.writer.quantization import Checkpoint
+
+
+# What can be read from an `Explorer`.
+
+
+class Readings:
+    _store: StateStore
+
+    @property
+    def recipe(self) -> Recipe:
+        """Always the current one."""
+        return self._solution.recipe
+
+    @property
+    def budget(self) -> int:
+        """In bytes."""
+        return self._solution.budget
+
+    @property
+    def size(self) -> Size:
+        return self._solution.size
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Of weights that generating one token reads."""
+        return self._solution.bytes_per_token
+
+    @property
+    def pins(self) -> dict[str, int]:
+        """In the form that `search` takes."""
+        return dict(self._constraints.pins)
+
+    @property
+    def predicted_kl(self) -> float:
+        return self._solution.predicted_kl
+
+    @property
+    def measured_kl(self) -> float | None:
+        """On the confirmation text; None until this very recipe has been measured."""
+        return self._solution.measured_kl
+
+    @property
+    def price(self) -> reasons.Price:
+        """What the pins cost in predicted KL, and which modules paid."""
+        return reasons.price(self._solution)
+
+    @property
+    def sensitivity(self) -> Sensitivity:
+        return self._solution.sensitivity
+
+    @property
+    def study(self) -> "optuna.Study | None":
+        """Of the search that gave the current recipe."""
+        return self._solution.study
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The budget, the menu and the pins, as arguments for `search`, `run` and `explore`."""
+        return copy.deepcopy(self._solution.arguments)
+
+    @property
+    def code(self) -> str:
+        """The state as a line of Python, in which `sens` stands for the analysis."""
+        return self._solution.code
+
+    @property
+    def allocation(self) -> Allocation:
+        """For the plots."""
+        return self._solution.allocation
+
+    @property
+    def _solution(self) -> Solution:
+        return self._store.state.solution
+
+    @property
+    def _constraints(self) -> Constraints:
+        return self._solution.problem.space.constraints
 
 
 def options_given(options: Mapping[str, object]) -> dict[str, Any]:

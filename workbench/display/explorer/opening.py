@@ -8,13 +8,9 @@ from typing import Any, NamedTuple
 
 from workbench.checkpoint.opening import ModelLike
 from workbench.checkpoint.repository import RECIPE_FILE
-from workbench.display.explorer.access import Access
 from workbench.display.explorer.explorer import Explorer, options_given
-from workbench.display.explorer.keeping import Keeper
-from workbench.display.explorer.rewording import reworded
-from workbench.display.explorer.solution import Problem, Solution
-from workbench.display.explorer.state import ExplorerState, Message, StateStore
-from workbench.display.explorer.work import Worker
+from workbench.display.explorer.solution import Access, Problem, Solution, Worker
+from workbench.display.explorer.state import ExplorerState, Keeper, Message, StateStore, reworded
 from workbench.errors import WorkbenchError, collected_notes, warn
 from workbench.evaluation.family import analysis_file
 from workbench.model.machine import Machine
@@ -23,16 +19,14 @@ from workbench.recipe.recipe import Recipe
 from workbench.runtime.cache import Cache
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import ALL, Bits
+from workbench.searching.objectives import Goal, StudySettings
 from workbench.searching.procedure import search_space
 from workbench.searching.result import SearchResult
-from workbench.searching.settings import Goal, StudySettings
 from workbench.searching.space import Constraints, Space
-from workbench.sensitivity.cache import analysis_for_recipe, keep_for_recipes
-from workbench.sensitivity.table import Sensitivity
-from workbench.targets.capability import Capability, capability_from
-from workbench.targets.loading import runtime_from
-from workbench.util.docstrings import with_shared_options
+from workbench.sensitivity.table import Sensitivity, analysis_for_recipe, keep_for_recipes
+from workbench.targets.loading import Capability, capability_from, runtime_from
 from workbench.util.files import PathLike, as_path
+from workbench.util.options import with_shared_options
 
 
 class Opened(NamedTuple):

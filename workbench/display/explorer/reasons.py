@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from workbench.display.explorer.solution import Solution
+from workbench.display.style import counted, kl_name, nats, size_change, with_error
 from workbench.display.tables import Table
-from workbench.display.wording import counted, kl_name, nats, size_change, with_error
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.util.console import size_text, table
 from workbench.util.html_repr import HtmlRepr

@@ -5,12 +5,21 @@ from typing import Any
 import numpy as np
 
 from workbench.checkpoint.layout import Layer
-from workbench.display import palette
 from workbench.display.explorer import reasons
 from workbench.display.explorer.solution import Problem, Solution
-from workbench.display.figures import Point, chosen_point, visible
-from workbench.display.layer_grid import Cell
-from workbench.display.wording import counted, kl_name, nats, size_unit, with_error
+from workbench.display.figures import Cell, Point, chosen_point, visible
+from workbench.display.style import (
+    HEAT,
+    counted,
+    heat_colours,
+    heat_range,
+    ink_on,
+    kl_name,
+    nats,
+    size_unit,
+    width_colour,
+    with_error,
+)
 from workbench.schemes.scheme import Scheme
 from workbench.util.console import size_text
 
@@ -32,7 +41,7 @@ def catalogue(problem: Problem) -> dict[str, Any]:
     heat = grid.kl(sensitivity, sensitivity.headline_scheme, allocator.rounding)
 
     cells = []
-    for i, (cell, fill) in enumerate(zip(grid.cells, palette.heat_colours(heat), strict=True)):
+    for i, (cell, fill) in enumerate(zip(grid.cells, heat_colours(heat), strict=True)):
         number = problem.owners[cell.layers[0].name]
         members, options = space.decisions[number].layers, []
         for scheme, whole in offers[number].items():
@@ -40,9 +49,9 @@ def catalogue(problem: Problem) -> dict[str, Any]:
             options.append((schemes.index(scheme), size_text(size), with_error(kl[scheme][i], errors[scheme][i])))
         place = {"row": cell.row, "block": cell.block, "decision": number, "experts": cell.experts}
         about = {"name": cell.name, "layer": cell.layers[0].name, "shape": _shape(cell, members)}
-        cells.append(place | about | {"heat": (fill, palette.ink_on(fill)), "options": options})
+        cells.append(place | about | {"heat": (fill, ink_on(fill)), "options": options})
 
-    low, high = palette.heat_range(heat)
+    low, high = heat_range(heat)
     scale_label = f"{kl_name(sensitivity)} at {sensitivity.headline_scheme.label}, nats:"
     unit, factor = size_unit(problem.reach[1])
     return {
@@ -51,7 +60,7 @@ def catalogue(problem: Problem) -> dict[str, Any]:
         "blocks": grid.blocks,
         "cells": cells,
         "schemes": [_scheme(scheme) for scheme in schemes],
-        "heat": {"colours": palette.HEAT, "low": nats(low), "high": nats(high), "label": scale_label},
+        "heat": {"colours": HEAT, "low": nats(low), "high": nats(high), "label": scale_label},
         "unit": {"name": unit, "bytes": factor},
         "uniform": [point._asdict() for point in problem.uniform],
     }
@@ -85,8 +94,8 @@ def scene(
 
 
 def _scheme(scheme: Scheme) -> dict[str, Any]:
-    fill = palette.width_colour(scheme.bits)
-    return {"label": scheme.label, "bits": scheme.bits, "colours": (fill, palette.ink_on(fill))}
+    fill = width_colour(scheme.bits)
+    return {"label": scheme.label, "bits": scheme.bits, "colours": (fill, ink_on(fill))}
 
 
 def _shape(cell: Cell, members: list[Layer]) -> str:
@@ -128,7 +137,7 @@ def _experts(solution: Solution, layers: list[Layer]) -> dict[str, Any]:
     columns = {expert: column for column, expert in enumerate(tokens)}
     cells = [
         (roles.index(layer.role), columns[layer.expert or 0], fill, layer.name, f"{with_error(value, error)} nats")
-        for layer, fill, value, error in zip(layers, palette.heat_colours(kl), kl, errors, strict=True)
+        for layer, fill, value, error in zip(layers, heat_colours(kl), kl, errors, strict=True)
     ]
     counts = list(tokens.values())
     caption = f"Each expert's {kl_name(sensitivity)} at {scheme.label}, from {nats(kl.min())} (pale) to "

@@ -1,35 +1,84 @@
 """The explorer's problem, and its solution at one budget. Solutions are immutable, so undo is a stack of them."""
 
-from collections.abc import Mapping
-from contextlib import closing
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.display.explorer.access import Access, Tell
-from workbench.display.figures import Point, best_curve, uniform_points
-from workbench.display.layer_grid import LayerGrid
-from workbench.display.wording import counted, kl_name, nats
+from workbench.display.figures import LayerGrid, Point, best_curve, uniform_points
+from workbench.display.style import counted, kl_name, nats
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.measurement import Interval
+from workbench.model.model import Model, ModelReference, opened
 from workbench.recipe.provenance import LOCAL_MODEL, Provenance, recorded_kl
-from workbench.recipe.recipe import Recipe
-from workbench.recipe.serving import serve_line
+from workbench.recipe.recipe import Recipe, serve_line
+from workbench.runtime.settings import Runtime
+from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.searching.allocator import Allocation, Allocator
-from workbench.searching.outlook import Outlook
-from workbench.searching.pricing import priced, rounding_for, unpriced, with_cache_prices
+from workbench.searching.objectives import Goal, StudySettings
+from workbench.searching.procedure import priced, rounding_for, search_space, sized_layout, unpriced, with_cache_prices
+from workbench.searching.result import Outlook
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.table import Sensitivity
+from workbench.targets import target_named
 from workbench.targets.layer_map import selected
-from workbench.targets.sizes import Size
-from workbench.targets.target import Target
+from workbench.targets.target import Size, Target
 from workbench.util.console import size_text
+from workbench.util.files import PathLike, digest
 from workbench.util.names import brief, no_match_error
 
 if TYPE_CHECKING:
     import optuna
+
+
+# How the explorer reaches the model, which it needs only for new schemes and for the slow actions.
+
+# Told what is happening, and how far along it is from 0 to 1 (None: unknown).
+Tell = Callable[[str, float | None], None]
+
+
+@dataclass(frozen=True)
+class Access:
+    """The model is opened for each action, so that it takes no memory while the user only looks."""
+
+    reference: ModelReference
+    runtime: Runtime
+    gguf_base: Path | None = None
+    _layouts: dict[str, Layout] = field(default_factory=dict)  # By target. Comparing a template reads every weight.
+
+    def opened(self) -> AbstractContextManager[Model]:
+        return opened(self.reference, None, self.runtime)
+
+    def layout_for(self, sensitivity: Sensitivity, target: str) -> Layout:
+        if not target_named(target).codec.needs_origin:
+            return sensitivity.as_analysed.layout
+        if target not in self._layouts:
+            model = self.at_hand(sensitivity) or (Model(self.reference, self.runtime) if self.gguf_base else None)
+            with closing(model) if model else nullcontext():
+                self._layouts[target] = sized_layout(model, sensitivity, target, self.gguf_base)
+        return self._layouts[target]
+
+    def at_hand(self, sensitivity: Sensitivity) -> Model | None:
+        """The given model, or the analysed one if it is on this machine. Ticking a width never starts a download."""
+        from workbench.checkpoint.hub import cached_snapshot
+
+        if not self.reference.implied:
+            return Model(self.reference, self.runtime)
+        with suppress(WorkbenchError, ValueError, OSError):
+            place: Any = self.reference.model
+            if isinstance(place, str) and not Path(place).is_absolute() and not (place := cached_snapshot(place)):
+                return None
+            model = Model(self.reference._replace(model=place), self.runtime)
+            if not model.source.unfetched:
+                sensitivity.require_model(model)
+                return model
+        return None
 
 
 @dataclass(frozen=True)
@@ -325,3 +374,85 @@ def _priced(sensitivity: Sensitivity, space: Space, access: Access, tell: Tell |
         tell(f"Scoring the new {labels} schemes from the weights…", None)
     with closing(model):
         return priced(model, sensitivity, space)
+
+
+# The explorer's slow actions: those that run the model.
+
+
+class Worker:
+    def __init__(self, access: Access, seed: int) -> None:
+        self.access, self._seed = access, seed
+        self.stopping = threading.Event()
+        self._storage: Any = None
+        self._trials = Counter[str]()  # Finished, by problem.
+
+    def refine(self, solution: Solution, trials: int, tell: Tell) -> Solution:
+        """Add `trials` to the study of this budget, menu and pins."""
+        import optuna
+
+        if trials < 1:
+            raise WorkbenchError(f"The number of trials is {trials}. Give 1 or more.")
+        allocator, constraints = solution.problem.allocator, solution.problem.space.constraints
+        _require_text(allocator.sensitivity)
+        budget = min(solution.budget, allocator.space.largest.bytes)
+        key = digest(vars(constraints), allocator.rounding, budget)
+        earlier = self._trials[key]
+        self._storage = self._storage or optuna.storages.InMemoryStorage()
+
+        def on_trial(study: optuna.Study, _: object) -> bool:
+            total = self._trials[key] = self._trials[key] + 1
+            words = f"Trial {total} of {earlier + trials}: the best KL on validation text is {study.best_value:.4g}."
+            ending = self.stopping.is_set() or total == earlier + trials
+            tell(f"{words} Confirming it on fresh text…" if ending else words, (total - earlier) / trials)
+            return self.stopping.is_set()
+
+        tell("Loading the model and rounding the candidates…", None)
+        study = StudySettings(earlier + trials, self._seed, self._storage, on_trial)
+        with self.access.opened() as model:
+            found = search_space(
+                model, allocator.sensitivity, allocator.space, Goal(budget, None), allocator.rounding, study
+            )
+        problem = Problem.of(
+            found.sensitivity, found.allocator.space.constraints, solution.problem.rounding, self.access
+        )
+        refined = Solution.following(problem, found.recipe, found.study)
+        machine = Provenance(gpu_memory=solution.facts.gpu_memory, context=solution.facts.context)
+        facts = refined.facts.updated(machine).updated(
+            Provenance(budget=str(solution.budget), budget_bytes=solution.budget)
+        )
+        changed = (d.name for i, d in enumerate(problem.space.decisions) if refined.scheme(i) != solution.scheme(i))
+        return replace(refined, budget=solution.budget, facts=facts, changed=frozenset(changed))
+
+    def measure(self, solution: Solution, tell: Tell) -> Interval:
+        """On the confirmation text, as a search's own figure is. The test text is left for the report."""
+        from workbench.model.divergence import Reference
+        from workbench.model.precision import float32_runner
+        from workbench.rounding.quantizer import Quantizer
+
+        sensitivity, allocator = solution.sensitivity, solution.problem.allocator
+        _require_text(sensitivity)
+        tell("Loading the model and rounding the layers…", None)
+        text = sensitivity.text["confirmation"]
+        with self.access.opened() as stored:
+            sensitivity.require_model(stored)
+            model = stored.matching(allocator.space.layout)
+            model.runner.require_blockwise()
+            quantizer = Quantizer(model, allocator.space.target, rounding_named(allocator.rounding), sensitivity)
+            weights = quantizer.weights(allocator.space.assignment(solution.choice), allocator.space.layout)
+            tell(f"Measuring on {len(text)} x {text.tokens.shape[1]} tokens of the confirmation text…", None)
+            with float32_runner(model) as runner:
+                return Interval.of(Reference(runner, text).compare(weights).kl.mean(1), text.factors).from_zero()
+
+    def write(self, solution: Solution, out: PathLike, tell: Tell) -> Any:
+        from workbench.writer.quantization import quantize
+
+        tell("Rounding and writing the checkpoint…", None)
+        with self.access.opened() as model:
+            solution.sensitivity.require_model(model)
+            base = self.access.gguf_base if solution.problem.space.target.codec.needs_origin else None
+            return quantize(model, solution.recipe, out, sensitivity=solution.sensitivity, gguf_base=base)
+
+
+def _require_text(sensitivity: Sensitivity) -> None:
+    if sensitivity.statistics.data_free:
+        raise WorkbenchError("A data-free analysis has no text to measure on. Analyze with text, or use `evaluate`.")

@@ -1,15 +1,58 @@
 """The explorer's whole state as one immutable value, and the store that publishes it to views."""
 
+import os
+import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from workbench.display.explorer.rewording import reworded
 from workbench.display.explorer.solution import Solution
 from workbench.display.figures import Point
 from workbench.errors import WorkbenchError, collected_notes, warn
+from workbench.recipe.recipe import Recipe
+from workbench.runtime.cache import Cache
+from workbench.util.console import size_text
+from workbench.util.files import digest
+
+# Messages that were written for the command line, in the explorer's own terms.
+
+_CONTROLS = {
+    "bits": "Widths",
+    "group-sizes": "Groups",
+    "target": "Target",
+    "rounding": "Rounding",
+    "act-bits": "Inputs",
+    "embedding": "“Embedding and head”",
+}
+_ARGUMENTS = (
+    "head",
+    "capability",
+    "runtime",
+    "tensor-parallel",
+    "gguf-base",
+    "model",
+    "device",
+    "max-memory",
+    "trust-remote-code",
+)
+_FLAG = re.compile(rf"(?<![^\s(`])--(bits all|{'|'.join([*_CONTROLS, *_ARGUMENTS])})(?![\w-])")
+_LISTED = re.compile(r"(--(?:target|bits) [\w-]+) (?=--(?:bits|embedding))")
+_BYTES = re.compile(r"(?<![\w,.])(\d{1,3}(?:,\d{3})+) bytes")
+
+
+def reworded(text: str) -> str:
+    if text.startswith("vllm serve"):  # Its flags are vLLM's.
+        return text
+
+    def named(flag: re.Match[str]) -> str:
+        return "all widths" if flag[1] == "bits all" else _CONTROLS.get(flag[1], f"{flag[1].replace('-', '_')}=")
+
+    return _BYTES.sub(
+        lambda found: size_text(int(found[1].replace(",", ""))), _FLAG.sub(named, _LISTED.sub(r"\1, ", text))
+    )
+
 
 _UNDO_DEPTH = 100
 
@@ -104,3 +147,44 @@ class StateStore:
             self.publish()
         for note in notes:
             warn(reworded(note))
+
+
+# Keeping what was clicked together, so that it is still there after the kernel restarts.
+
+_QUIET_SECONDS = 0.3  # So that a drag is saved once.
+
+
+class Keeper:
+    """A recipe in the cache for each notebook and opening state. Python's calls alone are not kept: they run again."""
+
+    def __init__(self, first: Solution, cache: Cache) -> None:
+        # Jupyter's server sets this. nbconvert and papermill do not, so their runs never depend on clicks.
+        self.notebook = os.environ.get("JPY_SESSION_NAME")
+        self._name = f"{digest(self.notebook, first.sensitivity.key, first.arguments)}.json"
+        self._cache, self._first, self._kept = cache, first, first
+        self._timer: threading.Timer | None = None
+        self._saving = threading.Lock()
+
+    def recipe(self) -> Recipe | None:
+        with suppress(OSError):
+            if (path := self._cache.root / "explorer" / self._name).is_file():
+                return Recipe.load(path)
+        return None
+
+    def follow(self, state: ExplorerState) -> None:
+        if state.clicked and state.solution is not self._kept:
+            if self._timer:
+                self._timer.cancel()
+            self._kept, self._timer = state.solution, threading.Timer(_QUIET_SECONDS, self._save)
+            self._timer.start()
+
+    def resume_from(self, solution: Solution) -> None:
+        self._kept = solution
+
+    def _save(self) -> None:
+        with self._saving, suppress(OSError, WorkbenchError):  # The explorer works without a cache.
+            path, solution = self._cache.folder("explorer") / self._name, self._kept
+            if solution is self._first:
+                path.unlink(missing_ok=True)
+            else:
+                solution.recipe.save(path)

@@ -1,29 +1,264 @@
 """ipywidgets controls around the board. Each calls the explorer, and shows the state that is published."""
 
+import base64
+import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import anywidget
 import ipywidgets as w
-from IPython.display import display
+import traitlets
+from IPython.display import DisplayHandle, display
+from matplotlib.figure import Figure
 
-from workbench.display import markup
+from workbench.display import markup, plots
 from workbench.display.explorer import scene
-from workbench.display.explorer.actions import Actions
-from workbench.display.explorer.controls import Board, Slider, classed, picker, row, show
-from workbench.display.explorer.rewording import reworded
 from workbench.display.explorer.solution import Problem, Solution
-from workbench.display.explorer.state import ExplorerState, StateStore
-from workbench.display.explorer.still import Still
+from workbench.display.explorer.state import ExplorerState, StateStore, reworded
 from workbench.display.figures import Point
-from workbench.display.wording import caveats, kl_name, nats
+from workbench.display.plots.canvas import TEXT_SIZE, THEMES, png
+from workbench.display.plots.frontiers import lay_over
+from workbench.display.plots.maps import map_height
+from workbench.display.style import caveats, kl_name, nats, size_unit
 from workbench.errors import WorkbenchError, collected_notes
 from workbench.schemes.roundings import ROUNDINGS
+from workbench.searching.objectives import REFINING_TRIALS
+from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
 from workbench.targets import TARGETS
 from workbench.util.console import size_text
+from workbench.util.files import as_path
+from workbench.writer.export import exported_files
 
 if TYPE_CHECKING:
     from workbench.display.explorer.explorer import Explorer
+
+
+# The widgets that the explorer is made of.
+
+
+def _beside(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
+class Board(anywidget.AnyWidget):
+    """The heat map, the frontier and their panels."""
+
+    _esm, _css = _beside("board.js"), _beside("board.css")
+    catalogue = traitlets.Dict().tag(sync=True)
+    scene = traitlets.Dict().tag(sync=True)
+    still = traitlets.Dict().tag(sync=True)  # The notebook's output with the latest picture.
+
+
+class Slider(anywidget.AnyWidget):
+    """That of ipywidgets sends back the values that a new range makes it take, which look like a user's."""
+
+    _esm = _beside("slider.js")
+    shown = traitlets.Dict().tag(sync=True)
+    answered: str | None = None  # The last move that has been dealt with.
+
+    def show(self, reach: tuple[int, int], budget: int, disabled: bool) -> None:
+        name, factor = size_unit(reach[1])
+        low, high = (size / factor for size in reach)
+        digits = max(0, 3 - math.floor(math.log10(max(high - low, high / 100))))
+        ends = {"low": math.floor(low * 10**digits) / 10**digits, "high": math.ceil(high * 10**digits) / 10**digits}
+        scale = {"name": name, "factor": factor, "digits": digits}
+        self.shown = ends | scale | {"value": budget / factor, "disabled": disabled, "answered": self.answered}
+
+
+def show(widget: w.Widget, visible: bool) -> None:
+    widget.layout.display = None if visible else "none"
+
+
+def picker(description: str, options: Sequence[Any]) -> w.Dropdown:
+    style, layout = {"description_width": "auto"}, {"width": "auto"}
+    return w.Dropdown(description=description, options=options, style=style, layout=layout)
+
+
+def row(*children: w.Widget) -> w.HBox:
+    return classed(w.HBox(children), "wb-row")
+
+
+def classed(widget: Any, name: str) -> Any:
+    widget.add_class(name)
+    return widget
+
+
+# The row of buttons that run the model or write files.
+
+Action = Callable[[], object]
+
+
+class Actions:
+    """A button is pressed more lightly than a line is typed, so it asks before it replaces anything."""
+
+    def __init__(self, explorer: "Explorer", store: StateStore, attempt: Callable[[Action], None]) -> None:
+        self._explorer, self._store, self._attempt = explorer, store, attempt
+        self._refining = False
+        self._asked: tuple[object, Action] | None = None  # The message with the question, and what a yes does.
+        self.job: threading.Thread | None = None
+
+        self.trials = w.BoundedIntText(REFINING_TRIALS, min=1, max=10_000, layout={"width": "78px"})
+        self.refine = self.button("Refine with Optuna", self._on_refine)
+        self.stop = self.button("Stop", explorer.stop)
+        self.measure = self.button("Measure KL", lambda: self._start(explorer.measure))
+        self.folder = w.Text("out/explored", description="Folder", style={"description_width": "auto"})
+        self.folder.layout.width = "190px"
+        self.save = self.button("Save recipe", self._on_save)
+        self.export = self.button("Export config", self._on_export)
+        self.quantize = self.button("Write checkpoint", self._on_quantize)
+        self.replace, self.keep = self.button("Replace", self._on_replace), self.button("Keep", self._on_keep)
+        self.progress = classed(w.FloatProgress(max=1.0, layout={"width": "140px"}), "wb-progress")
+        self.status = w.HTML()
+        running = (self.refine, self.trials, classed(w.Label("trials"), "wb-unit"), self.stop, self.measure)
+        writing = row(self.folder, self.save, self.export, self.quantize)
+        self.rows = [
+            classed(row(*running, classed(w.Box(), "wb-spacer"), writing), "wb-actions"),
+            classed(w.HBox([self.progress, self.status, self.replace, self.keep]), "wb-status"),
+        ]
+
+    def button(self, label: str, action: Action) -> w.Button:
+        button = w.Button(description=label, layout={"width": "auto"})
+        button.on_click(lambda _: self._attempt(action))
+        return button
+
+    def show(self, state: ExplorerState) -> None:
+        message = state.message
+        busy = message.kind == "busy"
+        for control in (self.trials, self.refine, self.measure, self.save, self.export, self.quantize):
+            control.disabled = busy
+        self.stop.disabled = not (busy and self._refining)
+        if self._asked and self._asked[0] is not message:  # Any other change withdraws the question.
+            self._asked = None
+        for answer in (self.replace, self.keep):
+            show(answer, self._asked is not None)
+        show(self.progress, busy and message.place == "actions")
+        self.progress.value = message.progress or 0.0
+        (self.progress.add_class if message.progress is None else self.progress.remove_class)("wb-unknown")
+        shown = message.text if message.place == "actions" else ""
+        self.status.value = markup.tag("div", shown, class_=f"wb-message wb-{message.kind}") if shown else ""
+
+    def _on_refine(self) -> None:
+        self._start(lambda: self._explorer.refine(self.trials.value), stoppable=True)
+
+    def _on_save(self) -> None:
+        """With the analysis, so that the folder reopens on any machine."""
+        explorer, recipe, analysis = self._explorer, self._path("recipe.json"), self._path(SENSITIVITY_FILE)
+        has_analysis = False
+        with suppress(WorkbenchError):
+            has_analysis = Sensitivity.load(analysis).key == explorer.sensitivity.key
+
+        def save() -> None:
+            if not has_analysis:
+                explorer.sensitivity.save(analysis)
+            explorer.save(recipe)
+
+        self._unless_replacing([recipe] if has_analysis else [recipe, analysis], save)
+
+    def _on_export(self) -> None:
+        target = self._store.state.solution.problem.space.target
+        path = self._path(f"{target.name}-config{target.config.suffix}")
+        self._unless_replacing(exported_files(path, target), lambda: self._explorer.export(path))
+
+    def _on_quantize(self) -> None:
+        out = self._path("checkpoint")
+        self._unless_replacing([out], lambda: self._start(lambda: self._explorer.quantize(out)))
+
+    def _unless_replacing(self, paths: Sequence[Path], write: Action) -> None:
+        if not (taken := [str(path) for path in paths if path.is_file() or any(path.glob("*"))]):
+            write()
+            return
+        self._store.say(f"{' and '.join(taken)} already exist{'s' * (len(taken) == 1)}.")
+        self._asked = self._store.state.message, write
+        self._store.publish()
+
+    def _on_replace(self) -> None:
+        asked, self._asked = self._asked, None
+        if asked:
+            asked[1]()
+
+    def _on_keep(self) -> None:
+        self._store.say("Nothing was written. Name another folder to keep both.")
+        self._store.publish()
+
+    def _start(self, action: Action, stoppable: bool = False) -> None:
+        """In a thread, so that the kernel stays free to hear Stop."""
+        if self.job and self.job.is_alive():
+            return
+
+        def run() -> None:
+            with suppress(Exception):  # The widget shows it, and a thread has no cell to raise in.
+                self._attempt(action)
+            self._refining = False
+
+        self._refining = stoppable
+        self.job = threading.Thread(target=run, daemon=True)
+        self.job.start()
+
+    def _path(self, name: str) -> Path:
+        self._store.say("")  # So that a refusal is shown beside the buttons.
+        return as_path(self.folder.value.strip() or ".") / name
+
+
+# The picture that stands in for the explorer in a saved notebook.
+
+_QUIET_SECONDS = 2.0  # Drawing is slower than solving, so it waits until the user pauses.
+
+
+class Still:
+    def __init__(self, store: StateStore, to_page: Callable[[dict[str, Any]], object]) -> None:
+        """After a reload the page no longer takes updates of an output, so `to_page` hands them to the widget too."""
+        self._latest = self._drawn = store.state
+        self._to_page = to_page
+        store.subscribe(self._refresh_soon)
+        self._handle: DisplayHandle | None = None
+        self._timer: threading.Timer | None = None
+
+    def display(self) -> None:
+        self._handle = self._handle or DisplayHandle()
+        self._handle.display(**self._output(self._handle))
+
+    def _refresh_soon(self, state: ExplorerState) -> None:
+        self._latest = state
+        if self._timer:
+            self._timer.cancel()
+        if self._handle and (self._drawn.solution is not state.solution or self._drawn.others != state.others):
+            self._timer = threading.Timer(_QUIET_SECONDS, self._refresh)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _refresh(self) -> None:
+        with suppress(RuntimeError):  # The kernel is shutting down.
+            if self._handle:
+                self._handle.update(**self._output(self._handle))
+
+    def _output(self, handle: DisplayHandle) -> dict[str, Any]:
+        state = self._latest  # The user may move on while this is drawn.
+        solution = state.solution
+        heights = [map_height(len(solution.problem.grid.roles)), 3.0]
+        caption = (
+            f"A still of the explorer at {size_text(solution.size.bytes)} and {solution.size.bpw:.2f} bits per weight, "
+        )
+        caption += f"{kl_name(solution.sensitivity)} {nats(solution.predicted_kl)}. Run the cell to use it."
+
+        def draw(figure: Figure) -> None:
+            above, below = figure.subplots(2, height_ratios=heights)
+            plots.bit_map(solution, ax=above, theme="light")
+            plots.frontier(solution, ax=below, theme="light")
+            if others := [point for point in state.others if point.kl > 0]:
+                lay_over(below, others, size_unit(solution.problem.space.largest.bytes)[1])
+            figure.supxlabel(caption, x=0.01, ha="left", fontsize=TEXT_SIZE, color=THEMES["light"].text)
+
+        data = {
+            "image/png": base64.b64encode(png(draw, sum(heights), dpi=100)).decode(),
+            "text/plain": f"{solution.summary}\n{solution.code}",
+        }
+        self._drawn, metadata = state, {"workbench_still": handle.display_id}
+        self._to_page({"output_type": "display_data", "data": data, "metadata": metadata})
+        return {"obj": data, "raw": True, "metadata": metadata}
+
 
 _NEXT, _EXPLAIN = "next", "explain"
 

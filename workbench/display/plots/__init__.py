@@ -3,10 +3,16 @@
 `theme` is "light" or "dark". Left out, it follows the background of the axes.
 """
 
-from workbench.display.plots.charts import bytes_by_role, predicted_vs_measured, trial_history
+from workbench.display.plots.charts import (
+    bytes_by_role,
+    kl_by_domain,
+    kl_by_position,
+    kl_difference,
+    predicted_vs_measured,
+    trial_history,
+)
 from workbench.display.plots.frontiers import frontier
 from workbench.display.plots.maps import bit_map, recipe_difference, sensitivity_map
-from workbench.display.plots.measured import kl_by_domain, kl_by_position, kl_difference
 
 __all__ = [
     "bit_map",

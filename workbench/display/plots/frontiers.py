@@ -16,19 +16,19 @@ from workbench.display.plots.canvas import (
     label,
     legend,
     measured_on,
+    name_points,
     plain,
     prepare,
     styles,
     unsupported,
 )
-from workbench.display.plots.naming import name_points
-from workbench.display.wording import size_unit
+from workbench.display.style import size_unit
 from workbench.errors import WorkbenchError
 from workbench.evaluation.comparison import Comparison
 from workbench.evaluation.family import Family
 from workbench.evaluation.report import Report
 from workbench.searching.allocator import Allocation, Allocator
-from workbench.util.docstrings import with_shared_options
+from workbench.util.options import with_shared_options
 
 HEIGHT, NAMED_HEIGHT = 3.7, 4.4
 

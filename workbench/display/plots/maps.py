@@ -11,9 +11,7 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from workbench.display import palette
-from workbench.display.figures import layout_of, pinned_layers
-from workbench.display.layer_grid import Cell, LayerGrid
+from workbench.display.figures import Cell, LayerGrid, layout_of, pinned_layers
 from workbench.display.plots.canvas import (
     TEXT_SIZE,
     Theme,
@@ -25,12 +23,12 @@ from workbench.display.plots.canvas import (
     prepare,
     unsupported,
 )
-from workbench.display.wording import counted, kl_name
+from workbench.display.style import HEAT, PIN, counted, heat_colours, heat_range, ink_on, kl_name, width_colour
 from workbench.errors import WorkbenchError
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.table import Sensitivity
-from workbench.util.docstrings import with_shared_options
+from workbench.util.options import with_shared_options
 
 _CHANGES = {
     "more bits": "#2166ac",
@@ -78,10 +76,10 @@ def sensitivity_map(
     )
     kl = grid.kl(sensitivity, scheme, rounding, domain)
     ax, colours = prepare(ax, theme, map_height(len(grid.roles)))
-    _paint(ax, grid, palette.heat_colours(kl), colours)
-    scale = ScalarMappable(LogNorm(*palette.heat_range(kl)), LinearSegmentedColormap.from_list("heat", palette.HEAT))
+    _paint(ax, grid, heat_colours(kl), colours)
+    scale = ScalarMappable(LogNorm(*heat_range(kl)), LinearSegmentedColormap.from_list("heat", HEAT))
     bar = ax.figure.colorbar(scale, ax=ax, pad=0.015, aspect=16)
-    decimal_ticks(bar.ax.yaxis, *palette.heat_range(kl))
+    decimal_ticks(bar.ax.yaxis, *heat_range(kl))
     bar.ax.tick_params(which="both", colors=colours.muted, labelcolor=colours.text, labelsize=TEXT_SIZE)
     bar.ax.spines[:].set_visible(False)
     bar.set_label(f"{kl_name(sensitivity)}, nats per token", color=colours.text, fontsize=TEXT_SIZE)
@@ -114,7 +112,7 @@ def bit_map(
     layout, loaded, assignment = placed_for("bit_map", recipe, model)
     grid = LayerGrid.of_recipes(layout, assignment)
     schemes = [cell.scheme(assignment) for cell in grid.cells]
-    fills = [palette.width_colour(scheme.bits) for scheme in schemes]
+    fills = [width_colour(scheme.bits) for scheme in schemes]
     ax, colours = prepare(ax, theme, map_height(len(grid.roles)))
     _paint(ax, grid, fills, colours)
     subtitle = "Bits per weight, by role and block."
@@ -123,13 +121,11 @@ def bit_map(
         for cell, scheme, fill in zip(grid.cells, schemes, fills, strict=True):
             _write(ax, grid, cell, fill, str(scheme.bits), _group_text(scheme))
     widths = sorted({scheme.bits for scheme in schemes})
-    entries = [(Patch(color=palette.width_colour(bits)), f"{bits}-bit") for bits in widths]
+    entries = [(Patch(color=width_colour(bits)), f"{bits}-bit") for bits in widths]
     pinned = pinned_layers(loaded, layout)
     if boxes := [_box(grid, cell) for cell in grid.cells if any(layer.name in pinned for layer in cell.layers)]:
-        ax.add_collection(
-            PatchCollection(boxes, facecolors="none", edgecolors=palette.PIN, linewidths=2, clip_on=False)
-        )
-        entries.append((Patch(facecolor="none", edgecolor=palette.PIN, linewidth=2), "pinned"))
+        ax.add_collection(PatchCollection(boxes, facecolors="none", edgecolors=PIN, linewidths=2, clip_on=False))
+        entries.append((Patch(facecolor="none", edgecolor=PIN, linewidth=2), "pinned"))
     legend(ax, colours, entries)
     label(ax, colours, f"Widths in {plain(layout.name, 48)}", subtitle, "block")
     return ax
@@ -236,7 +232,7 @@ def _has_room(ax: Axes, grid: LayerGrid) -> bool:
 
 def _write(ax: Axes, grid: LayerGrid, cell: Cell, fill: str, main: str, beneath: str, size: float = 8) -> None:
     x, width = _span(grid, cell)
-    style: dict[str, Any] = {"ha": "center", "va": "center", "color": palette.ink_on(fill), "in_layout": False}
+    style: dict[str, Any] = {"ha": "center", "va": "center", "color": ink_on(fill), "in_layout": False}
     ax.text(x + width / 2, cell.row - (0.14 if beneath else -0.03), main, fontsize=size, fontweight="bold", **style)
     if beneath:
         ax.text(x + width / 2, cell.row + 0.27, beneath, fontsize=6, **style)

@@ -9,15 +9,12 @@ import numpy as np
 from workbench.errors import WorkbenchError
 from workbench.targets.codec import Origin
 from workbench.targets.findings import Finding, findings_by
-from workbench.targets.gguf.agreement import compared
 from workbench.targets.gguf.context import IGNORED_WINDOW, LONG_FACTORS, Limit, applied_window, context_limit
-from workbench.targets.gguf.files import GgufFiles
-from workbench.targets.gguf.header import GgufTensor, Items
-from workbench.targets.gguf.metadata import ARCHITECTURES
-from workbench.targets.gguf.names import EMBEDDING, block_of
-from workbench.targets.gguf.settings import changed_settings, why_not_runnable
+from workbench.targets.gguf.files import GgufFiles, GgufTensor, Items
+from workbench.targets.gguf.metadata import ARCHITECTURES, changed_settings, why_not_runnable
+from workbench.targets.gguf.names import EMBEDDING, block_of, block_size
 from workbench.targets.gguf.tokenizing import Vocabulary
-from workbench.targets.gguf.types import block_size
+from workbench.targets.gguf.vocabulary import compared
 from workbench.util.names import brief
 
 # Where a block has its float16 scales, in bytes. A float is a block of one weight.

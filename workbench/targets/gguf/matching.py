@@ -5,31 +5,192 @@ looked for under its likely name, and otherwise its rows are paired with those t
 """
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+import xxhash
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from workbench.checkpoint.layout import Layer, Layout
+from workbench.checkpoint.decoding import torch_dtype
+from workbench.checkpoint.layout import Layer, Layout, runs_of
 from workbench.checkpoint.placement import is_run
 from workbench.checkpoint.reader import Reader
-from workbench.errors import WorkbenchError
+from workbench.checkpoint.recognise import is_tower
+from workbench.errors import WorkbenchError, warn
+from workbench.schemes.scheme import FULL
 from workbench.targets.codec import Origin
 from workbench.targets.gguf import metadata
-from workbench.targets.gguf.checking import header_faults
-from workbench.targets.gguf.fields import header_fields
-from workbench.targets.gguf.files import GgufFiles
-from workbench.targets.gguf.finding import find_gguf
-from workbench.targets.gguf.header import GgufTensor
-from workbench.targets.gguf.likeness import Likeness
-from workbench.targets.gguf.names import HEAD, block_of, fused_name, gguf_name, package_name
-from workbench.targets.gguf.settings import require_runnable, require_same_settings, unstated_settings
-from workbench.targets.gguf.small_tensors import small_differences
+from workbench.targets.gguf.built import family_template, header_fields, why_not_built
+from workbench.targets.gguf.checking import header_faults, require_loadable
+from workbench.targets.gguf.context import context_limit
+from workbench.targets.gguf.files import GgufFiles, GgufTensor
+from workbench.targets.gguf.metadata import architecture_of, require_runnable, require_same_settings, unstated_settings
+from workbench.targets.gguf.names import (
+    EMBEDDING,
+    FLOATS,
+    HEAD,
+    PLAIN,
+    block_of,
+    find_gguf,
+    fused_name,
+    gguf_name,
+    package_name,
+    scheme_of,
+)
 from workbench.targets.gguf.template import Entry, Part, Template
-from workbench.targets.gguf.types import PLAIN
-from workbench.util.runs import runs_of
+from workbench.targets.gguf.tokenizing import Vocabulary
+from workbench.targets.gguf.vocabulary import compared
+from workbench.util.names import brief
+
+# Whether values in a GGUF file are a model's: the very same in a 16-bit file, and near them in a quantized one.
+
+_FAR_SHARE = 0.01  # Of a quantized tensor's rows, which error feedback may have moved far.
+_SKETCH_COLUMNS = 1024
+_MOST_PAIRS = 2**24  # Of rows, whose distances are held at once.
+
+
+class Likeness:
+    def __init__(self, exact: bool) -> None:
+        self._exact = exact
+
+    def holds(self, runs: Iterable[tuple[Tensor, Tensor]], rows: int, tensor: GgufTensor) -> bool:
+        """`runs` has our rows beside the file's, `rows` in all."""
+        far = 0
+        for ours, theirs in runs:
+            far += int((~self._are_near(ours, theirs, tensor)).sum())
+            if far > (0 if self._exact else _FAR_SHARE * rows):
+                return False
+        return True
+
+    def paired(self, ours: Tensor, theirs: Tensor, tensor: GgufTensor) -> Tensor:
+        """For each of our rows its place among theirs, each taken once, or -1."""
+        if self._exact:
+            by_content: dict[int, deque[int]] = {}
+            for place, content in enumerate(_hashes(theirs)):
+                by_content.setdefault(content, deque()).append(place)
+            found = (by_content.get(content) for content in _hashes(self._as_stored(ours, tensor)))
+            return torch.tensor([places.popleft() if places else -1 for places in found], device="cpu")
+        step = -(-ours.shape[1] // _SKETCH_COLUMNS)
+        one, other = ours[:, ::step].contiguous(), theirs[:, ::step].nan_to_num(0, 0, 0).contiguous()
+        places = _nearest(one, other)
+        places[_nearest(other, one)[places] != torch.arange(len(one), device="cpu")] = -1
+        # Rows that are much alike, such as those of zeros, all have the same nearest.
+        own, free = (
+            (places < 0).nonzero()[:, 0],
+            (~torch.isin(torch.arange(len(other), device="cpu"), places)).nonzero()[:, 0],
+        )
+        if 0 < len(own) * len(free) <= _MOST_PAIRS:
+            rows, columns = linear_sum_assignment(torch.cdist(one[own], other[free]).square_().nan_to_num_().numpy())
+            places[own[rows]] = free[columns]
+        own = (places >= 0).nonzero()[:, 0]
+        far = own[~self._are_near(ours[own], theirs[places[own]], tensor)]
+        return places.index_fill_(0, far, -1) if len(far) > _FAR_SHARE * len(own) else places
+
+    def _as_stored(self, ours: Tensor, tensor: GgufTensor) -> Tensor:
+        return ours.to(torch_dtype(FLOATS.get(tensor.type, "F32"))).float()
+
+    def _are_near(self, ours: Tensor, theirs: Tensor, tensor: GgufTensor) -> Tensor:
+        if self._exact:
+            return (self._as_stored(ours, tensor) == theirs).all(1)
+        # Relative squared errors are a few times 4^-bits, and about 2 between different rows.
+        limit = min(0.7, max(100 * 4.0 ** -(scheme_of(tensor.type) or FULL).bits, 1e-4))
+        sizes = ours.square().sum(1)
+        return (ours - theirs).square_().sum(1) <= limit * (sizes + sizes.mean()) / 2
+
+
+def _hashes(rows: Tensor) -> Iterator[int]:
+    return map(xxhash.xxh3_128_intdigest, (rows + 0.0).contiguous().numpy())  # The sum turns -0 into 0.
+
+
+def _nearest(rows: Tensor, among: Tensor) -> Tensor:
+    return torch.cat([torch.cdist(run, among).argmin(1) for run in rows.split(max(1, _MOST_PAIRS // len(among)))])
+
+
+# Whether the tensors of a GGUF file that no layer fills, such as norms and biases, have the source's values.
+#
+# The order within a tensor is not looked at, since the converter moves biases as it moves their layers' rows.
+
+_LARGEST_SORTED = 2**22
+# The converter adds 1 to the norms of these architectures.
+_CENTRED_NORMS = ("gemma", "gemma2", "gemma3", "qwen3next", "qwen35", "qwen35moe", "nemotron", "step35", "minimax-m3")
+
+Content = str | Layer  # The name of a source tensor, or a layer that was found in no matrix.
+
+
+def small_differences(
+    rest: Sequence[GgufTensor], files: GgufFiles, unplaced: Sequence[Layer], reader: Reader, layout: Layout
+) -> Iterator[str]:
+    """Clauses about the file. `rest` are its tensors that no layer fills."""
+    theirs: dict[int | None, list[GgufTensor]] = {}
+    for tensor in rest:
+        theirs.setdefault(block_of(tensor.name, layout.blocks), []).append(tensor)
+    ours: dict[int | None, list[Content]] = {}
+    contents: list[Content] = [*(tensor.name for tensor in layout.others if not is_tower(tensor.name)), *unplaced]
+    for content in contents:
+        name = content.name if isinstance(content, Layer) else layout.full_name(content)
+        number = name.removeprefix(f"{layout.prefix}.").partition(".")[0]
+        block = layout.blocks if layout.is_extra(name) else int(number) if number.isdecimal() else None
+        ours.setdefault(block, []).append(content)
+    comparison = _Comparison(files, reader, layout)
+    for block in {**theirs, **ours}:
+        yield from comparison.differences(theirs.get(block, []), ours.get(block, []))
+
+
+class _Comparison:
+    def __init__(self, files: GgufFiles, reader: Reader, layout: Layout) -> None:
+        self._files, self._reader, self._layout = files, reader, layout
+
+    def differences(self, tensors: Sequence[GgufTensor], ours: Sequence[Content]) -> Iterator[str]:
+        """Within one block."""
+        sizes = {own: math.prod(self._shape(own)) for own in ours}
+        names = {own: self._name(own) for own in ours}
+        unused, left = dict(sizes), []
+        for tensor in tensors:
+            alike = [own for own in ours if sizes[own] == math.prod(tensor.shape)]
+            named = [own for own in alike if names[own] == tensor.name]
+            if source := next((own for own in named or alike if self._is_from(tensor, own)), None):
+                unused.pop(source, None)
+            elif named or math.prod(tensor.shape) > _LARGEST_SORTED:
+                yield f"its {tensor.name} has values that the model does not"
+            else:
+                left.append(tensor)
+        # Biases are stacked and split as their weights are, so what is left must be whole tensors of ours.
+        values = Counter(value for tensor in left for value in self._files.values(tensor.name).flatten().tolist())
+        for own in sorted(unused, key=lambda own: -sizes[own]):
+            if sizes[own] <= values.total() and (its := Counter(self._read(own).flatten().tolist())) <= values:
+                values -= its
+            elif names[own] and names[own] not in self._files.listed and is_run(self._layout, own):
+                yield f"it has no {names[own]}"
+        if values:
+            yield f"its {left[0].name} has values that the model does not"
+
+    def _name(self, own: Content) -> str | None:
+        name = f"{own.name}.weight" if isinstance(own, Layer) else own
+        return package_name(name, self._layout, self._files.architecture)
+
+    def _shape(self, own: Content) -> tuple[int, ...]:
+        return (own.rows, own.columns) if isinstance(own, Layer) else self._reader.source.decoded.tensors[own].shape
+
+    def _read(self, own: Content, rows: range | None = None) -> Tensor:
+        return self._reader.weight(own, None, rows) if isinstance(own, Layer) else self._reader.plain(own, rows).float()
+
+    def _is_from(self, tensor: GgufTensor, own: Content) -> bool:
+        files, dtype = self._files, torch_dtype(FLOATS.get(tensor.type, "F32"))
+        if math.prod(tensor.shape) > _LARGEST_SORTED:  # A table of tokens, which keeps its order.
+            step = max(1, _LARGEST_SORTED // tensor.shape[-1])
+            runs = runs_of(tensor.rows, step)
+            same = (self._read(own, run).to(dtype).float().equal(files.values(tensor.name, run)) for run in runs)
+            return self._shape(own)[-1] == tensor.shape[-1] and all(same)
+        values, theirs = self._read(own).flatten(), files.values(tensor.name).flatten().sort().values
+        forms = [values, *([values + 1] if files.architecture in _CENTRED_NORMS and "norm" in tensor.name else [])]
+        forms += [-values.exp()] if "ssm_a" in tensor.name else []
+        return any(form.to(dtype).float().sort().values.allclose(theirs, 1e-6, 0) for form in forms)
+
 
 _RUN_ELEMENTS = 2**22
 
@@ -243,3 +404,59 @@ def _runs(rows: int, layer: Layer) -> list[range]:
 
 def _shifted(rows: range, by: int) -> range:
     return range(rows.start + by, rows.stop + by)
+
+
+# Where a given GGUF file keeps each of a model's layers, unless llama.cpp would run it as another model.
+
+_REMEDY = "Give the model that it was made from."
+
+
+def template_in(files: GgufFiles, reader: Reader, layout: Layout) -> Template:
+    """A family that we know is read by llama.cpp's rules for it, so rows in a wrong order show in the KL."""
+    require_loadable(files)
+    require_runnable(layout, files.architecture)
+    fuses = any("_gate_up_exps" in name for name in files.listed)  # An option of the converter.
+    if fuses or why_not_built(layout) or files.architecture != architecture_of(layout):
+        template = matched_template(files, reader, layout, _REMEDY)
+    else:
+        template = _in_family(files, layout, files.listed[EMBEDDING].shape[0])
+    require_same_settings(files, layout, _REMEDY)
+    limit = context_limit(layout, files.architecture, files.settings)
+    if limit and files.settings.get("context_length") != limit.tokens:
+        warn(f"The KL of {files.path.name} holds only within a context of {limit.tokens:,} tokens: {limit.reason}.")
+    return template
+
+
+def require_same_tokens(files: GgufFiles, origin: Origin) -> None:
+    """Our KL is that of the weights on the source's tokens, so it says nothing of a file that loses some."""
+    lost, others = compared(Vocabulary.of(files.fields), origin)
+    if lost:
+        raise WorkbenchError(f"{files.path} has another tokenizer than {origin.source.name}: {lost}. {_REMEDY}")
+    if others:
+        warn(f"The KL of {files.path.name} is measured on the source's tokens, and omits that {'; '.join(others)}.")
+
+
+def _in_family(files: GgufFiles, layout: Layout, tokens: int) -> Template:
+    template = family_template(layout, tokens)
+    tensors, parts = dict(template.tensors), dict(template.parts)
+    if layout.tied and HEAD in files.listed:  # Some publishers untie the head, to give it another type.
+        embedding = next(layer.name for layer in layout.layers if layer.is_input_embedding)
+        tensors[HEAD] = tensors[EMBEDDING]
+        parts[embedding] = [*parts[embedding], parts[embedding][0]._replace(tensor=HEAD)]
+    for name, entry in tensors.items():
+        if name not in files.listed or _squeezed(files.listed[name].shape) != _squeezed(entry.shape):
+            raise WorkbenchError(
+                f"{files.path} is not a quantization of {layout.name}: it has no {name} of shape {list(entry.shape)}. "
+                f"{_REMEDY}"
+            )
+    if unread := files.listed.keys() - tensors.keys():
+        raise WorkbenchError(
+            f"{files.path} holds {brief(sorted(unread))}, which {layout.name} does not have, so a KL from us would not "
+            f"be its own. {_REMEDY}"
+        )
+    return replace(template, tensors=tensors, parts=parts, fields=files.fields)
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """llama-quantize drops leading axes of one."""
+    return _squeezed(shape[1:]) if len(shape) > 1 and shape[0] == 1 else shape

@@ -6,30 +6,169 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gguf
 from gguf import TokenType
 
+from workbench.checkpoint.config import text_setting
 from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.opening import load_tokenizer, tokenizer_folder
+from workbench.checkpoint.side_files import GENERATION_CONFIG
 from workbench.errors import WorkbenchError, first_line, warn
-from workbench.targets.gguf import agreement
-from workbench.targets.gguf.agreement import Stop
-from workbench.targets.gguf.metadata import ARCHITECTURES, LLAMA_LIKE
-from workbench.targets.gguf.pre_tokenizers import (
+from workbench.targets.codec import Origin
+from workbench.targets.gguf.metadata import ARCHITECTURES, LLAMA_LIKE, generation_settings
+from workbench.targets.gguf.tokenizing import (
+    NAMED_STOPS,
+    PHI_3_UNSTRIPPED,
     SPACE,
+    STOP_ROLES,
     Structure,
     Unknown,
     Unsupported,
+    Vocabulary,
+    adds_bos_by_default,
     name_of,
     splitter,
     whole_pieces,
 )
-from workbench.targets.gguf.tokenizing import PHI_3_UNSTRIPPED, STOP_ROLES, Vocabulary, adds_bos_by_default
 from workbench.util.files import read_json_object
+
+# Where llama.cpp would tokenize or stop otherwise than transformers. Each difference is a clause about the file.
+
+# What pre-tokenizers disagree about: contractions, case, runs of digits, of marks and of white space, and scripts.
+SAMPLE = (
+    "It's the old mill, and WE'VE paid $1234567.89 for camelCaseWords (naïve)!\n\n1. def f(x):\n\t\treturn  22 // a/b"
+    "\r\n/ Привет, 世界 カナ 안녕 🚀 done."
+)
+Stop = int | str  # A token, or a text of `stop_strings` that is not one token.
+_SHOWN = 4  # Tokens, from the first that differs.
+
+
+def rendered_chats(tokenizer: Any) -> list[str]:
+    """Return a few prompts as the chat template writes them, or none without a template."""
+    ask, reply = {"role": "user", "content": SAMPLE}, {"role": "assistant", "content": "The river turns."}
+    system, again = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "and then?"}
+    tool = {"name": "grind", "description": "Grind grain.", "parameters": {"type": "object", "properties": {}}}
+    chats: list[tuple[list[dict[str, str]], Any]] = [([ask, reply, again], None), ([system, again], None)]
+    chats += [([again], None), ([again], [{"type": "function", "function": tool}])]
+    texts = []
+    for (turns, tools), in_parts in itertools.product(chats, (False, True)) if tokenizer.chat_template else ():
+        parted = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+        with suppress(Exception):  # A template may reject any form of chat, with any error.
+            text = tokenizer.apply_chat_template(
+                parted if in_parts else turns, tools=tools, tokenize=False, add_generation_prompt=True
+            )
+            texts += [text] if again["content"] in text and "'type': 'text'" not in text else []
+    return list(dict.fromkeys(texts))
+
+
+def stop_tokens(folder: Path, tokenizer: Any) -> list[Stop]:
+    """Return all at which `generate` stops."""
+    stated = generation_settings(folder)
+    config = read_json_object(folder / "config.json")
+    found = (stated.get("eos_token_id"), config.get("eos_token_id"), text_setting(config, "eos_token_id"))
+    stops = _listed(next((own for own in found if own is not None), None))
+    if not all(type(number) is int for number in stops):
+        raise WorkbenchError(f"The model's eos_token_id is {stops}. Give token numbers in its {GENERATION_CONFIG}.")
+    texts, added = map(str, _listed(stated.get("stop_strings"))), tokenizer.get_added_vocab()
+    return list(dict.fromkeys([*stops, *(added.get(text, text) for text in texts)]))
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list) else [value]
+
+
+def other_token(vocabulary: Vocabulary, tokenizer: Any) -> str | None:
+    """Find an ordinary token with another number. The converter spells added tokens and spaces in its own way."""
+    if vocabulary.model not in ("llama", "gpt2", "gemma4", "t5"):  # The other kinds escape their tokens.
+        return None
+    theirs, added = vocabulary.tokens, tokenizer.get_added_vocab()
+    for token, number in sorted(tokenizer.get_vocab().items(), key=lambda pair: pair[1]):
+        own = theirs[number] if number < len(theirs) else ""
+        is_ordinary = isinstance(token, str) and token not in added and "\0" not in token
+        if is_ordinary and own.replace(SPACE, " ") != token.replace(SPACE, " "):
+            return f"its token {number} is {own!r}, not {token!r}"
+    return None
+
+
+def _lost_mark(vocabulary: Vocabulary, tokenizer: Any, chats: Sequence[str]) -> str | None:
+    """Find an added token of the chats that llama.cpp would spell out in pieces."""
+    added = {number: text for text, number in tokenizer.get_added_vocab().items() if text.strip(f"{SPACE} \t\n")}
+    for chat in chats:
+        ours, theirs = _both(vocabulary, tokenizer, chat)
+        for number in (number for number in ours if number in added and number not in theirs):
+            return f"llama.cpp does not read {added[number]!r} in a chat as the token {number}"
+    return None
+
+
+def _both(vocabulary: Vocabulary, tokenizer: Any, text: str) -> tuple[list[int], list[int]]:
+    """Return the tokens of transformers, and those of llama.cpp."""
+    encode = partial(tokenizer.encode, add_special_tokens=False)
+    return list(encode(text)), vocabulary.encode(text, encode)
+
+
+def other_encoding(vocabulary: Vocabulary, tokenizer: Any, texts: Sequence[str]) -> str | None:
+    for text in texts:
+        ours, theirs = _both(vocabulary, tokenizer, text)
+        if theirs != ours:
+            at = next(at for at, (x, y) in enumerate(itertools.zip_longest(theirs, ours)) if x != y)
+            shown = slice(max(at - 1, 0), at + _SHOWN)
+            return (
+                f"llama.cpp makes {[vocabulary.tokens[number] for number in theirs[shown]]} of text that is "
+                f"{tokenizer.convert_ids_to_tokens(ours[shown])} in transformers"
+            )
+    return None
+
+
+def other_stop(vocabulary: Vocabulary, tokenizer: Any, stops: Sequence[Stop]) -> str | None:
+    """llama.cpp may also stop at the tokenizer's EOS and at special tokens, but never within ordinary text."""
+    tokens = vocabulary.tokens
+    if texts := [stop for stop in stops if isinstance(stop, str)]:
+        return f"no GGUF file can end a reply at the text {texts[0]!r}, which stop_strings in {GENERATION_CONFIG} has"
+    if missed := [tokens[x] for x in range(len(tokens)) if x in stops and x not in vocabulary.stops]:
+        return f"llama.cpp does not end a reply at {', '.join(map(repr, missed))}, as transformers does"
+    harmless = {*stops, tokenizer.eos_token_id, *tokenizer.get_added_vocab().values()}
+    if early := [tokens[x] for x in sorted(vocabulary.stops - harmless) if tokens[x] not in NAMED_STOPS]:
+        return f"llama.cpp ends a reply at {early[0]!r}, which is no stop token of the model"
+    return None
+
+
+def compared(vocabulary: Vocabulary, origin: Origin) -> tuple[str | None, list[str]]:
+    """Return the first token of the model that the file lacks, or else all its other differences."""
+    if not vocabulary.tokens:
+        return None, []
+    tokenizer = load_tokenizer(origin.source, origin.side_files, origin.trust_remote_code, as_text=True)
+    with tokenizer_folder(origin.source, origin.side_files) as folder:
+        return differences(vocabulary, tokenizer, stop_tokens(folder, tokenizer))
+
+
+def differences(vocabulary: Vocabulary, tokenizer: Any, stops: Sequence[Stop]) -> tuple[str | None, list[str]]:
+    chats = rendered_chats(tokenizer)
+    if lost := other_token(vocabulary, tokenizer) or _lost_mark(vocabulary, tokenizer, chats):
+        return lost, []
+    found = other_encoding(vocabulary, tokenizer, chats or [SAMPLE]), other_stop(vocabulary, tokenizer, stops)
+    return None, [*filter(None, found), *_other_framing(vocabulary, tokenizer, chats)]
+
+
+def _other_framing(vocabulary: Vocabulary, tokenizer: Any, chats: Sequence[str]) -> Iterator[str]:
+    """llama.cpp does not add a second BOS where the chat template writes one."""
+    first, whole = vocabulary.around([-1])[0], tokenizer.encode("a")
+    ours = -1 if whole[0] == tokenizer.encode("a", add_special_tokens=False)[0] else whole[0]
+    opened = [tokenizer.encode(chat, add_special_tokens=False)[0] for chat in chats]
+    if first != ours and not (opened and set(opened) == {max(first, ours)} and min(first, ours) == -1):
+        yield "llama.cpp begins a prompt with " + ("no BOS" if first == -1 else repr(vocabulary.tokens[first]))
+    if chats and vocabulary.adds_eos:
+        yield "llama.cpp puts EOS after the prompt of a chat"
+    own = tokenizer.chat_template
+    own = own.get("default") if isinstance(own, dict) else own
+    if own and not vocabulary.chat_template.strip().endswith(own.strip()):
+        yield "its chat template is not the model's"
+
 
 # Some models do not mark these as special, yet they must not be read from a user's text or shown in a reply.
 _CONTROL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]", re.DOTALL)
@@ -48,7 +187,7 @@ def add_vocabulary(
     writer: gguf.GGUFWriter, layout: Layout, folder: Path, tokenizer: Any, base: Vocabulary | None = None
 ) -> Vocabulary:
     """Write one token for each row of the embedding, or of the template whose vocabulary is `base`."""
-    stops = agreement.stop_tokens(folder, tokenizer)
+    stops = stop_tokens(folder, tokenizer)
     try:
         with _quiet_gguf():
             return _add(writer, layout, folder, tokenizer, stops, base)
@@ -73,11 +212,11 @@ def _add(
     [(text, count)] = Counter(vocabulary.tokens).most_common(1)
     if count > 1:
         raise Unsupported(f"it has the token {text!r} twice, which llama.cpp does not allow")
-    special, chats = _SpecialVocab(folder, n_vocab=rows), agreement.rendered_chats(tokenizer)
+    special, chats = _SpecialVocab(folder, n_vocab=rows), rendered_chats(tokenizer)
     vocabulary = _with_ends(vocabulary, special.special_token_ids, tokenizer, chats)
     numbers = [stop for stop in stops if isinstance(stop, int) and 0 <= stop < rows]  # No other is ever drawn.
     vocabulary = _with_stops(vocabulary, tokenizer, numbers)
-    if cause := agreement.other_stop(vocabulary, tokenizer, stops):
+    if cause := other_stop(vocabulary, tokenizer, stops):
         raise Unsupported(cause)
     vocabulary = _with_spacing(vocabulary, tokenizer, chats)
 
@@ -140,14 +279,14 @@ def _own(layout: Layout, folder: Path, tokenizer: Any, rows: int, base: Vocabula
 
 def _adopted(base: Vocabulary, tokenizer: Any, unknown: Unknown) -> Vocabulary:
     """Take the template's way of splitting text, if it is of this tokenizer. The added tokens are the model's."""
-    if cause := agreement.other_token(base, tokenizer):
+    if cause := other_token(base, tokenizer):
         raise Unknown(f"{unknown}, and the template is of another tokenizer: {cause}")
     backend, split = getattr(tokenizer, "backend_tokenizer", None), splitter(base.pre)
     if base.model == "gpt2" and base.pre == "default":
         raise Unknown(f"{unknown}, and the template names no pre-tokenizer")
     if base.model == "gpt2" and backend and (structure := json.loads(backend.to_str()))["model"]["type"] == "BPE":
         base = replace(base, merges=_merges(structure))
-        words = ([word for word, _ in own.pre_tokenize_str(agreement.SAMPLE)] for own in (split, backend.pre_tokenizer))
+        words = ([word for word, _ in own.pre_tokenize_str(SAMPLE)] for own in (split, backend.pre_tokenizer))
         if split and next(words) != next(words):
             raise Unsupported(f"{unknown}, and the template's pre-tokenizer, {base.pre}, splits otherwise")
     tokens, kinds = list(base.tokens), list(base.kinds)
@@ -258,7 +397,7 @@ def _with_spacing(vocabulary: Vocabulary, tokenizer: Any, chats: Sequence[str]) 
     causes = []
     for adds_space, strip in itertools.product(dict.fromkeys((spaced, False)), dict.fromkeys((strips, False))):
         form = replace(vocabulary, adds_space=adds_space, strips=strip)
-        causes.append(agreement.other_encoding(form, tokenizer, chats or [agreement.SAMPLE]))
+        causes.append(other_encoding(form, tokenizer, chats or [SAMPLE]))
         if causes[-1] is None:
             if adds_space != spaced:
                 warn(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,17 @@ from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Resolution
 from workbench.targets.loading import Loading, Snippet, checked_in
 from workbench.targets.mlx import config as maps
-from workbench.targets.mlx import names, unread
+from workbench.targets.mlx.config import (
+    RENAMES,
+    UNUSED_FILE,
+    VISION_FILE,
+    is_channel_first,
+    mlx_name,
+    our_name,
+    readable_config,
+    sidecar_name,
+    stacked_experts,
+)
 from workbench.targets.rules import SchemeRules
 from workbench.targets.target import Target
 
@@ -30,6 +41,107 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from workbench.schemes.grids import Grid, Quantized
+
+
+# The settings of a config that mlx-lm (0.32) passes over in silence, so that it would run another model.
+#
+# They were found by changing each setting of a tiny model of every known type, and comparing the two runtimes' logits.
+
+# mlx-lm has one activation for each type. The approximations of GELU differ by less than 16-bit rounding.
+_GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
+_ACTIVATIONS = {
+    **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "gemma4_text", "gpt2", "gptj", "phi", "starcoder2"), _GELUS),
+    "nemotron": ("relu2",),
+}
+_UNSCALED_ROPE = (
+    *("cohere", "ernie4_5", "gemma", "gemma2", "glm4", "glm4_moe", "helium", "mixtral", "muse_glimmer_text", "phi"),
+    *("qwen2_moe", "qwen3_moe", "stablelm", "starcoder2"),
+)
+# Dynamic scaling changes nothing within the declared context, and text has the same position on each axis of mrope.
+_PLAIN_ROPES = ("default", "dynamic", "mrope")
+# The one value that mlx-lm computes with. A setting that is null or absent has it too.
+_FIXED: dict[str, dict[str, Any]] = {
+    **{name: {"rope_interleave": True} for name in ("deepseek_v3", "glm4_moe_lite")},
+    **{name: {"layer_norm_epsilon": 1e-5} for name in ("mamba", "falcon_mamba")},
+    "gemma3_text": {"final_logit_softcapping": None, "use_bidirectional_attention": False},
+    "gpt2": {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
+    "olmoe": {"clip_qkv": None},
+    "qwen2_moe": {"norm_topk_prob": False},
+}
+# In mlx-lm these slide only where the file itself lists `layer_types`, and fail unless one block has full attention.
+_SLIDING_IF_LISTED = ("mistral", "ministral", "ministral3", "smollm3")
+_NOT_SLIDING = (
+    *("gemma2", "mixtral", "phi3", "starcoder2", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
+    *("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"),
+)
+_RUN_AS_LLAMA = ("llava", "mistral3")
+
+
+def why_misread(layout: Layout) -> str | None:
+    if (setting := next(_unread(layout), None)) is None:
+        return None
+    return (
+        f"mlx-lm would load {layout.name} and compute something else, since for {layout.model_type} it ignores "
+        f"{setting}. Use another target, such as gguf."
+    )
+
+
+def ignored_window(layout: Layout) -> int | None:
+    """Return the sliding window, if mlx-lm attends past it within the context that the config declares."""
+    window, kinds = layout.count("sliding_window"), layout.setting("layer_types") or ()
+    text = layout.config.get("text_config") or layout.config
+    unlisted = layout.decoder_type in _SLIDING_IF_LISTED and "full_attention" not in (text.get("layer_types") or ())
+    if not (window and "sliding_attention" in kinds and (unlisted or layout.decoder_type in _NOT_SLIDING)):
+        return None
+    return window if window < layout.count("max_position_embeddings", default=window + 1) else None
+
+
+def with_right_context(config: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
+    """Declare only the context in which mlx-lm computes what the source does."""
+    if not (window := ignored_window(layout)):
+        return dict(config)
+    if isinstance(text := config.get("text_config"), dict):
+        config = {**config, "text_config": with_right_context(text, layout)}
+    return {**config, "max_position_embeddings": window}
+
+
+def _unread(layout: Layout) -> Iterator[str]:
+    kind = layout.decoder_type
+    if layout.model_type in _RUN_AS_LLAMA and kind not in ("llama", "mistral", "ministral", "ministral3"):
+        yield f"that the text decoder is {kind}"
+    activation = next(filter(None, map(layout.setting, ("hidden_activation", "hidden_act", "activation_function"))), "")
+    if activation and activation not in _ACTIVATIONS.get(kind, ("silu", "swish")):
+        yield f"the activation {activation}"
+    for key, fixed in _FIXED.get(kind, {}).items():
+        if layout.setting(key) not in (None, fixed):
+            yield f"{key} = {layout.setting(key)}"
+    ropes = _ropes(layout)
+    if kind == "olmo3" and len({rope.get("rope_theta") for rope in ropes}) > 1:
+        yield "the second rope_theta"
+    for rope in ropes:
+        scaling = rope.get("rope_type") or rope.get("type") or "default"
+        if scaling not in _PLAIN_ROPES and kind in _UNSCALED_ROPE:
+            yield f"{scaling} in rope_scaling"
+        if scaling == "yarn" and not _is_usual_yarn(rope):
+            yield "attention_factor and truncate in rope_scaling"
+        if scaling == "longrope" and ignored_window(layout):  # It scales by the declared context, which has to stay.
+            yield "the sliding window"
+
+
+def _ropes(layout: Layout) -> list[Mapping[str, Any]]:
+    """Return the rotary settings: one set, or one for each kind of attention."""
+    rope = layout.setting("rope_parameters") or layout.setting("rope_scaling")
+    if not isinstance(rope, Mapping):
+        return []
+    return [own for own in rope.values() if isinstance(own, Mapping)] or [rope]
+
+
+def _is_usual_yarn(rope: Mapping[str, Any]) -> bool:
+    """Whether the settings are those that mlx-lm derives from the factor."""
+    growth = 0.1 * math.log(max(rope.get("factor") or 1, 1))
+    derived = (1 + growth * (rope.get("mscale") or 1)) / (1 + growth * (rope.get("mscale_all_dim") or 0))
+    return rope.get("truncate", True) and math.isclose(rope.get("attention_factor") or derived, derived, rel_tol=1e-3)
+
 
 # What MLX runs besides the schemes that we write.
 _ALSO_RUNS = (Scheme(4, 32, "mx_fp"), Scheme(8, 32, "mx_fp"), Scheme(4, 16, "nv_fp"))
@@ -50,10 +162,10 @@ class MlxRules(SchemeRules):
         return layer.in_decoder or layer.kind in ("embedding", "head")
 
     def why_model_unsupported(self, layout: Layout) -> str | None:
-        if layout.model_type in names.RENAMES:
+        if layout.model_type in RENAMES:
             placement = placement_of(layout)
             if placement is None or placement.prefix == layout.prefix:
-                return unread.why_misread(layout)
+                return why_misread(layout)
             return (
                 f"mlx-lm would miss blocks under {layout.prefix}, where {layout.model_type} has {placement.prefix}. "
                 "Load the model in transformers and save it again, or use another target."
@@ -64,7 +176,7 @@ class MlxRules(SchemeRules):
         )
 
     def why_model_wrong(self, layout: Layout) -> str | None:
-        return unread.why_misread(layout) if layout.model_type in names.RENAMES else None
+        return why_misread(layout) if layout.model_type in RENAMES else None
 
     def why_not_written(self, layer: Layer, scheme: Scheme) -> str | None:
         if layer.kind in ("tower", "extra"):
@@ -84,7 +196,7 @@ class MlxRules(SchemeRules):
         if layout is None:
             return []
         notes = ["mlx-lm loads mage_vl only with mlx-optiq installed."] * (layout.model_type == "mage_vl")
-        if window := unread.ignored_window(layout):
+        if window := ignored_window(layout):
             notes.append(
                 f"mlx-lm has no sliding window for {layout.model_type}, so an MLX checkpoint declares a context of "
                 f"{window:,} tokens, within which it is right."
@@ -92,7 +204,7 @@ class MlxRules(SchemeRules):
         return notes
 
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
-        from workbench.checkpoint.buffers import torch_dtype
+        from workbench.checkpoint.decoding import torch_dtype
         from workbench.schemes.grids import AffineGrid
 
         return AffineGrid(scheme, torch_dtype(layout.dtype))
@@ -119,11 +231,11 @@ class MlxConfig(ConfigFormat):
         return maps.export(layer_map)
 
     def config_files(self, layout: Layout, assignment: Assignment) -> dict[str, dict[str, Any]]:
-        config = unread.with_right_context(names.readable_config(plain_config(layout), layout.tied), layout)
+        config = with_right_context(readable_config(plain_config(layout), layout.tied), layout)
         config |= self.export(LayerMap.explicit(layout, assignment))
         count = sum(is_tower(tensor.name) for tensor in layout.others) + sum(x.kind == "tower" for x in layout.layers)
         if count:
-            config["optiq_vision"] = {"sidecar": names.VISION_FILE, "dtype": "bfloat16", "n_tensors": count}
+            config["optiq_vision"] = {"sidecar": VISION_FILE, "dtype": "bfloat16", "n_tensors": count}
         return {"config.json": config}
 
     def config_findings(self, layer_map: LayerMap, layout: Layout | None) -> list[Finding]:
@@ -144,7 +256,7 @@ class MlxConfig(ConfigFormat):
 
 
 class MlxCodec(TensorCodec):
-    unindexed = (names.UNUSED_FILE,)
+    unindexed = (UNUSED_FILE,)
 
     def specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
         if scheme.quantized:
@@ -163,7 +275,7 @@ class MlxCodec(TensorCodec):
         ]
 
     def _spec(self, layer: Layer, leaf: str, dtype: str, width: int, layout: Layout) -> TensorSpec:
-        spec = TensorSpec(f"{names.mlx_name(layout.model_type, layer.name)}.{leaf}", dtype, (layer.rows, width))
+        spec = TensorSpec(f"{mlx_name(layout.model_type, layer.name)}.{leaf}", dtype, (layer.rows, width))
         if layer.container is None:
             return spec
         return spec._replace(slot=layer.expert or 0, slots=(layout.fused[layer.container][-1].expert or 0) + 1)
@@ -172,28 +284,28 @@ class MlxCodec(TensorCodec):
         name = layout.full_name(tensor.name)
         if is_tower(name) or layout.is_extra(name):
             return self._aside(tensor)
-        return TensorSpec(names.mlx_name(layout.model_type, name), tensor.dtype, tensor.shape)
+        return TensorSpec(mlx_name(layout.model_type, name), tensor.dtype, tensor.shape)
 
     def _aside(self, tensor: TensorInfo) -> TensorSpec:
         name, dtype, shape = tensor[:3]
         if not is_tower(name):
-            return TensorSpec(name, dtype, shape, file=names.UNUSED_FILE)
-        if names.is_channel_first(name, shape):
+            return TensorSpec(name, dtype, shape, file=UNUSED_FILE)
+        if is_channel_first(name, shape):
             shape = (shape[0], *shape[2:], shape[1])
         dtype = "BF16" if dtype in ("F16", "F32") else dtype
-        return TensorSpec(names.sidecar_name(name), dtype, shape, file=names.VISION_FILE)
+        return TensorSpec(sidecar_name(name), dtype, shape, file=VISION_FILE)
 
     def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
         import torch
 
-        from workbench.checkpoint.buffers import torch_dtype
-        from workbench.schemes.packing import pack
+        from workbench.checkpoint.decoding import torch_dtype
+        from workbench.schemes.grids import pack
 
         packed = pack(quantized.codes, quantized.grid.scheme.bits).cpu().view(torch.uint32)
         return [packed, *(part[..., 0].to(torch_dtype(layout.dtype)) for part in quantized.scales if part is not None)]
 
     def decode(self, tensors: Sequence[Tensor], scheme: Scheme) -> Tensor:
-        from workbench.schemes.packing import unpack
+        from workbench.schemes.grids import unpack
 
         packed, scales, biases = tensors
         codes = unpack(packed, scheme.bits).float().unflatten(1, (-1, scheme.group_size))
@@ -203,10 +315,10 @@ class MlxCodec(TensorCodec):
         return stored.T if layer.transposed else stored
 
     def encode_other(self, stored: Tensor, name: str) -> Tensor:
-        return stored.movedim(1, -1) if is_tower(name) and names.is_channel_first(name, stored.shape) else stored
+        return stored.movedim(1, -1) if is_tower(name) and is_channel_first(name, stored.shape) else stored
 
     def tensor_findings(self, files: TensorFiles, layout: Layout, schemes: Assignment) -> list[Finding]:
-        if layout.model_type not in names.RENAMES or not (window := unread.ignored_window(layout)):
+        if layout.model_type not in RENAMES or not (window := ignored_window(layout)):
             return []
         problem = f"it declares a context past the sliding window of {window:,} tokens, which mlx-lm ignores."
         return [Finding("error", "config.json", problem, f"Set max_position_embeddings to {window}.")]
@@ -223,7 +335,7 @@ class MlxCodec(TensorCodec):
             if leaf in ("scales", "biases"):
                 continue
             if leaf != "weight" or len(tensor.shape) < 2:
-                plain.append(tensor._replace(name=names.our_name(model_type, name)))
+                plain.append(tensor._replace(name=our_name(model_type, name)))
                 continue
             *stack, rows, columns = tensor.shape
             scheme = FULL
@@ -235,9 +347,9 @@ class MlxCodec(TensorCodec):
                 group = said.group_size if said.quantized else configured.default.group_size
                 words, columns = columns, scales.shape[-1] * group
                 scheme = maps.affine(max(1, 32 * words // columns), group)
-            ours = names.our_name(model_type, module)
+            ours = our_name(model_type, module)
             members, shape = [ours], (*stack, rows, columns)
-            if len(stack) == 1 and (stacked := names.stacked_experts(model_type)) in ours:
+            if len(stack) == 1 and (stacked := stacked_experts(model_type)) in ours:
                 members, shape = [ours.replace(stacked, f".experts.{e}.") for e in range(stack[0])], shape[1:]
             elif model_type == "gpt2" and ".h." in ours:
                 shape = shape[::-1]

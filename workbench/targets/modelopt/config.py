@@ -24,7 +24,7 @@ from workbench.targets.layer_map import (
     all_aliases,
     validated,
 )
-from workbench.targets.vllm_names import RESPELLED_IN_MODELOPT
+from workbench.targets.vllm import RESPELLED_IN_MODELOPT
 from workbench.util.names import Matcher, is_plain, no_match_error
 
 NAME = "modelopt"

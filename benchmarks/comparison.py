@@ -14,9 +14,9 @@ from entrants import CHECKPOINT, MLX_PYTHON, Entrants
 from family import family
 from shared import Measured, kept, kept_figures, last_json, measure, parser
 from texts import CHAT, MATHS, WIKI_TEST, Texts
-from workbench.comparing import compare
 
 import workbench as wb
+from workbench.evaluation import compare
 from workbench.util.console import table
 
 OURS = ("autoround-4.5bpw", "mlx-4.5bpw", "gguf-5.5bpw")

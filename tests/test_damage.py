@@ -241,7 +241,7 @@ def test_sensitivities_that_are_another_models_newer_or_damaged(refused, sens, l
     cut("s.npz", -100)(tmp_path)
     refused("is damaged", "search s.npz --budget 7bpw --out r.json")
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "PLAIN_VERSION", storage.FORMAT_VERSION + 1)
+        patch.setattr(storage, "FORMAT_VERSION", storage.FORMAT_VERSION + 1)
         sens.save(tmp_path / "s.npz")
     refused("Upgrade", "search s.npz --budget 7bpw --out r.json")
 

@@ -1,6 +1,7 @@
 """The amount of text follows the model, and the model's own text makes up for a user's short or narrow one."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -102,3 +103,9 @@ def test_the_card_gives_the_supplement_and_the_command_that_repeats_it(llama, tm
 def test_a_supplement_that_cannot_be_meant_is_refused(llama, options, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.analyze(llama, **SHORT | {"own_samples": 4} | options)
+
+
+def test_version_3_sensitivities_keep_their_supplement():
+    analysis = wb.Sensitivity.load(Path(__file__).parent / "samples" / "sensitivity-v3.npz")
+    assert (sizes(analysis), analysis.facts.calibration.own_samples) == ((4, 3), 3)
+    assert {len(weights) for weights in analysis.statistics.token_weights.values()} == {7}

@@ -28,7 +28,7 @@ from workbench.targets.codec import TensorCodec
 from workbench.targets.config_format import ConfigFormat, quantization_section
 from workbench.targets.container import Container, FileLayout, TensorSpec
 from workbench.targets.layer_map import LayerMap, Resolution, Unmatched
-from workbench.targets.loading import Loading, Snippet
+from workbench.targets.loading import Snippet, UsageSnippets
 from workbench.targets.rules import SchemeRules
 from workbench.targets.target import Target
 
@@ -148,7 +148,7 @@ class ToyCodec(TensorCodec):
 
 
 def test_a_target_with_a_grid_and_a_container_of_its_own(llama, sens, tmp_path, monkeypatch):
-    loading = Loading("toy", ("toy",), (Snippet("With Toy:", "bash", "toy serve {shell}"),))
+    loading = UsageSnippets("toy", ("toy",), (Snippet("With Toy:", "bash", "toy serve {shell}"),))
     monkeypatch.setitem(TARGETS, "toy", Target.of(ToyRules(), ToyConfig, ToyCodec, loading))
     report = wb.run(llama, "6.5bpw", out=tmp_path / "run", target="toy", trials=2, **SMALL)
     facts = report.recipe.provenance

@@ -1,6 +1,7 @@
 """The public names and flags are a promise, and imports between the stages go one way."""
 
 import ast
+import graphlib
 import inspect
 import json
 import re
@@ -14,7 +15,7 @@ import workbench as wb
 from workbench.cli.app import app
 
 PACKAGE = Path(wb.__file__).parent
-# Each may import only what stands before it. html_repr.py finds the display when a notebook first asks for it.
+# Each may import only what stands before it.
 ORDER = """errors util runtime checkpoint schemes targets recipe text model sensitivity rounding searching writer
 evaluation display pipeline cli __main__""".split()  # noqa: SIM905
 
@@ -57,13 +58,28 @@ def test_the_interface_is_the_promised_one():
 
 def test_imports_go_one_way():
     backwards = set()
-    for path in PACKAGE.rglob("*.py"):
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
         owner = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("workbench"):
                 used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
                 backwards |= {(owner, name) for name in used if ORDER.index(name) > ORDER.index(owner)}
-    assert backwards == {("util", "display")}
+    assert not backwards
+
+
+def test_no_modules_import_each_other_even_lazily_or_for_types():
+    names = {path: ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts) for path in PACKAGE.rglob("*.py")}
+    names = {path: name.removesuffix(".__init__") for path, name in names.items()}
+    graph = {name: set() for name in names.values()}
+    for path, name in names.items():
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom):
+                members = (f"{node.module}.{alias.name}" for alias in node.names)
+                graph[name] |= {member if member in graph else node.module for member in members}
+            elif isinstance(node, ast.Import):
+                graph[name] |= {alias.name for alias in node.names}
+    assert "workbench.schemes.grids" in graph["workbench.schemes.gptq"]
+    graphlib.TopologicalSorter(graph).prepare()  # Raises with the cycle.
 
 
 def test_work_on_headers_and_recipes_does_not_import_torch(llama):

@@ -197,8 +197,7 @@ def test_a_resume_does_not_mix_models_of_one_size_and_time(llama, tmp_path, monk
 
 @pytest.mark.parametrize("stage", ["analyze_as", "evaluate", "model_card"])
 def test_nothing_else_writes_into_the_folder_of_a_run(llama, tmp_path, monkeypatch, stage):
-    module = pipeline.running if stage == "model_card" else pipeline.job
-    function = getattr(module, stage)
+    function = getattr(pipeline, stage)
 
     def with_rivals(*arguments, **options):
         with pytest.raises(wb.WorkbenchError, match="Another run"):
@@ -207,7 +206,7 @@ def test_nothing_else_writes_into_the_folder_of_a_run(llama, tmp_path, monkeypat
             wb.quantize(llama, "w8a16", tmp_path / "checkpoint")
         return function(*arguments, **options)
 
-    monkeypatch.setattr(module, stage, with_rivals)
+    monkeypatch.setattr(pipeline, stage, with_rivals)
     assert tiny.written_bytes(wb.run(llama, 180_000, out=tmp_path, **JOB).checkpoint) <= 180_000
     assert not list(tmp_path.glob(".*"))
 
@@ -236,7 +235,7 @@ def test_a_copy_with_litter_or_a_manifest_of_sizes_alone_is_replaced(llama, tmp_
 
 
 def test_too_little_text_to_evaluate_on_is_refused_before_the_analysis(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline.job, "analyze_as", None)
+    monkeypatch.setattr(pipeline, "analyze_as", None)
     with pytest.raises(wb.WorkbenchError, match="text"):
         wb.run(llama, "6bpw", out=tmp_path / "run", eval_text="A short note.", **JOB)
     assert not (tmp_path / "run").exists()
@@ -249,7 +248,7 @@ def test_text_to_evaluate_on_may_be_an_iterator(llama, tmp_path):
 
 
 def test_a_task_that_cannot_be_run_is_refused_before_the_analysis(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline.job, "analyze_as", None)
+    monkeypatch.setattr(pipeline, "analyze_as", None)
     (tmp_path / "rows.jsonl").write_text('{"text": "a"}')
     task = {"task": "mine", "dataset_path": "json", "test_split": "test", "doc_to_text": "text"}
     task |= {"doc_to_target": "text", "output_type": "generate_until", "metric_list": [{"metric": "exact_match"}]}

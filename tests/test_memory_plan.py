@@ -85,7 +85,7 @@ def test_logits_in_runs_of_tokens_give_the_same_figures(models, monkeypatch, fam
         return scores(found), *Reference(model.runner, found.text["test"]).compare(weights)
 
     expected, sizes, logits = figures(), set(), ReplayedHead.logits
-    monkeypatch.setattr(memory, "roomiest", lambda _: MemoryPlan(512, 512, 32 * tiny.VOCABULARY, 2**25, 64))
+    monkeypatch.setattr(memory, "largest_plan", lambda _: MemoryPlan(512, 512, 32 * tiny.VOCABULARY, 2**25, 64))
     monkeypatch.setattr(ReplayedHead, "logits", lambda *given: sizes.add(len(given[1])) or logits(*given))
     if head == "whole":  # As for a model whose head takes no other tokens than the batch's.
         monkeypatch.setattr("workbench.model.runner._head", lambda *_: Head())

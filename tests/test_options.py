@@ -8,7 +8,7 @@ import pytest
 
 import workbench as wb
 from tests import tiny
-from workbench.searching.evaluator import Knobs
+from workbench.searching.evaluator import CostMultipliers
 
 SMALL = {"text": tiny.TEXT, "samples": 4, "seq_len": 32}
 WRONG = {
@@ -58,10 +58,10 @@ def test_a_number_of_trials_is_run_although_none_gains_and_although_an_earlier_s
 
 def test_a_cap_on_kl_holds_under_another_objective(sens, monkeypatch):
     cap, calls = 0.5 * wb.search(sens, "5bpw", rounding="rtn", trials=1).measured_kl, itertools.count()
-    costs = Knobs.costs
+    costs = CostMultipliers.costs
     # Each trial but the first takes the worst options, and scores better than all before it.
     monkeypatch.setattr(
-        Knobs, "costs", lambda knobs, own: [x if own == knobs.neutral else -x for x in costs(knobs, own)]
+        CostMultipliers, "costs", lambda knobs, own: [x if own == knobs.neutral else -x for x in costs(knobs, own)]
     )
     found = wb.search(sens, max_kl=cap, rounding="rtn", trials=3, objective=lambda model: -next(calls))
     assert found.study.best_trial.user_attrs["predicted_kl"] > 1.5 * cap

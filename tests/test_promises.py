@@ -12,11 +12,10 @@ from pathlib import Path
 import numpy as np
 import optuna
 import pytest
-from workbench.comparing import comparison
 
 import workbench as wb
 from tests import released, tiny
-from workbench.evaluation import family, report
+from workbench.evaluation import comparison, family, report
 from workbench.recipe import recipe
 from workbench.rounding.quantizer import ROUNDING_VERSION
 from workbench.searching import studies

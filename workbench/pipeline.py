@@ -48,7 +48,7 @@ from workbench.writer.quantization import kept_bytes, quantize_once
 RECIPE, CHECKPOINT = "recipe.json", "checkpoint"
 
 
-class Order(NamedTuple):
+class CheckpointRequest(NamedTuple):
     constraints: Constraints
     goal: Goal
     base: Path | None
@@ -79,7 +79,9 @@ class Job:
         self._tasks, self._task_limit, self._seed = tasks, task_limit, asked.seed or 0
         self._length = USUAL_LENGTH if asked.seq_len is None else asked.seq_len
 
-    def searched(self, orders: Mapping[str, Order], rounding: str | None, study: StudySettings) -> dict[str, Report]:
+    def searched(
+        self, orders: Mapping[str, CheckpointRequest], rounding: str | None, study: StudySettings
+    ) -> dict[str, Report]:
         model, folder, planned = self._model, self._folder, self._model.layout
         members = {name: order.member(model) for name, order in orders.items()}
         gptq = rounding_named(rounding or DEFAULT_ROUNDING).needs_hessians
@@ -330,7 +332,7 @@ def run(
             )  # fmt: skip
             machine = Machine.of(gpu_memory, context, gpus)
             orders = {
-                name: Order(
+                name: CheckpointRequest(
                     _under(own, constraints, targets), Goal(size, max_kl, machine), bases[target_named(own).name]
                 )
                 for name, (own, size) in wanted.items()
@@ -358,7 +360,7 @@ def _listed(value: object) -> list[Any]:
 def _bases(gguf_base: PathLike | None, targets: Sequence[str]) -> dict[str, Path | None]:
     """By target. In a family only some can take a template."""
     names = [target_named(target).name for target in targets]
-    taking = [name for name in names if target_named(name).codec.needs_origin] or names
+    taking = [name for name in names if target_named(name).codec.needs_source_metadata] or names
     return {name: base_path(gguf_base, name) if name in taking else None for name in names}
 
 

@@ -22,7 +22,7 @@ from workbench.util.names import natural_key
 PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 
 
-class Landing(NamedTuple):
+class ParameterMapping(NamedTuple):
     parameter: str  # For a conversion with several results, the first. It may be one that the model lacks.
     rule: Any = None  # The converter that stacks, joins, splits or reorders the tensor on its way.
     pattern: str | None = None  # Which of the converter's sources it is.
@@ -41,9 +41,9 @@ class Loader:
         self.modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
         self.shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
         self.experts = {path for path, module in self.modules.items() if _is_stacked_experts(module)}
-        self._landings: dict[str, Landing] = {}
+        self._landings: dict[str, ParameterMapping] = {}
 
-    def landing(self, tensor: str) -> Landing:
+    def landing(self, tensor: str) -> ParameterMapping:
         """Without quantization."""
         if tensor not in self._landings:
             first = first_expert(tensor)  # A model has tens of thousands of experts, which all go the same way.
@@ -53,15 +53,19 @@ class Loader:
             self._landings[tensor] = self.landing_among(tensor, self.shapes, self.converters)
         return self._landings[tensor]
 
-    def landing_among(self, tensor: str, parameters: dict[str, Any], converters: Sequence[Any] = ()) -> Landing:
+    def landing_among(
+        self, tensor: str, parameters: dict[str, Any], converters: Sequence[Any] = ()
+    ) -> ParameterMapping:
         """In a model whose parameters and converters a quantization format has changed."""
         from transformers.core_model_loading import rename_source_key
 
         prefix = self.model.base_model_prefix
         name, pattern = rename_source_key(tensor, self._renamings, list(converters), prefix, parameters)
         if name not in parameters and tensor in parameters:
-            return Landing(tensor)
-        return Landing(name, next((rule for rule in converters if pattern in rule.source_patterns), None), pattern)
+            return ParameterMapping(tensor)
+        return ParameterMapping(
+            name, next((rule for rule in converters if pattern in rule.source_patterns), None), pattern
+        )
 
     def module_of(self, tensor: str) -> Any:
         """The module whose weight a tensor becomes as it is, if any."""

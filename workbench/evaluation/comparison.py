@@ -10,7 +10,7 @@ import pydantic
 
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.measurement import Interval, Measurement, perplexity
-from workbench.evaluation.report import BUILT_IN, OWN_TEXT, Proof, SourceId, shared_text
+from workbench.evaluation.report import BUILT_IN, OWN_TEXT, ContaminationCheck, SourceId, shared_text
 from workbench.recipe.provenance import LOCAL_MODEL
 from workbench.targets.layer_map import validated
 from workbench.util.console import table
@@ -52,7 +52,7 @@ class Entry(Measurement, frozen=True):
     kl_by_position: list[_Finite]
     worst: list[WorstToken]
     generations: list[str]  # Of each prompt.
-    held_out: Proof
+    held_out: ContaminationCheck
     recipe: str | None = None  # A hash of it, if the checkpoint is ours.
     checkpoint_hash: str | None = None  # Of the files that were measured. Version 1 has none.
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError, warn
-from workbench.evaluation.report import BUILT_IN, OWN_TEXT, Proof
+from workbench.evaluation.report import BUILT_IN, OWN_TEXT, ContaminationCheck
 from workbench.model.memory import require_counts
 from workbench.model.model import Model
-from workbench.model.sampling import TooLargeToWriteError, own_text, without_prompts
+from workbench.model.sampling import TooLargeToWriteError, generate_calibration_text, without_prompts
 from workbench.recipe.provenance import BUILT_IN_TEXT, Calibration
 from workbench.sensitivity.table import Sensitivity
 from workbench.text.documents import Domain, built_in_domains, public_names
@@ -55,7 +55,7 @@ class Request(NamedTuple):
 class HeldOut(NamedTuple):
     windows: Windows
     origin: str
-    proof: Proof
+    proof: ContaminationCheck
     public: list[str]  # The domains whose names may be shared.
 
 
@@ -99,7 +99,7 @@ def fresh_windows(model: Model, request: Request, hashes: Sequence[SeenText]) ->
     (count, length), domains, origin = request.counts, request.domains, None
     if domains is None:
         with suppress(TooLargeToWriteError):
-            windows = own_text(model, count, length, _FRESH_SEEDS + request.seed)
+            windows = generate_calibration_text(model, count, length, _FRESH_SEEDS + request.seed)
             checked = without_prompts(windows, model, _FRESH_SEEDS + request.seed, OWN_TEXT_VERSION)
             return _unseen_part(windows, checked, OWN_TEXT, hashes)
         domains, origin = built_in_domains(model.tokenizer), BUILT_IN
@@ -147,9 +147,9 @@ def _is_unseen(window: Windows, hashes: Sequence[SeenText]) -> bool:
     return not any(overlap.seen for seen in hashes for overlap in seen.overlaps(window))
 
 
-def proof_of(windows: Windows, stored: SeenText | None) -> Proof:
+def proof_of(windows: Windows, stored: SeenText | None) -> ContaminationCheck:
     if stored is None:
-        return Proof(doubt="no hashes of the text that the checkpoint was fitted to are at hand")
+        return ContaminationCheck(doubt="no hashes of the text that the checkpoint was fitted to are at hand")
     overlaps, doubt = stored.overlaps(windows), None
     if repeated := sum(overlap.seen for overlap in overlaps):
         doubt = f"{repeated} of its {len(windows)} windows repeat text that calibration or search saw"
@@ -158,4 +158,4 @@ def proof_of(windows: Windows, stored: SeenText | None) -> Proof:
     elif windows.tokens.shape[1] < stored.shortest_window:
         doubt = f"the checkpoint's hashes need windows of at least {stored.shortest_window} tokens"
     matched = float(np.mean([overlap.share for overlap in overlaps])) if len(stored.hashes) else None
-    return Proof(doubt=doubt, matched=matched)
+    return ContaminationCheck(doubt=doubt, matched=matched)

@@ -46,7 +46,7 @@ class Quality(Measurement, frozen=True):
     bytes_per_token: pydantic.NonNegativeInt | None = None  # Of weights that generating one token reads.
 
 
-class Proof(pydantic.BaseModel, frozen=True):
+class ContaminationCheck(pydantic.BaseModel, frozen=True):
     """Whether the checkpoint's own hashes show that it was not fitted to the text."""
 
     doubt: str | None = None  # Why they do not.
@@ -76,7 +76,7 @@ class Conditions(pydantic.BaseModel, frozen=True):
     noise_floor: _Finite  # Nats per token.
     tokens: pydantic.NonNegativeInt  # That KL was taken at: not those of pictures, padding or long prompts.
     checkpoint_dtype: str  # What loaders run it in.
-    held_out: Proof
+    held_out: ContaminationCheck
     decoded: bool = True  # False: transformers ran the checkpoint. Version 2 has none.
 
 
@@ -166,8 +166,12 @@ class Report(HtmlRepr):
         return None if self.recipe.facts.model is None else self.recipe.rounding
 
     @property
-    def proof(self) -> Proof:
-        return self.conditions.held_out if self.conditions else Proof(doubt="this report has no record of a check")
+    def proof(self) -> ContaminationCheck:
+        return (
+            self.conditions.held_out
+            if self.conditions
+            else ContaminationCheck(doubt="this report has no record of a check")
+        )
 
     @property
     def measured_on(self) -> str:

@@ -18,7 +18,7 @@ from workbench.schemes.scheme import FULL
 from workbench.targets.codec import Origin
 from workbench.targets.gguf import GGUF
 from workbench.targets.gguf.names import HEAD, find_gguf, scheme_of
-from workbench.targets.gguf.template import Part, Template
+from workbench.targets.gguf.template import GgufLayout, Part
 
 if TYPE_CHECKING:
     from workbench.targets.gguf.files import GgufFiles
@@ -40,7 +40,7 @@ class GgufWeights(WrittenWeights):
         self.layout = written_as or replace(model.layout, template=template_in(self.files, model.reader, model.layout))
         if written_as is None:
             require_same_tokens(self.files, Origin(model.source, model.side_files, model.runtime.trust_remote_code))
-        self._template: Template = self.layout.template
+        self._template: GgufLayout = self.layout.template
         tensors = {layer: parts[0].tensor for layer, parts in self._template.parts.items()}
         tensors |= {layer: values for layer, (_, values) in self._template.latent.items()}
         schemes = {layer: scheme_of(self.files.listed[name].type) or FULL for layer, name in tensors.items()}

@@ -255,7 +255,7 @@ class MemoryPlan(NamedTuple):
         return max(1, self.logits // vocabulary // 32) * 32
 
 
-def roomiest(hardware: Hardware) -> MemoryPlan:
+def largest_plan(hardware: Hardware) -> MemoryPlan:
     """Enough to fill a GPU's matrix units, and little enough to stay near a CPU's caches."""
     return MemoryPlan(4096, 4096, 2**26, 2**28, 512) if hardware.gpu else MemoryPlan(512, 512, 2**24, 2**25, 64)
 
@@ -272,7 +272,7 @@ class Planner:
         """The roomiest that fits, or else the smallest."""
         free = self.hardware.free
         for streamed in (False, True):
-            for plan in self._ladder(roomiest(self.hardware)._replace(recomputes=True, streamed=streamed)):
+            for plan in self._ladder(largest_plan(self.hardware)._replace(recomputes=True, streamed=streamed)):
                 if max(self._analysis(plan), self._measuring(plan)) <= free:
                     break
             else:
@@ -286,7 +286,7 @@ class Planner:
             if self._analysis(own) <= free:
                 plan = plan._replace(recomputes=False, probe_tokens=own.probe_tokens, logits=own.logits)
                 break
-        rows = range(roomiest(self.hardware).sampled_rows, _FEWEST_ROWS, -1)
+        rows = range(largest_plan(self.hardware).sampled_rows, _FEWEST_ROWS, -1)
         fitting = (n for n in rows if self._sampling(plan._replace(sampled_rows=n)) <= free)
         return plan._replace(sampled_rows=next(fitting, min(_FEWEST_ROWS, plan.sampled_rows)))
 

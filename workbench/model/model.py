@@ -91,7 +91,7 @@ class Model:
     def layout_for(self, target: Target, base: Path | None = None, layout: Layout | None = None) -> Layout:
         """The model's layout, or an analysis's copy of it, with all that the target needs to write it."""
         layout = layout or self.layout
-        if target.codec.needs_origin and (key := (target.name, base, layout)) not in self._completed:
+        if target.codec.needs_source_metadata and (key := (target.name, base, layout)) not in self._completed:
             origin = Origin(self.source, self.side_files, self.runtime.trust_remote_code, base)
             self._completed[key] = target.codec.completed(layout, origin)
         return self._completed.get((target.name, base, layout), layout)
@@ -192,7 +192,7 @@ AnyModel = Union[Model, ModelLike]  # noqa: UP007 (ModelLike holds a forward ref
 
 
 def base_path(gguf_base: PathLike | None, target: str) -> Path | None:
-    if gguf_base is not None and not (chosen := target_named(target)).codec.needs_origin:
+    if gguf_base is not None and not (chosen := target_named(target)).codec.needs_source_metadata:
         raise WorkbenchError(f"--gguf-base is for the gguf target, and this is {chosen.name}. Pass --target gguf.")
     return None if gguf_base is None else as_path(gguf_base, "the path of a 16-bit GGUF file")
 

@@ -81,7 +81,7 @@ class ActivationStore:
         return Activation(get, partial(holes.append, place))
 
 
-class Handover(NamedTuple):
+class BlockOutputs(NamedTuple):
     """What a block leaves for later ones besides its hidden state."""
 
     extras: tuple[Any, ...] | None  # The rest of the tuple that it returns. None if it returns a bare tensor.
@@ -91,9 +91,9 @@ class Handover(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in tree_leaves(tuple(self)) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
 
-    def detached(self) -> "Handover":
+    def detached(self) -> "BlockOutputs":
         """A tensor that is only passed on stays the same object, in which the gradients of all its users add up."""
-        return Handover(*tree_map_only(Tensor, lambda x: x.detach() if x.grad_fn else x, tuple(self)))
+        return BlockOutputs(*tree_map_only(Tensor, lambda x: x.detach() if x.grad_fn else x, tuple(self)))
 
 
 class Batch:
@@ -103,7 +103,7 @@ class Batch:
         """`inputs` are the model's other arguments, which a window with pictures has."""
         self.tokens, self.inputs, self._store = tokens, inputs, store
         self.counted: Tensor | None = None  # [windows, length]: false at pictures and padding. None: all count.
-        self.handovers: dict[int, Handover] = {}  # Of each block that has run.
+        self.handovers: dict[int, BlockOutputs] = {}  # Of each block that has run.
         self.picture_features: dict[int, Any] = {}
         self._hidden: Activation | None = None
 
@@ -142,7 +142,7 @@ class Replay:
         self.keeps_extras = False
         self._seeing = [module for module in (model, *model.children()) if hasattr(module, "get_image_features")]
 
-    def run(self, batch: Batch, index: int) -> tuple[Tensor, Handover] | None:
+    def run(self, batch: Batch, index: int) -> tuple[Tensor, BlockOutputs] | None:
         """One block, on the batch's hidden state. None if the model passes it by for this batch."""
         calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
         with suppress(_ReachedError):
@@ -158,7 +158,7 @@ class Replay:
         output, extras = self._blocks[index](*arguments, **options), None
         if isinstance(output, tuple | list):
             output, extras = output[0], tuple(extra if self.keeps_extras else None for extra in output[1:])
-        return output, Handover(extras, {key: dict(mapping) for key, mapping in shared.items()})
+        return output, BlockOutputs(extras, {key: dict(mapping) for key, mapping in shared.items()})
 
     def logits(self, batch: Batch) -> Tensor:
         """From the last block's hidden state, through the model's own norm, head and logit scaling."""

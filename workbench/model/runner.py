@@ -17,7 +17,7 @@ from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
 from workbench.errors import TransientError, WorkbenchError, first_line, warn
 from workbench.model.memory import Planner, dimensions
-from workbench.model.replay import ActivationStore, Batch, Handover, Head, Projection, Replay, ReplayedHead
+from workbench.model.replay import ActivationStore, Batch, BlockOutputs, Head, Projection, Replay, ReplayedHead
 from workbench.model.skeleton import TOWERS, Slots, build_skeleton
 from workbench.model.weights import Weights
 from workbench.runtime.devices import return_freed_memory
@@ -30,13 +30,13 @@ from workbench.util.console import size_text
 _SHAPE = (3, 7)  # Windows and tokens. No other axis of a hidden state is likely to have these sizes.
 
 
-class Learned(NamedTuple):
+class BlockInterface(NamedTuple):
     axes: tuple[int, int]  # Of windows and tokens in a hidden state.
     head: Head
 
 
 @torch.no_grad()
-def learn(runner: "Runner", replay: Replay) -> Learned:
+def learn(runner: "Runner", replay: Replay) -> BlockInterface:
     layout, store = runner.layout, ActivationStore(math.inf, 0, runner.runtime.cache)
     tokens = torch.arange(5, 5 + math.prod(_SHAPE), device=runner.device).view(_SHAPE)
     try:
@@ -56,7 +56,7 @@ def learn(runner: "Runner", replay: Replay) -> Learned:
             assert batch.hidden is not None
             windows, length = map(batch.hidden.shape.index, _SHAPE)
             if _close(runner.logits(batch), expected):
-                return Learned((windows, length), _head(runner, replay, batch, expected))
+                return BlockInterface((windows, length), _head(runner, replay, batch, expected))
         except (WorkbenchError, torch.OutOfMemoryError):
             raise
         except Exception:  # A block missed something that an earlier one gives.
@@ -98,7 +98,7 @@ class Runner:
         self._replay, self._picture_inputs = Replay(self.model, self.blocks), picture_inputs
         self._slots = Slots(skeleton, self.layout.tied)
         self._weights = self._source = Weights(reader, self.device)
-        self._learned: Learned | None = None
+        self._learned: BlockInterface | None = None
         self._one_block = False
         self.planner = Planner(self.layout, runtime.hardware(), 1)
         self.plan = self.planner.plan()
@@ -279,7 +279,7 @@ class Runner:
             if advance:
                 advance(sum(len(batch.tokens) for batch in batches) / len(self.blocks))
         for batch in batches:  # Shared keys and values would stay on the device for as long as the batch does.
-            batch.handovers = {index: Handover(left.extras, {}) for index, left in batch.handovers.items()}
+            batch.handovers = {index: BlockOutputs(left.extras, {}) for index, left in batch.handovers.items()}
         return batches
 
     def by_window(self, hidden: Tensor) -> Tensor:
@@ -293,8 +293,8 @@ class Runner:
         """Refuse a model that a block at a time would mismeasure."""
         self._blockwise()
 
-    def _blockwise(self) -> Learned:
-        def attempt() -> Learned:
+    def _blockwise(self) -> BlockInterface:
+        def attempt() -> BlockInterface:
             with self.using(self._source):
                 with suppress(WorkbenchError), self.streaming(), self._slots.lending():
                     return learn(self, self._replay)
@@ -303,7 +303,7 @@ class Runner:
         self._learned = self._learned or self.retry_on_oom(attempt, self.planner.seq_len)
         return self._learned
 
-    def _run(self, batch: Batch, index: int) -> tuple[Tensor, Handover] | None:
+    def _run(self, batch: Batch, index: int) -> tuple[Tensor, BlockOutputs] | None:
         self._load_outside(batch)
         self._load(index)
         return self._replay.run(batch, index)

@@ -47,7 +47,9 @@ class _PreallocatedCacheLayer(DynamicLayer):
 
 
 @torch.no_grad()
-def own_text(model: Model, count: int, length: int, seed: int, version: int = OWN_TEXT_VERSION) -> Windows:
+def generate_calibration_text(
+    model: Model, count: int, length: int, seed: int, version: int = OWN_TEXT_VERSION
+) -> Windows:
     """Sample at temperature 1, which is the distribution under which KL is defined. The ranks share the work."""
     tokenizer, runner, ranks = model.tokenizer, model.runner, model.runtime.ranks
     openings = prompts(tokenizer, count, length, seed, version)

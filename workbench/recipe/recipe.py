@@ -356,7 +356,7 @@ class Recipe(HtmlRepr):
             True
         """
         codec = self.configured_target.codec
-        if model is None or not codec.needs_origin:
+        if model is None or not codec.needs_source_metadata:
             return self.fitted(self._required_layout(model), repair=repair).size
         source = open_source(model)
         files = side_files_of(source, tokenizer)

@@ -11,7 +11,7 @@ import torch
 
 from workbench.checkpoint.decoding import bytes_of
 from workbench.checkpoint.layout import Layer
-from workbench.runtime.cache import Cache, is_sound, writing_sealed
+from workbench.runtime.cache import Cache, is_sound, writing_checksummed
 from workbench.schemes.grids import Grid, Quantized, Scales, pack, unpack
 from workbench.util.content import content_key
 from workbench.util.files import digest
@@ -39,7 +39,7 @@ class RoundedLayerCache:
         tensors = {"codes": pack(quantized.codes, scheme.bits), **quantized.scales._asdict()}
         arrays = {name: tensor.contiguous().cpu().numpy() for name, tensor in tensors.items() if tensor is not None}
         header = {"record": record, "arrays": {name: (x.dtype.name, x.shape) for name, x in arrays.items()}}
-        with writing_sealed(path := self._path(layer, quantized.grid)) as stream:
+        with writing_checksummed(path := self._path(layer, quantized.grid)) as stream:
             stream.writelines([f"{json.dumps(header)}\n".encode(), *(array.data for array in arrays.values())])
         self._checked.add(path)
 

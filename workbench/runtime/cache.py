@@ -51,11 +51,11 @@ def _end(lock: BaseFileLock) -> None:
 
 # Files of the cache, which end in a checksum of their name and content. One that fails it counts as missing.
 
-_SEAL_BYTES = 8
+_CHECKSUM_BYTES = 8
 
 
 @contextmanager
-def writing_sealed(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
+def writing_checksummed(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
     with replacing(path, durable) as draft, draft.open("w+b") as stream:
         yield stream
         stream.write(_seal(path, stream, stream.tell()))
@@ -65,7 +65,7 @@ def is_sound(path: Path) -> bool:
     """A damaged file is removed."""
     try:
         with path.open("rb") as stream:
-            seal = _seal(path, stream, os.fstat(stream.fileno()).st_size - _SEAL_BYTES)
+            seal = _seal(path, stream, os.fstat(stream.fileno()).st_size - _CHECKSUM_BYTES)
             sound = stream.read() == seal
     except FileNotFoundError:
         return False
@@ -74,8 +74,8 @@ def is_sound(path: Path) -> bool:
     return sound
 
 
-def read_sealed(path: Path) -> bytes | None:
-    return path.read_bytes()[:-_SEAL_BYTES] if is_sound(path) else None
+def read_checksummed(path: Path) -> bytes | None:
+    return path.read_bytes()[:-_CHECKSUM_BYTES] if is_sound(path) else None
 
 
 def _seal(path: Path, stream: IO[bytes], size: int) -> bytes:
@@ -172,11 +172,11 @@ class Cache:
         """The hash of `size` bytes that `identity` stands for. Large ones are computed once, if the cache works."""
         memo = self.root / "hashes" / identity
         with suppress(OSError):
-            if known := read_sealed(memo):
+            if known := read_checksummed(memo):
                 return known.decode()
         value = compute()
         if size > _REMEMBERED_BYTES:
-            with suppress(OSError, WorkbenchError), writing_sealed(memo) as stream:
+            with suppress(OSError, WorkbenchError), writing_checksummed(memo) as stream:
                 stream.write(value.encode())
         return value
 

@@ -84,7 +84,7 @@ class Allocator:
     def predict(self, choice: Choice) -> float:
         return self.fixed_cost + float(sum(costs[option] for costs, option in zip(self.costs, choice, strict=True)))
 
-    def solve_reading(self, budget: int, read: int, costs: Arrays | None = None) -> list[int]:
+    def solve_with_bandwidth_limit(self, budget: int, read: int, costs: Arrays | None = None) -> list[int]:
         """Within `budget`, at the lowest toll on each byte read that keeps a token's to `read`, or as near as any."""
         space, costs = self.space, self.costs if costs is None else costs
         if space.read_per_token(choice := self.solve(budget, costs)) <= read:
@@ -224,7 +224,7 @@ class Allocation(NamedTuple):
 _RIVAL = 1.5  # A plain cache is measured too, unless its predicted KL is this many times the best.
 
 
-class Share(NamedTuple):
+class MemorySplit(NamedTuple):
     allocator: Allocator  # With the blocks whose cache is in FP8.
     budget: int  # For the weights.
     predicted_kl: float
@@ -248,7 +248,7 @@ def largest_budget(space: Space, machine: Machine, fp8: Collection[int] | None =
     return min(budget, space.largest.bytes)
 
 
-def shares(allocator: Allocator, machine: Machine) -> list[Share]:
+def memory_splits(allocator: Allocator, machine: Machine) -> list[MemorySplit]:
     """The one of least predicted KL, and then the 16-bit and the all-FP8 cache if they come near it."""
     layout = allocator.space.layout
     kl = allocator.cache_costs @ allocator.sensitivity.statistics.fold_shares
@@ -262,7 +262,7 @@ def shares(allocator: Allocator, machine: Machine) -> list[Share]:
         own = allocator.with_cache(offered[:count])
         budget = min(machine.weight_budget(layout, offered[:count]), own.space.largest.bytes)
         if budget >= own.space.smallest.bytes:
-            found[count] = Share(own, budget, own.predict(own.solve(budget)))
+            found[count] = MemorySplit(own, budget, own.predict(own.solve(budget)))
     best = min(found, key=lambda count: found[count].predicted_kl)
     near = (n for n in (0, len(offered)) if n in found and found[n].predicted_kl < _RIVAL * found[best].predicted_kl)
     return [found[count] for count in dict.fromkeys([best, *near])]

@@ -18,7 +18,7 @@ from workbench.rounding.quantizer import Quantizer
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.searching.allocator import Allocator
-from workbench.searching.space import Choice, Decision
+from workbench.searching.space import Choice, LayerGroup
 from workbench.text.windows import Windows
 
 # The search space that Optuna sees: some tens of factors on predicted costs.
@@ -39,7 +39,7 @@ _NEUTRAL = {"call": "as predicted", "follow": 0.0}  # By a knob's first word. Al
 Setting = dict[str, Any]
 
 
-class Knobs:
+class CostMultipliers:
     def __init__(
         self,
         allocator: Allocator,
@@ -77,7 +77,7 @@ class Knobs:
             knobs[FOLLOW] = FloatDistribution(0.0, 1.0)
         return knobs
 
-    def _groups_of(self, decision: Decision) -> list[str]:
+    def _groups_of(self, decision: LayerGroup) -> list[str]:
         """The role and depth knobs that act on a decision."""
         block, blocks = decision.layers[0].block, self._allocator.space.layout.blocks
         depth = [] if block is None else [f"depth {DEPTHS[len(DEPTHS) * min(block, blocks - 1) // blocks]}"]
@@ -129,7 +129,7 @@ class Knobs:
                 costs += [penalty * ((s.bits != wanted.bits) + 0.1 * (s != wanted)) for s in decision.schemes]
         return result
 
-    def _routers_reached(self, decision: Decision) -> float:
+    def _routers_reached(self, decision: LayerGroup) -> float:
         """As a share. The probe follows gradients, and so cannot see a router change its choice."""
         layer = decision.layers[0]
         if not len(self._routed) or layer.block is None:
@@ -186,7 +186,7 @@ class TrialEvaluator:
         with self._runner.using(self._quantizer.weights(assignment, self.allocator.space.layout)), torch.no_grad():
             yield self._runner.whole()
 
-    def group_ratios(self, knobs: Knobs, choice: Choice, among_others: bool) -> dict[str, float]:
+    def group_ratios(self, knobs: CostMultipliers, choice: Choice, among_others: bool) -> dict[str, float]:
         """Measured over predicted KL of one role, or one third of the depth, at a time.
 
         That shows a group's bias far more clearly than a trial, in which it is a small change to a large sum. Its

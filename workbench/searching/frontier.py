@@ -15,10 +15,10 @@ from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import Bits
 from workbench.searching.allocator import Allocation, Allocator
-from workbench.searching.evaluator import Knobs, TrialEvaluator, trial_evaluator
+from workbench.searching.evaluator import CostMultipliers, TrialEvaluator, trial_evaluator
 from workbench.searching.knapsack import Arrays
 from workbench.searching.objectives import require_sampler
-from workbench.searching.procedure import priced, rounding_for, sized_layout
+from workbench.searching.procedure import ensure_scores, rounding_for, sized_layout
 from workbench.searching.space import Constraints, Space
 from workbench.searching.studies import (
     Storage,
@@ -67,7 +67,7 @@ class Frontier(HtmlRepr):
             {"trial": t.number, **t.user_attrs, "measured_kl": t.values[1], "best": t.number in best}
             for t in finished(self.study)
         ]
-        knobs, space = Knobs(self.allocator, None), self.allocator.space
+        knobs, space = CostMultipliers(self.allocator, None), self.allocator.space
         for row, trial in zip(rows, finished(self.study), strict=True):
             if "bytes_per_token" not in row:  # The first release did not record it.
                 choice = self.allocator.solve(
@@ -87,7 +87,7 @@ class Frontier(HtmlRepr):
         allocator, cap = self.allocator, self.file_budget
         limit = allocator.space.budget_bytes(budget) if cap is None else read_limit(allocator.space, budget)
         nearest = min(self.study.best_trials, key=lambda trial: abs(trial.values[0] - limit))
-        choice = _solve(allocator, cap, limit, Knobs(allocator, None).costs(nearest.params))
+        choice = _solve(allocator, cap, limit, CostMultipliers(allocator, None).costs(nearest.params))
         points = self.to_frame().query("predicted_kl > 0")
         ratios = points["measured_kl"] / points["predicted_kl"]
         scale = np.interp(limit, points[self.axis], ratios) if len(points) else 1.0
@@ -175,7 +175,7 @@ def frontier(
         cap = None if against == "size" else space.largest.bytes if budget is None else space.budget_bytes(budget)
         stored = open_storage(storage)
         sensitivity.require_model(analysed)
-        allocator = Allocator(space, priced(analysed, sensitivity, space), rounding)
+        allocator = Allocator(space, ensure_scores(analysed, sensitivity, space), rounding)
         keep_for_recipes(allocator.sensitivity, analysed.runtime)
         options = {layer: set(schemes) for layer, schemes in allocator.space.options().items()}
         with trial_evaluator(analysed, allocator, options) as evaluator:
@@ -195,7 +195,7 @@ def read_limit(space: Space, read: str | float) -> int:
 
 
 def _solve(allocator: Allocator, cap: int | None, limit: int, costs: Arrays) -> list[int]:
-    return allocator.solve(limit, costs) if cap is None else allocator.solve_reading(cap, limit, costs)
+    return allocator.solve(limit, costs) if cap is None else allocator.solve_with_bandwidth_limit(cap, limit, costs)
 
 
 def _run_trials(study: optuna.Study, evaluator: TrialEvaluator, trials: int, cap: int | None) -> None:
@@ -206,7 +206,7 @@ def _run_trials(study: optuna.Study, evaluator: TrialEvaluator, trials: int, cap
     low, high = space.smallest.bytes, space.fixed_bytes + sum(int(max(sizes)) for sizes in quantized)
     if cap:
         low, high = (space.read_per_token(allocator.solve(size)) for size in (low, min(high, cap)))
-    knobs = Knobs(allocator, None, stored=stored_knobs(study))
+    knobs = CostMultipliers(allocator, None, stored=stored_knobs(study))
     distributions = knobs.distributions | {"budget": optuna.distributions.IntDistribution(low, max(low, high))}
     # KL falls fastest at small sizes, so the first points are denser there.
     plain = [int(low + (high - low) * share**1.5) for share in np.linspace(0, 1, min(trials, _PLAIN_POINTS))]

@@ -14,10 +14,9 @@ from workbench.model.memory import rounded_allowance, rounded_bytes
 from workbench.model.model import Model
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import Provenance, recorded_kl
-from workbench.rounding.quantizer import Grids, Quantizer
 from workbench.schemes.roundings import GPTQ, RTN, rounding_named
 from workbench.schemes.scheme import FULL, Assignment, Scheme
-from workbench.searching.allocator import Allocator, Share, largest_budget, shares, why_cache_kept
+from workbench.searching.allocator import Allocator, MemorySplit, largest_budget, memory_splits, why_cache_kept
 from workbench.searching.objectives import MEAN, Goal, StudySettings
 from workbench.searching.result import SearchResult
 from workbench.searching.space import Space
@@ -27,6 +26,7 @@ from workbench.util.console import parse_budget
 from workbench.util.files import digest
 
 if TYPE_CHECKING:
+    from workbench.rounding.quantizer import Grids, Quantizer
     from workbench.searching.evaluator import TrialEvaluator
 
 
@@ -48,7 +48,7 @@ def rounding_for(asked: str | None, sensitivity: Sensitivity) -> str:
 def sized_layout(model: Model | None, sensitivity: Sensitivity, target: str, base: Path | None) -> Layout:
     """The analysed layers, with what makes the target's sizes exact. Without that they are estimated, with a note."""
     chosen, cause, sensitivity = target_named(target), "The model is not at hand.", sensitivity.as_analysed
-    if not chosen.codec.needs_origin:
+    if not chosen.codec.needs_source_metadata:
         return sensitivity.layout
     try:
         if model:
@@ -68,7 +68,7 @@ def unpriced(sensitivity: Sensitivity, options: Mapping[Layer, Sequence[Scheme]]
     return sorted(missing | {scheme for scheme in _schemes_of(options) if sensitivity.lacks_inputs([scheme])})
 
 
-def priced(model: Model, sensitivity: Sensitivity, space: Space, also: Assignment | None = None) -> Sensitivity:
+def ensure_scores(model: Model, sensitivity: Sensitivity, space: Space, also: Assignment | None = None) -> Sensitivity:
     """With every option of `space`, and `also`, scored from the weights.
 
     If the user gave no model and the analysed one is not at hand, they are left to be estimated.
@@ -113,7 +113,7 @@ def _schemes_of(options: Mapping[Layer, Sequence[Scheme]]) -> set[Scheme]:
 _FLOAT_GAIN = 0.02  # Less is within the error of the prediction.
 
 
-class Wanted(NamedTuple):
+class RoundingPlan(NamedTuple):
     """What to round."""
 
     options: dict[Layer, set[Scheme]]  # For the search.
@@ -142,7 +142,7 @@ def candidates_for(
     rounding: str | None,
     study: StudySettings,
     start: Fitted | None = None,
-) -> list[Share]:
+) -> list[MemorySplit]:
     """With every option priced, and the best by prediction first."""
     rounding, data_free = rounding_for(rounding, sensitivity), sensitivity.statistics.data_free
     if goal.machine:
@@ -163,7 +163,7 @@ def candidates_for(
         sensitivity = replace(sensitivity, kl_ratios=ratios).with_correction(rounding, None)
     if space.layout.fp8_cache or (goal.machine and not why_cache_kept(space)):
         sensitivity = with_cache_prices(model.matching(space.layout), sensitivity)
-    sensitivity = priced(model, sensitivity, space, start.assignment if start else None)
+    sensitivity = ensure_scores(model, sensitivity, space, start.assignment if start else None)
     candidates = _candidates(Allocator(space, sensitivity, rounding), goal)
     if space.layout.untied and not (start and start.layout.untied):
         candidates = _unless_tied_is_better(candidates, goal)
@@ -174,7 +174,7 @@ def candidates_for(
 
 
 def search_among(
-    model: Model, candidates: Sequence[Share], goal: Goal, study: StudySettings, start: Fitted | None = None
+    model: Model, candidates: Sequence[MemorySplit], goal: Goal, study: StudySettings, start: Fitted | None = None
 ) -> SearchResult:
     allocator, budget, _ = candidates[0]
     if study.trials == 0 or allocator.sensitivity.statistics.data_free:
@@ -190,9 +190,9 @@ def unmeasured_result(
     return _result(allocator, allocator.solve(budget), facts, None, goal, start)
 
 
-def wanted_for(
-    model: Model, candidates: Sequence[Share], goal: Goal, start: Fitted | None = None, measuring: bool = True
-) -> Wanted:
+def rounding_plan(
+    model: Model, candidates: Sequence[MemorySplit], goal: Goal, start: Fitted | None = None, measuring: bool = True
+) -> RoundingPlan:
     """The baselines are rounded in the search's pass, since the evaluation will want them."""
     (allocator, budget, _), seeded = candidates[0], start.assignment if start else None
     space, plain = allocator.space, allocator.solve(budget)
@@ -204,7 +204,7 @@ def wanted_for(
         options = {x: {chosen.get(x.name, FULL)} for x in space.options()}
     groups = {*space.group_sizes, *(scheme.group_size for scheme in chosen.values())}
     later = others + [baseline.assignment for baseline in baselines.of_equal_size(space.size(plain).bytes, groups)]
-    return Wanted(_affordable(options, [chosen, seeded or {}], model), later)
+    return RoundingPlan(_affordable(options, [chosen, seeded or {}], model), later)
 
 
 def _asked(goal: Goal, study: StudySettings) -> Provenance:
@@ -215,18 +215,18 @@ def _asked(goal: Goal, study: StudySettings) -> Provenance:
     return facts.updated(Provenance(gpu_memory=machine.gpu_memory, context=machine.context)) if machine else facts
 
 
-def _candidates(allocator: Allocator, goal: Goal) -> list[Share]:
+def _candidates(allocator: Allocator, goal: Goal) -> list[MemorySplit]:
     """The best by prediction first. Only a machine gives more than one."""
     if goal.machine:
-        return shares(allocator, goal.machine)
+        return memory_splits(allocator, goal.machine)
     if goal.budget is None:
         budget = allocator.smallest_under(goal.max_kl or 0.0)
     else:  # Again, as options without a price are gone.
         budget = allocator.space.budget_bytes(goal.budget, quiet=True)
-    return [Share(allocator, budget, allocator.predict(allocator.solve(budget)))]
+    return [MemorySplit(allocator, budget, allocator.predict(allocator.solve(budget)))]
 
 
-def _unless_tied_is_better(untied: list[Share], goal: Goal) -> list[Share]:
+def _unless_tied_is_better(untied: list[MemorySplit], goal: Goal) -> list[MemorySplit]:
     """A second copy of the embedding can cost more than quantizing both saves."""
     allocator, budget, kl = untied[0]
     space = allocator.space
@@ -245,7 +245,7 @@ def _unless_tied_is_better(untied: list[Share], goal: Goal) -> list[Share]:
     return untied
 
 
-def _without_needless_floats(mixed: list[Share], goal: Goal) -> list[Share]:
+def _without_needless_floats(mixed: list[MemorySplit], goal: Goal) -> list[MemorySplit]:
     """Each further format is another family of kernels, and fewer tools read the file. So it has to earn its place."""
     allocator, budget, kl = mixed[0]
     space, options = allocator.space, {}
@@ -262,14 +262,14 @@ def _without_needless_floats(mixed: list[Share], goal: Goal) -> list[Share]:
 
 
 def _measured(
-    model: Model, candidates: Sequence[Share], goal: Goal, settings: StudySettings, start: Fitted | None
+    model: Model, candidates: Sequence[MemorySplit], goal: Goal, settings: StudySettings, start: Fitted | None
 ) -> tuple[Allocator, list[int], Provenance, Any]:
     from workbench.searching.evaluator import trial_evaluator
     from workbench.searching.studies import open_storage, open_study, problem_of, quiet_optuna
     from workbench.searching.trials import Trials
 
     (allocator, budget, _), seeded, objective = candidates[0], start.assignment if start else None, settings.objective
-    options, later = wanted_for(model, candidates, goal, start)
+    options, later = rounding_plan(model, candidates, goal, start)
     with quiet_optuna():
         storage = open_storage(settings.storage)  # Before the model is built.
     if settings.trials is None and not settings.steered and not start and _is_streamed(model, allocator):
@@ -277,7 +277,7 @@ def _measured(
         model.runtime.say("One trial is run, since each reads a streamed model again. Ask for more with --trials.")
     with quiet_optuna(), trial_evaluator(model, allocator, options, later) as evaluator:
         if goal.machine:
-            budget = _best_share(evaluator, shares(evaluator.allocator, goal.machine))
+            budget = _best_share(evaluator, memory_splits(evaluator.allocator, goal.machine))
         elif goal.max_kl:
             budget = _smallest_measured(evaluator, goal.max_kl)
         allocator = evaluator.allocator
@@ -293,10 +293,10 @@ def _measured(
     return corrected, choice, facts, study
 
 
-def _best_share(evaluator: "TrialEvaluator", candidates: Sequence[Share]) -> int:
+def _best_share(evaluator: "TrialEvaluator", candidates: Sequence[MemorySplit]) -> int:
     """Give the evaluator the cache that measures best, and return its budget for weights."""
 
-    def measured(share: Share) -> float:
+    def measured(share: MemorySplit) -> float:
         evaluator.allocator = share.allocator
         return evaluator.kl(share.allocator.solve(share.budget))
 
@@ -304,7 +304,9 @@ def _best_share(evaluator: "TrialEvaluator", candidates: Sequence[Share]) -> int
     return budget
 
 
-def _options(allocator: Allocator, candidates: Sequence[Share], start: Assignment | None) -> dict[Layer, set[Scheme]]:
+def _options(
+    allocator: Allocator, candidates: Sequence[MemorySplit], start: Assignment | None
+) -> dict[Layer, set[Scheme]]:
     """What to round. Without the budgets of `candidates`, any option may turn out to be needed."""
     if candidates:  # Without what earlier searches measured, so that a resumed study has the options that it had.
         unmeasured = replace(allocator.sensitivity, kl_ratios={}, corrections={})
@@ -419,20 +421,20 @@ def search_together(
     model: Model, sensitivity: Sensitivity, members: Mapping[str, Member], rounding: str | None, study: StudySettings
 ) -> dict[str, SearchResult]:
     """Unless trials are asked for, each result is what trial 0 would be: the knapsack on measured prices."""
-    plans: dict[str, tuple[list[Share], Wanted]] = {}
+    plans: dict[str, tuple[list[MemorySplit], RoundingPlan]] = {}
     for name, (space, goal) in members.items():
         candidates = candidates_for(model, sensitivity, space, goal, rounding, study)
         sensitivity = candidates[0].allocator.sensitivity  # With the prices of this target too.
-        plans[name] = candidates, wanted_for(model, candidates, goal, measuring=study.trials != 0)
+        plans[name] = candidates, rounding_plan(model, candidates, goal, measuring=study.trials != 0)
     quantizers = _rounded(model, plans, measuring=study.trials != 0)
     results = {}
     for name, (candidates, wanted) in plans.items():
         (allocator, budget, _), goal = candidates[0], members[name].goal
         if study.trials is None and not study.steered and goal.budget is not None:
             ratios = quantizers[name].kl_ratios(wanted.options)
-            priced = allocator.sensitivity.with_kl_ratios(allocator.rounding, ratios)
+            measured = allocator.sensitivity.with_kl_ratios(allocator.rounding, ratios)
             offered = allocator.space.restricted(wanted.options) if ratios else allocator.space
-            allocator = Allocator(offered, priced.with_correction(allocator.rounding, None), allocator.rounding)
+            allocator = Allocator(offered, measured.with_correction(allocator.rounding, None), allocator.rounding)
             results[name] = unmeasured_result(allocator, budget, goal, study, Provenance(measured_prices=True))
         else:
             own = replace(study, trials=1) if study.trials is None and not study.steered else study
@@ -440,8 +442,12 @@ def search_together(
     return results
 
 
-def _rounded(model: Model, plans: Mapping[str, tuple[list[Share], Wanted]], measuring: bool) -> dict[str, Quantizer]:
+def _rounded(
+    model: Model, plans: Mapping[str, tuple[list[MemorySplit], RoundingPlan]], measuring: bool
+) -> dict[str, "Quantizer"]:
     """Round all that any member's search, checkpoint or evaluation will read."""
+    from workbench.rounding.quantizer import Quantizer
+
     quantizers: dict[str, Quantizer] = {}
     passes: dict[Model, tuple[Quantizer, list[Grids]]] = {}
     for name, (candidates, wanted) in plans.items():

@@ -36,7 +36,7 @@ class Alternative(NamedTuple):
     predicted_kl: float
 
 
-class Outlook:
+class AlternativeEstimates:
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
 
@@ -153,8 +153,8 @@ class SearchResult(HtmlRepr):
         return [*self.notes, *self.outcome, *filter(None, [self.serve])]
 
     @cached_property
-    def _outlook(self) -> Outlook:
-        return Outlook(self.allocator)
+    def _outlook(self) -> AlternativeEstimates:
+        return AlternativeEstimates(self.allocator)
 
     def stability(self, resamples: int = 30) -> "pd.DataFrame":
         """For each module, the share of resamplings of the calibration text in which its width flips."""

@@ -48,7 +48,7 @@ class Constraints:
         return {name: getattr(Constraints, name) for name, is_idle in idle.items() if is_idle}
 
 
-class Decision(NamedTuple):
+class LayerGroup(NamedTuple):
     """Layers that must share a scheme."""
 
     name: str
@@ -88,10 +88,10 @@ class Space:
         self.bits = self._usable_bits()
         self._check_group_sizes()
         self._check_ends()
-        self._narrowed: dict[tuple[str, str], list[Decision]] = {}
+        self._narrowed: dict[tuple[str, str], list[LayerGroup]] = {}
         self._lost: dict[tuple[str, str], list[str]] = {}
         pins = self._pinned_layers()
-        self.decisions: list[Decision] = []
+        self.decisions: list[LayerGroup] = []
         self.fixed_bytes = self.sizer.fixed
         for name, layers in self.target.rules.choices(layout, constraints.fuse, pins).items():
             widths = {pins[layer.name] for layer in layers if layer.name in pins}
@@ -245,7 +245,7 @@ class Space:
     def _can_quantize(self, layer: Layer) -> bool:
         return self._legal([layer], self.target.rules.widths) != [FULL]
 
-    def _decision(self, name: str, layers: list[Layer], widths: set[int], pins: Mapping[str, int]) -> Decision:
+    def _decision(self, name: str, layers: list[Layer], widths: set[int], pins: Mapping[str, int]) -> LayerGroup:
         if len(widths) > 1:
             widest = self._legal(layers, [max(widths)])[-1]
             own = sum(self.sizer.bytes([x], self._legal([x], [pins.get(x.name, max(widths))])[-1]) for x in layers)
@@ -260,7 +260,7 @@ class Space:
         if reason and widths and schemes == [FULL]:
             raise WorkbenchError(f"Cannot pin {name} at {bits[0]} bits: {reason}. Remove the pin.")
         split = np.array([self.sizer.split(layers, scheme) for scheme in schemes], dtype=np.int64)
-        decision = Decision(name, layers, schemes, split.sum(1), split[:, 0], bool(widths))
+        decision = LayerGroup(name, layers, schemes, split.sum(1), split[:, 0], bool(widths))
         if reason:
             outcome = "it stays at 16 bits" if schemes == [FULL] else f"it can take {schemes[0].label} instead"
             self._narrowed.setdefault((reason, outcome), []).append(decision)
@@ -268,7 +268,7 @@ class Space:
             self._note_lost_widths(decision, asked)
         return decision
 
-    def _note_lost_widths(self, decision: Decision, asked: Sequence[Scheme]) -> None:
+    def _note_lost_widths(self, decision: LayerGroup, asked: Sequence[Scheme]) -> None:
         kept, gpus = {scheme.bits for scheme in decision.schemes}, self.constraints.tensor_parallel
         lost: dict[str, list[str]] = {}
         for bits, scheme in {scheme.bits: scheme for scheme in asked if scheme.bits not in kept}.items():

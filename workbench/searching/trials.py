@@ -8,7 +8,7 @@ from optuna.trial import FrozenTrial, TrialState
 from workbench.errors import warn
 from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.schemes.scheme import Assignment
-from workbench.searching.evaluator import FOLLOW, ROUTERS, STEEPNESS, Knobs, Setting, TrialEvaluator
+from workbench.searching.evaluator import FOLLOW, ROUTERS, STEEPNESS, CostMultipliers, Setting, TrialEvaluator
 from workbench.searching.objectives import BY_DOMAIN, MEAN, WORST_DOMAIN, ObjectiveError, StudySettings
 from workbench.searching.studies import (
     FAILURE,
@@ -38,7 +38,7 @@ class Trials:
         self._max_kl, self._failure = max_kl, ""
         self._study, self._evaluator, self._budget, self._settings = study, evaluator, budget, settings
         self._allocator, self._objective = evaluator.allocator, settings.objective
-        self._knobs = Knobs(self._allocator, budget, start, stored_knobs(study), self._objective is not MEAN)
+        self._knobs = CostMultipliers(self._allocator, budget, start, stored_knobs(study), self._objective is not MEAN)
         self._plain = self._allocator.solve(budget)
         self._planned = self._plan(start is not None)
         self._earlier, self._first_number = len(finished(study)), len(study.get_trials(deepcopy=False))

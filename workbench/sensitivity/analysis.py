@@ -16,7 +16,7 @@ from workbench.checkpoint.side_files import PROCESSOR_FILES
 from workbench.errors import WorkbenchError, warn
 from workbench.model.memory import FEWEST_SAMPLES, USUAL_LENGTH, default_samples, require_counts
 from workbench.model.model import AnyModel, Model, ModelReference, opened
-from workbench.model.sampling import TooLargeToWriteError, own_text
+from workbench.model.sampling import TooLargeToWriteError, generate_calibration_text
 from workbench.recipe.provenance import BUILT_IN_TEXT, DATA_FREE, NO_TEXT, OWN_TEXT, Calibration, Provenance, without
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import ALL, DEFAULT_BITS, DEFAULT_GROUP_SIZES, FULL, Bits
@@ -299,7 +299,7 @@ def _own_text(model: Model, count: int, length: int, seed: int, prompts_version:
     saved = dict(savepoint.load())
     if model.runtime.ranks.all(bool(saved)):
         return Windows(saved["tokens"], tuple(saved["domains"].tolist()), counted=saved.get("counted"))
-    windows = own_text(model, count, length, seed, prompts_version)
+    windows = generate_calibration_text(model, count, length, seed, prompts_version)
     arrays = {"tokens": windows.tokens, "domains": np.array(windows.domains), "counted": windows.counted}
     savepoint.save((name, array) for name, array in arrays.items() if array is not None)
     return windows

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from workbench.checkpoint.layout import Layout
 from workbench.model.memory import gradient_bytes, gradient_share
-from workbench.runtime.cache import Cache, is_sound, read_sealed, writing_sealed
+from workbench.runtime.cache import Cache, is_sound, read_checksummed, writing_checksummed
 from workbench.text.windows import SUPPLEMENT, Windows
 from workbench.util.files import digest
 
@@ -43,7 +43,7 @@ class Savepoint:
     def save(self, arrays: Arrays) -> None:
         began = time.monotonic()
         if self._path:
-            with writing_sealed(self._path, durable=True) as stream:
+            with writing_checksummed(self._path, durable=True) as stream:
                 _write(stream, arrays)
         self._due = time.monotonic() + max(INTERVAL_SECONDS, (time.monotonic() - began) / _TIME_SHARE)
 
@@ -121,11 +121,11 @@ class BlockGradients:
         return any(window in own for own in self.kept.values())
 
     def put(self, block: int, window: int, gradient: Tensor) -> None:
-        with writing_sealed(self._path(block, window)) as stream:
+        with writing_checksummed(self._path(block, window)) as stream:
             stream.write(save({"gradient": gradient.contiguous()}))
 
     def get(self, block: int, windows: Sequence[int], like: Tensor) -> Tensor:
-        files = [read_sealed(self._path(block, window)) for window in windows]
+        files = [read_checksummed(self._path(block, window)) for window in windows]
         if None in files:
             raise GradientLostError
         return torch.stack([load(data or b"")["gradient"] for data in files]).to(like.device).to(like.dtype)
@@ -133,11 +133,11 @@ class BlockGradients:
     @property
     def validation_weights(self) -> dict[str, np.ndarray] | None:
         """Of its tokens, as `Statistics` has those of the calibration text."""
-        data = read_sealed(self._folder / "token-weights")
+        data = read_checksummed(self._folder / "token-weights")
         return None if data is None else dict(from_bytes(data))
 
     def put_validation_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        with writing_sealed(self._folder / "token-weights") as stream:
+        with writing_checksummed(self._folder / "token-weights") as stream:
             stream.write(to_bytes(weights.items()))
 
     def _path(self, block: int, window: int) -> Path:

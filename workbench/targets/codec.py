@@ -42,7 +42,9 @@ class Codec(ABC):
 
     container: Container
     unindexed: tuple[str, ...] = ()  # Files of tensors that loaders must not be told of.
-    needs_origin = False  # Whether sizes are estimates, and nothing can be written, until a layout is `completed`.
+    needs_source_metadata = (
+        False  # Whether sizes are estimates, and nothing can be written, until a layout is `completed`.
+    )
 
     def __init__(self, config: ConfigFormat) -> None:
         self.config = config

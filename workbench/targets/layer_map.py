@@ -13,7 +13,7 @@ from workbench.checkpoint.placement import aliases_of, placement_of
 from workbench.checkpoint.recognise import is_tower, shapes_of
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FULL, Assignment, Scheme
-from workbench.targets.vllm import aliases
+from workbench.targets.vllm import vllm_aliases
 from workbench.util.files import digest
 from workbench.util.names import Matcher, brief, is_plain, no_match_error, path_matcher
 
@@ -126,7 +126,7 @@ class LayerMap:
 
 
 def all_aliases(layout: Layout) -> dict[str, str]:
-    return aliases_of(layout) | aliases(layout)
+    return aliases_of(layout) | vllm_aliases(layout)
 
 
 def _shared_keys(layout: Layout, assignment: Assignment) -> dict[str, str]:

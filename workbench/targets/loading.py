@@ -49,7 +49,7 @@ class Snippet(NamedTuple):
     from_hub: str | None = None  # The code for a checkpoint on the Hub, where that differs.
 
 
-class Loading(NamedTuple):
+class UsageSnippets(NamedTuple):
     library: str | None = None  # The Hub's `library_name`.
     tags: tuple[str, ...] = ()
     snippets: tuple[Snippet, ...] = ()

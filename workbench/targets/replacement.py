@@ -25,10 +25,10 @@ if TYPE_CHECKING:
     from workbench.checkpoint.loader import Loader
 
 _REMEDY = "Check that config.json belongs to these tensors, or write the checkpoint again."
-_FORMATS: list[Replacement] = []
+_FORMATS: list[TransformersLoader] = []
 
 
-class Replacement(ABC):
+class TransformersLoader(ABC):
     name: str  # Of the target.
     packed: str  # What a packed layer has in the place of `weight`.
     stays_packed = True  # False: every layer is unpacked before the first forward pass.

@@ -14,7 +14,7 @@ from workbench.schemes.scheme import DEFAULT_BITS, Assignment, Scheme
 from workbench.targets.findings import Finding
 from workbench.targets.layer_map import LayerMap
 from workbench.targets.loading import OLDEST
-from workbench.targets.replacement import Replacement
+from workbench.targets.replacement import TransformersLoader
 
 if TYPE_CHECKING:
     from workbench.schemes.grids import Grid
@@ -30,7 +30,7 @@ class SchemeRules(ABC):
     input_widths: tuple[int, ...] = ()  # Of the activations that a search can ask for.
     fp8_cache = False  # Whether the runtime can keep the KV cache in FP8.
     cache_scales = False  # Whether the format then stores scales for it. If not, they are 1.
-    replacement: Replacement | None = None  # For a format that transformers loads.
+    replacement: TransformersLoader | None = None  # For a format that transformers loads.
     runtimes: tuple[str, ...] = ()  # Those that `runtime` can name.
     runtime: str | None = None  # The one that a file was asked for. By default it is for all.
     act_bits = 16  # Which of them `schemes` offers.

@@ -12,7 +12,15 @@ from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets.codec import Codec, TensorCodec
 from workbench.targets.config_format import ConfigFormat
-from workbench.targets.loading import IN_VLLM, OLDEST, RUNTIMES, Capability, Loading, capability_from, runtime_from
+from workbench.targets.loading import (
+    IN_VLLM,
+    OLDEST,
+    RUNTIMES,
+    Capability,
+    UsageSnippets,
+    capability_from,
+    runtime_from,
+)
 from workbench.targets.rules import SchemeRules
 from workbench.util.console import size_text
 
@@ -22,10 +30,10 @@ class Target:
     rules: SchemeRules
     config: ConfigFormat
     codec: Codec
-    loading: Loading = Loading()  # noqa: RUF009 (a tuple)
+    loading: UsageSnippets = UsageSnippets()  # noqa: RUF009 (a tuple)
 
     @classmethod
-    def of(cls, rules: SchemeRules, config: type[ConfigFormat], codec: type[Codec], loading: Loading) -> "Target":
+    def of(cls, rules: SchemeRules, config: type[ConfigFormat], codec: type[Codec], loading: UsageSnippets) -> "Target":
         config_format = config(rules)
         return cls(rules, config_format, codec(config_format), loading)
 

@@ -150,7 +150,7 @@ def unlisted(layout: Layout) -> list[str]:
     return [module for name in inside if kind_of(module := name.removesuffix(".weight"), True) == "linear"]
 
 
-def aliases(layout: Layout) -> dict[str, str]:
+def vllm_aliases(layout: Layout) -> dict[str, str]:
     """Keys that a config needs for vLLM alone, each with the key whose scheme it takes, or "" for 16 bits."""
     keys = dict.fromkeys(layer.container or layer.name for layer in layout.layers if layer.kind != "tower")
     found = {respelled(key, layout): key for key in keys} | dict.fromkeys(unlisted(layout), "")

@@ -50,7 +50,7 @@ Lookup = Callable[[Module], Mapping[str, Scheme | None]]  # What vLLM finds unde
 _REGEX_SYNTAX = re.compile(r"[*+?^$()\[\]{}\\|]")
 
 
-def findings(layout: Layout, schemes: Assignment, lookup: Lookup) -> list[Finding]:
+def lookup_findings(layout: Layout, schemes: Assignment, lookup: Lookup) -> list[Finding]:
     reasons = {}
     for module in modules(layout):
         first, meant = module.layers[0], {schemes.get(layer.name, FULL) for layer in module.layers}
@@ -277,7 +277,7 @@ class VllmRules(SchemeRules):
         """How vLLM reads a config of this format."""
 
     def key_findings(self, layer_map: LayerMap, layout: Layout, schemes: Assignment) -> list[Finding]:
-        return findings(layout, schemes, self.lookup(layer_map, layout))
+        return lookup_findings(layout, schemes, self.lookup(layer_map, layout))
 
     def name_findings(self, layer_map: LayerMap) -> list[Finding]:
         if self.runtime == TRANSFORMERS:

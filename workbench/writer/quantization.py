@@ -229,7 +229,7 @@ def _warn_before_writing(model: Model, recipe: Recipe, fitted: Fitted) -> None:
         )
     budget = recipe.facts.budget_bytes
     if (
-        fitted.target.codec.needs_origin
+        fitted.target.codec.needs_source_metadata
         and budget
         and budget < fitted.size.bytes
         and not recipe.layer_map.context.made_for

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from workbench.checkpoint.opening import ModelLike
 from workbench.checkpoint.repository import RECIPE_FILE
 from workbench.display.explorer.explorer import Explorer, options_given
-from workbench.display.explorer.solution import Access, Problem, Solution, Worker
-from workbench.display.explorer.state import ExplorerState, Keeper, Message, StateStore, reworded
+from workbench.display.explorer.solution import ModelProvider, Problem, Solution, Worker
+from workbench.display.explorer.state import Autosave, ExplorerState, Message, StateStore, reworded
 from workbench.errors import WorkbenchError, collected_notes, warn
 from workbench.evaluation.family import analysis_file
 from workbench.model.machine import Machine
@@ -94,14 +94,14 @@ def explore(
         constraints["capability"] = capability_from(capability)
     hardware, base = Runtime.of(device, max_memory, trust_remote_code), base_path(gguf_base, "gguf")
     opened = _contents_of(sensitivity, hardware.cache)
-    access = Access(opened.sensitivity.reference(model, tokenizer), hardware, base)
+    access = ModelProvider(opened.sensitivity.reference(model, tokenizer), hardware, base)
     with collected_notes() as notes:
         cards = replace(_constraints_of(opened.recipe), **constraints).tensor_parallel
         if machine := Machine.of(gpu_memory, context, cards):
             solution = _for_machine(opened, Goal(budget, None, machine), constraints, rounding, access)
         else:
             solution = _first_solution(opened, budget, constraints, rounding, access)
-        state, keeper = ExplorerState(solution, solution), Keeper(solution, hardware.cache)
+        state, keeper = ExplorerState(solution, solution), Autosave(solution, hardware.cache)
         if resume or (resume is None and keeper.notebook):
             state = _resumed(state, keeper, access)
     keep_for_recipes(solution.sensitivity, access.runtime)
@@ -117,7 +117,7 @@ def _view(explorer: Explorer, store: StateStore) -> Any:
     return View(explorer, store)
 
 
-def _resumed(state: ExplorerState, keeper: Keeper, access: Access) -> ExplorerState:
+def _resumed(state: ExplorerState, keeper: Autosave, access: ModelProvider) -> ExplorerState:
     try:
         if (recipe := keeper.recipe()) is None:
             return state
@@ -131,7 +131,7 @@ def _resumed(state: ExplorerState, keeper: Keeper, access: Access) -> ExplorerSt
 
 
 def _first_solution(
-    opened: Opened, budget: str | float | None, given: Mapping[str, Any], rounding: str | None, access: Access
+    opened: Opened, budget: str | float | None, given: Mapping[str, Any], rounding: str | None, access: ModelProvider
 ) -> Solution:
     """`given` holds the constraints that the user set."""
     sensitivity, recipe, study = opened
@@ -145,7 +145,7 @@ def _first_solution(
 
 
 def _for_machine(
-    opened: Opened, goal: Goal, given: Mapping[str, Any], rounding: str | None, access: Access
+    opened: Opened, goal: Goal, given: Mapping[str, Any], rounding: str | None, access: ModelProvider
 ) -> Solution:
     """The cache is settled here, and the budget that can then be moved is that of the weights."""
     sensitivity, recipe, _ = opened

@@ -22,8 +22,15 @@ from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.searching.allocator import Allocation, Allocator
 from workbench.searching.objectives import Goal, StudySettings
-from workbench.searching.procedure import priced, rounding_for, search_space, sized_layout, unpriced, with_cache_prices
-from workbench.searching.result import Outlook
+from workbench.searching.procedure import (
+    ensure_scores,
+    rounding_for,
+    search_space,
+    sized_layout,
+    unpriced,
+    with_cache_prices,
+)
+from workbench.searching.result import AlternativeEstimates
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
@@ -44,7 +51,7 @@ Tell = Callable[[str, float | None], None]
 
 
 @dataclass(frozen=True)
-class Access:
+class ModelProvider:
     """The model is opened for each action, so that it takes no memory while the user only looks."""
 
     reference: ModelReference
@@ -56,7 +63,7 @@ class Access:
         return opened(self.reference, None, self.runtime)
 
     def layout_for(self, sensitivity: Sensitivity, target: str) -> Layout:
-        if not target_named(target).codec.needs_origin:
+        if not target_named(target).codec.needs_source_metadata:
             return sensitivity.as_analysed.layout
         if target not in self._layouts:
             model = self.at_hand(sensitivity) or (Model(self.reference, self.runtime) if self.gguf_base else None)
@@ -89,7 +96,7 @@ class Problem:
     free: Allocator  # The same without the pins.
     rounding: str | None  # As asked for.
     uniform: list[Point]
-    outlook: Outlook
+    outlook: AlternativeEstimates
 
     @classmethod
     def of(
@@ -97,7 +104,7 @@ class Problem:
         sensitivity: Sensitivity,
         constraints: Constraints,
         rounding: str | None,
-        access: Access,
+        access: ModelProvider,
         tell: Tell | None = None,
     ) -> "Problem":
         if sensitivity.corrections:  # A search scales its predictions to its measurement, which would then show twice.
@@ -111,9 +118,11 @@ class Problem:
             with access.opened() as model:
                 sensitivity = with_cache_prices(model, sensitivity.as_analysed)
         free = Allocator(space, _priced(sensitivity, space, access, tell), used)
-        return cls(free, free, rounding, uniform_points(free), Outlook(free)).repinned(constraints.pins, access, tell)
+        return cls(free, free, rounding, uniform_points(free), AlternativeEstimates(free)).repinned(
+            constraints.pins, access, tell
+        )
 
-    def repinned(self, pins: Mapping[str, int], access: Access, tell: Tell | None) -> "Problem":
+    def repinned(self, pins: Mapping[str, int], access: ModelProvider, tell: Tell | None) -> "Problem":
         free = self.free
         if not pins:
             return replace(self, allocator=free)
@@ -362,7 +371,7 @@ def as_patterns(pins: Mapping[str, int], layout: Layout) -> dict[str, int]:
     return patterns
 
 
-def _priced(sensitivity: Sensitivity, space: Space, access: Access, tell: Tell | None) -> Sensitivity:
+def _priced(sensitivity: Sensitivity, space: Space, access: ModelProvider, tell: Tell | None) -> Sensitivity:
     sensitivity = sensitivity.matching(space.layout)
     if not (missing := unpriced(sensitivity, space.options())):
         return sensitivity
@@ -373,14 +382,14 @@ def _priced(sensitivity: Sensitivity, space: Space, access: Access, tell: Tell |
     if tell:
         tell(f"Scoring the new {labels} schemes from the weights…", None)
     with closing(model):
-        return priced(model, sensitivity, space)
+        return ensure_scores(model, sensitivity, space)
 
 
 # The explorer's slow actions: those that run the model.
 
 
 class Worker:
-    def __init__(self, access: Access, seed: int) -> None:
+    def __init__(self, access: ModelProvider, seed: int) -> None:
         self.access, self._seed = access, seed
         self.stopping = threading.Event()
         self._storage: Any = None
@@ -449,7 +458,7 @@ class Worker:
         tell("Rounding and writing the checkpoint…", None)
         with self.access.opened() as model:
             solution.sensitivity.require_model(model)
-            base = self.access.gguf_base if solution.problem.space.target.codec.needs_origin else None
+            base = self.access.gguf_base if solution.problem.space.target.codec.needs_source_metadata else None
             return quantize(model, solution.recipe, out, sensitivity=solution.sensitivity, gguf_base=base)
 
 

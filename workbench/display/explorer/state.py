@@ -154,7 +154,7 @@ class StateStore:
 _QUIET_SECONDS = 0.3  # So that a drag is saved once.
 
 
-class Keeper:
+class Autosave:
     """A recipe in the cache for each notebook and opening state. Python's calls alone are not kept: they run again."""
 
     def __init__(self, first: Solution, cache: Cache) -> None:

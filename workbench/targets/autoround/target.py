@@ -24,8 +24,8 @@ from workbench.targets.autoround.config import AutoRoundConfig
 from workbench.targets.codec import TensorCodec
 from workbench.targets.container import TensorSpec
 from workbench.targets.layer_map import LayerMap
-from workbench.targets.loading import VLLM, Loading, checked_in, in_transformers
-from workbench.targets.replacement import Replacement
+from workbench.targets.loading import VLLM, UsageSnippets, checked_in, in_transformers
+from workbench.targets.replacement import TransformersLoader
 from workbench.targets.target import Target
 from workbench.targets.vllm import MARLIN_WIDTHS, NUMBERED_EXPERTS, Experts
 from workbench.targets.vllm_rules import Lookup, VllmRules, in_autoround
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 # What auto-round (0.16) does to a model before transformers loads the tensors.
 
 
-class AutoRoundReplacement(Replacement):
+class AutoRoundReplacement(TransformersLoader):
     name = "autoround"
     packed = "qweight"
 
@@ -265,7 +265,7 @@ AUTOROUND = Target.of(
     AutoRoundRules(),
     AutoRoundConfig,
     AutoRoundCodec,
-    Loading(
+    UsageSnippets(
         "transformers",
         ("auto-round",),
         (in_transformers("auto-round"), VLLM),

@@ -21,8 +21,16 @@ from workbench.targets.config_format import ConfigFormat, quantization_section, 
 from workbench.targets.container import TensorSpec
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import LayerMap, Resolution
-from workbench.targets.loading import FP8_KERNELS, IN_VLLM, TRANSFORMERS, VLLM, Loading, checked_in, in_transformers
-from workbench.targets.replacement import Replacement
+from workbench.targets.loading import (
+    FP8_KERNELS,
+    IN_VLLM,
+    TRANSFORMERS,
+    VLLM,
+    UsageSnippets,
+    checked_in,
+    in_transformers,
+)
+from workbench.targets.replacement import TransformersLoader
 from workbench.targets.target import Target
 from workbench.targets.vllm import PACKED_EMBEDDINGS
 from workbench.targets.vllm_rules import (
@@ -46,7 +54,7 @@ if TYPE_CHECKING:
 # What compressed-tensors does to a model before transformers loads the tensors.
 
 
-class CompressedTensorsReplacement(Replacement):
+class CompressedTensorsReplacement(TransformersLoader):
     name = maps.NAME
     packed = "weight_packed"
     stays_packed = False
@@ -121,14 +129,14 @@ REPLACEMENT = CompressedTensorsReplacement()
 
 # Which compressed-tensors schemes run on which layers.
 
-_NVFP4_COLUMNS = NVFP4.group_size
+_NVFP4_BLOCK = NVFP4.group_size
 
 
 class CompressedTensorsRules(VllmRules):
     name = maps.NAME
     replacement = REPLACEMENT
     widths = (2, 3, 4, 5, 6, 7, 8)
-    group_sizes = (_NVFP4_COLUMNS, 32, 64, 128, -1)
+    group_sizes = (_NVFP4_BLOCK, 32, 64, 128, -1)
     input_widths = (4, 8)
     cache_scales = True
     pads_experts = True
@@ -138,8 +146,8 @@ class CompressedTensorsRules(VllmRules):
         if bits == 4 and self.act_bits == 4:
             return [NVFP4_A4]
         sizes = [size for size in group_sizes if size in self.group_sizes[1:]]
-        nvfp4 = [NVFP4] if _NVFP4_COLUMNS in group_sizes and bits == 4 and self.act_bits != 8 else []
-        if _NVFP4_COLUMNS in group_sizes and not nvfp4:
+        nvfp4 = [NVFP4] if _NVFP4_BLOCK in group_sizes and bits == 4 and self.act_bits != 8 else []
+        if _NVFP4_BLOCK in group_sizes and not nvfp4:
             sizes = sizes or list(DEFAULT_GROUP_SIZES)
         if self.act_bits == 8:  # Older GPUs load FP8 too, but multiply it at 16 bits.
             fp8 = [FP8] if bits == 8 and self.capability >= FP8_KERNELS else []
@@ -245,7 +253,6 @@ def _why_misread(experts: set[Scheme]) -> str | None:
     )
 
 
-_NVFP4_BLOCK = 16
 _COMPANION = re.compile(r"weight_(shape|g_idx)|(weight|input|output|[qkv])_(global_)?(scale|zero_point)")
 
 
@@ -395,7 +402,7 @@ COMPRESSED_TENSORS = Target.of(
     CompressedTensorsRules(),
     CompressedTensorsConfig,
     CompressedTensorsCodec,
-    Loading(
+    UsageSnippets(
         "transformers",
         (maps.NAME,),
         (VLLM, in_transformers("compressed-tensors")),

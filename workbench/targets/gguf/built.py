@@ -17,7 +17,7 @@ from workbench.targets.gguf.context import context_limit
 from workbench.targets.gguf.files import Field, GgufFiles, items_in, read_header, whole_number
 from workbench.targets.gguf.metadata import architecture_of, require_runnable, unstated_settings
 from workbench.targets.gguf.names import EMBEDDING, gguf_name, package_name
-from workbench.targets.gguf.template import Entry, Part, Template, Vector, interleaved, stacked
+from workbench.targets.gguf.template import Entry, GgufLayout, Part, Vector, interleaved, stacked
 from workbench.targets.gguf.tokenizing import PHI_3, Vocabulary
 from workbench.targets.gguf.vocabulary import add_vocabulary, differences, stop_tokens
 from workbench.util.names import brief
@@ -102,7 +102,7 @@ def why_not_built(layout: Layout) -> str | None:
     return f"llama.cpp has no name for its {brief(unknown)}" if unknown else None
 
 
-def built_template(layout: Layout, origin: Origin) -> Template:
+def built_template(layout: Layout, origin: Origin) -> GgufLayout:
     require_runnable(layout)
     if reason := why_not_built(layout):
         raise WorkbenchError(
@@ -113,7 +113,7 @@ def built_template(layout: Layout, origin: Origin) -> Template:
     return replace(family_template(layout, fields["tokenizer.ggml.tokens"].value.length), fields=fields)
 
 
-def family_template(layout: Layout, tokens: int) -> Template:
+def family_template(layout: Layout, tokens: int) -> GgufLayout:
     """The tensors alone. Rows of the embedding and the head past the last of the `tokens` are left out."""
     names, architecture = _names(layout), architecture_of(layout)
     layers = [layer for layer in layout.layers if layer.kind != "tower"]
@@ -139,7 +139,7 @@ def family_template(layout: Layout, tokens: int) -> Template:
         tensors[name] = Entry(tensor.shape, wide=True)
     generated = metadata.rope_tensors(layout)
     tensors |= {name: Entry(values.shape, wide=True) for name, values in generated.items()}
-    return Template(dict(sorted(tensors.items(), key=_reading_order)), parts, None, vectors, generated)
+    return GgufLayout(dict(sorted(tensors.items(), key=_reading_order)), parts, None, vectors, generated)
 
 
 def _names(layout: Layout) -> dict[str, str | None]:

@@ -42,7 +42,7 @@ from workbench.targets.gguf.names import (
     package_name,
     scheme_of,
 )
-from workbench.targets.gguf.template import Entry, Part, Template
+from workbench.targets.gguf.template import Entry, GgufLayout, Part
 from workbench.targets.gguf.tokenizing import Vocabulary
 from workbench.targets.gguf.vocabulary import compared
 from workbench.util.names import brief
@@ -195,7 +195,7 @@ class _Comparison:
 _RUN_ELEMENTS = 2**22
 
 
-def base_template(path: Path, origin: Origin, layout: Layout) -> Template:
+def base_template(path: Path, origin: Origin, layout: Layout) -> GgufLayout:
     """Of a 16-bit file from llama.cpp's converter, every weight of which is compared with the source's."""
     remedy = "Give the file that llama.cpp's convert_hf_to_gguf.py writes from this model with --outtype bf16 or f16."
     if (found := find_gguf(path)) is None:
@@ -218,7 +218,7 @@ def base_template(path: Path, origin: Origin, layout: Layout) -> Template:
     return replace(template, fields=header_fields(layout, origin, files))
 
 
-def matched_template(files: GgufFiles, reader: Reader, layout: Layout, remedy: str) -> Template:
+def matched_template(files: GgufFiles, reader: Reader, layout: Layout, remedy: str) -> GgufLayout:
     """Of a quantized file, whose rows are near the source's. A multi-token predictor is not looked at."""
     return _Matcher(files, reader, layout, exact=False).template(remedy)
 
@@ -238,7 +238,7 @@ class _Matcher:
         self._latent: dict[str, tuple[str, str]] = {}
         self._free = {name: tensor.rows for name, tensor in files.listed.items()}  # Rows that no layer claims yet.
 
-    def template(self, remedy: str) -> Template:
+    def template(self, remedy: str) -> GgufLayout:
         layout, files = self._layout, self._files
         if files.architecture == "gemma3" and metadata.is_known(layout) and metadata.query_factor(layout) != 1:
             raise WorkbenchError(
@@ -267,7 +267,7 @@ class _Matcher:
         if filled <= wide:
             wide -= {part.tensor for x in layout.layers if x.kind != "router" for part in parts.get(x.name, ())}
         entries = {name: Entry(tensor.shape, name in wide) for name, tensor in files.listed.items()}
-        return Template(entries, parts, files.fields, base=files, columns=self._columns, latent=self._latent)
+        return GgufLayout(entries, parts, files.fields, base=files, columns=self._columns, latent=self._latent)
 
     def _refusal(self, cause: str, remedy: str) -> WorkbenchError:
         return WorkbenchError(
@@ -411,7 +411,7 @@ def _shifted(rows: range, by: int) -> range:
 _REMEDY = "Give the model that it was made from."
 
 
-def template_in(files: GgufFiles, reader: Reader, layout: Layout) -> Template:
+def template_in(files: GgufFiles, reader: Reader, layout: Layout) -> GgufLayout:
     """A family that we know is read by llama.cpp's rules for it, so rows in a wrong order show in the KL."""
     require_loadable(files)
     require_runnable(layout, files.architecture)
@@ -436,7 +436,7 @@ def require_same_tokens(files: GgufFiles, origin: Origin) -> None:
         warn(f"The KL of {files.path.name} is measured on the source's tokens, and omits that {'; '.join(others)}.")
 
 
-def _in_family(files: GgufFiles, layout: Layout, tokens: int) -> Template:
+def _in_family(files: GgufFiles, layout: Layout, tokens: int) -> GgufLayout:
     template = family_template(layout, tokens)
     tensors, parts = dict(template.tensors), dict(template.parts)
     if layout.tied and HEAD in files.listed:  # Some publishers untie the head, to give it another type.

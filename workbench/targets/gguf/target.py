@@ -37,9 +37,9 @@ from workbench.targets.gguf.names import (
     row_bytes,
     scheme_of,
 )
-from workbench.targets.gguf.template import Template, is_kept, other_model, shapes_of_file, template_of
+from workbench.targets.gguf.template import GgufLayout, is_kept, other_model, shapes_of_file, template_of
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Patterns, Resolution, Unmatched
-from workbench.targets.loading import Loading, Snippet, checked_in
+from workbench.targets.loading import Snippet, UsageSnippets, checked_in
 from workbench.targets.rules import SchemeRules
 from workbench.targets.target import Target
 from workbench.util.console import size_text
@@ -208,7 +208,7 @@ class GgufFile(Container):
         return GgufFiles(find_gguf(repository.folder) or repository.folder / FILE)
 
 
-def _header(template: Template, tensors: Sequence[GgufTensor]) -> bytes:
+def _header(template: GgufLayout, tensors: Sequence[GgufTensor]) -> bytes:
     import gguf
 
     from workbench.targets.gguf.files import header_bytes, whole_number
@@ -226,7 +226,7 @@ def _header(template: Template, tensors: Sequence[GgufTensor]) -> bytes:
 
 class GgufCodec(Codec):
     container = GgufFile()
-    needs_origin = True
+    needs_source_metadata = True
 
     def completed(self, layout: Layout, origin: Origin) -> Layout:
         if origin.base is None:
@@ -408,7 +408,7 @@ _OLLAMA = Snippet(
     "ollama run hf.co/{shell}:{file}",
 )
 _UNCOUNTED = "llama.cpp's kernels also round activations to 8 bits, which is not counted."
-_LOADING = Loading(
+_LOADING = UsageSnippets(
     "gguf", ("gguf", "llama.cpp"), (_LLAMA_CPP, _OLLAMA), _UNCOUNTED, "llama.cpp, Ollama", checked_in("llama.cpp"),
     sees=False,
 )  # fmt: skip

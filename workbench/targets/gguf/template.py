@@ -53,7 +53,7 @@ class Vector(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Template:
+class GgufLayout:
     tensors: Mapping[str, Entry]  # In the file's order.
     parts: Mapping[str, Sequence[Part]]  # By layer. One that is absent is not written from our weights.
     fields: Mapping[str, Field] | None = None  # None: this is an estimate.
@@ -78,7 +78,7 @@ class Template:
         return _TENSOR_BYTES * len(self.tensors) + _TOKEN_BYTES * next(embeddings, 0) + _SETTINGS_BYTES
 
 
-def template_of(layout: Layout) -> Template:
+def template_of(layout: Layout) -> GgufLayout:
     return layout.template or _estimate(layout)
 
 
@@ -113,7 +113,7 @@ def is_kept(name: str, layout: Layout) -> bool:
 
 
 @lru_cache(maxsize=4)
-def _estimate(layout: Layout) -> Template:
+def _estimate(layout: Layout) -> GgufLayout:
     taken: dict[str, tuple[object, ...]] = {}
 
     def name_of(layer: Layer) -> str:
@@ -127,7 +127,7 @@ def _estimate(layout: Layout) -> Template:
     vectors = {tensor.name: Vector(tensor.name) for tensor in layout.others if is_kept(tensor.name, layout)}
     for tensor in (tensor for tensor in layout.others if tensor.name in vectors):
         tensors[tensor.name] = Entry(tensor.shape or (1,), len(tensor.shape) != 2 or "embed_tokens" not in tensor.name)
-    return Template(tensors, parts, vectors=vectors)
+    return GgufLayout(tensors, parts, vectors=vectors)
 
 
 # A model's layers from its GGUF file alone, so that the file's types can be drawn without the model.
@@ -171,7 +171,7 @@ def layout_of_file(shapes: Mapping[str, Any]) -> Layout | None:
     infos = [TensorInfo(f"{module}.weight", "F16", shape) for module, (_, shape) in tensors.items()]
     layout = build_layout("a GGUF file", {"model_type": "gguf", "tie_word_embeddings": HEAD not in matrices}, infos)
     entries, parts = stacked(layout.layers, lambda layer: tensors[layer.name][0])
-    template = Template({name: Entry(entry.shape) for name, entry in entries.items()}, parts)
+    template = GgufLayout({name: Entry(entry.shape) for name, entry in entries.items()}, parts)
     return replace(layout, from_shapes=True, template=template)
 
 

@@ -21,7 +21,7 @@ from workbench.targets.config_format import ConfigFormat, plain_config, schemes_
 from workbench.targets.container import TensorSpec
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Resolution
-from workbench.targets.loading import Loading, Snippet, checked_in
+from workbench.targets.loading import Snippet, UsageSnippets, checked_in
 from workbench.targets.mlx import config as maps
 from workbench.targets.mlx.config import (
     RENAMES,
@@ -372,7 +372,7 @@ MLX = Target.of(
     MlxRules(),
     MlxConfig,
     MlxCodec,
-    Loading(
+    UsageSnippets(
         "mlx",
         ("mlx",),
         (Snippet("With MLX, after `pip install mlx-lm`:", "python", _SNIPPET),),

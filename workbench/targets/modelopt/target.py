@@ -19,7 +19,7 @@ from workbench.targets.config_format import ConfigFormat, plain_config, schemes_
 from workbench.targets.container import TensorSpec
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Patterns, Resolution
-from workbench.targets.loading import FP8_KERNELS, IN_VLLM, VLLM, Loading
+from workbench.targets.loading import FP8_KERNELS, IN_VLLM, VLLM, UsageSnippets
 from workbench.targets.modelopt import config as maps
 from workbench.targets.target import Target
 from workbench.targets.vllm_rules import (
@@ -296,5 +296,8 @@ def _exclusion_findings(layer_map: LayerMap, layout: Layout | None) -> list[Find
 
 
 MODELOPT = Target.of(
-    ModelOptRules(), ModelOptConfig, ModelOptCodec, Loading(None, ("modelopt",), (VLLM,), runtimes="vLLM, TensorRT-LLM")
+    ModelOptRules(),
+    ModelOptConfig,
+    ModelOptCodec,
+    UsageSnippets(None, ("modelopt",), (VLLM,), runtimes="vLLM, TensorRT-LLM"),
 )

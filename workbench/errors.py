@@ -52,7 +52,7 @@ def collected_notes() -> Iterator[list[str]]:
 
 
 def first_line(error: BaseException) -> str:
-    """Of another library's error, to quote in one of ours."""
+    """Return the first line of another library's error, to quote in one of ours."""
     return str(error).strip().partition("\n")[0]
 
 

@@ -358,14 +358,17 @@ def _listed(value: object) -> list[Any]:
 
 
 def _bases(gguf_base: PathLike | None, targets: Sequence[str]) -> dict[str, Path | None]:
-    """By target. In a family only some can take a template."""
+    """Return the templates by target. In a family only some can take a template."""
     names = [target_named(target).name for target in targets]
     taking = [name for name in names if target_named(name).codec.needs_source_metadata] or names
     return {name: base_path(gguf_base, name) if name in taking else None for name in names}
 
 
 def _under(target: str, constraints: Constraints, targets: Sequence[str]) -> Constraints:
-    """In a family, an option is for those targets that have a use for it. If none has, it is refused."""
+    """Return the constraints under one target.
+
+    In a family, an option is for those targets that have a use for it. If none has, it is refused.
+    """
     idle, *others = (Constraints.idle_under(target_named(own)) for own in (target, *targets))
     spared = {name: value for name, value in idle.items() if any(name not in own for own in others)}
     return replace(constraints, target=target, **spared)

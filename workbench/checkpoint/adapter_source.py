@@ -132,7 +132,10 @@ class AdapterSource(WeightSource):
         return digest(self._base.stamp, self._settings, self._own_config, self._repository.stamp([_WEIGHTS]))
 
     def _narrow(self, parameters: Mapping[str, Tensor], tied: Mapping[str, str]) -> None:
-        """To the base model's dtypes. Before loading, that would make PEFT narrow the adapter's own matrices too."""
+        """Narrow the parameters to the base model's dtypes.
+
+        Before loading, that would make PEFT narrow the adapter's own matrices too.
+        """
         for name, parameter in parameters.items():
             if stored := self._stored.get(tied.get(name, name)):
                 dtype = torch_dtype(self._base.decoded.tensors[stored[0]].dtype)
@@ -154,7 +157,7 @@ class AdapterSource(WeightSource):
         return value
 
     def _names_in_base(self, changed: Collection[str]) -> dict[str, str]:
-        """From the base model's name for each merged tensor to the name that transformers would save it under."""
+        """Map from the base model's name for each merged tensor to the name that transformers would save it under."""
 
         def renamed(name: str) -> str:
             return self._conversions.landing_among(name, self._conversions.shapes).parameter
@@ -269,7 +272,10 @@ def _is_of_text_form(saved: Iterable[TensorInfo], model: Any) -> bool:
 
 
 def _fill_with_placeholders(model: Any) -> dict[str, nn.Parameter]:
-    """On the host, since on the meta device PEFT would move the adapter there too. Tied parameters share one."""
+    """Put placeholders on the host, since on the meta device PEFT would move the adapter there too.
+
+    Tied parameters share one.
+    """
     placeholders: dict[str, nn.Parameter] = {}
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         placeholder = nn.Parameter(_one_element(parameter.shape, torch.float32), requires_grad=False)

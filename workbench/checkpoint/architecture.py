@@ -47,7 +47,7 @@ def require_runnable(layout: Layout, trust_remote_code: bool) -> None:
 def empty_model(
     source: WeightSource, dtype: torch.dtype, trust_remote_code: bool, config: Mapping[str, Any] | None = None
 ) -> Any:
-    """With its parameters on the meta device. `config` takes the place of the source's own."""
+    """Build the model with its parameters on the meta device. `config` takes the place of the source's own."""
     import transformers
 
     def without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:

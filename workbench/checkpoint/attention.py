@@ -23,7 +23,7 @@ class CacheScales(NamedTuple):
 
 @lru_cache(maxsize=4)
 def attention_modules(layout: Layout) -> dict[int, str]:
-    """By block, those that project keys and values of their own. Latent attention has none."""
+    """Return by block the attention modules that project keys and values of their own. Latent attention has none."""
     parents = ((x.block, x.name.rpartition(".")[0]) for x in layout.layers if x.in_decoder and x.role in ("k", "qkv"))
     return {block: name for block, name in parents if block is not None and name.endswith(".self_attn")}
 

@@ -235,7 +235,7 @@ def parsed_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def effective_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """With defaults filled in and old keys renamed, and without the keys that change no logit."""
+    """Return the config with defaults filled in and old keys renamed, and without the keys that change no logit."""
     from transformers import CONFIG_MAPPING
 
     def bearing(section: Mapping[str, Any]) -> dict[str, Any]:

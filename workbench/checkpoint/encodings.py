@@ -25,7 +25,7 @@ class Chunks(NamedTuple):
         return sum(self.parts)
 
     def stored_runs(self, rows: range) -> Iterator[range]:
-        """Where some rows of the plain [Q K V] are stored."""
+        """Yield where some rows of the plain [Q K V] are stored."""
         plain = offset = 0
         for part in self.parts:
             for chunk in range(self.number):
@@ -41,7 +41,10 @@ def is_mimo_v2(config: Mapping[str, Any]) -> bool:
 
 
 def chunks_of(model: str, config: Mapping[str, Any], tensor: TensorInfo) -> Chunks | None:
-    """For an FP8 tensor. No shape shows the order of its rows, so this goes by the family, as vLLM does."""
+    """Return the chunks for an FP8 tensor.
+
+    No shape shows the order of its rows, so this goes by the family, as vLLM does.
+    """
     if not (is_mimo_v2(config) and (found := _QKV.fullmatch(tensor.name))):
         return None
 

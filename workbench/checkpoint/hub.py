@@ -43,7 +43,10 @@ class HubRepository(Repository):
         self.location = f"{self.name}@{self.revision}"
 
     def _files_at_hand(self) -> list[str]:
-        """Without the Hub, those in its cache. The library's own look-up refuses a snapshot that is not whole."""
+        """List the files, or without the Hub those in its cache.
+
+        The library's own look-up refuses a partial snapshot.
+        """
         try:
             return self._listed()
         except _UnreachableError:
@@ -72,7 +75,10 @@ class HubRepository(Repository):
 
     @cached_property
     def _listing(self) -> list[str] | None:
-        """None if the Hub cannot be reached. An answer of "not now" is an error: the cache may lack any file."""
+        """The list of files, or None if the Hub cannot be reached.
+
+        An answer of "not now" is an error: the cache may lack any file.
+        """
         try:
             return self._listed()
         except _UnreachableError:
@@ -170,7 +176,7 @@ class HubRepository(Repository):
 
 
 def _with_backoff(call: Callable[[], T]) -> T:
-    """For the calls that not every release of huggingface_hub retries by itself, as it does downloads."""
+    """Retry a call that not every release of huggingface_hub retries by itself, as it does downloads."""
     for _ in range(_ROUNDS):
         try:
             return call()

@@ -96,7 +96,7 @@ class Layout:
 
     @cached_property
     def representatives(self) -> dict[str, str]:
-        """For each layer, the first that is sized and ruled alike. Tens of thousands of experts have a few."""
+        """Map each layer to the first that is sized and ruled alike. Tens of thousands of experts have a few."""
         first: dict[object, str] = {}
         return {
             x.name: first.setdefault((len(x.name), x.role, x.expert == 0, x.rows, x.columns), x.name)
@@ -154,7 +154,7 @@ class Layout:
 
     @cached_property
     def active_share(self) -> float:
-        """Of a block's routed experts, those that one token goes through."""
+        """The share of a block's routed experts that one token goes through."""
         experts = 1 + max((layer.expert or 0 for layer in self.layers), default=0)
         return min(1.0, self.count(*_EXPERTS_A_TOKEN, default=experts) / experts)
 
@@ -257,14 +257,14 @@ def tied_copies(layout: Layout, tensors: Mapping[str, TensorInfo]) -> list[tuple
 
 
 def untied(config: Mapping[str, Any]) -> dict[str, Any]:
-    """For a model whose head differs from its embedding."""
+    """Return the config for a model whose head differs from its embedding."""
     text = config.get("text_config")
     return {**config, "tie_word_embeddings": False} | ({"text_config": untied(text)} if isinstance(text, dict) else {})
 
 
 @lru_cache(maxsize=4)
 def untied_layout(layout: Layout) -> Layout:
-    """With a head of its own, so that it and the embedding can take different schemes."""
+    """Return the layout with a head of its own, so that it and the embedding can take different schemes."""
     if not layout.tied:
         return layout
     table = next(layer for layer in layout.layers if layer.is_input_embedding)

@@ -44,7 +44,7 @@ class Loader:
         self._landings: dict[str, ParameterMapping] = {}
 
     def landing(self, tensor: str) -> ParameterMapping:
-        """Without quantization."""
+        """Return where a tensor goes in the model without quantization."""
         if tensor not in self._landings:
             first = first_expert(tensor)  # A model has tens of thousands of experts, which all go the same way.
             shared = self.landing(first) if first != tensor else None
@@ -56,7 +56,7 @@ class Loader:
     def landing_among(
         self, tensor: str, parameters: dict[str, Any], converters: Sequence[Any] = ()
     ) -> ParameterMapping:
-        """In a model whose parameters and converters a quantization format has changed."""
+        """Return where a tensor goes in a model whose parameters and converters a quantization format has changed."""
         from transformers.core_model_loading import rename_source_key
 
         prefix = self.model.base_model_prefix
@@ -123,7 +123,7 @@ class Loader:
 
     @cached_property
     def tied(self) -> dict[str, str]:
-        """For each parameter that is another's copy, that other."""
+        """Map each parameter that is another's copy to that other."""
         return dict(self.model.all_tied_weights_keys)
 
     @cached_property
@@ -206,7 +206,9 @@ def _is_stacked_experts(module: nn.Module) -> bool:
 
 
 def loader_for(name: str, config: Mapping[str, Any], tensors: Iterable[str]) -> Loader | None:
-    """None if transformers cannot build the model, or if the tensors are those of the model's own code instead."""
+    """Return None if transformers cannot build the model, or if the tensors are those of the model's own
+    code instead.
+    """
     if too_many := excess(config):
         raise WorkbenchError(f"The config of {name} has {too_many}. Check config.json.")
     loader = loader_of(config)

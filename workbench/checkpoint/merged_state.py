@@ -60,7 +60,7 @@ class MergedState:
         return self._merged.get(self.owners[name], self._merge)[name]
 
     def ties(self) -> dict[str, bool]:
-        """For each parameter that the config ties to another, whether their values still agree."""
+        """Return, for each parameter that the config ties to another, whether their values still agree."""
         found = {}
         for name, other in self.model.all_tied_weights_keys.items():
             if name in self.parameters and other in self.parameters:
@@ -69,7 +69,7 @@ class MergedState:
         return found
 
     def _merge(self, path: str) -> dict[str, Tensor]:
-        """By PEFT's own code, on a copy, so that the values are those of `merge_and_unload`."""
+        """Merge one module by PEFT's own code, on a copy, so that the values are those of `merge_and_unload`."""
         wrapper = self._wrappers[path]
         loaded = ((parameter, self._load(parameter)) for parameter in wrapper.parameters())
         copies = {id(parameter): nn.Parameter(value, False) for parameter, value in loaded if value is not None}
@@ -93,7 +93,7 @@ def require_mergeable(config: Any, adapter: str) -> None:
 
 
 def _plain(name: str) -> str:
-    """Without the part that torch.compile adds to the names inside a compiled module."""
+    """Return a name without the part that torch.compile adds to the names inside a compiled module."""
     return name.replace("._orig_mod", "")
 
 
@@ -165,7 +165,7 @@ class SavedState:
         return self._recent.get(self._converted[name], self._convert)[name]
 
     def _convert(self, group: tuple[str, ...]) -> dict[str, Tensor]:
-        """On the host, since a block of experts may not fit on the device twice."""
+        """Convert a group on the host, since a block of experts may not fit on the device twice."""
         saved = self._as_saved({name: self._state.value(name).cpu() for name in group})
         return {name: tensor.contiguous() for name, tensor in saved.items()}
 

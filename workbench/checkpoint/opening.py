@@ -29,7 +29,7 @@ _CONFIG, _TEKKEN = "tokenizer_config.json", "tekken.json"
 
 
 def tokenizer_files(tokenizer: Any) -> SideFiles:
-    """Of a tokenizer or processor in memory, or of the one in a folder or on the Hub."""
+    """Return the files of a tokenizer or processor in memory, or of the one in a folder or on the Hub."""
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
     if isinstance(tokenizer, str | os.PathLike):
@@ -79,7 +79,10 @@ def tokenizer_folder(source: WeightSource, files: SideFiles) -> Iterator[Path]:
 
 
 def load_tokenizer(source: WeightSource, files: SideFiles, trust_remote_code: bool, as_text: bool = False) -> Any:
-    """With `as_text`, chats are rendered as text and then split, as in llama.cpp. mistral-common does neither."""
+    """Load the tokenizer.
+
+    With `as_text`, chats are rendered as text and then split, as in llama.cpp. mistral-common does neither.
+    """
     from transformers import AutoTokenizer
 
     remedy = "Pass tokenizer=" if source.lineage.form == "memory" else "Put its tokenizer files in the folder"

@@ -47,7 +47,7 @@ class Placement:
 
     @cached_property
     def containers(self) -> dict[str, str]:
-        """For each of our expert containers that transformers stacks, its module."""
+        """Map each of our expert containers that transformers stacks to its module."""
         found = ((name, self._container(members[0])) for name, members in self._layout.fused.items())
         return {name: path for name, path in found if path}
 
@@ -101,14 +101,14 @@ class Placement:
 
     @cached_property
     def spellings(self) -> dict[str, str]:
-        """From names in memory to ours, where they differ: of the block list, containers and layers."""
+        """Map from names in memory to ours, where they differ: of the block list, containers and layers."""
         pairs = [(self.prefix, self._layout.prefix), *((path, name) for name, path in self.containers.items())]
         pairs += [(self.module(x) or x.name, x.name) for x in self._layout.layers if x.fused not in self.containers]
         return {theirs: ours for theirs, ours in pairs if theirs != ours}
 
     @cached_property
     def all_spellings(self) -> dict[str, str]:
-        """With each expert's projections too."""
+        """Return the spellings with each expert's projections too."""
         experts = ((self.module(x) or x.name, x.name) for name in self.containers for x in self._layout.fused[name])
         return self.spellings | {theirs: ours for theirs, ours in experts if theirs != ours}
 
@@ -136,13 +136,13 @@ def loader_if_needed(name: str, config: Mapping[str, Any], tensors: Collection[s
 
 @lru_cache(maxsize=4)
 def placement_of(layout: Layout) -> Placement | None:
-    """None where transformers does not know the model, or has nothing to add to its names."""
+    """Return None where transformers does not know the model, or has nothing to add to its names."""
     return None if is_plain_decoder(layout.config, _tensors(layout)) else asked_placement(layout)
 
 
 @lru_cache(maxsize=4)
 def asked_placement(layout: Layout) -> Placement | None:
-    """None only where transformers does not know the model."""
+    """Return None only where transformers does not know the model."""
     if layout.from_shapes:
         return None
     from workbench.checkpoint.loader import loader_for

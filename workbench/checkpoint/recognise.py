@@ -36,7 +36,7 @@ def _is_tower_part(part: str) -> bool:
 
 
 def fused_modules(names: Collection[str]) -> dict[str, str]:
-    """For each name that vLLM fuses with others of `names`, the fused module."""
+    """Map each name that vLLM fuses with others of `names` to the fused module."""
     found = {}
     for name in names:
         parent, _, leaf = name.rpartition(".")
@@ -90,7 +90,10 @@ class _Decoder(NamedTuple):
 def build_layout(
     name: str, config: Mapping[str, Any], source: Iterable[TensorInfo], loader: Loader | None = None
 ) -> Layout:
-    """With a `loader`, the model that transformers builds says what each tensor is. Without, the names do."""
+    """Find the layers.
+
+    With a `loader`, the model that transformers builds says what each tensor is. Without, the names do.
+    """
     tensors = list(source)
     _require_floats(name, tensors)
     family = families.family_of(config.get("model_type"))

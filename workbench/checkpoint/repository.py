@@ -54,7 +54,7 @@ class Repository:
         return self.fetch(file).stat().st_size
 
     def header(self, file: str) -> list[TensorInfo]:
-        """Of a safetensors file. That of a remote one has no file positions."""
+        """Return the header of a safetensors file. That of a remote one has no file positions."""
         return read_header(self.folder, file)
 
     def sha256(self, file: str, cache: Cache) -> str:

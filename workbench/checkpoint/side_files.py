@@ -302,7 +302,10 @@ class SideFiles:
         return place.repository.folder if isinstance(place, _File) and not place.repository.revision else None
 
     def require_tokenizer_if_offline(self, repository: Repository) -> None:
-        """Without the Hub's list of files, one that is not in the cache looks like one that never was."""
+        """Refuse an offline model without a tokenizer.
+
+        Without the Hub's list of files, one that is not in the cache looks like one that never was.
+        """
         if not repository.offline:
             return
         if not self.without("*/*").only(*_VOCABULARIES, "*.model").places:

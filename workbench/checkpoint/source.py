@@ -36,7 +36,7 @@ _HASHED_ELEMENTS = 2**23  # At a time.
 
 
 class Lineage(pydantic.BaseModel, frozen=True):
-    """Where weights came from, for the recipe and the card."""
+    """This records where weights came from, for the recipe and the card."""
 
     revision: str | None = None  # The commit of a model or adapter on the Hub.
     base_model: str | None = None  # What an adapter was merged into, or what a model in memory was loaded from.
@@ -61,12 +61,12 @@ class WeightSource(ABC):
     @property
     @abstractmethod
     def config(self) -> dict[str, Any]:
-        """As config.json holds it."""
+        """Return the config as config.json holds it."""
 
     @property
     @abstractmethod
     def tensors(self) -> Mapping[str, TensorInfo]:
-        """As a checkpoint stores them: under its names, and not decoded."""
+        """Return the tensors as a checkpoint stores them: under its names, and not decoded."""
 
     @abstractmethod
     def read(self, name: str, start: int, shape: tuple[int, ...], pinned: bool = False) -> Tensor:
@@ -89,7 +89,7 @@ class WeightSource(ABC):
 
     @cached_property
     def content_hash(self) -> str:
-        """Of the tensors and of what the config means, so a model in memory and its saved folder share it."""
+        """A hash of the tensors and of what the config means, so a model in memory and its saved folder share it."""
         from workbench.checkpoint.config import effective_config
 
         return digest(effective_config(self.config), self._tensors_hash)
@@ -159,7 +159,7 @@ class WeightSource(ABC):
         self.layout = replace(layout, dtype="BF16", others=tuple(others))
 
     def _followed(self, layout: Layout) -> Layout:
-        """As transformers does, use a head of the file's own even where the config says that it is tied."""
+        """Use a head of the file's own even where the config says that it is tied, as transformers does."""
         tensors = self.decoded.tensors
         are_copies = all(self.are_equal(*pair) for pair in tied_copies(layout, tensors))
         self._tie_is_tested = True
@@ -240,7 +240,7 @@ class SafetensorsSource(WeightSource):
 
     @cached_property
     def fingerprint(self) -> str:
-        """From the files' hashes, which the Hub knows without a download."""
+        """This is made from the files' hashes, which the Hub knows without a download."""
         return digest(self.config, [self.repository.sha256(shard, self.cache) for shard in self.shards.files])
 
     @property

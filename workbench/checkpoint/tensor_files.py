@@ -38,7 +38,7 @@ class TensorFiles(ABC):
     @property
     @abstractmethod
     def tensors(self) -> dict[str, TensorInfo]:
-        """From the headers alone."""
+        """List the tensors from the headers alone."""
 
     def locate(self, tensor: str) -> tuple[Path, TensorInfo]:
         """A tensor's file on this machine, and its place there."""

@@ -68,7 +68,7 @@ def _judge(result: Any, reports: dict[str, Any], gate: Gate, as_json: bool, repo
 
 @contextmanager
 def _on_all_ranks(model: ModelReference, runtime: Runtime) -> Iterator[Model]:
-    """Under torchrun, the model carries this process's rank to the function that it is given to."""
+    """Open the model. Under torchrun, the model carries this process's rank to the function that it is given to."""
     with torchrun.joined(runtime) as joined, opened(model, None, joined) as shared:
         yield shared
 

@@ -147,7 +147,7 @@ def pinned_layers(recipe: Recipe, layout: Layout) -> set[str]:
 
 
 def bytes_by_role(subject: Placed) -> dict[str, Counter[int]]:
-    """For each role, bytes by width. They add up to the size of the files."""
+    """Return, for each role, bytes by width. They add up to the size of the files."""
     sizer = Sizer(subject.layout, target_named(subject.recipe.target))
     roles: dict[str, Counter[int]] = {}
     for layer in subject.layout.layers:

@@ -55,7 +55,7 @@ def task_table(report: Report) -> Table:
 
 
 def verdict(report: Report) -> str:
-    """On the comparison that matters: with the best baseline of about the same size."""
+    """Return a sentence on the comparison that matters: with the best baseline of about the same size."""
     if (baseline := report.rival) is None:
         return "No baseline of the same size was measured, so no gain is claimed."
     ours, theirs, growth = report.kl, report.interval(baseline).mean, baseline.bytes / report.results[0].bytes - 1

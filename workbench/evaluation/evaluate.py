@@ -250,7 +250,9 @@ def _measure(
 def _recalibrate(
     model: Model, recipe: Recipe, text: Text | None, request: Request, stored: SeenText | None
 ) -> Sensitivity:
-    """From the model's own text, or from the text to evaluate on if that is also the calibration text."""
+    """Make the analysis again from the model's own text, or from the text to evaluate on if that is also the
+    calibration text.
+    """
     if not ((recorded := recipe.facts.text_calibration) and recorded.domains):
         return calibrate(model, recipe, None, None, Calibration())
     names = shared_names((own.name for own in request.domains or ()), public_names(request.domains or ()))

@@ -105,7 +105,7 @@ class Family(HtmlRepr):
         return next(iter(self.reports.values()))
 
     def rows(self) -> list[dict[str, Any]]:
-        """By target, and within each the smallest first."""
+        """Return the members' figures by target, and within each the smallest first."""
         rows: list[dict[str, Any]] = []
         for target in dict.fromkeys(report.recipe.target for report in self.reports.values()):
             own = {name: report for name, report in self.reports.items() if report.recipe.target == target}
@@ -117,7 +117,7 @@ class Family(HtmlRepr):
         return rows
 
     def _advice(self, name: str, smaller: list[dict[str, Any]], count: int) -> str:
-        """Among the files of one format. A gain counts only if its paired interval excludes zero."""
+        """Compare a member among the files of one format. A gain counts only if its paired interval excludes zero."""
         if not smaller:
             return "the smallest of its format" if count > 1 else "the only one of its format"
         rival, report = min(smaller, key=lambda row: row["kl"]), self.reports[name]
@@ -156,7 +156,7 @@ def member_id(repo_id: str | None, name: str) -> str | None:
 
 
 def analysis_file(run: Path) -> Path:
-    """Of a run's folder. The members of a family share one."""
+    """Return the analysis file of a run's folder. The members of a family share one."""
     shared = not (run / SENSITIVITY_FILE).exists() and (run.absolute().parent / FAMILY_FILE).is_file()
     return (run.absolute().parent if shared else run) / SENSITIVITY_FILE
 

@@ -34,7 +34,7 @@ class Answers:
         self.continuations: list[list[int]] = opening["continuations"]
 
     def logits(self, tokens: int) -> Tensor:
-        """Of the next tokens."""
+        """Return the logits of the next tokens."""
         found = torch.empty(tokens, self._width, dtype=torch.float32, device="cpu")
         if self._stream.readinto(bytes_of(found)) != found.nbytes:  # type: ignore[attr-defined]
             raise self._failure(None)

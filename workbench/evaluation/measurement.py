@@ -57,12 +57,14 @@ class Interval(NamedTuple):
         weights: Mapping[str, float],
         only: str | None = None,
     ) -> "Interval":
-        """Of a value for each window: over all by the weights of their domains, or over `only` one domain."""
+        """Return the mean of a value for each window: over all by the weights of their domains, or over `only` one
+        domain.
+        """
         own = np.array([value for value, domain in zip(values, domains, strict=True) if only in (None, domain)])
         return cls.of(own, window_factors(domains, weights) if only is None else 1.0)
 
     def from_zero(self) -> "Interval":
-        """For what cannot be negative, as KL."""
+        """Cut the interval at zero, for what cannot be negative, as KL."""
         return self._replace(low=max(self.low, min(self.mean, 0.0)))
 
 

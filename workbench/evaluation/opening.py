@@ -67,7 +67,7 @@ def require_same_tokenizer(repository: Repository, model: Model) -> None:
 
 
 def require_same_weights(written: WrittenWeights | TensorFiles, model: Model) -> None:
-    """By the embedding and the last norm, which quantizers leave alone and a fine-tune does not.
+    """Compare the weights by the embedding and the last norm, which quantizers leave alone and a fine-tune does not.
 
     Some rotate the hidden state and fold the norm away. So rows are compared by their products with each other.
     """

@@ -162,7 +162,10 @@ class Report(HtmlRepr):
 
     @property
     def rounding(self) -> str | None:
-        """None for another tool's checkpoint, whose files do not say. Its baselines have the recipe's."""
+        """The rounding, or None for another tool's checkpoint, whose files do not say.
+
+        Its baselines have the recipe's.
+        """
         return None if self.recipe.facts.model is None else self.recipe.rounding
 
     @property

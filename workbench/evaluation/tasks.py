@@ -65,7 +65,7 @@ class Tasks:
             )
 
     def _running_code(self, name: str) -> Iterator[str]:
-        """Among the tasks that a name stands for, which may be a group's or a tag's."""
+        """Yield those that run code among the tasks that a name stands for, which may be a group's or a tag's."""
         if entry := self._manager.task_index.get(name):
             config = entry.cfg or {}
             if config.get("unsafe_code"):

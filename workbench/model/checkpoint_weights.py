@@ -66,7 +66,7 @@ class WrittenWeights(Weights):
 
 
 class CheckpointWeights(WrittenWeights):
-    """Of a folder with a config.json."""
+    """These are the weights of a folder with a config.json."""
 
     def __init__(self, folder: Path, model: Model) -> None:
         """`model` is the one that the checkpoint was made from."""
@@ -132,7 +132,7 @@ class CheckpointWeights(WrittenWeights):
 
     @cached_property
     def quantized_modules(self) -> dict[str, Layer]:
-        """By their names in the files."""
+        """The quantized layers by their names in the files."""
         layers = (self.layout.by_name[name] for name in self.assignment)
         return {self._specs(layer)[0].name.rpartition(".")[0]: layer for layer in layers}
 
@@ -240,7 +240,7 @@ class _Stored(NamedTuple):
 
 
 class PackedWeights(WrittenWeights):
-    """Also of a plain checkpoint, in which no layer is packed."""
+    """These are the weights of a GPTQ, AWQ or similar checkpoint, or of a plain one in which no layer is packed."""
 
     def __init__(self, repository: Repository, model: Model) -> None:
         super().__init__(model.reader)
@@ -268,7 +268,10 @@ class PackedWeights(WrittenWeights):
         self.quantized_modules = {name: layout.by_name[name] for name in self.assignment}
 
     def _as_in_source(self, name: str) -> str:
-        """In the text-only form of a vision-language model, the decoder's names lack the part that leads to it."""
+        """Return the source's name for a tensor.
+
+        In the text-only form of a vision-language model, the decoder's names lack the part that leads to it.
+        """
         if self.is_text_only and name.startswith(("model.", f"{HEAD}.")):
             decoder = self.layout.prefix.rpartition(".")[0]
             head = next((layer.name for layer in self.layout.layers if layer.kind == "head"), HEAD)

@@ -45,7 +45,7 @@ class Reference:
 
     @torch.no_grad()
     def against(self, logits: Callable[[int], torch.Tensor]) -> TokenScores:
-        """With a model that is run elsewhere. `logits` gives those of its next so many tokens."""
+        """Compare the source with a model that is run elsewhere. `logits` gives those of its next so many tokens."""
         if not self._features:
             self._run_source(None, noise=False)
         return self._finite(self._scored(self.runner.batches(self.windows), self.runner.source_head, logits))

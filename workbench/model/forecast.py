@@ -156,7 +156,7 @@ def forecast_job(
     gptq: bool = True,
     trials: int | None = None,
 ) -> JobForecast:
-    """Of `run` with the default menu."""
+    """Return the forecast of `run` with the default menu."""
     sizes, windows = dimensions(layout), split_sizes(samples or default_samples(layout, hardware, seq_len))
     planner, in_float32 = (Planner(layout, own, seq_len) for own in (hardware, hardware._replace(number_bytes=4)))
     plan, measuring = planner.plan(), in_float32.plan()

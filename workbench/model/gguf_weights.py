@@ -63,7 +63,10 @@ class GgufWeights(WrittenWeights):
         return self._assembled(embedding, parts) if parts else None
 
     def tensor(self, name: str) -> Tensor:
-        """Of a family that we do not know, the file's were found to have the source's values."""
+        """Return a tensor of no layer.
+
+        For a family that we do not know, the file's were found to have the source's values.
+        """
         if (vector := self._template.vectors.get(name)) is None:
             return super().tensor(name)
         values = self._finite(self.files.values(vector.tensor), vector.tensor).view(

@@ -182,7 +182,7 @@ def gradient_bytes(layout: Layout, tokens: int) -> int:
 
 
 def gradient_share(layout: Layout, tokens: int) -> float:
-    """Of these tokens, those whose gradients are kept: no more bytes than the 16-bit model has, or than 4 GB.
+    """Return the share of tokens whose gradients are kept: no more bytes than the 16-bit model has, or than 4 GB.
 
     It goes by the model alone, so that a replay rounds alike on any machine.
     """
@@ -191,7 +191,7 @@ def gradient_share(layout: Layout, tokens: int) -> float:
 
 
 def rounded_bytes(layer: Layer, scheme: Scheme) -> int:
-    """In the cache, where scales and offsets are float32."""
+    """Return a rounded layer's bytes in the cache, where scales and offsets are float32."""
     if not scheme.quantized:
         return 0
     groups = layer.weights // max(16, scheme.group(layer.columns))
@@ -261,7 +261,7 @@ def largest_plan(hardware: Hardware) -> MemoryPlan:
 
 
 class Planner:
-    """For windows of one length on one device."""
+    """This plans memory for windows of one length on one device."""
 
     def __init__(self, layout: Layout, hardware: Hardware, seq_len: int) -> None:
         self.hardware, self.seq_len = hardware, seq_len
@@ -291,12 +291,12 @@ class Planner:
         return plan._replace(sampled_rows=next(fitting, min(_FEWEST_ROWS, plan.sampled_rows)))
 
     def peaks(self, plan: MemoryPlan) -> Peaks:
-        """Without the hidden states, which take whatever room is left."""
+        """Return the peaks without the hidden states, which take whatever room is left."""
         sampling = 0 if plan.streamed else self._sampling(plan)
         return Peaks(sampling, self._analysis(plan), self._rounding(plan), self._measuring(plan))
 
     def room(self, plan: MemoryPlan) -> int:
-        """For hidden states on the device. Past it they go to the host's memory, and then to disk."""
+        """Return the room for hidden states on the device. Past it they go to the host's memory, and then to disk."""
         return max(0, self.hardware.free - max(self.peaks(plan)[1:])) // 2
 
     def hidden_bytes(self, windows: int) -> int:
@@ -325,16 +325,18 @@ class Planner:
         return int(fixed + weights * self._bytes + _GAPS * needed)
 
     def _kept(self, block: Block, tokens: int) -> float:
-        """By one block for its backward pass."""
+        """Return the bytes that are kept by one block for its backward pass."""
         return tokens * self._bytes * (_SAVED * block.numbers + 3 * self._sizes.scored_heads * self.seq_len)
 
     def _passing(self, tokens: int) -> float:
-        """By the widest layer and its gradient, with their float32 copies, and by the attention mask."""
+        """Return the bytes that are taken by the widest layer and its gradient, with their float32 copies, and by the
+        attention mask.
+        """
         widest = max((x.rows + x.columns for block in self._sizes.blocks for x, _ in block.active), default=0)
         return 4 * tokens * (3 * widest + self.seq_len / 2)
 
     def _logits(self, plan: MemoryPlan, tokens: int) -> int:
-        """Of one copy in float32."""
+        """Return the bytes of one copy in float32."""
         vocabulary = self._sizes.vocabulary
         return 4 * vocabulary * min(tokens, plan.logit_tokens(vocabulary))
 

@@ -80,7 +80,9 @@ class Model:
 
     @property
     def settled_layout(self) -> Layout:
-        """With what only the weights can tell: whether a tie is true, and whether float16 can hold a float32 model."""
+        """The layout with what only the weights can tell: whether a tie is true, and whether float16 can hold a float32
+        model.
+        """
         if not self._settled:
             self._settled = True
             self.source.settle_tie()
@@ -116,7 +118,7 @@ class Model:
 
     @cached_property
     def processor(self) -> Processor | None:
-        """None for a model that reads text alone."""
+        """The processor, or None for a model that reads text alone."""
         from workbench.model.pictures import Processor, sees_pictures
 
         sees = sees_pictures(self.source)

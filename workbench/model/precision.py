@@ -17,7 +17,9 @@ from workbench.runtime.devices import exact_products
 
 @contextmanager
 def float32_runner(model: Model) -> Iterator[Runner]:
-    """For measuring KL. The rounding of bfloat16 passes adds more to it than all the layers of an 8-bit model do."""
+    """Yield a runner for measuring KL. The rounding of bfloat16 passes adds more to it than all the layers of an 8-bit
+    model do.
+    """
     with ExitStack() as stack:
         stack.enter_context(exact_products())
         if model.runtime.dtype != torch.float32:

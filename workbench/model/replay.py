@@ -109,7 +109,7 @@ class Batch:
 
     @property
     def hidden(self) -> Tensor | None:
-        """None before the first block."""
+        """The hidden state, or None before the first block."""
         return self._hidden.get() if self._hidden else None
 
     @hidden.setter
@@ -161,7 +161,9 @@ class Replay:
         return output, BlockOutputs(extras, {key: dict(mapping) for key, mapping in shared.items()})
 
     def logits(self, batch: Batch) -> Tensor:
-        """From the last block's hidden state, through the model's own norm, head and logit scaling."""
+        """Return the logits from the last block's hidden state, through the model's own norm, head and logit
+        scaling.
+        """
         return self._forward(batch, len(self._blocks), []).logits
 
     def _forward(self, batch: Batch, stop: int, calls: list[Any]) -> Any:
@@ -186,7 +188,7 @@ class Replay:
 
 
 def _once(results: dict[int, Any], key: int, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """Else the vision tower would run again for each block."""
+    """Call a function once for each key, or the vision tower would run again for each block."""
     if key not in results:
         results[key] = function(*arguments, **options)
     return results[key]
@@ -216,7 +218,9 @@ class _HeadReachedError(Exception):
 
 
 class Head:
-    """For a model whose head cannot be given other tokens than the batch's: its features are the logits."""
+    """This is the head for a model whose head cannot be given other tokens than the batch's: its features are the
+    logits.
+    """
 
     def features(self, forward: Callable[[], Tensor]) -> Tensor:
         """[windows, length, width], from a pass that would give the logits."""

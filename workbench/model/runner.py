@@ -132,7 +132,7 @@ class Runner:
 
     @contextmanager
     def streaming(self) -> Iterator[None]:
-        """For one pass that needs the room more than it needs the weights afterwards."""
+        """Stream the weights for one pass that needs the room more than it needs the weights afterwards."""
         earlier, self._one_block = self._one_block, True
         self._slots.unload_blocks()
         try:
@@ -167,7 +167,10 @@ class Runner:
         return self.model
 
     def source_weight(self, layer: Layer, device: torch.device) -> Tensor:
-        """As the reader gives it, but not read again if it is in place unrounded. It must not be changed."""
+        """Return a weight as the reader gives it, but not read again if it is in place unrounded.
+
+        It must not be changed.
+        """
         exact = self.dtype == torch.float32 or self.reader.is_bfloat16(layer)
         if exact and (found := self._slots.source_weight(layer)) is not None:
             return found.to(device, torch.float32).contiguous()
@@ -238,7 +241,9 @@ class Runner:
         torch.autograd.backward(outputs, gradients)
 
     def logits(self, batch: Batch) -> Tensor:
-        """From the last block's hidden state, through the model's own norm, head and logit scaling."""
+        """Return the logits from the last block's hidden state, through the model's own norm, head and logit
+        scaling.
+        """
         self._load_outside(batch)
         return self._replay.logits(batch)
 
@@ -270,7 +275,10 @@ class Runner:
     def through_blocks(
         self, batches: list[Batch], advance: Callable[[float], object] | None = None, nudged: Sequence[Batch] = ()
     ) -> list[Batch]:
-        """In those of the batches that are `nudged`, the last bit of the first block's output is changed."""
+        """Run all blocks.
+
+        In those of the batches that are `nudged`, the last bit of the first block's output is changed.
+        """
         for index in range(len(self.blocks)):
             for batch in batches:
                 if (output := self.run(batch, index)) is not None:

@@ -73,7 +73,9 @@ class Experts(nn.ModuleList):
 
 
 class PreScaledExperts(nn.Module):
-    """For Llama 4, which gives each expert every token, times a routing weight that is mostly zero."""
+    """These are the experts for Llama 4, which gives each expert every token, times a routing weight that is mostly
+    zero.
+    """
 
     def __init__(self, experts: Experts, chosen_a_token: int) -> None:
         super().__init__()
@@ -154,7 +156,7 @@ def build_skeleton(source: WeightSource, runtime: Runtime) -> Skeleton:
 
 
 def _contents(layout: Layout, placement: Placement) -> dict[str, Layer | str]:
-    """By the name of a parameter, but for stacked experts."""
+    """Return the source's tensors by the name of a parameter, but for stacked experts."""
     landing = placement.loader.landing
     contents: dict[str, Layer | str] = {landing(tensor.name).parameter: tensor.name for tensor in layout.others}
     contents |= {name.removesuffix(LOADED): name for name in placement.rearranged}
@@ -261,7 +263,7 @@ class Slots:
         self.loaded: dict[int | None, Weights | None] = {}  # With whose weights, once all are in place.
 
     def load(self, block: int | None, weights: Weights) -> None:
-        """Only what differs from the weights in place is read."""
+        """Load a block's weights. Only what differs from the weights in place is read."""
         self.loaded[block] = None
         for slot in self._slots[block]:
             place, tag = slot.tensor, weights.tag(slot.content)

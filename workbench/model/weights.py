@@ -29,7 +29,7 @@ class Weights:
         return self.reader.plain(name)
 
     def own_head(self) -> Tensor | None:
-        """Of a checkpoint that unties the head from the embedding."""
+        """Return the head of a checkpoint that unties the head from the embedding."""
         return None
 
     def input_grid(self, layer: Layer) -> Grid | None:
@@ -37,7 +37,7 @@ class Weights:
         return None
 
     def cache_scales(self, block: int) -> CacheScales | None:
-        """Of a block whose keys and values the runtime keeps in FP8."""
+        """Return the scales of a block whose keys and values the runtime keeps in FP8."""
         return None
 
 

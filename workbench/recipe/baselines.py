@@ -25,7 +25,9 @@ class Baseline(NamedTuple):
 
 
 class Baselines:
-    """In groups of 64, or of the nearest size that the search was allowed; `of_equal_size` is free of the menu."""
+    """These are the baselines in groups of 64, or of the nearest size that the search was allowed; `of_equal_size` is
+    free of the menu.
+    """
 
     def __init__(
         self,

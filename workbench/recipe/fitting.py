@@ -23,7 +23,7 @@ from workbench.util.names import brief
 
 
 def require_loadable(target: Target, layout: Layout, assignment: Assignment) -> None:
-    """Of the checkpoint that is about to be written."""
+    """Check the plan of the checkpoint that is about to be written."""
     require_right(target, layout, assignment)
     for finding in _planned_findings(target, layout, assignment):
         warn(finding.problem)
@@ -66,7 +66,9 @@ def why_refused(target: Target, layout: Layout) -> str | None:
 
 
 def require_any_loadable(target: Target, layout: Layout) -> None:
-    """Before a recipe exists, so that no analysis or search is spent on a model that cannot be written."""
+    """Check that some mix loads before a recipe exists, so that no analysis or search is spent on a model that cannot
+    be written.
+    """
     if target.rules.replacement and placement_of(layout):
         _try_a_mix(target.name, layout)
 
@@ -149,7 +151,7 @@ def why_group_unsupported(
 def nearest_legal(
     target: Target, layers: Sequence[Layer], wanted: Scheme, layout: Layout, tensor_parallel: int
 ) -> Scheme:
-    """Never fewer bits; then the closest group size, a finer one before a coarser; else 16 bits."""
+    """Return the nearest legal scheme: never fewer bits; then the closest group size, finer first; else 16 bits."""
     if not why_group_unsupported(target, layers, wanted, layout, tensor_parallel):
         return wanted
     columns = max(layer.columns for layer in layers)

@@ -184,11 +184,11 @@ class Provenance(_Record, frozen=True):
 
     @property
     def text_calibration(self) -> Calibration | None:
-        """None unless text was run."""
+        """The calibration, or None unless text was run."""
         return self.calibration if self.calibration and self.calibration.text and not self.data_free else None
 
     def is_of_other_weights(self, source: WeightSource) -> bool:
-        """False if no weights are recorded. The same weights may be in memory once, and in a folder later."""
+        """Return whether other weights are recorded. The same weights may be in memory once, and in a folder later."""
         if self.fingerprint is None or self.fingerprint == source.fingerprint:
             return False
         return self.content_hash is None or bool(source.unfetched) or self.content_hash != source.content_hash
@@ -206,7 +206,9 @@ class Provenance(_Record, frozen=True):
 
 
 def recorded_kl(kl: float) -> float:
-    """To the four digits that a recipe records, or more if those would change the three that are displayed."""
+    """Round a KL to the four digits that a recipe records, or more if those would change the three that
+    are displayed.
+    """
     shortened = (float(f"{kl:.{digits}g}") for digits in range(4, 18))
     return next(value for value in shortened if f"{value:.3g}" == f"{kl:.3g}")
 

@@ -75,7 +75,7 @@ def has_weights(checkpoint: Repository) -> bool:
 
 
 def config_in_weights(place: Path) -> Mapping[str, Any] | None:
-    """If `place` is or holds a file of weights that states its own map."""
+    """Return the config if `place` is or holds a file of weights that states its own map."""
     return next(filter(None, (target.config.from_weights(place) for target in TARGETS.values())), None)
 
 
@@ -165,7 +165,7 @@ class Recipe(HtmlRepr):
 
     @property
     def capability(self) -> float:
-        """Of the oldest GPU to serve."""
+        """The compute capability of the oldest GPU to serve."""
         return (self.facts.capability or OLDEST) if target_named(self.target).serves_vllm else OLDEST
 
     @property
@@ -235,7 +235,7 @@ class Recipe(HtmlRepr):
         return recipe.completed(target.codec.container.open(checkpoint))
 
     def completed(self, files: TensorFiles) -> "Recipe":
-        """With what a loader infers from the checkpoint's tensors."""
+        """Return the recipe with what a loader infers from the checkpoint's tensors."""
         return replace(self, layer_map=target_named(self.target).config.completed(self.layer_map, files.tensors))
 
     @classmethod
@@ -536,7 +536,7 @@ def why_not_served(recipe: Recipe, layout: Layout) -> str | None:
 
 
 def serve_line(recipe: Recipe, layout: Layout, place: str = "CHECKPOINT") -> str | None:
-    """For a recipe that was made for a machine. `place` is already quoted for a shell."""
+    """Return the command for a recipe that was made for a machine. `place` is already quoted for a shell."""
     needed = recipe.configured_target.rules.fp8_cache and (recipe.facts.context or recipe.layer_map.context.fp8_cache)
     if not needed or why_not_served(recipe, layout):
         return None

@@ -18,7 +18,7 @@ def needs_analysis(recipe: Recipe, assignment: Assignment) -> bool:
 
 
 def needs_calibration(recipe: Recipe, fitted: Fitted) -> bool:
-    """For its layers, or for the scales of its KV cache."""
+    """Return whether a recipe needs text for its layers, or for the scales of its KV cache."""
     return needs_analysis(recipe, fitted.assignment) or bool(fitted.target.codec.cache_scales(fitted.layout))
 
 

@@ -40,7 +40,10 @@ class Hessians:
         token_weights: Mapping[str, np.ndarray],
         statistics: Statistics | None = None,
     ) -> None:
-        """With `statistics`, the H of a tied embedding also counts the error that feedback adds to its look-ups."""
+        """Start the text through the model.
+
+        With `statistics`, the H of a tied embedding also counts the error that feedback adds to its look-ups.
+        """
         self._statistics = statistics
         windows, numbers, kept = gradients.windows, gradients.numbers[self._split], gradients.kept[self._split]
         self._length = windows.tokens.shape[1]

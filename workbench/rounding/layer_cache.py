@@ -65,7 +65,7 @@ class RoundedLayerCache:
 
 
 def _read_rows(stream: IO[bytes], dtype: str, shape: list[int], rows: range, device: torch.device) -> torch.Tensor:
-    """Of the array that comes next. The stream is left at its end."""
+    """Read some rows of the array that comes next. The stream is left at its end."""
     pinned = device.type == "cuda"  # So that the copy does not wait for the device.
     found = torch.empty(len(rows), *shape[1:], dtype=getattr(torch, dtype), device="cpu", pin_memory=pinned)
     start, a_row = stream.tell(), found[0].nbytes

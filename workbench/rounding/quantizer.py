@@ -68,7 +68,7 @@ class QuantizedWeights(Weights):
         return self._layers.quantized(layer, scheme, rows) if scheme else None
 
     def input_scale(self, layer: Layer) -> float | None:
-        """Of a layer whose inputs are rounded under a stored scale."""
+        """Return the input scale of a layer whose inputs are rounded under a stored scale."""
         return self._layers.input_scale(layer, self.assignment.get(layer.name, FULL))
 
     def tag(self, content: Layer | str) -> Hashable:
@@ -168,12 +168,12 @@ class Quantizer:
         self.key = (target.name, self._identity, sensitivity and sensitivity.key)
 
     def weights(self, assignment: Assignment, layout: Layout | None = None) -> QuantizedWeights:
-        """With the KV cache that `layout` has."""
+        """Return the model's weights with the KV cache that `layout` has."""
         cache = {block: self.cache_scales(layout)[block] for block in layout.fp8_cache} if layout else {}
         return self.weights_for([assignment], cache)[0]
 
     def cache_scales(self, layout: Layout) -> dict[int, CacheScales]:
-        """Of every block, if any of the layout's has an FP8 cache."""
+        """Return the scales of every block, if any of the layout's has an FP8 cache."""
         blocks = attention_modules(layout) if layout.fp8_cache else {}
         if not (blocks and self._target.rules.cache_scales):
             return dict.fromkeys(blocks, CacheScales())
@@ -210,7 +210,7 @@ class Quantizer:
         return found
 
     def grids(self, wanted: Wanted) -> dict[Layer, list[Grid]]:
-        """Of those options that the cache keeps."""
+        """Return the grids of those options that the cache keeps."""
         analysed = (layer for layer in wanted if layer.name in self._analysis.index)
         return {x: [self._grid(x, scheme) for scheme in sorted(wanted[x]) if scheme.quantized] for x in analysed}
 

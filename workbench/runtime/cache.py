@@ -79,7 +79,7 @@ def read_checksummed(path: Path) -> bytes | None:
 
 
 def _seal(path: Path, stream: IO[bytes], size: int) -> bytes:
-    """Of the first `size` bytes. The stream is left after them."""
+    """Return the checksum of the first `size` bytes. The stream is left after them."""
     found = xxhash.xxh3_64(path.name.encode())
     stream.seek(0)
     for start in range(0, size, 2**20):
@@ -136,7 +136,10 @@ class Cache:
             ) from error
 
     def evictable_folder(self, key: str, name: str) -> Path:
-        """For large files that belong to one analysis. They are in use for as long as this object lives."""
+        """Return a folder for large files that belong to one analysis.
+
+        They are in use for as long as this object lives.
+        """
         with self._eviction_lock():
             folder = self.folder("bulk", digest(key), name)  # Hashed, since keys also come from users' files.
             if folder.parent not in self._leases:
@@ -157,7 +160,10 @@ class Cache:
         require_disk(root, needed, _CACHE)
 
     def require_disk(self, needed: int, out: Path, needed_there: int) -> None:
-        """For a whole job, which also writes into `out`. What the cache holds is the job's own, or can be evicted."""
+        """Require room for a whole job, which also writes into `out`.
+
+        What the cache holds is the job's own, or can be evicted.
+        """
         root = self.folder("bulk")
         needed = max(0, needed - sum(map(_size, root.glob("*/"))))
         if root.stat().st_dev == next(x for x in (out, *out.absolute().parents) if x.exists()).stat().st_dev:

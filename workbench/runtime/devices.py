@@ -53,7 +53,7 @@ def chunk_rows(columns: int, device: torch.device) -> int:
 
 @cache
 def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
-    """In float32. Made once, since a copy to a GPU waits for all the work before it."""
+    """Return the values in float32. They are made once, since a copy to a GPU waits for all the work before it."""
     return torch.tensor(values, dtype=torch.float32, device=device)
 
 
@@ -74,7 +74,10 @@ def hardware_of(device: torch.device, dtype: torch.dtype, limit: int | None, ran
 
 
 def solving_device(device: torch.device) -> torch.device:
-    """Where layers are rounded. Apple's GPUs lack parts of LAPACK and have no kernel, and share the CPU's memory."""
+    """Return the device where layers are rounded.
+
+    Apple's GPUs lack parts of LAPACK and have no kernel, and share the CPU's memory.
+    """
     return torch.device("cpu") if device.type == "mps" else device
 
 
@@ -156,7 +159,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class Linear(nn.Linear):
-    """For weights that are not trained."""
+    """This is a Linear for weights that are not trained."""
 
     def forward(self, input: Tensor) -> Tensor:
         if self.weight.requires_grad or not _suits_onednn(input, self.weight.T):

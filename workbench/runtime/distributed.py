@@ -73,7 +73,7 @@ def _all(flag: bool, group: Any) -> bool:
 
 
 def _broadcast(data: bytes, sender: int, group: Any) -> bytes:
-    """As plain bytes: torch's helpers for objects would unpickle what arrives."""
+    """Send data as plain bytes: torch's helpers for objects would unpickle what arrives."""
     import numpy as np
     import torch
 

@@ -36,7 +36,7 @@ class Hardware(NamedTuple):
 
     @property
     def gpu(self) -> bool:
-        """With memory of its own."""
+        """Whether it is a GPU with memory of its own."""
         return self.kind == "cuda"
 
     @property
@@ -52,7 +52,7 @@ class Hardware(NamedTuple):
 
     @classmethod
     def assumed(cls, gpu: bool, memory: int | None) -> "Hardware":
-        """Without asking torch: a GPU of this `memory`, or else this machine's CPU."""
+        """Describe the hardware without asking torch: a GPU of this `memory`, or else this machine's CPU."""
         host = free_host_memory()
         if gpu and memory:
             return cls("cuda", 2, memory, memory, host)

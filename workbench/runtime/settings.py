@@ -33,7 +33,7 @@ class Runtime:
     def of(
         cls, device: object = "auto", max_memory: str | int | None = None, trust_remote_code: bool = False
     ) -> Runtime:
-        """From the public options and the environment."""
+        """Make the settings from the public options and the environment."""
         return cls(
             str(device),
             os.environ.get("WORKBENCH_DTYPE", ""),
@@ -51,7 +51,7 @@ class Runtime:
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        """Of the model's passes. Sums are always float32."""
+        """The precision of the model's passes. Sums are always float32."""
         from workbench.runtime.devices import compute_dtype
 
         return compute_dtype(self.device, self.dtype_name)
@@ -61,13 +61,15 @@ class Runtime:
         _ = self.dtype
 
     def hardware(self) -> Hardware:
-        """With the memory that is free now."""
+        """Describe the device with the memory that is free now."""
         from workbench.runtime.devices import hardware_of
 
         return hardware_of(self.device, self.dtype, self.max_memory, self.ranks)
 
     def planned_hardware(self) -> Hardware:
-        """For a forecast alone, which may be for a GPU elsewhere and should not wait for torch's import."""
+        """Describe the device for a forecast alone, which may be for a GPU elsewhere and should not wait for torch's
+        import.
+        """
         kind = self.device_name.lower()
         if kind == "cpu" or (kind == "auto" and not may_have_gpu()) or (kind == "cuda" and self.max_memory):
             return Hardware.assumed(kind == "cuda", self.max_memory)

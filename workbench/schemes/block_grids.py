@@ -71,7 +71,7 @@ class BlockGrid(Grid):
         return codes.float().add_(self.first_code)
 
     def storable(self, scale: Tensor) -> Tensor:
-        """Of a block's own scale."""
+        """Return the nearest storable value of a block's own scale."""
         return as_half(scale)
 
     def fit(self, low: Tensor, high: Tensor) -> Scales:
@@ -102,7 +102,7 @@ class BlockGrid(Grid):
         return wanted.clamp(*self.block.multiples).round_()
 
     def _tries(self, groups: Tensor, importance: Tensor) -> Scales:
-        """Along a new first axis, with rtn's first."""
+        """Return the scales to try along a new first axis, with rtn's first."""
         ratios, (low, high) = self.tried_ratios(groups.device), extremes(groups)
         if self.scheme.sym:
             return self._exact(low * ratios, high * ratios)
@@ -116,7 +116,7 @@ class BlockGrid(Grid):
         return self._exact(low + shares * cuts, high - (1 - shares) * cuts)
 
     def _phased_tries(self, groups: Tensor, importance: Tensor, plain: Scales) -> Scales:
-        """For each scale, the offset that puts the levels most in phase with the weights.
+        """Return, for each scale, the offset that puts the levels most in phase with the weights.
 
         This pays only where scale and offset are stored finely, so not in a super-block.
         """
@@ -229,7 +229,7 @@ def _looked_up(table: Tensor, values: Tensor) -> Tensor:
 
 
 def _tries_at_once(groups: Tensor) -> int:
-    """On a CPU, as many as stay in cache."""
+    """Return how many tries to take at once: on a CPU, as many as stay in cache."""
     return max(1, (2**18 if groups.is_cpu else 2**26) // groups.numel())
 
 

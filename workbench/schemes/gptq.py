@@ -127,7 +127,7 @@ _MOST_REFITTED_BITS = 3  # With more, a refit takes longer than all the rest and
 
 
 def gptq(weights: Tensor, grids: Sequence[Grid], factor: Factor, rows: RowFactor | None = None) -> list[Quantized]:
-    """For [layers, rows, columns]. With `rows`, each band aims to make up for the errors of those before."""
+    """Round [layers, rows, columns]. With `rows`, each band aims to make up for the errors of those before."""
     places, all_codes, all_scales = factor.order.argsort(dim=1), [], []
     if rows is None:
         for run in weights.split(max(1, run_elements(not weights.is_cpu) // weights.shape[2]), 1):

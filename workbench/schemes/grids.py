@@ -34,7 +34,7 @@ class Scales(NamedTuple):
         return Scales(change(self.scale), *(None if part is None else change(part) for part in self[1:]))
 
     def picked(self, best: Tensor) -> "Scales":
-        """Of tries along the first axis, the one that `best` numbers for each group."""
+        """Pick for each group the try along the first axis that `best` numbers."""
         return Scales(self.scale.gather(0, best)[0], None if self.offset is None else self.offset.gather(0, best)[0])
 
 

@@ -24,7 +24,7 @@ def require_reference_results(
     shape: tuple[int, int, int] = (2, 11, 48),
     size: int = 16,
 ) -> None:
-    """For [layers, rows, columns] in groups of `size`. Raises ArithmeticError where they differ.
+    """Compare the kernels for [layers, rows, columns] in groups of `size`. Raises ArithmeticError where they differ.
 
     The numbers are small multiples of powers of two, so sums are exact in any order, and many values are ties.
     """
@@ -63,7 +63,7 @@ def kernels_for(device: torch.device) -> Kernels:
 
 
 def compiled_kernels(device: torch.device) -> Kernels:
-    """Not yet compared with the reference."""
+    """Return the device's compiled kernels, which have not yet been compared with the reference."""
     if device.type == "cuda":
         from workbench.schemes.triton_kernels import TritonKernels
 

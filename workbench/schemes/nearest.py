@@ -34,7 +34,8 @@ def weighted(weight: Tensor, grid: Grid, importance: Tensor) -> Quantized:
 
 
 def search_scales(weights: Tensor, grids: Sequence[Grid], importance: Tensor) -> Scales:
-    """For each group of [layers, rows, columns], the tried scale with the least squared error under `importance`.
+    """Return, for each group of [layers, rows, columns], the tried scale with the least squared error under
+    `importance`.
 
     That is [layers, columns]. The first try is rtn's own scale, so the result is never worse by that measure.
     """

@@ -47,7 +47,7 @@ class TritonKernels(Kernels):
 
 
 def _steps(grid: Grid) -> int:
-    """Of a binary search in the grid's table. Integers need none."""
+    """Return the steps of a binary search in the grid's table. Integers need none."""
     return 0 if grid.integers else (len(grid.ordered_levels) - 1).bit_length()
 
 

@@ -77,7 +77,9 @@ class Allocator:
         return self.knapsack.relax(budget - self.space.fixed_bytes)
 
     def estimate(self, budget: int) -> float:
-        """Just below the predicted KL of the best choice, and much quicker: as if a part of a step could be taken."""
+        """Return a KL just below the predicted KL of the best choice, and much quicker: as if a part of a step could be
+        taken.
+        """
         choice, price, room = self.relax(min(budget, self.space.largest.bytes))
         return self.predict(choice) - price * room
 
@@ -85,7 +87,9 @@ class Allocator:
         return self.fixed_cost + float(sum(costs[option] for costs, option in zip(self.costs, choice, strict=True)))
 
     def solve_with_bandwidth_limit(self, budget: int, read: int, costs: Arrays | None = None) -> list[int]:
-        """Within `budget`, at the lowest toll on each byte read that keeps a token's to `read`, or as near as any."""
+        """Solve within `budget`, at the lowest toll on each byte read that keeps a token's to `read`, or as near as
+        any.
+        """
         space, costs = self.space, self.costs if costs is None else costs
         if space.read_per_token(choice := self.solve(budget, costs)) <= read:
             return choice
@@ -191,7 +195,7 @@ class Allocator:
 
 
 def _with_prices(space: Space, sensitivity: Sensitivity, tables: Mapping[Scheme, np.ndarray]) -> Space:
-    """Without the options whose price is not finite, which must never pass for cheap."""
+    """Return the space without the options whose price is not finite, which must never pass for cheap."""
     barred: dict[str, set[Scheme]] = {}
     for scheme, kl in tables.items():
         for row in np.flatnonzero(~np.isfinite(kl).all(1)):
@@ -239,7 +243,10 @@ def why_cache_kept(space: Space) -> str | None:
 
 
 def largest_budget(space: Space, machine: Machine, fp8: Collection[int] | None = None) -> int:
-    """For the weights, with all caches in FP8 that can be. Refuses a context that leaves too little."""
+    """Return the most bytes for the weights, with all caches in FP8 that can be.
+
+    Refuses a context that leaves too little.
+    """
     if fp8 is None:
         fp8 = () if why_cache_kept(space) else tuple(attention_modules(space.layout))
     space = space.with_cache(fp8)

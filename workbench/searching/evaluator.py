@@ -84,7 +84,7 @@ class CostMultipliers:
         return [f"role {decision.role}", *depth]
 
     def members(self) -> dict[str, list[str]]:
-        """For each role and depth that has a knob, the names of its layers."""
+        """Return, for each role and depth that has a knob, the names of its layers."""
         found: dict[str, list[str]] = {}
         for decision in self._allocator.space.decisions:
             for group in self._groups_of(decision):
@@ -92,7 +92,7 @@ class CostMultipliers:
         return {group: names for group, names in found.items() if group in self.distributions}
 
     def changed(self, setting: Setting, changes: Mapping[str, float]) -> Setting:
-        """With those of the changes that have a knob, as far as it turns."""
+        """Return the setting with those of the changes that have a knob, as far as it turns."""
         limits = {name: own for name, own in self.distributions.items() if isinstance(own, FloatDistribution)}
         return setting | {
             k: float(np.clip(v, limits[k].low, limits[k].high)) for k, v in changes.items() if k in limits
@@ -130,7 +130,10 @@ class CostMultipliers:
         return result
 
     def _routers_reached(self, decision: LayerGroup) -> float:
-        """As a share. The probe follows gradients, and so cannot see a router change its choice."""
+        """Return the routers that a group feeds as a share.
+
+        The probe follows gradients, and so cannot see a router change its choice.
+        """
         layer = decision.layers[0]
         if not len(self._routed) or layer.block is None:
             return float(layer.kind == "embedding")

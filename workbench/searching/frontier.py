@@ -80,7 +80,8 @@ class Frontier(HtmlRepr):
         return {"points": self.to_frame().to_dict("records")}
 
     def recipe(self, budget: str | float) -> Recipe:
-        """With the knobs of the nearest best trial, and predicted KL scaled to the measured points around it.
+        """Return a recipe with the knobs of the nearest best trial, and predicted KL scaled to the measured points
+        around it.
 
         In a study of bytes read per token, `budget` is of those.
         """
@@ -187,7 +188,7 @@ def frontier(
 
 
 def read_limit(space: Space, read: str | float) -> int:
-    """In bytes. One that is too small is refused."""
+    """Return the limit in bytes. One that is too small is refused."""
     limit, least = parse_bytes(read, "--max-read"), space.read_per_token([int(own.argmin()) for own in space.sizes])
     if limit < least:
         raise WorkbenchError(f"With these widths and pins a token reads at least {least:,} bytes. Allow that many.")

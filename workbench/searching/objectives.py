@@ -55,7 +55,7 @@ class Objective(ABC):
     def measure(
         self, evaluator: TrialEvaluator, assignment: Assignment, split: str, trial: optuna.Trial | None = None
     ) -> float | None:
-        """None if `trial` was pruned."""
+        """Return the objective's value, or None if `trial` was pruned."""
 
 
 class _Mean(Objective):

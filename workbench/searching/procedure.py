@@ -69,7 +69,7 @@ def unpriced(sensitivity: Sensitivity, options: Mapping[Layer, Sequence[Scheme]]
 
 
 def ensure_scores(model: Model, sensitivity: Sensitivity, space: Space, also: Assignment | None = None) -> Sensitivity:
-    """With every option of `space`, and `also`, scored from the weights.
+    """Return the analysis with every option of `space`, and `also`, scored from the weights.
 
     If the user gave no model and the analysed one is not at hand, they are left to be estimated.
     """
@@ -143,7 +143,7 @@ def candidates_for(
     study: StudySettings,
     start: Fitted | None = None,
 ) -> list[MemorySplit]:
-    """With every option priced, and the best by prediction first."""
+    """Return the candidates with every option priced, and the best by prediction first."""
     rounding, data_free = rounding_for(rounding, sensitivity), sensitivity.statistics.data_free
     if goal.machine:
         largest_budget(space, goal.machine)
@@ -333,7 +333,10 @@ def _is_streamed(model: Model, allocator: Allocator) -> bool:
 def _affordable(
     options: dict[Layer, set[Scheme]], needed: Sequence[Assignment], model: Model
 ) -> dict[Layer, set[Scheme]]:
-    """Within what the cache allows. Widths furthest from those of the first `needed` assignment are left out first."""
+    """Keep the options within what the cache allows.
+
+    Widths furthest from those of the first `needed` assignment are left out first.
+    """
     allowed = rounded_allowance(model.layout, model.runtime.cache.limit)
 
     def within(reach: float) -> dict[Layer, set[Scheme]]:
@@ -420,7 +423,10 @@ def named_members(targets: Sequence[str], budgets: Sequence[Budget]) -> dict[str
 def search_together(
     model: Model, sensitivity: Sensitivity, members: Mapping[str, Member], rounding: str | None, study: StudySettings
 ) -> dict[str, SearchResult]:
-    """Unless trials are asked for, each result is what trial 0 would be: the knapsack on measured prices."""
+    """Search for all members.
+
+    Unless trials are asked for, each result is what trial 0 would be: the knapsack on measured prices.
+    """
     plans: dict[str, tuple[list[MemorySplit], RoundingPlan]] = {}
     for name, (space, goal) in members.items():
         candidates = candidates_for(model, sensitivity, space, goal, rounding, study)

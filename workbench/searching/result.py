@@ -101,7 +101,7 @@ class SearchResult(HtmlRepr):
 
     @property
     def budget(self) -> int:
-        """In bytes."""
+        """The budget in bytes."""
         return self.recipe.facts.budget_bytes or self.size.bytes
 
     @property
@@ -110,12 +110,12 @@ class SearchResult(HtmlRepr):
 
     @property
     def measured_kl(self) -> float | None:
-        """On the confirmation text."""
+        """The KL on the confirmation text."""
         return self.recipe.facts.measured_kl
 
     @property
     def bytes_per_token(self) -> int:
-        """Of weights that generating one token reads, which bounds its speed."""
+        """The bytes of weights that generating one token reads, which bounds its speed."""
         return self.allocator.space.read_per_token(self.choice)
 
     @property
@@ -157,7 +157,7 @@ class SearchResult(HtmlRepr):
         return AlternativeEstimates(self.allocator)
 
     def stability(self, resamples: int = 30) -> "pd.DataFrame":
-        """For each module, the share of resamplings of the calibration text in which its width flips."""
+        """Return, for each module, the share of resamplings of the calibration text in which its width flips."""
         return self.allocator.stability(self.budget, self.choice, resamples)
 
     def to_json(self) -> dict[str, Any]:

@@ -138,7 +138,10 @@ def _open_file(path: Path) -> optuna.storages.BaseStorage:
 
 
 def _torn_bytes(journal: Path) -> int:
-    """Of a last record that a kill or a full disk cut short. Optuna would append to it, as to any file of one line."""
+    """Return the bytes of a last record that a kill or a full disk cut short.
+
+    Optuna would append to it, as to any file of one line.
+    """
     whole, line_end, torn = journal.read_bytes().rpartition(b"\n")
     ends_well = not line_end or "op_code" in json.loads(whole.rpartition(b"\n")[2])
     if not (ends_well and _RECORD_OPENING.startswith(torn[: len(_RECORD_OPENING)])):

@@ -70,7 +70,7 @@ class Trials:
 
     @property
     def _failed(self) -> list[FrozenTrial]:
-        """Of this call alone: an earlier one's cause may have been mended."""
+        """The failed trials of this call alone: an earlier one's cause may have been mended."""
         failed = self._study.get_trials(deepcopy=False, states=[TrialState.FAIL])
         return [trial for trial in failed if trial.number >= self._first_number and FAILURE in trial.user_attrs]
 

@@ -111,7 +111,9 @@ def price_inputs(model: Model, sensitivity: Sensitivity, schemes: Collection[Sch
 def input_kl(
     reader: Reader, statistics: Statistics, layers: Sequence[Layer], noise: Mapping[str, np.ndarray], scheme: Scheme
 ) -> dict[int, np.ndarray]:
-    """By the kind of inputs, [layers, folds]: for FP8, and for `scheme` if its `noise` was measured."""
+    """Return the KL of rounded inputs by the kind of inputs, [layers, folds]: for FP8, and for `scheme` if its `noise`
+    was measured.
+    """
     fp8, kind, usual = FP8.input_kind, scheme.input_kind, FLOAT_NOISE[scheme.act_bits]
     found = {own: np.zeros((len(layers), len(statistics.fold_tokens)), np.float32) for own in (fp8, kind)}
     for row, layer in enumerate(layers):
@@ -123,7 +125,7 @@ def input_kl(
 
 
 def _reach(reader: Reader, layer: Layer, rows: np.ndarray) -> np.ndarray:
-    """For each column, the squared weights under the rows' importance."""
+    """Return, for each column, the squared weights under the rows' importance."""
     step = chunk_rows(layer.columns, torch.device("cpu"))
     runs = zip(torch.tensor(rows).split(step), reader.runs(layer, step), strict=True)
     return torch.stack([importance @ run.square() for importance, run in runs]).sum(0).numpy()

@@ -143,7 +143,7 @@ def _require_menu(bits: Bits, group_sizes: Sequence[int]) -> None:
 
 
 def as_resumed(asked: Calibration, model: Model, file: Path) -> Calibration:
-    """If `file` holds this very analysis of the default text, with the kind and version of that text which it had."""
+    """Return the settings in `file` if it holds this very analysis of the default text, and else those asked for."""
     facts = Sensitivity.load(file).facts if file.exists() else Provenance()
     earlier = facts.calibration
     same = earlier and earlier.text in (OWN_TEXT, BUILT_IN_TEXT) and earlier.updated(asked) == earlier
@@ -188,7 +188,7 @@ def _measured(model: Model, domains: list[Domain] | None, asked: Calibration, us
 def _measured_on(
     model: Model, domains: list[Domain] | None, source: Calibration, asked: Calibration, use_cache: bool
 ) -> Sensitivity:
-    """Without `domains`, on the model's own text."""
+    """Analyze the text, or without `domains`, on the model's own text."""
     runtime, prompts_version = model.runtime, source.text_version or 1
     settings = _USUAL | asked.model_dump(include=set(_USUAL), exclude_none=True)
     samples, seq_len, seed = settings.values()
@@ -278,7 +278,7 @@ def _plans(asked: Calibration, samples: int, afforded: int, fewest: int, domains
 
 
 def _stored(key: str, model: Model) -> Sensitivity | None:
-    """Not one from a release that saw other layers in these weights."""
+    """Return a stored analysis, but not one from a release that saw other layers in these weights."""
     found = stored_analysis(key, model.runtime.cache)
     return found if found and found.layout.layers == model.layout.layers else None
 

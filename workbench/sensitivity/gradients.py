@@ -132,7 +132,7 @@ class BlockGradients:
 
     @property
     def validation_weights(self) -> dict[str, np.ndarray] | None:
-        """Of its tokens, as `Statistics` has those of the calibration text."""
+        """The weights of its tokens, as `Statistics` has those of the calibration text."""
         data = read_checksummed(self._folder / "token-weights")
         return None if data is None else dict(from_bytes(data))
 

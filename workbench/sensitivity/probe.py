@@ -45,7 +45,7 @@ class Signs:
         self._pool: Tensor | None = None
 
     def offsets(self, windows: Sequence[int], length: int) -> list[int]:
-        """For each token of these windows."""
+        """Return an offset for each token of these windows."""
         return [x for w in windows for x in np.random.default_rng([self._seed, w]).integers(0, _POOL, length).tolist()]
 
     def at(self, offsets: Sequence[int], vocabulary: int, device: torch.device) -> Tensor:
@@ -57,7 +57,7 @@ class Signs:
 
 
 def fisher_direction(logits: Tensor, signs: Signs, offsets: Sequence[int]) -> Tensor:
-    """For [tokens, vocabulary]. Its covariance is the Fisher matrix of KL."""
+    """Return a random direction for [tokens, vocabulary]. Its covariance is the Fisher matrix of KL."""
     direction = torch.empty_like(logits)
     for rows in cached_rows(logits):
         p = logits[rows].softmax(-1, dtype=torch.float32)
@@ -76,7 +76,7 @@ CAP = 200
 
 
 class Sums(dict[str, np.ndarray]):
-    """By "kind:layer", where the kinds are rows, columns, token_weights and coverage."""
+    """These are the sums by "kind:layer", where the kinds are rows, columns, token_weights and coverage."""
 
     def add(self, name: str, array: np.ndarray) -> None:
         self[name] = self[name] + array if name in self else array
@@ -229,7 +229,7 @@ def capped(gradient: Tensor, counted: Tensor | None = None) -> Tensor:
 
 
 def _on_host(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """In one copy, since each waits for the device."""
+    """Move tensors to the host in one copy, since each waits for the device."""
     if not tensors or tensors[0].is_cpu:
         return tensors
     flat = torch.cat([tensor.flatten() for tensor in tensors]).cpu().split([tensor.numel() for tensor in tensors])
@@ -276,7 +276,9 @@ def probe(
     gradients: BlockGradients | None = None,
     supplement: Windows | None = None,
 ) -> Statistics:
-    """With a `key`, a pass that is cut off resumes. The `ranks` share the windows, and all get the whole result.
+    """Run the probe.
+
+    With a `key`, a pass that is cut off resumes. The `ranks` share the windows, and all get the whole result.
 
     The `supplement` adds only the weights of its tokens and its gradients, and has no say in the predicted KL.
     """
@@ -298,7 +300,9 @@ def probe(
 
 
 def find_gradients(runner: Runner, gradients: BlockGradients, splits: Sequence[str], seed: int) -> None:
-    """Of those of these splits that the cache lacks, and the weights of the validation text's tokens."""
+    """Find the gradients of those of these splits that the cache lacks, and the weights of the validation text's
+    tokens.
+    """
     lacking = [split for split in splits if not gradients.complete(split, len(runner.blocks))]
     if "validation" in splits and "validation" not in lacking and gradients.validation_weights is None:
         lacking.append("validation")
@@ -329,7 +333,10 @@ def probe_sums(
     gradients: BlockGradients | None = None,
     recording: type[Recorder] = Recorder,
 ) -> Sums:
-    """Of the windows in `folds`. Those that are `weighed` add only their tokens' weights and their gradients."""
+    """Return the sums of the windows in `folds`.
+
+    Those that are `weighed` add only their tokens' weights and their gradients.
+    """
     runtime, own = runner.runtime, {*ranks.share([window for fold in folds for window in fold]), *ranks.share(weighed)}
 
     def attempt() -> Sums:
@@ -432,7 +439,9 @@ def _blockwise(
 
 
 def _backward(runner: Runner, features: Tensor, counted: Tensor | None, part: Part, signs: Signs) -> None:
-    """From the logits of these features, a run of tokens at a time, back through whatever made the features."""
+    """Backpropagate from the logits of these features, a run of tokens at a time, back through whatever made the
+    features.
+    """
     flat, gradients = features.detach().flatten(0, 1), []
     offsets = signs.offsets(part.windows, features.shape[1])
     # KL is a mean over the places that count.

@@ -67,7 +67,7 @@ class Statistics:
         return shares / shares.sum()
 
     def weighted(self, windows: Windows) -> "Statistics":
-        """Under the weights of the domains of the windows that were probed."""
+        """Return the statistics under the weights of the domains of the windows that were probed."""
         if not windows.weights:
             return self
         factors = np.ones((max(map(len, self.token_weights.values()), default=len(windows)), 1))

@@ -47,7 +47,7 @@ class _Arrays(pydantic.BaseModel):
 
 
 class _Provenance(Provenance, frozen=True):
-    """With the keys that every analysis has."""
+    """This is the provenance with the keys that every analysis has."""
 
     fingerprint: str
     analysis: str = pydantic.Field(pattern="^[0-9a-f]+$")  # It names a file in the cache.

@@ -137,7 +137,7 @@ class Sensitivity(HtmlRepr):
         return tied_again(self, self.tied_form)
 
     def matching(self, layout: Layout) -> "Sensitivity":
-        """With a head of its own if the layout unties it, and otherwise as analysed."""
+        """Return the analysis with a head of its own if the layout unties it, and otherwise as analysed."""
         if not layout.untied:
             return self.as_analysed
         return untied(self) if self.layout.tied else self
@@ -151,12 +151,12 @@ class Sensitivity(HtmlRepr):
 
     @contextmanager
     def opened(self, model: AnyModel | None, tokenizer: Any, runtime: Runtime) -> Iterator[Model]:
-        """As `opened` of model.py, with the analysed model as the default. `require_model` comes before any use."""
+        """Open a model, by default the analysed one. `require_model` comes before any use."""
         with opened(model if isinstance(model, Model) else self.reference(model, tokenizer), None, runtime) as found:
             yield found
 
     def detached(self) -> "Sensitivity":
-        """Without its hold on a model in memory, which a recipe should not keep alive."""
+        """Return the analysis without its hold on a model in memory, which a recipe should not keep alive."""
         own = self.as_analysed
         return replace(own, in_memory=own.in_memory._replace(model=own.location)) if own.in_memory else own
 
@@ -219,7 +219,7 @@ class Sensitivity(HtmlRepr):
         return self.kv_cache.get("scaled" if scaled else "unscaled", unpriced) * self.corrections.get(rounding, 1.0)
 
     def cache_total(self, layout: Layout, scaled: bool, rounding: str) -> float:
-        """Of the blocks whose cache the layout has in FP8."""
+        """Return the predicted KL of the blocks whose cache the layout has in FP8."""
         folds = self.cache_kl(scaled, rounding)[list(layout.fp8_cache)].sum(0)
         if not np.isfinite(total := float(folds @ self.statistics.fold_shares)):
             raise WorkbenchError(
@@ -233,7 +233,9 @@ class Sensitivity(HtmlRepr):
 
     @np.errstate(invalid="ignore")  # A figure that is not finite has no error.
     def standard_error(self, fold_kl: np.ndarray) -> np.ndarray:
-        """Of the mean over the last axis, from the spread between folds of the same domain."""
+        """Return the standard error of the mean over the last axis, from the spread between folds of the same
+        domain.
+        """
         domains, shares = np.array(self.statistics.fold_domains), self.statistics.fold_shares
         variance = np.zeros(fold_kl.shape[:-1])
         for domain in self.domains:
@@ -502,7 +504,7 @@ def untied(tied: "Sensitivity") -> "Sensitivity":
 
 
 def tied_again(own: "Sensitivity", tied: "Sensitivity") -> "Sensitivity":
-    """With all that was measured of the other layers since `tied` was untied."""
+    """Return the tied analysis with all that was measured of the other layers since `tied` was untied."""
     rows, table = [own.index[layer.name] for layer in tied.layers], tied.index[_table(tied)]
     arrays = _with_rows(own, rows)
     for name, by_key in arrays.items():
@@ -535,7 +537,9 @@ def stored_analysis(key: str, cache: Cache) -> Sensitivity | None:
 
 
 def keep_for_recipes(sensitivity: Sensitivity, runtime: Runtime) -> None:
-    """So that a saved recipe finds its analysis, even one that came from a file or was not cached."""
+    """Store an analysis, so that a saved recipe finds its analysis, even one that came from a file or was
+    not cached.
+    """
     if sensitivity.statistics.data_free or not runtime.ranks.first:
         return
     with suppress(OSError, WorkbenchError):  # A search needs no cache, and `quantize` says what it lacks.

@@ -74,10 +74,10 @@ class Codec(ABC):
 
     @abstractmethod
     def other_spec(self, tensor: TensorInfo, layout: Layout) -> TensorSpec:
-        """Where a tensor of no layer goes."""
+        """Return where a tensor of no layer goes."""
 
     def cache_scales(self, layout: Layout) -> dict[int, tuple[str, str]]:
-        """By block, the names among `others` of the scales of its keys and values."""
+        """Return, by block, the names among `others` of the scales of its keys and values."""
         return {}
 
     def read_other(self, name: str, rows: range | None, reader: Reader, layout: Layout) -> Tensor:
@@ -110,7 +110,10 @@ class Codec(ABC):
 
 
 class TensorCodec(Codec):
-    """For a folder whose config.json says how to read it back. Here `encode_plain` is its own inverse."""
+    """This is the codec for a folder whose config.json says how to read it back.
+
+    Here `encode_plain` is its own inverse.
+    """
 
     container: Container = Safetensors()
 
@@ -150,14 +153,14 @@ class TensorCodec(Codec):
         """The float32 [rows, columns] that the runtime gets from the tensors of `quantized_specs`."""
 
     def decode_input_scale(self, stored: Tensor, layer: Layer) -> float:
-        """From the last spec of a calibrated scheme."""
+        """Decode the scale from the last spec of a calibrated scheme."""
         return float(stored)
 
     @abstractmethod
     def unpacked(
         self, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
     ) -> tuple[list[TensorInfo], dict[str, Scheme]]:
-        """From a written checkpoint's headers: the tensors of its 16-bit source, and the stored schemes."""
+        """Return, from a written checkpoint's headers: the tensors of its 16-bit source, and the stored schemes."""
 
     def tensor_findings(self, files: TensorFiles, layout: Layout, schemes: Assignment) -> list[Finding]:
         """Faults in a written checkpoint."""

@@ -25,7 +25,9 @@ class ConfigFormat(ABC):
         self.rules = rules
 
     def parse(self, text: str) -> dict[str, Any] | None:
-        """For a format whose files are not JSON: what `recognises` and `read` take, if this is such a file."""
+        """Parse a file for a format whose files are not JSON: what `recognises` and `read` take, if this is such a
+        file.
+        """
         return None
 
     def from_weights(self, place: Path) -> dict[str, Any] | None:

@@ -28,7 +28,7 @@ class Scatter(NamedTuple):
     is_first: bool
 
     def within(self, run: range | None) -> slice:
-        """Of `rows` and `places`, for a run of the layer's rows."""
+        """Return the part of `rows` and `places`, for a run of the layer's rows."""
         return (
             slice(None) if run is None else slice(bisect_left(self.rows, run.start), bisect_left(self.rows, run.stop))
         )
@@ -51,7 +51,7 @@ class TensorSpec(NamedTuple):
 
     @property
     def is_first(self) -> bool:
-        """Among the specs of one tensor."""
+        """Whether it is the first among the specs of one tensor."""
         return self.scatter.is_first if self.scatter else not (self.slot or self.turn)
 
     @property
@@ -85,7 +85,7 @@ class Container(ABC):
         """Give a place to each tensor. Each comes with its block, and a stacked one comes once."""
 
     def index_files(self, files: FileLayout, unindexed: Collection[str]) -> dict[str, Any]:
-        """By name, the JSON files that tell loaders where the tensors are."""
+        """Return, by name, the JSON files that tell loaders where the tensors are."""
         return {}
 
     @abstractmethod
@@ -94,7 +94,7 @@ class Container(ABC):
 
     @abstractmethod
     def open(self, repository: Repository, unindexed: Iterable[str] = ()) -> TensorFiles:
-        """For reading what was written."""
+        """Open the files for reading what was written."""
 
 
 # Safetensors as the container of written checkpoints.

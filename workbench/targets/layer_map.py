@@ -130,7 +130,7 @@ def all_aliases(layout: Layout) -> dict[str, str]:
 
 
 def _shared_keys(layout: Layout, assignment: Assignment) -> dict[str, str]:
-    """For experts that agree, their container; else for those that agree in a projection, its pattern."""
+    """Return, for experts that agree, their container; else for those that agree in a projection, its pattern."""
     keys: dict[str, str] = {}
     for container, members in layout.fused.items():
         if members[0].expert is None:

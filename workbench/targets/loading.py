@@ -16,7 +16,7 @@ Capability = float | str  # As users give it.
 
 
 def capability_from(given: Capability) -> float:
-    """From 8.9, "8.9", 89 or "sm_89"; 9 is 9.0."""
+    """Read a capability from 8.9, "8.9", 89 or "sm_89"; 9 is 9.0."""
     found = re.fullmatch(r"(?:sm_?|compute_)?([0-9]{1,3}(?:\.[0-9]{1,2})?)[af]?", str(given).strip().lower())
     number = float(found[1]) if found else 0.0
     capability = number / 10 if number >= 20 else number

@@ -99,7 +99,9 @@ class TransformersLoader(ABC):
         return reason
 
     def module_name(self, layer: Layer, packed: bool, layout: Layout) -> str:
-        """Under which to write a layer: the source's own if the loader follows it, else as near to that as it does."""
+        """Return the name under which to write a layer: the source's own if the loader follows it, else as near to that
+        as it does.
+        """
         # Tens of thousands of experts are named as their block's first is.
         first = layout.by_name.get(first_expert(layer.name), layer) if layer.container else layer
         name = self._name_of(first, packed, layout)
@@ -146,7 +148,9 @@ class TransformersLoader(ABC):
     def findings(
         self, layout: Layout, layer_map: LayerMap, plain: Sequence[TensorInfo], stored: Mapping[str, Scheme]
     ) -> list[Finding]:
-        """For a checkpoint whose config is `layer_map`, and whose tensors its codec's `unpacked` gave."""
+        """Return the findings for a checkpoint whose config is `layer_map`, and whose tensors its codec's `unpacked`
+        gave.
+        """
         if (placement := asked_placement(layout)) is None:
             return _unasked_findings(layout)
         loader, said = placement.loader, self.schemes(layer_map, placement.loader)

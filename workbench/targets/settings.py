@@ -86,7 +86,7 @@ def _are_applied(inputs: Section, weights: Section) -> bool:
 
 
 def is_fp8_cache(scheme: object) -> bool:
-    """With one stored scale for a block's keys, and one for its values."""
+    """Return whether a cache is in FP8 with one stored scale for a block's keys, and one for its values."""
     return isinstance(scheme, Mapping) and FP8_CACHE.items() <= ({"dynamic": False} | dict(scheme)).items()
 
 

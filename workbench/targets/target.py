@@ -47,7 +47,7 @@ class Target:
 
     @property
     def decoder(self) -> TensorCodec:
-        """For reading a folder whose config.json names this format."""
+        """The codec for reading a folder whose config.json names this format."""
         if not isinstance(self.codec, TensorCodec):
             raise WorkbenchError(f"A {self.name} checkpoint is one file, and has no config.json. Give that file.")
         return self.codec

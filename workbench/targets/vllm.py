@@ -20,7 +20,10 @@ def splits_columns(layer: Layer) -> bool:
 
 
 def why_model_unsupported(target: str, layout: Layout) -> str | None:
-    """For the formats whose loaders look for plain Linears. They leave these others random, without an error."""
+    """Return the reason for the formats whose loaders look for plain Linears.
+
+    They leave these others random, without an error.
+    """
     for layer in layout.layers:
         if layer.transposed or (layer.stack_row is not None and layer.tensor.endswith("input_linear.weight")):
             kind = "Conv1D layers" if layer.transposed else "experts"
@@ -234,7 +237,7 @@ class Experts(NamedTuple):
 
     @property
     def fit_marlin(self) -> bool:
-        """For integers. Marlin is the first choice on all capabilities but 9.0."""
+        """Return whether Marlin runs them, for integers. Marlin is the first choice on all capabilities but 9.0."""
         tile = max(1 if self.pads else 64, self.scheme.group_size)
         return takes_marlin(self.scheme) and self.hidden % 128 == 0 and self.width % tile == 0
 
@@ -245,7 +248,7 @@ class Experts(NamedTuple):
         return self.weight_only_integers and self.fit_marlin and (self.width == group) != (self.hidden == group)
 
     def why_not_runnable(self, capability: float) -> str | None:
-        """On any GPU from `capability` on."""
+        """Return why they would fail on any GPU from `capability` on."""
         return self._why_not_integers() if self.weight_only_integers else self._why_not_floats(capability)
 
     def _why_not_integers(self) -> str | None:
@@ -329,7 +332,7 @@ _MAMBA_GROUPS = {
 
 
 def why_unpacked(name: str, scheme: Scheme | None = None) -> str | None:
-    """Under this scheme, or without one under any."""
+    """Return why a layer cannot be packed under this scheme, or without one under any."""
     plain_fp8 = scheme and scheme.bits == 8 and scheme.data_type in ("fp", "fp_block", "float_block", "mx_fp")
     return None if plain_fp8 and name.endswith(_TAKE_FP8) else _why_listed(name, _UNPACKED)
 

@@ -111,7 +111,10 @@ def in_compressed_tensors(layer_map: LayerMap, layout: Layout) -> Lookup:
 
 
 def in_modelopt(layer_map: LayerMap, layout: Layout) -> Lookup:
-    """Only for the modules that it spells in its own way. For the rest, the format's reader is vLLM's."""
+    """Return vLLM's look-up only for the modules that it spells in its own way.
+
+    For the rest, the format's reader is vLLM's.
+    """
     excluded = Patterns(dict.fromkeys(exclusions(layer_map), FULL), exclusion_matcher)
 
     def lookup(module: Module) -> dict[str, Scheme]:

@@ -141,7 +141,7 @@ def read_domains(text: Text) -> list[Domain]:
 
 
 def readable_twice(text: Any) -> Any:
-    """With lists in place of iterators."""
+    """Return the text with lists in place of iterators."""
     if isinstance(text, Mapping):
         return {name: readable_twice(own) for name, own in text.items()}
     if isinstance(text, tuple) and _is_weighted(text):
@@ -150,7 +150,7 @@ def readable_twice(text: Any) -> Any:
 
 
 def weights_of(domains: Iterable[Domain]) -> dict[str, float]:
-    """Empty unless one has a weight. Those without then have 1."""
+    """Return the domains' weights, or nothing unless one has a weight. Those without then have 1."""
     given = {domain.name: domain.weight for domain in domains}
     return {name: weight or 1.0 for name, weight in given.items()} if any(given.values()) else {}
 
@@ -331,7 +331,7 @@ _FILE = Path(__file__).with_name("built_in.jsonl")
 
 
 def built_in_domains(tokenizer: Any) -> list[Domain]:
-    """For a model without a chat template, a conversation is its turns in a row."""
+    """Return the built-in text. For a model without a chat template, a conversation is its turns in a row."""
     rows: dict[str, list[Any]] = {}
     for row in parse_json_values(read_text(_FILE), _FILE):
         domain = row.pop("domain")

@@ -54,7 +54,7 @@ def _size(piece: Piece) -> int:
 
 
 class Packer:
-    """Only the pieces that are used get tokenized, however large a domain is."""
+    """This packs a domain into rows. Only the pieces that are used get tokenized, however large a domain is."""
 
     def __init__(
         self, tokenizer: Any, processor: PictureProcessor | None, length: int, seed: int, trims_repeats: bool
@@ -156,7 +156,7 @@ class Packer:
                 yield list(rendering.tokens or self._encode(rendering.text))
 
     def _cut(self, whole: Piece, place: str) -> Iterator[Piece]:
-        """Into pieces that each fit a window."""
+        """Cut a text into pieces that each fit a window."""
         piece: Piece = []
         room = self._length if whole[:1] == self._opening else self._body
         for item in whole:
@@ -179,7 +179,10 @@ class Packer:
         yield piece
 
     def _trimmed(self, piece: Piece) -> Piece:
-        """With each long passage that earlier rows have cut down to its end. Empty if nothing else is left."""
+        """Return the piece with each long passage that earlier rows have cut down to its end.
+
+        Empty if nothing else is left.
+        """
         if not self._trims_repeats:
             return piece
         if not self._used.isdisjoint(pictures_in(piece)):

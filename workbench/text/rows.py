@@ -54,7 +54,7 @@ class _Row:
 
 
 def document_of(given: Any, place: str, origin: Origin | None = None) -> Document | None:
-    """None for a blank row. `origin` is told of what is left out."""
+    """Return a row's document, or None for a blank row. `origin` is told of what is left out."""
     origin = origin or Origin()
     row = _Row(given if isinstance(given, Mapping) else {"text": given})
     known = not isinstance(given, Mapping) or fields_of(given).keys() & FIELDS
@@ -143,7 +143,7 @@ def _is_exchanges(value: Any) -> bool:
 
 
 def _pictures(row: _Row, place: str) -> list[Any]:
-    """Beside plain text, a link or a file name only says where that text came from."""
+    """Return a row's pictures. Beside plain text, a link or a file name only says where that text came from."""
     names = [name for name in _PICTURES if row.has(name)]
     if not row.has(*_CHAT_FIELDS, *_QUESTIONS, "caption"):
         names = [name for name in names if "://" not in str(row.fields[name])[:12]]

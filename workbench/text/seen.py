@@ -69,7 +69,10 @@ class SeenText:
 
     @property
     def shortest_window(self) -> int:
-        """In a shorter one, with its start token, seen text can fall between the hashed runs."""
+        """The shortest window that can be checked.
+
+        In a shorter one, with its start token, seen text can fall between the hashed runs.
+        """
         return self.run + self.run // _STRIDES_A_RUN if len(self.hashes) else 0
 
     def overlaps(self, windows: Windows) -> list[Overlap]:
@@ -97,7 +100,7 @@ class SeenText:
 
     @classmethod
     def load(cls, folder: Path) -> "SeenText | None":
-        """None for a checkpoint without hashes."""
+        """Return a folder's hashes, or None for a checkpoint without hashes."""
         if not (path := folder / SEEN_TEXT_FILE).exists():
             return None
         data = read_json_object(path)

@@ -137,7 +137,9 @@ class Template:
         return tokens[: len(tokens) - tokens[::-1].index(end)]
 
     def _as_written(self, chat: Chat) -> Rendering:
-        """For templates that strip reasoning even from the last turn: the prompt, and the reply that followed it."""
+        """Render a chat for templates that strip reasoning even from the last turn: the prompt, and the reply that
+        followed it.
+        """
         *asked, reply = chat
         if not asked or _THOUGHT not in str(self._source):
             return Rendering("", None, [])

@@ -30,7 +30,7 @@ class Picture(NamedTuple):
 
     @classmethod
     def of(cls, value: Any, folder: Path | None) -> "Picture":
-        """From a part of a message, or a cell of a data set."""
+        """Make a picture from a part of a message, or a cell of a data set."""
         while isinstance(value, Mapping):
             value = next((value[key] for key in _KEYS if value.get(key) is not None), None)
         return cls(value, folder)
@@ -86,7 +86,7 @@ def open_picture(file: bytes) -> Any:
 
 
 def _upright(image: Any) -> Any:
-    """As transformers' own `load_image` gives it to a processor."""
+    """Turn an image upright, as transformers' own `load_image` gives it to a processor."""
     from PIL import ImageOps
 
     return ImageOps.exif_transpose(image).convert("RGB")
@@ -141,7 +141,7 @@ class Chat(list[Turn]):
 
 @dataclass
 class Origin:
-    """Where rows come from, and what of them was not used."""
+    """This records where rows come from, and what of them was not used."""
 
     folder: Path | None = Path()
     left_out: dict[str, None] = field(default_factory=dict)
@@ -311,7 +311,7 @@ def _cleaned(value: Any, keep_nulls: bool = False) -> Any:
 
 
 def _place_pictures(turns: list[Turn], pictures: list[Picture], place: str) -> None:
-    """At the empty picture parts, or else at `<image>`, or else at the start of the first question."""
+    """Put the pictures at the empty picture parts, or else at `<image>`, or else at the start of the first question."""
 
     def places() -> list[tuple[list[Any], int]]:
         contents = [turn["content"] for turn in turns]

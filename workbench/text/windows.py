@@ -59,7 +59,9 @@ class Windows:
         return Windows(tokens, self.domains + other.domains, pictures, counted, self.weights)
 
     def text_tokens(self, index: int) -> np.ndarray:
-        """Of one window, without its pictures and padding, which are the same tokens in every window."""
+        """Return the tokens of one window, without its pictures and padding, which are the same tokens in
+        every window.
+        """
         return self.tokens[index] if self.counted is None else self.tokens[index][self.counted[index]]
 
 

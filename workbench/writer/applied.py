@@ -19,7 +19,9 @@ from workbench.util.files import digest, write_text
 
 
 def as_applied(recipe: Recipe, fitted: Fitted, source: WeightSource, analysis: Sensitivity | None) -> Recipe:
-    """With every layer named, this model's origin, and no figures that belong to other weights or settings."""
+    """Return the recipe with every layer named, this model's origin, and no figures that belong to other weights or
+    settings.
+    """
     recorded, provenance = recipe.facts, without(recipe.provenance, "lineage", "gguf_base")
     from_base = bool(fitted.layout.template and fitted.layout.template.base)
     facts = Provenance(bytes=fitted.size.bytes, bpw=round(fitted.size.bpw, 4), gguf_base=from_base or None)
@@ -124,6 +126,6 @@ def _is_traceable(facts: Provenance) -> bool:
 
 
 def _search_key(facts: Provenance) -> str | None:
-    """Of the analysis whose text chose the widths, if any did."""
+    """Return the key of the analysis whose text chose the widths, if any did."""
     chosen_here = facts.bits is not None and facts.text_calibration and not facts.searched_on
     return facts.search_analysis or (facts.analysis if chosen_here else None)

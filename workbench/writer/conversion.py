@@ -85,7 +85,7 @@ def _in_threads(work: Callable[[Job], None], jobs: Sequence[Job], device: torch.
 
 @contextmanager
 def _own_stream(device: torch.device) -> Iterator[None]:
-    """So that one thread's copies overlap another's kernels."""
+    """Give the thread a stream, so that one thread's copies overlap another's kernels."""
     if device.type != "cuda":
         yield
         return

@@ -51,7 +51,7 @@ def exported_files(path: Path, target: Target) -> list[Path]:
 
 
 def _write_imatrix(path: Path, analysis: Sensitivity) -> None:
-    """In place of each column's mean square input, what an error in that column costs in KL."""
+    """Write, in place of each column's mean square input, what an error in that column costs in KL."""
     import gguf
 
     from workbench.targets.gguf.files import read_header

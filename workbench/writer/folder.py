@@ -41,7 +41,7 @@ class Manifest(pydantic.BaseModel):
 
     @classmethod
     def of(cls, folder: Path) -> "Manifest":
-        """Without a sound one, no file is ours."""
+        """Read a folder's manifest. Without a sound one, no file is ours."""
         try:
             return cls.model_validate(read_json_object(folder / MANIFEST))
         except (WorkbenchError, pydantic.ValidationError):
@@ -86,7 +86,10 @@ class Manifest(pydantic.BaseModel):
 
 @contextmanager
 def recording(folder: Path, contents: Mapping[str, bytes]) -> Iterator[None]:
-    """For a block that writes these files. They count as ours before it starts, so a kill makes none foreign."""
+    """Record the files for a block that writes these files.
+
+    They count as ours before it starts, so a kill makes none foreign.
+    """
     for draft in folder.rglob(DRAFTS):
         draft.unlink(missing_ok=True)
     manifest = Manifest.of(folder)

@@ -261,7 +261,10 @@ def _identity(source: WeightSource, plan: WritePlan, applied: Recipe, ranks: Ran
 
 
 def _require_true_tie(source: WeightSource) -> None:
-    """When shards are dropped, the plan is made before any is seen. A head that is no copy would then be lost."""
+    """Refuse a false tie.
+
+    When shards are dropped, the plan is made before any is seen. A head that is no copy would then be lost.
+    """
     for head, embedding in tied_copies(source.layout, source.decoded.tensors):
         if not source.are_equal(head, embedding):
             raise WorkbenchError(

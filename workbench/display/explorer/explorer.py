@@ -44,12 +44,12 @@ class Readings:
 
     @property
     def recipe(self) -> Recipe:
-        """Always the current one."""
+        """The current recipe."""
         return self._solution.recipe
 
     @property
     def budget(self) -> int:
-        """In bytes."""
+        """The budget in bytes."""
         return self._solution.budget
 
     @property
@@ -58,12 +58,12 @@ class Readings:
 
     @property
     def bytes_per_token(self) -> int:
-        """Of weights that generating one token reads."""
+        """The bytes of weights that generating one token reads."""
         return self._solution.bytes_per_token
 
     @property
     def pins(self) -> dict[str, int]:
-        """In the form that `search` takes."""
+        """The pins in the form that `search` takes."""
         return dict(self._constraints.pins)
 
     @property
@@ -72,7 +72,7 @@ class Readings:
 
     @property
     def measured_kl(self) -> float | None:
-        """On the confirmation text; None until this very recipe has been measured."""
+        """The KL on the confirmation text; None until this very recipe has been measured."""
         return self._solution.measured_kl
 
     @property
@@ -86,7 +86,7 @@ class Readings:
 
     @property
     def study(self) -> "optuna.Study | None":
-        """Of the search that gave the current recipe."""
+        """The Optuna study of the search that gave the current recipe."""
         return self._solution.study
 
     @property
@@ -101,7 +101,7 @@ class Readings:
 
     @property
     def allocation(self) -> Allocation:
-        """For the plots."""
+        """What the plots draw."""
         return self._solution.allocation
 
     @property
@@ -427,7 +427,7 @@ class Explorer(Readings):
 
     @property
     def widget(self) -> "ipywidgets.Widget":
-        """For a layout of your own."""
+        """The widget, for a layout of your own."""
         return self._view.box
 
     def __repr__(self) -> str:

@@ -136,7 +136,7 @@ class Problem:
 
     @cached_property
     def owners(self) -> dict[str, int]:
-        """For each layer, the number of its decision."""
+        """Map each layer to the number of its group."""
         return {layer.name: i for i, decision in enumerate(self.space.decisions) for layer in decision.layers}
 
     @cached_property
@@ -180,7 +180,7 @@ class Problem:
         return dropped
 
     def pins_under(self, other: "Problem") -> Mapping[str, int]:
-        """Without those on layers that the other problem's map no longer shows."""
+        """Return the pins without those on layers that the other problem's map no longer shows."""
         pins, searched = self.pinned_layers(), {x.name for d in self.free.space.decisions for x in d.layers}
         if lost := [name for name in pins if name in searched and name not in other.owners]:
             warn(f"The pin on {brief(lost)} is released, since that is no longer searched.")
@@ -433,7 +433,7 @@ class Worker:
         return replace(refined, budget=solution.budget, facts=facts, changed=frozenset(changed))
 
     def measure(self, solution: Solution, tell: Tell) -> Interval:
-        """On the confirmation text, as a search's own figure is. The test text is left for the report."""
+        """Measure KL on the confirmation text, as a search's own figure is. The test text is left for the report."""
         from workbench.model.divergence import Reference
         from workbench.model.precision import float32_runner
         from workbench.rounding.quantizer import Quantizer

@@ -108,7 +108,7 @@ class StateStore:
             self.change(solution=history[-1], history=history[:-1])
 
     def join_last_steps(self) -> None:
-        """So that one undo takes back both."""
+        """Join the last two steps, so that one undo takes back both."""
         self.change(history=self.state.history[:-1])
 
     def say(self, text: str) -> None:

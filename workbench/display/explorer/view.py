@@ -144,7 +144,7 @@ class Actions:
         self._start(lambda: self._explorer.refine(self.trials.value), stoppable=True)
 
     def _on_save(self) -> None:
-        """With the analysis, so that the folder reopens on any machine."""
+        """Save the recipe with the analysis, so that the folder reopens on any machine."""
         explorer, recipe, analysis = self._explorer, self._path("recipe.json"), self._path(SENSITIVITY_FILE)
         has_analysis = False
         with suppress(WorkbenchError):
@@ -184,7 +184,7 @@ class Actions:
         self._store.publish()
 
     def _start(self, action: Action, stoppable: bool = False) -> None:
-        """In a thread, so that the kernel stays free to hear Stop."""
+        """Run an action in a thread, so that the kernel stays free to hear Stop."""
         if self.job and self.job.is_alive():
             return
 
@@ -209,7 +209,10 @@ _QUIET_SECONDS = 2.0  # Drawing is slower than solving, so it waits until the us
 
 class Still:
     def __init__(self, store: StateStore, to_page: Callable[[dict[str, Any]], object]) -> None:
-        """After a reload the page no longer takes updates of an output, so `to_page` hands them to the widget too."""
+        """Follow the store.
+
+        After a reload the page no longer takes updates of an output, so `to_page` hands them to the widget too.
+        """
         self._latest = self._drawn = store.state
         self._to_page = to_page
         store.subscribe(self._refresh_soon)

@@ -96,7 +96,7 @@ def label(ax: Axes, theme: Theme, title: str, subtitle: str, x: str = "", y: str
 
 
 def legend(ax: Axes, theme: Theme, entries: Sequence[tuple[Artist | Any, str]]) -> None:
-    """Beside the axes, where it covers no data."""
+    """Put the legend beside the axes, where it covers no data."""
     handles, labels = zip(*entries, strict=True)
     style: dict[str, Any] = {"frameon": False, "fontsize": TEXT_SIZE, "labelcolor": theme.text, "handlelength": 1.2}
     ax.legend(handles, labels, loc="upper left", bbox_to_anchor=(1.01, 1), borderaxespad=0, **style)

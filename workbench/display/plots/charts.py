@@ -36,7 +36,7 @@ _AUDIT_COLUMNS = ("role", "predicted_kl", "predicted_se", "measured_kl", "measur
 def bytes_by_role(
     recipe: Any, *, model: Any = None, tokenizer: Any = None, ax: Axes | None = None, theme: str | None = None
 ) -> Axes:
-    """Where the bytes of the written files go.
+    """Plot where the bytes of the written files go.
 
     Args:
         recipe: A recipe, its file or a preset, or a search result, an explorer or a report.
@@ -119,7 +119,7 @@ def predicted_vs_measured(result: Any, *, ax: Axes | None = None, theme: str | N
 
 
 def _paired(result: Any) -> tuple[dict[str, list[tuple[float, ...]]], str]:
-    """By name: predicted KL, its error bar, measured KL and its error bar."""
+    """Return by name: predicted KL, its error bar, measured KL and its error bar."""
     groups: dict[str, list[tuple[float, ...]]] = {}
     if isinstance(result, Report):
         for quality, point in zip(result.results, figures.measured_points(result), strict=True):

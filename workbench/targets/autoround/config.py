@@ -146,6 +146,6 @@ def _with_mixtral_alias(layer_map: LayerMap) -> LayerMap:
 
 
 def _matches_inside(key: str, layout: Layout, entries: Mapping[str, Scheme]) -> bool:
-    """Of a module that has no key of its own, which would win."""
+    """Return whether a key matches a part of a module that has no key of its own, which would win."""
     modules = (x.container or x.name for x in layout.layers if x.in_decoder and x.name not in entries)
     return any(key in module and not f".{module}".endswith(f".{key}") for module in modules)

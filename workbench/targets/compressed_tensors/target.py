@@ -206,7 +206,10 @@ class CompressedTensorsRules(VllmRules):
         return {name: layers for name, layers in groups.items() if name not in together} | {brief(together): experts}
 
     def offered(self, layers: Sequence[Layer], schemes: list[Scheme], layout: Layout) -> list[Scheme]:
-        """For experts, those that transformers reads. A width that has none of them stays, and is then refused."""
+        """Offer, for experts, those that transformers reads.
+
+        A width that has none of them stays, and is then refused.
+        """
         if self.runtime == IN_VLLM or layers[0].container not in unpacked_together(layout):
             return schemes
         read = {scheme.bits for scheme in schemes if is_read_in_experts(scheme)}

@@ -65,7 +65,10 @@ def header_fields(layout: Layout, origin: Origin, base: GgufFiles | None = None)
 
 
 def _name(source: WeightSource, vocabulary: Vocabulary) -> str:
-    """Only a name on the Hub is public. llama.cpp also decides by the name whether special tokens strip white space."""
+    """Return the model's name for the header.
+
+    Only a name on the Hub is public. llama.cpp also decides by the name whether special tokens strip white space.
+    """
     name = source.name.rpartition("/")[2] if source.lineage.revision else source.layout.model_type
     if vocabulary.strips:
         return name if PHI_3.search(name) else f"{name} (Phi-3)"
@@ -143,7 +146,7 @@ def family_template(layout: Layout, tokens: int) -> GgufLayout:
 
 
 def _names(layout: Layout) -> dict[str, str | None]:
-    """By the name of a layer, or of another tensor of the source."""
+    """Return GGUF's names, by the name of a layer, or of another tensor of the source."""
     architecture = architecture_of(layout)
 
     def of_layer(layer: Layer) -> str | None:

@@ -41,7 +41,7 @@ _ALSO_IN_BLOCKS = {
 
 
 def header_faults(files: GgufFiles) -> dict[str, str]:
-    """By key or tensor, why llama.cpp would not load the file."""
+    """Return, by key or tensor, why llama.cpp would not load the file."""
     needed = ["block_count", "context_length", "embedding_length"]
     if files.architecture in ARCHITECTURES.values():
         epsilon = "layer_norm_epsilon" if files.architecture == "gpt2" else "layer_norm_rms_epsilon"
@@ -87,7 +87,7 @@ def require_loadable(files: GgufFiles) -> None:
 
 
 def file_findings(path: Path, origin: Origin | None = None) -> list[Finding]:
-    """With the model that the file is of, its settings and its tokenizer are held to that model's."""
+    """Check a file. With the model that the file is of, its settings and its tokenizer are held to that model's."""
     faults = header_faults(files := GgufFiles(path))
     loads, vocabulary = not faults, Vocabulary.of(files.fields)
     for tensor in (tensor for tensor in files.listed.values() if not _is_finite(files, tensor)):

@@ -68,7 +68,7 @@ class Likeness:
         return True
 
     def paired(self, ours: Tensor, theirs: Tensor, tensor: GgufTensor) -> Tensor:
-        """For each of our rows its place among theirs, each taken once, or -1."""
+        """Return for each of our rows its place among theirs, each taken once, or -1."""
         if self._exact:
             by_content: dict[int, deque[int]] = {}
             for place, content in enumerate(_hashes(theirs)):
@@ -146,7 +146,7 @@ class _Comparison:
         self._files, self._reader, self._layout = files, reader, layout
 
     def differences(self, tensors: Sequence[GgufTensor], ours: Sequence[Content]) -> Iterator[str]:
-        """Within one block."""
+        """Yield the differences within one block."""
         sizes = {own: math.prod(self._shape(own)) for own in ours}
         names = {own: self._name(own) for own in ours}
         unused, left = dict(sizes), []
@@ -196,7 +196,9 @@ _RUN_ELEMENTS = 2**22
 
 
 def base_template(path: Path, origin: Origin, layout: Layout) -> GgufLayout:
-    """Of a 16-bit file from llama.cpp's converter, every weight of which is compared with the source's."""
+    """Return the layout of a 16-bit file from llama.cpp's converter, every weight of which is compared with the
+    source's.
+    """
     remedy = "Give the file that llama.cpp's convert_hf_to_gguf.py writes from this model with --outtype bf16 or f16."
     if (found := find_gguf(path)) is None:
         raise WorkbenchError(
@@ -219,7 +221,10 @@ def base_template(path: Path, origin: Origin, layout: Layout) -> GgufLayout:
 
 
 def matched_template(files: GgufFiles, reader: Reader, layout: Layout, remedy: str) -> GgufLayout:
-    """Of a quantized file, whose rows are near the source's. A multi-token predictor is not looked at."""
+    """Return the layout of a quantized file, whose rows are near the source's.
+
+    A multi-token predictor is not looked at.
+    """
     return _Matcher(files, reader, layout, exact=False).template(remedy)
 
 
@@ -303,7 +308,10 @@ class _Matcher:
         return layer.name in self._parts or layer.name in self._latent
 
     def _find_in(self, layer: Layer, tensor: GgufTensor) -> bool:
-        """With its rows in their own order. An embedding may lack its last, which no token names."""
+        """Find a layer in a tensor, with its rows in their own order.
+
+        An embedding may lack its last, which no token names.
+        """
         count = min(layer.rows, tensor.rows) if layer.kind in ("embedding", "head") else layer.rows
         start = 0
         if layer.expert is not None and len(tensor.shape) == 3:

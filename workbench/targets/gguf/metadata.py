@@ -200,7 +200,7 @@ def _slides(settings: Settings) -> bool:
 
 
 def _keys(architecture: str, settings: Settings) -> dict[str, int | float | str]:
-    """Without the architecture's prefix. A value's Python type decides its type in the file."""
+    """Return the keys without the architecture's prefix. A value's Python type decides its type in the file."""
     if architecture == "gpt2":
         return {
             "block_count": settings["n_layer"],
@@ -268,7 +268,10 @@ def _rope_keys(architecture: str, settings: Settings) -> dict[str, int | float |
 
 
 def _obstacles(layout: Layout, settings: Settings) -> Iterator[str]:
-    """Only the first is meant to be taken: later checks rely on the earlier ones."""
+    """Yield what keeps us from writing the model.
+
+    Only the first is meant to be taken: later checks rely on the earlier ones.
+    """
     architecture = ARCHITECTURES[layout.decoder_type]
     for key, allowed in (_FIXED[architecture] | {"is_causal": (True, None)}).items():
         if settings.get(key) not in allowed:
@@ -388,7 +391,10 @@ def why_not_runnable(layout: Layout, architecture: str) -> str | None:
 
 
 def _runtime_obstacles(layout: Layout, architecture: str) -> Iterator[str]:
-    """For a family that we do not know, llama.cpp is taken to have the activation that is usual for it."""
+    """Yield what keeps llama.cpp from running it.
+
+    For a family that we do not know, llama.cpp is taken to have the activation that is usual for it.
+    """
     usual, rope = usual_settings(layout), rope_of(layout)
     for key in _ACTIVATIONS:
         if isinstance(usual.get(key), str) and _activation(layout.setting(key) or usual[key]) != _activation(
@@ -490,7 +496,7 @@ def _copied_settings(files: GgufFiles, layout: Layout) -> dict[str, Any]:
 
 
 def _changed(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
-    """Among the keys that both have. Values by block are not compared."""
+    """Return those that differ among the keys that both have. Values by block are not compared."""
 
     def differ(one: Any, other: Any) -> bool:
         if isinstance(one, int | float) and isinstance(other, int | float):

@@ -35,7 +35,7 @@ _OUTSIDE_BY_LEAF = {"embed_tokens_per_layer": "per_layer_token_embd.weight"}
 
 
 def gguf_name(module: str, model_type: str = "", blocks: int = 0) -> str | None:
-    """By the module's role alone. None for a router, and where we do not know the name.
+    """Return GGUF's name by the module's role alone. None for a router, and where we do not know the name.
 
     A multi-token predictor that lies under `mtp` follows the model's `blocks`.
     """
@@ -52,12 +52,17 @@ def gguf_name(module: str, model_type: str = "", blocks: int = 0) -> str | None:
 
 
 def fused_name(name: str) -> str:
-    """Of the tensor that holds the experts' gate and up together, as Gemma 4's does and any other's may."""
+    """Return the name of the tensor that holds the experts' gate and up together, as Gemma 4's does and any other's
+    may.
+    """
     return re.sub(r"ffn_(gate|up)_exps", "ffn_gate_up_exps", name)
 
 
 def block_of(tensor: str, blocks: int) -> int | None:
-    """By GGUF's name. All blocks of a multi-token predictor count as the one past the model's `blocks`."""
+    """Return a tensor's block by GGUF's name.
+
+    All blocks of a multi-token predictor count as the one past the model's `blocks`.
+    """
     number = re.match(r"blk\.(\d{1,6})\.", tensor)
     return min(int(number[1]), blocks) if number else None
 
@@ -101,7 +106,7 @@ def row_bytes(type_name: str, columns: int) -> int:
 
 
 def scheme_of(type_name: str) -> Scheme | None:
-    """None for a name that is no type of weights."""
+    """Return a type's scheme, or None for a name that is no type of weights."""
     if type_name in TYPES or type_name in FLOATS:
         return TYPES[type_name].scheme if type_name in TYPES else FULL
     import gguf

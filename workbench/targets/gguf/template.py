@@ -44,7 +44,7 @@ class Part(NamedTuple):
 
 
 class Vector(NamedTuple):
-    """Where a source tensor of no layer goes."""
+    """This says where a source tensor of no layer goes."""
 
     tensor: str
     places: Sequence[int] | None = None
@@ -65,7 +65,7 @@ class GgufLayout:
 
     @cached_property
     def first_layers(self) -> dict[str, str]:
-        """For each tensor that layers fill, the first of them."""
+        """Map each tensor that layers fill to the first of them."""
         found: dict[str, str] = {}
         for layer, parts in self.parts.items():
             for part in parts:
@@ -144,13 +144,16 @@ _MODULES = {
 
 
 def shapes_of_file(files: GgufFiles) -> dict[str, Any]:
-    """For a recipe's context. The names are GGUF's, so no other format's config can be made from them."""
+    """Return the shapes for a recipe's context.
+
+    The names are GGUF's, so no other format's config can be made from them.
+    """
     matrices = (tensor for tensor in files.listed.values() if len(tensor.shape) > 1 and tensor.type != "f32")
     return {_KEY: {tensor.name: "x".join(map(str, tensor.shape)) for tensor in matrices}}
 
 
 def other_model(shapes: Mapping[str, Any], layout: Layout) -> WorkbenchError | None:
-    """If `shapes` are those of a file with fewer blocks or other widths than this model."""
+    """Return an error if `shapes` are those of a file with fewer blocks or other widths than this model."""
     if not isinstance(matrices := shapes.get(_KEY), dict) or not matrices:
         return None
     blocks, tensors = max((block_of(name, 10**6) or 0) + 1 for name in matrices), template_of(layout).tensors
@@ -161,7 +164,7 @@ def other_model(shapes: Mapping[str, Any], layout: Layout) -> WorkbenchError | N
 
 
 def layout_of_file(shapes: Mapping[str, Any]) -> Layout | None:
-    """With Llama's names for modules. None unless `shapes` are from `shapes_of_file`."""
+    """Return the layout with Llama's names for modules. None unless `shapes` are from `shapes_of_file`."""
     if not isinstance(matrices := shapes.get(_KEY), dict):
         return None
     tensors: dict[str, tuple[str, tuple[int, ...]]] = {}

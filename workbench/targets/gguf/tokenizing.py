@@ -154,7 +154,7 @@ def _pattern(step: Structure) -> str:
 
 
 def _merges_reach_all(model: Structure, added: list[Structure]) -> bool:
-    """If so, `ignore_merges` makes no difference."""
+    """Return whether the merges reach every token. If so, `ignore_merges` makes no difference."""
     from tokenizers.models import BPE
 
     merging = BPE(model["vocab"], [tuple(pair) for pair in model["merges"]])

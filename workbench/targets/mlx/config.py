@@ -49,7 +49,7 @@ def stacked_experts(model_type: str) -> str:
 
 
 def mlx_name(model_type: str, name: str) -> str:
-    """Of a module or a tensor. All experts of a block share one name a projection."""
+    """Return mlx-lm's name of a module or a tensor. All experts of a block share one name a projection."""
     name = _EXPERT.sub(lambda found: stacked_experts(model_type) + NUMBERED_PROJECTIONS.get(found[1], found[1]), name)
     for ours, theirs in RENAMES.get(model_type, ()):
         if name.startswith(ours):

@@ -154,7 +154,7 @@ def as_runtime_map(layer_map: LayerMap) -> LayerMap:
 
 
 def overreach(keys: Iterable[str], modules: Iterable[str]) -> dict[str, str]:
-    """For each exclusion that matches one of `modules` or of their fused modules, that module."""
+    """Map each exclusion that matches one of `modules` or of their fused modules to that module."""
     names = set(modules)
     reachable = sorted(names | set(fused_modules(names).values()))
     found = {key: next(filter(exclusion_matcher(key), reachable), None) for key in keys}

@@ -272,7 +272,7 @@ def _exclusion_findings(layer_map: LayerMap, layout: Layout | None) -> list[Find
     modules = {*layout.representatives.values(), *layout.fused} if layout else set()
 
     def overreaches(key: str) -> bool:
-        """As a substring it matches a name that it does not match part by part."""
+        """Return whether as a substring it matches a name that it does not match part by part."""
         if layout is None:
             return key.rpartition(".")[2].isdecimal()
         names = (name for name in modules if key in name and name not in entries)

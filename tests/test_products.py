@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 
 @pytest.fixture(autouse=True)
 def by_onednn(monkeypatch):
-    monkeypatch.setattr(devices, "_BY_ONEDNN", True)
+    monkeypatch.setattr(devices, "_MOST_ROWS", 2**20)
     monkeypatch.setattr(devices, "_FEWEST_TERMS", 1)
     torch.manual_seed(0)
 

@@ -109,7 +109,9 @@ def device_name(device: torch.device) -> str:
 # float32 matrix products: never in TF32, which Cholesky's factors and a small KL cannot bear, and at full speed.
 
 # torch sends float32 products to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN is twice as fast there.
-_BY_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# With AVX2 it is faster only on few rows, as in sampling text, and there by a third.
+_ROWS_BY_CPU = {"AVX512": sys.maxsize, "AVX2": 128} if torch.backends.mkldnn.is_available() else {}
+_MOST_ROWS = _ROWS_BY_CPU.get(torch.backends.cpu.get_cpu_capability(), 0)
 _FEWEST_TERMS = 2**20
 _ROWS = 16  # oneDNN compiles a kernel for each shape, and each expert has another number of tokens.
 
@@ -180,7 +182,7 @@ class _Projection(torch.autograd.Function):
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    if not (_BY_ONEDNN and left.is_cpu and left.dtype == right.dtype == torch.float32 and left.ndim > 1):
+    if not (_MOST_ROWS and left.is_cpu and left.dtype == right.dtype == torch.float32 and left.ndim > 1):
         return False
     one = right.ndim == 2 or (right.ndim == left.ndim == 3 and len(left) == len(right) == 1)
-    return one and left.numel() * right.shape[-1] >= _FEWEST_TERMS
+    return one and left.numel() * right.shape[-1] >= _FEWEST_TERMS and left.numel() <= _MOST_ROWS * left.shape[-1]

@@ -17,7 +17,7 @@ from texts import WIKI_VALID, Texts, spaced_windows
 
 from workbench.model.model import Model, ModelReference
 from workbench.runtime.settings import Runtime
-from workbench.util.console import table
+from workbench.util.console import Table
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PARTS = {"demo": MODEL, "gptq": GRANITE, "fp8": None}  # With the model whose KL is measured.
@@ -90,7 +90,7 @@ def main() -> None:
         costs = [f"{cost.cpu_seconds:.0f} s, {cost.peak_bytes / 1e9:.2f} GB" for cost in (then, now)]
         kl = quality(model, [side.checkpoint(part) for side in sides], texts) if model else ["-"] * 3
         rows.append((part, *costs, f"{now.cpu_seconds / then.cpu_seconds:.2f}", *kl))
-    print(table(("", given.commit, "now", "time ratio", "KL then", "KL now", "gain (95%, paired)"), rows))
+    print(Table(("", given.commit, "now", "time ratio", "KL then", "KL now", "gain (95%, paired)"), rows))
 
 
 if __name__ == "__main__":

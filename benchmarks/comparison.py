@@ -17,7 +17,7 @@ from texts import CHAT, MATHS, WIKI_TEST, Texts
 
 import workbench as wb
 from workbench.evaluation import compare
-from workbench.util.console import table
+from workbench.util.console import Table
 
 OURS = ("autoround-4.5bpw", "mlx-4.5bpw", "gguf-5.5bpw")
 _AUTO_ROUND = """import sys, auto_round
@@ -69,7 +69,7 @@ def main() -> None:
         find = partial(own_kl, given.model, files[name], row["format"], folder, out / "tokens.json")
         rows.append((name, row["kl"], theirs := kept_figures(folder / "kl.json", find), row["kl"] / theirs - 1))
     cells = [(name, f"{ours:.5f}", f"{theirs:.5f}", f"{gap:+.2%}") for name, ours, theirs, gap in rows]
-    print(found, table(("", "our KL", "by its own decoder", "difference"), cells), sep="\n\n")
+    print(found, Table(("", "our KL", "by its own decoder", "difference"), cells), sep="\n\n")
     sys.exit(int(bool(found.refused) or any(abs(gap) > 0.02 for *_, gap in rows)))
 
 

@@ -15,7 +15,7 @@ import workbench as wb
 from workbench.checkpoint.recognise import layout_from
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Scheme
 from workbench.sensitivity.statistics import Statistics
-from workbench.util.console import table
+from workbench.util.console import Table
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.jupyter_lab import jupyter_lab
@@ -83,7 +83,7 @@ def main() -> None:
             for action, times in (("move", plain), ("pin", pins), ("move, with 10 pins", pinned)):
                 figures = (f"{value:.0f}" for value in np.quantile(times, [0.5, 0.95, 1]))
                 rows.append((",".join(map(str, bits)), action, len(times), *figures))
-            print(table(("widths", "action", "times", "median, ms", "95th percentile", "slowest"), rows), flush=True)
+            print(Table(("widths", "action", "times", "median, ms", "95th percentile", "slowest"), rows), flush=True)
 
 
 if __name__ == "__main__":

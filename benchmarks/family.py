@@ -6,7 +6,7 @@ from pathlib import Path
 from shared import Measured, kept_figures, measure, parser
 
 import workbench as wb
-from workbench.util.console import table
+from workbench.util.console import Table
 
 BUDGETS, TARGETS = ("4.5bpw", "5.5bpw", "6.5bpw"), ("autoround", "gguf", "mlx")
 
@@ -37,7 +37,7 @@ def main() -> None:
         times = f"{spent.cpu_seconds:.0f} s", f"{together.cpu_seconds / spent.cpu_seconds:.2f}"
         rows.append((target, *times, *(f"{report.kl:.4f}" for report in reports)))
     print(f"{members}\n\nAll nine: {together.cpu_seconds:.0f} s, {together.peak_bytes / 1e9:.2f} GB")
-    print(table((f"one run at {BUDGETS[1]}", "time", "nine over one", "KL alone", "KL in the family"), rows))
+    print(Table((f"one run at {BUDGETS[1]}", "time", "nine over one", "KL alone", "KL in the family"), rows))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from scoring import gain, size_of
 from shared import kept, kept_figures, measure, parser
 from texts import WIKI_TEST, Texts
 
-from workbench.util.console import table
+from workbench.util.console import Table
 
 
 class Comparison:
@@ -67,7 +67,7 @@ def main() -> None:
     given = options.parse_args()
     comparison = Comparison(given)
     rows = [row for mix in given.mixes for row in comparison.rows(mix)]
-    print(table(("file", "bytes", "KL", "gain (95%, paired)", "prompt tokens/s", "generated tokens/s"), rows))
+    print(Table(("file", "bytes", "KL", "gain (95%, paired)", "prompt tokens/s", "generated tokens/s"), rows))
 
 
 if __name__ == "__main__":

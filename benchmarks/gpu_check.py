@@ -32,7 +32,7 @@ from workbench.runtime.settings import Runtime
 from workbench.schemes.grids import TORCH
 from workbench.schemes.kernels import kernels_for, require_reference_results
 from workbench.targets import TARGETS
-from workbench.util.console import table
+from workbench.util.console import Table
 
 W4 = {"bits": 4, "group_size": 64, "extra_config": {}}
 Gaps = Iterator[
@@ -162,7 +162,7 @@ def timings(config: dict, device: str, folder: Path, samples: int | None) -> Non
     rows.append(("the whole run", f"{whole:.0f}", f"{rehearsal.run_seconds(job, modelled):.0f}", "", ""))
     short_modelled = modelled[rehearsal.SHORT_PROBE].seconds + modelled[rehearsal.SCORING].seconds
     rows.append(("analysis of 16 x 256 tokens", f"{short:.0f}", f"{short_modelled:.0f}", "", ""))
-    print(table(("", "measured s", "modelled s (H100)", "measured GB", "modelled GB"), rows))
+    print(Table(("", "measured s", "modelled s (H100)", "measured GB", "modelled GB"), rows))
 
 
 def main() -> None:

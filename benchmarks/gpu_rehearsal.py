@@ -35,7 +35,7 @@ from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.probe import probe
 from workbench.targets import target_named
 from workbench.text.windows import Windows, split_sizes, split_windows
-from workbench.util.console import table
+from workbench.util.console import Table
 
 CASES = [("Llama-8B", "80GB"), *((name, "24GB") for name in shapes.CONFIGS)]
 OPTIONS = Scheme(4, 64), Scheme(4, 32), Scheme(8, 128)  # As many as a default search rounds for each layer.
@@ -172,7 +172,7 @@ def main() -> None:
             for stage, x in found.items()
         ]
         print(f"\n{name} in {memory}. {job}")
-        print(table(("stage", "launches", "host waits", "TFLOP", "peak GB", "planned GB", "H100 s (modelled)"), rows))
+        print(Table(("stage", "launches", "host waits", "TFLOP", "peak GB", "planned GB", "H100 s (modelled)"), rows))
         print(f"The default run: {run_seconds(job, found) / 60:.0f} min on an H100 (modelled).", flush=True)
 
 

@@ -17,7 +17,7 @@ from texts import Texts, spaced_windows
 import workbench as wb
 from workbench.checkpoint.attention import attention_modules
 from workbench.model.machine import Machine
-from workbench.util.console import table
+from workbench.util.console import Table
 
 # A starting recipe is the one way to ask for a given cache, and it needs two trials.
 SEARCH = ("--target", "compressed-tensors", "--bits", "all", "--trials", 2)
@@ -55,7 +55,7 @@ def main() -> None:
             (name, *sizes, f"{predicted:.4f}", f"{np.mean(row.kl):.4f}", gain(row.kl, shared) if shared else "")
         )
         shared = shared or row.kl
-    print(table(("cache", "weights", "cache", "FP8 blocks", "predicted", "KL", "gain of sharing (95%, paired)"), rows))
+    print(Table(("cache", "weights", "cache", "FP8 blocks", "predicted", "KL", "gain of sharing (95%, paired)"), rows))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import numpy as np
 import shapes
 from shared import measure, parser
 
-from workbench.util.console import table
+from workbench.util.console import Table
 
 SMALL = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
 CASES = [(vocabulary, length, None) for vocabulary in (32_000, 128_256) for length in (256, 2048)]
@@ -39,7 +39,7 @@ def main() -> None:
         sizes = f"{forecast / 1e9:.2f}", f"{peak / 1e9:.2f}", f"{forecast / peak - 1:+.0%}"
         rows.append((vocabulary, length, limit or "-", job["mode"], *sizes))
         print(*rows[-1], file=sys.stderr, flush=True)
-    print(table(("vocabulary", "window", "limit", "plan", "forecast GB", "measured GB", "over"), rows))
+    print(Table(("vocabulary", "window", "limit", "plan", "forecast GB", "measured GB", "over"), rows))
     sys.exit(int(failed))
 
 

@@ -17,7 +17,7 @@ from scoring import Scorer, gain, size_of
 from shared import Measured, kept_figures, parser
 from texts import Texts, spaced_windows
 
-from workbench.util.console import table
+from workbench.util.console import Table
 
 BUDGET, BUDGET_BPW = 127_300_000, 5.32
 MIXES = ("IQ4_XS", "Q4_K_M", "Q5_K_M")
@@ -79,7 +79,7 @@ def report(rows: dict[str, Row], entrants: dict[str, Entrant], scorer: Scorer) -
         timed = cost if name in ("ours-default", TUNED) else ""  # The others share steps.
         lines.append((name, f"{row.bytes:,}", *figures, gain(rival.kl, row.kl) if rival else "", timed))
     domains = dict.fromkeys(scorer.windows.domains)
-    return table(("entrant", "bytes", *domains, "mean", "gain over its peer (95%, paired)", "cost"), lines)
+    return Table(("entrant", "bytes", *domains, "mean", "gain over its peer (95%, paired)", "cost"), lines)
 
 
 def plot(rows: dict[str, Row], entrants: dict[str, Entrant], title: str) -> Figure:

@@ -7,11 +7,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from workbench.evaluation.measurement import Interval
-from workbench.model.checkpoint_weights import CheckpointWeights
+from workbench.model.checkpoint_weights import CheckpointWeights, written_weights
 from workbench.model.divergence import Reference
-from workbench.model.gguf_weights import GgufWeights
 from workbench.model.model import Model
-from workbench.model.weights import ReplacedWeights, Weights
+from workbench.targets.weights import ReplacedWeights, Weights
 from workbench.text.windows import Windows
 
 DECODED = "decoded"  # A folder beside a checkpoint, with the weights as its own tool decodes them.
@@ -40,9 +39,7 @@ class Scorer:
             tensors = {k: v for file in decoded.glob("*.safetensors") for k, v in load_file(file).items()}
             layers = (layer for layer in self._model.layout.layers if layer.block is not None)
             return ReplacedWeights(self._model.reader, {x.name: tensors[f"{x.name}.weight"] for x in layers})
-        if files := list(checkpoint.glob("*.gguf")):
-            return GgufWeights(files[0], self._model)
-        return CheckpointWeights(checkpoint, self._model)
+        return written_weights(checkpoint, self._model)
 
 
 def size_of(checkpoint: Path) -> int:

@@ -13,7 +13,7 @@ from scoring import Scorer, gain, size_of
 from shared import kept, parser
 from texts import WIKI_VALID, Texts, spaced_windows
 
-from workbench.util.console import table
+from workbench.util.console import Table
 
 _MODULES = ("inspect", "typing", "pathlib", "tarfile", "zipfile", "calendar")  # None of those that are evaluated on.
 
@@ -49,7 +49,7 @@ def main() -> None:
         )
         for folder, own in kl.items()
     ]
-    print(table(("file", "bytes", *scorer.by_domain(kl[ours]), "mean", "minus gptq (95%, paired)"), rows))
+    print(Table(("file", "bytes", *scorer.by_domain(kl[ours]), "mean", "minus gptq (95%, paired)"), rows))
 
 
 if __name__ == "__main__":

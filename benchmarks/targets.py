@@ -13,7 +13,7 @@ from scoring import Scorer
 from shared import parser
 from texts import Texts, spaced_windows
 
-from workbench.util.console import table
+from workbench.util.console import Table
 
 MENUS = {
     "autoround": (),
@@ -35,7 +35,7 @@ def main() -> None:
         folder = entrants.folder(f"rtn-{name}", partial(entrants.ours, options))
         row, facts = scored(folder, scorer), json.loads((folder / "recipe.json").read_text())["provenance"]
         rows.append((name, f"{row.bytes:,}", f"{np.mean(row.kl):.4f}", f"{facts['predicted_kl']:.4f}"))
-    print(table(("menu", "bytes", "measured KL", "predicted KL"), rows))
+    print(Table(("menu", "bytes", "measured KL", "predicted KL"), rows))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from scoring import Scorer, gain
 from shared import parser
 from texts import Texts, spaced_windows
 
-from workbench.util.console import table
+from workbench.util.console import Table
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CASES = ("3-bits", "worst-domain", "granite")
@@ -72,7 +72,7 @@ def main() -> None:
     if unknown := set(given.cases) - set(CASES):
         options.error(f"there is no {min(unknown)}. Choose among {', '.join(CASES)}")
     rows = [row(case, given) for case in given.cases]
-    print(table(("case", "trial 0", "with trials", "gain (95%, paired)", "winning trial"), rows))
+    print(Table(("case", "trial 0", "with trials", "gain (95%, paired)", "winning trial"), rows))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import workbench as wb
 from tests import gguf_converter, gguf_families, gguf_models, llama_cpp, tiny
 from tests.mixes import every_scheme
 from tests.test_gguf_writing import SIXTEEN
-from workbench.model.gguf_weights import GgufWeights
+from workbench.model.checkpoint_weights import written_weights
 from workbench.schemes.scheme import FULL
 from workbench.targets.gguf import TYPES
 
@@ -33,7 +33,7 @@ def errors(model, path, tokens=TOKENS):
     """The median over tokens of how far llama.cpp's logits are from those of our decoding, and of the source."""
     opened, real = tiny.opened(model), llama_cpp.logits(path, tokens)
     source = opened.runner.whole()(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
-    with opened.runner.using(GgufWeights(path, opened)):
+    with opened.runner.using(written_weights(path, opened)):
         ours = opened.runner.whole()(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
     return [np.median(np.linalg.norm(real - x, axis=1) / np.linalg.norm(x, axis=1)) for x in (ours, source)]
 

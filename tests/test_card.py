@@ -11,7 +11,6 @@ from typer.testing import CliRunner
 import workbench as wb
 from tests import tiny
 from workbench.cli.app import app
-from workbench.display import tables
 from workbench.display.card import body, markdown
 from workbench.targets import TARGETS
 
@@ -139,7 +138,7 @@ def test_the_verdict_follows_the_paired_interval(report, no_pictures, factors, w
 
 
 def test_no_gain_is_claimed_over_a_smaller_baseline(report):
-    assert "no gain is claimed" in tables.verdict(replace(report, results=report.results[:2]))
+    assert "no gain is claimed" in replace(report, results=report.results[:2]).conclusion
 
 
 def test_writing_again_keeps_the_sources_card_and_the_users_edits(report, no_pictures):

@@ -10,8 +10,7 @@ from workbench.display import markup, style
 from workbench.display.html import _RENDERERS
 from workbench.evaluation.measurement import Interval
 from workbench.recipe.provenance import recorded_kl
-from workbench.util.console import progress_bar
-from workbench.util.html_repr import HtmlRepr
+from workbench.util.console import HtmlRepr, progress_bar
 
 NAME = "<img src=x> **$a_b$**"
 
@@ -88,4 +87,4 @@ def test_numbers_keep_three_digits_and_errors_match_them():
     assert [style.nats(value) for value in (0, 0.04216, 12.34, 3.216e-6)] == ["0", "0.0422", "12.3", "3.22e-06"]
     assert style.with_error(0.04216, 0.0013) == "0.0422 ± 0.0013"
     assert style.with_error(3.2e-6, 4e-7) == "(3.20 ± 0.40)e-06"
-    assert style.with_interval(Interval(0.01, -0.002, 0.022), "+") == "+0.0100 [-0.0020, +0.0220]"
+    assert Interval(0.01, -0.002, 0.022).text("+") == "+0.0100 [-0.0020, +0.0220]"

@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 import subprocess
@@ -12,6 +13,7 @@ from tests import tiny
 from workbench.display.explorer import solution
 from workbench.display.explorer.state import reworded
 from workbench.display.style import with_error
+from workbench.errors import Wording
 from workbench.targets import TARGETS
 
 BUDGET = "5.5bpw"
@@ -260,7 +262,7 @@ def test_refining_shows_what_changed_and_keeps_prediction_and_measurement_apart(
     explorer = wb.explore(sens, BUDGET, (3, 4, 8), rounding="gptq")
     before, view = explorer.recipe.requested(sens.layout), explorer._view
     explorer.refine(1)
-    after, decisions = explorer.recipe.requested(sens.layout), explorer.allocation.allocator.space.decisions
+    after, decisions = explorer.recipe.requested(sens.layout), explorer.solution.space.decisions
     changed = [before[d.layers[0].name] != after[d.layers[0].name] for d in decisions]
     assert view.board.scene["changed"] == changed
     assert f"the {sum(changed)} module" in view.actions.status.value
@@ -459,5 +461,6 @@ def test_a_change_during_long_work_is_refused_and_a_crash_is_shown(explorer, vie
 
 
 def test_flags_are_reworded_as_the_controls_that_they_stand_for():
-    said = reworded("0.01 with --target mlx --bits all --embedding, at 1,200,000 bytes")
-    assert said == "0.01 with Target mlx, all widths, “Embedding and head”, at 1.20 MB"
+    said = "{layer} --bits: 0.01 with " + Wording("{target:mlx} {bits:all} {embedding}, or {head}")
+    assert said == copy.deepcopy(said) == "{layer} --bits: 0.01 with --target mlx --bits all --embedding, or --head"
+    assert reworded(said) == "{layer} --bits: 0.01 with Target mlx, Widths all, “Embedding and head”, or head="

@@ -12,7 +12,7 @@ from tests.test_devices import on_the_host
 from tests.test_gguf_writing import SIXTEEN, SMALL, tensors_in
 from workbench.errors import collected_notes
 from workbench.model import skeleton
-from workbench.model.gguf_weights import GgufWeights
+from workbench.model.checkpoint_weights import written_weights
 from workbench.rounding.quantizer import Quantizer
 from workbench.schemes.roundings import RTN
 from workbench.targets.gguf import GGUF, TYPES
@@ -62,7 +62,7 @@ def test_a_quantized_file_is_read_without_its_template(based, family, tmp_path):
     model, base = based(family)
     written = wb.quantize(model, every_scheme(model, "gguf", [Q4_1]), tmp_path / "out", gguf_base=base)
     opened = tiny.opened(model)
-    read = GgufWeights(written.path, opened)
+    read = written_weights(written.path, opened)
     expected = Quantizer(opened, GGUF, RTN, None).weights(written.recipe.fitted(opened.layout).assignment)
     assert read.assignment == expected.assignment
     for layer in opened.layout.layers:
@@ -208,7 +208,7 @@ def test_a_templates_context_ends_at_a_window_that_llama_cpp_ignores(model_type,
     assert wb.check(written, model=model).findings == []
     assert wb.check(base, model=model).ok != is_cut
     with collected_notes() as notes:
-        GgufWeights(base, tiny.opened(model))
+        written_weights(base, tiny.opened(model))
     assert any("context of 16 tokens" in note for note in notes) == is_cut
     # Only Phi-3's file shows by itself a window that llama.cpp ignores.
     assert wb.check(base).ok == (model_type != "phi3")

@@ -12,7 +12,7 @@ import torch
 import workbench as wb
 from tests import gguf_converter, gguf_models, tiny
 from tests.mixes import every_scheme
-from workbench.model.gguf_weights import GgufWeights
+from workbench.model.checkpoint_weights import written_weights
 from workbench.rounding.quantizer import Quantizer
 from workbench.schemes.nearest import rtn_error
 from workbench.schemes.roundings import GPTQ, RTN
@@ -65,7 +65,7 @@ def test_every_type_reads_back_and_the_size_is_exact(wide, family, tmp_path):
         *("model.gguf", "workbench_recipe.json", "workbench_seen_text.json")
     }
     opened = tiny.opened(model)
-    read = GgufWeights(written.path, opened)
+    read = written_weights(written.path, opened)
     expected = Quantizer(opened, GGUF, RTN, None).weights(read.assignment)
     assert read.assignment == {name: s for name, s in recipe.requested(opened.layout).items() if s.quantized}
     for layer in (layer for layer in opened.layout.layers if layer.kind != "tower"):
@@ -116,7 +116,7 @@ def test_transformers_loads_the_file_with_our_logits(wide, tmp_path):
     written = wb.quantize(model, every_scheme(model, "gguf", SCHEMES), tmp_path / "out").path
     loaded = AutoModelForCausalLM.from_pretrained(written, gguf_file="model.gguf", dtype=torch.float32)
     opened = tiny.opened(model)
-    with opened.runner.using(GgufWeights(written, opened)), torch.no_grad():
+    with opened.runner.using(written_weights(written, opened)), torch.no_grad():
         torch.testing.assert_close(opened.runner.whole()(tokens).logits, loaded(tokens).logits, atol=1e-4, rtol=1e-4)
 
 

@@ -7,7 +7,6 @@ import torch
 
 import workbench as wb
 from tests import tiny
-from workbench.display import tables
 from workbench.recipe.recipe import RECIPE_FILE
 from workbench.text.seen import SEEN_TEXT_FILE
 
@@ -193,7 +192,7 @@ def test_the_verdict_is_against_the_best_baseline_and_not_the_nearest(mixed):
         return replace(report, results=[ours, *(ours.model_copy(update=fields) for fields in made)])
 
     assert rival(("near", 1.0, 2), ("best", 1.05, 1.5), ("far", 1.5, 0.1), ("small", 0.99, 1.2)).rival.name == "best"
-    assert "small beats this checkpoint" in tables.verdict(rival(("near", 1.0, 2), ("small", 0.9, 0.5)))
+    assert "small beats this checkpoint" in rival(("near", 1.0, 2), ("small", 0.9, 0.5)).conclusion
 
 
 def test_baselines_quantize_the_head_if_the_checkpoint_does(llama, tmp_path):

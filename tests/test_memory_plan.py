@@ -21,10 +21,10 @@ from workbench.model import memory as allowances
 from workbench.model.divergence import Reference
 from workbench.model.memory import MemoryPlan, Planner
 from workbench.model.replay import Head, ReplayedHead
-from workbench.model.weights import ReplacedWeights
 from workbench.rounding.hessians import Hessians
 from workbench.runtime.hardware import Hardware
 from workbench.sensitivity import activations, scoring
+from workbench.targets.weights import ReplacedWeights
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 import shapes

@@ -14,9 +14,9 @@ from tests.mixes import errors_in_transformers, every_scheme
 from workbench.checkpoint.opening import open_source
 from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.model.divergence import Reference
-from workbench.model.weights import Weights
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Scheme
 from workbench.targets.gguf import gguf_name
+from workbench.targets.weights import Weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 

@@ -13,10 +13,10 @@ from workbench.checkpoint.decoding import bytes_of
 from workbench.checkpoint.opening import open_source
 from workbench.checkpoint.reader import Reader, absmax_of
 from workbench.model.checkpoint_weights import CheckpointWeights
-from workbench.model.gguf_weights import GgufWeights
 from workbench.schemes.nearest import rtn
 from workbench.targets import TARGETS
 from workbench.targets.config_format import write_config
+from workbench.targets.gguf.weights import GgufWeights
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 

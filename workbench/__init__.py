@@ -6,7 +6,7 @@ The names below are the public interface. Each is imported on first use, so that
 from importlib import import_module
 from typing import Any
 
-from workbench.util.html_repr import HtmlRepr as _HtmlRepr
+from workbench.util.console import HtmlRepr as _HtmlRepr
 
 _HOMES = {
     "inspect": "model.inspection",

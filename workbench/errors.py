@@ -3,9 +3,10 @@
 import errno
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from string import Formatter
 
 # safetensors and tokenizers quote the system's words, or its number on Windows. NumPy counts what it wrote.
 _FULL_DISK = re.compile(
@@ -14,8 +15,62 @@ _FULL_DISK = re.compile(
 )
 
 
+class Wording(str):
+    """A message that holds the names of its options as data, as in `Wording("Use {target:mlx}, or fewer {bits}.")`.
+
+    As a string it has the command line's flags, and `spelled` gives it for another interface. Text that is not ours
+    is joined on with `+`, so that its braces stay text.
+    """
+
+    template: str
+
+    def __new__(cls, template: str) -> "Wording":
+        self = super().__new__(cls, _spelled(template, _flag, " "))
+        self.template = template
+        return self
+
+    def __getnewargs__(self) -> tuple[str]:
+        return (self.template,)
+
+    def __add__(self, other: str) -> "Wording":
+        return Wording(self.template + _template_of(other))
+
+    def __radd__(self, other: str) -> "Wording":
+        return Wording(_template_of(other) + self.template)
+
+    def join(self, texts: Iterable[str]) -> "Wording":
+        return Wording(self.template.join(map(_template_of, texts)))
+
+
+def spelled(text: str, spell: Callable[[str, str], str]) -> str:
+    """Return a message with each option as `spell` writes its name and value."""
+    return _spelled(_template_of(text), spell, ", ")
+
+
+def _template_of(text: str) -> str:
+    return text.template if isinstance(text, Wording) else text.replace("{", "{{").replace("}", "}}")
+
+
+def _spelled(template: str, spell: Callable[[str, str], str], between_options: str) -> str:
+    pieces, after_option = [], False
+    for words, name, value, _ in Formatter().parse(template):
+        pieces.append(between_options if after_option and name and words == " " else words)
+        pieces.append(spell(name, value or "") if name else "")
+        after_option = bool(name)
+    return "".join(pieces)
+
+
+def _flag(name: str, value: str) -> str:
+    return f"--{'pin' if name == 'pins' else name.replace('_', '-')} {value}".rstrip()
+
+
 class WorkbenchError(Exception):
     """Bad input or an impossible request. The message names the cause and the remedy."""
+
+    @property
+    def message(self) -> str:
+        """The message, which is a `Wording` if it holds the names of options."""
+        return self.args[0] if self.args and isinstance(self.args[0], Wording) else str(self)
 
 
 class TransientError(WorkbenchError):

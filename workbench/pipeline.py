@@ -1,23 +1,24 @@
 """`run`: the whole job in one call, for one checkpoint, a family or a replay."""
 
+import inspect
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
 from workbench.checkpoint.architecture import require_runnable
 from workbench.checkpoint.opening import ModelLike
 from workbench.display.card.writing import model_card, require_hub_ids
-from workbench.errors import WorkbenchError, collected_notes, explaining_full_disk, warn
+from workbench.errors import Wording, WorkbenchError, collected_notes, explaining_full_disk, warn
 from workbench.evaluation.evaluate import evaluate
 from workbench.evaluation.family import FAMILY_FILE, Family, member_id, read_family_file
 from workbench.evaluation.held_out import FEWEST_WINDOWS, unseen_windows
 from workbench.evaluation.report import REPORT_FILE, Report
 from workbench.evaluation.tasks import Tasks, require_task_limit
 from workbench.model.forecast import forecast_job
-from workbench.model.machine import Machine
 from workbench.model.memory import FEWEST_SAMPLES, USUAL_LENGTH, require_counts
 from workbench.model.model import Model, base_path, opened
 from workbench.recipe.fitting import require_right
@@ -29,38 +30,39 @@ from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Bits
 from workbench.searching.allocator import largest_budget
-from workbench.searching.objectives import WORST_DOMAIN, Goal, ObjectiveLike, StudySettings, objective_from
-from workbench.searching.procedure import DEFAULT_ROUNDING, Member, named_members, search_space, search_together
+from workbench.searching.objectives import WORST_DOMAIN, ObjectiveLike
+from workbench.searching.options import SearchOptions
+from workbench.searching.procedure import DEFAULT_ROUNDING, Search, run_searches
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.analysis import analyze_as, as_resumed
-from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
+from workbench.sensitivity.lookup import SENSITIVITY_FILE
+from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
-from workbench.targets.loading import OLDEST, Capability, capability_from, runtime_from
+from workbench.targets.loading import Capability
 from workbench.text.documents import Text, read_domains, readable_twice
 from workbench.text.seen import SeenText
+from workbench.util.console import parse_budget
 from workbench.util.files import PathLike, as_path, digest, read_json_object, require_disk, require_writable, write_text
 from workbench.util.options import with_shared_options
 from workbench.writer.folder import require_free, reserved, set_aside
 from workbench.writer.quantization import kept_bytes, quantize_once
 
-# The stages of `run` before the cards, for one checkpoint or a family.
-
 RECIPE, CHECKPOINT = "recipe.json", "checkpoint"
 
 
-class CheckpointRequest(NamedTuple):
-    constraints: Constraints
-    goal: Goal
-    base: Path | None
+class Output(NamedTuple):
+    """One checkpoint of a run."""
 
-    def member(self, model: Model) -> Member:
-        return Member(
-            Space(model.layout_for(target_named(self.constraints.target), self.base), self.constraints), self.goal
-        )
+    folder: Path  # For its recipe, its checkpoint and its report.
+    options: SearchOptions
+
+    def search_on(self, model: Model) -> Search:
+        layout = model.layout_for(target_named(self.options.constraints.target), self.options.base)
+        return Search(Space(layout, self.options.constraints), self.options)
 
 
 class Job:
-    """A single checkpoint has the empty name, and so lies in the folder itself."""
+    """Runs all stages before the cards. It writes one checkpoint under its folder, or a family's in subfolders."""
 
     def __init__(
         self,
@@ -79,15 +81,16 @@ class Job:
         self._tasks, self._task_limit, self._seed = tasks, task_limit, asked.seed or 0
         self._length = USUAL_LENGTH if asked.seq_len is None else asked.seq_len
 
-    def searched(
-        self, orders: Mapping[str, CheckpointRequest], rounding: str | None, study: StudySettings
-    ) -> dict[str, Report]:
+    def searched(self, outputs: Sequence[Output]) -> list[Report]:
         model, folder, planned = self._model, self._folder, self._model.layout
-        members = {name: order.member(model) for name, order in orders.items()}
-        gptq = rounding_named(rounding or DEFAULT_ROUNDING).needs_hessians
+        searches, study = [output.search_on(model) for output in outputs], outputs[0].options.study
+        gptq = rounding_named(outputs[0].options.rounding or DEFAULT_ROUNDING).needs_hessians
         samples = self._asked.samples
         require_counts(model.layout, FEWEST_SAMPLES if samples is None else samples, self._length, self._seed)
-        unwritten = sum(self._reserve(name, _largest(name, own), own.goal.budget) for name, own in members.items())
+        unwritten = sum(
+            self._reserve(output.folder, _largest(output.folder.name, search), output.options.goal.budget)
+            for output, search in zip(outputs, searches, strict=True)
+        )
         require_disk(folder, unwritten)
         if self._text is not None and study.objective is WORST_DOMAIN:
             self._text = readable_twice(self._text)
@@ -96,33 +99,30 @@ class Job:
 
         asked = self._asked.updated(Calibration(seq_len=self._length, seed=self._seed))
         asked = as_resumed(asked, model, folder / SENSITIVITY_FILE)
-        trials = study.trials if "" in orders else study.trials or 1
-        hardware, targets = model.runtime.hardware(), {own.space.target.name for own in members.values()}
+        trials = study.trials or 1 if study.in_family else study.trials
+        hardware, targets = model.runtime.hardware(), {own.space.target.name for own in searches}
         job = forecast_job(model.layout, hardware, asked.samples, self._length, self._text is None, gptq, trials)
         cached = job.disk.total + (len(targets) - 1) * job.disk.rounded_layers
         model.runtime.cache.require_disk(cached, folder, unwritten + job.disk.analysis)
-        model.runtime.say(str(job) + f" That is for one of the {len(orders)} checkpoints." * (len(orders) > 1))
-        first = next(iter(members.values())).space
+        model.runtime.say(f"{job} That is for one of the {len(outputs)} checkpoints." if outputs[1:] else str(job))
+        first = searches[0].space
         sensitivity = analyze_as(
             model, self._text, asked, first.bits, first.constraints.group_sizes or DEFAULT_GROUP_SIZES
         )
         sensitivity.save(folder / SENSITIVITY_FILE)
         if model.layout is not planned:  # The weights have shown another tie or range than the config claims.
-            members = {name: order.member(model) for name, order in orders.items()}
+            searches = [output.search_on(model) for output in outputs]
         self._require_eval_text([SeenText.of(sensitivity.fitted_text)])
-        if "" in members:
-            results = {"": search_space(model, sensitivity, *members[""], rounding, study)}
-        else:
-            results = search_together(model, sensitivity, members, rounding, study)
-        for note in dict.fromkeys(note for found in results.values() for note in found.allocator.space.notes):
+        results = run_searches(model, sensitivity, *searches)
+        for note in dict.fromkeys(note for found in results for note in found.space.notes):
             warn(note)
-        list(results.values())[-1].sensitivity.save(folder / SENSITIVITY_FILE)  # It has the prices of every target.
-        reports = {}
-        for name, found in results.items():
-            for remark in [f"Writing and evaluating {name}."] if name else found.outcome:
+        results[-1].sensitivity.save(folder / SENSITIVITY_FILE)  # It has the scores of every target.
+        reports = []
+        for (place, options), found in zip(outputs, results, strict=True):
+            for remark in [f"Writing and evaluating {place.name}."] if study.in_family else found.outcome:
                 model.runtime.say(remark)
-            _save_recipe(found.recipe, folder / name, model.runtime.cache)
-            reports[name] = self._written(name, found.recipe, found.sensitivity, orders[name].base)
+            _save_recipe(found.recipe, place, model.runtime.cache)
+            reports.append(self._written(place, found.recipe, found.sensitivity, options.base))
         return reports
 
     def replayed(self, recipe: Recipe, base: Path | None, keeps_file: bool) -> Report:
@@ -132,7 +132,7 @@ class Job:
         with collected_notes():  # `quantize` gives them.
             fitted = recipe.fitted(model.layout_for(target_named(recipe.target), base))
         require_right(fitted.target, fitted.layout, fitted.assignment)
-        require_disk(self._folder, self._reserve("", fitted.size.bytes, recipe.facts.budget))
+        require_disk(self._folder, self._reserve(self._folder, fitted.size.bytes, recipe.facts.budget))
         inherit_tokenizer(model, recipe)
         self._require_inputs()
         if calibrated := needs_calibration(recipe, fitted):
@@ -144,15 +144,15 @@ class Job:
             _save_recipe(recipe, self._folder, model.runtime.cache)
         # With nothing to calibrate, the counts can only be meant for the evaluation.
         counts = {} if calibrated else self._asked.model_dump(include={"samples", "seq_len"})
-        return self._written("", recipe, analysis, base, **counts)
+        return self._written(self._folder, recipe, analysis, base, **counts)
 
-    def _reserve(self, name: str, size: int, budget: str | float | None) -> int:
-        """Returns the disk that the checkpoint still needs."""
-        checkpoint = self._folder / name / CHECKPOINT
+    def _reserve(self, folder: Path, size: int, budget: str | float | None) -> int:
+        """Return the disk that the checkpoint still needs."""
+        checkpoint = folder / CHECKPOINT
         require_free(checkpoint, self._model.source.folders)
         self._stack.enter_context(reserved(checkpoint))
-        _require_own_files(self._folder / name, {RECIPE: Recipe.load, REPORT_FILE: Report.load})
-        if name:
+        _require_own_files(folder, {RECIPE: Recipe.load, REPORT_FILE: Report.load})
+        if folder != self._folder:
             _require_own_files(self._folder, {FAMILY_FILE: read_family_file})
         return size - kept_bytes(checkpoint, budget)
 
@@ -169,14 +169,14 @@ class Job:
             unseen_windows(self._model, read_domains(self._eval_text), FEWEST_WINDOWS, self._length, self._seed, hashes)
 
     def _written(
-        self, name: str, recipe: Recipe, analysis: Sensitivity | None, base: Path | None, **counts: Any
+        self, folder: Path, recipe: Recipe, analysis: Sensitivity | None, base: Path | None, **counts: Any
     ) -> Report:
-        quantize_once(self._model, recipe, checkpoint := self._folder / name / CHECKPOINT, analysis, base)
+        quantize_once(self._model, recipe, checkpoint := folder / CHECKPOINT, analysis, base)
         report = evaluate(
             self._model, checkpoint, self._eval_text, tasks=self._tasks, task_limit=self._task_limit,
             sensitivity=analysis, seed=self._seed, **counts,
         )  # fmt: skip
-        report.save(self._folder / name / REPORT_FILE)
+        report.save(folder / REPORT_FILE)
         return report
 
 
@@ -194,15 +194,15 @@ def _save_recipe(recipe: Recipe, folder: Path, cache: Cache) -> None:
         write_text(mark(), "")
 
 
-def _largest(name: str, member: Member) -> int:
-    """The bytes that its checkpoint can be expected to have."""
-    space, goal = member
+def _largest(name: str, search: Search) -> int:
+    """Return the bytes that its checkpoint can be expected to have."""
+    space, goal = search.space, search.options.goal
     try:
         if goal.machine:
             return largest_budget(space, goal.machine)
         return space.smallest.bytes if goal.budget is None else space.budget_bytes(goal.budget, quiet=True)
     except WorkbenchError as error:
-        if not name:
+        if not search.options.study.in_family:
             raise
         raise WorkbenchError(f"{name}: {error}") from None
 
@@ -223,6 +223,12 @@ def _require_own_files(folder: Path, loaders: Mapping[str, Callable[[Path], obje
 # `run`: the whole job in one call.
 
 STUDY_FILE = "study.db"
+MOST_MEMBERS = 24
+Budget = str | float | None
+_OF_A_SEARCH = (
+    *("budget", "max_kl", "gpu_memory", "bits", "context", "group_sizes", "trials", "sampler", "pins"),
+    *("head", "embedding", "act_bits", "objective"),
+)
 
 
 @with_shared_options
@@ -294,59 +300,40 @@ def run(
         >>> report.checkpoint.name
         'checkpoint'
     """
+    given = dict(locals())
     folder, several = as_path(out, "the path of a folder to write"), _is_list(budget) or _is_list(target)
-    targets, budgets = _listed(target), _listed(budget)
-    asked = Calibration.asked(samples, seq_len, seed, own_samples)
+    given |= {"storage": folder / STUDY_FILE, "in_family": several}
+    names = [own or Constraints.target for own in _listed(target)]
+    members = named_members(names, _listed(budget)) if several else {}
+    repo_ids = [member_id(repo_id, name) for name in members] or [repo_id]
+    require_hub_ids(base_model, repo_ids)
     if recipe is not None:
-        searching: dict[str, object] = {"budget": budget, "max_kl": max_kl, "gpu_memory": gpu_memory, "bits": bits}
-        searching |= {
-            "context": context,
-            "group_sizes": group_sizes,
-            "trials": trials,
-            "sampler": sampler,
-            "pin": pins or None,
-        }
-        searching |= {"head": head or None, "embedding": embedding or None, "act_bits": act_bits != 16 or None}
-        _require_no_search(searching | {"objective": objective != "mean" or None}, several)
+        _require_no_search(given, several)
         replayed = Recipe.load(recipe).changed(
-            target=targets[0], rounding=rounding, fuse=None if fuse else False, tensor_parallel=tensor_parallel,
+            target=_listed(target)[0], rounding=rounding, fuse=None if fuse else False, tensor_parallel=tensor_parallel,
             capability=capability, runtime=runtime,
         )  # fmt: skip
-        targets = [replayed.target]
-    targets = [own or "autoround" for own in targets]
-    wanted = named_members(targets, budgets) if several else {"": (targets[0], budgets[0])}
-    require_hub_ids(base_model, [member_id(repo_id, name) for name in wanted])
-    bases = _bases(gguf_base, targets)
+        base = base_path(gguf_base, replayed.target)
+    else:
+        outputs = [Output(folder / name, _member_options(given, *own, names)) for name, own in members.items()]
+        outputs = outputs or [Output(folder, SearchOptions.of(given))]
+    asked = Calibration.asked(samples, seq_len, seed, own_samples)
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as shared, ExitStack() as stack:
         # Whatever shapes and paths can reveal is raised now, not after the analysis.
         job = Job(shared, folder, stack, text, eval_text, tasks, task_limit, asked)
         if recipe is not None:
             keeps = isinstance(recipe, str | os.PathLike) and as_path(recipe).resolve() == (folder / RECIPE).resolve()
-            reports = {"": job.replayed(replayed, bases[replayed.target], keeps)}
+            reports = [job.replayed(replayed, base, keeps)]
         else:
-            gpus = 1 if tensor_parallel is None else tensor_parallel
-            constraints = Constraints(
-                bits=bits, group_sizes=group_sizes, pins=pins or {}, fuse=fuse, tensor_parallel=gpus, head=head,
-                act_bits=act_bits, capability=capability_from(OLDEST if capability is None else capability),
-                embedding=embedding, runtime=runtime_from(runtime),
-            )  # fmt: skip
-            machine = Machine.of(gpu_memory, context, gpus)
-            orders = {
-                name: CheckpointRequest(
-                    _under(own, constraints, targets), Goal(size, max_kl, machine), bases[target_named(own).name]
-                )
-                for name, (own, size) in wanted.items()
-            }
-            study = StudySettings(trials, seed or 0, folder / STUDY_FILE, None, objective_from(objective), sampler)
-            reports = job.searched(orders, rounding, study)
-        family = Family(folder, reports, repo_id) if several else None
+            reports = job.searched(outputs)
+        family = Family(folder, dict(zip(members, reports, strict=True)), repo_id) if several else None
         if family:
             family.save()
-        for name, report in reports.items():
-            card = model_card(report, base_model=base_model, repo_id=member_id(repo_id, name))
+        for report, own_id in zip(reports, repo_ids, strict=True):
+            card = model_card(report, base_model=base_model, repo_id=own_id)
             for note in card.notes if repo_id else ():  # They matter to those who publish.
                 warn(note)
-    return family or reports[""]
+    return family or reports[0]
 
 
 def _is_list(value: object) -> TypeGuard[Iterable[Any]]:
@@ -357,25 +344,38 @@ def _listed(value: object) -> list[Any]:
     return list(value) if _is_list(value) else [value]
 
 
-def _bases(gguf_base: PathLike | None, targets: Sequence[str]) -> dict[str, Path | None]:
-    """Return the templates by target. In a family only some can take a template."""
-    names = [target_named(target).name for target in targets]
-    taking = [name for name in names if target_named(name).codec.needs_source_metadata] or names
-    return {name: base_path(gguf_base, name) if name in taking else None for name in names}
+def named_members(targets: Sequence[str], budgets: Sequence[Budget]) -> dict[str, tuple[str, Budget]]:
+    """Each target at each budget, under a name that serves for a folder and as the end of a Hub id."""
+    if not 1 <= (count := len(targets) * len(budgets)) <= MOST_MEMBERS:
+        raise WorkbenchError(f"These targets and budgets make {count} checkpoints. Give 1 to {MOST_MEMBERS}.")
+    members: dict[str, tuple[str, Budget]] = {}
+    seen: set[object] = set()
+    for target, budget in product((target_named(target).name for target in targets), budgets):
+        parsed = None if budget is None else parse_budget(budget)
+        size = re.sub(r"[^\w.]", "", str(budget).replace("%", "pct").replace(",", "."), flags=re.ASCII).rstrip(".")
+        name = target if budget is None else f"{target}-{size}"
+        if not seen.isdisjoint(keys := {name.lower(), (target, parsed)}):
+            raise WorkbenchError(f"{name} is asked for twice. Give each budget and each target once.")
+        seen |= keys
+        members[name] = target, budget
+    return members
 
 
-def _under(target: str, constraints: Constraints, targets: Sequence[str]) -> Constraints:
-    """Return the constraints under one target.
+def _member_options(given: Mapping[str, Any], target: str, budget: Budget, targets: Sequence[str]) -> SearchOptions:
+    """In a family, an option is for those targets that have a use for it. If none has, it is refused."""
 
-    In a family, an option is for those targets that have a use for it. If none has, it is refused.
-    """
-    idle, *others = (Constraints.idle_under(target_named(own)) for own in (target, *targets))
-    spared = {name: value for name, value in idle.items() if any(name not in own for own in others)}
-    return replace(constraints, target=target, **spared)
+    def unused(name: str) -> set[str]:
+        own = target_named(name)
+        return set(Constraints.idle_under(own)) | (set() if own.takes_template else {"gguf_base"})
+
+    spared = unused(target) - set.intersection(*map(unused, targets))
+    return SearchOptions.of({**given, **dict.fromkeys(spared), "target": target, "budget": budget})
 
 
-def _require_no_search(options: Mapping[str, object], several: bool) -> None:
-    if given := [f"--{name.replace('_', '-')}" for name, value in options.items() if value is not None]:
-        raise WorkbenchError(f"--recipe takes the place of a search. Leave out {', '.join(given)}, or the recipe.")
+def _require_no_search(given: Mapping[str, Any], several: bool) -> None:
+    defaults = inspect.signature(run).parameters
+    if names := [name for name in _OF_A_SEARCH if given[name] != defaults[name].default and given[name] != {}]:
+        options = Wording(", ".join(f"{{{name}}}" for name in names))
+        raise WorkbenchError(Wording("{recipe} takes the place of a search. Leave out ") + options + ", or the recipe.")
     if several:
         raise WorkbenchError("--recipe writes one checkpoint. Give one --target, or search a family with --budget.")

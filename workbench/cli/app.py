@@ -1,4 +1,4 @@
-"""The command line: arguments to calls, nothing more."""
+"""The commands. Each checks its output path, calls a public function and shows the result."""
 
 import gc
 import io
@@ -6,7 +6,7 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,9 +21,10 @@ from workbench.cli.options import Gate
 from workbench.errors import WorkbenchError, WorkbenchWarning, explaining_full_disk
 from workbench.model.model import Model, ModelReference, opened
 from workbench.runtime.settings import Runtime
-from workbench.schemes.scheme import ALL
 from workbench.targets import target_named
 from workbench.util.files import as_path, require_writable
+
+_SINGLE = "the checkpoint"  # What the gate calls one that is in no family.
 
 app = typer.Typer(
     help="Measure, search, write and prove mixed-precision quantizations of language models.",
@@ -32,16 +33,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    """Options that were left out take the Python function's default."""
-    return {name: value for name, value in options.items() if value is not None}
-
-
-def _menu(bits: str | None, group_sizes: str | None) -> dict[str, Any]:
-    widths = ALL if bits and bits.strip().lower() == ALL else o.numbers(bits, "--bits")
-    return _given(bits=widths, group_sizes=o.numbers(group_sizes, "--group-sizes"))
 
 
 def _strict_json(value: object) -> str:
@@ -53,7 +44,7 @@ def _show(result: Any, as_json: bool) -> None:
     print(_strict_json(result.to_json()) if as_json else repr(result))
 
 
-def _judge(result: Any, reports: dict[str, Any], gate: Gate, as_json: bool, repo_ids: dict[str, str | None]) -> None:
+def _judge(result: Any, reports: Mapping[str, Any], gate: Gate, as_json: bool, repo_ids: dict[str, str | None]) -> None:
     """Show the result, and how to publish what passes the gate."""
     from workbench.display.card.writing import upload_line
 
@@ -102,22 +93,14 @@ def run(
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Analyze, search, quantize, evaluate and write the model card."""
-    from workbench.evaluation.family import member_id
-
+    options, gate = o.as_arguments(locals(), "fail_above"), Gate(fail_above)
     torchrun.require_alone("run")
-    gate = Gate(fail_above)
-    options = _menu(bits, group_sizes) | _given(
-        max_kl=max_kl, text=text, samples=samples, seq_len=seq_len, target=o.one_or_list(target), rounding=rounding,
-        trials=trials, pins=o.pins(pin), fuse=not no_fuse, tensor_parallel=tensor_parallel, head=head,
-        act_bits=act_bits, eval_text=eval_text, tasks=o.words(tasks), task_limit=task_limit, max_memory=max_memory,
-        capability=capability, gguf_base=gguf_base, device=device, seed=seed, trust_remote_code=trust_remote_code,
-        gpu_memory=gpu_memory, context=context, objective=objective, embedding=embedding,
-        recipe=recipe, repo_id=repo_id, base_model=base_model, runtime=runtime, own_samples=own_samples,
-    )
-    result = wb.run(model, o.one_or_list(budget), out=out, **options)
-    reports = getattr(result, "reports", {"": result})
+    result = wb.run(**options)
     print(f"Everything that was written is in {out}", file=sys.stderr)
-    _judge(result, reports, gate, as_json, {name: member_id(repo_id, name) for name in reports})
+    if isinstance(result, wb.Family):
+        _judge(result, result.reports, gate, as_json, {name: result.repo_id_of(name) for name in result.reports})
+    else:
+        _judge(result, {_SINGLE: result}, gate, as_json, {_SINGLE: repo_id})
 
 
 @app.command(cls=o.Command)
@@ -129,11 +112,7 @@ def inspect(
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
     """List layers, fused groups, reachable sizes and the forecast for a run, from headers alone."""
-    options = _given(
-        target=target, tensor_parallel=tensor_parallel, capability=capability, gpu_memory=gpu_memory, context=context
-    )
-    options |= _given(samples=samples, seq_len=seq_len, max_memory=max_memory, device=device, runtime=runtime)
-    _show(wb.inspect(model, **options), as_json)
+    _show(wb.inspect(**o.as_arguments(locals(), "seed")), as_json)
 
 
 @app.command(cls=o.Command)
@@ -146,10 +125,10 @@ def analyze(
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Measure each layer's sensitivity."""
+    options = o.as_arguments(locals(), "model", "out", "no_cache")
     _require_replaceable(out, model, *text or ())
-    options = _menu(bits, group_sizes) | _given(samples=samples, seq_len=seq_len, own_samples=own_samples, seed=seed)
     with _on_all_ranks(ModelReference(model), Runtime.of(device, max_memory, trust_remote_code)) as shared:
-        result = wb.analyze(shared, text, cache=not no_cache, data_free=data_free, **options)
+        result = wb.analyze(shared, cache=not no_cache, **options)
     if shared.runtime.ranks.first:
         result.save(out)
         print(result.to_frame().to_json(orient="records", indent=2) if as_json else repr(result))
@@ -171,13 +150,9 @@ def search(
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Spend a size budget, and save the recipe."""
+    options = o.as_arguments(locals(), "file", "out", "budget", "frontier", "max_read")
     _require_replaceable(out, model, file, start, gguf_base)
-    options = _menu(bits, group_sizes) | _given(
-        target=target, rounding=rounding, trials=trials, pins=o.pins(pin), fuse=not no_fuse,
-        tensor_parallel=tensor_parallel, capability=capability, head=head, act_bits=act_bits, seed=seed,
-        gguf_base=gguf_base, embedding=embedding, runtime=runtime,
-    )
-    aims = _given(max_kl=max_kl, start=start, gpu_memory=gpu_memory, context=context, objective=objective)
+    aims = options.keys() & {"max_kl", "start", "gpu_memory", "context", "objective"}
     if (frontier or max_read) and (aims or not (budget or max_read)):
         raise WorkbenchError(
             "--frontier takes --budget or --max-read, and none of --max-kl, --start, --gpu-memory and --objective."
@@ -201,7 +176,7 @@ def search(
             wb.search(sensitivity, budget, **options | {"trials": 0})  # Refuses a bad budget before the long work.
             result = wb.frontier(sensitivity, **options)
         else:
-            result = wb.search(sensitivity, budget, **aims, **options)
+            result = wb.search(sensitivity, budget, **options)
     if ranks.first:
         (result.recipe(max_read or budget) if frontier or max_read else result.recipe).save(out)
         _show(result, as_json)
@@ -243,13 +218,9 @@ def quantize(
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Write a checkpoint."""
+    options = o.as_arguments(locals(), "model")
     with _on_all_ranks(ModelReference(model), Runtime.of(device, max_memory, trust_remote_code)) as shared:
-        result = wb.quantize(
-            shared, recipe, out, target=target, rounding=rounding, fuse=False if no_fuse else None,
-            tensor_parallel=tensor_parallel, capability=capability, repair=repair, sensitivity=sensitivity, text=text,
-            samples=samples, seq_len=seq_len, drop_shards=drop_shards, seed=seed, gguf_base=gguf_base, runtime=runtime,
-            own_samples=own_samples,
-        )
+        result = wb.quantize(shared, **options)
     if shared.runtime.ranks.first:
         _show(result, as_json)
 
@@ -278,18 +249,14 @@ def evaluate(
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Measure a checkpoint on held-out text, beside baselines."""
+    options, gate = o.as_arguments(locals(), "out", "no_baselines", "fail_above"), Gate(fail_above)
     torchrun.require_alone("evaluate")
-    gate = Gate(fail_above)
     if out:
         _require_replaceable(out, model, *text or ())
-    options = _given(
-        samples=samples, seq_len=seq_len, baselines=not no_baselines, tasks=o.words(tasks), task_limit=task_limit,
-        sensitivity=sensitivity, max_memory=max_memory, device=device, seed=seed, trust_remote_code=trust_remote_code,
-    )
-    report = wb.evaluate(model, checkpoint, text, **options)
+    report = wb.evaluate(baselines=not no_baselines, **options)
     if out:
         report.save(out)
-    _judge(report, {"": report}, gate, as_json, {})
+    _judge(report, {_SINGLE: report}, gate, as_json, {})
 
 
 @app.command(cls=o.Command)
@@ -303,14 +270,14 @@ def compare(
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
     """Rank anyone's checkpoints of one model on the same tokens."""
+    options = o.as_arguments(locals(), "out", "include_private")
     torchrun.require_alone("compare")
     for path in out or ():
         _require_replaceable(path, model, *text or ())
         places = (as_path(own.rpartition("=")[2]).resolve() for own in checkpoints)
         if path.exists() and any(as_path(path).resolve().is_relative_to(place) for place in places):
             raise WorkbenchError(f"--out {path} would replace a file of a checkpoint. Give another name.")
-    options = _given(samples=samples, seq_len=seq_len, prompts=prompt, max_memory=max_memory, seed=seed)
-    comparison = wb.compare(model, checkpoints, text, device=device, trust_remote_code=trust_remote_code, **options)
+    comparison = wb.compare(**options)
     for path in out or ():
         comparison.save(path, include_private=include_private)
     _show(comparison, as_json)
@@ -325,8 +292,7 @@ def card(
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
     """Write the model card and its pictures into the checkpoint's folder."""
-    options = _given(base_model=base_model, repo_id=repo_id, comparison=comparison)
-    _show(wb.model_card(report, include_private=include_private, **options), as_json)
+    _show(wb.model_card(**o.as_arguments(locals(), "device", "seed")), as_json)
 # fmt: on
 
 

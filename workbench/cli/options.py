@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from workbench.errors import WorkbenchError
+from workbench.errors import Wording, WorkbenchError
 from workbench.schemes.roundings import ROUNDINGS
+from workbench.schemes.scheme import ALL
 from workbench.searching.objectives import OBJECTIVES
 from workbench.targets import TARGETS
 from workbench.targets.loading import RUNTIMES
@@ -110,19 +111,31 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def one_or_list(items: list[str] | None) -> str | list[str] | None:
-    return items[0] if items and len(items) == 1 else items or None
+def as_arguments(given: Mapping[str, Any], *withheld: str) -> dict[str, Any]:
+    """Return a command's options under their Python names. One that was left out keeps the function's default."""
+    found = {name: value for name, value in given.items() if value is not None and name not in ("as_json", *withheld)}
+    if found.pop("no_fuse", False):
+        found["fuse"] = False
+    if "pin" in found:
+        found["pins"] = pins(found.pop("pin"))
+    if "prompt" in found:
+        found["prompts"] = found.pop("prompt")
+    if "tasks" in found:
+        found["tasks"] = [word.strip() for word in found["tasks"].split(",") if word.strip()]
+    for name in found.keys() & {"bits", "group_sizes"}:
+        found[name] = ALL if (name, found[name].strip().lower()) == ("bits", ALL) else _numbers(found[name], name)
+    for name in found.keys() & {"budget", "target"}:  # A list would ask `run` for a family.
+        if isinstance(found[name], list) and len(found[name]) == 1:
+            [found[name]] = found[name]
+    return found
 
 
-def words(text: str | None) -> list[str] | None:
-    return None if text is None else [word.strip() for word in text.split(",") if word.strip()]
-
-
-def numbers(text: str | None, option: str) -> list[int] | None:
+def _numbers(text: str, name: str) -> list[int]:
     try:
-        return None if text is None else [int(word) for word in text.replace(",", " ").split()]
+        return [int(word) for word in text.replace(",", " ").split()]
     except ValueError:
-        raise WorkbenchError(f"Cannot read {option} {text!r}. Give whole numbers with commas between.") from None
+        option = Wording(f"Cannot read {{{name}}}")
+        raise WorkbenchError(option + f" {text!r}. Give whole numbers with commas between.") from None
 
 
 def pins(items: list[str] | None) -> dict[str, int]:
@@ -154,7 +167,7 @@ class Gate:
 
     def verdicts(self, reports: Mapping[str, "Report"]) -> list[str]:
         return [
-            f"{'Passed' if self.passes(report) else 'Failed'}: the KL of {name or 'the checkpoint'} is "
+            f"{'Passed' if self.passes(report) else 'Failed'}: the KL of {name} is "
             f"{report.kl:.4g}, and the limit is {self._limit:g}."
             for name, report in reports.items()
             if self._limit is not None

@@ -15,9 +15,7 @@ from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.searching.allocator import Allocator
 from workbench.searching.space import Choice, Constraints, Space
 from workbench.sensitivity.table import Sensitivity
-from workbench.targets import target_named
-from workbench.targets.gguf import GGUF
-from workbench.targets.gguf.template import layout_of_file
+from workbench.targets import TARGETS, target_named
 from workbench.targets.target import Sizer
 from workbench.util.names import brief
 
@@ -121,11 +119,13 @@ def placed(subject: Any, model: Any = None) -> Placed:
     """`subject` is a recipe or has one; `model` gives the layers where the subject does not know them."""
     recipe = Recipe.load(getattr(subject, "recipe", subject))
     layout = layout_of(subject) or layout_of(model) or recipe.layout_for(model)
-    own = layout_of_file(recipe.layer_map.context.shapes)
+    own = next(filter(None, (target.config.layout_in(recipe.layer_map) for target in TARGETS.values())), None)
     if (layout := layout or own) is None:
         raise WorkbenchError("A recipe alone has no layer shapes. Pass model=, a model or its sensitivities.")
     with collected_notes():  # They are for those who write the recipe, not for those who draw it.
-        if own and recipe.target == GGUF.name:  # A file is drawn as it is, with the types that we do not write.
+        if (
+            own and recipe.target == recipe.layer_map.matching
+        ):  # A file is drawn as it is, with the types that we do not write.
             return Placed(layout, recipe, {name: s for name, s in recipe.requested(layout).items() if s.quantized})
         fitted = recipe.fitted(layout)
         return Placed(fitted.layout, recipe, fitted.assignment)

@@ -10,10 +10,9 @@ import numpy as np
 
 from workbench.checkpoint.placement import why_unchecked
 from workbench.display.figures import LayerGrid
-from workbench.display.markup import Html, figures, folded, note, page, table, tag
-from workbench.display.style import caveats, counted, heat_colours, kl_name, nats, with_error
-from workbench.display.tables import Table, domain_table, gain_table, quality_table, task_table, verdict
-from workbench.util.console import size_text
+from workbench.display.markup import Html, figures, folded, image, note, page, table, tag
+from workbench.display.style import caveats, counted, heat_colours, with_error
+from workbench.util.console import Table, nats, size_text
 from workbench.util.names import brief, ranges
 
 if TYPE_CHECKING:
@@ -44,17 +43,6 @@ def _as_text(result: object) -> Html:
 
 def _inspection(found: Inspection) -> Html:
     layout = found.layout
-    layers = [
-        (
-            *(row["layers"], row["role"], f"{row['rows']} x {row['columns']}", size_text(row["bytes"])),
-            row["fused"] or "",
-            ", ".join("row" if size == -1 else str(size) for size in row["group_sizes"]) or f"16-bit: {row['reason']}",
-        )
-        for row in found.rows
-    ]
-    sizes = [(f"{bits}-bit", size_text(size.bytes), f"{size.bpw:.3f}") for bits, size in found.sizes.items()]
-    untouched = [(names, size_text(size)) for names, size in found.untouched.items()]
-    header = ("layers", "role", "out x in", "at 16 bits", "fused in", "group sizes")
     budget = [(size_text(found.weight_budget), "left for weights on the GPUs")] if found.weight_budget else []
     return page(
         layout.name,
@@ -65,10 +53,10 @@ def _inspection(found: Inspection) -> Html:
             (size_text(found.sizes[16].bytes), "at 16 bits"),
             *budget,
         ),
-        table((f"uniform, for {found.target}", "size", "bits per weight"), sizes),
+        found.size_table(),
         note(str(found.job)),
-        folded("Layers", table(header, layers, (0, 1, 4, 5))),
-        table(("large tensors that no target quantizes", "size"), untouched) if untouched else "",
+        folded("Layers", found.layer_table()),
+        found.untouched_table(),
         note(unchecked) if (unchecked := why_unchecked(layout)) else "",
         note(f"Not written, as loaders rebuild or share them: {brief(layout.dropped)}") if layout.dropped else "",
         note(found.refusal) if found.refusal else "",
@@ -89,7 +77,7 @@ def _sensitivity(found: Sensitivity) -> Html:
     whole = with_error(kl[priced].sum(), float(found.standard_error(folds[priced].sum(0))))
     return page(
         f"Sensitivity of {found.layout.name}",
-        note(f"Each layer's {kl_name(found)} at {scheme.label} with rtn rounding. Darker cells are more fragile."),
+        note(f"Each layer's {found.kl_name} at {scheme.label} with rtn rounding. Darker cells are more fragile."),
         *map(note, caveats(found)),
         figures(
             (whole, f"KL of all blocks{'' if priced.all() else ' that have a price'}, nats per token"),
@@ -97,8 +85,8 @@ def _sensitivity(found: Sensitivity) -> Html:
             (f"{sum(statistics.fold_tokens):,}", "calibration tokens"),
         ),
         _heat_map(grid, kl),
-        folded("Most fragile layers", table(("layer", f"{kl_name(found)}, nats", "share"), worst)),
-        folded("By kind of text", table(("text", "predicted KL"), domains)) if len(domains) > 1 else "",
+        folded("Most fragile layers", Table(("layer", f"{found.kl_name}, nats", "share"), worst)),
+        folded("By kind of text", Table(("text", "predicted KL"), domains)) if len(domains) > 1 else "",
         _coverage(found),
         _provenance(found.provenance),
     )
@@ -131,30 +119,30 @@ def _coverage(found: Sensitivity) -> Html:
     summary = f"Tokens per expert: at least {min(row[2] for row in rows):,}"
     if unreached := sum(row[5] for row in rows):
         summary = f"Tokens per expert: {counted(unreached, 'expert')} saw none, so their scores are estimates"
-    return folded(summary, table(("module", "experts", "fewest", "median", "most", "unreached"), rows))
+    return folded(summary, Table(("module", "experts", "fewest", "median", "most", "unreached"), rows))
 
 
 def _provenance(facts: Mapping[str, Any]) -> Html:
     return folded("Provenance", _facts(facts)) if facts else Html()
 
 
-def _facts(facts: Mapping[str, Any]) -> Html:
+def _facts(facts: Mapping[str, Any]) -> Table:
     def shown(value: Any) -> str:
         if isinstance(value, Mapping):
             return ", ".join(f"{key}: {shown(item)}" for key, item in value.items()) or "none"
         return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
-    return table(("key", "value"), [(key, shown(value)) for key, value in facts.items()], (0, 1))
+    return Table(("key", "value"), [(key, shown(value)) for key, value in facts.items()], (0, 1))
 
 
-def _schemes(recipe: Recipe) -> Html:
+def _schemes(recipe: Recipe) -> Table:
     layer_map = recipe.layer_map
     keys: dict[Scheme, list[str]] = {}
     for key, scheme in layer_map.entries.items():
         keys.setdefault(scheme, []).append(key)
     rows = [(s.label, names) for s in sorted(keys.keys() - {layer_map.default}) for names in ranges(keys[s])]
     rows.insert(0, (layer_map.default.label, "every other Linear of the blocks" if rows else "every Linear"))
-    return table(("scheme", "layers"), [(tag("span", s, style="white-space:nowrap"), x) for s, x in rows], (0, 1))
+    return Table(("scheme", "layers"), [(tag("span", s, style="white-space:nowrap"), x) for s, x in rows], (0, 1))
 
 
 def _recipe(recipe: Recipe) -> Html:
@@ -183,7 +171,7 @@ def _search(found: SearchResult) -> Html:
     numbers = [(size_text(size.bytes), f"{size.bytes / found.budget:.2%} of the budget")]
     numbers.append((f"{size.bpw:.3f}", "bits per weight"))
     numbers.append((size_text(found.bytes_per_token), "read per generated token"))
-    name = kl_name(found.sensitivity)
+    name = found.sensitivity.kl_name
     remark = f"No trials were run: this is the exact knapsack on {name}."
     if found.measured_kl is None or not facts.trials:
         numbers.append((nats(found.predicted_kl), f"{name}, nats per token"))
@@ -193,14 +181,11 @@ def _search(found: SearchResult) -> Html:
             f"Measured on confirmation text. Trial {facts.winning_trial} of {facts.trials} won; the plain "
             f"knapsack has {nats(facts.knapsack_kl or 0.0)}. The predictions are scaled to this measurement."
         )
-    rows = [("this recipe", size, found.allocator.predict(found.choice))]
-    rows += [(baseline.name, baseline.size, baseline.predicted_kl or 0.0) for baseline in found.baselines]
-    cells = [(name, size_text(own.bytes), f"{own.bpw:.3f}", nats(kl)) for name, own, kl in rows]
     return page(
         f"Search for {found.sensitivity.layout.name}",
         note(f"{found.recipe.target} target, {found.recipe.rounding} rounding"),
         figures(*numbers),
-        table(("recipe", "size", "bits per weight", name), cells),
+        found.table(),
         *map(note, (remark, *found.remarks)),
         folded("Schemes", _schemes(found.recipe)),
         _provenance(found.recipe.provenance),
@@ -210,15 +195,11 @@ def _search(found: SearchResult) -> Html:
 def _frontier(found: Frontier) -> Html:
     frame = found.to_frame()
     best = frame[frame["best"]]
-    rows = [
-        (size_text(p.bytes), size_text(p.bytes_per_token), f"{p.bpw:.3f}", nats(p.measured_kl), nats(p.predicted_kl))
-        for p in best.itertuples()
-    ]
     axis = "size" if found.file_budget is None else "number of bytes read"
     return page(
         f"Frontier of {found.sensitivity.layout.name}",
         figures((len(frame), "trials"), (len(best), f"unbeaten in both {axis} and KL")),
-        table(("size", "read per token", "bits per weight", "measured KL", "predicted KL"), rows, ()),
+        found.table(),
         note(f"In nats per token, on validation text. .recipe(budget) gives a recipe for any {axis}."),
     )
 
@@ -226,7 +207,7 @@ def _frontier(found: Frontier) -> Html:
 def _check(found: Check) -> Html:
     return page(
         f"{'Passes' if found.ok else 'Breaks'} the rules of {found.target}",
-        table(("severity", "modules", "problem", "remedy"), found.findings, range(4)) if found.findings else "",
+        Table(("severity", "modules", "problem", "remedy"), found.findings, range(4)),
         "" if found.with_shapes else note("Only names were checked: pass model= to check shapes too."),
     )
 
@@ -249,9 +230,6 @@ def _checkpoint(found: Checkpoint) -> Html:
 
 
 def _report(report: Report) -> Html:
-    def detail(summary: str, found: Table) -> Html:
-        return folded(summary, table(*found)) if found.rows else Html()
-
     source, ours = report.rows()[:2]
     return page(
         f"Quality of {report.model}, quantized",
@@ -262,11 +240,11 @@ def _report(report: Report) -> Html:
             (f"{ours['top1']:.1%}", "same top token as the source"),
             *([(size_text(read), "read per generated token")] if (read := ours["bytes_per_token"]) else []),
         ),
-        table(*quality_table(report)),
-        tag("div", verdict(report)),
-        detail("Against each baseline, paired by window", gain_table(report)),
-        detail("By kind of text", domain_table(report)),
-        detail("Tasks", task_table(report)),
+        report.quality_table(),
+        tag("div", report.conclusion),
+        folded("Against each baseline, paired by window", table(report.gain_table())),
+        folded("By kind of text", table(report.domain_table())),
+        folded("Tasks", table(report.task_table())),
     )
 
 
@@ -281,23 +259,53 @@ def _card(card: Card) -> Html:
 
 
 def _comparison(found: Comparison) -> Html:
-    from workbench.display.ranking_pages import comparison_page  # It imports matplotlib.
+    from workbench.display import plots  # It imports matplotlib.
+    from workbench.display.plots.charts import difference_height, domains_height, position_height
+    from workbench.display.plots.frontiers import NAMED_HEIGHT
 
-    return comparison_page(found)
+    plotted: list[tuple[str, Callable[..., Any], Callable[[Comparison], float], bool]] = [
+        ("Paired differences", plots.kl_difference, difference_height, len(found.entries) > 1),
+        ("By kind of text", plots.kl_by_domain, domains_height, len(set(found.domains)) > 1),
+        ("By position", plots.kl_by_position, position_height, True),
+    ]
+    worst = (tag("div", tag("strong", x.name), x.worst_table()) for x in found.entries)
+    generations = [table(own, most=None) for own in found.generation_tables()]
+    return page(
+        f"Quantizations of {found.model}",
+        note(" ".join([f"KL from the source, in nats per token, on {found.measured_on}.", *found.caveats])),
+        found.ranking_table(),
+        Table(("refused", "cause"), [*found.refused.items()], (0, 1)),
+        _plotted("Size against KL", plots.frontier, found, NAMED_HEIGHT),
+        *(folded(name, _plotted(name, plot, found, height(found))) for name, plot, height, shown in plotted if shown),
+        folded("The worst tokens, in their context", *worst) if found.entries[0].worst else "",
+        folded("Greedy answers", *generations),
+    )
 
 
-def _family(found: Family) -> Html:
-    from workbench.display.ranking_pages import family_page
+def _family(family: Family) -> Html:
+    from workbench.display import plots
+    from workbench.display.plots.frontiers import NAMED_HEIGHT
 
-    return family_page(found)
+    return page(
+        f"A family of {family.first.model}",
+        note(f"In {family.folder}. KL is in nats per token, on {family.first.measured_on}."),
+        family.table(),
+        _plotted("Size against KL", plots.frontier, family, NAMED_HEIGHT),
+    )
+
+
+def _plotted(name: str, plot: Callable[..., Any], result: object, height: float) -> Html:
+    from workbench.display.plots.canvas import light_png
+
+    return image(light_png(plot, result, height, dpi=120), name)
 
 
 def _why(why: Why) -> Html:
-    return page(why.title, tag("div", why.reason), table(*why.table))
+    return page(why.title, tag("div", why.reason), why.table)
 
 
 def _price(price: Price) -> Html:
-    return page("The price of the pins", tag("div", price.summary), table(*price.table, (0, 1)) if price.moves else "")
+    return page("The price of the pins", tag("div", price.summary), price.table)
 
 
 _RENDERERS: dict[str, Callable[[Any], Html]] = {

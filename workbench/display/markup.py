@@ -2,8 +2,9 @@
 
 import base64
 import html
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Sequence
+
+from workbench.util.console import Table
 
 MAX_ROWS = 40
 _SHORT = 28  # Characters of a cell that is never broken, so that the long ones give way.
@@ -39,6 +40,8 @@ class Html(str):
 def text(value: object) -> Html:
     if isinstance(value, Html):
         return value
+    if isinstance(value, Table):
+        return table(value)
     # MathJax pairs delimiters only within one run of text, and not every front end heeds the ignore classes.
     escaped = html.escape(str(value))
     return Html(escaped.replace("$", "<span>$</span>").replace("\\", "<span>\\</span>"))
@@ -64,22 +67,23 @@ def figures(*pairs: tuple[object, str]) -> Html:
     return tag("div", *items, class_="wb-figures")
 
 
-def table(
-    header: Sequence[str], rows: Iterable[Sequence[object]], words: Sequence[int] = (0,), most: int | None = MAX_ROWS
-) -> Html:
-    """The columns in `words` are set left, and the others, being numbers, right."""
+def table(found: Table, most: int | None = MAX_ROWS) -> Html:
+    """Render the first `most` rows of a table. One without rows gives nothing."""
 
     def line(kind: str, cells: Sequence[object]) -> Html:
         return tag("tr", *(tag(kind, cell, class_=styles(kind, i, cell)) for i, cell in enumerate(cells)))
 
     def styles(kind: str, column: int, cell: object) -> str:
         short = len(str(cell)) <= (_SHORT if kind == "td" else _SHORT // 3)
-        return " ".join(["wb-left"] * (column in words) + ["wb-short"] * short)
+        return " ".join(["wb-left"] * (column in found.words) + ["wb-short"] * short)
 
-    remaining = iter(rows)
-    body = tag("tbody", *(line("td", row) for row in islice(remaining, most)))
-    more = sum(1 for _ in remaining)
-    return Html(tag("table", tag("thead", line("th", header)), body) + (note(f"and {more:,} more") if more else ""))
+    if not found.rows:
+        return Html()
+    shown = found.rows[:most]
+    head, body = tag("thead", line("th", found.header)), tag("tbody", *(line("td", row) for row in shown))
+    return Html(
+        tag("table", head, body) + (note(f"and {more:,} more") if (more := len(found.rows) - len(shown)) else "")
+    )
 
 
 def image(png: bytes, meaning: str) -> Html:
@@ -87,4 +91,4 @@ def image(png: bytes, meaning: str) -> Html:
 
 
 def folded(summary: str, *parts: object) -> Html:
-    return tag("details", tag("summary", summary), *parts)
+    return tag("details", tag("summary", summary), *parts) if any(parts) else Html()

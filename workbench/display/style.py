@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workbench.evaluation.measurement import Interval
 from workbench.sensitivity.table import Sensitivity
-from workbench.util.console import size_text
+from workbench.util.console import nats, size_text
 
 # Colours shared by plots, tables and the explorer. All stay distinct under the common colour blindnesses.
 
@@ -54,23 +53,9 @@ def _channels(colour: str) -> bytes:
 # Numbers, and what they rest on, as every view writes them.
 
 
-def kl_name(sensitivity: Sensitivity) -> str:
-    return "estimated KL" if sensitivity.statistics.data_free else "predicted KL"
-
-
 def caveats(sensitivity: Sensitivity) -> list[str]:
     rough = "A data-free estimate, from weight error and role priors: no text was run, so KL figures are rough."
     return [rough] if sensitivity.statistics.data_free else []
-
-
-def nats(value: float, sign: str = "") -> str:
-    """Three significant digits, in plain decimals while those stay short."""
-    if value == 0 or not math.isfinite(value):
-        return f"{value:g}"
-    value = float(f"{value:.3g}")  # So that 0.09996 has the decimals of 0.100.
-    if abs(value) < 1e-4:
-        return f"{value:{sign}.2e}"
-    return f"{value:{sign}.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
 
 
 def with_error(value: float, error: float) -> str:
@@ -83,12 +68,6 @@ def with_error(value: float, error: float) -> str:
         power = math.floor(math.log10(abs(value)))
         return f"({value / 10**power:.2f} ± {error / 10**power:.2f})e{power:03d}"
     return f"{nats(value)} ± {error:.{len(nats(value).partition('.')[2])}f}"
-
-
-def with_interval(interval: Interval, sign: str = "") -> str:
-    mean = nats(interval.mean, sign)
-    style = f"{sign}.1e" if "e" in mean else f"{sign}.{len(mean.partition('.')[2])}f"
-    return f"{mean} [{interval.low:{style}}, {interval.high:{style}}]"
 
 
 def size_change(size: float) -> str:

@@ -19,18 +19,16 @@ from workbench.model.model import opened
 from workbench.recipe.recipe import Recipe, checkpoint_config, has_weights, is_own_format
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import FULL, Scheme
-from workbench.targets import vllm
+from workbench.targets import TARGETS, model_file, vllm
 from workbench.targets.codec import Origin
 from workbench.targets.config_format import schemes_by_key
 from workbench.targets.findings import Finding, findings_by, scale_findings
-from workbench.targets.gguf import GGUF
-from workbench.targets.gguf.names import FILE, find_gguf
 from workbench.targets.layer_map import LayerMap, Resolution, Unmatched
 from workbench.targets.loading import IN_VLLM, OLDEST, RUNTIMES, TRANSFORMERS, Capability
 from workbench.targets.settings import packing_of
 from workbench.targets.target import Target
+from workbench.util.console import HtmlRepr
 from workbench.util.files import PathLike, as_path
-from workbench.util.html_repr import HtmlRepr
 from workbench.util.options import with_shared_options
 
 
@@ -91,13 +89,12 @@ def check(
         place = as_path(path, "a recipe, a config or a checkpoint's folder")
         place = cast("Path", located(path)) if is_hub_file(path) else place
         found = open_repository(path) if names_repository(path) else None
-        if gguf_file := find_gguf(found.folder if found else place):
-            from workbench.targets.gguf.checking import file_findings
-
-            GGUF.with_capability(capability or OLDEST).for_runtime(runtime)  # Refuses both.
+        if whole := model_file(found.folder if found else place):
+            target, file = whole
+            target.with_capability(capability or OLDEST).for_runtime(runtime)  # Refuses both.
             source = None if model is None else open_source(model)
             origin = None if source is None else Origin(source, side_files_of(source, tokenizer))
-            return _held_to(Check(GGUF.name, file_findings(gguf_file, origin), True), gguf_file, model, tokenizer)
+            return _held_to(Check(target.name, target.codec.file_findings(file, origin), True), file, model, tokenizer)
         if found and has_weights(found):
             if is_own_format(found):
                 checked = _check_checkpoint(found, model, tensor_parallel, capability, runtime)
@@ -105,9 +102,12 @@ def check(
                 checked = _check_foreign(found)
             at_hand = not any(found.is_remote(file) for file in SafetensorsFiles(found).files)
             return _held_to(checked, found.folder, model, tokenizer) if at_hand else checked
-        if found and FILE in found.files:  # A check downloads no weights.
+        for name in {own.codec.container.file_name or "" for own in TARGETS.values()} & {
+            *(found.files if found else ())
+        }:
+            # A check downloads no weights.
             problem = "it is still on the Hub, so only its recipe was checked."
-            unseen.append(Finding("warning", FILE, problem, "Download it, and check the file."))
+            unseen.append(Finding("warning", name, problem, "Download it, and check the file."))
     recipe = Recipe.load(path)
     asked = replace(recipe, runtime=None).changed(
         tensor_parallel=tensor_parallel, capability=capability, runtime=runtime

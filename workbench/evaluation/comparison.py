@@ -9,13 +9,12 @@ import numpy as np
 import pydantic
 
 from workbench.errors import WorkbenchError, warn
-from workbench.evaluation.measurement import Interval, Measurement, perplexity
+from workbench.evaluation.measurement import Interval, Measurement, kl_by_domain, perplexity
 from workbench.evaluation.report import BUILT_IN, OWN_TEXT, ContaminationCheck, SourceId, shared_text
 from workbench.recipe.provenance import LOCAL_MODEL
 from workbench.targets.layer_map import validated
-from workbench.util.console import table
+from workbench.util.console import HtmlRepr, Table, html_document, nats, paragraphs, size_text
 from workbench.util.files import PathLike, as_path, read_json_object, require_format, write_json, write_text
-from workbench.util.html_repr import HtmlRepr, html_document
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,6 +54,16 @@ class Entry(Measurement, frozen=True):
     held_out: ContaminationCheck
     recipe: str | None = None  # A hash of it, if the checkpoint is ours.
     checkpoint_hash: str | None = None  # Of the files that were measured. Version 1 has none.
+
+    def worst_table(self) -> Table:
+        rows = [
+            (
+                *(x.domain, f"…{_visible(x.context)}", f"“{_visible(x.source_token)}” {x.source_probability:.0%}"),
+                *(f"“{_visible(x.token)}” {x.probability:.0%}", nats(x.kl)),
+            )
+            for x in self.worst
+        ]
+        return Table(("text", "context", "the source's likeliest token", "this file's", "KL"), rows, range(4))
 
 
 class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
@@ -113,7 +122,7 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
         if self.left_out:
             words.append(f"All sizes are without the {' and the '.join(self.left_out)}, which some files lack.")
         if doubted := [entry.name for entry in self.entries if not entry.held_out.proven]:
-            words.append(f"The text is not proven to be held out for {', '.join(doubted)}.")
+            words.append(f"We could not check that the test text was not used to calibrate {', '.join(doubted)}.")
         return words
 
     @property
@@ -247,12 +256,8 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
             'comparison.json'
         """
         is_page = (path := as_path(path)).suffix.lower() in (".html", ".htm")
-        if self.content_hash is None and not is_page:  # It was read from version 1, and this may be its only file.
-            newer: dict[str, Any] = {"content_hash": True, "public": True, "left_out": True}
-            newer["entries"] = {"__all__": {"checkpoint_hash"}}
-            write_json(path, {"format": FORMAT, "format_version": 1, **self.model_dump(exclude=newer)})
-            return path
-        saved = self if include_private else self.for_sharing()
+        # Version 1 does not say what is public, so sharing it would lose its names, and this may be its only file.
+        saved = self if include_private or (self.content_hash is None and not is_page) else self.for_sharing()
         if is_page:
             write_text(path, html_document(saved))
         else:
@@ -281,31 +286,39 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
         require_format(data, FORMAT, FORMAT_VERSION, path)
         return validated(cls, data, path)
 
-    def __repr__(self) -> str:
-        def bracketed(row: dict[str, Any], key: str, sign: str = "") -> str:
-            values = [row[key + end] for end in ("", "_low", "_high")]
-            style = f"{sign}.1e" if values[0] and abs(values[0]) < 1e-3 else f"{sign}.4f"
-            return "" if values[0] is None else "{} [{}, {}]".format(*(format(value, style) for value in values))
-
-        cells = [
+    def ranking_table(self) -> Table:
+        rows = [
             (
-                row["name"],
-                row["format"],
-                f"{row['bytes'] / 1e6:.2f}",
-                bracketed(row, "kl"),
-                bracketed(row, "gap", "+"),
-                f"{row['top1']:.1%}",
-                f"{row['perplexity']:.2f}",
-                row["beaten_by"] or "",
+                *(row["name"], row["format"], size_text(row["bytes"]), Interval.in_row(row, "kl").text()),
+                *("" if row["gap"] is None else Interval.in_row(row, "gap").text("+"), f"{row['top1']:.1%}"),
+                *(f"{row['perplexity']:.2f}", row["beaten_by"] or ""),
             )
             for row in self.rows()
         ]
-        header = "", "format", "MB", "KL [95%]", "minus the row above [95%, paired]", "top-1", "perplexity", "beaten by"
-        parts = [f"{self.model}: measured on {self.measured_on}", table(header, cells), "\n".join(self.caveats)]
-        if len(domains := list(dict.fromkeys(self.domains))) > 1:
-            kl = [(x.name, *(f"{self.interval(x, domain).mean:.4f}" for domain in domains)) for x in self.entries]
-            parts.append(table(("KL by domain", *domains), kl))
-        refusals = "\n".join(f"Refused {name}: {cause}" for name, cause in self.refused.items())
-        return "\n\n".join(filter(None, [*parts, refusals]))
+        figures = "KL [95% interval]", "minus the row above [95%, paired]", "same top token", "perplexity"
+        return Table(("file", "format", "size", *figures, "beaten, at no larger size, by"), rows, (0, 1, 7))
+
+    def generation_tables(self) -> list[Table]:
+        """Return a table of answers for each prompt."""
+        written = [(SOURCE, self.source_generations), *((x.name, x.generations) for x in self.entries)]
+        return [
+            Table(("file", _visible(prompt)), [(name, _visible(own[place])) for name, own in written], (0, 1))
+            for place, prompt in enumerate(self.prompts)
+        ]
+
+    def __repr__(self) -> str:
+        return paragraphs(
+            f"{self.model}: measured on {self.measured_on}",
+            self.ranking_table(),
+            "\n".join(self.caveats),
+            kl_by_domain(self.entries, self.domains),
+            "\n".join(f"Refused {name}: {cause}" for name, cause in self.refused.items()),
+        )
 
     __str__ = __repr__
+
+
+def _visible(words: str) -> str:
+    """Replace line ends, control characters and marks that turn the direction of text with signs that show."""
+    signs = {"\n": "↵", "\t": "⇥"}
+    return "".join(signs.get(x) or (x if x.isprintable() else x.encode("unicode_escape").decode()) for x in words)

@@ -18,9 +18,8 @@ from workbench.evaluation.held_out import Request, has_seen, held_out
 from workbench.evaluation.opening import OpenedCheckpoint, open_checkpoint, optional_part
 from workbench.evaluation.report import CHECKPOINT, Conditions, Quality, Report, SourceId
 from workbench.evaluation.tasks import Tasks, has_chat_template, require_task_limit
-from workbench.model.checkpoint_weights import CheckpointWeights, WrittenWeights
+from workbench.model.checkpoint_weights import PackedWeights
 from workbench.model.divergence import Reference, TokenScores
-from workbench.model.gguf_weights import GgufWeights
 from workbench.model.model import AnyModel, Model, opened
 from workbench.model.precision import float32_runner
 from workbench.model.runner import Runner
@@ -37,12 +36,13 @@ from workbench.sensitivity.table import Sensitivity
 from workbench.targets import TARGETS, target_named
 from workbench.targets.layer_map import LayerMap
 from workbench.targets.target import Size, Sizer
+from workbench.targets.weights import WrittenWeights
 from workbench.text.documents import Text, public_names, read_domains
 from workbench.text.seen import SeenText
 from workbench.text.windows import Windows
 from workbench.util.files import PathLike, digest
 from workbench.util.options import with_shared_options
-from workbench.writer.applied import analysis_beside, seen_text_of
+from workbench.writer.applied import seen_text_of
 from workbench.writer.quantization import Checkpoint
 
 _SAFE_WEIGHT = torch.finfo(torch.float16).max  # No grid's scale overflows below it.
@@ -114,7 +114,7 @@ def evaluate(
         own_tokenizer, recorded = found.tokenizer, recipe.facts.text_calibration
 
         made = _baselines(found, recipe, written) if baselines else []
-        analysis = known_analysis(found, recipe, sensitivity) or analysis_beside(folder, recipe)
+        analysis = known_analysis(found, recipe, sensitivity, near=folder)
         stored = seen_text_of(folder, recipe, found.runtime.cache, analysis)
         # The part that was set aside of the model's own text can be written again.
         own_test = request.is_default and recorded and not recorded.domains and recipe.facts.analysis
@@ -183,7 +183,7 @@ class _Undecoded(WrittenWeights):
 
 def _recipe_of(given: OpenedCheckpoint, written: WrittenWeights, checkpoint: PathLike) -> Recipe:
     """Return it as the files have it now. A result of `quantize` also brings the analysis that it was written with."""
-    if not isinstance(written, CheckpointWeights | GgufWeights):
+    if isinstance(written, PackedWeights | _Undecoded):
         origin = Provenance(imported_from=given.format if given.format not in TARGETS else f"other {given.format}")
         layer_map = LayerMap.explicit(written.layout, written.assignment)
         return given.recipe or Recipe(layer_map, written.target.name, provenance=origin.to_json())

@@ -11,11 +11,9 @@ import pydantic
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.measurement import Interval
 from workbench.evaluation.report import REPORT_FILE, Report
-from workbench.sensitivity.table import SENSITIVITY_FILE
 from workbench.targets.layer_map import validated
-from workbench.util.console import size_text, table
+from workbench.util.console import HtmlRepr, Table, size_text
 from workbench.util.files import PathLike, as_path, read_json_object, require_format, write_json
-from workbench.util.html_repr import HtmlRepr
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -141,24 +139,23 @@ class Family(HtmlRepr):
     def to_json(self) -> dict[str, Any]:
         return {"model": self.first.model, "members": {name: own.to_json() for name, own in self.reports.items()}}
 
-    def __repr__(self) -> str:
-        cells = [
-            (row["name"], size_text(row["bytes"]), f"{row['kl']:.4f}", f"{row['top1']:.1%}", row["advice"])
+    def table(self) -> Table:
+        rows = [
+            (
+                *(row["name"], self.reports[row["name"]].recipe.configured_target.loading.runtimes, row["advice"]),
+                *(size_text(row["bytes"]), Interval.in_row(row, "kl").text(), f"{row['top1']:.1%}"),
+            )
             for row in self.rows()
         ]
-        heading = f"{self.first.model}: measured on {self.first.measured_on}"
-        return f"{heading}\n\n{table(('', 'size', 'KL', 'top-1', ''), cells)}"
+        return Table(("file", "for", "what you get", "size", "KL [95% interval]", "same top token"), rows, (0, 1, 2))
+
+    def __repr__(self) -> str:
+        return f"{self.first.model}: measured on {self.first.measured_on}\n\n{self.table()}"
 
 
 def member_id(repo_id: str | None, name: str) -> str | None:
     """Each member has a repository of its own, since loaders take one config.json from each."""
-    return f"{repo_id}-{name}" if repo_id and name else repo_id
-
-
-def analysis_file(run: Path) -> Path:
-    """Return the analysis file of a run's folder. The members of a family share one."""
-    shared = not (run / SENSITIVITY_FILE).exists() and (run.absolute().parent / FAMILY_FILE).is_file()
-    return (run.absolute().parent if shared else run) / SENSITIVITY_FILE
+    return repo_id and f"{repo_id}-{name}"
 
 
 def read_family_file(path: Path) -> _File:

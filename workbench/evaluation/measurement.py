@@ -8,6 +8,7 @@ import numpy as np
 import pydantic
 
 from workbench.text.windows import Windows, window_factors
+from workbench.util.console import Table, nats
 
 if TYPE_CHECKING:
     from workbench.model.divergence import TokenScores
@@ -63,6 +64,16 @@ class Interval(NamedTuple):
         own = np.array([value for value, domain in zip(values, domains, strict=True) if only in (None, domain)])
         return cls.of(own, window_factors(domains, weights) if only is None else 1.0)
 
+    def text(self, sign: str = "") -> str:
+        """Return the mean and the interval, to the same decimal place."""
+        mean = nats(self.mean, sign)
+        style = f"{sign}.1e" if "e" in mean else f"{sign}.{len(mean.partition('.')[2])}f"
+        return f"{mean} [{self.low:{style}}, {self.high:{style}}]"
+
+    @classmethod
+    def in_row(cls, row: Mapping[str, Any], key: str) -> "Interval":
+        return cls(row[key], row[f"{key}_low"], row[f"{key}_high"])
+
     def from_zero(self) -> "Interval":
         """Cut the interval at zero, for what cannot be negative, as KL."""
         return self._replace(low=max(self.low, min(self.mean, 0.0)))
@@ -71,3 +82,12 @@ class Interval(NamedTuple):
 @np.errstate(invalid="ignore")  # A loss may be infinite.
 def perplexity(loss: Sequence[float], domains: Sequence[str], weights: Mapping[str, float], only: str | None) -> float:
     return math.exp(min(700, Interval.weighted(loss, domains, weights, only).mean))
+
+
+def kl_by_domain(measurements: Sequence[Measurement], domains: Sequence[str]) -> Table:
+    """Return a table of mean KL on each kind of text. It has no rows if there is only one kind."""
+    kinds = list(dict.fromkeys(domains))
+    rows = [
+        (own.name, *(nats(Interval.weighted(own.kl, domains, {}, kind).mean) for kind in kinds)) for own in measurements
+    ]
+    return Table(("KL by kind of text", *kinds), rows if kinds[1:] else [])

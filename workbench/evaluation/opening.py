@@ -20,16 +20,16 @@ from workbench.checkpoint.tensor_files import SafetensorsFiles, TensorFiles
 from workbench.errors import TransientError, WorkbenchError
 from workbench.evaluation.in_transformers import answers_of
 from workbench.evaluation.locating import located
-from workbench.model.checkpoint_weights import FLOATS, UNAPPLIED, CheckpointWeights, PackedWeights, WrittenWeights
+from workbench.model.checkpoint_weights import FLOATS, UNAPPLIED, CheckpointWeights, PackedWeights, written_weights
 from workbench.model.divergence import Reference, TokenScores
-from workbench.model.gguf_weights import GgufWeights
 from workbench.model.model import Model
 from workbench.model.precision import within_range
 from workbench.model.sampling import continuations
 from workbench.recipe.recipe import Recipe, is_own_format
 from workbench.schemes.scheme import FULL
+from workbench.targets import TARGETS
 from workbench.targets.findings import scale_findings
-from workbench.targets.gguf.names import FILE
+from workbench.targets.weights import WrittenWeights
 from workbench.text.seen import SEEN_TEXT_FILE
 from workbench.util.files import PathLike
 from workbench.util.names import brief
@@ -239,16 +239,17 @@ def optional_part(tensor: str, layout: Layout) -> str | None:
 def open_checkpoint(place: PathLike, model: Model) -> OpenedCheckpoint:
     """Refuse one that is broken, or is of another model or tokenizer than `model`."""
     found = located(place)
-    opened = _gguf(found, model) if isinstance(found, Path) else _folder(found, model)
+    opened = _file(found, model) if isinstance(found, Path) else _folder(found, model)
     if not _names_weights(opened.recipe):
         require_same_weights(opened.weights or opened.files, model)
     return opened
 
 
-def _gguf(path: Path, model: Model) -> OpenedCheckpoint:
-    recipe = _our_recipe(Repository(path.parent), model) if path.name == FILE else None
-    weights = GgufWeights(path, model)
-    return OpenedCheckpoint("gguf", path.parent if recipe else path, weights.files, weights, recipe)
+def _file(path: Path, model: Model) -> OpenedCheckpoint:
+    is_ours = any(path.name == own.codec.container.file_name for own in TARGETS.values())
+    recipe = _our_recipe(Repository(path.parent), model) if is_ours else None
+    weights = written_weights(path, model)
+    return OpenedCheckpoint(weights.target.name, path.parent if recipe else path, weights.files, weights, recipe)
 
 
 def _folder(repository: Repository, model: Model) -> OpenedCheckpoint:

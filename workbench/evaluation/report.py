@@ -14,14 +14,13 @@ import pydantic
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.errors import WorkbenchError
-from workbench.evaluation.measurement import Interval, Measurement, perplexity
+from workbench.evaluation.measurement import Interval, Measurement, kl_by_domain, perplexity
 from workbench.recipe.baselines import SAME_SIZE
 from workbench.recipe.provenance import LOCAL_MODEL, described, shared_names
 from workbench.recipe.recipe import Recipe, serve_line
 from workbench.targets.layer_map import validated
-from workbench.util.console import table
+from workbench.util.console import HtmlRepr, Table, nats, paragraphs, size_text
 from workbench.util.files import PathLike, as_path, read_json_object, require_format, strict_json, write_text
-from workbench.util.html_repr import HtmlRepr
 from workbench.writer.applied import for_sharing
 
 if TYPE_CHECKING:
@@ -45,6 +44,12 @@ class Quality(Measurement, frozen=True):
     group_sizes: list[int] | None = None  # Version 1 has none.
     bytes_per_token: pydantic.NonNegativeInt | None = None  # Of weights that generating one token reads.
 
+    @property
+    def groups(self) -> str:
+        if self.group_sizes is None:
+            return "not recorded"
+        return ", ".join("a whole row" if size == -1 else str(size) for size in self.group_sizes) or "none"
+
 
 class ContaminationCheck(pydantic.BaseModel, frozen=True):
     """Whether the checkpoint's own hashes show that it was not fitted to the text."""
@@ -59,13 +64,10 @@ class ContaminationCheck(pydantic.BaseModel, frozen=True):
     @property
     def words(self) -> str:
         if not self.proven:
-            return f"The text is not proven to be held out: {self.doubt}."
+            return f"We could not check that the test text was not used for calibration: {self.doubt}."
         if self.matched is None:
-            return "The checkpoint was made without any text, so none can have been seen."
-        return (
-            "The text is proven to be held out by the checkpoint's hashes of all that calibration and search saw "
-            f"({self.matched:.1%} of its tokens match, templates and set phrases included)."
-        )
+            return "The checkpoint was made without any calibration text."
+        return "The test text was not used for calibration or search."
 
 
 class Conditions(pydantic.BaseModel, frozen=True):
@@ -190,9 +192,9 @@ class Report(HtmlRepr):
             return [self.proof.words, "Device and precision were not recorded."]
         words = [
             self.proof.words,
-            f"{'The decoded weights were run' if found.decoded else 'transformers ran the checkpoint'} "
-            f"in {found.precision} on {found.device}, with a measured noise floor of "
-            f"{found.noise_floor:.1e} nats per token.",
+            f"{'The weights in the written files were run' if found.decoded else 'transformers ran the checkpoint'} "
+            f"in {found.precision} on {found.device}. A KL under {found.noise_floor:.1e} is within the noise floor of "
+            "that arithmetic.",
         ]
         if blocks := self.recipe.layer_map.context.fp8_cache:
             words.append(
@@ -308,18 +310,6 @@ class Report(HtmlRepr):
         fields["checkpoint"] = Path(os.path.relpath(self.checkpoint.resolve(), path.resolve().parent)).as_posix()
         fields |= {"recipe": self.recipe.to_json(), "layout": self.layout.to_json()}
         data = {"format": FORMAT, "format_version": FORMAT_VERSION, **_File(**fields).model_dump()}
-        for result in (data["source"], *data["results"]):
-            if result["bytes_per_token"] is None:  # An older report has none.
-                del result["bytes_per_token"]
-        if self.checkpoint_hash is None:  # It was read from an earlier version, and has nothing more to say.
-            data["format_version"] = 2
-            del data["source_id"], data["checkpoint_hash"], data["public"], data["tasks_in_chat"]
-            (data["conditions"] or {}).pop("decoded", None)
-        if self.conditions is None:
-            data["format_version"] = 1
-            del data["conditions"], data["domain_weights"]
-            for result in (data["source"], *data["results"]):
-                del result["group_sizes"]
         lines = (f"{strict_json(key)}: {strict_json(value)}" for key, value in data.items())
         write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
         return path
@@ -364,49 +354,63 @@ class Report(HtmlRepr):
         parsed["recipe"] = Recipe.from_json(file.recipe, path)
         return cls(**dict(file) | parsed)
 
-    def __repr__(self) -> str:
-        domains = list(dict.fromkeys(self.domains))
-        cells = []
+    @property
+    def conclusion(self) -> str:
+        """A sentence on the comparison that matters, which is with the best baseline of about the same size."""
+        if (baseline := self.rival) is None:
+            return "No baseline of the same size was measured, so no gain is claimed."
+        ours, theirs, growth = self.kl, self.interval(baseline).mean, baseline.bytes / self.results[0].bytes - 1
+        size = f"{abs(growth):.1%} {'smaller' if growth < 0 else 'larger'}" if growth else "the same size"
+        against = f"the best baseline of about this size ({baseline.name}, {size_text(baseline.bytes)}, {size})"
+        both = f"{nats(ours)} against {nats(theirs)} nats per token"
+        if self.verdict(baseline) == "better":
+            return f"KL is {1 - ours / theirs:.0%} lower than that of {against}: {both}."
+        if self.verdict(baseline) == "worse":
+            return f"KL is higher than that of {against}: {both}. So {baseline.name} beats this checkpoint."
+        return f"There is no measurable gain over {against}: {both}."
+
+    def quality_table(self) -> Table:
+        rows = []
         for row, result in zip(self.rows(), (self.source, *self.results), strict=True):
-            gain = ""
-            if "gain" in row:
-                gain = f"{row['gain']:+.4f} [{row['gain_low']:+.4f}, {row['gain_high']:+.4f}] {self.verdict(result)}"
-            kl_text = f"{row['kl']:.4f}" if row["kl"] == 0 or row["kl"] >= 1e-3 else f"{row['kl']:.1e}"
-            figures = (kl_text, f"{row['kl_p99']:.3f}", f"{row['top1']:.1%}", f"{row['perplexity']:.2f}")
-            cells.append(
-                (
-                    row["name"],
-                    f"{row['bytes'] / 1e6:.2f}",
-                    "" if result.bytes_per_token is None else f"{result.bytes_per_token / 1e6:.2f}",
-                    f"{row['bpw']:.2f}",
-                    f"{row['file_bpw']:.2f}",
-                    *figures,
-                    gain,
-                )
-            )
-        rounding = f"{self.rounding} rounding" if self.rounding else "rounded by another tool"
-        header = ("", "MB", "MB a token", "layer bits", "file bits", "KL", "KL p99", "top-1", "perplexity")
-        notes = self.caveats
-        if rival := self.rival:
-            notes.insert(0, f"Against the best baseline of about this size, {rival.name}: {self.verdict(rival)}.")
-        if self.results[1:] and not self.rounding:
-            notes.append(f"The baselines have {self.recipe.rounding} rounding.")
-        parts = [
-            f"{self.model}, {rounding}: measured on {self.measured_on}",
-            table((*header, "our gain in KL [95%, paired]"), cells),
-            "\n".join(notes),
+            kl = "0" if result is self.source else self.interval(result).text()
+            size = size_text(row["bytes"]), f"{row['file_bpw']:.2f}", f"{row['bpw']:.2f}"
+            rows.append((row["name"], *size, kl, f"{row['top1']:.1%}", f"{row['perplexity']:.2f}"))
+        bits = "bits per weight (file)", "bits per weight (layers)"
+        return Table(("weights", "size", *bits, "KL [95% interval]", "same top token", "perplexity"), rows)
+
+    def gain_table(self) -> Table:
+        size = self.results[0].bytes
+        rows = [
+            (own.name, f"{own.bytes / size - 1:+.1%}", own.groups, self.gain(own).text("+"), self.verdict(own))
+            for own in self.results[1:]
         ]
-        parts += filter(None, [serve_line(self.recipe, self.layout, shlex.quote(str(self.checkpoint)))])
-        if len(domains) > 1:
-            kl = [(r.name, *(f"{self.interval(r, domain).mean:.4f}" for domain in domains)) for r in self.results]
-            parts.append(table(("KL by domain", *domains), kl))
-        scores = [
+        header = "baseline", "its size", "its group sizes", "its KL minus ours [95% interval]", "this checkpoint"
+        return Table(header, rows)
+
+    def domain_table(self) -> Table:
+        return kl_by_domain(self.results, self.domains)
+
+    def task_table(self) -> Table:
+        rows = [
             (task, metric, f"{values['source']:.4f}", f"{values['checkpoint']:.4f}")
             for task, metrics in self.tasks.items()
             for metric, values in metrics.items()
         ]
-        if scores:
-            parts.append(
-                table(("task" + " (as a chat)" * self.tasks_in_chat, "metric", "source", "checkpoint"), scores)
-            )
-        return "\n\n".join(parts)
+        return Table(
+            ("task (as a chat)" if self.tasks_in_chat else "task", "metric", "source", CHECKPOINT), rows, (0, 1)
+        )
+
+    def __repr__(self) -> str:
+        rounding = f"{self.rounding} rounding" if self.rounding else "rounded by another tool"
+        notes = [self.conclusion, *self.caveats]
+        if self.results[1:] and not self.rounding:
+            notes.append(f"The baselines have {self.recipe.rounding} rounding.")
+        return paragraphs(
+            f"{self.model}, {rounding}: measured on {self.measured_on}",
+            self.quality_table(),
+            self.gain_table(),
+            "\n".join(notes),
+            serve_line(self.recipe, self.layout, shlex.quote(str(self.checkpoint))),
+            self.domain_table(),
+            self.task_table(),
+        )

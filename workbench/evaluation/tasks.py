@@ -12,7 +12,7 @@ import torch
 
 from workbench.errors import WorkbenchError, explaining_full_disk, first_line
 from workbench.model.runner import Runner
-from workbench.model.weights import Weights
+from workbench.targets.weights import Weights
 from workbench.util.files import as_path
 
 # Tasks allow a few hundred tokens for an answer, or score it right after the prompt. Reasoning would displace it.

@@ -1,11 +1,10 @@
 """Reading a written checkpoint by its own config, as a loader would."""
 
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,55 +13,24 @@ from torch import Tensor
 from workbench.checkpoint.attention import CacheScales, attention_modules, scale_names
 from workbench.checkpoint.config import is_text_form
 from workbench.checkpoint.hub import open_repository
-from workbench.checkpoint.layout import HEAD, Layer, Layout, as_written, with_prefix, without_tensors
+from workbench.checkpoint.layout import HEAD, Layer, Layout, as_written, with_prefix
 from workbench.checkpoint.placement import is_run, placement_of
 from workbench.checkpoint.recognise import is_tower
 from workbench.checkpoint.repository import CONFIG, RECIPE_FILE, Repository
-from workbench.checkpoint.tensor_files import SafetensorsFiles, TensorFiles
+from workbench.checkpoint.tensor_files import SafetensorsFiles
 from workbench.errors import WorkbenchError
 from workbench.model.model import Model
-from workbench.model.weights import Weights
 from workbench.recipe.recipe import Recipe, checkpoint_config
 from workbench.schemes.floats import input_grid
 from workbench.schemes.grids import Grid, unpack
 from workbench.schemes.scheme import FULL, Scheme
-from workbench.targets import target_named
+from workbench.targets import model_file, target_named
 from workbench.targets.container import TensorSpec
 from workbench.targets.settings import Packing, is_fp8_cache, packing_of, unapplied_settings
-from workbench.targets.target import Target
+from workbench.targets.weights import WrittenWeights
 
 UNAPPLIED = "which we do not apply, so a KL from us would not be its own. Evaluate it in its runtime."
 FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
-
-
-class WrittenWeights(Weights):
-    """A checkpoint's weights, decoded, under the names of its source's layout."""
-
-    files: TensorFiles
-    layout: Layout  # The source's, with all that sizes another mix in this checkpoint's files.
-    target: Target
-    assignment: dict[str, Scheme]
-    dtype: str  # What loaders run it in.
-    cache: Mapping[int, CacheScales] = MappingProxyType({})  # Of the blocks whose KV cache is served in FP8.
-    absent: Collection[str] = ()  # The source's layers and other tensors that it may lack, and does.
-
-    @cached_property
-    def held_layout(self) -> Layout:
-        """The layout without what the checkpoint lacks, so that other mixes are sized over the same tensors."""
-        return without_tensors(self.layout, self.absent)
-
-    def cache_scales(self, block: int) -> CacheScales | None:
-        return self.cache.get(block)
-
-    def tag(self, content: Layer | str) -> Hashable:
-        return self
-
-    def stored(self, name: str) -> Tensor:
-        return self.files.read(name, 0, self.files.tensors[name].shape)
-
-    def rows_held(self, layer: Layer) -> int:
-        """A format may leave out the last rows of an embedding, which no token names."""
-        return layer.rows
 
 
 class CheckpointWeights(WrittenWeights):
@@ -384,3 +352,12 @@ class PackedWeights(WrittenWeights):
 
     def _read(self, name: str) -> Tensor:
         return self.stored(self._names[name])
+
+
+def written_weights(place: Path, model: Model, written_as: Layout | None = None) -> WrittenWeights:
+    """Decode a checkpoint in one of our formats. `written_as` is the layout from which we have just written it."""
+    if model_file(place) is None:
+        return CheckpointWeights(place, model)
+    from workbench.targets.gguf.weights import GgufWeights  # It imports the gguf package.
+
+    return GgufWeights(place, model.reader, model.origin, written_as)

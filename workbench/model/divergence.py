@@ -10,8 +10,8 @@ import torch
 from workbench.errors import WorkbenchError
 from workbench.model.replay import Activation, Batch, Projection
 from workbench.model.runner import Runner
-from workbench.model.weights import Weights
 from workbench.runtime.devices import cached_rows
+from workbench.targets.weights import Weights
 from workbench.text.windows import Windows
 
 _NOISE_WINDOWS = 2

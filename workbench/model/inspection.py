@@ -17,8 +17,7 @@ from workbench.targets import target_named
 from workbench.targets.loading import OLDEST, Capability
 from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.target import Size, Sizer, Target
-from workbench.util.console import size_text, table
-from workbench.util.html_repr import HtmlRepr
+from workbench.util.console import HtmlRepr, Table, paragraphs, size_text
 from workbench.util.names import brief, ranges
 from workbench.util.options import with_shared_options
 
@@ -67,33 +66,41 @@ class Inspection(HtmlRepr):
             "job": self.job.to_json(),
         }
 
-    def __repr__(self) -> str:
-        layout = self.layout
-        layers = [
+    def layer_table(self) -> Table:
+        rows = [
             (
                 *(row["layers"], row["role"], f"{row['rows']} x {row['columns']}", size_text(row["bytes"])),
-                row["fused"] or "-",
-                ",".join(map(str, row["group_sizes"])) or f"16-bit: {row['reason']}",
+                row["fused"] or "",
+                ", ".join("row" if size == -1 else str(size) for size in row["group_sizes"])
+                or f"16-bit: {row['reason']}",
             )
             for row in self.rows
         ]
-        sizes = [(f"{bits}-bit", f"{size.bytes:,}", f"{size.bpw:.3f}") for bits, size in self.sizes.items()]
-        tied = ", head tied to the embedding" if layout.tied else ""
-        parts = [
+        return Table(("layers", "role", "out x in", "at 16 bits", "fused in", "group sizes"), rows, (0, 1, 4, 5))
+
+    def size_table(self) -> Table:
+        rows = [(f"{bits}-bit", f"{size.bytes:,}", f"{size.bpw:.3f}") for bits, size in self.sizes.items()]
+        return Table((f"uniform, for {self.target}", "bytes", "bits per weight"), rows)
+
+    def untouched_table(self) -> Table:
+        rows = [(names, size_text(size)) for names, size in self.untouched.items()]
+        return Table(("large tensors that no target quantizes", "size"), rows)
+
+    def __repr__(self) -> str:
+        layout, tied = self.layout, ", head tied to the embedding" if self.layout.tied else ""
+        return paragraphs(
             f"{layout.name}: {layout.model_type}, {layout.blocks} blocks, {len(layout.layers)} layers{tied}",
-            table(("layers", "role", "out x in", "at 16 bits", "fused in", "group sizes"), layers),
-            table((f"uniform, for {self.target}", "bytes", "bits per weight"), sizes),
-        ]
-        parts.append(str(self.job))
-        if self.weight_budget:
-            parts.append(f"After the KV cache and the runtime's own needs: --budget {self.weight_budget}")
-        if untouched := self.untouched:
-            rows = [(names, size_text(size)) for names, size in untouched.items()]
-            parts.append(table(("large tensors that no target quantizes", "bytes"), rows))
-        parts += filter(None, [why_unchecked(layout)])
-        if layout.dropped:
-            parts.append(f"Not written, as loaders rebuild or share them: {brief(layout.dropped)}")
-        return "\n\n".join(filter(None, [*parts, self.refusal]))
+            self.layer_table(),
+            self.size_table(),
+            str(self.job),
+            f"After the KV cache and the runtime's own needs: --budget {self.weight_budget}"
+            if self.weight_budget
+            else "",
+            self.untouched_table(),
+            why_unchecked(layout),
+            f"Not written, as loaders rebuild or share them: {brief(layout.dropped)}" if layout.dropped else "",
+            self.refusal,
+        )
 
 
 @with_shared_options

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from workbench.checkpoint.attention import cache_bytes
 from workbench.checkpoint.layout import Layout
-from workbench.errors import WorkbenchError
+from workbench.errors import Wording, WorkbenchError
 from workbench.util.console import parse_bytes, size_text
 
 DEFAULT_CONTEXT = 8192
@@ -56,9 +56,9 @@ class Machine:
         problem = f"{cache} and the runtime leave no room for {size_text(weights)} of weights in {self.gpu_memory}."
         if not longest:
             return WorkbenchError(
-                f"{problem} No context fits: allow fewer --bits, or more GPUs with --tensor-parallel."
+                problem + Wording(" No context fits: allow fewer {bits}, or more GPUs with {tensor_parallel}.")
             )
         return WorkbenchError(
             f"{problem} The longest context that fits is {longest} tokens. "
-            "Lower --context, or use more GPUs with --tensor-parallel."
+            + Wording("Lower {context}, or use more GPUs with {tensor_parallel}.")
         )

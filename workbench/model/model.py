@@ -15,7 +15,7 @@ from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.opening import ModelLike, load_tokenizer, open_source, side_files_of
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import UntiedSource, WeightSource
-from workbench.errors import TransientError, WorkbenchError, warn
+from workbench.errors import TransientError, Wording, WorkbenchError, warn
 from workbench.runtime.settings import Runtime
 from workbench.targets import target_named
 from workbench.targets.codec import Origin
@@ -90,12 +90,15 @@ class Model:
                 self.source.widen_range()
         return self.layout
 
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.source, self.side_files, self.runtime.trust_remote_code)
+
     def layout_for(self, target: Target, base: Path | None = None, layout: Layout | None = None) -> Layout:
         """The model's layout, or an analysis's copy of it, with all that the target needs to write it."""
         layout = layout or self.layout
-        if target.codec.needs_source_metadata and (key := (target.name, base, layout)) not in self._completed:
-            origin = Origin(self.source, self.side_files, self.runtime.trust_remote_code, base)
-            self._completed[key] = target.codec.completed(layout, origin)
+        if target.takes_template and (key := (target.name, base, layout)) not in self._completed:
+            self._completed[key] = target.codec.completed(layout, self.origin._replace(base=base))
         return self._completed.get((target.name, base, layout), layout)
 
     @cached_property
@@ -175,7 +178,9 @@ class Model:
             self.unload()
             gc.collect()
             torch.cuda.empty_cache()
-        raise TransientError("Out of memory, even without the model on the device. Free it, or use --device cpu.")
+        raise TransientError(
+            Wording("Out of memory, even without the model on the device. Free it, or use {device:cpu}.")
+        )
 
     def close(self) -> None:
         if self._runner:
@@ -194,8 +199,10 @@ AnyModel = Union[Model, ModelLike]  # noqa: UP007 (ModelLike holds a forward ref
 
 
 def base_path(gguf_base: PathLike | None, target: str) -> Path | None:
-    if gguf_base is not None and not (chosen := target_named(target)).codec.needs_source_metadata:
-        raise WorkbenchError(f"--gguf-base is for the gguf target, and this is {chosen.name}. Pass --target gguf.")
+    if gguf_base is not None and not (chosen := target_named(target)).takes_template:
+        raise WorkbenchError(
+            Wording(f"{{gguf_base}} is for the gguf target, and this is {chosen.name}. Pass {{target:gguf}}.")
+        )
     return None if gguf_base is None else as_path(gguf_base, "the path of a 16-bit GGUF file")
 
 

@@ -19,9 +19,9 @@ from workbench.errors import TransientError, WorkbenchError, first_line, warn
 from workbench.model.memory import Planner, dimensions
 from workbench.model.replay import ActivationStore, Batch, BlockOutputs, Head, Projection, Replay, ReplayedHead
 from workbench.model.skeleton import TOWERS, Slots, build_skeleton
-from workbench.model.weights import Weights
 from workbench.runtime.devices import return_freed_memory
 from workbench.runtime.settings import Runtime
+from workbench.targets.weights import Weights
 from workbench.text.windows import Windows
 from workbench.util.console import size_text
 

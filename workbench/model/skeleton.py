@@ -18,12 +18,12 @@ from workbench.checkpoint.placement import LOADED, Placement, asked_placement
 from workbench.checkpoint.recognise import is_tower
 from workbench.checkpoint.source import WeightSource
 from workbench.errors import WorkbenchError
-from workbench.model.weights import Weights
 from workbench.runtime.devices import Linear
 from workbench.runtime.settings import Runtime
 from workbench.schemes.floats import nearest_e4m3
 from workbench.schemes.grids import Grid
 from workbench.schemes.nearest import rtn_error
+from workbench.targets.weights import Weights
 
 # Routed experts as separate Linears, in place of transformers' three-dimensional tensors.
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import placement_of
-from workbench.errors import WorkbenchError, warn
+from workbench.errors import Wording, WorkbenchError, warn
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets import TARGETS, target_named
 from workbench.targets.autoround.target import AUTOROUND
@@ -43,8 +43,10 @@ def require_read_rightly(target: Target, layout: Layout, assignment: Assignment)
     if target.rules.runtime != IN_VLLM and (reason := target.rules.why_misread(assignment, layout)):
         served = not AUTOROUND.rules.why_model_unsupported(layout) and not AUTOROUND.rules.why_not_in_vllm(layout)
         raise WorkbenchError(
-            f"{reason} {'Use --target autoround, or give' if served else 'Give'} them one such scheme (--repair widens "
-            "quantized ones), or pass --runtime vllm for a checkpoint that is for vLLM alone."
+            reason
+            + Wording(" Use {target:autoround}, or give" if served else " Give")
+            + Wording(" them one such scheme ({repair} widens quantized ones), or pass {runtime:vllm} for a checkpoint")
+            + " that is for vLLM alone."
         )
 
 
@@ -56,13 +58,13 @@ def why_refused(target: Target, layout: Layout) -> str | None:
         own.rules for own in TARGETS.values() if own.rules.runtimes and not own.rules.why_model_unsupported(layout)
     ]
     if right := [rules.name for rules in loading if not rules.why_not_in_vllm(layout)]:
-        remedy = f"For vLLM, use --target {' or '.join(right)}."
+        remedy: str = Wording("For vLLM, use {target} ") + f"{' or '.join(right)}."
     else:
         remedy = "No target writes this model for vLLM."
     if alone := [rules.name for rules in loading if TRANSFORMERS in rules.runtimes]:
-        other = "" if target.name in alone else f"--target {alone[0]} "
-        remedy += f" For transformers alone, pass {other}--runtime transformers."
-    return f"As {target.name}, {layout.name} would be wrong in vLLM: {reason} {remedy}"
+        other = "" if target.name in alone else f"{{target:{alone[0]}}} "
+        remedy += Wording(f" For transformers alone, pass {other}{{runtime:transformers}}.")
+    return f"As {target.name}, {layout.name} would be wrong in vLLM: {reason} " + remedy
 
 
 def require_any_loadable(target: Target, layout: Layout) -> None:

@@ -42,6 +42,7 @@ from workbench.targets.loading import OLDEST, RUNTIMES, TRANSFORMERS, Capability
 from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.settings import unread_settings
 from workbench.targets.target import Size, Target
+from workbench.util.console import HtmlRepr
 from workbench.util.files import (
     MAX_JSON_BYTES,
     PathLike,
@@ -53,7 +54,6 @@ from workbench.util.files import (
     strict_json,
     write_text,
 )
-from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import brief, ranges
 from workbench.util.options import with_shared_options
 
@@ -356,7 +356,7 @@ class Recipe(HtmlRepr):
             True
         """
         codec = self.configured_target.codec
-        if model is None or not codec.needs_source_metadata:
+        if model is None or not self.configured_target.takes_template:
             return self.fitted(self._required_layout(model), repair=repair).size
         source = open_source(model)
         files = side_files_of(source, tokenizer)

@@ -1,5 +1,7 @@
 """Finding, or measuring again, the analysis that a recipe's rounding needs."""
 
+from pathlib import Path
+
 from workbench.errors import WorkbenchError, warn
 from workbench.model.model import Model
 from workbench.recipe.fitting import Fitted
@@ -8,7 +10,8 @@ from workbench.recipe.recipe import Recipe
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import Assignment
 from workbench.sensitivity.analysis import analyze_as
-from workbench.sensitivity.table import Sensitivity, analysis_for_recipe
+from workbench.sensitivity.lookup import find_analysis
+from workbench.sensitivity.table import Sensitivity
 from workbench.text.documents import Text
 from workbench.util.files import PathLike
 
@@ -42,8 +45,10 @@ def inherit_tokenizer(model: Model, recipe: Recipe) -> None:
         model.default_to_tokenizer(given)
 
 
-def known_analysis(model: Model, recipe: Recipe, given: Sensitivity | PathLike | None) -> Sensitivity | None:
-    """The given analysis; else, for the weights that the recipe was made on, the recipe's own or the cache's."""
+def known_analysis(
+    model: Model, recipe: Recipe, given: Sensitivity | PathLike | None, near: Path | None = None
+) -> Sensitivity | None:
+    """Return the given analysis, or else the recipe's own if the model has the weights that it was made on."""
     if given is not None:
         sensitivity = Sensitivity.load(given)
         sensitivity.require_model(model)
@@ -53,7 +58,7 @@ def known_analysis(model: Model, recipe: Recipe, given: Sensitivity | PathLike |
     facts = recipe.facts
     if not (facts.text_calibration and facts.analysis and facts.fingerprint) or facts.is_of_other_weights(model.source):
         return None
-    return recipe.analysis or analysis_for_recipe(facts.analysis, model.runtime.cache)
+    return find_analysis(facts.analysis, model.runtime.cache, recipe.analysis, near=near)
 
 
 def calibrate(

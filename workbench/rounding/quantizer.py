@@ -17,7 +17,6 @@ from workbench.checkpoint.reader import absmax_of
 from workbench.errors import TransientError, warn
 from workbench.model.memory import Shape, rounded_bytes
 from workbench.model.model import Model
-from workbench.model.weights import Weights
 from workbench.recipe.provenance import Calibration
 from workbench.rounding.hessians import HeldOutSketches, Hessians
 from workbench.rounding.layer_cache import Record, RoundedLayerCache
@@ -34,6 +33,7 @@ from workbench.sensitivity.probe import find_gradients
 from workbench.sensitivity.statistics import Statistics, head_key
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.target import Target
+from workbench.targets.weights import Weights
 from workbench.util.files import digest
 from workbench.util.names import brief
 

@@ -2,14 +2,15 @@
 
 import copy
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from workbench.checkpoint.attention import attention_modules, cache_bytes
 from workbench.checkpoint.layout import Layer
-from workbench.errors import WorkbenchError
+from workbench.errors import Wording, WorkbenchError
 from workbench.model.machine import Machine
 from workbench.recipe.baselines import Baselines
 from workbench.recipe.fitting import Fitted
@@ -21,11 +22,13 @@ from workbench.searching.space import Choice, Space
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.layer_map import LayerMap
 from workbench.targets.loading import OLDEST
+from workbench.targets.target import Size
 from workbench.util.console import size_text
 from workbench.util.files import digest
 from workbench.util.names import brief
 
 if TYPE_CHECKING:
+    import optuna
     import pandas as pd
 
 
@@ -73,6 +76,9 @@ class Allocator:
         knapsack = self.knapsack if costs is None else Knapsack(self.space.sizes, costs)
         return knapsack.solve(budget - self.space.fixed_bytes)
 
+    def best(self, budget: int) -> "Solution":
+        return Solution(self, budget, self.solve(budget))
+
     def relax(self, budget: int) -> Relaxation:
         return self.knapsack.relax(budget - self.space.fixed_bytes)
 
@@ -111,7 +117,7 @@ class Allocator:
         if (least := self.predict(self.solve(high))) > max_kl:
             raise WorkbenchError(
                 f"No recipe stays under a KL of {max_kl:.3g}: these widths and pins reach {least:.3g} at best. "
-                "Raise the cap, or allow 16 in --bits."
+                + Wording("Raise the cap, or allow 16 in {bits}.")
             )
         while low < high:
             middle = (low + high) // 2
@@ -216,22 +222,55 @@ def _with_prices(space: Space, sensitivity: Sensitivity, tables: Mapping[Scheme,
     return priced
 
 
-class Allocation(NamedTuple):
-    """What plots draw of a search, an explorer or a frontier study."""
+@dataclass(frozen=True, repr=False)
+class Solution:
+    """A choice of schemes within a budget. A search's result and each state of the explorer are solutions."""
 
     allocator: Allocator
-    choice: list[int] | None  # None for a frontier study, which spans all sizes.
+    budget: int  # In bytes.
+    choice: list[int]
+    facts: Provenance = field(default_factory=Provenance)  # What a search adds to the recipe's provenance.
+    study: "optuna.Study | None" = None  # None if no trials were run.
+
+    @property
+    def space(self) -> Space:
+        return self.allocator.space
+
+    @property
+    def sensitivity(self) -> Sensitivity:
+        """The analysis, with what has been measured of its rounding."""
+        return self.allocator.sensitivity
+
+    @cached_property
+    def assignment(self) -> dict[str, Scheme]:
+        return self.space.assignment(self.choice)
+
+    @cached_property
+    def size(self) -> Size:
+        return self.space.size(self.choice)
+
+    @cached_property
+    def bytes_per_token(self) -> int:
+        """The bytes of weights that generating one token reads, which bounds its speed."""
+        return self.space.read_per_token(self.choice)
+
+    @cached_property
+    def predicted_kl(self) -> float:
+        return self.allocator.predict(self.choice)
+
+    @property
+    def measured_kl(self) -> float | None:
+        """The KL on the confirmation text."""
+        return self.facts.measured_kl
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return self.allocator.recipe(self.choice, Provenance(budget_bytes=self.budget).updated(self.facts))
 
 
 # Sharing a machine's memory between weights and KV cache. A block's cache in FP8 frees bytes for wider weights.
 
 _RIVAL = 1.5  # A plain cache is measured too, unless its predicted KL is this many times the best.
-
-
-class MemorySplit(NamedTuple):
-    allocator: Allocator  # With the blocks whose cache is in FP8.
-    budget: int  # For the weights.
-    predicted_kl: float
 
 
 def why_cache_kept(space: Space) -> str | None:
@@ -255,8 +294,11 @@ def largest_budget(space: Space, machine: Machine, fp8: Collection[int] | None =
     return min(budget, space.largest.bytes)
 
 
-def memory_splits(allocator: Allocator, machine: Machine) -> list[MemorySplit]:
-    """The one of least predicted KL, and then the 16-bit and the all-FP8 cache if they come near it."""
+def memory_splits(allocator: Allocator, machine: Machine) -> list[Solution]:
+    """Return splits of GPU memory between weights and KV cache, with the lowest predicted KL first.
+
+    The 16-bit cache and the all-FP8 cache follow if they come near it.
+    """
     layout = allocator.space.layout
     kl = allocator.cache_costs @ allocator.sensitivity.statistics.fold_shares
     freed = np.array(cache_bytes(layout, machine.context, machine.cards)[: len(kl)]) // 2
@@ -269,7 +311,7 @@ def memory_splits(allocator: Allocator, machine: Machine) -> list[MemorySplit]:
         own = allocator.with_cache(offered[:count])
         budget = min(machine.weight_budget(layout, offered[:count]), own.space.largest.bytes)
         if budget >= own.space.smallest.bytes:
-            found[count] = MemorySplit(own, budget, own.predict(own.solve(budget)))
+            found[count] = own.best(budget)
     best = min(found, key=lambda count: found[count].predicted_kl)
     near = (n for n in (0, len(offered)) if n in found and found[n].predicted_kl < _RIVAL * found[best].predicted_kl)
     return [found[count] for count in dict.fromkeys([best, *near])]

@@ -9,17 +9,17 @@ import optuna
 import pandas as pd
 
 from workbench.errors import WorkbenchError
-from workbench.model.model import AnyModel, base_path
+from workbench.model.model import AnyModel
 from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import Bits
-from workbench.searching.allocator import Allocation, Allocator
+from workbench.searching.allocator import Allocator
 from workbench.searching.evaluator import CostMultipliers, TrialEvaluator, trial_evaluator
 from workbench.searching.knapsack import Arrays
-from workbench.searching.objectives import require_sampler
+from workbench.searching.options import SearchOptions
 from workbench.searching.procedure import ensure_scores, rounding_for, sized_layout
-from workbench.searching.space import Constraints, Space
+from workbench.searching.space import Space
 from workbench.searching.studies import (
     Storage,
     ask,
@@ -30,11 +30,11 @@ from workbench.searching.studies import (
     quiet_optuna,
     stored_knobs,
 )
-from workbench.sensitivity.table import Sensitivity, keep_for_recipes
-from workbench.targets.loading import OLDEST, Capability, capability_from, runtime_from
-from workbench.util.console import parse_bytes, table
+from workbench.sensitivity.lookup import keep_for_recipes
+from workbench.sensitivity.table import Sensitivity
+from workbench.targets.loading import OLDEST, Capability
+from workbench.util.console import HtmlRepr, Table, nats, parse_bytes, size_text
 from workbench.util.files import PathLike
-from workbench.util.html_repr import HtmlRepr
 from workbench.util.options import with_shared_options
 
 _PLAIN_POINTS = 6
@@ -51,10 +51,6 @@ class Frontier(HtmlRepr):
     def axis(self) -> str:
         """The column of `to_frame` that KL was traded against."""
         return "bytes" if self.file_budget is None else "bytes_per_token"
-
-    @property
-    def allocation(self) -> Allocation:
-        return Allocation(self.allocator, None)
 
     @property
     def sensitivity(self) -> Sensitivity:
@@ -100,10 +96,22 @@ class Frontier(HtmlRepr):
         )
         return allocator.recipe(choice, facts)
 
+    def table(self) -> Table:
+        """Return the trials that no other beats."""
+        rows = [
+            (
+                size_text(p.bytes),
+                size_text(p.bytes_per_token),
+                f"{p.bpw:.3f}",
+                nats(p.measured_kl),
+                nats(p.predicted_kl),
+            )
+            for p in self.to_frame().query("best").itertuples()
+        ]
+        return Table(("size", "read per token", "bits per weight", "measured KL", "predicted KL"), rows, ())
+
     def __repr__(self) -> str:
-        best = self.to_frame().query("best").itertuples()
-        rows = [(f"{p.bytes:,}", f"{p.bytes_per_token:,}", f"{p.bpw:.3f}", f"{p.measured_kl:.4f}") for p in best]
-        return table(("bytes", "read per token", "bits per weight", "KL measured on validation text"), rows)
+        return f"{self.table()}\nKL is in nats per token, on validation text."
 
 
 @with_shared_options
@@ -155,32 +163,28 @@ def frontier(
         >>> curve.recipe("6bpw").provenance["bpw"] <= 6
         True
     """
+    given = dict(locals())
     if trials < 2:
         raise WorkbenchError("A frontier needs at least 2 trials. Raise --trials.")
     if against not in _AXES:
         raise WorkbenchError(f"Cannot study KL against {against!r}. Use 'size' or 'read'.")
     if against == "size" and budget is not None:
         raise WorkbenchError("A study of size spans all budgets. Give yours to .recipe(), or pass against='read'.")
-    require_sampler(sampler)
+    options = SearchOptions.of(given | {"budget": "100%"})  # The study spans all sizes.
     sensitivity = Sensitivity.load(sensitivity)
-    constraints = Constraints(
-        target=target, bits=bits, group_sizes=group_sizes, pins=pins or {},
-        fuse=fuse, tensor_parallel=tensor_parallel, head=head, act_bits=act_bits,
-        capability=capability_from(capability), embedding=embedding, runtime=runtime_from(runtime),
-    )  # fmt: skip
     if sensitivity.statistics.data_free:
         raise WorkbenchError("A frontier is measured on text, and this analysis is data-free. Analyze with text.")
     rounding, hardware = rounding_for(rounding, sensitivity), Runtime.of(device, max_memory, trust_remote_code)
     with quiet_optuna(), sensitivity.opened(model, tokenizer, hardware) as analysed:
-        space = Space(sized_layout(analysed, sensitivity, target, base_path(gguf_base, target)), constraints)
+        space = Space(sized_layout(analysed, sensitivity, target, options.base), options.constraints)
         cap = None if against == "size" else space.largest.bytes if budget is None else space.budget_bytes(budget)
         stored = open_storage(storage)
         sensitivity.require_model(analysed)
         allocator = Allocator(space, ensure_scores(analysed, sensitivity, space), rounding)
         keep_for_recipes(allocator.sensitivity, analysed.runtime)
-        options = {layer: set(schemes) for layer, schemes in allocator.space.options().items()}
-        with trial_evaluator(analysed, allocator, options) as evaluator:
-            problem = problem_of(sensitivity, constraints, rounding) | ({"budget_bytes": cap} if cap else {})
+        offered = {layer: set(schemes) for layer, schemes in allocator.space.options().items()}
+        with trial_evaluator(analysed, allocator, offered) as evaluator:
+            problem = problem_of(sensitivity, options.constraints, rounding) | ({"budget_bytes": cap} if cap else {})
             objectives = [_AXES[against], "KL on validation text"]
             study = open_study(stored, problem, objectives, seed, analysed.runtime.ranks, sampler)
             _run_trials(study, evaluator, trials, cap)

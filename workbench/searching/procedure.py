@@ -1,32 +1,31 @@
 """The steps of a search, once its options are read."""
 
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.errors import WorkbenchError, warn
+from workbench.errors import Wording, WorkbenchError, warn
 from workbench.model.memory import rounded_allowance, rounded_bytes
 from workbench.model.model import Model
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.schemes.roundings import GPTQ, RTN, rounding_named
 from workbench.schemes.scheme import FULL, Assignment, Scheme
-from workbench.searching.allocator import Allocator, MemorySplit, largest_budget, memory_splits, why_cache_kept
-from workbench.searching.objectives import MEAN, Goal, StudySettings
+from workbench.searching.allocator import Allocator, Solution, largest_budget, memory_splits, why_cache_kept
+from workbench.searching.objectives import MEAN
+from workbench.searching.options import Goal, SearchOptions
 from workbench.searching.result import SearchResult
 from workbench.searching.space import Space
-from workbench.sensitivity.table import Sensitivity, keep_for_recipes
+from workbench.sensitivity.lookup import keep_for_recipes
+from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
-from workbench.util.console import parse_budget
 from workbench.util.files import digest
 
 if TYPE_CHECKING:
-    from workbench.rounding.quantizer import Grids, Quantizer
+    from workbench.rounding.quantizer import Grids
     from workbench.searching.evaluator import TrialEvaluator
 
 
@@ -48,7 +47,7 @@ def rounding_for(asked: str | None, sensitivity: Sensitivity) -> str:
 def sized_layout(model: Model | None, sensitivity: Sensitivity, target: str, base: Path | None) -> Layout:
     """The analysed layers, with what makes the target's sizes exact. Without that they are estimated, with a note."""
     chosen, cause, sensitivity = target_named(target), "The model is not at hand.", sensitivity.as_analysed
-    if not chosen.codec.needs_source_metadata:
+    if not chosen.takes_template:
         return sensitivity.layout
     try:
         if model:
@@ -57,8 +56,8 @@ def sized_layout(model: Model | None, sensitivity: Sensitivity, target: str, bas
     except WorkbenchError as error:
         if base:
             raise
-        cause = str(error)
-    warn(f"The size of the {chosen.name} file is an estimate, which the written one may exceed. {cause}")
+        cause = error.message
+    warn(f"The size of the {chosen.name} file is an estimate, which the written one may exceed. " + cause)
     return sensitivity.layout
 
 
@@ -85,7 +84,9 @@ def ensure_scores(model: Model, sensitivity: Sensitivity, space: Space, also: As
         if not model.reference.implied:
             raise
         labels = ", ".join(scheme.label for scheme in missing)
-        warn(f"The costs of {labels} are estimated from other schemes, as the weights are not at hand. {error}")
+        warn(
+            f"The costs of {labels} are estimated from other schemes, as the weights are not at hand. " + error.message
+        )
         return sensitivity
 
     from workbench.sensitivity.activations import price_inputs
@@ -110,7 +111,15 @@ def _schemes_of(options: Mapping[Layer, Sequence[Scheme]]) -> set[Scheme]:
     return {scheme for schemes in lists.values() for scheme in schemes}
 
 
+# The driver.
+
 _FLOAT_GAIN = 0.02  # Less is within the error of the prediction.
+
+
+class Search(NamedTuple):
+    space: Space
+    options: SearchOptions
+    start: Fitted | None = None
 
 
 class RoundingPlan(NamedTuple):
@@ -120,31 +129,22 @@ class RoundingPlan(NamedTuple):
     later: Sequence[Assignment]  # For the evaluation's baselines.
 
 
-def search_space(
-    model: Model,
-    sensitivity: Sensitivity,
-    space: Space,
-    goal: Goal,
-    rounding: str | None,
-    study: StudySettings,
-    start: Fitted | None = None,
-) -> SearchResult:
-    """The model is opened only if prices are missing or trials are run."""
-    candidates = candidates_for(model, sensitivity, space, goal, rounding, study, start)
-    return search_among(model, candidates, goal, study, start)
+def run_searches(model: Model, sensitivity: Sensitivity, *searches: Search) -> list[SearchResult]:
+    """Run searches of one analysis. The model is opened only if scores are missing or something is to be rounded."""
+    candidates = []
+    for search in searches:
+        candidates.append(_scored_candidates(model, sensitivity, search))
+        sensitivity = candidates[-1][0].sensitivity  # With the scores of this target too.
+    pairs = list(zip(searches, candidates, strict=True))
+    if all(search.options.study.in_family for search in searches):
+        return _searched_as_family(model, pairs)
+    return [_searched(model, *pair) for pair in pairs]
 
 
-def candidates_for(
-    model: Model,
-    sensitivity: Sensitivity,
-    space: Space,
-    goal: Goal,
-    rounding: str | None,
-    study: StudySettings,
-    start: Fitted | None = None,
-) -> list[MemorySplit]:
-    """Return the candidates with every option priced, and the best by prediction first."""
-    rounding, data_free = rounding_for(rounding, sensitivity), sensitivity.statistics.data_free
+def _scored_candidates(model: Model, sensitivity: Sensitivity, search: Search) -> list[Solution]:
+    """Score every option, and return the candidates with the lowest predicted KL first."""
+    (space, options, start), data_free = search, sensitivity.statistics.data_free
+    rounding, goal, study = rounding_for(options.rounding, sensitivity), options.goal, options.study
     if goal.machine:
         largest_budget(space, goal.machine)
     elif goal.budget is not None:
@@ -169,53 +169,77 @@ def candidates_for(
         candidates = _unless_tied_is_better(candidates, goal)
     if space.target.rules.everything and space.constraints.act_bits == 16 and not start:
         candidates = _without_needless_floats(candidates, goal)
-    keep_for_recipes(candidates[0].allocator.sensitivity, model.runtime)
+    keep_for_recipes(candidates[0].sensitivity, model.runtime)
     return candidates
 
 
-def search_among(
-    model: Model, candidates: Sequence[MemorySplit], goal: Goal, study: StudySettings, start: Fitted | None = None
-) -> SearchResult:
-    allocator, budget, _ = candidates[0]
-    if study.trials == 0 or allocator.sensitivity.statistics.data_free:
-        return unmeasured_result(allocator, budget, goal, study, Provenance(), start)
-    allocator, choice, measured, trials = _measured(model, candidates, goal, study, start)
-    return _result(allocator, choice, _asked(goal, study).updated(measured), trials, goal, start)
+def _searched(model: Model, search: Search, candidates: Sequence[Solution]) -> SearchResult:
+    unmeasured = search.options.study.trials == 0 or candidates[0].sensitivity.statistics.data_free
+    return _result(search, candidates[0] if unmeasured else _measured(model, search, candidates))
 
 
-def unmeasured_result(
-    allocator: Allocator, budget: int, goal: Goal, study: StudySettings, facts: Provenance, start: Fitted | None = None
-) -> SearchResult:
-    facts = _asked(goal, study).updated(facts).updated(Provenance(budget_bytes=budget))
-    return _result(allocator, allocator.solve(budget), facts, None, goal, start)
+def _searched_as_family(model: Model, members: Sequence[tuple[Search, list[Solution]]]) -> list[SearchResult]:
+    """Round in one pass all that any member will read. Unless trials are asked for, each result is then trial 0's."""
+    from workbench.rounding.quantizer import Quantizer
+
+    planned: list[tuple[Quantizer, RoundingPlan]] = []
+    passes: dict[Model, tuple[Quantizer, list[Grids]]] = {}
+    for search, candidates in members:
+        allocator, plan = candidates[0].allocator, _rounding_plan(model, search, candidates)
+        rounding, shaped = rounding_named(allocator.rounding), model.matching(allocator.space.layout)
+        quantizer = Quantizer(shaped, allocator.space.target, rounding, allocator.sensitivity)
+        planned.append((quantizer, plan))
+        if rounding.needs_hessians or (search.options.study.trials != 0 and rounding.needs_analysis):
+            _, grids = passes.setdefault(shaped, (quantizer, []))
+            grids.append(quantizer.grids(plan.options))
+            if rounding.needs_hessians:
+                grids.append(quantizer.grids({x: {own.get(x.name, FULL) for own in plan.later} for x in plan.options}))
+    for quantizer, grids in passes.values():
+        quantizer.prepare(*grids)
+    results = []
+    for (search, candidates), (quantizer, plan) in zip(members, planned, strict=True):
+        best, options = candidates[0], search.options
+        if options.study.open_ended and options.goal.budget is not None:
+            ratios, name = quantizer.kl_ratios(plan.options), quantizer.rounding.name
+            measured = best.sensitivity.with_kl_ratios(name, ratios).with_correction(name, None)
+            best = Allocator(best.space.restricted(plan.options) if ratios else best.space, measured, name).best(
+                best.budget
+            )
+            results.append(_result(search, replace(best, facts=Provenance(measured_prices=True))))
+        else:
+            study = replace(options.study, trials=1) if options.study.open_ended else options.study
+            results.append(_searched(model, search._replace(options=replace(options, study=study)), candidates))
+    return results
 
 
-def rounding_plan(
-    model: Model, candidates: Sequence[MemorySplit], goal: Goal, start: Fitted | None = None, measuring: bool = True
-) -> RoundingPlan:
+def _result(search: Search, found: Solution) -> SearchResult:
+    goal, machine = search.options.goal, search.options.goal.machine
+    budget = None if goal.budget is None else str(goal.budget)
+    facts = Provenance(budget=budget, max_kl=goal.max_kl, seed=search.options.study.seed, trials=0)
+    if machine:
+        facts = facts.updated(Provenance(gpu_memory=machine.gpu_memory, context=machine.context))
+    facts = facts.updated(found.facts)
+    return SearchResult(found.allocator, found.budget, found.choice, facts, found.study, machine, search.start)
+
+
+def _rounding_plan(model: Model, search: Search, candidates: Sequence[Solution]) -> RoundingPlan:
     """The baselines are rounded in the search's pass, since the evaluation will want them."""
-    (allocator, budget, _), seeded = candidates[0], start.assignment if start else None
-    space, plain = allocator.space, allocator.solve(budget)
-    baselines, chosen = allocator.baselines(plain, start), space.assignment(plain)
-    others = [baseline.assignment for baseline in (*baselines.at(budget), *baselines.around(budget))]
-    if measuring:
-        options = _options(allocator, () if goal.max_kl else candidates, seeded)
+    best, seeded = candidates[0], search.start.assignment if search.start else None
+    baselines, chosen = best.allocator.baselines(best.choice, search.start), best.assignment
+    if search.options.study.trials == 0:
+        options = {x: {chosen.get(x.name, FULL)} for x in best.space.options()}
     else:
-        options = {x: {chosen.get(x.name, FULL)} for x in space.options()}
-    groups = {*space.group_sizes, *(scheme.group_size for scheme in chosen.values())}
-    later = others + [baseline.assignment for baseline in baselines.of_equal_size(space.size(plain).bytes, groups)]
-    return RoundingPlan(_affordable(options, [chosen, seeded or {}], model), later)
-
-
-def _asked(goal: Goal, study: StudySettings) -> Provenance:
-    facts = Provenance(
-        budget=None if goal.budget is None else str(goal.budget), max_kl=goal.max_kl, seed=study.seed, trials=0
+        options = _options(best.allocator, () if search.options.goal.max_kl else candidates, seeded)
+    groups = {*best.space.group_sizes, *(scheme.group_size for scheme in chosen.values())}
+    later = (
+        *baselines.at(best.budget),
+        *baselines.around(best.budget),
+        *baselines.of_equal_size(best.size.bytes, groups),
     )
-    machine = goal.machine
-    return facts.updated(Provenance(gpu_memory=machine.gpu_memory, context=machine.context)) if machine else facts
+    return RoundingPlan(_affordable(options, [chosen, seeded or {}], model), [own.assignment for own in later])
 
 
-def _candidates(allocator: Allocator, goal: Goal) -> list[MemorySplit]:
+def _candidates(allocator: Allocator, goal: Goal) -> list[Solution]:
     """The best by prediction first. Only a machine gives more than one."""
     if goal.machine:
         return memory_splits(allocator, goal.machine)
@@ -223,61 +247,60 @@ def _candidates(allocator: Allocator, goal: Goal) -> list[MemorySplit]:
         budget = allocator.smallest_under(goal.max_kl or 0.0)
     else:  # Again, as options without a price are gone.
         budget = allocator.space.budget_bytes(goal.budget, quiet=True)
-    return [MemorySplit(allocator, budget, allocator.predict(allocator.solve(budget)))]
+    return [allocator.best(budget)]
 
 
-def _unless_tied_is_better(untied: list[MemorySplit], goal: Goal) -> list[MemorySplit]:
+def _unless_tied_is_better(untied: list[Solution], goal: Goal) -> list[Solution]:
     """A second copy of the embedding can cost more than quantizing both saves."""
-    allocator, budget, kl = untied[0]
+    allocator, budget, kl = untied[0].allocator, untied[0].budget, untied[0].predicted_kl
     space = allocator.space
     with suppress(WorkbenchError):  # Tied, the goal or a pin may be out of reach.
         plain = Space(
             space.source, replace(space.constraints, embedding=False, head=False, fp8_cache=()), space.data_free
         )
         plain = plain if goal.machine else plain.with_cache(space.layout.fp8_cache)
-        same = goal if goal.budget is None else Goal(budget, None)
+        same = goal if goal.budget is None else Goal(budget)
         tied = _candidates(Allocator(plain, allocator.sensitivity, allocator.rounding), same)
         if tied[0].budget <= budget if goal.max_kl else tied[0].predicted_kl <= kl:
-            for share in tied:
+            for candidate in tied:
                 note = "The embedding stays tied at 16 bits, which here beats untying and quantizing it."
-                share.allocator.space.notes = [*share.allocator.space.notes, note]
+                candidate.space.notes = [*candidate.space.notes, note]
             return tied
     return untied
 
 
-def _without_needless_floats(mixed: list[MemorySplit], goal: Goal) -> list[MemorySplit]:
+def _without_needless_floats(mixed: list[Solution], goal: Goal) -> list[Solution]:
     """Each further format is another family of kernels, and fewer tools read the file. So it has to earn its place."""
-    allocator, budget, kl = mixed[0]
+    allocator, budget, kl = mixed[0].allocator, mixed[0].budget, mixed[0].predicted_kl
     space, options = allocator.space, {}
     for decision in space.decisions:
         integers = [scheme for scheme in decision.schemes if scheme.data_type == "int"]
         options[decision.layers[0]] = integers if any(s.quantized for s in integers) else decision.schemes
     plain = Allocator(space.restricted(options), allocator.sensitivity, allocator.rounding)
-    if plain.space.smallest.bytes > budget or plain.predict(plain.solve(budget)) > (1 + _FLOAT_GAIN) * kl:
+    if plain.space.smallest.bytes > budget or plain.best(budget).predicted_kl > (1 + _FLOAT_GAIN) * kl:
         return mixed
-    if any(scheme.data_type != "int" for scheme in space.assignment(allocator.solve(budget)).values()):
+    if any(scheme.data_type != "int" for scheme in mixed[0].assignment.values()):
         note = f"NVFP4 and FP8 are left out: they would lower the predicted KL by less than {_FLOAT_GAIN:.0%}."
         plain.space.notes = [*space.notes, note]
     return _candidates(plain, goal)
 
 
-def _measured(
-    model: Model, candidates: Sequence[MemorySplit], goal: Goal, settings: StudySettings, start: Fitted | None
-) -> tuple[Allocator, list[int], Provenance, Any]:
+def _measured(model: Model, search: Search, candidates: Sequence[Solution]) -> Solution:
     from workbench.searching.evaluator import trial_evaluator
     from workbench.searching.studies import open_storage, open_study, problem_of, quiet_optuna
     from workbench.searching.trials import Trials
 
-    (allocator, budget, _), seeded, objective = candidates[0], start.assignment if start else None, settings.objective
-    options, later = rounding_plan(model, candidates, goal, start)
+    allocator, budget, start = candidates[0].allocator, candidates[0].budget, search.start
+    goal, settings, seeded = search.options.goal, search.options.study, start.assignment if start else None
+    (options, later), objective = _rounding_plan(model, search, candidates), settings.objective
     with quiet_optuna():
         storage = open_storage(settings.storage)  # Before the model is built.
-    if settings.trials is None and not settings.steered and not start and _is_streamed(model, allocator):
+    if settings.open_ended and not start and _is_streamed(model, allocator):
         settings = replace(settings, trials=1)
         model.runtime.say("One trial is run, since each reads a streamed model again. Ask for more with --trials.")
     with quiet_optuna(), trial_evaluator(model, allocator, options, later) as evaluator:
         if goal.machine:
-            budget = _best_share(evaluator, memory_splits(evaluator.allocator, goal.machine))
+            budget = _best_split(evaluator, memory_splits(evaluator.allocator, goal.machine))
         elif goal.max_kl:
             budget = _smallest_measured(evaluator, goal.max_kl)
         allocator = evaluator.allocator
@@ -289,29 +312,30 @@ def _measured(
         choice, facts = Trials(study, evaluator, budget, settings, seeded, goal.max_kl).run()
         corrected = evaluator.corrected(choice, evaluator.kl(choice, "confirmation"))
     # The prediction is recorded as it was before any KL was measured.
-    facts = facts.updated(Provenance(budget_bytes=budget, predicted_kl=recorded_kl(allocator.predict(choice))))
-    return corrected, choice, facts, study
+    facts = facts.updated(Provenance(predicted_kl=recorded_kl(allocator.predict(choice))))
+    return Solution(corrected, budget, choice, facts, study)
 
 
-def _best_share(evaluator: "TrialEvaluator", candidates: Sequence[MemorySplit]) -> int:
-    """Give the evaluator the cache that measures best, and return its budget for weights."""
+def _best_split(evaluator: "TrialEvaluator", candidates: Sequence[Solution]) -> int:
+    """Give the evaluator the KV cache that measures best, and return its budget for weights."""
 
-    def measured(share: MemorySplit) -> float:
-        evaluator.allocator = share.allocator
-        return evaluator.kl(share.allocator.solve(share.budget))
+    def measured(candidate: Solution) -> float:
+        evaluator.allocator = candidate.allocator
+        return evaluator.kl(candidate.choice)
 
-    evaluator.allocator, budget, _ = min(candidates, key=measured)
-    return budget
+    best = min(candidates, key=measured)
+    evaluator.allocator = best.allocator
+    return best.budget
 
 
 def _options(
-    allocator: Allocator, candidates: Sequence[MemorySplit], start: Assignment | None
+    allocator: Allocator, candidates: Sequence[Solution], start: Assignment | None
 ) -> dict[Layer, set[Scheme]]:
     """What to round. Without the budgets of `candidates`, any option may turn out to be needed."""
     if candidates:  # Without what earlier searches measured, so that a resumed study has the options that it had.
         unmeasured = replace(allocator.sensitivity, kl_ratios={}, corrections={})
         plain = Allocator(allocator.space, unmeasured, allocator.rounding)
-        lists = [plain.with_cache(own.space.layout.fp8_cache).shortlist(budget) for own, budget, _ in candidates]
+        lists = [plain.with_cache(own.space.layout.fp8_cache).shortlist(own.budget) for own in candidates]
         options = {layer: set().union(*(own[layer] for own in lists)) for layer in lists[0]}
     else:
         options = {layer: set(found) for layer, found in allocator.space.options().items()}
@@ -370,103 +394,7 @@ def _smallest_measured(evaluator: "TrialEvaluator", max_kl: float) -> int:
             break
         aim *= 0.98 ** (attempt + 1) * max_kl / measured
     if not passing:
-        raise WorkbenchError(f"No recipe measured under a KL of {max_kl:.3g}. Raise the cap, or allow 16 in --bits.")
-    return min(passing)
-
-
-def _result(
-    allocator: Allocator, choice: list[int], facts: Provenance, study: Any, goal: Goal, start: Fitted | None
-) -> SearchResult:
-    space, sensitivity = allocator.space, allocator.sensitivity
-    size, assignment = space.size(choice), space.assignment(choice)
-    compared = [
-        baseline._replace(
-            predicted_kl=sensitivity.total_kl(baseline.assignment, allocator.rounding) + allocator.fixed_cost
+        raise WorkbenchError(
+            f"No recipe measured under a KL of {max_kl:.3g}. " + Wording("Raise the cap, or allow 16 in {bits}.")
         )
-        for baseline in allocator.baselines(choice, start).at(size.bytes)
-    ]
-    notes = space.notes + space.target.rules.advice(set(assignment.values()), space.layout)
-    notes += filter(None, [space.target.rules.why_only_vllm(assignment, space.layout)])
-    if sensitivity.statistics.data_free:
-        notes.append("Data-free: KL is a rough estimate from weight error and role priors, and no trial was run.")
-    return SearchResult(allocator.recipe(choice, facts), study, compared, size, notes, allocator, choice, goal.machine)
-
-
-# Several searches of one analysis, whose roundings take one pass of the model.
-
-MOST_MEMBERS = 24
-Budget = str | float | None
-
-
-class Member(NamedTuple):
-    space: Space
-    goal: Goal
-
-
-def named_members(targets: Sequence[str], budgets: Sequence[Budget]) -> dict[str, tuple[str, Budget]]:
-    """Each target at each budget, under a name that serves for a folder and as the end of a Hub id."""
-    if not 1 <= (count := len(targets) * len(budgets)) <= MOST_MEMBERS:
-        raise WorkbenchError(f"These targets and budgets make {count} checkpoints. Give 1 to {MOST_MEMBERS}.")
-    members: dict[str, tuple[str, Budget]] = {}
-    seen: set[object] = set()
-    for target, budget in product((target_named(target).name for target in targets), budgets):
-        parsed = None if budget is None else parse_budget(budget)
-        size = re.sub(r"[^\w.]", "", str(budget).replace("%", "pct").replace(",", "."), flags=re.ASCII).rstrip(".")
-        name = target if budget is None else f"{target}-{size}"
-        if not seen.isdisjoint(keys := {name.lower(), (target, parsed)}):
-            raise WorkbenchError(f"{name} is asked for twice. Give each budget and each target once.")
-        seen |= keys
-        members[name] = target, budget
-    return members
-
-
-def search_together(
-    model: Model, sensitivity: Sensitivity, members: Mapping[str, Member], rounding: str | None, study: StudySettings
-) -> dict[str, SearchResult]:
-    """Search for all members.
-
-    Unless trials are asked for, each result is what trial 0 would be: the knapsack on measured prices.
-    """
-    plans: dict[str, tuple[list[MemorySplit], RoundingPlan]] = {}
-    for name, (space, goal) in members.items():
-        candidates = candidates_for(model, sensitivity, space, goal, rounding, study)
-        sensitivity = candidates[0].allocator.sensitivity  # With the prices of this target too.
-        plans[name] = candidates, rounding_plan(model, candidates, goal, measuring=study.trials != 0)
-    quantizers = _rounded(model, plans, measuring=study.trials != 0)
-    results = {}
-    for name, (candidates, wanted) in plans.items():
-        (allocator, budget, _), goal = candidates[0], members[name].goal
-        if study.trials is None and not study.steered and goal.budget is not None:
-            ratios = quantizers[name].kl_ratios(wanted.options)
-            measured = allocator.sensitivity.with_kl_ratios(allocator.rounding, ratios)
-            offered = allocator.space.restricted(wanted.options) if ratios else allocator.space
-            allocator = Allocator(offered, measured.with_correction(allocator.rounding, None), allocator.rounding)
-            results[name] = unmeasured_result(allocator, budget, goal, study, Provenance(measured_prices=True))
-        else:
-            own = replace(study, trials=1) if study.trials is None and not study.steered else study
-            results[name] = search_among(model, candidates, goal, own)
-    return results
-
-
-def _rounded(
-    model: Model, plans: Mapping[str, tuple[list[MemorySplit], RoundingPlan]], measuring: bool
-) -> dict[str, "Quantizer"]:
-    """Round all that any member's search, checkpoint or evaluation will read."""
-    from workbench.rounding.quantizer import Quantizer
-
-    quantizers: dict[str, Quantizer] = {}
-    passes: dict[Model, tuple[Quantizer, list[Grids]]] = {}
-    for name, (candidates, wanted) in plans.items():
-        allocator = candidates[0].allocator
-        rounding, shaped = rounding_named(allocator.rounding), model.matching(allocator.space.layout)
-        quantizer = quantizers[name] = Quantizer(shaped, allocator.space.target, rounding, allocator.sensitivity)
-        if not (rounding.needs_hessians or (measuring and rounding.needs_analysis)):
-            continue
-        _, grids = passes.setdefault(shaped, (quantizer, []))
-        grids.append(quantizer.grids(wanted.options))
-        if rounding.needs_hessians:
-            later = {x: {assignment.get(x.name, FULL) for assignment in wanted.later} for x in wanted.options}
-            grids.append(quantizer.grids(later))
-    for quantizer, grids in passes.values():
-        quantizer.prepare(*grids)
-    return quantizers
+    return min(passing)

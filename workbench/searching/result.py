@@ -6,22 +6,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from workbench.errors import WorkbenchError, collected_notes
+from workbench.errors import Wording, WorkbenchError, collected_notes
 from workbench.model.machine import Machine
 from workbench.recipe.baselines import Baseline
-from workbench.recipe.recipe import Recipe, serve_line
+from workbench.recipe.fitting import Fitted
+from workbench.recipe.recipe import serve_line
 from workbench.schemes.roundings import Weighted
 from workbench.schemes.scheme import ALL
-from workbench.searching.allocator import Allocation, Allocator, sharing_note
+from workbench.searching.allocator import Allocator, Solution, sharing_note
 from workbench.searching.space import Constraints, Space
-from workbench.sensitivity.table import Sensitivity
 from workbench.targets.loading import TRANSFORMERS
-from workbench.targets.target import Size
-from workbench.util.console import size_text, table
-from workbench.util.html_repr import HtmlRepr
+from workbench.util.console import HtmlRepr, Table, nats, size_text
 
 if TYPE_CHECKING:
-    import optuna
     import pandas as pd
 
 
@@ -48,11 +45,11 @@ class AlternativeEstimates:
             if other.space.smallest.bytes <= size
         ]
 
-    def note(self, size: int, kl: float) -> str | None:
+    def note(self, size: int, kl: float, opening: str = "At this size") -> str | None:
         if not kl or not (found := self.at(size)):
             return None
-        others = "; ".join(f"{own:.2g} with {options}" for options, own in found)
-        return f"At this size, KL is estimated at {kl:.2g} as it is; {others}."
+        others = Wording("; ").join(f"{own:.2g} with " + options for options, own in found)
+        return f"{opening}, the estimated KL is {kl:.2g} with these options; " + others + "."
 
     @cached_property
     def _others(self) -> dict[str, Allocator]:
@@ -68,60 +65,50 @@ class AlternativeEstimates:
         asked, rules = space.constraints, space.target.rules
         widest = replace(asked, bits=ALL, group_sizes=None)
         if not rules.everything and (rules.name == _ALL_OF_VLLM or len(space.bits) <= len(rules.widths)):
-            yield "--bits all", widest
+            yield Wording("{bits:all}"), widest
         if not (asked.embedding and rules.name == _ALL_OF_VLLM):
-            changes = [f"--target {_ALL_OF_VLLM}"] * (rules.name != _ALL_OF_VLLM)
-            changes += ["--bits all"] * (not rules.everything) + ["--embedding"]
+            target = "" if rules.name == _ALL_OF_VLLM else f"{{target:{_ALL_OF_VLLM}}} "
+            changes = Wording(target + ("{embedding}" if rules.everything else "{bits:all} {embedding}"))
             if asked.runtime != TRANSFORMERS:
-                yield " ".join(changes), replace(widest, target=_ALL_OF_VLLM, embedding=True)
+                yield changes, replace(widest, target=_ALL_OF_VLLM, embedding=True)
         for name in () if asked.fp8_cache else _OTHER_RUNTIMES:
             if name != rules.name:
-                yield f"--target {name}", Constraints(name, pins=asked.pins)
+                yield Wording(f"{{target:{name}}}"), Constraints(name, pins=asked.pins)
 
 
 @dataclass(frozen=True, repr=False)
-class SearchResult(HtmlRepr):
-    recipe: Recipe
-    study: "optuna.Study | None"  # None when no trials were run.
-    baselines: list[Baseline]
-    size: Size
-    notes: list[str]
-    allocator: Allocator
-    choice: list[int]
+class SearchResult(Solution, HtmlRepr):
     machine: Machine | None = None
+    start: Fitted | None = None
 
-    @property
-    def allocation(self) -> Allocation:
-        return Allocation(self.allocator, self.choice)
-
-    @property
-    def sensitivity(self) -> Sensitivity:
-        """The analysis, with what the search measured of its rounding: it now predicts more closely."""
-        return self.allocator.sensitivity
-
-    @property
-    def budget(self) -> int:
-        """The budget in bytes."""
-        return self.recipe.facts.budget_bytes or self.size.bytes
-
-    @property
+    @cached_property
     def predicted_kl(self) -> float:
+        """The prediction as it was before any KL was measured."""
         return self.recipe.facts.predicted_kl or 0.0
 
-    @property
-    def measured_kl(self) -> float | None:
-        """The KL on the confirmation text."""
-        return self.recipe.facts.measured_kl
+    @cached_property
+    def baselines(self) -> list[Baseline]:
+        allocator = self.allocator
+        return [
+            own._replace(
+                predicted_kl=self.sensitivity.total_kl(own.assignment, allocator.rounding) + allocator.fixed_cost
+            )
+            for own in allocator.baselines(self.choice, self.start).at(self.size.bytes)
+        ]
 
-    @property
-    def bytes_per_token(self) -> int:
-        """The bytes of weights that generating one token reads, which bounds its speed."""
-        return self.allocator.space.read_per_token(self.choice)
+    @cached_property
+    def notes(self) -> list[str]:
+        rules, layout = self.space.target.rules, self.space.layout
+        notes = self.space.notes + rules.advice(set(self.assignment.values()), layout)
+        notes += filter(None, [rules.why_only_vllm(self.assignment, layout)])
+        if self.sensitivity.statistics.data_free:
+            notes.append("Data-free: KL is a rough estimate from weight error and role priors, and no trial was run.")
+        return notes
 
     @property
     def serve(self) -> str | None:
         """The command for vLLM, if the search was for a machine."""
-        return serve_line(self.recipe, self.allocator.space.source)
+        return serve_line(self.recipe, self.space.source)
 
     @property
     def alternatives(self) -> list[Alternative]:
@@ -132,9 +119,9 @@ class SearchResult(HtmlRepr):
     def outcome(self) -> list[str]:
         """Sentences on how the search went, and on what else could be had."""
         facts = self.recipe.facts
-        lines = [sharing_note(self.allocator.space, self.machine, self.size.bytes)] if self.machine else []
+        lines = [sharing_note(self.space, self.machine, self.size.bytes)] if self.machine else []
         if self.sensitivity.is_rough(self.recipe.rounding):
-            most = self.sensitivity.total_kl(self.allocator.space.assignment(self.choice), Weighted.name)
+            most = self.sensitivity.total_kl(self.assignment, Weighted.name)
             lines.append(
                 f"Nothing has been rounded yet, so the prediction is a KL from {self.predicted_kl:.2g} to {most:.2g}: "
                 "error feedback gains less where layers are wide and text is short. --trials 1 measures the KL."
@@ -167,14 +154,17 @@ class SearchResult(HtmlRepr):
         compared = {"baselines": baselines, "alternatives": [other._asdict() for other in self.alternatives]}
         return {**settings, **self.recipe.provenance, **serving, **compared, "notes": self.notes}
 
-    def __repr__(self) -> str:
-        facts = self.recipe.facts
+    def table(self) -> Table:
         rows = [("this recipe", self.size, self.allocator.predict(self.choice))]
         rows += [(baseline.name, baseline.size, baseline.predicted_kl or 0.0) for baseline in self.baselines]
-        cells = [(name, f"{size.bytes:,}", f"{size.bpw:.3f}", f"{kl:.4f}") for name, size, kl in rows]
+        cells = [(name, size_text(size.bytes), f"{size.bpw:.3f}", nats(kl)) for name, size, kl in rows]
+        return Table(("recipe", "size", "bits per weight", self.sensitivity.kl_name), cells)
+
+    def __repr__(self) -> str:
+        facts = self.recipe.facts
         lines = [
             f"{self.size}: {self.size.bytes / self.budget:.2%} of the budget, {self.recipe.rounding}",
-            table(("recipe", "bytes", "bits per weight", "predicted KL"), cells),
+            str(self.table()),
             f"Each generated token reads {size_text(self.bytes_per_token)} of weights.",
         ]
         if self.measured_kl is not None and facts.trials:

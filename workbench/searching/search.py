@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from workbench.errors import WorkbenchError
-from workbench.model.machine import Machine
 from workbench.model.model import AnyModel, base_path
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import Bits
-from workbench.searching.objectives import Goal, ObjectiveLike, StudySettings, objective_from
-from workbench.searching.procedure import search_space, sized_layout
+from workbench.searching.objectives import ObjectiveLike
+from workbench.searching.options import SearchOptions
+from workbench.searching.procedure import Search, run_searches, sized_layout
 from workbench.searching.result import SearchResult
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.table import Sensitivity
-from workbench.targets.loading import OLDEST, Capability, capability_from, runtime_from
+from workbench.targets.loading import Capability
 from workbench.util.files import PathLike
 from workbench.util.options import with_shared_options
 
@@ -80,27 +80,25 @@ def search(
         >>> found.size.bpw <= 6
         True
     """
-    sensitivity, given = Sensitivity.load(sensitivity), None
-    settings: dict[str, Any] = {"fuse": fuse, "tensor_parallel": tensor_parallel, "runtime": runtime_from(runtime)}
-    recipe = None if start is None else Recipe.load(start).changed(target=target, capability=capability, **settings)
-    target, capability = (recipe.target, recipe.capability) if recipe else (target or "autoround", capability)
-    if recipe and trials == 1:
-        raise WorkbenchError("A starting recipe is tried as trial 1. Use at least 2 trials, or 0 to compare only.")
-    study = StudySettings(trials, seed, storage, on_trial, objective_from(objective), sampler)
-    machine, base = Machine.of(gpu_memory, context, tensor_parallel), base_path(gguf_base, target)
+    given, sensitivity = dict(locals()), Sensitivity.load(sensitivity)
+    recipe, fitted = None if start is None else Recipe.load(start), None
+    if recipe:
+        if trials == 1:
+            raise WorkbenchError("A starting recipe is tried as trial 1. Use at least 2 trials, or 0 to compare only.")
+        recipe = recipe.changed(
+            target=target, fuse=fuse, tensor_parallel=tensor_parallel, capability=capability, runtime=runtime
+        )
+        given |= {"target": recipe.target, "capability": recipe.capability, "runtime": recipe.runtime}
+    target = Constraints().changed(given).target
     with sensitivity.opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as analysed:
-        layout = sized_layout(analysed, sensitivity, target, base)
+        layout = sized_layout(analysed, sensitivity, target, base_path(gguf_base, target))
         if recipe:
-            given, settings["runtime"] = recipe.fitted(layout, repair=True), recipe.runtime
-            act_bits = min(act_bits, given.target.rules.act_bits)
-            budget = given.size.bytes if budget is None and max_kl is None and not machine else budget
-            embedding = embedding or given.layout.untied
-            settings["fp8_cache"] = () if machine else given.layout.fp8_cache
-        goal = Goal(budget, max_kl, machine)
-        constraints = Constraints(
-            target=target, bits=bits, group_sizes=group_sizes, pins=pins or {}, head=head, act_bits=act_bits,
-            embedding=embedding,
-            capability=OLDEST if capability is None else capability_from(capability), **settings,
-        )  # fmt: skip
-        space = Space(layout, constraints, sensitivity.statistics.data_free)
-        return search_space(analysed, sensitivity, space, goal, rounding, study, given)
+            fitted = recipe.fitted(layout, repair=True)
+            given["act_bits"] = min(act_bits, fitted.target.rules.act_bits)
+            given["embedding"] = embedding or fitted.layout.untied
+            if gpu_memory is None:
+                given["fp8_cache"] = fitted.layout.fp8_cache
+                given["budget"] = fitted.size.bytes if budget is None and max_kl is None else budget
+        options = SearchOptions.of(given)
+        space = Space(layout, options.constraints, sensitivity.statistics.data_free)
+        return run_searches(analysed, sensitivity, Search(space, options, fitted))[0]

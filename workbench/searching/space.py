@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.checkpoint.layout import Layer, Layout, as_written
-from workbench.errors import WorkbenchError, warn
+from workbench.errors import Wording, WorkbenchError, warn
 from workbench.recipe.fitting import nearest_legal, require_right, require_supported, split_error, why_group_unsupported
 from workbench.schemes.scheme import ALL, DEFAULT_GROUP_SIZES, FULL, Bits, Scheme
 from workbench.targets import target_named
 from workbench.targets.layer_map import selected
-from workbench.targets.loading import OLDEST
+from workbench.targets.loading import OLDEST, capability_from, runtime_from
 from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.target import Size, Sizer, Target
 from workbench.util.console import parse_budget, size_text
@@ -38,6 +38,12 @@ class Constraints:
     embedding: bool = False
     fp8_cache: tuple[int, ...] = ()  # These blocks' KV cache is in FP8, at a cost in KL that no choice changes.
     runtime: str | None = None  # None: all of the target's.
+
+    def changed(self, given: Mapping[str, Any]) -> "Constraints":
+        """Return a copy with the constraints among a public function's arguments. One that is None changes nothing."""
+        readers: dict[str, Any] = {"capability": capability_from, "runtime": runtime_from}
+        own = {name: given[name] for name in self.__dataclass_fields__ if given.get(name) is not None}
+        return replace(self, **own | {name: read(own[name]) for name, read in readers.items() if name in own})
 
     @staticmethod
     def idle_under(target: Target) -> dict[str, Any]:
@@ -101,9 +107,9 @@ class Space:
                 self.fixed_bytes += self.sizer.bytes(layers, FULL)
         for (reason, outcome), decisions in self._narrowed.items():
             size = size_text(sum(int(decision.sizes.min()) for decision in decisions))
-            self.notes.append(f"{brief(d.name for d in decisions)}: {reason}, so {outcome} (at least {size}).")
+            self.notes.append(f"{brief(d.name for d in decisions)}: " + reason + f", so {outcome} (at least {size}).")
         for (reason, lost), names in self._lost.items():
-            self.notes.append(f"{brief(names)}: {reason}, so {lost} bits are not offered.")
+            self.notes.append(f"{brief(names)}: " + reason + f", so {lost} bits are not offered.")
         self.weights = sum(layer.weights for decision in self.decisions for layer in decision.layers)
         # A scheme that a runtime would misread is offered only where its width has no other: the narrowest shows it.
         require_right(self.target, layout, self.assignment([0] * len(self.decisions)))
@@ -172,7 +178,8 @@ class Space:
         reach = "These widths and pins reach from {} to {}.".format(*ends)
         if limit < self.smallest.bytes:
             raise WorkbenchError(
-                f"The budget {budget} is below the smallest size. {reach} Raise it, or allow fewer --bits."
+                f"The budget {budget} is below the smallest size. {reach} "
+                + Wording("Raise it, or allow fewer {bits}.")
             )
         if limit > self.largest.bytes and not quiet:
             warn(f"The budget {budget} is above the largest size, so that is what you get. {reach}")
@@ -185,7 +192,7 @@ class Space:
         asked = (*target.rules.widths, 16) if isinstance(asked, str) else asked
         usable = sorted({bits for bits in asked if bits in (*target.rules.widths, 16)})
         if not set(usable) - {16}:
-            raise WorkbenchError(f"None of the widths {list(asked)} is usable: {offered}. Change --bits.")
+            raise WorkbenchError(f"None of the widths {list(asked)} is usable: {offered}. " + Wording("Change {bits}."))
         if left_out := sorted(set(asked) - set(usable)):
             self.notes.append(f"The widths {left_out} are left out: {offered}.")
         return usable
@@ -195,9 +202,11 @@ class Space:
         sizes = f"{rules.name} has the group sizes {', '.join(map(str, rules.group_sizes))}"
         if not rules.chooses_groups:
             if not any(asked >= set(own) for own in (DEFAULT_GROUP_SIZES, set(rules.group_sizes) - {-1})):
-                raise WorkbenchError(f"Each scheme of {rules.name} has its own block size. Leave out --group-sizes.")
+                raise WorkbenchError(
+                    f"Each scheme of {rules.name} has its own block size. " + Wording("Leave out {group_sizes}.")
+                )
         elif not rules.menu(self.bits, self.group_sizes):
-            raise WorkbenchError(f"{sizes}. Change --group-sizes.")
+            raise WorkbenchError(sizes + Wording(". Change {group_sizes}."))
         elif left_out := sorted(asked - set(rules.group_sizes)):
             self.notes.append(f"The group sizes {left_out} are left out: {sizes}.")
 
@@ -211,11 +220,11 @@ class Space:
             other = "mlx or gguf" if target_named("compressed-tensors").rules.why_embedding_kept(layout) else None
             raise WorkbenchError(
                 f"For {rules.name} the tied embedding and head stay at 16 bits: {kept}. "
-                f"Drop --embedding, or use --target {other or 'compressed-tensors, mlx or gguf'}."
+                + Wording(f"Drop {{embedding}}, or use {{target}} {other or 'compressed-tensors, mlx or gguf'}.")
             )
         if asked.head and layout.tied:
-            remedy = "Drop --head, or untie it with --embedding." if rules.unties(layout) else "Drop --head."
-            raise WorkbenchError(f"The head is tied to the embedding, which {rules.name} keeps. {remedy}")
+            remedy = Wording("Drop {head}, or untie it with {embedding}." if rules.unties(layout) else "Drop {head}.")
+            raise WorkbenchError(f"The head is tied to the embedding, which {rules.name} keeps. " + remedy)
         if kept:
             self.notes.append(f"The head is searched, and the embedding is not: {kept}.")
 
@@ -258,7 +267,7 @@ class Space:
         if asked and not set(asked) & set(schemes):
             reason = why_group_unsupported(self.target, layers, asked[0], self.layout, self.constraints.tensor_parallel)
         if reason and widths and schemes == [FULL]:
-            raise WorkbenchError(f"Cannot pin {name} at {bits[0]} bits: {reason}. Remove the pin.")
+            raise WorkbenchError(f"Cannot pin {name} at {bits[0]} bits: " + reason + ". Remove the pin.")
         split = np.array([self.sizer.split(layers, scheme) for scheme in schemes], dtype=np.int64)
         decision = LayerGroup(name, layers, schemes, split.sum(1), split[:, 0], bool(widths))
         if reason:
@@ -273,7 +282,7 @@ class Space:
         lost: dict[str, list[str]] = {}
         for bits, scheme in {scheme.bits: scheme for scheme in asked if scheme.bits not in kept}.items():
             reason = why_group_unsupported(self.target, decision.layers, scheme, self.layout, gpus)
-            lost.setdefault(str(reason), []).append(str(bits))
+            lost.setdefault(reason or "", []).append(str(bits))
         for reason, widths in lost.items():
             self._lost.setdefault((reason, ", ".join(widths)), []).append(decision.name)
 

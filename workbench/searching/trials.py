@@ -9,7 +9,8 @@ from workbench.errors import warn
 from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.schemes.scheme import Assignment
 from workbench.searching.evaluator import FOLLOW, ROUTERS, STEEPNESS, CostMultipliers, Setting, TrialEvaluator
-from workbench.searching.objectives import BY_DOMAIN, MEAN, WORST_DOMAIN, ObjectiveError, StudySettings
+from workbench.searching.objectives import BY_DOMAIN, MEAN, WORST_DOMAIN, ObjectiveError
+from workbench.searching.options import StudySettings
 from workbench.searching.studies import (
     FAILURE,
     MOST_FAILURES,

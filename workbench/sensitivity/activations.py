@@ -20,7 +20,7 @@ from torch import Tensor
 from workbench.checkpoint.attention import attention_modules
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
-from workbench.errors import WorkbenchError
+from workbench.errors import Wording, WorkbenchError
 from workbench.model.model import Model
 from workbench.model.runner import Runner
 from workbench.model.skeleton import in_fp8, intercept_cache
@@ -101,7 +101,8 @@ def price_inputs(model: Model, sensitivity: Sensitivity, schemes: Collection[Sch
     if measured:
         if statistics.data_free:
             raise WorkbenchError(
-                f"{measured.act_bits}-bit activations need calibration text. Analyze with text, or drop --act-bits."
+                f"{measured.act_bits}-bit activations need calibration text. "
+                + Wording("Analyze with text, or drop {act_bits}.")
             )
         inputs = measure_inputs(model.runner, sensitivity.text["calibration"], statistics, measured)
     priced = input_kl(model.reader, statistics, sensitivity.layers, inputs.noise, measured or NVFP4_A4)

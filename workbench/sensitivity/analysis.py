@@ -21,9 +21,10 @@ from workbench.recipe.provenance import BUILT_IN_TEXT, DATA_FREE, NO_TEXT, OWN_T
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import ALL, DEFAULT_BITS, DEFAULT_GROUP_SIZES, FULL, Bits
 from workbench.sensitivity.gradients import BlockGradients, Savepoint, bulk_key, discard_savepoints
+from workbench.sensitivity.lookup import store_analysis, stored_analysis
 from workbench.sensitivity.probe import probe
 from workbench.sensitivity.statistics import role_priors
-from workbench.sensitivity.table import Sensitivity, store_analysis, stored_analysis
+from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
 from workbench.text.documents import (
     Domain,

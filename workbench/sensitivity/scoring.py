@@ -14,13 +14,13 @@ from workbench.errors import WorkbenchError, warn
 from workbench.model.divergence import Reference
 from workbench.model.model import Model
 from workbench.model.precision import float32_runner
-from workbench.model.weights import ReplacedWeights
 from workbench.runtime.devices import chunk_rows
 from workbench.schemes.grids import Grid, SymmetricGrid
 from workbench.schemes.nearest import rtn, rtn_error
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.statistics import Statistics
 from workbench.targets.target import Target
+from workbench.targets.weights import ReplacedWeights
 from workbench.text.windows import Windows
 from workbench.util.names import brief
 

@@ -1,9 +1,8 @@
 """The result of an analysis: what each layer loses under each scheme."""
 
 import random
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,10 +12,9 @@ import numpy as np
 
 from workbench.checkpoint.layout import HEAD, Layer, Layout, untied_layout
 from workbench.checkpoint.opening import ModelLike
-from workbench.errors import WorkbenchError
+from workbench.errors import Wording, WorkbenchError
 from workbench.model.model import AnyModel, Model, ModelReference, opened
 from workbench.recipe.provenance import Provenance
-from workbench.runtime.cache import Cache
 from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FLOAT_NOISE, FULL, Assignment, Scheme
@@ -25,9 +23,8 @@ from workbench.sensitivity.storage import read_fields, write_fields
 from workbench.targets import target_named
 from workbench.targets.target import Target
 from workbench.text.windows import Windows
-from workbench.util.console import table
+from workbench.util.console import HtmlRepr, Table
 from workbench.util.files import PathLike, as_path
-from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import no_match_error, path_matcher
 from workbench.util.options import with_shared_options
 
@@ -35,7 +32,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-SENSITIVITY_FILE = "sensitivity.npz"  # Where `run` leaves it.
 # What a layer costs beyond its role's usual lies in a few directions, and error feedback removes this power of it.
 _REMOVED_EXCESS = 0.65
 
@@ -165,10 +161,10 @@ class Sensitivity(HtmlRepr):
         if model.reference.implied and isinstance(place := model.reference.model, str):
             if not place:
                 raise WorkbenchError(
-                    "The analysed model was in memory. Pass it, or its saved folder, as --model (model=)."
+                    Wording("The analysed model was in memory. Pass it, or its saved folder, as {model}.")
                 )
             if Path(place).is_absolute() and not Path(place).is_dir():
-                raise WorkbenchError(f"The analysed model is no longer at {place}. Pass --model (model=).")
+                raise WorkbenchError(f"The analysed model is no longer at {place}. " + Wording("Pass {model}."))
         if self.facts.is_of_other_weights(model.source):
             raise WorkbenchError(
                 f"The sensitivities were measured on other weights than those of {model.source.name}. "
@@ -223,7 +219,7 @@ class Sensitivity(HtmlRepr):
         folds = self.cache_kl(scaled, rounding)[list(layout.fp8_cache)].sum(0)
         if not np.isfinite(total := float(folds @ self.statistics.fold_shares)):
             raise WorkbenchError(
-                "The FP8 cache has no price in this analysis. Search with the model at hand (--model)."
+                Wording("This analysis has no predicted KL for an FP8 cache. Search with the model at hand ({model}).")
             )
         return total
 
@@ -305,7 +301,7 @@ class Sensitivity(HtmlRepr):
             if not np.isfinite(ratio):
                 raise WorkbenchError(
                     f"Rounding {name} to {scheme.label} with {rounding} gives NaN or infinite error. "
-                    "Pin it at 16 bits, or use another --rounding."
+                    + Wording("Pin it at 16 bits, or use another {rounding}.")
                 )
         keyed = {(name, (rounding, scheme)): ratio for (name, scheme), ratio in ratios.items() if name in self.index}
         return replace(self, kl_ratios=self._filled(self.kl_ratios, keyed))
@@ -409,6 +405,11 @@ class Sensitivity(HtmlRepr):
         return list(chosen)
 
     @property
+    def kl_name(self) -> str:
+        """What its figures are called wherever they are shown."""
+        return "estimated KL" if self.statistics.data_free else "predicted KL"
+
+    @property
     def headline_scheme(self) -> Scheme:
         """The scored scheme that summaries show: the nearest to 4 bits in groups of 64."""
         return _by_likeness(self.scores, Scheme(4, 64))[0]
@@ -463,12 +464,12 @@ def most_fragile(sens: "Sensitivity") -> str:
     order = [i for i in np.argsort(-kl) if sens.layers[i].in_decoder]
     cells = ["overflows" if np.isinf(kl[i]) else f"{kl[i]:.2e} ± {error[i]:.0e}" for i in order[:5]]
     worst = [(sens.layers[i].name, cell) for i, cell in zip(order, cells, strict=False)]
-    basis, figure = f"{sum(sens.statistics.fold_tokens):,} tokens of {', '.join(sens.domains)}", "predicted KL"
+    basis = f"{sum(sens.statistics.fold_tokens):,} tokens of {', '.join(sens.domains)}"
     if sens.statistics.data_free:
-        basis, figure = "data-free estimate (weight error with role priors), not measured", "estimated KL"
+        basis = "data-free estimate (weight error with role priors), not measured"
         worst = [(name, cell.partition(" ")[0]) for name, cell in worst]
     heading = f"Sensitivity of {sens.layout.name}: {len(sens.layers)} layers, {basis}\n"
-    return heading + table(("most fragile", f"{figure} at {scheme.label}, nats"), worst)
+    return heading + str(Table(("most fragile", f"{sens.kl_name} at {scheme.label}, nats"), worst))
 
 
 # An analysis of a tied model, as one of the same model with a head of its own, and back.
@@ -520,44 +521,3 @@ def _with_rows(sensitivity: "Sensitivity", rows: list[int]) -> dict[str, Any]:
 
 def _table(tied: "Sensitivity") -> str:
     return next(layer.name for layer in tied.layers if layer.is_input_embedding)
-
-
-# Finished analyses in the cache, found again by their key.
-
-_ANALYSED = "analyses"  # What `analyze` measured here.
-_SEARCHED = "searched"  # What a search was given from elsewhere. `analyze` never takes it for its own.
-
-
-def store_analysis(sensitivity: Sensitivity, cache: Cache) -> None:
-    sensitivity.save(_path(cache, _ANALYSED, sensitivity.key))
-
-
-def stored_analysis(key: str, cache: Cache) -> Sensitivity | None:
-    return _load(cache, _ANALYSED, key)
-
-
-def keep_for_recipes(sensitivity: Sensitivity, runtime: Runtime) -> None:
-    """Store an analysis, so that a saved recipe finds its analysis, even one that came from a file or was
-    not cached.
-    """
-    if sensitivity.statistics.data_free or not runtime.ranks.first:
-        return
-    with suppress(OSError, WorkbenchError):  # A search needs no cache, and `quantize` says what it lacks.
-        paths = [_path(runtime.cache, folder, sensitivity.key) for folder in (_ANALYSED, _SEARCHED)]
-        if not any(path.exists() for path in paths):
-            sensitivity.save(paths[-1])
-
-
-def analysis_for_recipe(key: str, cache: Cache) -> Sensitivity | None:
-    return _load(cache, _ANALYSED, key) or _load(cache, _SEARCHED, key)
-
-
-def _path(cache: Cache, folder: str, key: str) -> Path:
-    return cache.folder(folder) / f"{key}.npz"
-
-
-def _load(cache: Cache, folder: str, key: str) -> Sensitivity | None:
-    if re.fullmatch("[0-9a-f]{1,64}", key):  # Keys also come from recipe files.
-        with suppress(OSError, WorkbenchError):  # Absent or damaged: it is measured again.
-            return Sensitivity.load(cache.root / folder / f"{key}.npz")
-    return None

@@ -1,6 +1,7 @@
 """The formats that we write for. Each has its rules, its config format and its tensor codec."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
@@ -33,3 +34,8 @@ def target_of(data: Mapping[str, Any], origin: object) -> Target:
     method = quantization_section(data).get("quant_method")
     cause = f"has the unknown quant_method {method!r}" if method else "holds no quantization config"
     raise WorkbenchError(f"{origin} {cause}. Give a recipe, or a config of {', '.join(TARGETS)}.")
+
+
+def model_file(place: Path) -> tuple[Target, Path] | None:
+    """Return the format and the path of a file that holds a whole model, if `place` is one or holds one."""
+    return next(((own, path) for own in TARGETS.values() if (path := own.codec.container.find(place))), None)

@@ -42,14 +42,12 @@ class Codec(ABC):
 
     container: Container
     unindexed: tuple[str, ...] = ()  # Files of tensors that loaders must not be told of.
-    needs_source_metadata = (
-        False  # Whether sizes are estimates, and nothing can be written, until a layout is `completed`.
-    )
 
     def __init__(self, config: ConfigFormat) -> None:
         self.config = config
 
     def completed(self, layout: Layout, origin: Origin) -> Layout:
+        """Return the layout with its template, for a format whose file holds the tokenizer and settings."""
         return layout
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, layout: Layout) -> tuple[int, int]:
@@ -103,6 +101,10 @@ class Codec(ABC):
     def kept(self, contents: Sequence[Content], layout: Layout) -> list[Content]:
         """Those of a model's layers or other tensors that the format holds."""
         return list(contents)
+
+    def file_findings(self, path: Path, origin: Origin | None) -> list[Finding]:
+        """Return the faults of a file that the container has found."""
+        return []
 
     def kept_side_files(self, files: SideFiles) -> SideFiles:
         """Those of the source's that a checkpoint gets."""

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workbench.checkpoint.header import TensorInfo
-from workbench.checkpoint.layout import Layout
+from workbench.checkpoint.layout import Layer, Layout
 from workbench.schemes.scheme import Assignment, Scheme
 from workbench.targets.findings import Finding
 from workbench.targets.layer_map import LayerMap, Resolution
@@ -14,12 +14,26 @@ from workbench.targets.rules import SchemeRules
 from workbench.util.files import write_json, write_text
 from workbench.util.privacy import without_private
 
+if TYPE_CHECKING:
+    import numpy as np
+
 Config = dict[str, Any] | str  # JSON, or the text of a file in another form.
+
+
+class Importance(NamedTuple):
+    """What an error in each input column costs in KL, and the text on which that was measured."""
+
+    layout: Layout
+    columns: Mapping[Layer, "np.ndarray"]
+    domains: list[str]
+    sequences: int
+    length: int
 
 
 class ConfigFormat(ABC):
     config_file = "config.json"  # Where a checkpoint states its map if config.json has no section for it.
     suffix = ".json"  # Of an exported config.
+    imatrix_suffix = ""  # Of the file beside it, if the format's own tool rounds by an importance matrix.
 
     def __init__(self, rules: SchemeRules) -> None:
         self.rules = rules
@@ -57,6 +71,16 @@ class ConfigFormat(ABC):
     def export_for(self, layout: Layout, assignment: Assignment) -> Config:
         """The config for one model."""
         return self.export(LayerMap.explicit(layout, assignment))
+
+    def imatrix_file(self, config: Path) -> Path | None:
+        return config.with_name(config.stem + self.imatrix_suffix) if self.imatrix_suffix else None
+
+    def write_imatrix(self, path: Path, importance: Importance) -> None:
+        raise NotImplementedError
+
+    def layout_in(self, layer_map: LayerMap) -> Layout | None:
+        """Return the layers of the file that a map was read from, if that file holds the weights too."""
+        return None
 
     def usage(self, file: str, imatrix: str | None = None) -> str | None:
         """What to run on an exported file, where that is not plain."""

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.checkpoint.header import DTYPES, TensorInfo
@@ -72,6 +73,12 @@ class FileLayout(NamedTuple):
 
 
 class Container(ABC):
+    file_name: str | None = None  # What we call the file, if one file holds a whole model.
+
+    def find(self, place: Path) -> Path | None:
+        """Return such a file, if `place` is one or holds one."""
+        return None
+
     @abstractmethod
     def entry_bytes(self, spec: TensorSpec) -> int:
         """What a tensor takes besides its data: its entry in a header, and any padding."""

@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.errors import WorkbenchError
+from workbench.errors import Wording, WorkbenchError
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets.codec import Codec, TensorCodec
 from workbench.targets.config_format import ConfigFormat
@@ -46,6 +46,11 @@ class Target:
         return IN_VLLM in self.rules.runtimes
 
     @property
+    def takes_template(self) -> bool:
+        """Whether its file holds the tokenizer and settings, so that sizes are exact only for a completed layout."""
+        return type(self.codec).completed is not Codec.completed
+
+    @property
     def decoder(self) -> TensorCodec:
         """The codec for reading a folder whose config.json names this format."""
         if not isinstance(self.codec, TensorCodec):
@@ -57,7 +62,7 @@ class Target:
         if act_bits not in (16, *self.rules.input_widths):
             raise WorkbenchError(
                 f"{self.name} has no {act_bits}-bit activations to ask for. "
-                "--act-bits is 16, 8 for compressed-tensors, or 4 for that and modelopt."
+                + Wording("{act_bits} is 16, 8 for compressed-tensors, or 4 for that and modelopt.")
             )
         return self._with(act_bits=act_bits)
 
@@ -69,8 +74,8 @@ class Target:
         """A copy whose rules leave out the GPUs that are older than this."""
         if (floor := capability_from(capability)) != OLDEST and not self.serves_vllm:
             raise WorkbenchError(
-                f"--capability names the oldest GPU for vLLM, and the {self.name} target is for "
-                f"{self.loading.runtimes}. Leave it out."
+                Wording("{capability} names the oldest GPU for vLLM, ")
+                + f"and the {self.name} target is for {self.loading.runtimes}. Leave it out."
             )
         return self._with(capability=floor)
 
@@ -81,7 +86,7 @@ class Target:
         if runtime not in self.rules.runtimes:
             raise WorkbenchError(
                 f"The {self.name} target is for {self.loading.runtimes}, and not for {RUNTIMES[runtime]}. "
-                "Leave out --runtime, or use --target autoround or compressed-tensors."
+                + Wording("Leave out {runtime}, or use {target:autoround} or compressed-tensors.")
             )
         narrowed = self._with(runtime=runtime, fp8_cache=self.rules.fp8_cache and runtime == IN_VLLM)
         return replace(narrowed, loading=self.loading._replace(runtimes=RUNTIMES[runtime]))

@@ -8,7 +8,7 @@ from workbench.checkpoint.families import FUSED
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.recognise import fused_modules, kind_of, role_of
-from workbench.errors import WorkbenchError
+from workbench.errors import Wording, WorkbenchError
 from workbench.schemes.scheme import FP8, FP8_STATIC, NVFP4, NVFP4_A4, Scheme
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.loading import FP8_KERNELS, HUMMING_FIRST
@@ -193,13 +193,13 @@ def takes_marlin(scheme: Scheme) -> bool:
 
 def kernel_advice(schemes: Iterable[Scheme]) -> list[str]:
     integers = sorted(scheme for scheme in schemes if scheme.quantized and scheme.data_type == "int")
-    others, notes = [scheme for scheme in integers if not takes_marlin(scheme)], []
+    others, notes = [scheme for scheme in integers if not takes_marlin(scheme)], list[str]()
     widths = ", ".join(dict.fromkeys(str(scheme.bits) for scheme in others if scheme.bits not in MARLIN_WIDTHS))
     kinds = [f"{widths}-bit layers"] * bool(widths) + ["8 bits with zero points"] * any(s.bits == 8 for s in others)
     if kinds:
         notes.append(
             f"vLLM leaves its fastest kernels (Marlin, Machete) for {' and '.join(kinds)}, and compiles Humming "
-            "kernels for them as it starts. --bits 4,8,16 stays on the fastest."
+            "kernels for them as it starts. " + Wording("{bits:4,8,16} stays on the fastest.")
         )
     if any(scheme.integer_inputs and takes_marlin(scheme) for scheme in integers):
         notes.append(
@@ -276,7 +276,9 @@ class Experts(NamedTuple):
 
 def why_not_per_row(scheme: Scheme, capability: float) -> str | None:
     if scheme == Scheme(scheme.bits, -1, sym=scheme.sym) and capability <= HUMMING_FIRST:
-        return f"vLLM fails on per-row experts at capability {HUMMING_FIRST} (--capability 10.0 leaves that GPU out)"
+        return f"vLLM fails on per-row experts at capability {HUMMING_FIRST} " + Wording(
+            "({capability:10.0} leaves that GPU out)"
+        )
     return None
 
 

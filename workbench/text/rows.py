@@ -179,18 +179,18 @@ def suffix_of(path: Path) -> str:
 
 def read_rows(path: Path) -> Iterable[Any]:
     data, suffix = read_bytes(path), suffix_of(path)
-    if data.startswith(b"\x1f\x8b"):
+    if path.suffix.lower() == ".gz":
         try:
             data = gzip.decompress(data)
         except (OSError, EOFError, zlib.error) as error:
             raise WorkbenchError(f"{path} is a damaged gzip file ({error}). Download or copy it again.") from None
     if suffix in _COLUMNAR:
         return _columnar_rows(data, path)
-    text = decode_text(data, path).removesuffix("\x1a")  # Windows' `copy` ends joined files with that mark.
+    text = decode_text(data, path)
     if suffix in _JSON:
         return (row for value in parse_json_values(text, path) for row in _unwrapped(value))
-    if 20 * text.count("\0") > len(text):  # Scraped text can have a few.
-        raise NotTextError(f"{path} is full of zero bytes, so it holds no words to calibrate on. Save it as UTF-8.")
+    if set(text) == {"\0"}:  # As an interrupted download leaves it.
+        raise NotTextError(f"{path} is full of zero bytes, so it holds no words to calibrate on. Copy it again.")
     return _csv_rows(text, path) if suffix in _CSV else [text]
 
 

@@ -1,11 +1,12 @@
 """Text for terminals and notebook cells: sizes, tables and progress bars."""
 
+import math
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from decimal import Decimal
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from workbench.errors import WorkbenchError
 
@@ -17,10 +18,32 @@ def size_text(size: float) -> str:
     return f"{size:.0f} bytes"
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+def nats(value: float, sign: str = "") -> str:
+    """Three significant digits, in plain decimals while those stay short."""
+    if value == 0 or not math.isfinite(value):
+        return f"{value:g}"
+    value = float(f"{value:.3g}")  # So that 0.09996 has the decimals of 0.100.
+    if abs(value) < 1e-4:
+        return f"{value:{sign}.2e}"
+    return f"{value:{sign}.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+class Table(NamedTuple):
+    """A table of text. `str` renders it for a terminal, `markup.table` as HTML and `markdown.table` as Markdown."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    words: Sequence[int] = (0,)  # The columns that hold words, and not numbers.
+
+    def __str__(self) -> str:
+        cells = [list(self.header), *([str(cell) for cell in row] for row in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def paragraphs(*parts: str | Table | None) -> str:
+    """Join text and tables for a terminal. Empty ones are left out."""
+    return "\n\n".join(str(part) for part in parts if (part.rows if isinstance(part, Table) else part))
 
 
 @contextmanager
@@ -40,6 +63,22 @@ def progress_bar(label: str, total: float, unit: str, shown: bool) -> Iterator[A
     ) as bar:
         yield bar
         bar.total = bar.n  # A notebook takes work that ends early, as trials may, for a failure, and keeps a red bar.
+
+
+class HtmlRepr:
+    """Gives a result its notebook display, which lies above it and is imported only when it is asked for."""
+
+    renderer: ClassVar[Callable[[object], str]]  # The package sets it when it is imported.
+
+    def _repr_html_(self) -> str:
+        return HtmlRepr.renderer(self)
+
+
+def html_document(result: object) -> str:
+    """Return a result's display as a page of its own."""
+    head = '<meta charset="utf-8"><meta name="color-scheme" content="light dark"><title>workbench</title>'
+    body = f'<body style="font-family:sans-serif;margin:2em">{HtmlRepr.renderer(result)}</body>'
+    return f'<!doctype html>\n<html lang="en">{head}{body}</html>\n'
 
 
 # Budgets and sizes as people type them.

@@ -1,18 +1,17 @@
 """What a checkpoint records of its making: the recipe as applied, and hashes of the text that it saw."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
-from workbench.errors import WorkbenchError
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import FIGURES, IDENTITY, Provenance, without
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.cache import Cache
-from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity, analysis_for_recipe
+from workbench.sensitivity.lookup import find_analysis
+from workbench.sensitivity.table import Sensitivity
 from workbench.targets.layer_map import LayerMap
 from workbench.text.seen import SEEN_TEXT_FILE, SeenText
 from workbench.util.files import digest, write_text
@@ -67,14 +66,13 @@ def record_seen_text(
     facts, analyses = recipe.facts, [applied.analysis] if applied.analysis else []
     complete = _is_traceable(facts)
     if key := _search_key(facts):
-        known = (analysis for analysis in (*analyses, recipe.analysis, given) if analysis and analysis.key == key)
-        searched = next(known, None) or analysis_for_recipe(key, cache)
+        searched = find_analysis(key, cache, *analyses, recipe.analysis, given)
         analyses += [searched] if searched and searched not in analyses else []
         complete = complete and searched is not None
     seen = _hashes_of(analyses, complete)
     if not any(own.facts.calibration and own.facts.calibration.domains for own in analyses):
         return SideFiles({SEEN_TEXT_FILE: seen.to_bytes()})
-    if len(_analysis_keys(applied)) > 1 or not analysis_beside(folder, applied):
+    if len(_analysis_keys(applied)) > 1 or not find_analysis(applied.facts.analysis, None, near=folder):
         keep_seen_text(seen, applied, folder)
     return SideFiles()
 
@@ -97,19 +95,8 @@ def seen_text_of(folder: Path, applied: Recipe, cache: Cache, at_hand: Sensitivi
     keys = _analysis_keys(applied)
     if seen := SeenText.load(folder) or SeenText.load(_private_place(folder, applied)):
         return seen
-    at_hand = at_hand or analysis_beside(folder, applied)
-    found = (at_hand if at_hand and at_hand.key == key else analysis_for_recipe(key, cache) for key in keys)
-    analyses = list(filter(None, found))
+    analyses = [own for key in keys if (own := find_analysis(key, cache, at_hand, near=folder))]
     return _hashes_of(analyses, len(analyses) == len(keys) and _is_traceable(applied.facts)) if analyses else None
-
-
-def analysis_beside(folder: Path, applied: Recipe) -> Sensitivity | None:
-    """Return a checkpoint's analysis, if `run` left it in the folder above, or for a family in the one above that."""
-    for place in folder.resolve().parents[:2]:
-        with suppress(WorkbenchError):  # It is absent, or is no file of ours.
-            if (found := Sensitivity.load(place / SENSITIVITY_FILE)).text and found.key == applied.facts.analysis:
-                return found
-    return None
 
 
 def _hashes_of(analyses: Sequence[Sensitivity], complete: bool) -> SeenText:

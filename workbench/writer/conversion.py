@@ -15,8 +15,7 @@ from torch import Tensor
 from workbench.checkpoint.decoding import bytes_of, torch_dtype
 from workbench.checkpoint.layout import Layer
 from workbench.errors import WorkbenchError
-from workbench.model.checkpoint_weights import CheckpointWeights
-from workbench.model.gguf_weights import GgufWeights
+from workbench.model.checkpoint_weights import written_weights
 from workbench.model.model import Model
 from workbench.recipe.fitting import Fitted
 from workbench.rounding.quantizer import QuantizedWeights
@@ -140,7 +139,7 @@ _DECODED_SAMPLES = 4
 
 def read_back(folder: Path, model: Model, fitted: Fitted, plan: WritePlan, weights: QuantizedWeights) -> None:
     """Check headers, config and size in full, and decode a few of the layers that `weights` quantizes."""
-    written = GgufWeights(folder, model, fitted.layout) if fitted.layout.template else CheckpointWeights(folder, model)
+    written = written_weights(folder, model, fitted.layout)
     checks = {
         "tensors": written.files.tensors == plan.files.tensors,
         "config": written.assignment == fitted.assignment,

@@ -28,13 +28,11 @@ from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import TARGETS, target_named
-from workbench.targets.gguf.names import find_gguf
 from workbench.targets.loading import Capability
 from workbench.targets.target import Size, Sizer, Target
 from workbench.text.documents import Text
-from workbench.util.console import size_text
+from workbench.util.console import HtmlRepr, size_text
 from workbench.util.files import PathLike, as_path, digest, file_stamp, require_disk, write_json
-from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import brief
 from workbench.util.options import with_shared_options
 from workbench.writer.applied import as_applied, record_seen_text
@@ -228,12 +226,7 @@ def _warn_before_writing(model: Model, recipe: Recipe, fitted: Fitted) -> None:
             f"For that one, give {name}@{recorded}."
         )
     budget = recipe.facts.budget_bytes
-    if (
-        fitted.target.codec.needs_source_metadata
-        and budget
-        and budget < fitted.size.bytes
-        and not recipe.layer_map.context.made_for
-    ):
+    if fitted.target.takes_template and budget and budget < fitted.size.bytes and not recipe.layer_map.context.made_for:
         warn(
             f"The file has {fitted.size.bytes - budget:,} bytes more than the recipe's budget. If the recipe is as it "
             "was searched, the search counted other metadata: repeat it with this model and any --gguf-base at hand."
@@ -293,7 +286,7 @@ def quantize_once(model: Model, recipe: Recipe, out: Path, sensitivity: Sensitiv
         version("mixed-precision-workbench"),
         model.source.stamp,
         dict(zip(side_files, side_files.hashes(model.runtime.cache), strict=True)),
-        base and file_stamp(find_gguf(base) or base),
+        base and file_stamp(recipe.configured_target.codec.container.find(base) or base),
         recipe.to_json(),
         rounding_named(recipe.rounding).identity,
         sensitivity and sensitivity.key,

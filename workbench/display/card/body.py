@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.repository import RECIPE_FILE
 from workbench.checkpoint.source import Lineage
-from workbench.display import plots, tables
+from workbench.display import plots
 from workbench.display.card import markdown
 from workbench.display.card.markdown import text
 from workbench.display.figures import LayerGrid, placed
@@ -17,8 +17,7 @@ from workbench.display.plots.canvas import light_png
 from workbench.display.plots.charts import difference_height, domains_height
 from workbench.display.plots.frontiers import HEIGHT, NAMED_HEIGHT
 from workbench.display.plots.maps import map_height
-from workbench.display.style import counted, nats
-from workbench.display.tables import family_table, generation_tables, ranking_table, worst_table
+from workbench.display.style import counted
 from workbench.errors import WorkbenchError
 from workbench.evaluation.comparison import Comparison, Entry
 from workbench.evaluation.family import Family
@@ -29,9 +28,9 @@ from workbench.recipe.recipe import Recipe, serve_options, why_not_served
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import ALL, DEFAULT_BITS, DEFAULT_GROUP_SIZES, FULL, Assignment, Scheme
 from workbench.searching.objectives import OBJECTIVES
-from workbench.targets.gguf.names import find_gguf
+from workbench.targets import model_file
 from workbench.targets.loading import IN_VLLM, VLLM
-from workbench.util.console import size_text
+from workbench.util.console import Table, nats, size_text
 from workbench.util.names import brief
 
 # The card's sections on other files: those of its family, and those of a comparison.
@@ -46,7 +45,7 @@ def about_family(family: Family, report: Report) -> list[str]:
         "## Which file should I pick?",
         "Take the format of your runtime, and then the largest file that leaves room for your context. "
         f"This one is **{text(family.name_of(report))}**. All were measured on the same tokens.",
-        markdown.table(family_table(family), bold=family.name_of(report), words=3, links=links),
+        markdown.table(family.table(), bold=family.name_of(report), links=links),
         f"![Size against KL, for each file of the family]({FAMILY})",
     ]
 
@@ -71,16 +70,16 @@ def about_peers(comparison: Comparison, report: Report) -> list[str]:
         "## Beside other quantizations",
         f"This checkpoint is **{text(ours.name)}**. "
         + text(" ".join([f"This is a separate measurement, on {comparison.measured_on}.", *comparison.caveats])),
-        markdown.table(ranking_table(comparison), bold=ours.name, words=2),
+        markdown.table(comparison.ranking_table(), bold=ours.name),
         f"![Size against KL, for each file that was compared]({PEERS})",
         *([f"![Each file's KL minus this checkpoint's]({PEER_GAPS})"] if comparison.entries[1:] else []),
         *([text(f"Not comparable: {', '.join(comparison.refused)}.")] if comparison.refused else []),
     ]
     if ours.worst:
         parts.append("The places where this checkpoint is furthest from the source:")
-        parts.append(markdown.table(worst_table(ours), words=4))
-    if generations := generation_tables(comparison):
-        parts += ["Greedy answers:", *(markdown.table(found, bold=ours.name, words=2) for found in generations)]
+        parts.append(markdown.table(ours.worst_table()))
+    if generations := comparison.generation_tables():
+        parts += ["Greedy answers:", *(markdown.table(found, bold=ours.name) for found in generations)]
     return parts
 
 
@@ -104,7 +103,7 @@ def loading(report: Report, repo_id: str | None) -> list[str]:
         "read": "processor" if sees else "tokenizer",
         "options": serve_options(recipe, report.layout),
         "capability": str(recipe.capability),
-        "file": shlex.quote(gguf_file.name) if (gguf_file := find_gguf(report.checkpoint)) else "",
+        "file": shlex.quote(found[1].name) if (found := model_file(report.checkpoint)) else "",
     }
     parts, target, layout = [], recipe.configured_target, recipe.as_written(report.layout)
     only_vllm = target.rules.why_only_vllm(recipe.resolved(layout).schemes, layout)
@@ -252,7 +251,7 @@ def body(subject: Subject, base_model: str | None, repo_id: str | None, about_so
         f"On {text(report.measured_on)}, its KL divergence from the source is **{nats(ours['kl'])}** nats per token, "
         f"and it picks the same next token {ours['top1']:.1%} of the time."
         + (f" Generating a token reads {size_text(read)} of weights." if (read := ours["bytes_per_token"]) else ""),
-        text(tables.verdict(report)),
+        text(report.conclusion),
         *(about_family(family, report) if family else []),
         "## Size and quality",
         *_quality(report),
@@ -274,7 +273,7 @@ def body(subject: Subject, base_model: str | None, repo_id: str | None, about_so
 
 def _quality(report: Report) -> list[str]:
     parts = [
-        markdown.table(tables.quality_table(report), bold=CHECKPOINT),
+        markdown.table(report.quality_table(), bold=CHECKPOINT),
         f"{_HOW_KL} Sizes are of the files of weights. Bits per weight include scales and zero points.",
         _conditions(report),
     ]
@@ -284,12 +283,12 @@ def _quality(report: Report) -> list[str]:
             "The intervals above mostly show how windows of text differ, which is the same for all rows. The verdict "
             "rests on the differences in each window, so it can be clear where those intervals overlap."
         )
-        parts += [f"![Each baseline's KL minus this checkpoint's]({GAINS})", markdown.table(tables.gain_table(report))]
+        parts += [f"![Each baseline's KL minus this checkpoint's]({GAINS})", markdown.table(report.gain_table())]
     if len(set(report.domains)) > 1:
         parts.append(f"![KL by kind of text]({DOMAINS})")
-        parts.append(markdown.table(tables.domain_table(report)))
-    if (tasks := tables.task_table(report)).rows:
-        parts += ["Task scores, from lm-eval:", markdown.table(tasks, words=2)]
+        parts.append(markdown.table(report.domain_table()))
+    if (tasks := report.task_table()).rows:
+        parts += ["Task scores, from lm-eval:", markdown.table(tasks)]
     else:
         parts.append("No task was scored. KL shows how closely this model follows its source, not how good either is.")
     return parts
@@ -316,7 +315,7 @@ def _about_baselines(report: Report) -> str:
     if ours.group_sizes is None:
         words.append("Their group sizes may differ too.")
     elif len(ours.group_sizes) > 1 or any(b.group_sizes != ours.group_sizes for b in report.results[1:]):
-        words.append(f"Group sizes differ too: this checkpoint has {tables.groups(ours)}.")
+        words.append(f"Group sizes differ too: this checkpoint has {ours.groups}.")
     if facts.bits:
         words.append(f"The search chose among {', '.join(map(str, facts.bits))} bits; a baseline may have any width.")
     if facts.pins:
@@ -395,11 +394,11 @@ def _calibration(calibration: Calibration | None) -> str:
     return f"{calibration.samples} windows of {calibration.seq_len} tokens of {origin}, seed {calibration.seed}"
 
 
-def _schemes(report: Report, assignment: Assignment) -> tables.Table:
+def _schemes(report: Report, assignment: Assignment) -> Table:
     layers, weights = Counter[Scheme](), Counter[Scheme]()
     for layer in report.layers:
         scheme = assignment.get(layer.name, FULL)
         layers[scheme] += 1
         weights[scheme] += layer.weights
     rows = [(s.label, f"{layers[s]:,}", f"{weights[s] / weights.total():.1%}") for s in sorted(layers)]
-    return tables.Table(("scheme (g: group size)", "layers", "share of weights"), rows)
+    return Table(("scheme (g: group size)", "layers", "share of weights"), rows)

@@ -8,7 +8,7 @@ from markdown_it.token import Token
 
 from workbench.display import markup
 from workbench.display.markup import Html, image, tag
-from workbench.display.tables import Table
+from workbench.util.console import Table
 
 
 def text(value: object) -> str:
@@ -23,8 +23,8 @@ def code(source: str, language: str) -> str:
     return f"{fence}{language}\n{source}\n{fence}"
 
 
-def table(found: Table, bold: str | None = None, words: int = 1, links: Mapping[str, str] | None = None) -> str:
-    """The first `words` columns are set left. The row that begins with `bold` stands out.
+def table(found: Table, bold: str | None = None, links: Mapping[str, str] | None = None) -> str:
+    """Render a table. The row that begins with `bold` stands out.
 
     `links` are addresses for first cells, and must need no escaping.
     """
@@ -33,8 +33,11 @@ def table(found: Table, bold: str | None = None, words: int = 1, links: Mapping[
         # Our own intervals keep their brackets, so that the file reads well as plain text.
         return value if re.fullmatch(r"[\w .%+-]+ \[[\w .,%+-]+\]", value) and "_" not in value else text(value)
 
-    lines = [[cell(name) for name in found.header], [":--" if i < words else "--:" for i in range(len(found.header))]]
-    for name, *rest in found.rows:
+    lines = [
+        [cell(name) for name in found.header],
+        [":--" if i in found.words else "--:" for i in range(len(found.header))],
+    ]
+    for name, *rest in ([*map(str, row)] for row in found.rows):
         cells = [f"[{text(name)}]({links[name]})" if links and name in links else cell(name), *map(cell, rest)]
         lines.append([f"**{own}**" if own and name == bold else own for own in cells])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

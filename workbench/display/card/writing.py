@@ -19,7 +19,6 @@ from workbench.checkpoint.side_files import (
     front_matter,
     metadata_of,
 )
-from workbench.display import tables
 from workbench.display.card.body import PICTURE_FOLDER, Subject, body, own_entry, pictures
 from workbench.display.card.markdown import preview, text
 from workbench.display.markup import Html
@@ -29,12 +28,10 @@ from workbench.evaluation.family import FAMILY_FILE, Family
 from workbench.evaluation.report import REPORT_FILE, Report, SourceId
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.cache import Cache
-from workbench.targets import TARGETS
-from workbench.targets.gguf.files import GgufFiles
-from workbench.targets.gguf.names import find_gguf
+from workbench.targets import TARGETS, model_file
 from workbench.text.seen import SEEN_TEXT_FILE, SeenText
+from workbench.util.console import HtmlRepr
 from workbench.util.files import PathLike, as_path, replacing, require_writable
-from workbench.util.html_repr import HtmlRepr
 from workbench.util.names import brief
 from workbench.util.options import with_shared_options
 from workbench.writer.applied import for_sharing, keep_seen_text
@@ -63,14 +60,13 @@ def tied_to_files(report: Report) -> Report:
     folder, facts = report.checkpoint, report.recipe.facts
     if folder.is_file():
         raise WorkbenchError(f"A card goes into a folder. Put {folder.name} into one of its own, and evaluate that.")
-    file = find_gguf(folder)
-    if not (file or (folder / CONFIG).is_file()):
+    if not (model_file(folder) or (folder / CONFIG).is_file()):
         raise WorkbenchError(f"The report's checkpoint is no longer at {folder}. Move it back, or evaluate it again.")
     rewritten = WorkbenchError(f"{folder} was written again after this report. Run `workbench evaluate` on it first.")
     if for_sharing(Recipe.load(folder)).to_json() != for_sharing(report.recipe).to_json():
         raise rewritten
     codec = report.recipe.configured_target.codec
-    files = GgufFiles(file) if file else codec.container.open(Repository(folder), codec.unindexed)
+    files = codec.container.open(Repository(folder), codec.unindexed)
     _require_no_strays(report, files.files)
     found = files.content_hash(Cache.from_environment())
     if report.checkpoint_hash:
@@ -260,7 +256,7 @@ def _write(subject: Subject, base_model: str | None, repo_id: str | None) -> Car
     Manifest.of(folder).remove(folder, files.only(f"{PICTURE_FOLDER}/*").without(*drawn))  # Those of an earlier card.
     names = [CARD, *drawn, *([SOURCE_CARD] if is_sources else [])]
     shown, upload = preview(words, drawn), repo_id and upload_line(repo_id, folder)
-    return Card(folder / CARD, card, metadata, tables.verdict(report), names, notes, shown, upload)
+    return Card(folder / CARD, card, metadata, report.conclusion, names, notes, shown, upload)
 
 
 def _about(terms: Terms, files: SideFiles) -> list[str]:

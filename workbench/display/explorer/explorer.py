@@ -8,18 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from workbench.display.explorer import reasons
-from workbench.display.explorer.solution import Problem, Solution, Worker, as_patterns, at_least, layers_named
+from workbench.display.explorer.solution import ExplorerSolution, Problem, Worker, as_patterns, at_least, layers_named
 from workbench.display.explorer.state import StateStore
 from workbench.display.figures import Point
-from workbench.display.style import with_interval
 from workbench.errors import WorkbenchError
 from workbench.evaluation.comparison import Comparison
 from workbench.evaluation.measurement import Interval
 from workbench.evaluation.report import SourceId
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.scheme import Bits
-from workbench.searching.allocator import Allocation
-from workbench.searching.objectives import REFINING_TRIALS
+from workbench.searching.options import REFINING_TRIALS
 from workbench.searching.space import Constraints
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
@@ -36,30 +34,32 @@ if TYPE_CHECKING:
     from workbench.writer.quantization import Checkpoint
 
 
-# What can be read from an `Explorer`.
+class Explorer:
+    """Made by `explore`. A refused change raises WorkbenchError, shows in the widget, and changes nothing."""
 
+    def __init__(self, store: StateStore, worker: Worker, make_view: Callable[["Explorer", StateStore], Any]) -> None:
+        self._store, self._worker, self._make_view = store, worker, make_view
 
-class Readings:
-    _store: StateStore
+    # State
 
     @property
     def recipe(self) -> Recipe:
         """The current recipe."""
-        return self._solution.recipe
+        return self.solution.recipe
 
     @property
     def budget(self) -> int:
         """The budget in bytes."""
-        return self._solution.budget
+        return self.solution.budget
 
     @property
     def size(self) -> Size:
-        return self._solution.size
+        return self.solution.size
 
     @property
     def bytes_per_token(self) -> int:
         """The bytes of weights that generating one token reads."""
-        return self._solution.bytes_per_token
+        return self.solution.bytes_per_token
 
     @property
     def pins(self) -> dict[str, int]:
@@ -68,60 +68,45 @@ class Readings:
 
     @property
     def predicted_kl(self) -> float:
-        return self._solution.predicted_kl
+        return self.solution.predicted_kl
 
     @property
     def measured_kl(self) -> float | None:
         """The KL on the confirmation text; None until this very recipe has been measured."""
-        return self._solution.measured_kl
+        return self.solution.measured_kl
 
     @property
     def price(self) -> reasons.Price:
         """What the pins cost in predicted KL, and which modules paid."""
-        return reasons.price(self._solution)
+        return reasons.price(self.solution)
 
     @property
     def sensitivity(self) -> Sensitivity:
-        return self._solution.sensitivity
+        return self.solution.sensitivity
 
     @property
     def study(self) -> "optuna.Study | None":
         """The Optuna study of the search that gave the current recipe."""
-        return self._solution.study
+        return self.solution.study
 
     @property
     def options(self) -> dict[str, Any]:
         """The budget, the menu and the pins, as arguments for `search`, `run` and `explore`."""
-        return copy.deepcopy(self._solution.arguments)
+        return copy.deepcopy(self.solution.arguments)
 
     @property
     def code(self) -> str:
         """The state as a line of Python, in which `sens` stands for the analysis."""
-        return self._solution.code
+        return self.solution.code
 
     @property
-    def allocation(self) -> Allocation:
-        """What the plots draw."""
-        return self._solution.allocation
-
-    @property
-    def _solution(self) -> Solution:
+    def solution(self) -> ExplorerSolution:
+        """The current solution, which the plots draw."""
         return self._store.state.solution
 
     @property
     def _constraints(self) -> Constraints:
-        return self._solution.problem.space.constraints
-
-
-def options_given(options: Mapping[str, object]) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if value is not None}
-
-
-class Explorer(Readings):
-    """Made by `explore`. A refused change raises WorkbenchError, shows in the widget, and changes nothing."""
-
-    def __init__(self, store: StateStore, worker: Worker, make_view: Callable[["Explorer", StateStore], Any]) -> None:
-        self._store, self._worker, self._make_view = store, worker, make_view
+        return self.solution.space.constraints
 
     # Changes
 
@@ -140,7 +125,7 @@ class Explorer(Readings):
             True
         """
         with self._store.acting("map"):
-            self._store.go(Solution.solved(self._solution.problem, budget))
+            self._store.go(ExplorerSolution.solved(self.solution.problem, budget))
 
     @with_shared_options
     def set_menu(
@@ -167,18 +152,18 @@ class Explorer(Readings):
             >>> explorer.recipe.provenance["bits"]
             [4, 5, 8]
         """
+        given = dict(locals())
         with self._store.acting("map"):
-            given = {} if target is None else self._solution.problem.dropped_under(target_named(target))
-            given |= options_given({"bits": bits, "target": target, "group_sizes": group_sizes, "act_bits": act_bits})
-            given |= options_given({"embedding": embedding})
-            constraints, rounding = replace(self._constraints, **given), rounding or self._solution.problem.rounding
+            dropped = {} if target is None else self.solution.problem.dropped_under(target_named(target))
+            constraints = replace(self._constraints, **dropped).changed(given)
+            rounding = rounding or self.solution.problem.rounding
             if constraints.bits is not None and not set(constraints.bits) - {16}:
                 raise WorkbenchError("Nothing would be quantized. Keep at least one width below 16.")
             if group_sizes is not None and not group_sizes:
                 raise WorkbenchError("Quantized layers need a group size. Keep at least one.")
             access, tell = self._worker.access, self._store.tell
             free = Problem.of(self.sensitivity, replace(constraints, pins={}), rounding, access, tell)
-            self._solve(free.repinned(self._solution.problem.pins_under(free), access, tell), "That menu")
+            self._solve(free.repinned(self.solution.problem.pins_under(free), access, tell), "That menu")
 
     def pin(self, layers: str, bits: int) -> None:
         """Fix a width, and solve the rest again.
@@ -198,7 +183,7 @@ class Explorer(Readings):
         with self._store.acting("map"):
             named = self._with_partners(layers)
             self._store.change(selected=named[0])
-            self._repin(self._solution.problem.pinned_layers() | dict.fromkeys(named, bits), f"{layers} at {bits} bits")
+            self._repin(self.solution.problem.pinned_layers() | dict.fromkeys(named, bits), f"{layers} at {bits} bits")
 
     def unpin(self, layers: str | None = None) -> None:
         """Release pins, and solve again.
@@ -215,7 +200,7 @@ class Explorer(Readings):
             {}
         """
         with self._store.acting("map"):
-            pins = self._solution.problem.pinned_layers()
+            pins = self.solution.problem.pinned_layers()
             released = set(pins if layers is None else self._with_partners(layers))
             if layers is not None and not released & pins.keys():
                 raise WorkbenchError(f"{layers} is not pinned. `pins` lists what is.")
@@ -268,7 +253,7 @@ class Explorer(Readings):
             >>> explorer.why("layers.0.self_attn.k_proj").module
             'model.layers.0.self_attn.qkv_proj'
         """
-        problem = self._solution.problem
+        problem = self.solution.problem
         first, *more = problem.numbers_of(layer)
         if more:
             name = problem.space.decisions[first].name
@@ -276,7 +261,7 @@ class Explorer(Readings):
         self._store.publish(
             selected=next(x.name for x in layers_named(layer, problem.space.layout) if x.name in problem.owners)
         )
-        return reasons.why(self._solution, first)
+        return reasons.why(self.solution, first)
 
     def colour_by(self, what: Literal["bits", "sensitivity"]) -> None:
         """Choose what the colours of the map show.
@@ -336,8 +321,8 @@ class Explorer(Readings):
         """
         with self._store.acting("actions"):
             self._worker.stopping.clear()
-            self._store.go(self._worker.refine(self._solution, trials, self._store.tell))
-            self._store.say(reasons.outcome(self._solution))
+            self._store.go(self._worker.refine(self.solution, trials, self._store.tell))
+            self._store.say(reasons.outcome(self.solution))
 
     def stop(self) -> None:
         """End `refine`, running in another thread, after the trial in progress.
@@ -363,9 +348,9 @@ class Explorer(Readings):
             True
         """
         with self._store.acting("actions"):
-            measured = self._worker.measure(self._solution, self._store.tell)
-            self._store.change(solution=replace(self._solution, measured=measured))
-            self._store.say(f"Measured KL is {with_interval(measured)} nats per token, with its 95% interval.")
+            measured = self._worker.measure(self.solution, self._store.tell)
+            self._store.change(solution=replace(self.solution, measured=measured))
+            self._store.say(f"Measured KL is {measured.text()} nats per token, with its 95% interval.")
         return measured
 
     def save(self, path: PathLike) -> Path:
@@ -399,8 +384,8 @@ class Explorer(Readings):
             'config.json'
         """
         with self._store.acting("actions"):
-            space = self._solution.problem.space
-            config = space.target.config.export_for(space.layout, space.assignment(self._solution.choice))
+            space = self.solution.space
+            config = space.target.config.export_for(space.layout, self.solution.assignment)
             usage = write_export(as_path(path), space.target, config, self.sensitivity).get("usage", "")
             self._store.say(f"Exported the {space.target.name} config as {path}. {usage}")
         return as_path(path)
@@ -419,7 +404,7 @@ class Explorer(Readings):
             True
         """
         with self._store.acting("actions"):
-            checkpoint = self._worker.write(self._solution, out, self._store.tell)
+            checkpoint = self._worker.write(self.solution, out, self._store.tell)
             self._store.say(f"Wrote {checkpoint.path}: {checkpoint.size}.")
         return checkpoint
 
@@ -431,7 +416,7 @@ class Explorer(Readings):
         return self._view.box
 
     def __repr__(self) -> str:
-        return self._solution.summary
+        return self.solution.summary
 
     def _ipython_display_(self) -> None:
         self._view.display()
@@ -441,15 +426,15 @@ class Explorer(Readings):
         return self._make_view(self, self._store)
 
     def _with_partners(self, pattern: str) -> list[str]:
-        space = self._solution.problem.space
+        space = self.solution.space
         named = dict.fromkeys(layer.name for layer in layers_named(pattern, space.layout))
         groups = space.target.rules.decisions(space.layout, space.constraints.fuse).values()
         partners = (x.name for group in groups if any(x.name in named for x in group) for x in group)
         return list(named | dict.fromkeys(partners))
 
     def _repin(self, pins: Mapping[str, int], added: str | None) -> None:
-        patterns = as_patterns(pins, self._solution.problem.space.layout)
-        problem = self._solution.problem.repinned(patterns, self._worker.access, self._store.tell)
+        patterns = as_patterns(pins, self.solution.space.layout)
+        problem = self.solution.problem.repinned(patterns, self._worker.access, self._store.tell)
         self._solve(problem, f"Pinning {added}" if added else "Releasing that pin")
 
     def _solve(self, problem: Problem, change: str) -> None:
@@ -458,4 +443,4 @@ class Explorer(Readings):
                 f"{change} needs a budget of {at_least(problem.space)}, which is {size_text(needed - self.budget)} "
                 "more than now. Raise the budget first."
             )
-        self._store.go(Solution.solved(problem, self.budget))
+        self._store.go(ExplorerSolution.solved(problem, self.budget))

@@ -8,23 +8,22 @@ from typing import Any, NamedTuple
 
 from workbench.checkpoint.opening import ModelLike
 from workbench.checkpoint.repository import RECIPE_FILE
-from workbench.display.explorer.explorer import Explorer, options_given
-from workbench.display.explorer.solution import ModelProvider, Problem, Solution, Worker
+from workbench.display.explorer.explorer import Explorer
+from workbench.display.explorer.solution import ExplorerSolution, ModelProvider, Problem, Worker
 from workbench.display.explorer.state import Autosave, ExplorerState, Message, StateStore, reworded
 from workbench.errors import WorkbenchError, collected_notes, warn
-from workbench.evaluation.family import analysis_file
-from workbench.model.machine import Machine
 from workbench.model.model import base_path
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.cache import Cache
 from workbench.runtime.settings import Runtime
 from workbench.schemes.scheme import ALL, Bits
-from workbench.searching.objectives import Goal, StudySettings
-from workbench.searching.procedure import search_space
+from workbench.searching.options import SearchOptions
+from workbench.searching.procedure import Search, run_searches
 from workbench.searching.result import SearchResult
 from workbench.searching.space import Constraints, Space
-from workbench.sensitivity.table import Sensitivity, analysis_for_recipe, keep_for_recipes
-from workbench.targets.loading import Capability, capability_from, runtime_from
+from workbench.sensitivity.lookup import SENSITIVITY_FILE, find_analysis, keep_for_recipes
+from workbench.sensitivity.table import Sensitivity
+from workbench.targets.loading import Capability
 from workbench.util.files import PathLike, as_path
 from workbench.util.options import with_shared_options
 
@@ -85,22 +84,15 @@ def explore(
         >>> wb.explore(sens, "6bpw").size.bpw <= 6
         True
     """
-    constraints = options_given(
-        {"target": target, "bits": bits, "group_sizes": group_sizes, "act_bits": act_bits, "pins": pins}
-    )
-    constraints |= options_given({"fuse": fuse, "tensor_parallel": tensor_parallel, "head": head})
-    constraints |= options_given({"embedding": embedding, "runtime": runtime_from(runtime)})
-    if capability is not None:
-        constraints["capability"] = capability_from(capability)
+    given = dict(locals())
     hardware, base = Runtime.of(device, max_memory, trust_remote_code), base_path(gguf_base, "gguf")
     opened = _contents_of(sensitivity, hardware.cache)
     access = ModelProvider(opened.sensitivity.reference(model, tokenizer), hardware, base)
     with collected_notes() as notes:
-        cards = replace(_constraints_of(opened.recipe), **constraints).tensor_parallel
-        if machine := Machine.of(gpu_memory, context, cards):
-            solution = _for_machine(opened, Goal(budget, None, machine), constraints, rounding, access)
+        if gpu_memory is None and context is None:
+            solution = _first_solution(opened, given, access)
         else:
-            solution = _first_solution(opened, budget, constraints, rounding, access)
+            solution = _for_machine(opened, given, access)
         state, keeper = ExplorerState(solution, solution), Autosave(solution, hardware.cache)
         if resume or (resume is None and keeper.notebook):
             state = _resumed(state, keeper, access)
@@ -121,7 +113,7 @@ def _resumed(state: ExplorerState, keeper: Autosave, access: ModelProvider) -> E
     try:
         if (recipe := keeper.recipe()) is None:
             return state
-        solution = _first_solution(Opened(state.first.sensitivity.as_analysed, recipe), None, {}, None, access)
+        solution = _first_solution(Opened(state.first.sensitivity.as_analysed, recipe), {}, access)
     except WorkbenchError as error:
         warn(f"Your last state could not be opened. {error}")
         return state
@@ -130,37 +122,35 @@ def _resumed(state: ExplorerState, keeper: Autosave, access: ModelProvider) -> E
     return replace(state, solution=solution, history=(state.first,), clicked=True)
 
 
-def _first_solution(
-    opened: Opened, budget: str | float | None, given: Mapping[str, Any], rounding: str | None, access: ModelProvider
-) -> Solution:
-    """`given` holds the constraints that the user set."""
-    sensitivity, recipe, study = opened
-    constraints = replace(_constraints_of(recipe), **given)
-    problem = Problem.of(sensitivity, constraints, rounding or (recipe.rounding if recipe else None), access)
-    if recipe and not given and rounding is None and budget is None:
-        return Solution.following(problem, recipe, study)
+def _first_solution(opened: Opened, given: Mapping[str, Any], access: ModelProvider) -> ExplorerSolution:
+    """`given` holds the arguments of `explore`."""
+    (sensitivity, recipe, study), budget = opened, given.get("budget")
+    rounding = given.get("rounding") or (recipe.rounding if recipe else None)
+    problem = Problem.of(sensitivity, _constraints_of(recipe).changed(given), rounding, access)
+    if recipe and all(given.get(name) is None for name in ("budget", "rounding", *Constraints.__dataclass_fields__)):
+        return ExplorerSolution.following(problem, recipe, study)
     if budget is None:
         budget = recipe.facts.budget_bytes if recipe else None
-    return Solution.solved(problem, _telling_budget(problem.space) if budget is None else budget)
+    return ExplorerSolution.solved(problem, _telling_budget(problem.space) if budget is None else budget)
 
 
-def _for_machine(
-    opened: Opened, goal: Goal, given: Mapping[str, Any], rounding: str | None, access: ModelProvider
-) -> Solution:
-    """The cache is settled here, and the budget that can then be moved is that of the weights."""
+def _for_machine(opened: Opened, given: Mapping[str, Any], access: ModelProvider) -> ExplorerSolution:
+    """The KV cache is settled here, and the budget that can then be moved is that of the weights."""
     sensitivity, recipe, _ = opened
-    constraints = replace(_constraints_of(recipe), **given, fp8_cache=())
-    rounding = rounding or (recipe.rounding if recipe else None)
-    space = Space(access.layout_for(sensitivity, constraints.target), constraints, sensitivity.statistics.data_free)
+    rounding = given["rounding"] or (recipe.rounding if recipe else None)
+    settled = {"rounding": rounding, "fp8_cache": (), "trials": 0, "seed": 0, "gguf_base": None}
+    options = SearchOptions.of({**given, **settled}, _constraints_of(recipe))
+    layout = access.layout_for(sensitivity, options.constraints.target)
+    space = Space(layout, options.constraints, sensitivity.statistics.data_free)
     with access.opened() as model:
-        found = search_space(model, sensitivity, space, goal, rounding, StudySettings(0, 0))
-    problem = Problem.of(found.sensitivity, found.allocator.space.constraints, rounding, access)
-    return Solution.following(problem, found.recipe)
+        [found] = run_searches(model, sensitivity, Search(space, options))
+    problem = Problem.of(found.sensitivity, found.space.constraints, rounding, access)
+    return ExplorerSolution.following(problem, found.recipe)
 
 
 def _contents_of(subject: Sensitivity | SearchResult | Recipe | PathLike, cache: Cache) -> Opened:
     if isinstance(subject, Recipe):
-        return _with_analysis(subject, [], cache)
+        return _with_analysis(subject, None, cache)
     if isinstance(subject, SearchResult):
         return Opened(subject.sensitivity.as_analysed, subject.recipe, subject.study)
     if isinstance(subject, Sensitivity):
@@ -168,27 +158,25 @@ def _contents_of(subject: Sensitivity | SearchResult | Recipe | PathLike, cache:
     if not isinstance(subject, str | os.PathLike):
         raise WorkbenchError(f"Cannot explore a {type(subject).__name__}. Give the result of `analyze` or `search`.")
     if (path := as_path(subject)).suffix.lower() == ".json" and not path.is_dir():
-        return _with_analysis(Recipe.load(path), path.absolute().parents[:2], cache)
+        return _with_analysis(Recipe.load(path), path.parent, cache)
     if not path.is_dir():
         return Opened(Sensitivity.load(path))
     if (path / RECIPE_FILE).is_file():
-        return _with_analysis(Recipe.load(path), [path.absolute().parent], cache)
+        return _with_analysis(Recipe.load(path), path, cache)
     recipe = Recipe.load(path / "recipe.json") if (path / "recipe.json").is_file() else None
-    if recipe and not analysis_file(path).exists():
-        return _with_analysis(recipe, [], cache)
-    sensitivity = Sensitivity.load(analysis_file(path))
+    if recipe and not (path / SENSITIVITY_FILE).exists():
+        return _with_analysis(recipe, path, cache)
+    sensitivity = Sensitivity.load(path / SENSITIVITY_FILE)
     if recipe and recipe.facts.analysis != sensitivity.key:
         warn(f"{path / 'recipe.json'} is not opened, since it was searched on another analysis than the one beside it.")
         return Opened(sensitivity)
     return Opened(sensitivity, recipe)
 
 
-def _with_analysis(recipe: Recipe, folders: Sequence[Path], cache: Cache) -> Opened:
-    if not (key := recipe.facts.analysis) or recipe.facts.bits is None:
+def _with_analysis(recipe: Recipe, near: Path | None, cache: Cache) -> Opened:
+    if not recipe.facts.analysis or recipe.facts.bits is None:
         raise WorkbenchError("This recipe was not searched here, so it has no analysis. Open one, from `analyze`.")
-    beside = (Sensitivity.load(file) for file in map(analysis_file, folders) if file.is_file())
-    found = recipe.analysis or next((own for own in beside if own.key == key), None) or analysis_for_recipe(key, cache)
-    if found is None:
+    if (found := find_analysis(recipe.facts.analysis, cache, recipe.analysis, near=near)) is None:
         raise WorkbenchError("The recipe's analysis is not in the cache. Put its sensitivity.npz beside the recipe.")
     return Opened(found.as_analysed, recipe)
 

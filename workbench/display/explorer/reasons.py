@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from workbench.display.explorer.solution import Solution
-from workbench.display.style import counted, kl_name, nats, size_change, with_error
-from workbench.display.tables import Table
+from workbench.display.explorer.solution import ExplorerSolution
+from workbench.display.style import counted, size_change, with_error
 from workbench.schemes.scheme import FULL, Scheme
-from workbench.util.console import size_text, table
-from workbench.util.html_repr import HtmlRepr
+from workbench.util.console import HtmlRepr, Table, nats, size_text
 
 _MB = 1e6
 _MOVES_PRINTED = 12
@@ -46,17 +44,17 @@ class Why(HtmlRepr):
         return Table(("option", "size", self._kl_name, "nats per MB"), rows)
 
     def __repr__(self) -> str:
-        return f"{self.title}. {self.reason}\n{table(*self.table)}"
+        return f"{self.title}. {self.reason}\n{self.table}"
 
 
-def why(solution: Solution, number: int) -> Why:
+def why(solution: ExplorerSolution, number: int) -> Why:
     problem, chosen = solution.problem, solution.scheme(number)
     decision, cut_off = problem.space.decisions[number], solution.cut_off * _MB
     size, kl = (
         int(decision.sizes[solution.choice[number]]),
         float(problem.allocator.costs[number][solution.choice[number]]),
     )
-    options, name = [], kl_name(problem.allocator.sensitivity)
+    options, name = [], problem.allocator.sensitivity.kl_name
     for allocator, index, option in problem.offers(number):
         own, cost = allocator.space.decisions[index], float(allocator.costs[index][option])
         growth = int(own.sizes[option]) - size
@@ -137,18 +135,18 @@ class Price(HtmlRepr):
             )
             for m in self.moves
         ]
-        return Table(("module", "change", "size", "KL"), rows)
+        return Table(("module", "change", "size", "KL"), rows, (0, 1))
 
     def __repr__(self) -> str:
-        header, rows = self.table
+        header, rows, _ = self.table
         more = [f"and {len(rows) - _MOVES_PRINTED:,} more"] if len(rows) > _MOVES_PRINTED else []
-        return "\n".join([self.summary, table(header, rows[:_MOVES_PRINTED]), *more]) if rows else self.summary
+        return "\n".join([self.summary, str(Table(header, rows[:_MOVES_PRINTED])), *more]) if rows else self.summary
 
 
-def price(solution: Solution) -> Price:
+def price(solution: ExplorerSolution) -> Price:
     """Both sides are plain knapsacks, so that a search's own changes are not put down to the pins."""
-    problem, allocator, free = solution.problem, solution.problem.allocator, solution.problem.free
-    name = kl_name(allocator.sensitivity)
+    problem, allocator, free = solution.problem, solution.allocator, solution.problem.free
+    name = allocator.sensitivity.kl_name
     if free is allocator:
         return Price(0.0, solution.predicted_kl, [], name)
     choice = allocator.solve(solution.budget) if solution.facts.winning_trial else solution.choice
@@ -167,7 +165,7 @@ def price(solution: Solution) -> Price:
     return Price(allocator.predict(choice) - free.predict(unpinned), free.predict(unpinned), moves, name)
 
 
-def outcome(refined: Solution) -> str:
+def outcome(refined: ExplorerSolution) -> str:
     facts, changed = refined.facts, len(refined.changed)
     words = [f"Measured KL is {nats(facts.measured_kl or 0.0)} after {counted(facts.trials or 0, 'trial')}."]
     if facts.winning_trial:

@@ -6,22 +6,11 @@ import numpy as np
 
 from workbench.checkpoint.layout import Layer
 from workbench.display.explorer import reasons
-from workbench.display.explorer.solution import Problem, Solution
+from workbench.display.explorer.solution import ExplorerSolution, Problem
 from workbench.display.figures import Cell, Point, chosen_point, visible
-from workbench.display.style import (
-    HEAT,
-    counted,
-    heat_colours,
-    heat_range,
-    ink_on,
-    kl_name,
-    nats,
-    size_unit,
-    width_colour,
-    with_error,
-)
+from workbench.display.style import HEAT, counted, heat_colours, heat_range, ink_on, size_unit, width_colour, with_error
 from workbench.schemes.scheme import Scheme
-from workbench.util.console import size_text
+from workbench.util.console import nats, size_text
 
 _MOVES_SHOWN = 60
 
@@ -52,10 +41,10 @@ def catalogue(problem: Problem) -> dict[str, Any]:
         cells.append(place | about | {"heat": (fill, ink_on(fill)), "options": options})
 
     low, high = heat_range(heat)
-    scale_label = f"{kl_name(sensitivity)} at {sensitivity.headline_scheme.label}, nats:"
+    scale_label = f"{sensitivity.kl_name} at {sensitivity.headline_scheme.label}, nats:"
     unit, factor = size_unit(problem.reach[1])
     return {
-        "figure": kl_name(sensitivity),
+        "figure": sensitivity.kl_name,
         "roles": grid.roles,
         "blocks": grid.blocks,
         "cells": cells,
@@ -67,7 +56,7 @@ def catalogue(problem: Problem) -> dict[str, Any]:
 
 
 def scene(
-    solution: Solution, schemes: list[dict[str, Any]], selected: str | None, measured: list[Point]
+    solution: ExplorerSolution, schemes: list[dict[str, Any]], selected: str | None, measured: list[Point]
 ) -> dict[str, Any]:
     """`schemes` are the catalogue's, and `selected` is a layer's name."""
     problem, price = solution.problem, reasons.price(solution)
@@ -75,7 +64,7 @@ def scene(
     labels = {scheme: numbers[scheme.label] for scheme in {solution.scheme(i) for i in range(len(solution.choice))}}
     moved = {move.module: int(np.sign(move.bytes)) for move in price.moves if not move.pinned}
     current = chosen_point(problem.allocator, solution.choice)
-    header, rows = price.table
+    header, rows, _ = price.table
     shown = rows[:_MOVES_SHOWN]
     pins = {"summary": price.summary, "header": header, "rows": shown, "more": len(rows) - len(shown)}
     return {
@@ -107,10 +96,10 @@ def _shape(cell: Cell, members: list[Layer]) -> str:
     return f"{first.rows} × {first.columns}" + (f", fused with {partners}" if partners else "")  # noqa: RUF001
 
 
-def _why(solution: Solution, layer: Layer) -> dict[str, Any]:
+def _why(solution: ExplorerSolution, layer: Layer) -> dict[str, Any]:
     number = solution.problem.owners[layer.name]
-    found, decision = reasons.why(solution, number), solution.problem.space.decisions[number]
-    header, rows = found.table
+    found, decision = reasons.why(solution, number), solution.space.decisions[number]
+    header, rows, _ = found.table
     return {
         "decision": number,
         "layer": layer.name,
@@ -125,9 +114,9 @@ def _why(solution: Solution, layer: Layer) -> dict[str, Any]:
     }
 
 
-def _experts(solution: Solution, layers: list[Layer]) -> dict[str, Any]:
+def _experts(solution: ExplorerSolution, layers: list[Layer]) -> dict[str, Any]:
     """A folded cell, opened: each expert's KL by projection, and the tokens that reached it."""
-    allocator = solution.problem.allocator
+    allocator = solution.allocator
     sensitivity, scheme = allocator.sensitivity, allocator.sensitivity.headline_scheme
     layers = [layer for layer in layers if layer.name in sensitivity.index]
     folds = sensitivity.fold_kl(scheme, allocator.rounding)[[sensitivity.index[layer.name] for layer in layers]]
@@ -140,7 +129,7 @@ def _experts(solution: Solution, layers: list[Layer]) -> dict[str, Any]:
         for layer, fill, value, error in zip(layers, heat_colours(kl), kl, errors, strict=True)
     ]
     counts = list(tokens.values())
-    caption = f"Each expert's {kl_name(sensitivity)} at {scheme.label}, from {nats(kl.min())} (pale) to "
+    caption = f"Each expert's {sensitivity.kl_name} at {scheme.label}, from {nats(kl.min())} (pale) to "
     caption += f"{nats(kl.max())} nats (dark). Bars: calibration tokens, from {min(counts):,} to {max(counts):,}."
     if any(counts) and (unreached := counts.count(0)):
         caption += f" Scores are estimates for the {counted(unreached, 'expert')} that no token reached."

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.display.figures import LayerGrid, Point, best_curve, uniform_points
-from workbench.display.style import counted, kl_name, nats
+from workbench.display.style import counted
 from workbench.errors import WorkbenchError, warn
 from workbench.evaluation.measurement import Interval
 from workbench.model.model import Model, ModelReference, opened
@@ -20,12 +20,13 @@ from workbench.recipe.recipe import Recipe, serve_line
 from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FULL, Scheme
-from workbench.searching.allocator import Allocation, Allocator
-from workbench.searching.objectives import Goal, StudySettings
+from workbench.searching.allocator import Allocator, Solution
+from workbench.searching.options import Goal, SearchOptions, StudySettings
 from workbench.searching.procedure import (
+    Search,
     ensure_scores,
     rounding_for,
-    search_space,
+    run_searches,
     sized_layout,
     unpriced,
     with_cache_prices,
@@ -35,8 +36,8 @@ from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
 from workbench.targets.layer_map import selected
-from workbench.targets.target import Size, Target
-from workbench.util.console import size_text
+from workbench.targets.target import Target
+from workbench.util.console import nats, size_text
 from workbench.util.files import PathLike, digest
 from workbench.util.names import brief, no_match_error
 
@@ -63,7 +64,7 @@ class ModelProvider:
         return opened(self.reference, None, self.runtime)
 
     def layout_for(self, sensitivity: Sensitivity, target: str) -> Layout:
-        if not target_named(target).codec.needs_source_metadata:
+        if not target_named(target).takes_template:
             return sensitivity.as_analysed.layout
         if target not in self._layouts:
             model = self.at_hand(sensitivity) or (Model(self.reference, self.runtime) if self.gguf_base else None)
@@ -216,18 +217,14 @@ class Problem:
         return {layer.name: decision.schemes[0].bits for decision in pinned for layer in decision.layers}
 
 
-@dataclass(frozen=True)
-class Solution:
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ExplorerSolution(Solution):
     problem: Problem
-    budget: int
-    choice: list[int]
-    facts: Provenance = field(default_factory=Provenance)  # What a search adds to the provenance.
-    study: "optuna.Study | None" = None
     measured: Interval | None = None
     changed: frozenset[str] = frozenset()  # The decisions that refining has just moved.
 
     @classmethod
-    def solved(cls, problem: Problem, budget: str | float) -> "Solution":
+    def solved(cls, problem: Problem, budget: str | float) -> "ExplorerSolution":
         """A budget above the largest size is kept, for when the menu grows or a pin is released."""
         space = problem.space
         if (asked := min(space.asked_bytes(budget), 2**53)) < space.smallest.bytes:
@@ -235,10 +232,10 @@ class Solution:
                 f"That budget is below the smallest size, which with these widths and pins is {at_least(space)}. "
                 f"Raise it, or allow a narrower width{' or release a pin' * bool(space.constraints.pins)}."
             )
-        return cls(problem, asked, problem.allocator.solve(min(asked, space.largest.bytes)))
+        return cls(problem.allocator, asked, problem.allocator.solve(min(asked, space.largest.bytes)), problem=problem)
 
     @classmethod
-    def following(cls, problem: Problem, recipe: Recipe, study: "optuna.Study | None" = None) -> "Solution":
+    def following(cls, problem: Problem, recipe: Recipe, study: "optuna.Study | None" = None) -> "ExplorerSolution":
         """The very choice of a search, which its trials may have moved away from the plain knapsack."""
         requested, choice = recipe.requested(problem.space.layout), []
         for decision in problem.space.decisions:
@@ -252,33 +249,21 @@ class Solution:
         facts = recipe.facts
         if facts.bytes not in (None, size):  # It has been edited, and its figures are of another choice.
             facts = Provenance(gpu_memory=facts.gpu_memory, context=facts.context)
-        return cls(problem, max(size, recipe.facts.budget_bytes or 0), choice, facts, study)
-
-    @cached_property
-    def size(self) -> Size:
-        return self.problem.space.size(self.choice)
-
-    @property
-    def predicted_kl(self) -> float:
-        return self.problem.allocator.predict(self.choice)
+        return cls(problem.allocator, max(size, recipe.facts.budget_bytes or 0), choice, facts, study, problem=problem)
 
     @property
     def measured_kl(self) -> float | None:
         return self.measured.mean if self.measured else self.facts.measured_kl
 
     @cached_property
-    def bytes_per_token(self) -> int:
-        return self.problem.space.read_per_token(self.choice)
-
-    @cached_property
     def notes(self) -> list[str]:
-        space, free = self.problem.space, self.problem.free
+        space, free = self.space, self.problem.free
         schemes = {self.scheme(number) for number in range(len(self.choice))}
         size = min(max(self.size.bytes, free.space.smallest.bytes), free.space.largest.bytes)
-        outlook = self.problem.outlook.note(size, free.estimate(size))
+        outlook = self.problem.outlook.note(
+            size, free.estimate(size), "Without the pins, at this size" if space.constraints.pins else "At this size"
+        )
         serve = serve_line(self.recipe, space.source) if space.layout.fp8_cache or self.facts.context else None
-        if outlook and space.constraints.pins:
-            outlook = f"Without the pins, {outlook[0].lower()}{outlook[1:]}"
         more = [outlook, serve]
         if self.budget > space.largest.bytes:
             more.insert(0, f"These widths and pins use at most {size_text(space.largest.bytes)} of the budget.")
@@ -287,30 +272,22 @@ class Solution:
     @cached_property
     def cut_off(self) -> float:
         """Nats saved per byte by the first widening that the budget could not pay for."""
-        return self.problem.allocator.relax(min(self.budget, self.problem.space.largest.bytes)).price
+        return self.allocator.relax(min(self.budget, self.space.largest.bytes)).price
 
     def scheme(self, number: int) -> Scheme:
-        return self.problem.space.decisions[number].schemes[self.choice[number]]
+        return self.space.decisions[number].schemes[self.choice[number]]
 
     @cached_property
     def recipe(self) -> Recipe:
         facts = Provenance(budget=str(self.budget), budget_bytes=self.budget, trials=0).updated(self.facts)
         if self.measured:
             facts = facts.updated(Provenance(measured_kl=recorded_kl(self.measured.mean)))
-        return self.problem.allocator.recipe(self.choice, facts)
-
-    @property
-    def sensitivity(self) -> Sensitivity:
-        return self.problem.allocator.sensitivity
-
-    @property
-    def allocation(self) -> Allocation:
-        return Allocation(self.problem.allocator, self.choice)
+        return self.allocator.recipe(self.choice, facts)
 
     @property
     def arguments(self) -> dict[str, Any]:
         """Those of `explore` and `search` that differ from the defaults."""
-        asked, usual = vars(self.problem.space.constraints), vars(Constraints())
+        asked, usual = vars(self.space.constraints), vars(Constraints())
         own = {key: value for key, value in asked.items() if value != usual[key] and key != "fp8_cache"}
         own = {key: list(value) if isinstance(value, tuple) else value for key, value in own.items()}
         rounding = {"rounding": self.problem.rounding} if self.problem.rounding else {}
@@ -323,7 +300,7 @@ class Solution:
         line = f"wb.explore(sens, {', '.join(f'{key}={value!r}' for key, value in self.arguments.items())})"
         if self.facts.trials or self.facts.measured_prices:
             return f"{line}  # Before refining. Save the recipe to keep that too."
-        lost = self.problem.space.layout.fp8_cache and not self.facts.gpu_memory
+        lost = self.space.layout.fp8_cache and not self.facts.gpu_memory
         return f"{line}  # Without the FP8 cache. Save the recipe to keep that too." if lost else line
 
     @property
@@ -334,10 +311,10 @@ class Solution:
     @property
     def summary(self) -> str:
         measured = "" if self.measured_kl is None else f", measured {nats(self.measured_kl)}"
-        pins = counted(len(self.problem.space.constraints.pins), "pin")
+        pins = counted(len(self.space.constraints.pins), "pin")
         return (
             f"Explorer of {self.model_name}: {self.size}, within {size_text(self.budget)}; "
-            f"{kl_name(self.sensitivity)} {nats(self.predicted_kl)}{measured}; {pins}"
+            f"{self.sensitivity.kl_name} {nats(self.predicted_kl)}{measured}; {pins}"
         )
 
 
@@ -395,13 +372,13 @@ class Worker:
         self._storage: Any = None
         self._trials = Counter[str]()  # Finished, by problem.
 
-    def refine(self, solution: Solution, trials: int, tell: Tell) -> Solution:
+    def refine(self, solution: ExplorerSolution, trials: int, tell: Tell) -> ExplorerSolution:
         """Add `trials` to the study of this budget, menu and pins."""
         import optuna
 
         if trials < 1:
             raise WorkbenchError(f"The number of trials is {trials}. Give 1 or more.")
-        allocator, constraints = solution.problem.allocator, solution.problem.space.constraints
+        allocator, constraints = solution.allocator, solution.space.constraints
         _require_text(allocator.sensitivity)
         budget = min(solution.budget, allocator.space.largest.bytes)
         key = digest(vars(constraints), allocator.rounding, budget)
@@ -417,14 +394,11 @@ class Worker:
 
         tell("Loading the model and rounding the candidates…", None)
         study = StudySettings(earlier + trials, self._seed, self._storage, on_trial)
+        search = Search(allocator.space, SearchOptions(constraints, Goal(budget), allocator.rounding, study))
         with self.access.opened() as model:
-            found = search_space(
-                model, allocator.sensitivity, allocator.space, Goal(budget, None), allocator.rounding, study
-            )
-        problem = Problem.of(
-            found.sensitivity, found.allocator.space.constraints, solution.problem.rounding, self.access
-        )
-        refined = Solution.following(problem, found.recipe, found.study)
+            [found] = run_searches(model, allocator.sensitivity, search)
+        problem = Problem.of(found.sensitivity, found.space.constraints, solution.problem.rounding, self.access)
+        refined = ExplorerSolution.following(problem, found.recipe, found.study)
         machine = Provenance(gpu_memory=solution.facts.gpu_memory, context=solution.facts.context)
         facts = refined.facts.updated(machine).updated(
             Provenance(budget=str(solution.budget), budget_bytes=solution.budget)
@@ -432,13 +406,13 @@ class Worker:
         changed = (d.name for i, d in enumerate(problem.space.decisions) if refined.scheme(i) != solution.scheme(i))
         return replace(refined, budget=solution.budget, facts=facts, changed=frozenset(changed))
 
-    def measure(self, solution: Solution, tell: Tell) -> Interval:
+    def measure(self, solution: ExplorerSolution, tell: Tell) -> Interval:
         """Measure KL on the confirmation text, as a search's own figure is. The test text is left for the report."""
         from workbench.model.divergence import Reference
         from workbench.model.precision import float32_runner
         from workbench.rounding.quantizer import Quantizer
 
-        sensitivity, allocator = solution.sensitivity, solution.problem.allocator
+        sensitivity, allocator = solution.sensitivity, solution.allocator
         _require_text(sensitivity)
         tell("Loading the model and rounding the layers…", None)
         text = sensitivity.text["confirmation"]
@@ -447,18 +421,18 @@ class Worker:
             model = stored.matching(allocator.space.layout)
             model.runner.require_blockwise()
             quantizer = Quantizer(model, allocator.space.target, rounding_named(allocator.rounding), sensitivity)
-            weights = quantizer.weights(allocator.space.assignment(solution.choice), allocator.space.layout)
+            weights = quantizer.weights(solution.assignment, allocator.space.layout)
             tell(f"Measuring on {len(text)} x {text.tokens.shape[1]} tokens of the confirmation text…", None)
             with float32_runner(model) as runner:
                 return Interval.of(Reference(runner, text).compare(weights).kl.mean(1), text.factors).from_zero()
 
-    def write(self, solution: Solution, out: PathLike, tell: Tell) -> Any:
+    def write(self, solution: ExplorerSolution, out: PathLike, tell: Tell) -> Any:
         from workbench.writer.quantization import quantize
 
         tell("Rounding and writing the checkpoint…", None)
         with self.access.opened() as model:
             solution.sensitivity.require_model(model)
-            base = self.access.gguf_base if solution.problem.space.target.codec.needs_source_metadata else None
+            base = self.access.gguf_base if solution.space.target.takes_template else None
             return quantize(model, solution.recipe, out, sensitivity=solution.sensitivity, gguf_base=base)
 
 

@@ -1,57 +1,36 @@
 """The explorer's whole state as one immutable value, and the store that publishes it to views."""
 
 import os
-import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from workbench.display.explorer.solution import Solution
+from workbench.display.explorer.solution import ExplorerSolution
 from workbench.display.figures import Point
-from workbench.errors import WorkbenchError, collected_notes, warn
+from workbench.errors import WorkbenchError, collected_notes, spelled, warn
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.cache import Cache
-from workbench.util.console import size_text
 from workbench.util.files import digest
-
-# Messages that were written for the command line, in the explorer's own terms.
 
 _CONTROLS = {
     "bits": "Widths",
-    "group-sizes": "Groups",
+    "group_sizes": "Groups",
     "target": "Target",
     "rounding": "Rounding",
-    "act-bits": "Inputs",
+    "act_bits": "Inputs",
     "embedding": "“Embedding and head”",
 }
-_ARGUMENTS = (
-    "head",
-    "capability",
-    "runtime",
-    "tensor-parallel",
-    "gguf-base",
-    "model",
-    "device",
-    "max-memory",
-    "trust-remote-code",
-)
-_FLAG = re.compile(rf"(?<![^\s(`])--(bits all|{'|'.join([*_CONTROLS, *_ARGUMENTS])})(?![\w-])")
-_LISTED = re.compile(r"(--(?:target|bits) [\w-]+) (?=--(?:bits|embedding))")
-_BYTES = re.compile(r"(?<![\w,.])(\d{1,3}(?:,\d{3})+) bytes")
 
 
 def reworded(text: str) -> str:
-    if text.startswith("vllm serve"):  # Its flags are vLLM's.
-        return text
+    """Return a message with each option named as its control, or else as the argument of `explore`."""
 
-    def named(flag: re.Match[str]) -> str:
-        return "all widths" if flag[1] == "bits all" else _CONTROLS.get(flag[1], f"{flag[1].replace('-', '_')}=")
+    def spell(name: str, value: str) -> str:
+        return f"{_CONTROLS[name]} {value}".rstrip() if name in _CONTROLS else f"{name}={value}"
 
-    return _BYTES.sub(
-        lambda found: size_text(int(found[1].replace(",", ""))), _FLAG.sub(named, _LISTED.sub(r"\1, ", text))
-    )
+    return spelled(text, spell)
 
 
 _UNDO_DEPTH = 100
@@ -68,9 +47,9 @@ class Message(NamedTuple):
 
 @dataclass(frozen=True)
 class ExplorerState:
-    solution: Solution
-    first: Solution  # What Reset goes back to.
-    history: tuple[Solution, ...] = ()
+    solution: ExplorerSolution
+    first: ExplorerSolution  # What Reset goes back to.
+    history: tuple[ExplorerSolution, ...] = ()
     selected: str | None = None  # A layer's name.
     colour: str = "bits"
     others: tuple[Point, ...] = ()  # Files of a comparison, laid over the frontier.
@@ -98,7 +77,7 @@ class StateStore:
         with self._changing:  # A slow action reports from its own thread.
             self.state = replace(self.state, **changes)
 
-    def go(self, solution: Solution) -> None:
+    def go(self, solution: ExplorerSolution) -> None:
         """Move to a solution, as a step that can be undone."""
         if solution is not (state := self.state).solution:
             self.change(solution=solution, history=(*state.history[1 - _UNDO_DEPTH :], state.solution))
@@ -137,10 +116,10 @@ class StateStore:
             outcome = "" if self.state.message.kind == "busy" else self.state.message.text
             self.change(message=Message(" ".join([outcome, *map(reworded, notes)]).strip(), place=place))
         except BaseException as error:
-            known = isinstance(error, WorkbenchError | OSError)
-            self.change(message=Message(reworded(str(error)) if known else f"Stopped by {error!r}.", "error", place))
             if type(error) is WorkbenchError:
-                error.args = (reworded(str(error)),)
+                error.args = (reworded(error.message),)
+            known = isinstance(error, WorkbenchError | OSError)
+            self.change(message=Message(str(error) if known else f"Stopped by {error!r}.", "error", place))
             raise
         finally:
             self._busy.release()
@@ -157,7 +136,7 @@ _QUIET_SECONDS = 0.3  # So that a drag is saved once.
 class Autosave:
     """A recipe in the cache for each notebook and opening state. Python's calls alone are not kept: they run again."""
 
-    def __init__(self, first: Solution, cache: Cache) -> None:
+    def __init__(self, first: ExplorerSolution, cache: Cache) -> None:
         # Jupyter's server sets this. nbconvert and papermill do not, so their runs never depend on clicks.
         self.notebook = os.environ.get("JPY_SESSION_NAME")
         self._name = f"{digest(self.notebook, first.sensitivity.key, first.arguments)}.json"
@@ -178,7 +157,7 @@ class Autosave:
             self._kept, self._timer = state.solution, threading.Timer(_QUIET_SECONDS, self._save)
             self._timer.start()
 
-    def resume_from(self, solution: Solution) -> None:
+    def resume_from(self, solution: ExplorerSolution) -> None:
         self._kept = solution
 
     def _save(self) -> None:

@@ -16,19 +16,20 @@ from matplotlib.figure import Figure
 
 from workbench.display import markup, plots
 from workbench.display.explorer import scene
-from workbench.display.explorer.solution import Problem, Solution
+from workbench.display.explorer.solution import ExplorerSolution, Problem
 from workbench.display.explorer.state import ExplorerState, StateStore, reworded
 from workbench.display.figures import Point
 from workbench.display.plots.canvas import TEXT_SIZE, THEMES, png
 from workbench.display.plots.frontiers import lay_over
 from workbench.display.plots.maps import map_height
-from workbench.display.style import caveats, kl_name, nats, size_unit
+from workbench.display.style import caveats, size_unit
 from workbench.errors import WorkbenchError, collected_notes
 from workbench.schemes.roundings import ROUNDINGS
-from workbench.searching.objectives import REFINING_TRIALS
-from workbench.sensitivity.table import SENSITIVITY_FILE, Sensitivity
+from workbench.searching.options import REFINING_TRIALS
+from workbench.sensitivity.lookup import SENSITIVITY_FILE
+from workbench.sensitivity.table import Sensitivity
 from workbench.targets import TARGETS
-from workbench.util.console import size_text
+from workbench.util.console import nats, size_text
 from workbench.util.files import as_path
 from workbench.writer.export import exported_files
 
@@ -158,7 +159,7 @@ class Actions:
         self._unless_replacing([recipe] if has_analysis else [recipe, analysis], save)
 
     def _on_export(self) -> None:
-        target = self._store.state.solution.problem.space.target
+        target = self._store.state.solution.space.target
         path = self._path(f"{target.name}-config{target.config.suffix}")
         self._unless_replacing(exported_files(path, target), lambda: self._explorer.export(path))
 
@@ -244,14 +245,14 @@ class Still:
         caption = (
             f"A still of the explorer at {size_text(solution.size.bytes)} and {solution.size.bpw:.2f} bits per weight, "
         )
-        caption += f"{kl_name(solution.sensitivity)} {nats(solution.predicted_kl)}. Run the cell to use it."
+        caption += f"{solution.sensitivity.kl_name} {nats(solution.predicted_kl)}. Run the cell to use it."
 
         def draw(figure: Figure) -> None:
             above, below = figure.subplots(2, height_ratios=heights)
             plots.bit_map(solution, ax=above, theme="light")
             plots.frontier(solution, ax=below, theme="light")
             if others := [point for point in state.others if point.kl > 0]:
-                lay_over(below, others, size_unit(solution.problem.space.largest.bytes)[1])
+                lay_over(below, others, size_unit(solution.space.largest.bytes)[1])
             figure.supxlabel(caption, x=0.01, ha="left", fontsize=TEXT_SIZE, color=THEMES["light"].text)
 
         data = {
@@ -271,7 +272,7 @@ class View:
         self._explorer, self._store = explorer, store
         self._shown: object = None  # What the catalogue was made from.
         self._measured: dict[tuple[str, str, int], Point] = {}
-        self._dragged: tuple[str | None, Solution | None] = (None, None)
+        self._dragged: tuple[str | None, ExplorerSolution | None] = (None, None)
         self._refreshing, self._lock = False, threading.RLock()
 
         self.header, self.board, self.actions = w.HTML(), Board(), Actions(explorer, store, self._attempt)
@@ -325,7 +326,7 @@ class View:
             with collected_notes():  # The state's message has them, and there is no cell to warn in.
                 action()
         except (WorkbenchError, OSError) as error:
-            self._store.refuse(str(error))
+            self._store.refuse(error.message if isinstance(error, WorkbenchError) else str(error))
 
     def _follow(self, control: w.Widget, action: Callable[[Any], object]) -> None:
         def changed(change: Any) -> None:
@@ -371,7 +372,7 @@ class View:
         explorer, solution = self._explorer, self._store.state.solution
         number, bits = solution.problem.numbers_of(layer)[0], self.brush.value
         now = solution.scheme(number).bits
-        if solution.problem.space.decisions[number].pinned and bits in (_NEXT, now):
+        if solution.space.decisions[number].pinned and bits in (_NEXT, now):
             self._store.change(selected=layer)
             explorer.unpin(layer)
             return
@@ -421,11 +422,11 @@ class View:
             self._follow(toggle, changed)
 
     def _show_solution(self, state: ExplorerState) -> None:
-        solution, space, message = state.solution, state.solution.problem.space, state.message
-        kind = space.target.name, solution.problem.allocator.rounding
+        solution, space, message = state.solution, state.solution.space, state.message
+        kind = space.target.name, solution.allocator.rounding
         numbers = [(size_text(solution.size.bytes), "size"), (f"{solution.size.bpw:.2f}", "bits per weight")]
         numbers.append((size_text(solution.bytes_per_token), "read per token"))
-        numbers.append((nats(solution.predicted_kl), f"{kl_name(solution.sensitivity)}, nats per token"))
+        numbers.append((nats(solution.predicted_kl), f"{solution.sensitivity.kl_name}, nats per token"))
         if (kl := solution.measured_kl) is not None:
             numbers.append((nats(kl), "measured KL"))
             self._measured[*kind, solution.size.bytes] = Point(
@@ -450,10 +451,10 @@ class View:
         return "Click a cell to pin it, and again to release it. Shift-click only explains."
 
     def _show_controls(self, state: ExplorerState) -> None:
-        solution, space, message = state.solution, state.solution.problem.space, state.message
+        solution, space, message = state.solution, state.solution.space, state.message
         largest = space.largest
         self.bpw.value = round(largest.bpw - 8 * max(0, largest.bytes - solution.budget) / space.weights, 2)
-        self.target.value, self.rounding.value = space.target.name, solution.problem.allocator.rounding
+        self.target.value, self.rounding.value = space.target.name, solution.allocator.rounding
         self.colour.value = state.colour
         _tick(self.widths.children, (*space.target.rules.widths, 16), space.bits)
         _tick(self.groups.children, space.target.rules.group_sizes, space.group_sizes)

@@ -21,12 +21,13 @@ from workbench.display.plots.canvas import (
     styles,
     unsupported,
 )
-from workbench.display.style import ORANGE, RED, counted, nats, size_unit, width_colour, with_interval
+from workbench.display.style import ORANGE, RED, counted, size_unit, width_colour
 from workbench.errors import WorkbenchError
 from workbench.evaluation.comparison import Comparison
 from workbench.evaluation.measurement import Interval
 from workbench.evaluation.report import Report
 from workbench.searching.objectives import BY_DOMAIN, MEAN
+from workbench.util.console import nats
 from workbench.util.options import with_shared_options
 
 _AUDIT_COLUMNS = ("role", "predicted_kl", "predicted_se", "measured_kl", "measured_se")
@@ -290,7 +291,7 @@ def kl_difference(
         reach = gap.high - gap.mean if np.isfinite(gap.high) else 0
         ax.errorbar(gap.mean, row, xerr=reach, fmt="o", color=colour, markersize=5, capsize=3, linewidth=1.4)
         verdict = "higher KL" if gap.low > 0 else "lower KL" if gap.high < 0 else "no measurable difference"
-        words = f"{with_interval(gap, '+')}\n{verdict}"
+        words = f"{gap.text('+')}\n{verdict}"
         ax.text(1.02, row, words, transform=ax.get_yaxis_transform(), va="center", color=colours.text, fontsize=8)
     ax.axvline(0, color=colours.text, linewidth=1)
     names = [f"{plain(x.name, 26)}\n{_size_beside(x.bytes, ours.bytes)}" for x in others.values()]

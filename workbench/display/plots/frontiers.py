@@ -27,7 +27,7 @@ from workbench.errors import WorkbenchError
 from workbench.evaluation.comparison import Comparison
 from workbench.evaluation.family import Family
 from workbench.evaluation.report import Report
-from workbench.searching.allocator import Allocation, Allocator
+from workbench.searching.allocator import Allocator, Solution
 from workbench.util.options import with_shared_options
 
 HEIGHT, NAMED_HEIGHT = 3.7, 4.4
@@ -55,20 +55,18 @@ def frontier(result: Any, *, highlight: str | None = None, ax: Axes | None = Non
         return _measured(result, *prepare(ax, theme, HEIGHT))
     if isinstance(result, Comparison | Family):
         return _named(result, highlight, *prepare(ax, theme, NAMED_HEIGHT))
-    if not isinstance(getattr(result, "allocation", None), Allocation):
+    if isinstance(solution := getattr(result, "solution", result), Solution):
+        ours, kl = chosen_point(solution.allocator, solution.choice), solution.recipe.facts.measured_kl
+        measured = [] if kl is None else [Point("", ours.bytes, kl, kl, kl)]
+        return _predicted(solution.allocator, [ours], measured, *prepare(ax, theme, HEIGHT))
+    if not isinstance(getattr(result, "allocator", None), Allocator):
         raise unsupported(
             "frontier", result, "a report, a comparison, a family, a search result, an explorer or a frontier study"
         )
-    if getattr(result, "file_budget", None):
+    if result.file_budget:
         return _against_reading(result.to_frame(), *prepare(ax, theme, HEIGHT))
-    (allocator, choice), ours, measured = result.allocation, [], []
-    if choice is not None:
-        ours = [chosen_point(allocator, choice)]
-        if (kl := result.recipe.facts.measured_kl) is not None:
-            measured = [Point("", ours[0].bytes, kl, kl, kl)]
-    else:
-        measured = [Point("", p.bytes, *[p.measured_kl] * 3) for p in result.to_frame().itertuples()]
-    return _predicted(allocator, ours, measured, *prepare(ax, theme, HEIGHT))
+    measured = [Point("", p.bytes, *[p.measured_kl] * 3) for p in result.to_frame().itertuples()]
+    return _predicted(result.allocator, [], measured, *prepare(ax, theme, HEIGHT))
 
 
 def _measured(report: Report, ax: Axes, theme: Theme) -> Axes:

@@ -23,7 +23,7 @@ from workbench.display.plots.canvas import (
     prepare,
     unsupported,
 )
-from workbench.display.style import HEAT, PIN, counted, heat_colours, heat_range, ink_on, kl_name, width_colour
+from workbench.display.style import HEAT, PIN, counted, heat_colours, heat_range, ink_on, width_colour
 from workbench.errors import WorkbenchError
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import Scheme
@@ -82,7 +82,7 @@ def sensitivity_map(
     decimal_ticks(bar.ax.yaxis, *heat_range(kl))
     bar.ax.tick_params(which="both", colors=colours.muted, labelcolor=colours.text, labelsize=TEXT_SIZE)
     bar.ax.spines[:].set_visible(False)
-    bar.set_label(f"{kl_name(sensitivity)}, nats per token", color=colours.text, fontsize=TEXT_SIZE)
+    bar.set_label(f"{sensitivity.kl_name}, nats per token", color=colours.text, fontsize=TEXT_SIZE)
     text = "" if domain is None else f", on {plain(domain, 24)}"
     text += ": a data-free estimate" * sensitivity.statistics.data_free
     subtitle = f"Each layer alone at {scheme.label}, {rounding} rounding{text}. Darker is more fragile."

@@ -12,7 +12,7 @@ from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Absmax, Layer, Layout, full_name
 from workbench.checkpoint.placement import Placement, placement_of
 from workbench.checkpoint.tensor_files import TensorFiles
-from workbench.errors import WorkbenchError
+from workbench.errors import Wording, WorkbenchError
 from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FP8, FULL, NVFP4, NVFP4_A4, Assignment, Scheme
 from workbench.targets import vllm
 from workbench.targets.codec import TensorCodec
@@ -176,7 +176,7 @@ class CompressedTensorsRules(VllmRules):
     def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
         if layer.is_input_embedding and not self.why_embedding_kept(layout):
             if layout.tied:
-                return "a tied embedding loads only at 16 bits (--embedding unties it)"
+                return Wording("a tied embedding loads only at 16 bits ({embedding} unties it)")
             if scheme != Scheme(scheme.bits, scheme.group_size) or 32 % scheme.bits:
                 return "vLLM looks up an embedding only in symmetric integers of 2, 4 or 8 bits"
         if scheme.act_bits == 8 and (layer.kind == "head" or (layer.kind == "expert" and scheme.integer_inputs)):
@@ -217,7 +217,9 @@ class CompressedTensorsRules(VllmRules):
 
     def why_only_vllm(self, schemes: Assignment, layout: Layout) -> str | None:
         packed = any(layer.kind == "embedding" and schemes.get(layer.name, FULL).quantized for layer in layout.layers)
-        refused = "Only vLLM loads a packed embedding. Without --embedding, transformers loads the checkpoint too."
+        refused = Wording(
+            "Only vLLM loads a packed embedding. Without {embedding}, transformers loads the checkpoint too."
+        )
         return self.why_misread(schemes, layout) or (refused if packed else None)
 
     def why_misread(self, schemes: Assignment, layout: Layout) -> str | None:

@@ -21,7 +21,7 @@ from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FULL, TYPES, Assignment, Scheme
 from workbench.targets.codec import Codec, Content, Origin
-from workbench.targets.config_format import ConfigFormat, schemes_by_key
+from workbench.targets.config_format import ConfigFormat, Importance, schemes_by_key
 from workbench.targets.container import Container, FileLayout, Scatter, TensorSpec
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.gguf.context import Limit, context_limit
@@ -37,7 +37,14 @@ from workbench.targets.gguf.names import (
     row_bytes,
     scheme_of,
 )
-from workbench.targets.gguf.template import GgufLayout, is_kept, other_model, shapes_of_file, template_of
+from workbench.targets.gguf.template import (
+    GgufLayout,
+    is_kept,
+    layout_of_file,
+    other_model,
+    shapes_of_file,
+    template_of,
+)
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Patterns, Resolution, Unmatched
 from workbench.targets.loading import Snippet, UsageSnippets, checked_in
 from workbench.targets.rules import SchemeRules
@@ -65,6 +72,15 @@ _SPLIT = {"kv_b": ("attn_kv_b", "attn_(kv|k|v)_b"), "shared_gate_up": ("ffn_gate
 
 class GgufConfig(ConfigFormat):
     suffix = ".txt"
+    imatrix_suffix = ".imatrix.gguf"
+
+    def write_imatrix(self, path: Path, importance: Importance) -> None:
+        from workbench.targets.gguf.imatrix import write_imatrix
+
+        write_imatrix(path, importance)
+
+    def layout_in(self, layer_map: LayerMap) -> Layout | None:
+        return layout_of_file(layer_map.context.shapes)
 
     def usage(self, file: str, imatrix: str | None = None) -> str:
         options = ["--tensor-type-file", file, *(["--imatrix", imatrix] if imatrix else [])]
@@ -174,6 +190,11 @@ def _by_tensor(layer_map: LayerMap) -> dict[str, Scheme]:
 class GgufFile(Container):
     """An entry has the same length under every type, so the whole header is part of the frame."""
 
+    file_name = FILE
+
+    def find(self, place: Path) -> Path | None:
+        return find_gguf(place)
+
     def entry_bytes(self, spec: TensorSpec) -> int:
         return -math.prod(spec.whole_shape) * DTYPES[spec.dtype][1] % ALIGNMENT
 
@@ -226,7 +247,6 @@ def _header(template: GgufLayout, tensors: Sequence[GgufTensor]) -> bytes:
 
 class GgufCodec(Codec):
     container = GgufFile()
-    needs_source_metadata = True
 
     def completed(self, layout: Layout, origin: Origin) -> Layout:
         if origin.base is None:
@@ -239,6 +259,11 @@ class GgufCodec(Codec):
 
     def kept(self, contents: Sequence[Content], layout: Layout) -> list[Content]:
         return [content for content in contents if is_kept(content.name, layout)]
+
+    def file_findings(self, path: Path, origin: Origin | None) -> list[Finding]:
+        from workbench.targets.gguf.checking import file_findings
+
+        return file_findings(path, origin)
 
     def kept_side_files(self, files: SideFiles) -> SideFiles:
         """The tokenizer and the settings are inside the file."""

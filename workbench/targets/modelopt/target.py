@@ -11,7 +11,7 @@ from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Absmax, Layer, Layout, full_name
 from workbench.checkpoint.recognise import MAX_EXPERTS
 from workbench.checkpoint.tensor_files import TensorFiles
-from workbench.errors import WorkbenchError
+from workbench.errors import Wording, WorkbenchError
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Assignment, Scheme
 from workbench.targets import vllm
 from workbench.targets.codec import TensorCodec
@@ -138,9 +138,11 @@ class ModelOptRules(VllmRules):
 
     def why_name_not_runnable(self, name: str, scheme: Scheme) -> str | None:
         if scheme == FP8 and name.endswith(".experts"):
-            return "vLLM runs FP8 experts only with calibrated input scales (--act-bits 4)"
+            return Wording("vLLM runs FP8 experts only with calibrated input scales ({act_bits:4})")
         if scheme == FP8 and self.capability < FP8_KERNELS:
-            return f"vLLM fails on FP8 per row below capability {FP8_KERNELS} (--capability {FP8_KERNELS} allows it)"
+            return Wording(
+                f"vLLM fails on FP8 per row below capability {FP8_KERNELS} ({{capability:{FP8_KERNELS}}} allows it)"
+            )
         return super().why_name_not_runnable(name, scheme)
 
     def why_not_written(self, layer: Layer, scheme: Scheme) -> str | None:

@@ -1,27 +1,23 @@
 """Reading anyone's GGUF file of a model, as llama.cpp would."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from workbench.checkpoint.layout import Layer, Layout
+from workbench.checkpoint.reader import Reader
 from workbench.errors import WorkbenchError
-from workbench.model.checkpoint_weights import WrittenWeights
-from workbench.model.model import Model
 from workbench.schemes.scheme import FULL
 from workbench.targets.codec import Origin
 from workbench.targets.gguf import GGUF
+from workbench.targets.gguf.files import GgufFiles
+from workbench.targets.gguf.matching import joined_latent, require_same_tokens, template_in
 from workbench.targets.gguf.names import HEAD, find_gguf, scheme_of
 from workbench.targets.gguf.template import GgufLayout, Part
-
-if TYPE_CHECKING:
-    from workbench.targets.gguf.files import GgufFiles
+from workbench.targets.weights import WrittenWeights
 
 _RUN_ELEMENTS = 2**22
 
@@ -30,16 +26,13 @@ class GgufWeights(WrittenWeights):
     files: GgufFiles
     dtype = "float32"  # llama.cpp keeps hidden states in it, whatever the weights are.
 
-    def __init__(self, place: Path, model: Model, written_as: Layout | None = None) -> None:
+    def __init__(self, place: Path, reader: Reader, origin: Origin, written_as: Layout | None = None) -> None:
         """`written_as` is the layout from which we have just written the file."""
-        from workbench.targets.gguf.files import GgufFiles
-        from workbench.targets.gguf.matching import require_same_tokens, template_in
-
-        super().__init__(model.reader)
-        self.files, self.target = GgufFiles(find_gguf(place) or place), GGUF
-        self.layout = written_as or replace(model.layout, template=template_in(self.files, model.reader, model.layout))
+        super().__init__(reader)
+        self.files, self.target, layout = GgufFiles(find_gguf(place) or place), GGUF, reader.source.layout
+        self.layout = written_as or replace(layout, template=template_in(self.files, reader, layout))
         if written_as is None:
-            require_same_tokens(self.files, Origin(model.source, model.side_files, model.runtime.trust_remote_code))
+            require_same_tokens(self.files, origin)
         self._template: GgufLayout = self.layout.template
         tensors = {layer: parts[0].tensor for layer, parts in self._template.parts.items()}
         tensors |= {layer: values for layer, (_, values) in self._template.latent.items()}
@@ -50,8 +43,6 @@ class GgufWeights(WrittenWeights):
         return 1 + max(part.rows[-1] for part in self._template.parts[layer.name])
 
     def layer(self, layer: Layer) -> Tensor:
-        from workbench.targets.gguf.matching import joined_latent
-
         if names := self._template.latent.get(layer.name):
             return self._finite(joined_latent(self.files, *names), names[0])
         parts = self._template.parts.get(layer.name, ())

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from scoring import Scorer, gain
 from shared import MODEL, ROOT, Measured, kept, kept_figures, measure, parser
-from texts import WIKI_VALID, Texts, spaced_windows
+from texts import WIKI_VALID, Texts, spaced_sequences
 
 from workbench.model.model import Model, ModelReference
 from workbench.runtime.settings import Runtime
@@ -68,7 +68,7 @@ def unpack(commit: str, folder: Path) -> None:
 
 def quality(name: str, checkpoints: list[Path], texts: Texts) -> list[str]:
     model = Model(ModelReference(name), Runtime.of())
-    scorer = Scorer(model, spaced_windows(texts.domains(model.tokenizer), model.tokenizer))
+    scorer = Scorer(model, spaced_sequences(texts.domains(model.tokenizer), model.tokenizer))
     then, now = (kept_figures(x.with_name("kl.json"), lambda x=x: scorer.kl(x)) for x in checkpoints)
     return [f"{np.mean(then):.4f}", f"{np.mean(now):.4f}", gain(then, now)]
 

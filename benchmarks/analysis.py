@@ -40,9 +40,9 @@ def main() -> None:
     # The peer takes text and cuts it to length. A few more words guard against a shorter second tokenization.
     texts = [tokenizer.decode(row) + " and so on" for row in sensitivity.text["calibration"].tokens]
     args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "windows.json").write_text(json.dumps(texts))
+    (args.out / "sequences.json").write_text(json.dumps(texts))
     script = Path(__file__).with_name("peer_autoscheme.py")
-    peer = last_json(measure(sys.executable, script, args.model, "--windows", args.out / "windows.json").output)
+    peer = last_json(measure(sys.executable, script, args.model, "--sequences", args.out / "sequences.json").output)
     seconds = peer["scoring_seconds"]
     print(f"ours {ours:.1f} s, AutoScheme {seconds:.1f} s on {peer['threads']} threads: {seconds / ours:.2f} times")
 

@@ -16,19 +16,19 @@ MODELS = {
 }
 
 
-def describe_picture(checkpoint: Path) -> str:
+def describe_image(checkpoint: Path) -> str:
     import torch
     import transformers
     from PIL import Image, ImageDraw
 
-    picture = Image.new("RGB", (384, 384), "white")
-    ImageDraw.Draw(picture).ellipse((70, 70, 314, 314), fill="red")
+    image = Image.new("RGB", (384, 384), "white")
+    ImageDraw.Draw(image).ellipse((70, 70, 314, 314), fill="red")
     processor = transformers.AutoProcessor.from_pretrained(checkpoint, do_image_splitting=False)
     model = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint, device_map="cpu")
     torch.nn.Module.float(model)  # bfloat16 is slow on most CPUs.
     chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Describe this image."}]}]
     prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
-    inputs = processor(text=prompt, images=[picture], return_tensors="pt")
+    inputs = processor(text=prompt, images=[image], return_tensors="pt")
     answer = model.generate(**inputs, max_new_tokens=16, do_sample=False)[0, inputs["input_ids"].shape[1] :]
     return processor.decode(answer, skip_special_tokens=True)
 
@@ -48,7 +48,7 @@ def main() -> None:
         json.loads(measure(sys.executable, loader, model, report.checkpoint).output.splitlines()[-1]),
     )
     if args.name == "smolvlm":
-        print("A red disc on white:", describe_picture(report.checkpoint))
+        print("A red disc on white:", describe_image(report.checkpoint))
 
 
 if __name__ == "__main__":

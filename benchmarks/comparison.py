@@ -53,12 +53,12 @@ def main() -> None:
     files = {f"ours {name}": members.reports[name].checkpoint for name in OURS}
     files |= {name: peers.folder(name, write) / CHECKPOINT for name, write in writers.items()}
 
-    def fresh_windows(*arguments: object, fresh=compare.fresh_windows) -> tuple:
+    def fresh_sequences(*arguments: object, fresh=compare.fresh_sequences) -> tuple:
         (out / "tokens.json").write_text(json.dumps((found := fresh(*arguments))[0].tokens.tolist()))
         return found
 
     domains = {"wiki": texts.file(WIKI_TEST), "chat": texts.file(CHAT), "maths": texts.file(MATHS)}
-    with mock.patch.object(compare, "fresh_windows", fresh_windows):
+    with mock.patch.object(compare, "fresh_sequences", fresh_sequences):
         found = wb.Comparison.load(
             kept(out / "comparison.json", lambda to: wb.compare(given.model, files, domains, samples=12).save(to))
         )

@@ -64,8 +64,17 @@ class Entrants:
         calibration = wb.Sensitivity.load(self.analysis).text["calibration"]
         # It takes text and cuts it to length. A few more words guard against a shorter second tokenization.
         texts = [self.model.tokenizer.decode(row) + " and so on" * 4 for row in calibration.tokens]
-        (folder / "windows.json").write_text(json.dumps(texts))
-        options = ("--windows", folder / "windows.json", "--bits", "4,8,16", "--group-sizes", "32,64,128", "--bpw", bpw)
+        (folder / "sequences.json").write_text(json.dumps(texts))
+        options = (
+            "--sequences",
+            folder / "sequences.json",
+            "--bits",
+            "4,8,16",
+            "--group-sizes",
+            "32,64,128",
+            "--bpw",
+            bpw,
+        )
         script = Path(__file__).with_name("peer_autoscheme.py")
         done = measure(sys.executable, script, self.name, *options, "--rounding", rounding, "--out", folder)
         (folder / "packed").rename(folder / CHECKPOINT)
@@ -92,8 +101,8 @@ class Entrants:
     def _imatrix(self, path: Path) -> None:
         """conda-forge's build runs float32 several times as fast as 16 bits."""
         self.analysed()
-        windows = wb.Sensitivity.load(self.analysis).fitted_text
-        texts = (self.model.tokenizer.decode(part.text_tokens(i)) for part in windows for i in range(len(part)))
+        sequences = wb.Sensitivity.load(self.analysis).fitted_text
+        texts = (self.model.tokenizer.decode(part.text_tokens(i)) for part in sequences for i in range(len(part)))
         (text := self.out / "calibration.txt").write_text("".join(texts), encoding="utf-8")
         options = ("-c", 256, "--no-ppl", "--parse-special", "--process-output", "-t", torch.get_num_threads())
         measure(LLAMA_CPP / "llama-imatrix", "-m", self.converted("f32"), "-f", text, *options, "-o", path)

@@ -1,4 +1,4 @@
-"""How long the explorer takes from a move of the slider to the new picture, on an 80-block model.
+"""How long the explorer takes from a move of the slider to the new image, on an 80-block model.
 
 The layers have Llama 3 70B's shapes and random sensitivities, so no weights are needed. Times are taken in real
 JupyterLab in Chromium, from the input event to the frame after the redraw.

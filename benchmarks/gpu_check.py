@@ -67,11 +67,11 @@ def recovery(device: str, folder: Path) -> Gaps:
     analyze = partial(wb.analyze, model, tiny.TEXT * 8, 32, 256, device, cache=False, max_memory="70GB")
     expected, plans, start = analyze().to_frame()["kl"], set(), Runner.start
 
-    def watching(runner: Runner, windows: Any) -> Any:
+    def watching(runner: Runner, sequences: Any) -> Any:
         plans.add(runner.plan)
-        if device == "cpu" and len(windows) > 1:
+        if device == "cpu" and len(sequences) > 1:
             raise torch.OutOfMemoryError
-        return start(runner, windows)
+        return start(runner, sequences)
 
     with mock.patch.object(Runner, "start", watching), limited_to(device, 550_000_000):
         found = analyze().to_frame()["kl"]

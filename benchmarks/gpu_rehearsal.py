@@ -34,7 +34,7 @@ from workbench.searching.studies import MOST_TRIALS
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.probe import probe
 from workbench.targets import target_named
-from workbench.text.windows import Windows, split_sizes, split_windows
+from workbench.text.sequences import Sequences, split_sequences, split_sizes
 from workbench.util.console import Table
 
 CASES = [("Llama-8B", "80GB"), *((name, "24GB") for name in shapes.CONFIGS)]
@@ -77,7 +77,7 @@ def _stages(folder: Path, whole: Inspection) -> dict[str, Counts]:
     sizes, target = split_sizes(job.samples), target_named("autoround")
     count, chance = sum(sizes.values()), np.random.default_rng(0)
     tokens, domains = chance.integers(0, 300, (count, job.seq_len), np.int32), tuple(str(i % 5) for i in range(count))
-    text = split_windows(Windows(tokens, domains), sizes)
+    text = split_sequences(Sequences(tokens, domains), sizes)
     with ExitStack() as stack:
         stack.enter_context(mock.patch("workbench.model.runner.Planner", lambda _, *rest: Planner(whole.layout, *rest)))
         stack.enter_context(mock.patch.object(Planner, "room", return_value=0))  # They take only what is left.

@@ -1,4 +1,4 @@
-"""One GPU's memory shared between weights and KV cache, beside a 16-bit cache and an all-FP8 one, on long windows.
+"""One GPU's memory shared between weights and KV cache, beside a 16-bit cache and an all-FP8 one, on long sequences.
 
 It shares its analysis with quality.py. Finished entrants are kept under --out.
 """
@@ -12,7 +12,7 @@ from entrants import Entrants
 from quality import home, scored
 from scoring import Scorer, gain
 from shared import Measured, parser
-from texts import Texts, spaced_windows
+from texts import Texts, spaced_sequences
 
 import workbench as wb
 from workbench.checkpoint.attention import attention_modules
@@ -33,8 +33,8 @@ def all_in_fp8(entrants: Entrants, budget: int, folder: Path) -> list[Measured]:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--gpu-memory", default="1.9GB", help="the default leaves 210 MB, to suit the default model")
-    options.add_argument("--context", type=int, default=4096, help="also the length of the windows")
-    options.add_argument("--windows", type=int, default=2, help="of each domain")
+    options.add_argument("--context", type=int, default=4096, help="also the length of the sequences")
+    options.add_argument("--sequences", type=int, default=2, help="of each domain")
     given = options.parse_args()
     entrants, machine = Entrants(given.model, home(given.out, given.model)), Machine(given.gpu_memory, given.context)
     layout, tokenizer = entrants.model.layout, entrants.model.tokenizer
@@ -44,10 +44,10 @@ def main() -> None:
         "fp8": partial(all_in_fp8, entrants, machine.weight_budget(layout, attention_modules(layout))),
     }
     domains = Texts(given.data, given.out).domains(tokenizer)
-    scorer = Scorer(entrants.model, spaced_windows(domains, tokenizer, given.windows, given.context))
+    scorer = Scorer(entrants.model, spaced_sequences(domains, tokenizer, given.sequences, given.context))
     rows, shared = [], None
     for name, write in writers.items():
-        folder = entrants.folder(f"cache-{given.gpu_memory}-{given.context}-{given.windows}-{name}", write)
+        folder = entrants.folder(f"cache-{given.gpu_memory}-{given.context}-{given.sequences}-{name}", write)
         row, recipe = scored(folder, scorer), wb.Recipe.load(folder / "recipe.json")
         fp8, predicted = recipe.as_written(layout).fp8_cache, recipe.provenance["predicted_kl"]
         sizes = f"{row.bytes:,}", f"{machine.cache(layout, fp8):,}", len(fp8)

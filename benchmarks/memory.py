@@ -1,4 +1,4 @@
-"""The forecast beside the measured peak of a whole `run` on the CPU, for two vocabularies and two window lengths.
+"""The forecast beside the measured peak of a whole `run` on the CPU, for two vocabularies and two sequence lengths.
 
 The models are random, with the widths of a 135M model. Exits with 1 if a forecast is under its peak, or 20% over it.
 """
@@ -39,7 +39,7 @@ def main() -> None:
         sizes = f"{forecast / 1e9:.2f}", f"{peak / 1e9:.2f}", f"{forecast / peak - 1:+.0%}"
         rows.append((vocabulary, length, limit or "-", job["mode"], *sizes))
         print(*rows[-1], file=sys.stderr, flush=True)
-    print(Table(("vocabulary", "window", "limit", "plan", "forecast GB", "measured GB", "over"), rows))
+    print(Table(("vocabulary", "sequence", "limit", "plan", "forecast GB", "measured GB", "over"), rows))
     sys.exit(int(failed))
 
 

@@ -27,7 +27,7 @@ class ScoringDoneError(Exception):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--windows", type=Path, required=True, help="JSON list of calibration texts")
+    parser.add_argument("--sequences", type=Path, required=True, help="JSON list of calibration texts")
     parser.add_argument("--seq-len", type=int, default=256)
     parser.add_argument("--bits", default="4,8")
     parser.add_argument("--group-sizes", default="64")
@@ -57,7 +57,7 @@ def main() -> None:
         return layer_config
 
     GenScheme.get_layer_config = timed_score
-    samples = len(json.loads(args.windows.read_text(encoding="utf-8")))
+    samples = len(json.loads(args.sequences.read_text(encoding="utf-8")))
     start = time.perf_counter()
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     widths, groups = ([int(word) for word in words.split(",")] for words in (args.bits, args.group_sizes))
@@ -68,7 +68,7 @@ def main() -> None:
         shared_layers=[["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]],
         nsamples=min(samples, 16),  # Its own default for scoring. Rounding sees them all.
         seqlen=args.seq_len,
-        dataset=str(args.windows),
+        dataset=str(args.sequences),
         low_gpu_mem_usage=False,  # Its faster setting: no recomputation in the backward pass.
     )
     with contextlib.suppress(ScoringDoneError):
@@ -76,7 +76,7 @@ def main() -> None:
             model,
             AutoTokenizer.from_pretrained(args.model),
             scheme=scheme,
-            dataset=str(args.windows),
+            dataset=str(args.sequences),
             nsamples=samples,
             seqlen=args.seq_len,
             batch_size=4,

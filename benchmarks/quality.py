@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 from scoring import Scorer, gain, size_of
 from shared import Measured, kept_figures, parser
-from texts import Texts, spaced_windows
+from texts import Texts, spaced_sequences
 
 from workbench.util.console import Table
 
@@ -78,7 +78,7 @@ def report(rows: dict[str, Row], entrants: dict[str, Entrant], scorer: Scorer) -
         cost = "{seconds:.0f} s on {threads}, {gb:.2f} GB".format(**row.cost, gb=row.cost["peak_bytes"] / 1e9)
         timed = cost if name in ("ours-default", TUNED) else ""  # The others share steps.
         lines.append((name, f"{row.bytes:,}", *figures, gain(rival.kl, row.kl) if rival else "", timed))
-    domains = dict.fromkeys(scorer.windows.domains)
+    domains = dict.fromkeys(scorer.sequences.domains)
     return Table(("entrant", "bytes", *domains, "mean", "gain over its peer (95%, paired)", "cost"), lines)
 
 
@@ -114,7 +114,7 @@ def main() -> None:
     everyone, tokenizer = field(entrants), entrants.model.tokenizer
     if unknown := set(given.entrants) - everyone.keys():
         options.error(f"there is no {min(unknown)}. Choose among {', '.join(everyone)}")
-    scorer = Scorer(entrants.model, spaced_windows(texts.domains(tokenizer), tokenizer))
+    scorer = Scorer(entrants.model, spaced_sequences(texts.domains(tokenizer), tokenizer))
     for name in given.entrants or everyone:
         entrants.folder(name, everyone[name].write)
     rows = {name: scored(entrants.out / name, scorer) for name in everyone if (entrants.out / name).exists()}

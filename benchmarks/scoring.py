@@ -1,4 +1,4 @@
-"""KL of written checkpoints, all on the same windows."""
+"""KL of written checkpoints, all on the same sequences."""
 
 from pathlib import Path
 
@@ -11,28 +11,28 @@ from workbench.model.checkpoint_weights import CheckpointWeights, written_weight
 from workbench.model.divergence import Reference
 from workbench.model.model import Model
 from workbench.targets.weights import ReplacedWeights, Weights
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 
 DECODED = "decoded"  # A folder beside a checkpoint, with the weights as its own tool decodes them.
 
 
 class Scorer:
-    def __init__(self, model: Model, windows: Windows) -> None:
-        self._model, self.windows = model, windows
+    def __init__(self, model: Model, sequences: Sequences) -> None:
+        self._model, self.sequences = model, sequences
         self._references: dict[Model, Reference] = {}
 
     def kl(self, checkpoint: Path) -> list[float]:
-        """By window, of the decoded weights in float32."""
+        """By sequence, of the decoded weights in float32."""
         weights = self._weights(checkpoint)
         # A checkpoint that unties the head needs a model with a place for it.
         model = self._model.matching(weights.layout) if isinstance(weights, CheckpointWeights) else self._model
         if model not in self._references:
-            self._references[model] = Reference(model.runner, self.windows)
+            self._references[model] = Reference(model.runner, self.sequences)
         return self._references[model].compare(weights).kl.mean(1).tolist()
 
     def by_domain(self, kl: list[float]) -> dict[str, float]:
-        domains = np.array(self.windows.domains)
-        return {name: float(np.mean(np.array(kl)[domains == name])) for name in dict.fromkeys(self.windows.domains)}
+        domains = np.array(self.sequences.domains)
+        return {name: float(np.mean(np.array(kl)[domains == name])) for name in dict.fromkeys(self.sequences.domains)}
 
     def _weights(self, checkpoint: Path) -> Weights:
         if (decoded := checkpoint.with_name(DECODED)).exists():

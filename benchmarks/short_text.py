@@ -11,7 +11,7 @@ import numpy as np
 from entrants import CHECKPOINT, Entrants
 from scoring import Scorer, gain, size_of
 from shared import kept, parser
-from texts import WIKI_VALID, Texts, spaced_windows
+from texts import WIKI_VALID, Texts, spaced_sequences
 
 from workbench.util.console import Table
 
@@ -39,7 +39,7 @@ def main() -> None:
         "weighted", lambda folder: [entrants.workbench(*replay, "--rounding", "weighted", "--out", folder / CHECKPOINT)]
     )
     tokenizer = entrants.model.tokenizer
-    scorer = Scorer(entrants.model, spaced_windows(texts.domains(tokenizer), tokenizer))
+    scorer = Scorer(entrants.model, spaced_sequences(texts.domains(tokenizer), tokenizer))
     kl = {folder: scorer.kl(folder / CHECKPOINT) for folder in (peer, plain, ours)}
     rows = [
         (

@@ -1,6 +1,6 @@
 """What each target's own menu gives at one budget, under plain rounding and with no trials.
 
-It shares its analysis and its windows with quality.py. Finished entrants are kept under --out.
+It shares its analysis and its sequences with quality.py. Finished entrants are kept under --out.
 """
 
 import json
@@ -11,7 +11,7 @@ from entrants import Entrants
 from quality import BUDGET, home, scored
 from scoring import Scorer
 from shared import parser
-from texts import Texts, spaced_windows
+from texts import Texts, spaced_sequences
 
 from workbench.util.console import Table
 
@@ -29,7 +29,7 @@ def main() -> None:
     given = parser(__doc__).parse_args()
     entrants, rows = Entrants(given.model, home(given.out, given.model)), []
     tokenizer = entrants.model.tokenizer
-    scorer = Scorer(entrants.model, spaced_windows(Texts(given.data, given.out).domains(tokenizer), tokenizer))
+    scorer = Scorer(entrants.model, spaced_sequences(Texts(given.data, given.out).domains(tokenizer), tokenizer))
     for name, menu in MENUS.items():
         options = ("--budget", BUDGET, "--rounding", "rtn", "--trials", 0, *menu)
         folder = entrants.folder(f"rtn-{name}", partial(entrants.ours, options))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from shared import kept
 
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 
 WIKI_TEST, WIKI_VALID = "wiki.test.raw", "wiki.valid.raw"
 CHAT, MATHS, XQUAD = "chat-oasst.jsonl", "math-gsm8k.jsonl", "multilingual-xquad.jsonl"
@@ -61,13 +61,13 @@ class Texts:
         return [json.loads(row) for row in self.file(name).read_text("utf-8").split("\n") if row]
 
 
-def spaced_windows(texts: Mapping[str, str], tokenizer: Any, count: int = 8, length: int = 256) -> Windows:
+def spaced_sequences(texts: Mapping[str, str], tokenizer: Any, count: int = 8, length: int = 256) -> Sequences:
     """`count` of each text, evenly spaced, and so the same on every run."""
     pieces = (text[len(text) // count * i :][: 12 * length] for text in texts.values() for i in range(count))
     rows = [tokenizer(piece, verbose=False).input_ids[:length] for piece in pieces]
     if min(map(len, rows)) < length:
-        sys.exit(f"A text is too short for {count} windows of {length} tokens. Ask for fewer or shorter ones.")
-    return Windows(np.array(rows), tuple(name for name in texts for _ in range(count)))
+        sys.exit(f"A text is too short for {count} sequences of {length} tokens. Ask for fewer or shorter ones.")
+    return Sequences(np.array(rows), tuple(name for name in texts for _ in range(count)))
 
 
 def _dataset(name: str, config: str | None, split: str) -> Iterable[dict]:

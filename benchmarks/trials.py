@@ -13,7 +13,7 @@ from entrants import Entrants
 from quality import home, scored
 from scoring import Scorer, gain
 from shared import parser
-from texts import Texts, spaced_windows
+from texts import Texts, spaced_sequences
 
 from workbench.util.console import Table
 
@@ -29,13 +29,13 @@ def entered(case: str, given: Namespace) -> tuple[Entrants, tuple[object, ...], 
         out = given.out / "languages" / given.model.rpartition("/")[2]
         options = [word for name, text in fitted.items() for word in ("--text", _saved(out / f"{name}.txt", text))]
         entrants = Entrants(given.model, out, (*options, "--samples", 48, "--seq-len", 128))
-        windows = spaced_windows(fresh, entrants.model.tokenizer, 8, 128)
-        return entrants, ("--budget", "5.3bpw", "--objective", "worst-domain"), Scorer(entrants.model, windows)
+        sequences = spaced_sequences(fresh, entrants.model.tokenizer, 8, 128)
+        return entrants, ("--budget", "5.3bpw", "--objective", "worst-domain"), Scorer(entrants.model, sequences)
     model = GRANITE if case == "granite" else given.model
     entrants = Entrants(model, home(given.out, model))
-    windows = spaced_windows(texts.domains(entrants.model.tokenizer), entrants.model.tokenizer)
+    sequences = spaced_sequences(texts.domains(entrants.model.tokenizer), entrants.model.tokenizer)
     search = ("--budget", "5.3bpw") if case == "granite" else ("--budget", "3bpw", "--bits", "2,3,4,5,6,8")
-    return entrants, search, Scorer(entrants.model, windows)
+    return entrants, search, Scorer(entrants.model, sequences)
 
 
 def _saved(path: Path, text: str) -> Path:
@@ -45,8 +45,8 @@ def _saved(path: Path, text: str) -> Path:
 
 
 def worst_domain(first: list[float], best: list[float], scorer: Scorer) -> tuple[float, float, str]:
-    """A maximum has no standard error, so the interval is from resampling each domain's windows, in pairs."""
-    kl = np.array([first, best]).reshape(2, len(set(scorer.windows.domains)), -1)
+    """A maximum has no standard error, so the interval is from resampling each domain's sequences, in pairs."""
+    kl = np.array([first, best]).reshape(2, len(set(scorer.sequences.domains)), -1)
     drawn = np.random.default_rng(0).integers(kl.shape[2], size=(4000, 1, *kl.shape[1:]))
     resampled = np.take_along_axis(kl[None], drawn, -1).mean(-1).max(-1)
     (before, after), (low, high) = kl.mean(-1).max(-1), np.quantile(resampled @ [1, -1], [0.025, 0.975])

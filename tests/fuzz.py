@@ -36,7 +36,7 @@ from workbench.searching.space import Constraints, Space
 from workbench.targets import TARGETS
 from workbench.text.documents import read_domains
 from workbench.text.seen import SEEN_TEXT_FILE, SeenText
-from workbench.text.windows import Windows, cut_windows
+from workbench.text.sequences import Sequences, cut_sequences
 from workbench.util.console import parse_bytes
 
 PARSERS = (
@@ -53,7 +53,7 @@ PARSERS = (
     "seen",
     "study",
 )
-WINDOWS = Windows(np.arange(64, dtype=np.int32).reshape(2, 32), ("a", "b"))
+SEQUENCES = Sequences(np.arange(64, dtype=np.int32).reshape(2, 32), ("a", "b"))
 W4 = {"bits": 4, "group_size": 32, "extra_config": {}}
 CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": [{"type": "text", "text": "So."}]}]
 ROWS = [{"text": "één, twee"}, {"messages": CHAT}, {"instruction": "Do", "input": "it", "output": "Done"}]
@@ -144,7 +144,7 @@ class Fuzzer:
         else:
             name, data = chance.choice(self._texts)
             path = self._write(name, damaged_bytes(data, chance))
-        cut_windows(read_domains(path), self._tokenizer, 8, 8, 0)
+        cut_sequences(read_domains(path), self._tokenizer, 8, 8, 0)
 
     def sensitivity(self, chance):
         sound, path = self._job / "sensitivity.npz", self.scratch / "s.npz"
@@ -171,8 +171,8 @@ class Fuzzer:
         report.to_json()
 
     def seen(self, chance):
-        sound = json.loads(SeenText.of([WINDOWS]).to_bytes())
-        SeenText.load(self._write_damaged(SEEN_TEXT_FILE, sound, chance).parent).overlaps(WINDOWS)
+        sound = json.loads(SeenText.of([SEQUENCES]).to_bytes())
+        SeenText.load(self._write_damaged(SEEN_TEXT_FILE, sound, chance).parent).overlaps(SEQUENCES)
 
     def study(self, chance):
         name = chance.choice(["study.log", "study.log", "study.db"])

@@ -1,4 +1,4 @@
-"""Tiny vision-language models with their processors, and chats about pictures."""
+"""Tiny vision-language models with their processors, and chats about images."""
 
 import io
 import json
@@ -17,32 +17,32 @@ FAMILIES = ("idefics3", "gemma3", "qwen3_vl")
 
 
 def build(family, folder):
-    """Each gives a picture four placeholders."""
+    """Each gives an image four placeholders."""
     import transformers as tf
 
     tokenizer = tiny.tokenizer()
     if family == "qwen3_vl":
         return _build_qwen(tokenizer, folder)
     if family == "idefics3":
-        pictures = tf.Idefics3ImageProcessorPil(do_image_splitting=False, max_image_size={"longest_edge": 16})
-        pictures.size = {"longest_edge": 16}
+        images = tf.Idefics3ImageProcessorPil(do_image_splitting=False, max_image_size={"longest_edge": 16})
+        images.size = {"longest_edge": 16}
         tokenizer.add_special_tokens({"extra_special_tokens": ["<global-img>"]})
-        processor = tf.Idefics3Processor(pictures, tokenizer, 4, TEMPLATE.replace("PLACE", "<image>"))
+        processor = tf.Idefics3Processor(images, tokenizer, 4, TEMPLATE.replace("PLACE", "<image>"))
         tiny.build(family, folder, image_token_id=processor.image_token_id)
     else:
         marks = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"}
         tokenizer = tf.PreTrainedTokenizerFast(
             tokenizer_object=tokenizer.backend_tokenizer, bos_token="<s>", eos_token="</s>", extra_special_tokens=marks
         )
-        pictures = tf.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
-        processor = tf.Gemma3Processor(pictures, tokenizer, TEMPLATE.replace("PLACE", "<boi>"), 4)
+        images = tf.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
+        processor = tf.Gemma3Processor(images, tokenizer, TEMPLATE.replace("PLACE", "<boi>"), 4)
         tiny.build(family, folder, image_token_index=tokenizer.image_token_id)
     processor.save_pretrained(folder)
     return folder
 
 
 def _build_qwen(tokenizer, folder):
-    """Its positions come from the picture's grid, and its processor has a part for video, which needs torchvision."""
+    """Its positions come from the image's grid, and its processor has a part for video, which needs torchvision."""
     import torch
     import transformers as tf
 
@@ -65,12 +65,12 @@ def _build_qwen(tokenizer, folder):
     return folder
 
 
-def picture(seed):
+def image(seed):
     return Image.frombytes("RGB", (4, 4), random.Random(seed).randbytes(48)).resize((16, 16))
 
 
 def png(seed):
-    picture(seed).save(stream := io.BytesIO(), "PNG")
+    image(seed).save(stream := io.BytesIO(), "PNG")
     return stream.getvalue()
 
 
@@ -78,8 +78,8 @@ def words(count, seed):
     return " ".join(random.Random(seed).choices(tiny.TEXT.split(), k=count))
 
 
-def chats(count, first_picture=0):
+def chats(count, first_image=0):
     return [
-        {"image": picture(first_picture + number), "question": words(2, number), "answer": words(3, 1000 + number)}
+        {"image": image(first_image + number), "question": words(2, number), "answer": words(3, 1000 + number)}
         for number in range(count)
     ]

@@ -6,7 +6,7 @@ import transformers
 
 import workbench as wb
 from tests import real_loader, tiny
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 
 FAMILIES = [family for family in tiny.FAMILIES if family not in ("deep", "many_experts")]
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
@@ -53,7 +53,7 @@ def test_our_runner_gives_the_logits_of_transformers(models, family):
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     expected = auto.from_pretrained(models(family), dtype=torch.float32)(input_ids=real_loader.TOKENS).logits
     runner = tiny.opened(models(family)).runner
-    (batch,) = runner.finish(Windows(real_loader.TOKENS.numpy(), ("text",)))
+    (batch,) = runner.finish(Sequences(real_loader.TOKENS.numpy(), ("text",)))
     torch.testing.assert_close(runner.logits(batch), expected, atol=1e-4, rtol=1e-4)
 
 

@@ -43,7 +43,7 @@ def test_a_missing_or_short_text_names_the_remedy(texts, tmp_path):
     with pytest.raises(SystemExit, match="leave out --data"):
         texts.Texts(tmp_path, tmp_path).file(texts.CHAT)
     with pytest.raises(SystemExit, match="too short"):
-        texts.spaced_windows({"few": "a b c"}, tiny.tokenizer(), 2, 64)
+        texts.spaced_sequences({"few": "a b c"}, tiny.tokenizer(), 2, 64)
 
 
 @pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")

@@ -63,7 +63,7 @@ def test_the_slider_and_a_click_reach_the_python_recipe(sens, tmp_path):
         expect(output.locator(".wb-price")).to_contain_text("gave up")
         expect(lab.run(1)).to_contain_text("recipe.json")
 
-        # The picture is hidden behind the live widget, and follows it.
+        # The image is hidden behind the live widget, and follows it.
         still = output.locator(".jp-RenderedImage img")
         expect(still).to_be_hidden()
         page.wait_for_function("JSON.stringify(jupyterapp.shell.currentWidget.model.toJSON()).includes('3 pins')")

@@ -57,7 +57,7 @@ def home(tmp_path_factory):
 
 @pytest.fixture
 def drawn(monkeypatch):
-    """All words that go into a picture, where no search of bytes would find them."""
+    """All words that go into an image, where no search of bytes would find them."""
     words, set_text = [], Text.set_text
     monkeypatch.setattr(Text, "set_text", lambda text, value: (words.append(str(value)), set_text(text, value))[1])
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
@@ -68,7 +68,7 @@ def drawn(monkeypatch):
 def leaks(folder, drawn):
     files = [path for path in folder.rglob("*") if path.is_file() and path.name not in WORKING_FILES]
     contents = {str(path.relative_to(folder)): path.read_bytes() for path in files}
-    contents |= {"pictures": " ".join(drawn).encode(), "names of files": " ".join(contents).encode()}
+    contents |= {"images": " ".join(drawn).encode(), "names of files": " ".join(contents).encode()}
     return {name: words for name, content in contents.items() if (words := set(MARKED.findall(content)))}
 
 
@@ -103,4 +103,4 @@ def test_nothing_that_is_made_for_sharing_holds_a_canary(home, form, drawn, monk
     compared.save(out / "comparison.json", include_private=True)
     assert wb.Comparison.load(out / "comparison.json") == compared
     card = str((report.checkpoint / "README.md").relative_to(out))
-    assert leaks(out, drawn).keys() == {card, "comparison.json", "pictures"}
+    assert leaks(out, drawn).keys() == {card, "comparison.json", "images"}

@@ -34,23 +34,23 @@ def report(finished, tmp_path):
 
 
 @pytest.fixture
-def no_pictures(monkeypatch):
+def no_images(monkeypatch):
     """Drawing is most of the time that a card takes."""
     monkeypatch.setattr("workbench.display.card.body.light_png", lambda *_, **__: b"")
 
 
-def test_run_writes_a_card_with_its_pictures_and_figures(report):
+def test_run_writes_a_card_with_its_images_and_figures(report):
     text = (report.checkpoint / "README.md").read_text()
-    pictures = re.findall(r"!\[.*\]\((.*)\)", text)
-    assert len(pictures) == 3
-    assert all((report.checkpoint / picture).read_bytes().startswith(b"\x89PNG") for picture in pictures)
+    images = re.findall(r"!\[.*\]\((.*)\)", text)
+    assert len(images) == 3
+    assert all((report.checkpoint / image).read_bytes().startswith(b"\x89PNG") for image in images)
     for row in report.rows():
         assert re.search(rf"\| \**{row['name']}\** \|.*{row['top1']:.1%}.*{row['perplexity']:.2f}", text)
-    assert "8 windows of 32 tokens of a private file" in text
+    assert "8 sequences of 32 tokens of a private file" in text
     assert (report.checkpoint / "README.source.md").read_text() == SOURCE_CARD
 
 
-def test_the_metadata_is_the_hubs(report, no_pictures):
+def test_the_metadata_is_the_hubs(report, no_images):
     assert "names no base_model" in wb.model_card(report).notes[0]
     card = wb.model_card(report.checkpoint.parent, base_model="owner/source", repo_id="me/mixed")
     data = ModelCard.load(card.path).data
@@ -73,7 +73,7 @@ extra_gated_eu_disallowed: true
 """
 
 
-def test_gating_fields_and_content_tags_are_kept(report, no_pictures):
+def test_gating_fields_and_content_tags_are_kept(report, no_images):
     (report.checkpoint / "README.source.md").write_text(GATED)
     card, source = wb.model_card(report), ModelCard(GATED).data.to_dict()
     data = ModelCard.load(card.path).data.to_dict()
@@ -82,7 +82,7 @@ def test_gating_fields_and_content_tags_are_kept(report, no_pictures):
     assert "language of the source's card is not plain text" in " ".join(card.notes)  # YAML reads `no` as false.
 
 
-def test_metadata_that_aliases_blow_up_is_left_out(report, no_pictures):
+def test_metadata_that_aliases_blow_up_is_left_out(report, no_images):
     levels = "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 50)}]\n" for n in range(1, 5))
     (report.checkpoint / "README.source.md").write_text(f"---\na0: &a0 x\n{levels}extra_gated_fields: *a4\n---\n")
     assert "extra_gated_fields" not in wb.model_card(report).metadata
@@ -104,13 +104,13 @@ def test_the_widths_show_the_embedding_and_values_stand_at_their_bars(report):
     assert points == pytest.approx([report.gain(baseline).mean for baseline in report.results[1:]])
 
 
-def test_the_transformers_snippet_runs(report, no_pictures):
+def test_the_transformers_snippet_runs(report, no_images):
     (code,) = re.findall(r"```python\n(.*?)```", wb.model_card(report).text, re.DOTALL)
     exec(code.replace(body.HERE, report.checkpoint.as_posix()), names := {})
     assert names["model"](**names["tokenizer"]("Hello", return_tensors="pt")).logits.isfinite().all()
 
 
-def test_the_commands_reproduce_the_checkpoint(finished, report, tmp_path, monkeypatch, no_pictures):
+def test_the_commands_reproduce_the_checkpoint(finished, report, tmp_path, monkeypatch, no_images):
     commands = re.findall(r"```bash\nworkbench (.*?)```", (report.checkpoint / "README.md").read_text(), re.DOTALL)
     shutil.copytree(finished / "model", tmp_path / body.SAVED_SOURCE)
     shutil.copy(report.checkpoint / "workbench_recipe.json", tmp_path)
@@ -131,7 +131,7 @@ def test_the_commands_reproduce_the_checkpoint(finished, report, tmp_path, monke
         ((0.5, 0.5, 0.5, 0.5), "no measurable gain: KL is higher"),
     ],
 )
-def test_the_verdict_follows_the_paired_interval(report, no_pictures, factors, words):
+def test_the_verdict_follows_the_paired_interval(report, no_images, factors, words):
     ours = report.results[0].model_copy(update={"kl": [0.1] * 4})
     rival = ours.model_copy(update={"name": "rival", "kl": [0.1 * factor for factor in factors]})
     assert words in wb.model_card(replace(report, results=[ours, rival])).text
@@ -141,7 +141,7 @@ def test_no_gain_is_claimed_over_a_smaller_baseline(report):
     assert "no gain is claimed" in replace(report, results=report.results[:2]).conclusion
 
 
-def test_writing_again_keeps_the_sources_card_and_the_users_edits(report, no_pictures):
+def test_writing_again_keeps_the_sources_card_and_the_users_edits(report, no_images):
     first = wb.model_card(report)
     assert wb.model_card(report).text == first.text
     assert not list(report.checkpoint.glob("README.edited*"))
@@ -152,7 +152,7 @@ def test_writing_again_keeps_the_sources_card_and_the_users_edits(report, no_pic
 
 
 @pytest.mark.parametrize("source_card", [b"---\nlicense: [\n---\n", b"---\n- a list\n---\n", b"\xff\xc0", b""])
-def test_no_licence_is_made_up(report, no_pictures, source_card):
+def test_no_licence_is_made_up(report, no_images, source_card):
     (report.checkpoint / "README.source.md").write_bytes(source_card)
     card = wb.model_card(report)
     assert "license" not in card.metadata
@@ -160,7 +160,7 @@ def test_no_licence_is_made_up(report, no_pictures, source_card):
 
 
 @pytest.mark.parametrize("name", ["<img src=x>", "[a](b) *c* _d_ `e`", "$x$ | y", "# a\n```", "![a](http://b)"])
-def test_names_stay_text(report, no_pictures, name):
+def test_names_stay_text(report, no_images, name):
     renderer = MarkdownIt("commonmark").enable("table")
 
     def tags(name):
@@ -185,7 +185,7 @@ def test_each_target_says_how_to_load_it(report, target):
         compile(code, "the card", "exec")
 
 
-def test_a_data_free_recipe_claims_no_calibration(llama, tmp_path, no_pictures):
+def test_a_data_free_recipe_claims_no_calibration(llama, tmp_path, no_images):
     found = wb.search(wb.analyze(llama, data_free=True), "6bpw")
     checkpoint = wb.quantize(llama, found.recipe, tmp_path / "checkpoint")
     text = wb.model_card(wb.evaluate(llama, checkpoint, tiny.TEXT, samples=2, seq_len=32)).text

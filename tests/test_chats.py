@@ -1,4 +1,4 @@
-"""Whole conversations, from rows through the template into windows."""
+"""Whole conversations, from rows through the template into sequences."""
 
 import json
 from functools import partial
@@ -9,9 +9,9 @@ import workbench as wb
 from tests import tiny
 from tests.seeing import words
 from workbench.text.documents import read_domains
+from workbench.text.sequences import cut_sequences, split_text
 from workbench.text.templates import Template
 from workbench.text.turns import Chat
-from workbench.text.windows import cut_windows, split_text
 
 TOOL = {"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}
 CALL = {"type": "function", "function": {"name": "find", "arguments": {"city": "Oslo"}}}
@@ -165,11 +165,11 @@ def test_what_a_template_leaves_out_or_rejects_is_named_with_its_row(templated, 
     rows = [{"messages": QA}, {"messages": AGENT, "tools": [TOOL]}]
     (tmp_path / "c.jsonl").write_text("\n".join(map(json.dumps, rows)))
     with pytest.warns(wb.WorkbenchWarning, match="c.jsonl, row 2") as notes:
-        cut_windows(read_domains(tmp_path / "c.jsonl"), templated(), 9, 16, 0)
+        cut_sequences(read_domains(tmp_path / "c.jsonl"), templated(), 9, 16, 0)
     assert {str(x.message).split("leaves out ")[1].split(",")[0] for x in notes} == {"tools", "tool calls", "reasoning"}
     strict = "{{ raise_exception('No system role') if messages[0].role == 'system' }}" + tiny.CHAT_TEMPLATE
     with pytest.raises(wb.WorkbenchError, match=r"rejects .*c.jsonl, row 2 \(No system role\)"):
-        cut_windows(read_domains(tmp_path / "c.jsonl"), templated(strict), 9, 16, 0)
+        cut_sequences(read_domains(tmp_path / "c.jsonl"), templated(strict), 9, 16, 0)
 
 
 def test_a_tokenizer_that_renders_chats_in_code_keeps_its_markers(templated):
@@ -189,14 +189,14 @@ def test_a_tokenizer_that_renders_chats_in_code_keeps_its_markers(templated):
             return [token for x in turns for token in (marker, *tokenizer(x["content"]).input_ids)]
 
     chats = [[user("Q"), assistant(letter)] for letter in "ABCDE"]
-    (row,) = cut_windows(read_domains(chats), Coded(), 1, 10, 0).tokens.tolist()
+    (row,) = cut_sequences(read_domains(chats), Coded(), 1, 10, 0).tokens.tolist()
     assert (row[0::5], row[2::5], row[4::5]) == ([marker] * 2, [marker] * 2, [1, 1])
 
 
-def test_windows_come_from_all_of_a_long_chat(templated):
+def test_sequences_come_from_all_of_a_long_chat(templated):
     tokenizer = templated()
     chat = [turn(("user", "assistant")[n % 2], f"#{n}# {words(12, n)}") for n in range(200)]
-    text = " ".join(map(tokenizer.decode, cut_windows(read_domains([chat]), tokenizer, 24, 64, 0).tokens))
+    text = " ".join(map(tokenizer.decode, cut_sequences(read_domains([chat]), tokenizer, 24, 64, 0).tokens))
     assert {int(number) // 50 for number in text.split("#") if number.isdecimal()} == {0, 1, 2, 3}
 
 
@@ -210,8 +210,8 @@ def test_the_parts_share_nothing_under_a_shared_system_prompt(templated, shared,
     tokenizer = templated()
     splits = split_text(read_domains(chats), tokenizer, 16, 128, 0)
     runs = {
-        split: {tuple(row[i : i + 48]) for row in windows.tokens.tolist() for i in range(80)}
-        for split, windows in splits.items()
+        split: {tuple(row[i : i + 48]) for row in sequences.tokens.tolist() for i in range(80)}
+        for split, sequences in splits.items()
     }
     assert sum(map(len, runs.values())) == len(set.union(*runs.values()))
     assert "assistant:" in " ".join(map(tokenizer.decode, splits["test"].tokens))
@@ -223,6 +223,6 @@ def test_text_that_repeats_is_noted_and_copies_are_refused(templated):
     alike = [[user(f"{words(40, 0)} {n}"), assistant("A")] for n in range(20)]
     with pytest.warns(wb.WorkbenchWarning, match="will flatter"):
         splits = split_text(read_domains(alike), templated(), 4, 128, 0)
-    assert len({row.tobytes() for windows in splits.values() for row in windows.tokens}) == 12
-    with pytest.raises(wb.WorkbenchError, match=r"fills \d different windows of 128 tokens, and 12 are needed"):
+    assert len({row.tobytes() for sequences in splits.values() for row in sequences.tokens}) == 12
+    with pytest.raises(wb.WorkbenchError, match=r"fills \d different sequences of 128 tokens, and 12 are needed"):
         split_text(read_domains("#" * 9000), templated(), 4, 128, 0)

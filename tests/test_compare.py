@@ -62,8 +62,8 @@ def test_tokens_positions_and_generations_are_those_of_transformers(llama, tmp_p
     def coarsened(tensors):
         tensors |= {name: (x * 64).round() / 64 for name, x in tensors.items() if "proj" in name}
 
-    seen, fresh = [], compare.fresh_windows
-    monkeypatch.setattr(compare, "fresh_windows", lambda *given: seen.append(fresh(*given)) or seen[0])
+    seen, fresh = [], compare.fresh_sequences
+    monkeypatch.setattr(compare, "fresh_sequences", lambda *given: seen.append(fresh(*given)) or seen[0])
     found = wb.compare(llama, folder := tiny.altered(llama, tmp_path / "coarse", coarsened), **SMALL)
     (entry,), tokens, tokenizer = found.entries, torch.tensor(seen[0][0].tokens).long(), tiny.tokenizer()
     source, model = (AutoModelForCausalLM.from_pretrained(x, dtype=torch.float32) for x in (llama, folder))
@@ -72,11 +72,11 @@ def test_tokens_positions_and_generations_are_those_of_transformers(llama, tmp_p
     kl = (p.exp() * (p - q)).sum(-1)
     assert entry.kl == pytest.approx(kl.mean(1).tolist(), rel=1e-3)
     assert entry.kl_by_position == pytest.approx([float(kl[:, a - 1 : b].mean()) for a, b in found.positions], rel=1e-3)
-    window, place = divmod(int(kl.argmax()), 32)
+    sequence, place = divmod(int(kl.argmax()), 32)
     assert entry.worst[0].kl == pytest.approx(float(kl.max()), rel=1e-3)
-    assert entry.worst[0].context == tokenizer.decode(tokens[window, : place + 1][-24:])
-    assert entry.worst[0].token == tokenizer.decode(q[window, place].argmax())
-    chances = [float(logs[window, place].max().exp()) for logs in (p, q)]
+    assert entry.worst[0].context == tokenizer.decode(tokens[sequence, : place + 1][-24:])
+    assert entry.worst[0].token == tokenizer.decode(q[sequence, place].argmax())
+    chances = [float(logs[sequence, place].max().exp()) for logs in (p, q)]
     assert [entry.worst[0].source_probability, entry.worst[0].probability] == pytest.approx(chances, rel=1e-3)
     assert len({token.context for token in entry.worst}) == 5
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], add_generation_prompt=True)
@@ -163,7 +163,7 @@ def test_other_models_and_tokenizers_are_refused_by_name_and_the_rest_compared(l
         wb.compare(llama, given[:1], **SMALL)
 
 
-def test_no_window_that_a_checkpoint_was_fitted_to_is_measured(llama, tmp_path):
+def test_no_sequence_that_a_checkpoint_was_fitted_to_is_measured(llama, tmp_path):
     fitted = wb.quantize(llama, "w4a16", tmp_path / "a", rounding="gptq", text=tiny.TEXT, samples=8, seq_len=32)
     (entry,) = wb.compare(llama, fitted, tiny.TEXT, samples=40, seq_len=32, prompts=[]).entries
     assert entry.held_out.proven

@@ -14,7 +14,7 @@ from workbench.recipe.provenance import Calibration
 from workbench.searching.space import Constraints
 from workbench.searching.studies import problem_of
 from workbench.text.documents import Domain, public_names, read_domains, readable_twice, weights_of, with_weights
-from workbench.text.windows import split_text
+from workbench.text.sequences import split_text
 
 DIGITS = " ".join(str(number**3) for number in range(600))
 SMALL = {"samples": 8, "seq_len": 32}
@@ -58,7 +58,7 @@ def test_bad_names_and_weights_are_refused(files, text, words):
         read_domains(text)
 
 
-def test_windows_follow_the_weights_and_a_short_domain_is_in_every_part():
+def test_sequences_follow_the_weights_and_a_short_domain_is_in_every_part():
     tokenizer = tiny.tokenizer()
     splits = split_text(read_domains({"words": (tiny.TEXT, 3), "digits": DIGITS}), tokenizer, 16, 32, 0)
     assert [Counter(part.domains)["digits"] for part in splits.values()] == [4, 1, 1, 2]
@@ -72,8 +72,8 @@ def test_windows_follow_the_weights_and_a_short_domain_is_in_every_part():
 
 
 def test_weights_weigh_every_total_and_a_replay_applies_them_again(llama, tmp_path, monkeypatch):
-    def by_weight(windows, values):
-        domains = np.array(windows.domains)
+    def by_weight(sequences, values):
+        domains = np.array(sequences.domains)
         return 0.95 * values[domains == "words"].mean() + 0.05 * values[domains == "digits"].mean()
 
     sens = wb.analyze(llama, {"words": (tiny.TEXT, 19), "digits": DIGITS}, **SMALL)

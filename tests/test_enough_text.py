@@ -32,7 +32,7 @@ def shaped(hidden, inner, depth, experts=0):
 
 
 @pytest.mark.parametrize(
-    ("shapes", "windows"),
+    ("shapes", "sequences"),
     [
         ((576, 1536, 30), [32, 128, 512]),
         ((2048, 8192, 4), [128, 512, 512]),  # Four tokens for each input on a CPU, and sixteen on a GPU.
@@ -41,8 +41,8 @@ def shaped(hidden, inner, depth, experts=0):
         ((8192, 28672, 80), [32, 256, 256]),  # The hidden states of more would outweigh the model.
     ],
 )
-def test_the_default_text_follows_the_widest_layer_within_the_time_of_the_device(shapes, windows):
-    assert [default_samples(shaped(*shapes), hardware, 256) for hardware in (CPU, GPU, LARGE)] == windows
+def test_the_default_text_follows_the_widest_layer_within_the_time_of_the_device(shapes, sequences):
+    assert [default_samples(shaped(*shapes), hardware, 256) for hardware in (CPU, GPU, LARGE)] == sequences
 
 
 def sizes(analysis):
@@ -50,7 +50,7 @@ def sizes(analysis):
 
 
 def test_short_text_is_filled_up_with_the_models_own_and_a_note_says_so(llama, tmp_path):
-    with pytest.warns(wb.WorkbenchWarning, match="24 windows of the model's own text beside your 8.*--own-samples 0"):
+    with pytest.warns(wb.WorkbenchWarning, match="24 sequences of the model's own text beside your 8.*--own-samples 0"):
         analysis = wb.analyze(llama, **SHORT)
     assert sizes(analysis) == sizes(wb.Sensitivity.load(analysis.save(tmp_path / "s.npz"))) == (8, 24)
     alone = wb.analyze(llama, **SHORT, samples=8)

@@ -53,8 +53,8 @@ def test_baselines_are_what_the_same_rounding_would_write(llama, sens, report, t
     assert alone.kl == pytest.approx(four.kl, rel=1e-3)
     assert report.gain(four)[1:] == pytest.approx(stats.ttest_rel(four.kl, ours.kl).confidence_interval())
     assert [report.verdict(result) for result in (four, eight)] == ["better", "worse"]
-    # Apart on average, but by less than they vary between windows.
-    noisy = four.model_copy(update={"kl": [kl * (1.5, 0.6)[window % 2] for window, kl in enumerate(ours.kl)]})
+    # Apart on average, but by less than they vary between sequences.
+    noisy = four.model_copy(update={"kl": [kl * (1.5, 0.6)[sequence % 2] for sequence, kl in enumerate(ours.kl)]})
     assert (report.gain(noisy).mean != 0, report.verdict(noisy)) == (True, "no measurable gain")
 
 

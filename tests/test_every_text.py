@@ -9,7 +9,7 @@ import workbench as wb
 from tests import tiny
 from workbench.text.documents import read_domains
 from workbench.text.seen import SeenText
-from workbench.text.windows import split_text
+from workbench.text.sequences import split_text
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
@@ -38,7 +38,7 @@ def test_files_that_share_passages_are_all_measured_on_windows_that_are_new(llam
     assert {name for name, own in zip(test.domains, overlaps, strict=True) if not own.seen} == set(sens.domains)
 
 
-def test_the_default_samples_grow_with_the_files_and_a_replay_takes_the_same_windows(llama, tmp_path):
+def test_the_default_samples_grow_with_the_files_and_a_replay_takes_the_same_sequences(llama, tmp_path):
     files = written(tmp_path, [60] * 40)
     sens = wb.analyze(llama, files, seq_len=8)
     assert [set(part.domains) for part in sens.text.values()] == [{file.stem for file in files}] * 4
@@ -54,8 +54,8 @@ def test_a_file_is_in_every_part_however_short_or_light(tmp_path, lengths, weigh
     domains[-1] = domains[-1]._replace(weight=weight)
     splits = split_text(domains, tiny.tokenizer(), max(32, len(lengths)), 8, 0)
     assert [len(set(part.domains)) for part in splits.values()] == [len(lengths)] * 4
-    windows = [tuple(window) for part in splits.values() for window in part.tokens.tolist()]
-    assert len(set(windows)) == len(windows)
+    sequences = [tuple(sequence) for part in splits.values() for sequence in part.tokens.tolist()]
+    assert len(set(sequences)) == len(sequences)
 
 
 def test_too_few_samples_or_too_short_a_file_is_refused_and_nothing_is_written(llama, tmp_path):
@@ -64,7 +64,7 @@ def test_too_few_samples_or_too_short_a_file_is_refused_and_nothing_is_written(l
         wb.run(llama, "6bpw", text=files[:5], samples=4, **options)
     with pytest.raises(wb.WorkbenchError, match=r"fewer in language5.*one name to several"):
         wb.run(llama, "6bpw", text=files, **options)
-    with pytest.raises(wb.WorkbenchError, match=r"no window of 16 tokens in language5"):
+    with pytest.raises(wb.WorkbenchError, match=r"no sequence of 16 tokens in language5"):
         wb.run(llama, "6bpw", text=files[0], eval_text=files[1:], **options)
     assert not (tmp_path / "out").exists()
     assert wb.analyze(llama, {"all": files}, samples=4, seq_len=16).domains == ["all"]

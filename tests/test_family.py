@@ -18,7 +18,7 @@ NAMES = [f"{target}-{budget}" for target in ("autoround", "mlx") for budget in (
 
 
 @pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
+def no_images(monkeypatch):
     monkeypatch.setattr("workbench.display.card.body.light_png", lambda *_, **__: b"")
 
 

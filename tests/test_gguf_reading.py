@@ -67,12 +67,12 @@ def theirs(base):
 def test_our_kl_is_that_of_transformers_own_decoding(model, base, tmp_path):
     from transformers import AutoModelForCausalLM
 
-    from workbench.evaluation.held_out import unseen_windows
+    from workbench.evaluation.held_out import unseen_sequences
     from workbench.text.documents import read_domains
 
     path = rewritten(base, tmp_path / "q.gguf")
     report = wb.evaluate(model, path, **MEASURE)
-    tokens = torch.tensor(unseen_windows(tiny.opened(model), read_domains(tiny.TEXT), 2, 32, 0).tokens).long()
+    tokens = torch.tensor(unseen_sequences(tiny.opened(model), read_domains(tiny.TEXT), 2, 32, 0).tokens).long()
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="q.gguf", dtype=torch.float32)
     with torch.no_grad():
         p = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(tokens).logits.log_softmax(-1)
@@ -187,7 +187,7 @@ def test_the_file_of_another_model_is_no_recipe_for_this_one(theirs, llama):
         wb.Recipe.load(theirs).export("mlx", model=llama)
 
 
-def test_its_map_is_a_recipe_a_picture_and_a_start(model, theirs, tmp_path):
+def test_its_map_is_a_recipe_an_image_and_a_start(model, theirs, tmp_path):
     recipe, sens = wb.Recipe.load(theirs), wb.analyze(model, tiny.TEXT, samples=4, seq_len=32)
     schemes = recipe.requested(sens.layout)
     assert (schemes[DOWN], schemes["model.embed_tokens"]) == (TYPES["q8_0"].scheme, TYPES["q4_0"].scheme)

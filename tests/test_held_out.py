@@ -12,46 +12,46 @@ import workbench as wb
 from tests import tiny
 from workbench.text import seen
 from workbench.text.seen import SEEN_TEXT_FILE, SeenText
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
 STREAM = np.random.default_rng(0).integers(5, 50_000, 4096).astype(np.int32)
 
 
-def windows(*rows, pictures=()):
-    return Windows(np.array(rows, np.int32), ("text",) * len(rows), pictures)
+def sequences(*rows, images=()):
+    return Sequences(np.array(rows, np.int32), ("text",) * len(rows), images)
 
 
-def is_seen(hashes, row, *pictures):
-    return hashes.overlaps(windows(row, pictures=(pictures,) if pictures else ()))[0].seen
+def is_seen(hashes, row, *images):
+    return hashes.overlaps(sequences(row, images=(images,) if images else ()))[0].seen
 
 
 @pytest.mark.parametrize("length", [16, 24, 100, 512])
 def test_seen_text_is_found_at_any_length_and_offset(length):
-    hashes = SeenText.of([windows(*STREAM[:1024].reshape(4, 256))])
+    hashes = SeenText.of([sequences(*STREAM[:1024].reshape(4, 256))])
     assert all(is_seen(hashes, [1, *STREAM[start : start + length - 1]]) for start in range(3, 40))
     assert not any(is_seen(hashes, STREAM[start : start + length]) for start in range(1024, 3000, 101))
 
 
 def test_a_shared_template_is_not_seen_text_but_a_passage_of_its_length_is():
     template, bodies = STREAM[-60:], STREAM[:1176].reshape(6, 196)
-    hashes = SeenText.of([windows(*([*template, *body] for body in bodies[:5]))])
+    hashes = SeenText.of([sequences(*([*template, *body] for body in bodies[:5]))])
     assert not is_seen(hashes, [*template, *bodies[5]])
     assert is_seen(hashes, [*bodies[0, :60], *bodies[5]])
     assert is_seen(hashes, [*template] * 4)
 
 
-def test_equal_tokens_with_other_pictures_are_another_window():
-    hashes = SeenText.of([windows(STREAM[:64], pictures=((b"cat", b"dog"),))])
-    found = [is_seen(hashes, STREAM[:64], *pictures) for pictures in ([b"dog"], [b"bird"], [])]
+def test_equal_tokens_with_other_images_are_another_sequence():
+    hashes = SeenText.of([sequences(STREAM[:64], images=((b"cat", b"dog"),))])
+    found = [is_seen(hashes, STREAM[:64], *images) for images in ([b"dog"], [b"bird"], [])]
     assert found == [True, False, True]
 
 
 def test_past_the_limit_of_size_the_hashes_say_that_they_are_incomplete(monkeypatch):
-    assert SeenText.of([windows(STREAM)]).complete
+    assert SeenText.of([sequences(STREAM)]).complete
     monkeypatch.setattr(seen, "MAX_HASHES", 100)
-    hashes = SeenText.of([windows(STREAM)])
+    hashes = SeenText.of([sequences(STREAM)])
     assert (hashes.complete, len(hashes.hashes)) == (False, 100)
 
 
@@ -121,7 +121,7 @@ def test_the_searchs_text_counts_although_the_rounding_needs_none(llama, made, t
     assert "only some of the text" in wb.evaluate(llama, cold, tiny.TEXT, samples=2, baselines=False).proof.words
 
 
-def test_windows_too_short_for_the_hashes_are_not_proven(llama, made):
+def test_sequences_too_short_for_the_hashes_are_not_proven(llama, made):
     report = wb.evaluate(llama, made / "checkpoint", made / "words.txt", samples=2, seq_len=8, baselines=False)
     assert "at least 16 tokens" in report.proof.words
 
@@ -134,7 +134,7 @@ def test_damaged_hashes_are_refused(llama, made, tmp_path):
 
 
 def test_a_run_refuses_text_that_it_cannot_evaluate_on_before_the_search(llama, tmp_path):
-    with pytest.raises(wb.WorkbenchError, match="fills 0 windows"):
+    with pytest.raises(wb.WorkbenchError, match="fills 0 sequences"):
         wb.run(llama, "6bpw", out=tmp_path, text=tiny.TEXT, samples=4, seq_len=32, eval_text=["A short note."])
     assert not list(tmp_path.iterdir())
 

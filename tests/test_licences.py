@@ -16,7 +16,7 @@ ADAPTER_CARD = "---\nlicense: cc-by-nc-4.0\nextra_gated_prompt: Research only\ne
 
 
 @pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
+def no_images(monkeypatch):
     monkeypatch.setattr("workbench.display.card.body.light_png", lambda *_, **__: b"")
 
 

@@ -12,7 +12,7 @@ from tests import tiny
 from tests.sweep import small
 from workbench.checkpoint.opening import open_source
 from workbench.checkpoint.reader import Reader
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 BOTH = ("autoround", "compressed-tensors")
@@ -57,7 +57,7 @@ def rewritten(checkpoint, folder, rename=lambda name: name, edit=lambda text: te
 def test_a_block_at_a_time_gives_the_logits_of_transformers(built, model_type):
     folder, model = built(model_type)
     runner = tiny.opened(folder, max_memory="1kB").runner
-    batches = runner.finish(Windows(small.TOKENS.numpy(), ("text", "text")))
+    batches = runner.finish(Sequences(small.TOKENS.numpy(), ("text", "text")))
     with torch.no_grad():
         expected = model(input_ids=small.TOKENS, use_cache=False).logits
     assert runner.streamed

@@ -44,8 +44,8 @@ STORAGES = ["study.db", "study.log"]
 
 
 @pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
-    monkeypatch.setattr("workbench.display.card.body.light_png", lambda *_, **__: b"picture")
+def no_images(monkeypatch):
+    monkeypatch.setattr("workbench.display.card.body.light_png", lambda *_, **__: b"image")
 
 
 def study_in(path):

@@ -66,7 +66,7 @@ def test_batches_shrink_first_then_blocks_are_run_again_then_weights_are_streame
     assert [job(model, size).samples for size in ("24GB", "80GB")] == [128, 256]
 
 
-def test_the_limit_holds_for_long_windows_and_a_large_vocabulary(tmp_path):
+def test_the_limit_holds_for_long_sequences_and_a_large_vocabulary(tmp_path):
     layout = open_source(tiny.build("llama", tmp_path / "m", vocab_size=24000, max_position_embeddings=4096)).layout
     planner = Planner(layout, Hardware.assumed(False, 1_100_000_000), 4096)
     assert max(planner.peaks(plan := planner.plan())) <= 1_100_000_000

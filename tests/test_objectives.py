@@ -154,8 +154,10 @@ def test_routers_and_few_bits_get_knobs_that_change_the_costs(analyses):
     from workbench.searching.evaluator import CostMultipliers
 
     found = wb.search(analyses("qwen3_moe"), "3.2bpw", (2, 3, 4, 8), rounding="rtn", trials=0)
-    knobs, decisions = CostMultipliers(found.allocator, found.budget), found.allocator.space.decisions
-    plain, routed, steep = (knobs.costs(knobs.neutral | own) for own in ({}, {"routers": 4.0}, {"steepness": 1.5}))
+    multipliers, decisions = CostMultipliers(found.allocator, found.budget), found.allocator.space.decisions
+    plain, routed, steep = (
+        multipliers.costs(multipliers.neutral | own) for own in ({}, {"routers": 4.0}, {"steepness": 1.5})
+    )
     factors = {d.name: own[0] / usual[0] for d, own, usual in zip(decisions, routed, plain, strict=True)}
     assert factors["model.layers.0.self_attn.o_proj"] == pytest.approx(4)
     assert factors["model.layers.0.mlp.experts"] == pytest.approx(2)

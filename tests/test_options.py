@@ -61,7 +61,9 @@ def test_a_cap_on_kl_holds_under_another_objective(sens, monkeypatch):
     costs = CostMultipliers.costs
     # Each trial but the first takes the worst options, and scores better than all before it.
     monkeypatch.setattr(
-        CostMultipliers, "costs", lambda knobs, own: [x if own == knobs.neutral else -x for x in costs(knobs, own)]
+        CostMultipliers,
+        "costs",
+        lambda multipliers, own: [x if own == multipliers.neutral else -x for x in costs(multipliers, own)],
     )
     found = wb.search(sens, max_kl=cap, rounding="rtn", trials=3, objective=lambda model: -next(calls))
     assert found.study.best_trial.user_attrs["predicted_kl"] > 1.5 * cap
@@ -97,7 +99,7 @@ def test_text_for_a_preset_that_reads_none_is_refused(llama, tmp_path):
         wb.quantize(llama, "w4a16", tmp_path / "out", rounding="rtn", **SMALL)
 
 
-def test_evaluate_and_compare_measure_the_windows_asked_for_or_refuse(llama, tmp_path):
+def test_evaluate_and_compare_measure_the_sequences_asked_for_or_refuse(llama, tmp_path):
     written = wb.quantize(llama, "w4a16", tmp_path / "out")
     three = {"first": tiny.TEXT, "second": tiny.OTHER_TEXT, "third": tiny.TEXT.upper()}
     for options, message in [

@@ -87,5 +87,5 @@ def test_a_released_recipe_is_replayed_on_the_text_of_its_version(dense, tmp_pat
     earlier = wb.Sensitivity.load(SAMPLE / "sensitivity.npz")
     again = wb.quantize(dense, SAMPLE / "recipe.json", tmp_path / "out").recipe.analysis
     assert again.key == earlier.key
-    # A draw can fall otherwise on another machine, and the rest of its window with it.
+    # A draw can fall otherwise on another machine, and the rest of its sequence with it.
     assert np.mean(again.text["test"].tokens == earlier.text["test"].tokens) > 0.7

@@ -73,7 +73,7 @@ def test_a_released_study_resumes_without_repeating_trials(run, fixed):
     found = wb.search(run / "sensitivity.npz", trials=released.TRIALS, **options)
     assert (measured, trials_in(run / "study.db")) == ([], stored)
     now, then = (recipe.layer_map.entries for recipe in (found.recipe, wb.Recipe.load(run / "recipe.json")))
-    # Layers are rounded and priced again, and a better rounding may move a close call between group sizes.
+    # Layers are rounded and scored again, and a better rounding may move a close call between group sizes.
     assert {name: s.bits for name, s in now.items()} == {name: s.bits for name, s in then.items()}
     wb.search(run / "sensitivity.npz", trials=released.TRIALS + 2, **options)
     assert (measured, trials_in(run / "study.db")[:-2]) == ([4, 5], stored)
@@ -172,7 +172,7 @@ def test_a_released_recipe_replays_to_the_figures_of_its_report(run, fixed):
     measured = wb.evaluate(fixed["dense"], out.path)
     assert out.size.bytes == stored.results[0].bytes
     assert measured.source.loss == pytest.approx(stored.source.loss, rel=1e-4)  # So it is the same text.
-    # On four windows, any change to gptq moves this by up to a tenth. Without feedback it more than doubles.
+    # On four sequences, any change to gptq moves this by up to a tenth. Without feedback it more than doubles.
     assert measured.kl == pytest.approx(stored.kl, rel=0.2)
 
 

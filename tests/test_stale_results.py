@@ -15,7 +15,7 @@ QUICK = SMALL | {"trials": 0, "rounding": "rtn"}
 
 
 @pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
+def no_images(monkeypatch):
     monkeypatch.setattr("workbench.display.card.body.light_png", lambda *_, **__: b"")
 
 

@@ -1,4 +1,4 @@
-"""Reading users' text and cutting it into windows."""
+"""Reading users' text and cutting it into sequences."""
 
 import gzip
 import json
@@ -11,7 +11,7 @@ import pytest
 import workbench as wb
 from tests import tiny
 from workbench.text.documents import Domain, read_domains
-from workbench.text.windows import cut_windows, split_text
+from workbench.text.sequences import cut_sequences, split_text
 
 PLAIN = ["één; twee", "三, 四"]
 CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
@@ -151,7 +151,7 @@ def test_a_misspelt_name_with_spaces_is_refused_in_a_folder_and_pointed_out_amon
 
 def test_chats_go_through_the_chat_template(tokenizer, tmp_path):
     (tmp_path / "chat.jsonl").write_text(lines(*[{"messages": CHAT}] * 3))
-    (row,) = cut_windows(read_domains(tmp_path / "chat.jsonl"), tokenizer, 1, 32, 0).tokens
+    (row,) = cut_sequences(read_domains(tmp_path / "chat.jsonl"), tokenizer, 1, 32, 0).tokens
     assert tokenizer.decode(row).startswith("<s>user: Why?</s><s>assistant: Because.")
 
 
@@ -165,8 +165,8 @@ def test_a_very_long_document_is_tokenized_only_where_it_is_used(tokenizer):
             lengths.append(len(text))
             return tokenizer(text, **options)
 
-    windows = cut_windows(read_domains(tiny.TEXT * 500), Counting(), 10, 64, 0)
-    assert windows.tokens.shape == (10, 64)
+    sequences = cut_sequences(read_domains(tiny.TEXT * 500), Counting(), 10, 64, 0)
+    assert sequences.tokens.shape == (10, 64)
     assert sum(lengths) < 5000
 
 
@@ -175,12 +175,12 @@ def test_splits_share_no_text_and_too_little_is_refused(tokenizer):
     splits = split_text(domains, tokenizer, 8, 64, 0)
     words = [word for part in splits.values() for row in part.tokens for word in tokenizer.decode(row).split()[1:-1]]
     assert len(set(words)) > 0.95 * len(words) > 150  # A few words are cut in two.
-    with pytest.raises(wb.WorkbenchError, match=r"fills \d+ windows of 512 tokens, and 16 are needed"):
+    with pytest.raises(wb.WorkbenchError, match=r"fills \d+ sequences of 512 tokens, and 16 are needed"):
         split_text(domains, tokenizer, 8, 512, 0)
 
 
-def test_windows_are_passed_over_by_a_predicate(tokenizer):
+def test_sequences_are_passed_over_by_a_predicate(tokenizer):
     domains = read_domains(tiny.TEXT * 5)
-    first, *rest = cut_windows(domains, tokenizer, 4, 32, 0).tokens.tolist()
-    kept = cut_windows(domains, tokenizer, 3, 32, 0, unseen=lambda one: one.tokens.tolist() != [first])
+    first, *rest = cut_sequences(domains, tokenizer, 4, 32, 0).tokens.tolist()
+    kept = cut_sequences(domains, tokenizer, 3, 32, 0, unseen=lambda one: one.tokens.tolist() != [first])
     assert kept.tokens.tolist() == rest

@@ -47,14 +47,14 @@ def test_the_search_measures_what_is_written(sens, llama, tmp_path, rounding):
 
 
 def test_a_winner_that_loses_on_fresh_text_gives_way_to_trial_0(sens, monkeypatch):
-    real, seen = TrialEvaluator.windows, {}
+    real, seen = TrialEvaluator.sequences, {}
 
     def misleading(self, assignment, split="validation", cache=True):
         """On validation text, each new recipe looks better than the last."""
         order = seen.setdefault(frozenset(assignment.items()), len(seen))
         return (kl * (0.5 if split == "validation" else 2.0) ** order for kl in real(self, assignment, split))
 
-    monkeypatch.setattr(TrialEvaluator, "windows", misleading)
+    monkeypatch.setattr(TrialEvaluator, "sequences", misleading)
     found = wb.search(sens, "5.5bpw", rounding="rtn", trials=6)
     assert found.study.best_trial.number > 0
     assert found.recipe.provenance["winning_trial"] == 0

@@ -54,10 +54,10 @@ def test_floats_join_the_integers_only_for_a_clear_gain(sens, monkeypatch, least
     """NVFP4 is made all but free for one layer, and dear for the others."""
     monkeypatch.setattr("workbench.searching.procedure._FLOAT_GAIN", least_gain)
     options, name = {"budget": "4.5bpw", "bits": "all", "target": CT, "trials": 0}, "model.layers.0.mlp.down_proj"
-    priced = wb.search(sens, **options, pins={name: 4}, rounding="rtn").sensitivity
-    scores = {scheme: 100 * kl if scheme == NVFP4 else kl for scheme, kl in priced.scores.items()}
-    scores[NVFP4][priced.index[name]] *= 1e-4
-    found = wb.search(replace(priced, scores=scores), **options, pins={name: 4}, rounding="rtn")
+    scored = wb.search(sens, **options, pins={name: 4}, rounding="rtn").sensitivity
+    scores = {scheme: 100 * kl if scheme == NVFP4 else kl for scheme, kl in scored.scores.items()}
+    scores[NVFP4][scored.index[name]] *= 1e-4
+    found = wb.search(replace(scored, scores=scores), **options, pins={name: 4}, rounding="rtn")
     assert (NVFP4 in found.recipe.layer_map.entries.values()) == mixed
     assert ("NVFP4 and FP8 are left out" in repr(found)) != mixed
 

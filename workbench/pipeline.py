@@ -15,7 +15,7 @@ from workbench.display.card.writing import model_card, require_hub_ids
 from workbench.errors import Wording, WorkbenchError, collected_notes, explaining_full_disk, warn
 from workbench.evaluation.evaluate import evaluate
 from workbench.evaluation.family import FAMILY_FILE, Family, member_id, read_family_file
-from workbench.evaluation.held_out import FEWEST_WINDOWS, unseen_windows
+from workbench.evaluation.held_out import FEWEST_SEQUENCES, unseen_sequences
 from workbench.evaluation.report import REPORT_FILE, Report
 from workbench.evaluation.tasks import Tasks, require_task_limit
 from workbench.model.forecast import forecast_job
@@ -166,7 +166,9 @@ class Job:
 
     def _require_eval_text(self, hashes: Sequence[SeenText]) -> None:
         if self._eval_text is not None:
-            unseen_windows(self._model, read_domains(self._eval_text), FEWEST_WINDOWS, self._length, self._seed, hashes)
+            unseen_sequences(
+                self._model, read_domains(self._eval_text), FEWEST_SEQUENCES, self._length, self._seed, hashes
+            )
 
     def _written(
         self, folder: Path, recipe: Recipe, analysis: Sensitivity | None, base: Path | None, **counts: Any
@@ -282,10 +284,10 @@ def run(
             each member has a folder for the last three, such as `gguf-5bpw/`.
         recipe: Replay this in place of a search: anything that `Recipe.load` takes. Options that are left at None
             are then its own.
-        seq_len: Tokens per window. By default 256.
+        seq_len: Tokens per sequence. By default 256.
         target: "autoround" (the default), "compressed-tensors", "mlx", "modelopt" or "gguf"; or a list of those, for
             a family with each at each budget.
-        trials: Measured trials to run. By default up to 24; in a family none, although prices are measured.
+        trials: Measured trials to run. By default up to 24, and in a family none.
         eval_text: Text to evaluate on. By default, the part of the calibration text that was set aside.
 
     Returns:

@@ -291,7 +291,7 @@ def card(
     include_private: o.IncludePrivate = False,
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
-    """Write the model card and its pictures into the checkpoint's folder."""
+    """Write the model card and its images into the checkpoint's folder."""
     _show(wb.model_card(**o.as_arguments(locals(), "device", "seed")), as_json)
 # fmt: on
 

@@ -47,11 +47,12 @@ Trust = Annotated[bool, Option("--trust-remote-code", help="Allow running code t
 _DOMAIN = "A file, folder or Hub data set, or NAME[:WEIGHT]=PATH; repeats."
 Text = Annotated[list[Path] | None, Option(help=f"{_DOMAIN} Default: own or built-in text.")]
 EvalText = Annotated[list[Path] | None, Option(help=f"To evaluate on. {_DOMAIN} Default: text set aside.")]
-Samples = Annotated[int | None, Option(help="Windows of text. Default: by the model and the device; 16 to evaluate.")]
+Samples = Annotated[int | None, Option(help="Sequences of text. Default: by the model and the device; 16 to evaluate.")]
 OwnSamples = Annotated[
-    int | None, Option(help="Windows of the model's own text to add to yours. Default: some, if it is short or narrow.")
+    int | None,
+    Option(help="Sequences of the model's own text to add to yours. Default: some, if it is short or narrow."),
 ]
-SeqLen = Annotated[int | None, Option(help="Tokens per window. Default: 256.")]
+SeqLen = Annotated[int | None, Option(help="Tokens per sequence. Default: 256.")]
 Sensitivities = Annotated[Path | None, Option("--sensitivity", help="The analysis, if it is not in the cache.")]
 
 Budget = Annotated[str | None, Option(help="127300000, 128MB, 14.5GiB, 30% or 5.3bpw.")]
@@ -61,10 +62,7 @@ Budgets = Annotated[
 MaxKl = Annotated[float | None, Option(help="In place of a budget: the smallest recipe under this KL.")]
 GpuMemory = Annotated[str | None, Option(help="In place of a budget: one card, as 24GB, for weights and KV cache.")]
 Context = Annotated[int | None, Option(help="Tokens of KV cache to leave room for. Default: 8192.")]
-Target = Annotated[
-    str | None,
-    Option(help=f"{', '.join(TARGETS)}. Default: the recipe's own, or autoround."),
-]
+Target = Annotated[str | None, Option(help=f"{', '.join(TARGETS)}. Default: the recipe's own, or autoround.")]
 Targets = Annotated[
     list[str] | None, Option("--target", help=f"{', '.join(TARGETS)}; repeats, for a family. Default: autoround.")
 ]

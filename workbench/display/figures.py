@@ -1,4 +1,4 @@
-"""The numbers behind the pictures. Plots, explorer and card all take them from here, so they agree."""
+"""The numbers behind the images. Plots, explorer and card all take them from here, so they agree."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -187,7 +187,7 @@ def uniform_points(allocator: Allocator) -> list[Point]:
     """Every searched layer at one width, for each width on the menu."""
     space, constraints, sensitivity = allocator.space, allocator.space.constraints, allocator.sensitivity
     menu = space.bits, space.group_sizes, constraints.fuse, constraints.tensor_parallel
-    baselines = Baselines(space.layout, space.target, *menu, unfit=sensitivity.without_price)
+    baselines = Baselines(space.layout, space.target, *menu, unfit=sensitivity.without_score)
     points = []
     for bits in (bits for bits in space.bits if bits < 16):
         baseline = baselines.uniform(bits)

@@ -67,20 +67,20 @@ def _sensitivity(found: Sensitivity) -> Html:
     scheme, statistics, grid = found.headline_scheme, found.statistics, LayerGrid.of_decoder(found)
     folds = grid.fold_kl(found, scheme)
     kl, errors = folds @ statistics.fold_shares, found.standard_error(folds)
-    priced = np.isfinite(kl)  # The others stay at 16 bits, so they are no part of the sums.
-    order, total = np.argsort(-kl), max(float(kl[priced].sum()), 1e-30)
-    shares = np.where(priced, kl / total, 0)
+    scored = np.isfinite(kl)  # The others stay at 16 bits, so they are no part of the sums.
+    order, total = np.argsort(-kl), max(float(kl[scored].sum()), 1e-30)
+    shares = np.where(scored, kl / total, 0)
     worst = [
-        (grid.cells[i].name, with_error(kl[i], errors[i]), f"{shares[i]:.1%}" * priced.item(i)) for i in order[:20]
+        (grid.cells[i].name, with_error(kl[i], errors[i]), f"{shares[i]:.1%}" * scored.item(i)) for i in order[:20]
     ]
-    domains = [(domain, nats(grid.kl(found, scheme, domain=domain)[priced].sum())) for domain in found.domains]
-    whole = with_error(kl[priced].sum(), float(found.standard_error(folds[priced].sum(0))))
+    domains = [(domain, nats(grid.kl(found, scheme, domain=domain)[scored].sum())) for domain in found.domains]
+    whole = with_error(kl[scored].sum(), float(found.standard_error(folds[scored].sum(0))))
     return page(
         f"Sensitivity of {found.layout.name}",
         note(f"Each layer's {found.kl_name} at {scheme.label} with rtn rounding. Darker cells are more fragile."),
         *map(note, caveats(found)),
         figures(
-            (whole, f"KL of all blocks{'' if priced.all() else ' that have a price'}, nats per token"),
+            (whole, f"KL of all blocks{'' if scored.all() else ' that have a score'}, nats per token"),
             (f"{shares[order[:5]].sum():.0%}", f"of it in the worst {min(5, len(kl))} of {len(kl):,} cells"),
             (f"{sum(statistics.fold_tokens):,}", "calibration tokens"),
         ),
@@ -242,7 +242,7 @@ def _report(report: Report) -> Html:
         ),
         report.quality_table(),
         tag("div", report.conclusion),
-        folded("Against each baseline, paired by window", table(report.gain_table())),
+        folded("Against each baseline, paired by sequence", table(report.gain_table())),
         folded("By kind of text", table(report.domain_table())),
         folded("Tasks", table(report.task_table())),
     )

@@ -12,7 +12,7 @@ import numpy as np
 from workbench.checkpoint.architecture import require_runnable
 from workbench.errors import DiskFullError, WorkbenchError, explaining_full_disk, warn
 from workbench.evaluation.comparison import Comparison, Entry, WorstToken
-from workbench.evaluation.held_out import Request, fresh_windows, proof_of
+from workbench.evaluation.held_out import Request, fresh_sequences, proof_of
 from workbench.evaluation.locating import Checkpoints, named_places
 from workbench.evaluation.opening import OpenedCheckpoint, open_checkpoint, optional_part
 from workbench.model.divergence import Reference, TokenScores
@@ -24,7 +24,7 @@ from workbench.runtime.devices import device_name
 from workbench.runtime.settings import Runtime
 from workbench.text.documents import Text, public_names, read_domains
 from workbench.text.seen import SeenText
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 from workbench.util.files import PathLike, as_path
 from workbench.util.options import with_shared_options
 from workbench.writer.applied import seen_text_of
@@ -56,10 +56,10 @@ def compare(
     Args:
         checkpoints: Up to 40 folders, GGUF files, Hub ids (`owner/name:Q4_K_M` for a GGUF file) or results of
             `quantize` and `run`; or a mapping from names to those.
-        text: Text to measure on. Windows that any of our checkpoints was fitted to are passed over. By default the
+        text: Text to measure on. Sequences that any of our checkpoints was fitted to are passed over. By default the
             model writes new text.
-        samples: Windows to measure on. By default 16.
-        seq_len: Tokens per window. By default 256.
+        samples: Sequences to measure on. By default 16.
+        seq_len: Tokens per sequence. By default 256.
         prompts: What each checkpoint answers, greedily, in 40 tokens.
 
     Returns:
@@ -86,16 +86,16 @@ def compare(
                     comparing.seen[name] = seen
                 candidates[name] = one
         comparing.require_any(candidates)
-        windows, checked, origin = fresh_windows(found, request, list(comparing.seen.values()))
+        sequences, checked, origin = fresh_sequences(found, request, list(comparing.seen.values()))
         with found.runtime.progress("Comparing", len(candidates), "file") as bar:
             for untied in (False, True):  # An untied head takes a model with one more layer.
                 if own := {
                     name: x for name, x in candidates.items() if bool(x.weights and x.weights.layout.untied) == untied
                 }:
-                    comparing.measure(own, windows, checked, bar)
+                    comparing.measure(own, sequences, checked, bar)
         on_hub = [name for name in candidates if not as_path(places[name]).exists()]
         public = [*chosen_names, *on_hub, *public_names(request.domains or ()), *(x for x in prompts if x in PROMPTS)]
-        return comparing.result(windows, origin, public + comparing.public_causes(places))
+        return comparing.result(sequences, origin, public + comparing.public_causes(places))
 
 
 class _ComparisonRunner:
@@ -124,11 +124,13 @@ class _ComparisonRunner:
             causes = " ".join(f"{name}: {cause}" for name, cause in self._refused.items())
             raise WorkbenchError(f"No checkpoint can be compared. {causes}")
 
-    def measure(self, candidates: dict[str, OpenedCheckpoint], windows: Windows, checked: Windows, bar: Any) -> None:
+    def measure(
+        self, candidates: dict[str, OpenedCheckpoint], sequences: Sequences, checked: Sequences, bar: Any
+    ) -> None:
         """The candidates are all tied as the source is, or all untied."""
         first = next(iter(candidates.values())).weights
         with float32_runner(self._model.matching(first.layout) if first else self._model) as runner:
-            reference = Reference(runner, windows, noise=not self._source)
+            reference = Reference(runner, sequences, noise=not self._source)
             if not self._source:
                 if runner.streamed and self._prompts:
                     warn("No generations are made, since a streamed model would be read again for each token.")
@@ -139,7 +141,7 @@ class _ComparisonRunner:
             for name, candidate in candidates.items():
                 with self.refusing(name):
                     scores, tokens = candidate.measured(reference, self._openings)
-                    self._entries.append(self._entry(name, candidate, scores, tokens, windows, checked))
+                    self._entries.append(self._entry(name, candidate, scores, tokens, sequences, checked))
                     self._source["source_loss"] = scores.source_loss.mean(1).tolist()
                 bar.update()
             reference.release()
@@ -154,9 +156,9 @@ class _ComparisonRunner:
 
         return [cause for name, cause in self._refused.items() if not names_any(cause, name)]
 
-    def result(self, windows: Windows, origin: str, public: list[str]) -> Comparison:
+    def result(self, sequences: Sequences, origin: str, public: list[str]) -> Comparison:
         self.require_any(self._entries)
-        source, layout, length = self._model.source, self._model.layout, windows.tokens.shape[1]
+        source, layout, length = self._model.source, self._model.layout, sequences.tokens.shape[1]
         sizes = {x.name: x.weights for x in layout.layers} | {x.name: math.prod(x.shape) for x in layout.others}
         parts = {name: optional_part(name, layout) for name in sizes}
         lacking = {part for part in parts.values() if part and not all(own[part] for own in self._optional.values())}
@@ -173,12 +175,12 @@ class _ComparisonRunner:
             left_out=sorted(part for part in lacking if any(own[part] for own in self._optional.values())),
             text=origin,
             seq_len=length,
-            tokens=int(windows.mask.sum()),
-            domains=list(windows.domains),
-            domain_weights=dict(windows.weights),
-            positions=[(band.start + 1, band.stop) for band in _bands(windows)],
+            tokens=int(sequences.mask.sum()),
+            domains=list(sequences.domains),
+            domain_weights=dict(sequences.weights),
+            positions=[(band.start + 1, band.stop) for band in _bands(sequences)],
             prompts=self._prompts,
-            entries=sorted(entries, key=lambda entry: (float(np.dot(entry.kl, windows.factors)), entry.name)),
+            entries=sorted(entries, key=lambda entry: (float(np.dot(entry.kl, sequences.factors)), entry.name)),
             refused=self._refused,
             **self._source,
         )
@@ -189,40 +191,40 @@ class _ComparisonRunner:
         checkpoint: OpenedCheckpoint,
         scores: TokenScores,
         written: list[list[int]],
-        windows: Windows,
-        checked: Windows,
+        sequences: Sequences,
+        checked: Sequences,
     ) -> Entry:
-        counted, layout = windows.mask, self._model.layout
+        counted, layout = sequences.mask, self._model.layout
         self._optional[name] = checkpoint.optional_bytes(layout)
         return Entry(
             name=name,
             format=checkpoint.format,
             decoded=checkpoint.weights is not None,
             bytes=checkpoint.files.nbytes,
-            **Entry.figures(scores, windows),
-            kl_by_position=[float(scores.kl[:, band][counted[:, band]].mean()) for band in _bands(windows)],
-            worst=self._worst(scores, windows),
+            **Entry.figures(scores, sequences),
+            kl_by_position=[float(scores.kl[:, band][counted[:, band]].mean()) for band in _bands(sequences)],
+            worst=self._worst(scores, sequences),
             generations=self._spelled(written),
             held_out=proof_of(checked, self.seen.get(name)),
             recipe=checkpoint.recipe.identity if checkpoint.recipe else None,
             checkpoint_hash=checkpoint.files.content_hash(self._model.runtime.cache),
         )
 
-    def _worst(self, scores: TokenScores, windows: Windows) -> list[WorstToken]:
-        """One from a window, as neighbours fail together, and one for a context, as windows may open alike."""
-        counted, tokenizer, found = windows.mask, self._model.tokenizer, dict[str, WorstToken]()
+    def _worst(self, scores: TokenScores, sequences: Sequences) -> list[WorstToken]:
+        """One from a sequence, as neighbours fail together, and one for a context, as sequences may open alike."""
+        counted, tokenizer, found = sequences.mask, self._model.tokenizer, dict[str, WorstToken]()
         by_token = np.where(counted, scores.kl, -np.inf)
-        for window in np.argsort(-by_token.max(1), kind="stable"):
-            place = int(by_token[window].argmax())
-            before = windows.tokens[window, : place + 1][counted[window, : place + 1]][-_CONTEXT:]
+        for sequence in np.argsort(-by_token.max(1), kind="stable"):
+            place = int(by_token[sequence].argmax())
+            before = sequences.tokens[sequence, : place + 1][counted[sequence, : place + 1]][-_CONTEXT:]
             token = WorstToken(
-                kl=scores.kl[window, place],
-                domain=windows.domains[window],
+                kl=scores.kl[sequence, place],
+                domain=sequences.domains[sequence],
                 context=spelled(tokenizer, before.tolist()),
-                source_token=spelled(tokenizer, [int(scores.source_top[window, place])]),
-                source_probability=scores.source_top_probability[window, place],
-                token=spelled(tokenizer, [int(scores.top[window, place])]),
-                probability=scores.top_probability[window, place],
+                source_token=spelled(tokenizer, [int(scores.source_top[sequence, place])]),
+                source_probability=scores.source_top_probability[sequence, place],
+                token=spelled(tokenizer, [int(scores.top[sequence, place])]),
+                probability=scores.top_probability[sequence, place],
             )
             found.setdefault(token.context, token)
         return list(found.values())[:_WORST]
@@ -231,9 +233,9 @@ class _ComparisonRunner:
         return [as_text(self._model.tokenizer, tokens) for tokens in written]
 
 
-def _bands(windows: Windows) -> list[slice]:
+def _bands(sequences: Sequences) -> list[slice]:
     """Up to eight runs of positions, each with some text."""
-    length = windows.tokens.shape[1]
+    length = sequences.tokens.shape[1]
     step = max(4, -(-length // 8))
     bands = (slice(start, min(start + step, length)) for start in range(0, length, step))
-    return [band for band in bands if windows.mask[:, band].any()]
+    return [band for band in bands if sequences.mask[:, band].any()]

@@ -1,4 +1,4 @@
-"""The result of `compare`. KL is kept by window, so that any two checkpoints can be paired."""
+"""The result of `compare`. KL is kept by sequence, so that any two checkpoints can be paired."""
 
 import re
 from collections.abc import Sequence
@@ -75,7 +75,7 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
     text: str
     seq_len: pydantic.PositiveInt
     tokens: pydantic.PositiveInt
-    domains: list[str] = pydantic.Field(min_length=1)  # Of each window.
+    domains: list[str] = pydantic.Field(min_length=1)  # Of each sequence.
     domain_weights: dict[str, Annotated[float, pydantic.Field(gt=0, lt=1e30)]]
     positions: list[tuple[int, int]]  # The first and last of each band of `kl_by_position`, counted from 1.
     device: str
@@ -114,7 +114,7 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
     def caveats(self) -> list[str]:
         """Sentences on what the figures rest on."""
         words = [
-            f"All files saw {len(self.domains)} windows of {self.seq_len} tokens, in float32 on {self.device}, "
+            f"All files saw {len(self.domains)} sequences of {self.seq_len} tokens, in float32 on {self.device}, "
             f"with a noise floor of {self.noise_floor:.1e} nats per token."
         ]
         if run := [entry.name for entry in self.entries if not entry.decoded]:
@@ -168,7 +168,7 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
         return Interval.weighted(values, self.domains, self.domain_weights, domain)
 
     def difference(self, name: str, other: str) -> Interval:
-        """One checkpoint's KL minus another's, paired by window.
+        """One checkpoint's KL minus another's, paired by sequence.
 
         Args:
             name: As the table has it.
@@ -214,7 +214,7 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
     def to_frame(self, by_domain: bool = False) -> "pd.DataFrame":
         """One row for each checkpoint, the lowest KL first.
 
-        `kl` and its 95% interval are in nats per token. `gap` is the KL minus that of the row above, paired by window.
+        `kl` and its 95% interval are in nats per token. `gap` is the KL minus the row above, paired by sequence.
         `beaten_by` names the best file that is no larger and measurably closer to the source.
 
         Args:

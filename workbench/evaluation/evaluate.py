@@ -39,7 +39,7 @@ from workbench.targets.target import Size, Sizer
 from workbench.targets.weights import WrittenWeights
 from workbench.text.documents import Text, public_names, read_domains
 from workbench.text.seen import SeenText
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 from workbench.util.files import PathLike, digest
 from workbench.util.options import with_shared_options
 from workbench.writer.applied import seen_text_of
@@ -78,10 +78,10 @@ def evaluate(
 
     Args:
         checkpoint: The result of `quantize`, or anyone's checkpoint of `model` in any form that `compare` takes.
-        text: Text to measure on. Windows that calibration or search saw, by the checkpoint's hashes, are passed
+        text: Text to measure on. Sequences that calibration or search saw, by the checkpoint's hashes, are passed
             over. By default, the part that the analysis set aside, or else new text by the model.
-        samples: Windows to measure on. By default those set aside, or else 16.
-        seq_len: Tokens per window. By default the calibration's, or else 256.
+        samples: Sequences to measure on. By default those set aside, or else 16.
+        seq_len: Tokens per sequence. By default the calibration's, or else 256.
         baselines: Also measure uniform 4 and 8 bits, a rule-of-thumb mix and the uniform width nearest in size, under
             the checkpoint's own rounding.
         sensitivity: The checkpoint's analysis or its file, if it is not in the cache.
@@ -121,7 +121,7 @@ def evaluate(
         if analysis is None and (own_test or any(needs_analysis(recipe, b.assignment) for b in made)):
             analysis = _recalibrate(found, recipe, text, request, stored)
             stored = stored or seen_text_of(folder, recipe, found.runtime.cache, analysis)
-        windows, origin, proof, public = held_out(found, request, recorded, stored, analysis)
+        sequences, origin, proof, public = held_out(found, request, recorded, stored, analysis)
 
         sizer, shaped = Sizer(written.held_layout, written.target), found.matching(written.layout)
         size = sizer.size(written.assignment)._replace(bytes=written.files.nbytes)
@@ -129,7 +129,7 @@ def evaluate(
         quantizer = Quantizer(shaped, written.target, rounding_named(recipe.rounding), analysis)
         if made:
             weights = quantizer.weights_for([baseline.assignment for baseline in made], written.cache)
-            conditions_key = quantizer.key, written.cache, written.layout.untied, windows.tokens.tolist()
+            conditions_key = quantizer.key, written.cache, written.layout.untied, sequences.tokens.tolist()
             for (name, assignment, size, _), own in zip(made, weights, strict=True):
                 measure = partial(Reference.compare, weights=own)
                 candidates.append(_Candidate(name, assignment, size, measure, digest(conditions_key, assignment)))
@@ -138,13 +138,13 @@ def evaluate(
             analysis = analysis.matching(written.layout).with_kl_ratios(recipe.rounding, ratios)
         with float32_runner(shaped) as runner:
             results, original, noise = _measure(
-                runner, candidates, windows, sizer, analysis, recipe.rounding, found.scores
+                runner, candidates, sequences, sizer, analysis, recipe.rounding, found.scores
             )
             conditions = Conditions(
                 device=device_name(runner.device),
                 precision=str(runner.dtype).removeprefix("torch."),
                 noise_floor=noise,
-                tokens=int(windows.mask.sum()),
+                tokens=int(sequences.mask.sum()),
                 checkpoint_dtype=written.dtype,
                 held_out=proof,
                 decoded=given.weights is not None,
@@ -153,10 +153,10 @@ def evaluate(
         source_id = SourceId(fingerprint=source.fingerprint, content_hash=source.content_hash)
     layout = without_tensors(layout, written.absent)
     plain = Sizer(layout, written.target) if written.layout.untied or written.cache else sizer
-    unchanged = _quality("16-bit source", plain.size({}), {}, plain, original, windows, None)
+    unchanged = _quality("16-bit source", plain.size({}), {}, plain, original, sequences, None)
     return Report(
-        source.name, folder, replace(recipe, analysis=None), layout, origin, windows.tokens.shape[1], windows.domains,
-        unchanged, results, scores, conditions, dict(windows.weights), source_id, checkpoint_hash,
+        source.name, folder, replace(recipe, analysis=None), layout, origin, sequences.tokens.shape[1],
+        sequences.domains, unchanged, results, scores, conditions, dict(sequences.weights), source_id, checkpoint_hash,
         [*public, *([source.name] if source.lineage.revision else [])],
         bool(suite) and has_chat_template(own_tokenizer),
     )  # fmt: skip
@@ -220,7 +220,7 @@ def _baselines(model: Model, recipe: Recipe, written: WrittenWeights) -> list[Ba
 def _measure(
     runner: Runner,
     candidates: Sequence[_Candidate],
-    windows: Windows,
+    sequences: Sequences,
     sizer: Sizer,
     analysis: Sensitivity | None,
     rounding: str,
@@ -229,18 +229,18 @@ def _measure(
     """Return each candidate's quality, the scores of the source against itself, and the noise floor."""
     results, analysis = [], analysis and analysis.matching(sizer.layout)
     with runner.runtime.progress("Evaluating", len(candidates) + 1, "model") as bar:
-        reference = Reference(runner, windows, noise=True)
+        reference = Reference(runner, sequences, noise=True)
         bar.update()
         for name, assignment, size, measure, key in candidates:
             scores = known.get(key or "") or measure(reference)
             if key:
                 known[key] = scores
             predicted = None
-            with suppress(WorkbenchError):  # The analysis may have no price for a layer that could be measured.
+            with suppress(WorkbenchError):  # The analysis may have no score for a layer that could be measured.
                 if analysis:
                     cache = analysis.cache_total(sizer.layout, sizer.target.rules.cache_scales, rounding)
                     predicted = analysis.total_kl(assignment, rounding) + cache
-            results.append(_quality(name, size, assignment, sizer, scores, windows, predicted))
+            results.append(_quality(name, size, assignment, sizer, scores, sequences, predicted))
             bar.update()
     reference.release()
     same = scores._replace(kl=np.zeros_like(scores.kl), agrees=np.ones_like(scores.agrees), loss=scores.source_loss)
@@ -273,19 +273,19 @@ def _quality(
     assignment: Assignment,
     sizer: Sizer,
     scores: TokenScores,
-    windows: Windows,
+    sequences: Sequences,
     predicted: float | None,
 ) -> Quality:
-    domains = np.array(windows.domains)[:, None]
-    counted = windows.mask
+    domains = np.array(sequences.domains)[:, None]
+    counted = sequences.mask
     return Quality(
         name=name,
         bytes=size.bytes,
         bpw=size.bpw,
-        **Quality.figures(scores, windows),
+        **Quality.figures(scores, sequences),
         kl_p99_by_domain={
             domain: float(np.quantile(scores.kl[counted & (domains == domain)], 0.99))
-            for domain in dict.fromkeys(windows.domains)
+            for domain in dict.fromkeys(sequences.domains)
         },
         predicted_kl=predicted,
         group_sizes=sorted({scheme.group_size for scheme in assignment.values()}),

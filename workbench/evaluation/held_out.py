@@ -18,11 +18,11 @@ from workbench.sensitivity.table import Sensitivity
 from workbench.text.documents import Domain, built_in_domains, public_names
 from workbench.text.prompts import OWN_TEXT_VERSION
 from workbench.text.seen import SeenText
-from workbench.text.windows import Windows, cut_windows, require_window_each
+from workbench.text.sequences import Sequences, cut_sequences, require_sequence_each
 from workbench.util.names import brief
 
-DEFAULT_WINDOWS, DEFAULT_LENGTH = 16, 256
-FEWEST_WINDOWS = 2  # For an interval.
+DEFAULT_SEQUENCES, DEFAULT_LENGTH = 16, 256
+FEWEST_SEQUENCES = 2  # For an interval.
 _FRESH_SEEDS = 1_000_003  # Own text from these seeds is not the text of any likely calibration.
 
 
@@ -40,20 +40,20 @@ class Request(NamedTuple):
 
     @property
     def counts(self) -> tuple[int, int]:
-        """Windows, and tokens in each."""
+        """Sequences, and tokens in each."""
         return (
-            DEFAULT_WINDOWS if self.samples is None else self.samples,
+            DEFAULT_SEQUENCES if self.samples is None else self.samples,
             DEFAULT_LENGTH if self.seq_len is None else self.seq_len,
         )
 
     def require_counts(self, layout: Layout) -> None:
         require_counts(layout, *self.counts, self.seed)
         if self.domains and self.samples is not None:
-            require_window_each(self.domains, self.samples)
+            require_sequence_each(self.domains, self.samples)
 
 
 class HeldOut(NamedTuple):
-    windows: Windows
+    sequences: Sequences
     origin: str
     proof: ContaminationCheck
     public: list[str]  # The domains whose names may be shared.
@@ -69,15 +69,15 @@ def held_out(
     calibration = recorded or (analysis.facts.calibration if analysis else None) or Calibration()
     if analysis and request.is_default:
         made = analysis.facts.calibration or Calibration()
-        windows = checked = analysis.text["test"]
-        if absent := [name for name in made.domains if name not in windows.domains]:
-            warn(f"This analysis set aside no window of {brief(absent)}. To measure all, pass the files with --text.")
+        sequences = checked = analysis.text["test"]
+        if absent := [name for name in made.domains if name not in sequences.domains]:
+            warn(f"This analysis set aside no sequence of {brief(absent)}. To measure all, pass the files with --text.")
         public = made.public or []
         origin = BUILT_IN if made.text == BUILT_IN_TEXT else None if made.domains else OWN_TEXT
         if origin == OWN_TEXT:
             first = sum(map(len, analysis.fitted_text))
-            checked = without_prompts(windows, model, made.seed or 0, made.text_version or 1, first)
-        windows, checked, origin = _unseen_part(windows, checked, origin, hashes)
+            checked = without_prompts(sequences, model, made.seed or 0, made.text_version or 1, first)
+        sequences, checked, origin = _unseen_part(sequences, checked, origin, hashes)
     else:
         sized = request._replace(seq_len=calibration.seq_len if request.seq_len is None else request.seq_len)
         sized.require_counts(model.layout)
@@ -86,76 +86,76 @@ def held_out(
                 "The part of the calibration text that was set aside is not at hand, so KL is measured on other text "
                 "instead. Pass --sensitivity or --text."
             )
-        windows, checked, origin = fresh_windows(model, sized, hashes)
+        sequences, checked, origin = fresh_sequences(model, sized, hashes)
         public = public_names(request.domains or ())
     proof = proof_of(checked, stored)
     if not proof.proven and origin != OWN_TEXT:
         warn(proof.words)
-    return HeldOut(windows, origin, proof, public)
+    return HeldOut(sequences, origin, proof, public)
 
 
-def fresh_windows(model: Model, request: Request, hashes: Sequence[SeenText]) -> tuple[Windows, Windows, str]:
-    """The windows, the part of them to hold against hashes, and their origin."""
+def fresh_sequences(model: Model, request: Request, hashes: Sequence[SeenText]) -> tuple[Sequences, Sequences, str]:
+    """The sequences, the part of them to hold against hashes, and their origin."""
     (count, length), domains, origin = request.counts, request.domains, None
     if domains is None:
         with suppress(TooLargeToWriteError):
-            windows = generate_calibration_text(model, count, length, _FRESH_SEEDS + request.seed)
-            checked = without_prompts(windows, model, _FRESH_SEEDS + request.seed, OWN_TEXT_VERSION)
-            return _unseen_part(windows, checked, OWN_TEXT, hashes)
+            sequences = generate_calibration_text(model, count, length, _FRESH_SEEDS + request.seed)
+            checked = without_prompts(sequences, model, _FRESH_SEEDS + request.seed, OWN_TEXT_VERSION)
+            return _unseen_part(sequences, checked, OWN_TEXT, hashes)
         domains, origin = built_in_domains(model.tokenizer), BUILT_IN
-    windows = unseen_windows(model, domains, count, length, request.seed, hashes)
-    if request.samples is not None and len(windows) < count:
+    sequences = unseen_sequences(model, domains, count, length, request.seed, hashes)
+    if request.samples is not None and len(sequences) < count:
         raise WorkbenchError(
-            f"The text fills {len(windows)} windows of {length} tokens that calibration and search did not see, "
+            f"The text fills {len(sequences)} sequences of {length} tokens that calibration and search did not see, "
             f"and {count} were asked for. Add text, or lower --samples or --seq-len."
         )
-    return _unseen_part(windows, windows, origin, hashes)
+    return _unseen_part(sequences, sequences, origin, hashes)
 
 
 def _unseen_part(
-    windows: Windows, checked: Windows, origin: str | None, hashes: Sequence[SeenText]
-) -> tuple[Windows, Windows, str]:
-    fresh = [index for index in range(len(windows)) if _is_unseen(checked.take([index]), hashes)]
+    sequences: Sequences, checked: Sequences, origin: str | None, hashes: Sequence[SeenText]
+) -> tuple[Sequences, Sequences, str]:
+    fresh = [index for index in range(len(sequences)) if _is_unseen(checked.take([index]), hashes)]
     if origin is None:  # Each of the user's domains counts, and the proof says if one has nothing new.
-        measured = {windows.domains[index] for index in fresh}
-        fresh = sorted({*fresh, *(index for index, name in enumerate(windows.domains) if name not in measured)})
-    if len(fresh) >= FEWEST_WINDOWS:  # Else all are measured, and the proof says what they repeat.
-        drawn, windows, checked = set(windows.domains), windows.take(fresh), checked.take(fresh)
-        if lost := sorted(drawn - set(windows.domains)):
-            warn(f"All windows of {', '.join(lost)} repeat text that calibration or search saw, so none is measured.")
-    return windows, checked, origin or ", ".join(dict.fromkeys(windows.domains))
+        measured = {sequences.domains[index] for index in fresh}
+        fresh = sorted({*fresh, *(index for index, name in enumerate(sequences.domains) if name not in measured)})
+    if len(fresh) >= FEWEST_SEQUENCES:  # Else all are measured, and the proof says what they repeat.
+        drawn, sequences, checked = set(sequences.domains), sequences.take(fresh), checked.take(fresh)
+        if lost := sorted(drawn - set(sequences.domains)):
+            warn(f"All sequences of {', '.join(lost)} repeat text that calibration or search saw, so none is measured.")
+    return sequences, checked, origin or ", ".join(dict.fromkeys(sequences.domains))
 
 
 def has_seen(seen: SeenText, analysis: Sensitivity) -> bool:
     return all(overlap.seen for part in analysis.fitted_text for overlap in seen.overlaps(part))
 
 
-def unseen_windows(
+def unseen_sequences(
     model: Model, domains: Sequence[Domain], count: int, length: int, seed: int, hashes: Sequence[SeenText] = ()
-) -> Windows:
+) -> Sequences:
     unseen = partial(_is_unseen, hashes=hashes)
-    windows = cut_windows(domains, model.tokenizer, count, length, seed, unseen=unseen, processor=model.processor)
-    if len(windows) < FEWEST_WINDOWS:
+    sequences = cut_sequences(domains, model.tokenizer, count, length, seed, unseen=unseen, processor=model.processor)
+    if len(sequences) < FEWEST_SEQUENCES:
         raise WorkbenchError(
-            f"The text fills {len(windows)} windows of {length} tokens that calibration and search did not see, "
-            f"and at least {FEWEST_WINDOWS} are needed. Add text, or lower --seq-len."
+            f"The text fills {len(sequences)} sequences of {length} tokens that calibration and search did not see, "
+            f"and at least {FEWEST_SEQUENCES} are needed. Add text, or lower --seq-len."
         )
-    return windows
+    return sequences
 
 
-def _is_unseen(window: Windows, hashes: Sequence[SeenText]) -> bool:
-    return not any(overlap.seen for seen in hashes for overlap in seen.overlaps(window))
+def _is_unseen(sequence: Sequences, hashes: Sequence[SeenText]) -> bool:
+    return not any(overlap.seen for seen in hashes for overlap in seen.overlaps(sequence))
 
 
-def proof_of(windows: Windows, stored: SeenText | None) -> ContaminationCheck:
+def proof_of(sequences: Sequences, stored: SeenText | None) -> ContaminationCheck:
     if stored is None:
         return ContaminationCheck(doubt="no hashes of the text that the checkpoint was fitted to are at hand")
-    overlaps, doubt = stored.overlaps(windows), None
+    overlaps, doubt = stored.overlaps(sequences), None
     if repeated := sum(overlap.seen for overlap in overlaps):
-        doubt = f"{repeated} of its {len(windows)} windows repeat text that calibration or search saw"
+        doubt = f"{repeated} of its {len(sequences)} sequences repeat text that calibration or search saw"
     elif not stored.complete:
         doubt = "the checkpoint has hashes of only some of the text that calibration and search saw"
-    elif windows.tokens.shape[1] < stored.shortest_window:
-        doubt = f"the checkpoint's hashes need windows of at least {stored.shortest_window} tokens"
+    elif sequences.tokens.shape[1] < stored.shortest_sequence:
+        doubt = f"the checkpoint's hashes need sequences of at least {stored.shortest_sequence} tokens"
     matched = float(np.mean([overlap.share for overlap in overlaps])) if len(stored.hashes) else None
     return ContaminationCheck(doubt=doubt, matched=matched)

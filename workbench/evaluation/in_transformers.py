@@ -1,7 +1,7 @@
 """Running a checkpoint as transformers loads it, in a process of its own.
 
 Quantization libraries patch transformers and can crash, which must not reach the other checkpoints' figures. The job
-goes in as JSON. Out come one line of JSON, and then each window's logits in float32.
+goes in as JSON. Out come one line of JSON, and then each sequence's logits in float32.
 """
 
 import json
@@ -21,7 +21,7 @@ from workbench.checkpoint.decoding import bytes_of
 from workbench.errors import WorkbenchError, first_line
 from workbench.model.sampling import continuations
 from workbench.runtime.settings import Runtime
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 
 
 class Answers:
@@ -49,11 +49,13 @@ class Answers:
 
 
 @contextmanager
-def answers_of(folder: Path, windows: Windows, prompts: Sequence[Sequence[int]], runtime: Runtime) -> Iterator[Answers]:
-    if windows.pictures:
-        raise WorkbenchError("A checkpoint that transformers runs is measured on text without pictures only.")
+def answers_of(
+    folder: Path, sequences: Sequences, prompts: Sequence[Sequence[int]], runtime: Runtime
+) -> Iterator[Answers]:
+    if sequences.images:
+        raise WorkbenchError("A checkpoint that transformers runs is measured on text without images only.")
     job = {"folder": str(folder), "device": str(runtime.device), "trusted": runtime.trust_remote_code}
-    job |= {"windows": windows.tokens.tolist(), "prompts": prompts}
+    job |= {"sequences": sequences.tokens.tolist(), "prompts": prompts}
     # Offline, since some quantizers would fetch kernels from the Hub and run them. With -P, no file of the working
     # directory is imported.
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
@@ -86,23 +88,23 @@ def _loaded(folder: str, device: str, trusted: bool) -> Any:
 def _serve() -> None:
     job, out = json.load(sys.stdin), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Libraries print.
-    device, windows = torch.device(job["device"]), job["windows"]
+    device, sequences = torch.device(job["device"]), job["sequences"]
 
-    def logits(window: list[int]) -> Tensor:
-        return model(input_ids=torch.tensor([window], device=device), use_cache=False).logits[0].float().cpu()
+    def logits(sequence: list[int]) -> Tensor:
+        return model(input_ids=torch.tensor([sequence], device=device), use_cache=False).logits[0].float().cpu()
 
     with out:
         try:
             model = _loaded(job["folder"], job["device"], job["trusted"])
             opening = {
-                "width": logits(windows[0][:2]).shape[1],
+                "width": logits(sequences[0][:2]).shape[1],
                 "continuations": continuations(model, job["prompts"], device),
             }
         except Exception as error:  # Each quantizer fails in its own way.
-            opening, windows = {"error": first_line(error) or type(error).__name__}, []
+            opening, sequences = {"error": first_line(error) or type(error).__name__}, []
         out.write(f"{json.dumps(opening)}\n".encode())
-        for window in windows:
-            out.write(logits(window).contiguous().numpy().data)
+        for sequence in sequences:
+            out.write(logits(sequence).contiguous().numpy().data)
 
 
 if __name__ == "__main__":

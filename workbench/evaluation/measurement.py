@@ -1,4 +1,4 @@
-"""What is measured of one set of weights, by window of text, and means of that with their uncertainty."""
+"""What is measured of one set of weights, by sequence of text, and means of that with their uncertainty."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pydantic
 
-from workbench.text.windows import Windows, window_factors
+from workbench.text.sequences import Sequences, sequence_factors
 from workbench.util.console import Table, nats
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Measurement(pydantic.BaseModel, frozen=True):
-    """The record under reports, comparisons and families. The lists have a value for each window."""
+    """The record under reports, comparisons and families. The lists have a value for each sequence."""
 
     name: str
     bytes: int = pydantic.Field(gt=0, lt=2**62)
@@ -25,15 +25,15 @@ class Measurement(pydantic.BaseModel, frozen=True):
     kl_p99: pydantic.FiniteFloat  # Over all tokens.
 
     @staticmethod
-    def figures(scores: "TokenScores", windows: Windows) -> dict[str, Any]:
+    def figures(scores: "TokenScores", sequences: Sequences) -> dict[str, Any]:
         """Return the fields that come from the scores of its tokens."""
         by_token = {"kl": scores.kl, "top1": scores.agrees, "loss": scores.loss}
         means = {name: values.mean(1).tolist() for name, values in by_token.items()}
-        return means | {"kl_p99": float(np.quantile(scores.kl[windows.mask], 0.99))}
+        return means | {"kl_p99": float(np.quantile(scores.kl[sequences.mask], 0.99))}
 
 
 class Interval(NamedTuple):
-    """A mean over windows with its 95% t-interval."""
+    """A mean over sequences with its 95% t-interval."""
 
     mean: float
     low: float
@@ -41,7 +41,7 @@ class Interval(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray, factors: np.ndarray | float = 1.0) -> "Interval":
-        """`factors` are what each window counts for. They average 1."""
+        """`factors` are what each sequence counts for. They average 1."""
         from scipy.special import stdtrit
 
         mean, count = float((values * factors).mean()), len(values)
@@ -58,11 +58,11 @@ class Interval(NamedTuple):
         weights: Mapping[str, float],
         only: str | None = None,
     ) -> "Interval":
-        """Return the mean of a value for each window: over all by the weights of their domains, or over `only` one
+        """Return the mean of a value for each sequence: over all by the weights of their domains, or over `only` one
         domain.
         """
         own = np.array([value for value, domain in zip(values, domains, strict=True) if only in (None, domain)])
-        return cls.of(own, window_factors(domains, weights) if only is None else 1.0)
+        return cls.of(own, sequence_factors(domains, weights) if only is None else 1.0)
 
     def text(self, sign: str = "") -> str:
         """Return the mean and the interval, to the same decimal place."""

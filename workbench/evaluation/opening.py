@@ -210,7 +210,7 @@ class OpenedCheckpoint(NamedTuple):
         if weights is None:
             runner.unload()  # The other process needs the room.
             try:
-                with answers_of(self.place, reference.windows, prompts, runner.runtime) as answers:
+                with answers_of(self.place, reference.sequences, prompts, runner.runtime) as answers:
                     return reference.against(answers.logits), answers.continuations
             except WorkbenchError as error:
                 raise WorkbenchError(f"{self.why_undecoded}. And {error}") from error

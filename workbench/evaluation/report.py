@@ -1,4 +1,4 @@
-"""The report: quality of a checkpoint and its baselines, kept by window so that comparisons are paired."""
+"""The report: quality of a checkpoint and its baselines, kept by sequence so that comparisons are paired."""
 
 import math
 import os
@@ -76,7 +76,7 @@ class Conditions(pydantic.BaseModel, frozen=True):
     device: str
     precision: str  # Of the passes.
     noise_floor: _Finite  # Nats per token.
-    tokens: pydantic.NonNegativeInt  # That KL was taken at: not those of pictures, padding or long prompts.
+    tokens: pydantic.NonNegativeInt  # That KL was taken at: not those of images, padding or long prompts.
     checkpoint_dtype: str  # What loaders run it in.
     held_out: ContaminationCheck
     decoded: bool = True  # False: transformers ran the checkpoint. Version 2 has none.
@@ -127,12 +127,12 @@ class Report(HtmlRepr):
     layout: Layout
     text: str  # Where the text came from.
     seq_len: int
-    domains: Sequence[str]  # Of each window.
+    domains: Sequence[str]  # Of each sequence.
     source: Quality
     results: Sequence[Quality]  # The checkpoint, then its baselines.
     tasks: Mapping[str, Mapping[str, Mapping[str, float]]] = field(default_factory=dict)  # task, metric, model
     conditions: Conditions | None = None  # Version 1 has none.
-    domain_weights: Mapping[str, float] = field(default_factory=dict)  # Empty if all windows count alike.
+    domain_weights: Mapping[str, float] = field(default_factory=dict)  # Empty if all sequences count alike.
     # Versions 1 and 2 have none of the rest.
     source_id: SourceId = field(default_factory=SourceId)
     checkpoint_hash: str | None = None  # Of the files that were measured.
@@ -231,7 +231,7 @@ class Report(HtmlRepr):
         return Interval.weighted(result.kl, self.domains, self.domain_weights, domain).from_zero()
 
     def gain(self, baseline: Quality, domain: str | None = None) -> Interval:
-        """The baseline's KL minus the checkpoint's, paired by window. Above zero, the checkpoint is better."""
+        """The baseline's KL minus the checkpoint's, paired by sequence. Above zero, the checkpoint is better."""
         gains = np.subtract(baseline.kl, self.results[0].kl)
         return Interval.weighted(gains, self.domains, self.domain_weights, domain)
 

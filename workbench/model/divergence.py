@@ -12,30 +12,34 @@ from workbench.model.replay import Activation, Batch, Projection
 from workbench.model.runner import Runner
 from workbench.runtime.devices import cached_rows
 from workbench.targets.weights import Weights
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 
-_NOISE_WINDOWS = 2
+_NOISE_SEQUENCES = 2
 
 
 class TokenScores(NamedTuple):
-    kl: np.ndarray  # [windows, length], nats
-    agrees: np.ndarray  # [windows, length]: 1 where the most likely token is the same
-    loss: np.ndarray  # [windows, length - 1]: -log p of the text's next token
+    kl: np.ndarray  # [sequences, length], nats
+    agrees: np.ndarray  # [sequences, length]: 1 where the most likely token is the same
+    loss: np.ndarray  # [sequences, length - 1]: -log p of the text's next token
     source_loss: np.ndarray
-    top: np.ndarray  # [windows, length]: the most likely token
+    top: np.ndarray  # [sequences, length]: the most likely token
     source_top: np.ndarray
     top_probability: np.ndarray
     source_top_probability: np.ndarray
 
 
 class Reference:
-    """The source's answers on some windows, kept as the head's inputs: logits would be a hundred times larger."""
+    """The source's answers on some sequences, kept as the head's inputs: logits would be a hundred times larger."""
 
     def __init__(
-        self, runner: Runner, windows: Windows, advance: Callable[[float], object] | None = None, noise: bool = False
+        self,
+        runner: Runner,
+        sequences: Sequences,
+        advance: Callable[[float], object] | None = None,
+        noise: bool = False,
     ) -> None:
-        self.runner, self.tokens, self.windows = runner, windows.tokens, windows
-        self._features: list[Activation] = []  # Of each window.
+        self.runner, self.tokens, self.sequences = runner, sequences.tokens, sequences
+        self._features: list[Activation] = []  # Of each sequence.
         # With `noise`, the mean size of the KL per token that rounding alone gives between two runs of the source.
         self.noise_floor = math.nan
         runner.retry_on_oom(lambda: self._run_source(advance, noise), self.tokens.shape[1])
@@ -48,7 +52,7 @@ class Reference:
         """Compare the source with a model that is run elsewhere. `logits` gives those of its next so many tokens."""
         if not self._features:
             self._run_source(None, noise=False)
-        return self._finite(self._scored(self.runner.batches(self.windows), self.runner.source_head, logits))
+        return self._finite(self._scored(self.runner.batches(self.sequences), self.runner.source_head, logits))
 
     def release(self) -> None:
         """Free the source's answers. A later comparison works them out again."""
@@ -57,11 +61,11 @@ class Reference:
 
     @torch.no_grad()
     def _run_source(self, advance: Callable[[float], object] | None, noise: bool) -> None:
-        runner, windows = self.runner, self.windows
+        runner, sequences = self.runner, self.sequences
         runner.require_blockwise()
         self.release()
-        twins = runner.batches(windows.take(range(min(len(windows), _NOISE_WINDOWS)))) if noise else []
-        runner.through_blocks((batches := runner.batches(windows)) + twins, advance, nudged=twins)
+        twins = runner.batches(sequences.take(range(min(len(sequences), _NOISE_SEQUENCES)))) if noise else []
+        runner.through_blocks((batches := runner.batches(sequences)) + twins, advance, nudged=twins)
         features: list[Activation] = []
         for batch in batches:
             features += map(runner.activations.put, runner.features(batch))
@@ -76,7 +80,7 @@ class Reference:
             self._run_source(None, noise=False)
         runner, source_head = self.runner, self.runner.source_head
         with runner.using(weights):
-            return self._finite(self._scored(runner.finish(self.windows, advance), source_head))
+            return self._finite(self._scored(runner.finish(self.sequences, advance), source_head))
 
     def _finite(self, found: TokenScores) -> TokenScores:
         if not np.isfinite(found.kl).all():
@@ -124,7 +128,7 @@ def _scores(source: torch.Tensor, logits: torch.Tensor, following: torch.Tensor)
 
 
 def _over_text(scores: tuple[torch.Tensor, ...], counted: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
-    """A place that does not count takes its window's mean, so that means are those of the text alone."""
+    """A place that does not count takes its sequence's mean, so that means are those of the text alone."""
     if counted is None:
         return scores
     predicted = counted[:, :-1] & counted[:, 1:]

@@ -16,7 +16,7 @@ from workbench.model.memory import (
     gradient_share,
 )
 from workbench.runtime.hardware import Hardware
-from workbench.text.windows import split_sizes
+from workbench.text.sequences import split_sizes
 from workbench.util.console import size_text
 
 # The rough time of a job's stages, modelled from shapes and a device's speeds.
@@ -31,7 +31,7 @@ _SCORED, _ENTRANTS = 6, 5  # Schemes of an analysis, and models of an evaluation
 class Work(NamedTuple):
     """What a job does, apart from the model."""
 
-    windows: Mapping[str, int]  # Of each split.
+    sequences: Mapping[str, int]  # Of each split.
     seq_len: int
     options: float  # That are rounded with gptq, for each layer.
     trials: int
@@ -48,7 +48,7 @@ class Seconds(NamedTuple):
 def modelled_seconds(sizes: Dimensions, hardware: Hardware, plan: MemoryPlan, streams_kl: bool, work: Work) -> Seconds:
     """`streams_kl`: whether the model is streamed in float32, in which KL is measured."""
     speeds, length = hardware.speeds, work.seq_len
-    calibration, validation, confirmation, test = (count * length for count in work.windows.values())
+    calibration, validation, confirmation, test = (count * length for count in work.sequences.values())
     blocks = [block for block, count in sizes.blocks.items() for _ in range(count)]
     head, speed = sizes.vocabulary * sizes.hidden, speeds.bfloat16 if hardware.number_bytes == 2 else speeds.float32
     active = sizes.active
@@ -66,9 +66,9 @@ def modelled_seconds(sizes: Dimensions, hardware: Hardware, plan: MemoryPlan, st
 
     sampling = 0.0
     if work.writes_text:
-        steps = length * math.ceil(sum(work.windows.values()) / plan.sampled_rows)
+        steps = length * math.ceil(sum(work.sequences.values()) / plan.sampled_rows)
         moved = steps * sizes.weights * hardware.number_bytes / speeds.memory
-        sampling = taking(moved + 2 * active * length * sum(work.windows.values()) / speed, steps * forward)
+        sampling = taking(moved + 2 * active * length * sum(work.sequences.values()) / speed, steps * forward)
 
     at_once, again = plan.batch_tokens if plan.recomputes else plan.probe_tokens, plan.recomputes
     probing = passes(calibration, at_once, 2 + again + (_PROBE / _FORWARD - 2) * hardware.gpu, speed)
@@ -157,10 +157,10 @@ def forecast_job(
     trials: int | None = None,
 ) -> JobForecast:
     """Return the forecast of `run` with the default menu."""
-    sizes, windows = dimensions(layout), split_sizes(samples or default_samples(layout, hardware, seq_len))
+    sizes, sequences = dimensions(layout), split_sizes(samples or default_samples(layout, hardware, seq_len))
     planner, in_float32 = (Planner(layout, own, seq_len) for own in (hardware, hardware._replace(number_bytes=4)))
     plan, measuring = planner.plan(), in_float32.plan()
-    probed, written = windows["calibration"] + windows["validation"], sum(windows.values())
+    probed, written = sequences["calibration"] + sequences["validation"], sum(sequences.values())
     sampled = plan._replace(sampled_rows=-(-written // -(-written // plan.sampled_rows)))
     found, room, writes = planner.peaks(sampled), planner.room(plan), own_text and not plan.streamed
     peaks = Peaks(
@@ -168,16 +168,16 @@ def forecast_job(
         found.analysis + min(room, planner.stored(plan, probed)),
         (found.rounding + min(room, planner.hidden_bytes(probed))) * gptq,
         in_float32.peaks(measuring).measuring
-        + min(in_float32.room(measuring), 2 * in_float32.hidden_bytes(windows["test"])),
+        + min(in_float32.room(measuring), 2 * in_float32.hidden_bytes(sequences["test"])),
     )
     tokens, dense = probed * seq_len, sum(layer.kind != "expert" for layer in layout.layers)
     disk = Disk(
         int(gradient_bytes(layout, tokens) * gradient_share(layout, tokens)),
         int((sizes.weights - sizes.outside) * (1 if trials == 0 else _OPTIONS) * _OPTION_BITS / 8) * gptq,
         planner.spilled(plan, probed),
-        4 * sizes.statistics + 2 * dense * windows["calibration"] * seq_len,
+        4 * sizes.statistics + 2 * dense * sequences["calibration"] * seq_len,
     )
     trials = (1 if plan.streamed else _USUAL_TRIALS) if trials is None else trials
-    work = Work(windows, seq_len, _OPTIONS * gptq, trials, writes)
+    work = Work(sequences, seq_len, _OPTIONS * gptq, trials, writes)
     seconds = modelled_seconds(sizes, hardware, plan, measuring.streamed, work)
-    return JobForecast(hardware, windows["calibration"], seq_len, plan, peaks, disk, seconds)
+    return JobForecast(hardware, sequences["calibration"], seq_len, plan, peaks, disk, seconds)

@@ -119,7 +119,7 @@ def dimensions(layout: Layout) -> Dimensions:
 
 
 def cached_numbers(layout: Layout, length: int) -> int:
-    """Keys and values of one window."""
+    """Keys and values of one sequence."""
     with suppress(WorkbenchError):  # No attention, so no cache that grows.
         return sum(cache_bytes(layout, length)) // 2
     return 0
@@ -146,7 +146,7 @@ _TEXT_BUDGETS = {
 
 
 def default_samples(layout: Layout, hardware: Hardware, seq_len: int) -> int:
-    """Return a power of two of windows that gives each layer several tokens for each of its inputs, if time allows.
+    """Return a power of two of sequences that gives each layer several tokens for each of its inputs, if time allows.
 
     An expert sees only its share of the tokens. The amount goes by the kind of device and not by its load or number of
     threads, so that a rerun takes the same.
@@ -221,11 +221,11 @@ class Peaks(NamedTuple):
 
 
 class MemoryPlan(NamedTuple):
-    batch_tokens: int  # That go through a block at once. Never less than a window.
+    batch_tokens: int  # That go through a block at once. Never less than a sequence.
     probe_tokens: int  # The same for the probe's pass through the whole model and back.
     logits: int  # Numbers that the head gives at once.
     solve_elements: int  # Numbers in the weights and matrices of one batch of gptq.
-    sampled_rows: int  # Windows that the model writes at once.
+    sampled_rows: int  # Sequences that the model writes at once.
     recomputes: bool = False
     streamed: bool = False
 
@@ -261,7 +261,7 @@ def largest_plan(hardware: Hardware) -> MemoryPlan:
 
 
 class Planner:
-    """This plans memory for windows of one length on one device."""
+    """This plans memory for sequences of one length on one device."""
 
     def __init__(self, layout: Layout, hardware: Hardware, seq_len: int) -> None:
         self.hardware, self.seq_len = hardware, seq_len
@@ -299,16 +299,16 @@ class Planner:
         """Return the room for hidden states on the device. Past it they go to the host's memory, and then to disk."""
         return max(0, self.hardware.free - max(self.peaks(plan)[1:])) // 2
 
-    def hidden_bytes(self, windows: int) -> int:
-        return windows * self.seq_len * self._sizes.hidden * self._bytes
+    def hidden_bytes(self, sequences: int) -> int:
+        return sequences * self.seq_len * self._sizes.hidden * self._bytes
 
-    def stored(self, plan: MemoryPlan, windows: int) -> int:
-        """Bytes of hidden states that the probe of these windows keeps."""
-        return self.hidden_bytes(windows) * (self._sizes.depth + 1) * plan.recomputes
+    def stored(self, plan: MemoryPlan, sequences: int) -> int:
+        """Bytes of hidden states that the probe of these sequences keeps."""
+        return self.hidden_bytes(sequences) * (self._sizes.depth + 1) * plan.recomputes
 
-    def spilled(self, plan: MemoryPlan, windows: int) -> int:
+    def spilled(self, plan: MemoryPlan, sequences: int) -> int:
         """Those of them that go to disk."""
-        return max(0, self.stored(plan, windows) - self.room(plan) - self.hardware.host_free // 2)
+        return max(0, self.stored(plan, sequences) - self.room(plan) - self.hardware.host_free // 2)
 
     def _ladder(self, plan: MemoryPlan) -> Iterator[MemoryPlan]:
         for _ in range(5):

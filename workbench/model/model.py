@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from workbench.checkpoint.reader import Reader
     from workbench.model.divergence import TokenScores
-    from workbench.model.pictures import Processor
+    from workbench.model.images import Processor
     from workbench.model.runner import Runner
 
 T = TypeVar("T")
@@ -122,9 +122,9 @@ class Model:
     @cached_property
     def processor(self) -> Processor | None:
         """The processor, or None for a model that reads text alone."""
-        from workbench.model.pictures import Processor, sees_pictures
+        from workbench.model.images import Processor, sees_images
 
-        sees = sees_pictures(self.source)
+        sees = sees_images(self.source)
         return Processor(self.source, self.side_files, self.runtime.trust_remote_code) if sees else None
 
     @property
@@ -132,7 +132,7 @@ class Model:
         from workbench.model.runner import Runner
 
         reader = self.reader  # First, since settling the layout may itself need a runner.
-        self._runner = self._runner or Runner(reader, self.runtime, self._picture_inputs)
+        self._runner = self._runner or Runner(reader, self.runtime, self._image_inputs)
         return self._runner
 
     def _needs_bfloat16(self) -> bool:
@@ -189,10 +189,10 @@ class Model:
         if self._untied:
             self._untied.close()
 
-    def _picture_inputs(self, tokens: Tensor, pictures: tuple[bytes, ...]) -> dict[str, Tensor]:
+    def _image_inputs(self, tokens: Tensor, images: tuple[bytes, ...]) -> dict[str, Tensor]:
         if not self.processor:
-            raise WorkbenchError(f"The analysis has pictures, and {self.source.name} reads none. Analyze it again.")
-        return self.processor.inputs(tokens, pictures)
+            raise WorkbenchError(f"The analysis has images, and {self.source.name} reads none. Analyze it again.")
+        return self.processor.inputs(tokens, images)
 
 
 AnyModel = Union[Model, ModelLike]  # noqa: UP007 (ModelLike holds a forward reference)

@@ -1,7 +1,7 @@
 """Reaching one block of a model without running the others.
 
 The model's own forward pass is run with stand-ins for its blocks, which give back what the real ones gave earlier. So
-masks, positions, picture features and whatever else the model does between blocks are its own work, in any family.
+masks, positions, image features and whatever else the model does between blocks are its own work, in any family.
 """
 
 import copy
@@ -97,14 +97,14 @@ class BlockOutputs(NamedTuple):
 
 
 class Batch:
-    """Windows on their way through the blocks."""
+    """Sequences on their way through the blocks."""
 
     def __init__(self, tokens: Tensor, inputs: Mapping[str, Tensor], store: ActivationStore) -> None:
-        """`inputs` are the model's other arguments, which a window with pictures has."""
+        """`inputs` are the model's other arguments, which a sequence with images has."""
         self.tokens, self.inputs, self._store = tokens, inputs, store
-        self.counted: Tensor | None = None  # [windows, length]: false at pictures and padding. None: all count.
+        self.counted: Tensor | None = None  # [sequences, length]: false at images and padding. None: all count.
         self.handovers: dict[int, BlockOutputs] = {}  # Of each block that has run.
-        self.picture_features: dict[int, Any] = {}
+        self.image_features: dict[int, Any] = {}
         self._hidden: Activation | None = None
 
     @property
@@ -180,7 +180,7 @@ class Replay:
 
         forwards = [(block, "forward", partial(stand_in, index)) for index, block in enumerate(self._blocks)]
         towers = [
-            (module, "get_image_features", partial(_once, batch.picture_features, key, module.get_image_features))
+            (module, "get_image_features", partial(_once, batch.image_features, key, module.get_image_features))
             for key, module in enumerate(self._seeing if batch.inputs else ())
         ]
         with replaced([*forwards, *towers]):
@@ -223,7 +223,7 @@ class Head:
     """
 
     def features(self, forward: Callable[[], Tensor]) -> Tensor:
-        """[windows, length, width], from a pass that would give the logits."""
+        """[sequences, length, width], from a pass that would give the logits."""
         return forward()
 
     def logits(self, features: Tensor, projection: Projection | None = None) -> Tensor:

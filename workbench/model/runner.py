@@ -15,23 +15,23 @@ from torch import Tensor
 from workbench.checkpoint.architecture import WITHOUT_RUNNING
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
-from workbench.errors import TransientError, WorkbenchError, first_line, warn
+from workbench.errors import TransientError, Wording, WorkbenchError, first_line, warn
 from workbench.model.memory import Planner, dimensions
 from workbench.model.replay import ActivationStore, Batch, BlockOutputs, Head, Projection, Replay, ReplayedHead
 from workbench.model.skeleton import TOWERS, Slots, build_skeleton
 from workbench.runtime.devices import return_freed_memory
 from workbench.runtime.settings import Runtime
 from workbench.targets.weights import Weights
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 from workbench.util.console import size_text
 
 # Learning what a model's blocks pass each other, and refusing a model that a block at a time would mismeasure.
 
-_SHAPE = (3, 7)  # Windows and tokens. No other axis of a hidden state is likely to have these sizes.
+_SHAPE = (3, 7)  # Sequences and tokens. No other axis of a hidden state is likely to have these sizes.
 
 
 class BlockInterface(NamedTuple):
-    axes: tuple[int, int]  # Of windows and tokens in a hidden state.
+    axes: tuple[int, int]  # Of sequences and tokens in a hidden state.
     head: Head
 
 
@@ -54,9 +54,9 @@ def learn(runner: "Runner", replay: Replay) -> BlockInterface:
         try:
             (batch,) = runner.through_blocks([Batch(tokens, {}, store)])
             assert batch.hidden is not None
-            windows, length = map(batch.hidden.shape.index, _SHAPE)
+            sequences, length = map(batch.hidden.shape.index, _SHAPE)
             if _close(runner.logits(batch), expected):
-                return BlockInterface((windows, length), _head(runner, replay, batch, expected))
+                return BlockInterface((sequences, length), _head(runner, replay, batch, expected))
         except (WorkbenchError, torch.OutOfMemoryError):
             raise
         except Exception:  # A block missed something that an earlier one gives.
@@ -82,20 +82,20 @@ def _close(found: Tensor, expected: Tensor) -> bool:
     return bool((found.float() - expected).where(finite, 0).norm() <= 1e-2 * expected.where(finite, 0).norm())
 
 
-# From a window's tokens [length] and its image files to the model's other arguments, for a batch of one.
-PictureInputs = Callable[[Tensor, tuple[bytes, ...]], Mapping[str, Tensor]]
+# From a sequence's tokens [length] and its image files to the model's other arguments, for a batch of one.
+ImageInputs = Callable[[Tensor, tuple[bytes, ...]], Mapping[str, Tensor]]
 T = TypeVar("T")
 
 
 class Runner:
-    """Follows the memory plan for the longest windows that it has been prepared for."""
+    """Follows the memory plan for the longest sequences that it has been prepared for."""
 
-    def __init__(self, reader: Reader, runtime: Runtime, picture_inputs: PictureInputs | None = None) -> None:
+    def __init__(self, reader: Reader, runtime: Runtime, image_inputs: ImageInputs | None = None) -> None:
         self.reader, self.layout, self.runtime = reader, reader.source.layout, runtime
         self.device, self.dtype = runtime.device, runtime.dtype
         skeleton = build_skeleton(reader.source, runtime)
         self.model, self.blocks, _, self.modules = skeleton
-        self._replay, self._picture_inputs = Replay(self.model, self.blocks), picture_inputs
+        self._replay, self._image_inputs = Replay(self.model, self.blocks), image_inputs
         self._slots = Slots(skeleton, self.layout.tied)
         self._weights = self._source = Weights(reader, self.device)
         self._learned: BlockInterface | None = None
@@ -116,7 +116,7 @@ class Runner:
         return self.plan.streamed or self._one_block
 
     def prepare(self, seq_len: int) -> None:
-        """Plan for windows of this length."""
+        """Plan for sequences of this length."""
         if seq_len <= self.planner.seq_len:
             return
         self.planner = planner = Planner(self.layout, self.planner.hardware, seq_len)
@@ -126,7 +126,7 @@ class Runner:
             self._slots.unload_blocks()
         if (needed := planner.peaks(self.plan).analysis) > planner.hardware.free:
             warn(
-                f"Even a block at a time, {self.layout.name} is forecast to need {size_text(needed)} for windows of "
+                f"Even a block at a time, {self.layout.name} is forecast to need {size_text(needed)} for sequences of "
                 f"{seq_len} tokens, more than the {size_text(planner.hardware.free)} at hand."
             )
 
@@ -177,7 +177,7 @@ class Runner:
         return self.reader.weight(layer, device)
 
     def retry_on_oom(self, work: Callable[[], T], seq_len: int) -> T:
-        """Do `work` on windows of this length; each time that the device runs out of memory, under a smaller plan."""
+        """Do `work` on sequences of this length; each time that the device runs out of memory, under a smaller plan."""
         self.prepare(seq_len)
         return_freed_memory()
         while True:
@@ -185,7 +185,8 @@ class Runner:
                 return work()
             if (smaller := self.plan.smaller(seq_len)) is None:
                 raise TransientError(
-                    "Out of memory, even with one block and one window at a time. Lower --seq-len, or use --device cpu."
+                    "Out of memory, even with one block and one sequence at a time. "
+                    + Wording("Lower {seq_len}, or use {device:cpu}.")
                 )
             self.plan, self.activations.limit = smaller, 0
             if self.streamed:
@@ -193,28 +194,28 @@ class Runner:
             gc.collect()  # The traceback's frames hold the failed attempt's tensors in cycles.
             torch.cuda.empty_cache()
 
-    def together(self, windows: Windows, numbers: Sequence[int], tokens: int | None = None) -> list[list[int]]:
-        """These windows, in order, in groups that go through the model at once. One with pictures goes alone."""
-        rows, groups = max(1, (tokens or self.plan.batch_tokens) // windows.tokens.shape[1]), []
-        for pictured, run in groupby(numbers, lambda number: bool(windows.pictures and windows.pictures[number])):
-            alike, step = list(run), 1 if pictured else rows
+    def together(self, sequences: Sequences, numbers: Sequence[int], tokens: int | None = None) -> list[list[int]]:
+        """These sequences, in order, in groups that go through the model at once. One with images goes alone."""
+        rows, groups = max(1, (tokens or self.plan.batch_tokens) // sequences.tokens.shape[1]), []
+        for with_an_image, run in groupby(numbers, lambda number: bool(sequences.images and sequences.images[number])):
+            alike, step = list(run), 1 if with_an_image else rows
             groups += [alike[start : start + step] for start in range(0, len(alike), step)]
         return groups
 
-    def start(self, windows: Windows) -> Batch:
+    def start(self, sequences: Sequences) -> Batch:
         """One of the groups of `together`, before the first block."""
-        tokens, inputs = torch.tensor(windows.tokens, dtype=torch.long, device=self.device), {}
-        if windows.pictures and windows.pictures[0]:
-            assert self._picture_inputs is not None
-            for name, value in self._picture_inputs(tokens[0].cpu(), windows.pictures[0]).items():
+        tokens, inputs = torch.tensor(sequences.tokens, dtype=torch.long, device=self.device), {}
+        if sequences.images and sequences.images[0]:
+            assert self._image_inputs is not None
+            for name, value in self._image_inputs(tokens[0].cpu(), sequences.images[0]).items():
                 inputs[name] = value.to(self.device, self.dtype if value.is_floating_point() else None)
         batch = Batch(tokens, inputs, self.activations)
-        if windows.counted is not None:
-            batch.counted = torch.tensor(windows.counted, device=self.device)
+        if sequences.counted is not None:
+            batch.counted = torch.tensor(sequences.counted, device=self.device)
         return batch
 
-    def batches(self, windows: Windows) -> list[Batch]:
-        return [self.start(windows.take(group)) for group in self.together(windows, range(len(windows)))]
+    def batches(self, sequences: Sequences) -> list[Batch]:
+        return [self.start(sequences.take(group)) for group in self.together(sequences, range(len(sequences)))]
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits, from the model's own pass through all blocks."""
@@ -248,7 +249,7 @@ class Runner:
         return self._replay.logits(batch)
 
     def features(self, batch: Batch) -> Tensor:
-        """What the head is given, [windows, length, width], from the last block's hidden state."""
+        """What the head is given, [sequences, length, width], from the last block's hidden state."""
         return self.head.features(partial(self.logits, batch))
 
     def logit_runs(self, tokens: int) -> list[slice]:
@@ -267,10 +268,10 @@ class Runner:
         return self.head.frozen()
 
     @torch.no_grad()
-    def finish(self, windows: Windows, advance: Callable[[float], object] | None = None) -> list[Batch]:
-        """Take windows through all blocks. `advance` is told each share of a window that is done."""
+    def finish(self, sequences: Sequences, advance: Callable[[float], object] | None = None) -> list[Batch]:
+        """Take sequences through all blocks. `advance` is told each share of a sequence that is done."""
         self.require_blockwise()
-        return self.through_blocks(self.batches(windows), advance)
+        return self.through_blocks(self.batches(sequences), advance)
 
     def through_blocks(
         self, batches: list[Batch], advance: Callable[[float], object] | None = None, nudged: Sequence[Batch] = ()
@@ -290,12 +291,12 @@ class Runner:
             batch.handovers = {index: BlockOutputs(left.extras, {}) for index, left in batch.handovers.items()}
         return batches
 
-    def by_window(self, hidden: Tensor) -> Tensor:
-        """A view of a hidden state, or of its gradient, as [windows, length, ...]."""
+    def by_sequence(self, hidden: Tensor) -> Tensor:
+        """A view of a hidden state, or of its gradient, as [sequences, length, ...]."""
         return hidden.movedim(self._blockwise().axes, (0, 1))
 
-    def as_hidden(self, by_window: Tensor) -> Tensor:
-        return by_window.movedim((0, 1), self._blockwise().axes)
+    def as_hidden(self, by_sequence: Tensor) -> Tensor:
+        return by_sequence.movedim((0, 1), self._blockwise().axes)
 
     def require_blockwise(self) -> None:
         """Refuse a model that a block at a time would mismeasure."""
@@ -359,5 +360,5 @@ def overflows_float16(runner: Runner) -> bool:
     with ExitStack() as stack:
         for module in (*runner.modules.values(), *runner.blocks):
             stack.callback(module.register_forward_hook(record).remove)
-        runner.forward(runner.start(Windows(tokens, ("",) * len(tokens))))
+        runner.forward(runner.start(Sequences(tokens, ("",) * len(tokens))))
     return bool(torch.stack(largest).amax() > _LIMIT)

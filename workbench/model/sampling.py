@@ -14,7 +14,7 @@ from transformers.cache_utils import DynamicLayer
 from workbench.errors import WorkbenchError, first_line
 from workbench.model.model import Model
 from workbench.text.prompts import OWN_TEXT_VERSION, prompts
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 
 # The model writes its own calibration text, so that nothing is downloaded or licensed.
 
@@ -27,7 +27,7 @@ class TooLargeToWriteError(Exception):
 
 
 class _PreallocatedCacheLayer(DynamicLayer):
-    """Keys and values with room for a whole window. The usual layer copies all of them at every token.
+    """Keys and values with room for a whole sequence. The usual layer copies all of them at every token.
 
     Transformers' `StaticCache` attends over the empty room too. It is slower here, and its sums round differently, so
     it samples other text than stored analyses were measured on.
@@ -49,7 +49,7 @@ class _PreallocatedCacheLayer(DynamicLayer):
 @torch.no_grad()
 def generate_calibration_text(
     model: Model, count: int, length: int, seed: int, version: int = OWN_TEXT_VERSION
-) -> Windows:
+) -> Sequences:
     """Sample at temperature 1, which is the distribution under which KL is defined. The ranks share the work."""
     tokenizer, runner, ranks = model.tokenizer, model.runner, model.runtime.ranks
     openings = prompts(tokenizer, count, length, seed, version)
@@ -84,19 +84,19 @@ def generate_calibration_text(
     if not ranks.all(written is not None) or written is None:
         raise TooLargeToWriteError
     gathered = np.frombuffer(b"".join(ranks.exchange(written)), np.int64).reshape(count, length)
-    windows = Windows(gathered.astype(np.int32), tuple(domain for domain, _ in openings))
+    sequences = Sequences(gathered.astype(np.int32), tuple(domain for domain, _ in openings))
     starts = np.array([len(tokens) - 1 if len(tokens) >= _LONG_PROMPT else 0 for _, tokens in openings])
-    return _counting_from(windows, starts) if version > 1 and starts.any() else windows
+    return _counting_from(sequences, starts) if version > 1 and starts.any() else sequences
 
 
-def without_prompts(windows: Windows, model: Model, seed: int, version: int, first: int = 0) -> Windows:
-    """Own text from window `first` on, with only what the model wrote counted. Prompts recur from seed to seed."""
-    openings = prompts(model.tokenizer, first + len(windows), windows.tokens.shape[1], seed, version)[first:]
-    return _counting_from(windows, np.array([len(tokens) for _, tokens in openings]))
+def without_prompts(sequences: Sequences, model: Model, seed: int, version: int, first: int = 0) -> Sequences:
+    """Own text from sequence `first` on, with only what the model wrote counted. Prompts recur from seed to seed."""
+    openings = prompts(model.tokenizer, first + len(sequences), sequences.tokens.shape[1], seed, version)[first:]
+    return _counting_from(sequences, np.array([len(tokens) for _, tokens in openings]))
 
 
-def _counting_from(windows: Windows, starts: np.ndarray) -> Windows:
-    return replace(windows, counted=np.arange(windows.tokens.shape[1]) >= starts[:, None])
+def _counting_from(sequences: Sequences, starts: np.ndarray) -> Sequences:
+    return replace(sequences, counted=np.arange(sequences.tokens.shape[1]) >= starts[:, None])
 
 
 def complete(model: Any, tokens: torch.Tensor, chances: torch.Tensor | None, bar: Any = None) -> torch.Tensor:

@@ -94,7 +94,7 @@ def _gated(activation: Callable[[Tensor], Tensor], gate_and_up: Tensor) -> Tenso
     return activation(gate) * up
 
 
-TOWERS = -1  # In place of a block's number: what only pictures need.
+TOWERS = -1  # In place of a block's number: what only images need.
 
 
 class Slot(NamedTuple):

@@ -185,7 +185,7 @@ def fit(
 ) -> Fitted:
     """Members of a fused module that disagree are refused, or with `repair` all take the widest.
 
-    `origin` is the target that the schemes were made for. Changes are priced against its bytes.
+    `origin` is the target that the schemes were made for. Changes are counted against its bytes.
     """
     require_supported(target, layout, fuse)
     target = target.suited_to(set(requested.values()))

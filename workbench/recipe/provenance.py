@@ -49,10 +49,10 @@ class Calibration(_Record, frozen=True):
     samples: Lenient[int] = None
     seq_len: Lenient[int] = None
     seed: Lenient[int] = None
-    held_out: Lenient[Annotated[int, pydantic.Field(le=2**16)]] = None  # Windows for trials, if more than usual.
+    held_out: Lenient[Annotated[int, pydantic.Field(le=2**16)]] = None  # Sequences for trials, if more than usual.
     weights: Lenient[dict[str, Annotated[float, pydantic.Field(ge=1e-6, le=1e6)]]] = None  # By domain.
     text_version: Lenient[int] = None  # Of the prompts for the model's own text. None is the first.
-    own_samples: Lenient[Annotated[int, pydantic.Field(le=2**16)]] = None  # Windows that supplement the user's text.
+    own_samples: Lenient[Annotated[int, pydantic.Field(le=2**16)]] = None  # Sequences that supplement the user's text.
     supplement: Lenient[str] = None  # Whether those are of the model's own text or of the built-in one.
     # The domains whose names may be shared. Any other may be named after a local file, as in files without this key.
     public: Lenient[list[str]] = None
@@ -62,7 +62,7 @@ class Calibration(_Record, frozen=True):
         cls, samples: int | None, seq_len: int | None, seed: int | None, own: int | None, method: str | None = None
     ) -> "Calibration":
         if own is not None and not 0 <= own <= 2**16:
-            raise WorkbenchError(f"--own-samples is {own}. Give a number of windows from 0 to {2**16:,}.")
+            raise WorkbenchError(f"--own-samples is {own}. Give a number of sequences from 0 to {2**16:,}.")
         return cls(method=method, samples=samples, seq_len=seq_len, seed=seed, own_samples=own)
 
     @property
@@ -139,7 +139,7 @@ class Provenance(_Record, frozen=True):
     max_kl: Lenient[float] = None
     seed: Lenient[int] = None
     trials: Lenient[int] = None
-    measured_prices: Lenient[bool] = None  # Without trials, each option's price was measured with its rounding.
+    measured_prices: Lenient[bool] = None  # Without trials, each option's cost was measured with its rounding.
     budget_bytes: pydantic.PositiveInt | None = None
     winning_trial: Lenient[int] = None
     measured_kl: float | None = None

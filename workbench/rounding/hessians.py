@@ -25,11 +25,11 @@ from workbench.sensitivity.statistics import Statistics, head_key
 # Token weights |g|^2 are heavy-tailed. A power below 1 lets more tokens count.
 TEMPER = 0.5
 _PANEL = 256
-_SKETCH_ROWS = 509  # A prime, so that the first tokens of the windows, which are much alike, fall in different rows.
+_SKETCH_ROWS = 509  # A prime, so that the first tokens of the sequences, which are much alike, fall in different rows.
 
 
 class Hessians:
-    """Runs windows through the source model, and holds the matrices of the block that `advance` last ran."""
+    """Runs sequences through the source model, and holds the matrices of the block that `advance` last ran."""
 
     _split, _temper = "calibration", TEMPER
 
@@ -45,13 +45,13 @@ class Hessians:
         With `statistics`, the H of a tied embedding also counts the error that feedback adds to its look-ups.
         """
         self._statistics = statistics
-        windows, numbers, kept = gradients.windows, gradients.numbers[self._split], gradients.kept[self._split]
-        self._length = windows.tokens.shape[1]
+        sequences, numbers, kept = gradients.sequences, gradients.numbers[self._split], gradients.kept[self._split]
+        self._length = sequences.tokens.shape[1]
         self.tokens, self.output_tokens = len(numbers) * self._length, gradients.kept_tokens(self._split)
         self._runner, self._token_weights = runner, token_weights
         self._gradients, self._device = gradients, solving_device(runner.device)
-        groups = [group for own in (kept, numbers[len(kept) :]) for group in runner.together(windows, own)]
-        self._batches = [(group, runner.start(windows.take(group))) for group in groups]
+        groups = [group for own in (kept, numbers[len(kept) :]) for group in runner.together(sequences, own)]
+        self._batches = [(group, runner.start(sequences.take(group))) for group in groups]
         self.held_out = Sketches({}, {})  # Of the layers that are being rounded.
         self._span = slice(0, 0)
         self._tempered: dict[str, Tensor] = {}
@@ -70,14 +70,14 @@ class Hessians:
             for layer in two_sided:
                 hook = runner.modules[layer.name].register_forward_hook(partial(self._watch_output, layer.name))
                 stack.callback(hook.remove)
-            for windows, batch in self._batches:
-                self._span = slice(self._span.stop, self._span.stop + len(windows))
-                with torch.set_grad_enabled(bool(two_sided) and self._gradients.keeps(windows[0])):
+            for sequences, batch in self._batches:
+                self._span = slice(self._span.stop, self._span.stop + len(sequences))
+                with torch.set_grad_enabled(bool(two_sided) and self._gradients.keeps(sequences[0])):
                     if block is None:
                         runner.features(batch)
                     elif (output := runner.run(batch, block)) is not None:
                         if output.requires_grad:
-                            output.backward(runner.as_hidden(self._gradients.get(block, windows, output)))
+                            output.backward(runner.as_hidden(self._gradients.get(block, sequences, output)))
                         batch.hidden = output.detach()
         self._seen = set(self._lower)
         for container, parts in self._routed.items():

@@ -27,7 +27,7 @@ from workbench.schemes.grids import Grid, Quantized, joined
 from workbench.schemes.nearest import rtn_error
 from workbench.schemes.roundings import Rounding
 from workbench.schemes.scheme import FULL, Assignment, Scheme, run_elements
-from workbench.sensitivity.activations import measure_inputs, price_cache
+from workbench.sensitivity.activations import measure_inputs, score_kv_cache
 from workbench.sensitivity.gradients import SPLITS, BlockGradients, GradientLostError, bulk_key
 from workbench.sensitivity.probe import find_gradients
 from workbench.sensitivity.statistics import Statistics, head_key
@@ -177,7 +177,7 @@ class Quantizer:
         blocks = attention_modules(layout) if layout.fp8_cache else {}
         if not (blocks and self._target.rules.cache_scales):
             return dict.fromkeys(blocks, CacheScales())
-        self._sensitivity = price_cache(self.model, self._analysis)
+        self._sensitivity = score_kv_cache(self.model, self._analysis)
         return {block: CacheScales(*self._analysis.kv_cache["scales"][block].tolist()) for block in blocks}
 
     def weights_for(
@@ -309,7 +309,7 @@ class Quantizer:
             return
         runner, analysis = self.model.runner, self._analysis
         gradients = BlockGradients(self.model.runtime.cache, self.model.as_stored.layout, analysis.key, analysis.text)
-        runner.prepare(gradients.windows.tokens.shape[1])
+        runner.prepare(gradients.sequences.tokens.shape[1])
         runner.require_blockwise()
         find_gradients(runner, gradients, SPLITS, (analysis.facts.calibration or Calibration()).seed or 0)
         with runner.streaming(), ExitStack() as stack:

@@ -34,8 +34,8 @@ if TYPE_CHECKING:
 
 _MOST_OPTIONS = 6
 _DOUBT = 3.0
-_FAR_PRICES = (0.04, 0.01, 0, 0.01, 0.04)
-_NO_PRICE = "has no finite predicted KL (its scales overflow, or it was never scored)"
+_FAR_CUT_OFFS = (0.04, 0.01, 0, 0.01, 0.04)
+_NO_SCORE = "has no finite predicted KL (its scales overflow, or it was never scored)"
 
 
 class Allocator:
@@ -43,7 +43,7 @@ class Allocator:
         sensitivity = sensitivity.matching(space.layout)
         schemes = {scheme for decision in space.decisions for scheme in decision.schemes}
         tables = {scheme: sensitivity.fold_kl(scheme, rounding) for scheme in schemes}
-        space = _with_prices(space, sensitivity, tables)
+        space = _with_finite_scores(space, sensitivity, tables)
         self.space, self.sensitivity, self.rounding = space, sensitivity, rounding
         self.fold_costs = []  # For each decision, [options, folds].
         for decision in space.decisions:
@@ -86,8 +86,8 @@ class Allocator:
         """Return a KL just below the predicted KL of the best choice, and much quicker: as if a part of a step could be
         taken.
         """
-        choice, price, room = self.relax(min(budget, self.space.largest.bytes))
-        return self.predict(choice) - price * room
+        choice, cut_off, room = self.relax(min(budget, self.space.largest.bytes))
+        return self.predict(choice) - cut_off * room
 
     def predict(self, choice: Choice) -> float:
         return self.fixed_cost + float(sum(costs[option] for costs, option in zip(self.costs, choice, strict=True)))
@@ -131,7 +131,7 @@ class Allocator:
         A cost far above the others' usually lies in a few tokens or inputs, such as attention sinks, and rounding can
         remove nearly all of that. So each decision also gets the options that it would take at an ordinary cost.
         """
-        price, decisions = self.relax(budget).price, self.space.decisions
+        cut_off, decisions = self.relax(budget).cut_off, self.space.decisions
         # A bit quarters a cost, which lets decisions with different options be compared.
         fragility = [
             max(cost * 4.0 ** (scheme.bits - 4) for scheme, cost in zip(own.schemes, costs, strict=True))
@@ -142,11 +142,11 @@ class Allocator:
         wanted: dict[Layer, set[Scheme]] = {}
         for decision, costs, chosen, excess in zip(decisions, self.costs, self.solve(budget), excesses, strict=True):
             beyond = _DOUBT * 2.0 ** np.arange(1, np.log2(max(excess, 1e-30) / _DOUBT) + 1)
-            factors = np.array([*_DOUBT ** np.linspace(-1, 1, len(_FAR_PRICES)), *beyond])
-            totals = costs + price * factors[:, None] * decision.sizes
+            factors = np.array([*_DOUBT ** np.linspace(-1, 1, len(_FAR_CUT_OFFS)), *beyond])
+            totals = costs + cut_off * factors[:, None] * decision.sizes
             near = (totals - 0.05 * costs <= totals.min(1, keepdims=True)).any(0)
-            if self.space.target.rules.everything:  # Dozens are near. Each price's best comes first.
-                penalties = np.array([*_FAR_PRICES, *np.full(len(beyond), _FAR_PRICES[-1])])[:, None]
+            if self.space.target.rules.everything:  # Dozens are near. Each cut-off's best comes first.
+                penalties = np.array([*_FAR_CUT_OFFS, *np.full(len(beyond), _FAR_CUT_OFFS[-1])])[:, None]
                 distance = ((totals - totals.min(1, keepdims=True)) / (costs + 1e-30) + penalties).min(0)
                 near[np.argsort(distance, kind="stable")[_MOST_OPTIONS + len(beyond) :]] = False
             near[chosen] = True
@@ -175,7 +175,7 @@ class Allocator:
         layers, searches = space.layout.by_name, space.target.rules.searches
         shared = {name: s for name, s in space.assignment(choice).items() if not searches(layers[name])}
         menu = space.bits, space.group_sizes, constraints.fuse, constraints.tensor_parallel
-        return Baselines(space.layout, space.target, *menu, start, self.sensitivity.without_price, shared)
+        return Baselines(space.layout, space.target, *menu, start, self.sensitivity.without_score, shared)
 
     def recipe(self, choice: Choice, facts: Provenance) -> Recipe:
         """`facts` are added to the provenance."""
@@ -200,8 +200,8 @@ class Allocator:
         return Recipe(layer_map, *settings, provenance, self.sensitivity.detached(), constraints.runtime)
 
 
-def _with_prices(space: Space, sensitivity: Sensitivity, tables: Mapping[Scheme, np.ndarray]) -> Space:
-    """Return the space without the options whose price is not finite, which must never pass for cheap."""
+def _with_finite_scores(space: Space, sensitivity: Sensitivity, tables: Mapping[Scheme, np.ndarray]) -> Space:
+    """Return the space without the options whose predicted KL is not finite, which must never pass for cheap."""
     barred: dict[str, set[Scheme]] = {}
     for scheme, kl in tables.items():
         for row in np.flatnonzero(~np.isfinite(kl).all(1)):
@@ -214,12 +214,12 @@ def _with_prices(space: Space, sensitivity: Sensitivity, tables: Mapping[Scheme,
         options[decision.layers[0]] = set(decision.schemes).difference(*(barred[layer.name] for layer in own))
         faulty += [layer.tensor for layer in own]
         if not options[decision.layers[0]]:
-            raise WorkbenchError(f"{own[0].tensor} {_NO_PRICE} under any scheme that it may take. Allow it 16 bits.")
+            raise WorkbenchError(f"{own[0].tensor} {_NO_SCORE} under any scheme that it may take. Allow it 16 bits.")
     if not faulty:
         return space
-    priced = space.restricted(options)
-    priced.notes = [*space.notes, f"{brief(faulty)} {_NO_PRICE} under some schemes, which are left out for it."]
-    return priced
+    scored = space.restricted(options)
+    scored.notes = [*space.notes, f"{brief(faulty)} {_NO_SCORE} under some schemes, which are left out for it."]
+    return scored
 
 
 @dataclass(frozen=True, repr=False)
@@ -277,7 +277,7 @@ def why_cache_kept(space: Space) -> str | None:
     if not space.target.rules.fp8_cache:
         return f"there is no FP8 cache that can be set by block in {space.target.loading.runtimes}"
     if space.data_free:
-        return "a data-free analysis cannot price it"
+        return "a data-free analysis cannot predict its KL"
     return None if attention_modules(space.layout) else "we cannot round this kind of attention's cache"
 
 

@@ -19,7 +19,7 @@ from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.searching.allocator import Allocator
 from workbench.searching.space import Choice, LayerGroup
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 
 # The search space that Optuna sees: some tens of factors on predicted costs.
 #
@@ -34,7 +34,7 @@ ROUTERS = "routers"  # The factor for a layer whose error reaches every router; 
 _FACTOR = FloatDistribution(0.5, 2.0, log=True)
 _DOMAIN = FloatDistribution(1 / 64, 1.0, log=True)
 _CALLS = {"as predicted": 1.0, "narrower": 0.6, "wider": 1.6}
-_NEUTRAL = {"call": "as predicted", "follow": 0.0}  # By a knob's first word. All others are neutral at 1.
+_NEUTRAL = {"call": "as predicted", "follow": 0.0}  # By a multiplier's first word. All others are neutral at 1.
 
 Setting = dict[str, Any]
 
@@ -50,7 +50,7 @@ class CostMultipliers:
     ) -> None:
         """Close calls belong to one `budget`. `start` is a recipe that trials may lean towards.
 
-        `stored` are the knobs of a study that is resumed, which keeps them. `by_domain` adds a weight for each.
+        `stored` are the multipliers of a study that is resumed, which keeps them. `by_domain` adds a weight for each.
         """
         self._allocator, self._start = allocator, start
         layers = allocator.space.layout.layers
@@ -62,29 +62,31 @@ class CostMultipliers:
         allocator, decisions = self._allocator, self._allocator.space.decisions
         widths = sorted({scheme.bits for decision in decisions for scheme in decision.schemes if scheme.bits < 8})
         groups = {name for decision in decisions if len(decision.schemes) > 1 for name in self._groups_of(decision)}
-        knobs: dict[str, BaseDistribution] = dict.fromkeys(sorted(groups), _FACTOR)
-        knobs |= {f"width {bits}": _FACTOR for bits in widths[:-1]}
+        multipliers: dict[str, BaseDistribution] = dict.fromkeys(sorted(groups), _FACTOR)
+        multipliers |= {f"width {bits}": _FACTOR for bits in widths[:-1]}
         if widths and widths[0] < 4:
-            knobs[STEEPNESS] = FloatDistribution(0.7, 1.6, log=True)
+            multipliers[STEEPNESS] = FloatDistribution(0.7, 1.6, log=True)
         if len(self._routed):
-            knobs[ROUTERS] = FloatDistribution(0.5, 4.0, log=True)
+            multipliers[ROUTERS] = FloatDistribution(0.5, 4.0, log=True)
         if by_domain and len(allocator.sensitivity.domains) > 1:
-            knobs |= {f"domain {domain}": _DOMAIN for domain in allocator.sensitivity.domains}
+            multipliers |= {f"domain {domain}": _DOMAIN for domain in allocator.sensitivity.domains}
         if budget is not None:
             order, _, _ = allocator.knapsack.closeness(allocator.relax(budget))
-            knobs |= {f"call {decisions[i].name}": CategoricalDistribution(list(_CALLS)) for i in order[:CLOSE_CALLS]}
+            multipliers |= {
+                f"call {decisions[i].name}": CategoricalDistribution(list(_CALLS)) for i in order[:CLOSE_CALLS]
+            }
         if self._start is not None:
-            knobs[FOLLOW] = FloatDistribution(0.0, 1.0)
-        return knobs
+            multipliers[FOLLOW] = FloatDistribution(0.0, 1.0)
+        return multipliers
 
     def _groups_of(self, decision: LayerGroup) -> list[str]:
-        """The role and depth knobs that act on a decision."""
+        """The role and depth multipliers that act on a decision."""
         block, blocks = decision.layers[0].block, self._allocator.space.layout.blocks
         depth = [] if block is None else [f"depth {DEPTHS[len(DEPTHS) * min(block, blocks - 1) // blocks]}"]
         return [f"role {decision.role}", *depth]
 
     def members(self) -> dict[str, list[str]]:
-        """Return, for each role and depth that has a knob, the names of its layers."""
+        """Return, for each role and depth that has a multiplier, the names of its layers."""
         found: dict[str, list[str]] = {}
         for decision in self._allocator.space.decisions:
             for group in self._groups_of(decision):
@@ -92,7 +94,7 @@ class CostMultipliers:
         return {group: names for group, names in found.items() if group in self.distributions}
 
     def changed(self, setting: Setting, changes: Mapping[str, float]) -> Setting:
-        """Return the setting with those of the changes that have a knob, as far as it turns."""
+        """Return the setting with those of the changes that have a multiplier, as far as it turns."""
         limits = {name: own for name, own in self.distributions.items() if isinstance(own, FloatDistribution)}
         return setting | {
             k: float(np.clip(v, limits[k].low, limits[k].high)) for k, v in changes.items() if k in limits
@@ -141,7 +143,7 @@ class CostMultipliers:
         return float(np.mean(self._routed >= layer.block + after_own))
 
 
-_STAGE = 2  # Windows between chances to prune.
+_STAGE = 2  # Sequences between chances to prune.
 _SPLITS = ("validation", "confirmation")
 
 
@@ -157,31 +159,31 @@ class TrialEvaluator:
         for reference in self._references.values():
             reference.release()
 
-    def text(self, split: str) -> Windows:
+    def text(self, split: str) -> Sequences:
         return self.allocator.sensitivity.text[split]
 
     def token_kl(self, assignment: Assignment, split: str, numbers: Sequence[int], cache: bool = True) -> np.ndarray:
-        """KL [windows, length] of some windows. Without `cache`, no KV cache is rounded."""
+        """KL [sequences, length] of some sequences. Without `cache`, no KV cache is rounded."""
         text, layout = self.text(split), self.allocator.space.layout if cache else None
         own = wanted = tuple((split, number) for number in numbers)
-        if self._runner.streamed:  # Each pass reads the model anew, so it takes all windows that a search looks at.
+        if self._runner.streamed:  # Each pass reads the model anew, so it takes all sequences that a search looks at.
             own = tuple((name, number) for name in _SPLITS for number in range(len(self.text(name))))
         key = own, frozenset(assignment.items()), layout.fp8_cache if layout else ()
         if own not in self._references:
-            text = Windows.joined(*map(self.text, _SPLITS)) if own is not wanted else text.take(numbers)
+            text = Sequences.joined(*map(self.text, _SPLITS)) if own is not wanted else text.take(numbers)
             self._references[own] = Reference(self._runner, text)
         if key not in self._known:
             self._known[key] = self._references[own].compare(self._quantizer.weights(assignment, layout)).kl
-        return self._known[key][[own.index(window) for window in wanted]]
+        return self._known[key][[own.index(sequence) for sequence in wanted]]
 
-    def windows(self, assignment: Assignment, split: str = "validation", cache: bool = True) -> Iterator[float]:
-        """KL of each window, times what it counts for by its domain's weight, measured only as it is asked for."""
+    def sequences(self, assignment: Assignment, split: str = "validation", cache: bool = True) -> Iterator[float]:
+        """KL of each sequence, times what it counts for by its domain's weight, measured only as it is asked for."""
         text = self.text(split)
         for numbers in runs_of(len(text), _STAGE):
             yield from (self.token_kl(assignment, split, numbers, cache).mean(1) * text.factors[numbers]).tolist()
 
     def kl(self, choice: Choice, split: str = "validation") -> float:
-        return float(np.mean(list(self.windows(self.allocator.space.assignment(choice), split))))
+        return float(np.mean(list(self.sequences(self.allocator.space.assignment(choice), split))))
 
     @contextmanager
     def quantized_model(self, assignment: Assignment) -> Iterator[Any]:
@@ -189,7 +191,7 @@ class TrialEvaluator:
         with self._runner.using(self._quantizer.weights(assignment, self.allocator.space.layout)), torch.no_grad():
             yield self._runner.whole()
 
-    def group_ratios(self, knobs: CostMultipliers, choice: Choice, among_others: bool) -> dict[str, float]:
+    def group_ratios(self, multipliers: CostMultipliers, choice: Choice, among_others: bool) -> dict[str, float]:
         """Measured over predicted KL of one role, or one third of the depth, at a time.
 
         That shows a group's bias far more clearly than a trial, in which it is a small change to a large sum. Its
@@ -200,9 +202,9 @@ class TrialEvaluator:
         whole = allocator.space.assignment(choice)
 
         def measured(assignment: Assignment) -> float:
-            return float(np.mean(list(islice(self.windows(assignment, cache=False), 2 * _STAGE))))
+            return float(np.mean(list(islice(self.sequences(assignment, cache=False), 2 * _STAGE))))
 
-        for group, members in knobs.members().items():
+        for group, members in multipliers.members().items():
             part = {name: whole[name] for name in members if name in whole}
             predicted = allocator.sensitivity.total_kl(part, allocator.rounding)
             if predicted > 0.02 * allocator.predict(choice):

@@ -28,7 +28,7 @@ from workbench.searching.studies import (
     open_study,
     problem_of,
     quiet_optuna,
-    stored_knobs,
+    stored_multipliers,
 )
 from workbench.sensitivity.lookup import keep_for_recipes
 from workbench.sensitivity.table import Sensitivity
@@ -63,11 +63,11 @@ class Frontier(HtmlRepr):
             {"trial": t.number, **t.user_attrs, "measured_kl": t.values[1], "best": t.number in best}
             for t in finished(self.study)
         ]
-        knobs, space = CostMultipliers(self.allocator, None), self.allocator.space
+        multipliers, space = CostMultipliers(self.allocator, None), self.allocator.space
         for row, trial in zip(rows, finished(self.study), strict=True):
             if "bytes_per_token" not in row:  # The first release did not record it.
                 choice = self.allocator.solve(
-                    max(trial.params["budget"], space.smallest.bytes), knobs.costs(trial.params)
+                    max(trial.params["budget"], space.smallest.bytes), multipliers.costs(trial.params)
                 )
                 row["bytes_per_token"] = space.read_per_token(choice)
         return pd.DataFrame(rows).sort_values(self.axis, ignore_index=True)
@@ -76,8 +76,7 @@ class Frontier(HtmlRepr):
         return {"points": self.to_frame().to_dict("records")}
 
     def recipe(self, budget: str | float) -> Recipe:
-        """Return a recipe with the knobs of the nearest best trial, and predicted KL scaled to the measured points
-        around it.
+        """Return a recipe like the nearest best trial's, with predicted KL scaled to the measured points around it.
 
         In a study of bytes read per token, `budget` is of those.
         """
@@ -211,15 +210,15 @@ def _run_trials(study: optuna.Study, evaluator: TrialEvaluator, trials: int, cap
     low, high = space.smallest.bytes, space.fixed_bytes + sum(int(max(sizes)) for sizes in quantized)
     if cap:
         low, high = (space.read_per_token(allocator.solve(size)) for size in (low, min(high, cap)))
-    knobs = CostMultipliers(allocator, None, stored=stored_knobs(study))
-    distributions = knobs.distributions | {"budget": optuna.distributions.IntDistribution(low, max(low, high))}
+    multipliers = CostMultipliers(allocator, None, stored=stored_multipliers(study))
+    distributions = multipliers.distributions | {"budget": optuna.distributions.IntDistribution(low, max(low, high))}
     # KL falls fastest at small sizes, so the first points are denser there.
     plain = [int(low + (high - low) * share**1.5) for share in np.linspace(0, 1, min(trials, _PLAIN_POINTS))]
-    planned = [(knobs.neutral | {"budget": size}).copy for size in plain]
+    planned = [(multipliers.neutral | {"budget": size}).copy for size in plain]
     with runtime.progress("Searching the frontier", trials, "trial") as bar:
         while len(finished(study)) < trials:
             if trial := ask(study, distributions, planned, trials, runtime.ranks):
-                choice = _solve(allocator, cap, trial.params["budget"], knobs.costs(trial.params))
+                choice = _solve(allocator, cap, trial.params["budget"], multipliers.costs(trial.params))
                 size, read = space.size(choice), space.read_per_token(choice)
                 figures = {"bytes_per_token": read, "predicted_kl": allocator.predict(choice)}
                 for name, value in (size._asdict() | figures).items():

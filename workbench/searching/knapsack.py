@@ -25,7 +25,7 @@ class Step(NamedTuple):
 
 class Relaxation(NamedTuple):
     choice: list[int]  # Within the capacity.
-    price: float  # The cut-off: cost saved a byte by the first step that did not fit.
+    cut_off: float  # The cost saved per byte by the first step that did not fit.
     room: int  # The bytes that it leaves unspent.
 
 
@@ -65,15 +65,15 @@ class Knapsack:
         saving = _chosen(self._cost_table, relaxation.choice)[:, None] - self._cost_table
         rates = saving / np.where(growth, growth, 1)
         growing, shrinking = rates.max(1, initial=0, where=growth > 0), rates.min(1, initial=np.inf, where=growth < 0)
-        price = max(relaxation.price, 1e-300)
-        nearness = np.maximum(growing / price, price / np.maximum(shrinking, price))
+        cut_off = max(relaxation.cut_off, 1e-300)
+        nearness = np.maximum(growing / cut_off, cut_off / np.maximum(shrinking, cut_off))
         return np.argsort(-nearness, kind="stable"), growing, shrinking
 
     def solve(self, capacity: int) -> list[int]:
         """The index of the option chosen for each decision."""
         sizes, costs, relaxation = self._sizes, self._costs, self.relax(capacity)
         choice = list(relaxation.choice)
-        if relaxation.price == 0:
+        if relaxation.cut_off == 0:
             return choice
         order, growing, shrinking = self.closeness(relaxation)
         # What the decisions not yet opened can still do, at best, with a byte.
@@ -110,7 +110,7 @@ class Knapsack:
 
 
 def _hull(sizes: np.ndarray, costs: np.ndarray) -> list[int]:
-    """The options that some price makes best, smallest first."""
+    """The options that some cut-off makes best, smallest first."""
     size, cost = sizes.tolist(), costs.tolist()
     kept: list[int] = []
     for new in sorted(range(len(size)), key=lambda option: (size[option], cost[option])):

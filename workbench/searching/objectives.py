@@ -46,7 +46,7 @@ class Objective(ABC):
         return self.label
 
     def require_domains(self, domains: Sequence[str], absent: Collection[str] = ()) -> None:  # noqa: B027
-        """Refuse text on which it means nothing. The trials' text has no window of the `absent` domains."""
+        """Refuse text on which it means nothing. The trials' text has no sequence of the `absent` domains."""
 
     @abstractmethod
     def measure(
@@ -62,11 +62,11 @@ class _Mean(Objective):
         self, evaluator: TrialEvaluator, assignment: Assignment, split: str, trial: optuna.Trial | None = None
     ) -> float | None:
         measured, count = [], len(evaluator.text(split))
-        for window, kl in enumerate(evaluator.windows(assignment, split)):
+        for sequence, kl in enumerate(evaluator.sequences(assignment, split)):
             measured.append(kl)
             if trial:
-                trial.report(kl, window)
-                if window % 2 and window + 1 < count and trial.should_prune():
+                trial.report(kl, sequence)
+                if sequence % 2 and sequence + 1 < count and trial.should_prune():
                     return None
         return float(np.mean(measured))
 
@@ -79,7 +79,7 @@ class _WorstDomain(Objective):
             raise WorkbenchError("worst-domain needs at least two domains. Repeat --text, with a file for each.")
         if absent:
             raise WorkbenchError(
-                f"worst-domain judges every domain, and the trials' text has no window of {brief(sorted(absent))}. "
+                f"worst-domain judges every domain, and the trials' text has no sequence of {brief(sorted(absent))}. "
                 "Analyze again with more of that text, or with more --samples."
             )
 

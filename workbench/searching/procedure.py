@@ -61,7 +61,7 @@ def sized_layout(model: Model | None, sensitivity: Sensitivity, target: str, bas
     return sensitivity.layout
 
 
-def unpriced(sensitivity: Sensitivity, options: Mapping[Layer, Sequence[Scheme]]) -> list[Scheme]:
+def unscored(sensitivity: Sensitivity, options: Mapping[Layer, Sequence[Scheme]]) -> list[Scheme]:
     """The schemes for which a layer's weights or inputs have no score yet."""
     missing = {scheme for schemes in sensitivity.unscored(options).values() for scheme in schemes}
     return sorted(missing | {scheme for scheme in _schemes_of(options) if sensitivity.lacks_inputs([scheme])})
@@ -76,7 +76,7 @@ def ensure_scores(model: Model, sensitivity: Sensitivity, space: Space, also: As
     for name, scheme in (also or {}).items():
         layer = space.layout.by_name[name]
         options[layer] = sorted({*options.get(layer, ()), scheme})
-    if not (missing := unpriced(sensitivity, options)):
+    if not (missing := unscored(sensitivity, options)):
         return sensitivity
     try:
         sensitivity.require_model(model)
@@ -89,21 +89,21 @@ def ensure_scores(model: Model, sensitivity: Sensitivity, space: Space, also: As
         )
         return sensitivity
 
-    from workbench.sensitivity.activations import price_inputs
+    from workbench.sensitivity.activations import score_inputs
 
     model = model.matching(space.layout)
-    return price_inputs(model, sensitivity, _schemes_of(options)).scored(model, space.target, options)
+    return score_inputs(model, sensitivity, _schemes_of(options)).scored(model, space.target, options)
 
 
-def with_cache_prices(model: Model, sensitivity: Sensitivity) -> Sensitivity:
+def with_kv_cache_scores(model: Model, sensitivity: Sensitivity) -> Sensitivity:
     """This takes one pass of the model."""
     if sensitivity.kv_cache:
         return sensitivity
 
-    from workbench.sensitivity.activations import price_cache
+    from workbench.sensitivity.activations import score_kv_cache
 
     sensitivity.require_model(model)
-    return price_cache(model, sensitivity)
+    return score_kv_cache(model, sensitivity)
 
 
 def _schemes_of(options: Mapping[Layer, Sequence[Scheme]]) -> set[Scheme]:
@@ -162,7 +162,7 @@ def _scored_candidates(model: Model, sensitivity: Sensitivity, search: Search) -
         ratios = {key: own for key, own in sensitivity.kl_ratios.items() if key[0] != rounding}
         sensitivity = replace(sensitivity, kl_ratios=ratios).with_correction(rounding, None)
     if space.layout.fp8_cache or (goal.machine and not why_cache_kept(space)):
-        sensitivity = with_cache_prices(model.matching(space.layout), sensitivity)
+        sensitivity = with_kv_cache_scores(model.matching(space.layout), sensitivity)
     sensitivity = ensure_scores(model, sensitivity, space, start.assignment if start else None)
     candidates = _candidates(Allocator(space, sensitivity, rounding), goal)
     if space.layout.untied and not (start and start.layout.untied):
@@ -245,7 +245,7 @@ def _candidates(allocator: Allocator, goal: Goal) -> list[Solution]:
         return memory_splits(allocator, goal.machine)
     if goal.budget is None:
         budget = allocator.smallest_under(goal.max_kl or 0.0)
-    else:  # Again, as options without a price are gone.
+    else:  # Again, as options without a score are gone.
         budget = allocator.space.budget_bytes(goal.budget, quiet=True)
     return [allocator.best(budget)]
 

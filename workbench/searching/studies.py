@@ -198,8 +198,8 @@ def open_study(
             storage=storage,
             study_name=name.decode(),
             directions=["minimize"] * len(objectives),
-            # Compares a trial with the best one window by window, which cancels the differences between windows.
-            # The first check comes after two windows, where the least p is 1/4.
+            # Compares a trial with the best one sequence by sequence, which cancels the differences between sequences.
+            # The first check comes after two sequences, where the least p is 1/4.
             pruner=optuna.pruners.WilcoxonPruner(p_threshold=0.26),
             load_if_exists=True,
         )
@@ -240,7 +240,7 @@ def best_trial(study: optuna.Study) -> optuna.trial.FrozenTrial | None:
     return min(complete, key=lambda trial: trial.values[0], default=None)
 
 
-def stored_knobs(study: optuna.Study) -> dict[str, optuna.distributions.BaseDistribution] | None:
+def stored_multipliers(study: optuna.Study) -> dict[str, optuna.distributions.BaseDistribution] | None:
     return next((trial.distributions for trial in finished(study)), None)
 
 

@@ -1,4 +1,4 @@
-"""The Optuna study at one budget: propose knobs, solve the knapsack, measure the objective."""
+"""The Optuna study at one budget: propose multipliers, solve the knapsack, measure the objective."""
 
 from collections.abc import Callable
 
@@ -18,7 +18,7 @@ from workbench.searching.studies import (
     ask,
     best_trial,
     finished,
-    stored_knobs,
+    stored_multipliers,
     why_stop,
 )
 
@@ -39,7 +39,9 @@ class Trials:
         self._max_kl, self._failure = max_kl, ""
         self._study, self._evaluator, self._budget, self._settings = study, evaluator, budget, settings
         self._allocator, self._objective = evaluator.allocator, settings.objective
-        self._knobs = CostMultipliers(self._allocator, budget, start, stored_knobs(study), self._objective is not MEAN)
+        self._multipliers = CostMultipliers(
+            self._allocator, budget, start, stored_multipliers(study), self._objective is not MEAN
+        )
         self._plain = self._allocator.solve(budget)
         self._planned = self._plan(start is not None)
         self._earlier, self._first_number = len(finished(study)), len(study.get_trials(deepcopy=False))
@@ -78,38 +80,38 @@ class Trials:
     def _plan(self, has_start: bool) -> list[Callable[[], Setting]]:
         """The settings that come before the sampler's. Each builds on the best so far."""
         # None of them holds `self`: a cycle would keep the model alive.
-        knobs, study, evaluator, plain = self._knobs, self._study, self._evaluator, self._plain
+        multipliers, study, evaluator, plain = self._multipliers, self._study, self._evaluator, self._plain
 
         def best() -> Setting:
-            return dict(found.params) if (found := best_trial(study)) else knobs.neutral
+            return dict(found.params) if (found := best_trial(study)) else multipliers.neutral
 
         def towards_worst(power: float) -> Setting:
             measured = (trial.user_attrs[BY_DOMAIN] for trial in finished(study) if BY_DOMAIN in trial.user_attrs)
-            return knobs.towards_worst(knobs.neutral, next(measured, {}), power)
+            return multipliers.towards_worst(multipliers.neutral, next(measured, {}), power)
 
         def measured(among_others: bool) -> Setting:
-            return knobs.from_ratios(best(), evaluator.group_ratios(knobs, plain, among_others))
+            return multipliers.from_ratios(best(), evaluator.group_ratios(multipliers, plain, among_others))
 
-        planned: list[Callable[[], Setting]] = [lambda: knobs.neutral]
+        planned: list[Callable[[], Setting]] = [lambda: multipliers.neutral]
         if has_start:
-            planned.append(lambda: knobs.neutral | {FOLLOW: 1.0})
+            planned.append(lambda: multipliers.neutral | {FOLLOW: 1.0})
         if self._objective is WORST_DOMAIN:
             planned += [lambda: towards_worst(4), lambda: towards_worst(16)]
         planned.append(lambda: measured(False))
-        few_bits, routed = self._allocator.space.size(self._plain).bpw < _FEW_BITS, ROUTERS in knobs.distributions
+        few_bits, routed = self._allocator.space.size(self._plain).bpw < _FEW_BITS, ROUTERS in multipliers.distributions
         if few_bits or routed:
             planned.append(lambda: measured(True))
         if few_bits:
-            planned.append(lambda: knobs.changed(best(), {"width 2": 1.5}))
-            planned.append(lambda: knobs.changed(best(), {STEEPNESS: 1.2}))
+            planned.append(lambda: multipliers.changed(best(), {"width 2": 1.5}))
+            planned.append(lambda: multipliers.changed(best(), {STEEPNESS: 1.2}))
         if routed:
-            planned.append(lambda: knobs.changed(best(), {ROUTERS: 2.0}))
+            planned.append(lambda: multipliers.changed(best(), {ROUTERS: 2.0}))
         return planned
 
     def _step(self, most: int) -> bool:
         """Run this rank's next trial. False if the caller wants no more."""
         study, on_trial, ranks = self._study, self._settings.on_trial, self._evaluator.runtime.ranks
-        if (trial := ask(study, self._knobs.distributions, self._planned, most, ranks, self._failed)) is None:
+        if (trial := ask(study, self._multipliers.distributions, self._planned, most, ranks, self._failed)) is None:
             return True
         frozen = self._measure(trial)
         return frozen.state == TrialState.FAIL or not (on_trial and on_trial(study, frozen))
@@ -131,7 +133,7 @@ class Trials:
         return study.tell(trial, state=TrialState.PRUNED) if value is None else study.tell(trial, value)
 
     def _choice(self, setting: Setting) -> list[int]:
-        return self._allocator.solve(self._budget, self._knobs.costs(setting))
+        return self._allocator.solve(self._budget, self._multipliers.costs(setting))
 
     def _why_stop(self, most: int) -> str | None:
         trials, failed = finished(self._study), self._failed
@@ -146,7 +148,7 @@ class Trials:
         evaluator, objective, trials = self._evaluator, self._objective, finished(self._study)
         ranked = sorted((t for t in trials if t.state == TrialState.COMPLETE), key=lambda trial: trial.values[0])
         best = next(filter(self._keeps_cap, ranked), None)
-        first = next((trial for trial in trials if trial.params == self._knobs.neutral), None)
+        first = next((trial for trial in trials if trial.params == self._multipliers.neutral), None)
         choice = self._choice(best.params) if best else self._plain
         values = [self._value(best, choice), self._value(first, self._plain)]
         if values[0] is not None and values[1] is not None and values[0] >= values[1]:

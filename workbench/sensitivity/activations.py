@@ -1,7 +1,7 @@
 """Rounded inputs: the largest magnitudes that set their scales, and the KL that they add.
 
 If rounding leaves column j of a layer's input with a noise-to-signal ratio n_j, the output changes as it would
-under a weight error with dW_ij^2 = n_j W_ij^2. So the probe's statistics price it, given n. For FP8, n is a
+under a weight error with dW_ij^2 = n_j W_ij^2. So the probe's statistics score it, given n. For FP8, n is a
 constant of the format. For NVFP4 and 8-bit integers it depends on each column's neighbours, and takes one more
 forward pass.
 """
@@ -32,7 +32,7 @@ from workbench.schemes.scheme import FLOAT_NOISE, FP8, NVFP4_A4, Scheme
 from workbench.sensitivity.probe import Recorder, make_folds, probe_sums
 from workbench.sensitivity.statistics import Statistics
 from workbench.sensitivity.table import Sensitivity
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 
 
 class Inputs(NamedTuple):
@@ -41,14 +41,14 @@ class Inputs(NamedTuple):
 
 
 def measure_inputs(
-    runner: Runner, windows: Windows, statistics: Statistics | None = None, scheme: Scheme = NVFP4_A4
+    runner: Runner, sequences: Sequences, statistics: Statistics | None = None, scheme: Scheme = NVFP4_A4
 ) -> Inputs:
     """The noise of `scheme` is measured only with the `statistics` of these tokens, which say how much each counts."""
-    return runner.retry_on_oom(partial(_measure, runner, windows, statistics, scheme), windows.tokens.shape[1])
+    return runner.retry_on_oom(partial(_measure, runner, sequences, statistics, scheme), sequences.tokens.shape[1])
 
 
 @torch.no_grad()
-def _measure(runner: Runner, windows: Windows, statistics: Statistics | None, scheme: Scheme) -> Inputs:
+def _measure(runner: Runner, sequences: Sequences, statistics: Statistics | None, scheme: Scheme) -> Inputs:
     layers = [x for x in runner.layout.layers if (x.in_decoder or x.kind == "head") and x.name in runner.modules]
     largest: dict[object, Tensor] = {}
     sums: dict[str, Tensor] = {}
@@ -71,10 +71,10 @@ def _measure(runner: Runner, windows: Windows, statistics: Statistics | None, sc
         sums[name] = torch.stack([weights @ error.square_(), weights @ x.square()]) + sums.get(name, 0)
 
     runner.require_blockwise()
-    with ExitStack() as stack, runner.runtime.progress("Measuring activations", len(windows), "window") as bar:
+    with ExitStack() as stack, runner.runtime.progress("Measuring activations", len(sequences), "sequence") as bar:
         for layer in layers:
             stack.callback(runner.modules[layer.name].register_forward_pre_hook(partial(record, layer)).remove)
-        for batch in runner.finish(windows, bar.update):
+        for batch in runner.finish(sequences, bar.update):
             if not runner.layout.tied:
                 runner.features(batch)
             batch.release()
@@ -91,8 +91,8 @@ def _sharing(layer: Layer) -> object:
     return layer.fused or layer.name, layer.role == "expert_down"
 
 
-def price_inputs(model: Model, sensitivity: Sensitivity, schemes: Collection[Scheme]) -> Sensitivity:
-    """A copy that also prices the rounded inputs of these schemes. All but FP8 take a forward pass."""
+def score_inputs(model: Model, sensitivity: Sensitivity, schemes: Collection[Scheme]) -> Sensitivity:
+    """Return a copy that also scores the rounded inputs of these schemes. All but FP8 take a forward pass."""
     if not sensitivity.lacks_inputs(schemes):
         return sensitivity
     inputs, statistics = Inputs(dict(sensitivity.input_absmax), {}), sensitivity.statistics
@@ -105,8 +105,8 @@ def price_inputs(model: Model, sensitivity: Sensitivity, schemes: Collection[Sch
                 + Wording("Analyze with text, or drop {act_bits}.")
             )
         inputs = measure_inputs(model.runner, sensitivity.text["calibration"], statistics, measured)
-    priced = input_kl(model.reader, statistics, sensitivity.layers, inputs.noise, measured or NVFP4_A4)
-    return replace(sensitivity, input_kl={**sensitivity.input_kl, **priced}, input_absmax=inputs.absmax)
+    scored = input_kl(model.reader, statistics, sensitivity.layers, inputs.noise, measured or NVFP4_A4)
+    return replace(sensitivity, input_kl={**sensitivity.input_kl, **scored}, input_absmax=inputs.absmax)
 
 
 def input_kl(
@@ -140,7 +140,7 @@ def _reach(reader: Reader, layer: Layer, rows: np.ndarray) -> np.ndarray:
 _HEADROOM = 2  # For larger values in other text. A floating-point grid loses next to nothing by it.
 
 
-def price_cache(model: Model, sensitivity: Sensitivity) -> Sensitivity:
+def score_kv_cache(model: Model, sensitivity: Sensitivity) -> Sensitivity:
     """A copy that also has `kv_cache`. A block whose cache we cannot get at has NaN."""
     if sensitivity.kv_cache:
         return sensitivity
@@ -169,9 +169,9 @@ def price_cache(model: Model, sensitivity: Sensitivity) -> Sensitivity:
             self.add_to_fold(f"cache:{block}", losses)
 
     seed = (sensitivity.facts.calibration or Calibration()).seed or 0
-    windows = sensitivity.text["calibration"]
+    sequences = sensitivity.text["calibration"]
     sums = probe_sums(
-        runner, windows, seed, "Pricing the KV cache", make_folds(windows.domains), recording=CacheRecorder
+        runner, sequences, seed, "Scoring the KV cache", make_folds(sequences.domains), recording=CacheRecorder
     )
     kl = np.full((runner.layout.blocks, len(statistics.fold_tokens), 2), np.nan, np.float32)
     for block, losses in sums.of_kind("cache").items():

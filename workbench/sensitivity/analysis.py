@@ -38,16 +38,16 @@ from workbench.text.documents import (
 )
 from workbench.text.prompts import OWN_TEXT_VERSION
 from workbench.text.seen import SeenText
+from workbench.text.sequences import SUPPLEMENT, Sequences, cut_sequences, split_sequences, split_sizes, split_text
 from workbench.text.templates import Template
 from workbench.text.turns import Chat
-from workbench.text.windows import SUPPLEMENT, Windows, cut_windows, split_sizes, split_text, split_windows
 from workbench.util.files import digest, require_disk
 from workbench.util.names import brief
 from workbench.util.options import with_shared_options
 
 METHOD_VERSION = 1  # Raise it when a change makes cached analyses stale.
 _SCORED_AS = "autoround"
-_SHORTEST, _BROAD = 4, 3  # The fewest windows of a user's text that are supplemented, and domains of a broad text.
+_SHORTEST, _BROAD = 4, 3  # The fewest sequences of a user's text that are supplemented, and domains of a broad text.
 _USUAL: dict[str, Any] = {"samples": FEWEST_SAMPLES, "seq_len": USUAL_LENGTH, "seed": 0}
 
 
@@ -99,12 +99,7 @@ def analyze(
 
 
 def analyze_as(
-    model: Model,
-    text: Text | None,
-    asked: Calibration,
-    bits: Bits,
-    group_sizes: Sequence[int],
-    cache: bool = True,
+    model: Model, text: Text | None, asked: Calibration, bits: Bits, group_sizes: Sequence[int], cache: bool = True
 ) -> Sensitivity:
     """`asked` may be what a recipe recorded, whose weights and version of the model's own text then hold again."""
     target, runtime, model = target_named(_SCORED_AS), model.runtime, model.as_stored
@@ -198,7 +193,7 @@ def _measured_on(
     plans, splits = _plans(asked, samples, afforded, fewest, len(required_names(domains or ()))), None
     if domains is not None:
         splits = split_text(domains, tokenizer, plans, seq_len, seed, model.processor, _unseen_by)
-    sizes = {name: len(windows) for name, windows in splits.items()} if splits else plans[0]
+    sizes = {name: len(sequences) for name, sequences in splits.items()} if splits else plans[0]
     samples = settings["samples"] = sizes["calibration"]
     if sizes != split_sizes(samples):
         settings["held_out"] = sizes["validation"]
@@ -206,21 +201,21 @@ def _measured_on(
         settings |= {"own_samples": added, "supplement": asked.supplement or OWN_TEXT}
         if settings["supplement"] == OWN_TEXT:
             settings["text_version"] = prompts_version = _own_text_version(asked)
-    # Stored studies are named after this key, so for the same windows it changes only with METHOD_VERSION.
+    # Stored studies are named after this key, so for the same sequences it changes only with METHOD_VERSION.
     text_key = _own_text_key(model, prompts_version) if splits is None else _text_key(model, splits)
     key = digest(METHOD_VERSION, model.source.fingerprint, text_key, settings, runtime.dtype, *_code_key(model))
     layout = model.settled_layout
     provenance = _provenance(key, source.updated(Calibration.model_validate(settings)))
     stored = _stored(key, model) if use_cache else None
     if runtime.ranks.all(stored is not None) and stored:
-        # The same windows may have been given under names of another origin.
+        # The same sequences may have been given under names of another origin.
         return replace(stored, provenance={**stored.provenance, "calibration": provenance["calibration"]})
 
     runtime.cache.require_writable()
     runner = model.runner
     runner.prepare(seq_len)
     if splits is None:
-        splits = split_windows(_own_text(model, sum(sizes.values()), seq_len, seed, prompts_version, key), sizes)
+        splits = split_sequences(_own_text(model, sum(sizes.values()), seq_len, seed, prompts_version, key), sizes)
     elif "supplement" in settings:
         splits[SUPPLEMENT] = _supplement(model, Calibration.model_validate(settings), key)
     spilled = runner.planner.spilled(runner.plan, samples + settings.get("own_samples", 0) + sizes["validation"])
@@ -237,7 +232,7 @@ def _measured_on(
 
 
 def _own_samples(domains: Sequence[Domain], tokenizer: Any, asked: Calibration, samples: int, afforded: int) -> int:
-    """Return how many windows to add to the user's: what short text lacks, and a quarter more if it is narrow."""
+    """Return how many sequences to add to the user's: what short text lacks, and a quarter more if it is narrow."""
     if asked.own_samples is not None or asked.samples is not None:
         return asked.own_samples or 0
     has_chats = any(isinstance(document, Chat) for domain in domains for document in domain.documents)
@@ -245,10 +240,10 @@ def _own_samples(domains: Sequence[Domain], tokenizer: Any, asked: Calibration, 
     return max(afforded - samples, afforded // 4 if is_narrow else 0)
 
 
-def _supplement(model: Model, settings: Calibration, key: str) -> Windows:
+def _supplement(model: Model, settings: Calibration, key: str) -> Sequences:
     count, length, seed = settings.own_samples or 0, settings.seq_len or USUAL_LENGTH, settings.seed or 0
     if settings.supplement == BUILT_IN_TEXT:
-        return cut_windows(built_in_domains(model.tokenizer), model.tokenizer, count, length, seed)
+        return cut_sequences(built_in_domains(model.tokenizer), model.tokenizer, count, length, seed)
     return _own_text(model, count, length, seed, settings.text_version or 1, key)
 
 
@@ -256,12 +251,12 @@ def _tell_of_supplement(sensitivity: Sensitivity) -> None:
     is_built_in = (sensitivity.facts.calibration or Calibration()).supplement == BUILT_IN_TEXT
     kind, text = "the built-in text" if is_built_in else "the model's own text", sensitivity.text
     warn(
-        f"gptq gains little from short or narrow text, so it gets {len(text[SUPPLEMENT])} windows of {kind} beside "
+        f"gptq gains little from short or narrow text, so it gets {len(text[SUPPLEMENT])} sequences of {kind} beside "
         f"your {len(text['calibration'])}. Predictions and measurements use yours alone. --own-samples 0 adds none."
     )
 
 
-def _unseen_by(parts: Sequence[Windows]) -> Callable[[Windows], bool]:
+def _unseen_by(parts: Sequence[Sequences]) -> Callable[[Sequences], bool]:
     seen = SeenText.of(parts)
     return lambda one: not seen.overlaps(one)[0].seen
 
@@ -272,7 +267,7 @@ def _plans(asked: Calibration, samples: int, afforded: int, fewest: int, domains
         return [split_sizes(samples, max(asked.held_out or 0, domains))]
     halves = [count for shift in range(afforded.bit_length()) if (count := afforded >> shift) > fewest]
     counts = [samples] if asked.samples is not None else [max(count, domains) for count in (*halves, fewest)]
-    # Trials that judge each domain are steadier with two windows of each.
+    # Trials that judge each domain are steadier with two sequences of each.
     wide = [split_sizes(count, max(domains, min(2 * domains, count // 2))) for count in counts if domains > 8]
     plans = [*wide, *(split_sizes(count, domains) for count in counts)]
     return [plan for number, plan in enumerate(plans) if plan not in plans[number + 1 :]]
@@ -294,16 +289,16 @@ def _own_text_version(asked: Calibration) -> int:
     return found
 
 
-def _own_text(model: Model, count: int, length: int, seed: int, prompts_version: int, key: str) -> Windows:
+def _own_text(model: Model, count: int, length: int, seed: int, prompts_version: int, key: str) -> Sequences:
     """Written once: a resumed pass must go on with the very same tokens."""
     savepoint = Savepoint(model.runtime.cache, f"{key}-text")
     saved = dict(savepoint.load())
     if model.runtime.ranks.all(bool(saved)):
-        return Windows(saved["tokens"], tuple(saved["domains"].tolist()), counted=saved.get("counted"))
-    windows = generate_calibration_text(model, count, length, seed, prompts_version)
-    arrays = {"tokens": windows.tokens, "domains": np.array(windows.domains), "counted": windows.counted}
+        return Sequences(saved["tokens"], tuple(saved["domains"].tolist()), counted=saved.get("counted"))
+    sequences = generate_calibration_text(model, count, length, seed, prompts_version)
+    arrays = {"tokens": sequences.tokens, "domains": np.array(sequences.domains), "counted": sequences.counted}
     savepoint.save((name, array) for name, array in arrays.items() if array is not None)
-    return windows
+    return sequences
 
 
 def _provenance(key: str, calibration: Calibration) -> dict[str, Any]:
@@ -323,11 +318,11 @@ def _pointing_to(model: Model, sensitivity: Sensitivity) -> Sensitivity:
     )
 
 
-def _text_key(model: Model, splits: dict[str, Windows]) -> list[Any]:
-    key: list[Any] = [(windows.tokens.tolist(), windows.domains) for windows in splits.values()]
+def _text_key(model: Model, splits: dict[str, Sequences]) -> list[Any]:
+    key: list[Any] = [(sequences.tokens.tolist(), sequences.domains) for sequences in splits.values()]
     if weights := splits["calibration"].weights:
         key.append(weights)
-    if files := [file for windows in splits.values() for shown in windows.pictures for file in shown]:
+    if files := [file for sequences in splits.values() for shown in sequences.images for file in shown]:
         key += [hashlib.sha256(file).hexdigest() for file in files]
         key += model.side_files.only(*PROCESSOR_FILES).hashes(model.runtime.cache)
     return key
@@ -346,9 +341,9 @@ def _own_text_key(model: Model, prompts_version: int) -> list[Any]:
     return [prompts_version, *files.hashes(model.runtime.cache)]
 
 
-def _require_known_tokens(layout: Layout, splits: dict[str, Windows]) -> None:
+def _require_known_tokens(layout: Layout, splits: dict[str, Sequences]) -> None:
     vocabulary = max((layer.rows for layer in layout.layers if layer.is_input_embedding), default=2**31)
-    if max(int(windows.tokens.max()) for windows in splits.values()) >= vocabulary:
+    if max(int(sequences.tokens.max()) for sequences in splits.values()) >= vocabulary:
         raise WorkbenchError(f"The tokenizer has tokens that {layout.name} lacks. Use the model's own tokenizer.")
 
 

@@ -1,6 +1,6 @@
 """What the probe leaves for gptq: the gradient at each block's output, so that any block can be taken backwards alone.
 
-The calibration windows, their supplement and the validation windows are numbered in one row.
+The calibration sequences, their supplement and the validation sequences are numbered in one row.
 """
 
 import io
@@ -17,7 +17,7 @@ from torch import Tensor
 from workbench.checkpoint.layout import Layout
 from workbench.model.memory import gradient_bytes, gradient_share
 from workbench.runtime.cache import Cache, is_sound, read_checksummed, writing_checksummed
-from workbench.text.windows import SUPPLEMENT, Windows
+from workbench.text.sequences import SUPPLEMENT, Sequences
 from workbench.util.files import digest
 
 # Unfinished work as a stream of named arrays: on disk to resume from, or as bytes for other ranks.
@@ -86,46 +86,46 @@ class GradientLostError(Exception):
     """Its file was damaged, and is now gone."""
 
 
-def bulk_key(analysis: str, text: Mapping[str, Windows]) -> str:
+def bulk_key(analysis: str, text: Mapping[str, Sequences]) -> str:
     """Names an analysis's large files. The model's own text may come out otherwise when it is written again."""
     return digest(analysis, [text[split].tokens.tolist() for split in (*SPLITS, SUPPLEMENT) if split in text])
 
 
-def with_supplement(text: Mapping[str, Windows]) -> Windows:
-    """Return the windows that gptq's matrices are summed over."""
+def with_supplement(text: Mapping[str, Sequences]) -> Sequences:
+    """Return the sequences that gptq's matrices are summed over."""
     return text["calibration"].joined(text[SUPPLEMENT]) if SUPPLEMENT in text else text["calibration"]
 
 
 class BlockGradients:
-    def __init__(self, cache: Cache, layout: Layout, analysis: str, text: Mapping[str, Windows]) -> None:
+    def __init__(self, cache: Cache, layout: Layout, analysis: str, text: Mapping[str, Sequences]) -> None:
         self._cache, self._layout = cache, layout
         self._folder = cache.evictable_folder(bulk_key(analysis, text), "gradients")
         fitted = with_supplement(text)
-        self.windows, first = fitted.joined(text["validation"]), len(fitted)
-        self.numbers = {"calibration": range(first), "validation": range(first, len(self.windows))}
-        share = gradient_share(layout, self.windows.tokens.size)
+        self.sequences, first = fitted.joined(text["validation"]), len(fitted)
+        self.numbers = {"calibration": range(first), "validation": range(first, len(self.sequences))}
+        share = gradient_share(layout, self.sequences.tokens.size)
         # The first ones, in which the domains take turns as in all.
         self.kept = {split: own[: max(1, int(share * len(own)))] for split, own in self.numbers.items()}
 
     def kept_tokens(self, split: str) -> int:
-        return len(self.kept[split]) * self.windows.tokens.shape[1]
+        return len(self.kept[split]) * self.sequences.tokens.shape[1]
 
     def make_room(self, splits: Sequence[str]) -> None:
         self._cache.make_room(gradient_bytes(self._layout, sum(map(self.kept_tokens, splits))))
 
     def complete(self, split: str, blocks: int) -> bool:
         present = set(self._folder.iterdir())
-        return all(self._path(block, window) in present for block in range(blocks) for window in self.kept[split])
+        return all(self._path(block, sequence) in present for block in range(blocks) for sequence in self.kept[split])
 
-    def keeps(self, window: int) -> bool:
-        return any(window in own for own in self.kept.values())
+    def keeps(self, sequence: int) -> bool:
+        return any(sequence in own for own in self.kept.values())
 
-    def put(self, block: int, window: int, gradient: Tensor) -> None:
-        with writing_checksummed(self._path(block, window)) as stream:
+    def put(self, block: int, sequence: int, gradient: Tensor) -> None:
+        with writing_checksummed(self._path(block, sequence)) as stream:
             stream.write(save({"gradient": gradient.contiguous()}))
 
-    def get(self, block: int, windows: Sequence[int], like: Tensor) -> Tensor:
-        files = [read_checksummed(self._path(block, window)) for window in windows]
+    def get(self, block: int, sequences: Sequence[int], like: Tensor) -> Tensor:
+        files = [read_checksummed(self._path(block, sequence)) for sequence in sequences]
         if None in files:
             raise GradientLostError
         return torch.stack([load(data or b"")["gradient"] for data in files]).to(like.device).to(like.dtype)
@@ -140,5 +140,5 @@ class BlockGradients:
         with writing_checksummed(self._folder / "token-weights") as stream:
             stream.write(to_bytes(weights.items()))
 
-    def _path(self, block: int, window: int) -> Path:
-        return self._folder / f"{block}-{window}"
+    def _path(self, block: int, sequence: int) -> Path:
+        return self._folder / f"{block}-{sequence}"

@@ -1,4 +1,4 @@
-"""One forward and one backward pass that price every layer under every scheme.
+"""One forward and one backward pass that score every layer under every scheme.
 
 With p the model's next-token distribution and e random signs, v = sqrt(p) e, the vector v - p sum(v) has the
 Fisher matrix of KL as its covariance. Backpropagated from the logits, it gives each Linear an output gradient
@@ -26,7 +26,7 @@ from workbench.runtime.devices import cached_rows
 from workbench.runtime.distributed import ALONE, Ranks
 from workbench.sensitivity.gradients import SPLITS, Arrays, BlockGradients, Savepoint, from_bytes, to_bytes
 from workbench.sensitivity.statistics import Statistics, head_key, over_their_mean
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 from workbench.util.files import digest
 
 # The random directions that the probe sends back from the logits.
@@ -35,7 +35,7 @@ _POOL = 2**20
 
 
 class Signs:
-    """They depend on the seed and the window alone, not on batching or the device.
+    """They depend on the seed and the sequence alone, not on batching or the device.
 
     Slices of one pool at random offsets are far cheaper than fresh signs, and as good as independent.
     """
@@ -44,9 +44,11 @@ class Signs:
         self._seed = seed
         self._pool: Tensor | None = None
 
-    def offsets(self, windows: Sequence[int], length: int) -> list[int]:
-        """Return an offset for each token of these windows."""
-        return [x for w in windows for x in np.random.default_rng([self._seed, w]).integers(0, _POOL, length).tolist()]
+    def offsets(self, sequences: Sequence[int], length: int) -> list[int]:
+        """Return an offset for each token of these sequences."""
+        return [
+            x for w in sequences for x in np.random.default_rng([self._seed, w]).integers(0, _POOL, length).tolist()
+        ]
 
     def at(self, offsets: Sequence[int], vocabulary: int, device: torch.device) -> Tensor:
         if self._pool is None:
@@ -71,7 +73,7 @@ def fisher_direction(logits: Tensor, signs: Signs, offsets: Sequence[int]) -> Te
 # Neighbouring tokens push a weight the same way. Summing over runs of this many counts that, at about 5% more work.
 RUN = 32
 # A rare token, such as one that half becomes an attention sink, has a gradient thousands of times the usual, while
-# the KL that it can cause is bounded. Between blocks, |g|^2 is capped at this many times the window's median.
+# the KL that it can cause is bounded. Between blocks, |g|^2 is capped at this many times the sequence's median.
 CAP = 200
 
 
@@ -86,20 +88,20 @@ class Sums(dict[str, np.ndarray]):
 
 
 class Part(NamedTuple):
-    """Windows that go through the model together."""
+    """Sequences that go through the model together."""
 
     fold: int | None  # None: only the weights of their tokens and their gradients are wanted.
-    windows: tuple[int, ...]
+    sequences: tuple[int, ...]
 
 
 class Recorder:
     """What it records stays on the device until `flush`, so the passes never wait for it."""
 
-    def __init__(self, runner: Runner, folds: int, windows: Windows, gradients: BlockGradients | None) -> None:
-        self.runner, self._folds, self._shape, self._gradients = runner, folds, windows.tokens.shape, gradients
+    def __init__(self, runner: Runner, folds: int, sequences: Sequences, gradients: BlockGradients | None) -> None:
+        self.runner, self._folds, self._shape, self._gradients = runner, folds, sequences.tokens.shape, gradients
         self._to_keep: list[tuple[int, int, Tensor]] = []
         self.sums = Sums()
-        # By a name of the sums and the place in it: all of it, a fold, or windows.
+        # By a name of the sums and the place in it: all of it, a fold, or sequences.
         self._on_device: dict[tuple[str, int | tuple[int, ...] | None], Tensor] = {}
         self._coverage = Counter[str]()
         self.begin_part(Part(None, ()), None)
@@ -111,18 +113,18 @@ class Recorder:
 
     def between_blocks(self, block: int, gradient: Tensor) -> Tensor:
         """The gradient that goes on into `block`."""
-        gradient = capped(self.runner.by_window(gradient), self._counted)
-        if self._gradients and any(map(self._gradients.keeps, self._part.windows)):
-            own = zip(self._part.windows, gradient.bfloat16(), strict=True)
-            self._to_keep += [(block, window, x) for window, x in own if self._gradients.keeps(window)]
+        gradient = capped(self.runner.by_sequence(gradient), self._counted)
+        if self._gradients and any(map(self._gradients.keeps, self._part.sequences)):
+            own = zip(self._part.sequences, gradient.bfloat16(), strict=True)
+            self._to_keep += [(block, sequence, x) for sequence, x in own if self._gradients.keeps(sequence)]
         return self.runner.as_hidden(gradient)
 
     def keep_gradients(self) -> None:
         if self._gradients and self._to_keep:
-            blocks, windows, gradients = zip(*self._to_keep, strict=True)
+            blocks, sequences, gradients = zip(*self._to_keep, strict=True)
             self._to_keep = []
-            for block, window, gradient in zip(blocks, windows, _on_host(gradients), strict=True):
-                self._gradients.put(block, window, gradient)
+            for block, sequence, gradient in zip(blocks, sequences, _on_host(gradients), strict=True):
+                self._gradients.put(block, sequence, gradient)
 
     def flush(self) -> None:
         """Move what was recorded from the device into `sums`."""
@@ -178,9 +180,9 @@ class Recorder:
         self._coverage[key] += tokens
 
     def _keep_token_weights(self, key: str, weights: Tensor) -> None:
-        windows = self._part.windows
-        if len(weights) == len(windows) * self._shape[1]:
-            self._on_device[f"token_weights:{key}", windows] = weights.view(len(windows), -1)
+        sequences = self._part.sequences
+        if len(weights) == len(sequences) * self._shape[1]:
+            self._on_device[f"token_weights:{key}", sequences] = weights.view(len(sequences), -1)
 
     def _statistics(self, key: str, inputs: Tensor, gradient: Tensor) -> Tensor:
         """Add up a Linear's rows and columns, and return |g|^2 of each token."""
@@ -259,7 +261,7 @@ _DONE, _GRADIENT = "done", "gradient"  # Names in a savepoint, beside the sums.
 
 
 def make_folds(domains: Sequence[str]) -> list[list[int]]:
-    """Window numbers in folds of one domain each, at least two folds per domain where there are windows enough."""
+    """Sequence numbers in folds of one domain each, at least two folds per domain where there are sequences enough."""
     by_domain: dict[str, list[int]] = defaultdict(list)
     for index, domain in enumerate(domains):
         by_domain[domain].append(index)
@@ -269,33 +271,33 @@ def make_folds(domains: Sequence[str]) -> list[list[int]]:
 
 def probe(
     runner: Runner,
-    windows: Windows,
+    sequences: Sequences,
     seed: int,
     key: str | None = None,
     ranks: Ranks = ALONE,
     gradients: BlockGradients | None = None,
-    supplement: Windows | None = None,
+    supplement: Sequences | None = None,
 ) -> Statistics:
     """Run the probe.
 
-    With a `key`, a pass that is cut off resumes. The `ranks` share the windows, and all get the whole result.
+    With a `key`, a pass that is cut off resumes. The `ranks` share the sequences, and all get the whole result.
 
     The `supplement` adds only the weights of its tokens and its gradients, and has no say in the predicted KL.
     """
-    folds, probed = make_folds(windows.domains), windows.joined(supplement) if supplement else windows
+    folds, probed = make_folds(sequences.domains), sequences.joined(supplement) if supplement else sequences
     fitted, validates = len(probed), False
     if gradients:
-        runner.prepare(windows.tokens.shape[1])
+        runner.prepare(sequences.tokens.shape[1])
         if validates := not ranks.all(not runner.streamed):  # A search would else read the model twice more for these.
-            probed = gradients.windows
+            probed = gradients.sequences
         gradients.make_room(SPLITS if validates else SPLITS[:1])
-    weighed = range(len(windows), len(probed))
+    weighed = range(len(sequences), len(probed))
     sums = probe_sums(runner, probed, seed, "Measuring sensitivity", folds, weighed, key, ranks, gradients)
     if gradients and validates:
         _keep_validation_weights(sums, gradients)
     token_weights = {name: found[:fitted] for name, found in sums.of_kind("token_weights").items()}
     coverage = {name: int(tokens) for name, tokens in sums.of_kind("coverage").items()}
-    parts = [windows.take(fold) for fold in folds], sums.of_kind("rows"), sums.of_kind("columns")
+    parts = [sequences.take(fold) for fold in folds], sums.of_kind("rows"), sums.of_kind("columns")
     return Statistics.from_sums(runner.layout, *parts, token_weights, coverage)
 
 
@@ -309,9 +311,9 @@ def find_gradients(runner: Runner, gradients: BlockGradients, splits: Sequence[s
     if lacking:
         gradients.make_room(lacking)
         wanted = gradients.kept | {"validation": gradients.numbers["validation"]}
-        weighed = [window for split in lacking for window in wanted[split]]
+        weighed = [sequence for split in lacking for sequence in wanted[split]]
         label = f"Weighing the {' and '.join(lacking)} text"
-        sums = probe_sums(runner, gradients.windows, seed, label, [], weighed, gradients=gradients)
+        sums = probe_sums(runner, gradients.sequences, seed, label, [], weighed, gradients=gradients)
         if "validation" in lacking:
             _keep_validation_weights(sums, gradients)
 
@@ -323,7 +325,7 @@ def _keep_validation_weights(sums: Sums, gradients: BlockGradients) -> None:
 
 def probe_sums(
     runner: Runner,
-    windows: Windows,
+    sequences: Sequences,
     seed: int,
     label: str,
     folds: Sequence[Sequence[int]],
@@ -333,11 +335,14 @@ def probe_sums(
     gradients: BlockGradients | None = None,
     recording: type[Recorder] = Recorder,
 ) -> Sums:
-    """Return the sums of the windows in `folds`.
+    """Return the sums of the sequences in `folds`.
 
     Those that are `weighed` add only their tokens' weights and their gradients.
     """
-    runtime, own = runner.runtime, {*ranks.share([window for fold in folds for window in fold]), *ranks.share(weighed)}
+    runtime, own = (
+        runner.runtime,
+        {*ranks.share([sequence for fold in folds for sequence in fold]), *ranks.share(weighed)},
+    )
 
     def attempt() -> Sums:
         runner.require_blockwise()
@@ -345,16 +350,16 @@ def probe_sums(
         blockwise = plan.recomputes or runner.streamed
         for fold, numbers in (*enumerate(folds), (None, weighed)):
             tokens = plan.batch_tokens if blockwise else plan.probe_tokens
-            groups = runner.together(windows, [window for window in numbers if window in own], tokens)
+            groups = runner.together(sequences, [sequence for sequence in numbers if sequence in own], tokens)
             parts += [Part(fold, tuple(group)) for group in groups]
-        recorder, signs = recording(runner, len(folds), windows, gradients), Signs(seed)
+        recorder, signs = recording(runner, len(folds), sequences, gradients), Signs(seed)
         savepoint = Savepoint(runtime.cache, key and f"{key}-{digest(parts, blockwise, _SAVEPOINT_VERSION)}")
         with runtime.progress(label, 100, "%") as bar, recorder.attached(), torch.enable_grad():
-            for done in (_blockwise if blockwise else _whole)(recorder, windows, parts, signs, savepoint):
+            for done in (_blockwise if blockwise else _whole)(recorder, sequences, parts, signs, savepoint):
                 bar.update(int(100 * done) - bar.n)
         return recorder.sums
 
-    sums = runner.retry_on_oom(attempt, windows.tokens.shape[1])
+    sums = runner.retry_on_oom(attempt, sequences.tokens.shape[1])
     if ranks.size > 1:
         own_sums, sums = to_bytes(sums.items()), Sums()
         for name, array in (pair for data in ranks.exchange(own_sums) for pair in from_bytes(data)):
@@ -363,7 +368,7 @@ def probe_sums(
 
 
 def _whole(
-    recorder: Recorder, windows: Windows, parts: list[Part], signs: Signs, savepoint: Savepoint
+    recorder: Recorder, sequences: Sequences, parts: list[Part], signs: Signs, savepoint: Savepoint
 ) -> Iterator[float]:
     """Each part goes through the whole model and back. Yields the share that is done."""
     runner = recorder.runner
@@ -377,7 +382,7 @@ def _whole(
             stack.callback(block.register_forward_hook(functools.partial(_watch_output, recorder, index)).remove)
         for done in range(int(recorder.sums.pop(_DONE, 0)), len(parts)):
             part = parts[done]
-            batch = runner.start(windows.take(part.windows))
+            batch = runner.start(sequences.take(part.sequences))
             recorder.begin_part(part, batch.counted)
             features = runner.head.features(functools.partial(runner.forward, batch))
             _backward(runner, features, batch.counted, part, signs)
@@ -388,7 +393,7 @@ def _whole(
 
 
 def _blockwise(
-    recorder: Recorder, windows: Windows, parts: list[Part], signs: Signs, savepoint: Savepoint
+    recorder: Recorder, sequences: Sequences, parts: list[Part], signs: Signs, savepoint: Savepoint
 ) -> Iterator[float]:
     """All parts go through one block at a time, and then back, each block being run again from its kept inputs."""
     runner, depth = recorder.runner, len(recorder.runner.blocks)
@@ -404,7 +409,7 @@ def _blockwise(
         yield from (*recorder.sums.items(), (_DONE, np.array(done)))
         yield from ((_GRADIENT, gradient.get().float().cpu().numpy()) for gradient in gradients)
 
-    batches = [runner.start(windows.take(part.windows)) for part in parts]
+    batches = [runner.start(sequences.take(part.sequences)) for part in parts]
     inputs: list[dict[int, Activation | None]] = []  # For each block, of the batches that go through it.
     for index in range(remaining):
         with torch.no_grad():
@@ -443,7 +448,7 @@ def _backward(runner: Runner, features: Tensor, counted: Tensor | None, part: Pa
     features.
     """
     flat, gradients = features.detach().flatten(0, 1), []
-    offsets = signs.offsets(part.windows, features.shape[1])
+    offsets = signs.offsets(part.sequences, features.shape[1])
     # KL is a mean over the places that count.
     factors = None if counted is None else (counted / counted.float().mean(1, True).sqrt()).view(-1, 1)
     for run in runner.logit_runs(len(flat)):

@@ -21,7 +21,7 @@ from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.statistics import Statistics
 from workbench.targets.target import Target
 from workbench.targets.weights import ReplacedWeights
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 from workbench.util.names import brief
 
 
@@ -53,15 +53,15 @@ def score_schemes(
     return kl, errors
 
 
-def measure_alone(model: Model, windows: Windows, layers: Sequence[Layer], scheme: Scheme) -> np.ndarray:
-    """Return the KL [layers, windows] of rounding one layer at a time with rtn, against which predictions are held."""
+def measure_alone(model: Model, sequences: Sequences, layers: Sequence[Layer], scheme: Scheme) -> np.ndarray:
+    """Return the KL [layers, sequences] of rounding one layer at a time with rtn, to check the predictions."""
     device, measured = model.runtime.device, []
     with float32_runner(model) as runner, model.runtime.progress("Auditing", len(layers), "layer") as bar:
-        reference = Reference(runner, windows)
+        reference = Reference(runner, sequences)
         for layer in layers:
             rounded = rtn(model.reader.weight(layer, device), SymmetricGrid(scheme)).values()
             weights = ReplacedWeights(model.reader, {layer.name: rounded}, device)
-            measured.append(reference.compare(weights).kl.mean(1) * windows.factors)
+            measured.append(reference.compare(weights).kl.mean(1) * sequences.factors)
             bar.update()
     return np.array(measured)
 

@@ -9,7 +9,7 @@ import numpy as np
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import placement_of
 from workbench.errors import WorkbenchError
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 
 
 def head_key(embedding: str) -> str:
@@ -21,7 +21,7 @@ def head_key(embedding: str) -> str:
 class Statistics:
     rows: Mapping[str, np.ndarray]  # [rows], summing to 1
     columns: Mapping[str, np.ndarray]  # [folds, columns], scaled so that each fold predicts KL by itself
-    token_weights: Mapping[str, np.ndarray]  # [windows, length]: |g|^2 over its mean, for a layer or container
+    token_weights: Mapping[str, np.ndarray]  # [sequences, length]: |g|^2 over its mean, for a layer or container
     coverage: Mapping[str, int]  # Tokens that reached each layer.
     fold_domains: tuple[str, ...]
     fold_tokens: tuple[int, ...]
@@ -31,7 +31,7 @@ class Statistics:
     def from_sums(
         cls,
         layout: Layout,
-        folds: Sequence[Windows],
+        folds: Sequence[Sequences],
         rows: dict[str, np.ndarray],
         columns: dict[str, np.ndarray],
         token_weights: dict[str, np.ndarray],
@@ -66,14 +66,14 @@ class Statistics:
             shares[domains == domain] *= self.weights[domain] / shares[domains == domain].sum()
         return shares / shares.sum()
 
-    def weighted(self, windows: Windows) -> "Statistics":
-        """Return the statistics under the weights of the domains of the windows that were probed."""
-        if not windows.weights:
+    def weighted(self, sequences: Sequences) -> "Statistics":
+        """Return the statistics under the weights of the domains of the sequences that were probed."""
+        if not sequences.weights:
             return self
-        factors = np.ones((max(map(len, self.token_weights.values()), default=len(windows)), 1))
-        factors[: len(windows), 0] = windows.factors  # Those of a supplement follow.
+        factors = np.ones((max(map(len, self.token_weights.values()), default=len(sequences)), 1))
+        factors[: len(sequences), 0] = sequences.factors  # Those of a supplement follow.
         token_weights = {key: _compact(found * factors) for key, found in self.token_weights.items()}
-        return replace(self, token_weights=token_weights, weights=windows.weights)
+        return replace(self, token_weights=token_weights, weights=sequences.weights)
 
     def keys_of(self, layer: Layer) -> list[str]:
         return [key for key in (layer.name, head_key(layer.name)) if key in self.rows]
@@ -91,9 +91,9 @@ class Statistics:
         return (self.fold_shares @ sum(self.columns[key] for key in keys)).astype(np.float32) if keys else None
 
 
-def over_their_mean(token_weights: Mapping[str, np.ndarray], windows: int | None = None) -> dict[str, np.ndarray]:
-    """Divide by the mean of the first `windows`, or of all."""
-    return {key: _compact(found / max(found[:windows].mean(), 1e-30)) for key, found in token_weights.items()}
+def over_their_mean(token_weights: Mapping[str, np.ndarray], sequences: int | None = None) -> dict[str, np.ndarray]:
+    """Divide by the mean of the first `sequences`, or of all."""
+    return {key: _compact(found / max(found[:sequences].mean(), 1e-30)) for key, found in token_weights.items()}
 
 
 def _compact(weights: np.ndarray) -> np.ndarray:
@@ -103,9 +103,9 @@ def _compact(weights: np.ndarray) -> np.ndarray:
 def _rarely_used_level(
     layer: Layer, layout: Layout, columns: Mapping[str, np.ndarray], coverage: Mapping[str, int]
 ) -> float:
-    """An expert that no token reached is priced as if one had, at its siblings' cost per token.
+    """An expert that no token reached is scored as if one had, at its siblings' cost per token.
 
-    Nothing is known of another layer that no gradient reached, such as an indexer's. It is priced as the dearest one.
+    Any other layer that no gradient reached, such as an indexer's, is scored as the most sensitive one.
     """
     if (placement := placement_of(layout)) and placement.module(layer) is None:
         return 0.0  # Such as the keys and values of a block that shares another's.

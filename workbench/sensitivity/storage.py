@@ -15,10 +15,10 @@ from workbench.errors import WorkbenchError
 from workbench.recipe.provenance import Calibration, Provenance
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity.statistics import Statistics
-from workbench.text.windows import SPLITS, SUPPLEMENT, Windows
+from workbench.text.sequences import SPLITS, SUPPLEMENT, Sequences
 from workbench.util.files import parse_json, replacing, require_format
 
-# Version 2 adds domain weights, pictures and `counted`, and version 3 the supplement to the text.
+# Version 2 adds domain weights, images and `counted`, and version 3 the supplement to the text.
 FORMAT, FORMAT_VERSION = "workbench-sensitivity", 3
 
 # From the keys in the file, which never change, to the fields of Sensitivity.
@@ -43,7 +43,7 @@ class _Arrays(pydantic.BaseModel):
     input_kl: list[tuple[int, _Shape]] = []
     counted: list[tuple[str, _Shape]] = []
     kv_cache: list[tuple[str, _Shape]] = []  # A release that does not know it loses only work that it never needs.
-    pictures: list[tuple[tuple[str, _Count, _Count], _Shape]] = []  # By split, window and place in it.
+    pictures: list[tuple[tuple[str, _Count, _Count], _Shape]] = []  # Images, by split, sequence and place in it.
 
 
 class _Provenance(Provenance, frozen=True):
@@ -75,15 +75,15 @@ def write_fields(path: Path, fields: Mapping[str, Any]) -> None:
         "token_weights": statistics.token_weights,
     }
     groups |= {key: fields[name] for key, name in _ARRAYS.items()}
-    groups["text"] = {split: windows.tokens for split, windows in fields["text"].items()}
+    groups["text"] = {split: sequences.tokens for split, sequences in fields["text"].items()}
     counted = {split: x.counted.astype(np.int8) for split, x in fields["text"].items() if x.counted is not None}
-    pictures = {
-        (split, window, number): np.frombuffer(file, np.int8)
-        for split, windows in fields["text"].items()
-        for window, files in enumerate(windows.pictures)
+    images = {
+        (split, sequence, number): np.frombuffer(file, np.int8)
+        for split, sequences in fields["text"].items()
+        for sequence, files in enumerate(sequences.images)
         for number, file in enumerate(files)
     }
-    optional = {"counted": counted, "pictures": pictures, "kv_cache": fields["kv_cache"]}
+    optional = {"counted": counted, "pictures": images, "kv_cache": fields["kv_cache"]}
     groups |= {name: group for name, group in optional.items() if group}
     description = {
         "format": FORMAT,
@@ -94,7 +94,7 @@ def write_fields(path: Path, fields: Mapping[str, Any]) -> None:
         "coverage": statistics.coverage,
         "fold_domains": statistics.fold_domains,
         "fold_tokens": statistics.fold_tokens,
-        "text_domains": {split: windows.domains for split, windows in fields["text"].items()},
+        "text_domains": {split: sequences.domains for split, sequences in fields["text"].items()},
         "arrays": {name: [(key, array.shape) for key, array in group.items()] for name, group in groups.items()},
     }
     # Each group is one flat array: a zip member for each of 80,000 layers would take minutes.
@@ -141,13 +141,13 @@ def _fields(described: _Description, groups: Mapping[str, dict[Any, np.ndarray]]
     weights = described.provenance.calibration.weights or {}
     text = {}
     for split, rows in groups["text"].items():
-        pictures: list[tuple[bytes, ...]] = [()] * len(rows)
-        for (own, window, _), file in groups["pictures"].items():
+        images: list[tuple[bytes, ...]] = [()] * len(rows)
+        for (own, sequence, _), file in groups["pictures"].items():
             if own == split:
-                pictures[window] += (file.tobytes(),)
+                images[sequence] += (file.tobytes(),)
         counted = groups["counted"][split] != 0 if split in groups["counted"] else None
-        shown = tuple(pictures) if any(pictures) else ()
-        text[split] = Windows(
+        shown = tuple(images) if any(images) else ()
+        text[split] = Sequences(
             rows, described.text_domains[split], shown, counted, {} if split == SUPPLEMENT else weights
         )
     return {

@@ -22,7 +22,7 @@ from workbench.sensitivity.statistics import Statistics, head_key
 from workbench.sensitivity.storage import read_fields, write_fields
 from workbench.targets import target_named
 from workbench.targets.target import Target
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 from workbench.util.console import HtmlRepr, Table
 from workbench.util.files import PathLike, as_path
 from workbench.util.names import no_match_error, path_matcher
@@ -45,7 +45,7 @@ class Sensitivity(HtmlRepr):
 
     layout: Layout
     statistics: Statistics
-    text: Mapping[str, Windows]  # By split: the tokens are kept so that later stages need no files.
+    text: Mapping[str, Sequences]  # By split: the tokens are kept so that later stages need no files.
     provenance: Mapping[str, Any]
     location: str  # Where the model was, as a hint. Empty if it was in memory.
     scores: Mapping[Scheme, np.ndarray] = field(default_factory=dict)  # [layers, folds]: KL under rtn
@@ -85,9 +85,9 @@ class Sensitivity(HtmlRepr):
         return self.provenance["analysis"]
 
     @property
-    def fitted_text(self) -> list[Windows]:
+    def fitted_text(self) -> list[Sequences]:
         """All that calibration, rounding and search may see."""
-        return [windows for split, windows in self.text.items() if split != "test"]
+        return [sequences for split, sequences in self.text.items() if split != "test"]
 
     def save(self, path: PathLike) -> Path:
         """Write the analysis. The file holds the tokens of its text, and no weights.
@@ -210,9 +210,9 @@ class Sensitivity(HtmlRepr):
         return total
 
     def cache_kl(self, scaled: bool, rounding: str) -> np.ndarray:
-        """Predicted KL [blocks, folds] of each block's KV cache in FP8. NaN where it has no price."""
-        unpriced = np.full((self.layout.blocks, len(self.statistics.fold_tokens)), np.nan)
-        return self.kv_cache.get("scaled" if scaled else "unscaled", unpriced) * self.corrections.get(rounding, 1.0)
+        """Predicted KL [blocks, folds] of each block's KV cache in FP8. NaN where it has no score."""
+        unscored = np.full((self.layout.blocks, len(self.statistics.fold_tokens)), np.nan)
+        return self.kv_cache.get("scaled" if scaled else "unscaled", unscored) * self.corrections.get(rounding, 1.0)
 
     def cache_total(self, layout: Layout, scaled: bool, rounding: str) -> float:
         """Return the predicted KL of the blocks whose cache the layout has in FP8."""
@@ -223,7 +223,7 @@ class Sensitivity(HtmlRepr):
             )
         return total
 
-    def without_price(self, scheme: Scheme) -> set[str]:
+    def without_score(self, scheme: Scheme) -> set[str]:
         """The layers whose predicted KL under a scheme is not finite."""
         return {self.layers[row].name for row in np.flatnonzero(~np.isfinite(self.kl(scheme)))}
 

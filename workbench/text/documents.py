@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 from workbench.errors import TransientError, WorkbenchError, warn
 from workbench.recipe.provenance import Calibration, shared_names
 from workbench.text.rows import FIELDS, TABLES, Document, document_of, read_rows, suffix_of
-from workbench.text.turns import PICTURE_SUFFIXES, Chat, Origin, field_name, is_chat
+from workbench.text.turns import IMAGE_SUFFIXES, Chat, Origin, field_name, is_chat
 from workbench.util.files import NotTextError, PathLike, as_path, list_folder, parse_json_values, read_text
 from workbench.util.names import brief
 
 # Data sets on the Hugging Face Hub, named `OWNER/NAME[:CONFIG[:SPLIT]]`.
 
 MAX_ROWS = 10_000  # Streamed from the start, since data sets can be terabytes.
-MAX_FILE_BYTES = 10**9  # Of pictures and the like in those rows.
+MAX_FILE_BYTES = 10**9  # Of images and the like in those rows.
 
 
 def is_data_set(path: Path) -> bool:
@@ -39,7 +39,7 @@ def data_set_rows(spec: str) -> list[Any]:
         splits = datasets.load_dataset(name, config or None, streaming=True)
         split = split or min(splits, key=lambda known: not known.startswith("train"))
         if split in splits:
-            # Undecoded: a picture is opened only if its row is drawn, and sound never is.
+            # Undecoded: an image is opened only if its row is drawn, and sound never is.
             rest = iter(splits[split].decode(False) if splits[split].features else splits[split])
             rows = list(_within_bytes(itertools.islice(rest, MAX_ROWS)))
             has_more = next(rest, None) is not None
@@ -52,7 +52,7 @@ def data_set_rows(spec: str) -> list[Any]:
     if split not in splits:
         raise WorkbenchError(f"{name} has no split {split!r}. Use one of {', '.join(splits)}.")
     if has_more:
-        warn(f"Windows are drawn from the first {len(rows):,} rows of {spec}. For others, save those to a file.")
+        warn(f"Sequences are drawn from the first {len(rows):,} rows of {spec}. For others, save those to a file.")
     return rows
 
 
@@ -302,9 +302,9 @@ def _folder_documents(folder: Path, origin: Origin) -> list[Document]:
     files = [folder / file for file in list_folder(folder) if not Path(file).name.startswith(".")]
     if any(suffix_of(file) in TABLES for file in files):
         files = [file for file in files if not _DESCRIPTION.fullmatch(file.name)] or files
-    pictures = [file for file in files if file.suffix.lower() in PICTURE_SUFFIXES]
+    images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
     documents, passed_over = [], []
-    for file in (file for file in files if file.suffix.lower() not in PICTURE_SUFFIXES):
+    for file in (file for file in files if file.suffix.lower() not in IMAGE_SUFFIXES):
         origin.folder = file.parent
         try:
             documents += _documents(read_rows(file), file, origin)
@@ -312,8 +312,8 @@ def _folder_documents(folder: Path, origin: Origin) -> list[Document]:
             if suffix_of(file) in _SUFFIXES:
                 raise
             passed_over.append(file.name)
-    if not any(isinstance(document, Chat) and document.pictures for document in documents):
-        passed_over += [file.name for file in pictures]
+    if not any(isinstance(document, Chat) and document.images for document in documents):
+        passed_over += [file.name for file in images]
     if passed_over:
         warn(f"Files in {folder} that are not text are passed over: {brief(passed_over)}.")
     if links := [str(path) for path in folder.rglob("[!.]*") if path.is_symlink() and not path.is_file()]:

@@ -13,22 +13,22 @@ from workbench.text.turns import Chat, text_of
 
 RUN = 16  # Tokens in a row that are taken to be the same text if they occur twice.
 PATIENCE = 1000  # After so many repeats in a row, a text is taken to have nothing new.
-_CHARACTERS_A_TOKEN = 6  # Generous, so that most pieces fill a window.
+_CHARACTERS_A_TOKEN = 6  # Generous, so that most pieces fill a sequence.
 _LONGEST_REPEAT = 2 * RUN  # A template's own words fit in this, and a shared system prompt does not.
-_BEFORE_PICTURE, _AFTER_PICTURE = 8, 32  # Tokens of text that stay with a picture, where there is room.
+_BEFORE_IMAGE, _AFTER_IMAGE = 8, 32  # Tokens of text that stay with an image, where there is room.
 
 
-class PictureTokens(NamedTuple):
-    """The tokens that stand for one picture. No window ends among them."""
+class ImageTokens(NamedTuple):
+    """The tokens that stand for one image. No sequence ends among them."""
 
     tokens: tuple[int, ...]
     file: bytes
 
 
-Piece = list[int | PictureTokens]
+Piece = list[int | ImageTokens]
 
 
-class PictureProcessor(Protocol):
+class ImageProcessor(Protocol):
     @property
     def template(self) -> Template: ...
 
@@ -45,34 +45,34 @@ def runs(row: Sequence[Any]) -> list[tuple[Any, ...]]:
     return [tuple(row[i : i + size]) for i in range(len(row) - size + 1)]
 
 
-def pictures_in(piece: Piece) -> list[PictureTokens]:
-    return [item for item in piece if isinstance(item, PictureTokens)]
+def images_in(piece: Piece) -> list[ImageTokens]:
+    return [item for item in piece if isinstance(item, ImageTokens)]
 
 
 def _size(piece: Piece) -> int:
-    return len(piece) + sum(len(picture.tokens) - 1 for picture in pictures_in(piece))
+    return len(piece) + sum(len(image.tokens) - 1 for image in images_in(piece))
 
 
 class Packer:
     """This packs a domain into rows. Only the pieces that are used get tokenized, however large a domain is."""
 
     def __init__(
-        self, tokenizer: Any, processor: PictureProcessor | None, length: int, seed: int, trims_repeats: bool
+        self, tokenizer: Any, processor: ImageProcessor | None, length: int, seed: int, trims_repeats: bool
     ) -> None:
         self._tokenizer, self._processor, self._template = tokenizer, processor, Template(tokenizer)
         self._length, self._seed, self._trims_repeats = length, seed, trims_repeats
         self._opening: Piece = list(opening_tokens(tokenizer))
         self._body = length - len(self._opening)
-        self._used: set[Any] = set()  # Runs and pictures, of all domains.
+        self._used: set[Any] = set()  # Runs and images, of all domains.
         self.lost: dict[str, str] = {}  # What the template left out, and the first row that had it.
 
     def rows(self, documents: Sequence[Document]) -> Iterator[Piece]:
-        """Rows with pictures hold whole pieces, and so fall short of the length. All others have it."""
+        """Rows with images hold whole pieces, and so fall short of the length. All others have it."""
         if not self._processor:
             documents = [text_of(x[-1]) if isinstance(x, Chat) and x.is_caption else x for x in documents]
         has_chats = any(isinstance(document, Chat) for document in documents)
         row: Piece = []
-        with_pictures: Piece = []
+        with_images: Piece = []
         spare: Piece = []
 
         def leftovers() -> Iterator[Piece]:
@@ -82,15 +82,15 @@ class Packer:
             yield from (self._opening + piece for piece in (map(self._trimmed, whole) if has_chats else whole) if piece)
 
         for piece in itertools.chain(self._pieces(documents), leftovers()):
-            if pictures := pictures_in(piece):
+            if images := images_in(piece):
                 if not any(isinstance(a, int) and isinstance(b, int) for a, b in itertools.pairwise(piece)):
-                    # Pictures alone give nothing to predict.
+                    # Images alone give nothing to predict.
                     continue
-                if _size(with_pictures) + _size(piece) > self._length:
-                    yield with_pictures
-                    with_pictures = []
-                with_pictures = self._joined(with_pictures, piece)
-                self._used.update(runs(piece), pictures)
+                if _size(with_images) + _size(piece) > self._length:
+                    yield with_images
+                    with_images = []
+                with_images = self._joined(with_images, piece)
+                self._used.update(runs(piece), images)
                 continue
             row[:] = self._joined(row, piece)
             if has_chats:
@@ -99,8 +99,8 @@ class Packer:
                 yield row[: self._length]
                 spare += row[self._length :]
                 row.clear()
-        if with_pictures:
-            yield with_pictures
+        if with_images:
+            yield with_images
 
     def _joined(self, row: Piece, piece: Piece) -> Piece:
         return row + piece if row or piece[:1] == self._opening else self._opening + piece
@@ -144,33 +144,33 @@ class Packer:
         return list(self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
     def _encode_chat(self, chat: Chat) -> Iterator[Piece]:
-        processor = self._processor if chat.pictures else None
+        processor = self._processor if chat.images else None
         template = processor.template if processor else self._template
-        for part, rendering in template.renderings(chat if processor else chat.without_pictures()):
+        for part, rendering in template.renderings(chat if processor else chat.without_images()):
             for kind, _ in rendering.lost:
                 self.lost.setdefault(kind, chat.place)
-            if processor and part.pictures:
-                files = [picture.read(chat.place) for picture in part.pictures]
+            if processor and part.images:
+                files = [image.read(chat.place) for image in part.images]
                 yield processor.encode(rendering.text, files, chat.place)
             else:
                 yield list(rendering.tokens or self._encode(rendering.text))
 
     def _cut(self, whole: Piece, place: str) -> Iterator[Piece]:
-        """Cut a text into pieces that each fit a window."""
+        """Cut a text into pieces that each fit a sequence."""
         piece: Piece = []
         room = self._length if whole[:1] == self._opening else self._body
         for item in whole:
-            size = len(item.tokens) if isinstance(item, PictureTokens) else 1
-            if isinstance(item, PictureTokens) and size + _BEFORE_PICTURE > self._body:
+            size = len(item.tokens) if isinstance(item, ImageTokens) else 1
+            if isinstance(item, ImageTokens) and size + _BEFORE_IMAGE > self._body:
                 raise WorkbenchError(
-                    f"{place} has a picture of {size} tokens, and a window of {self._length} must hold it with some "
+                    f"{place} has an image of {size} tokens, and a sequence of {self._length} must hold it with some "
                     f"text. Raise --seq-len to {64 * math.ceil(size / 64) + 128}, or give the model a processor that "
-                    "makes fewer tokens of a picture."
+                    "makes fewer tokens of an image."
                 )
-            crowded = isinstance(item, PictureTokens) and size + _AFTER_PICTURE > room
-            if crowded and len(piece) > _BEFORE_PICTURE and not pictures_in(piece[-_BEFORE_PICTURE:]):
-                yield piece[:-_BEFORE_PICTURE]
-                piece, room = piece[-_BEFORE_PICTURE:], self._body - _BEFORE_PICTURE
+            crowded = isinstance(item, ImageTokens) and size + _AFTER_IMAGE > room
+            if crowded and len(piece) > _BEFORE_IMAGE and not images_in(piece[-_BEFORE_IMAGE:]):
+                yield piece[:-_BEFORE_IMAGE]
+                piece, room = piece[-_BEFORE_IMAGE:], self._body - _BEFORE_IMAGE
             elif size > room:
                 yield piece
                 piece, room = [], self._body
@@ -185,7 +185,7 @@ class Packer:
         """
         if not self._trims_repeats:
             return piece
-        if not self._used.isdisjoint(pictures_in(piece)):
+        if not self._used.isdisjoint(images_in(piece)):
             return []
         repeated = [False] * len(piece)
         for start, run in enumerate(runs(piece)):
@@ -194,7 +194,7 @@ class Packer:
         return [] if all(repeated) else list(_without_long_repeats(piece, repeated))
 
 
-def _without_long_repeats(piece: Piece, repeated: Sequence[bool]) -> Iterable[int | PictureTokens]:
+def _without_long_repeats(piece: Piece, repeated: Sequence[bool]) -> Iterable[int | ImageTokens]:
     for is_repeat, group in itertools.groupby(zip(piece, repeated, strict=True), key=lambda pair: pair[1]):
         passage = [item for item, _ in group]
         yield from passage[1 - RUN :] if is_repeat and len(passage) > _LONGEST_REPEAT else passage

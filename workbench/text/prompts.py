@@ -94,7 +94,7 @@ class Prompt(NamedTuple):
 
 
 def prompts(tokenizer: Any, count: int, length: int, seed: int, version: int = OWN_TEXT_VERSION) -> list[Prompt]:
-    """One for each window, the domains taking turns. Each leaves room in a window for the model to write."""
+    """One for each sequence, the domains taking turns. Each leaves room in a sequence for the model to write."""
     chance, template = random.Random(seed), Template(tokenizer)
     languages = _languages(tokenizer) if version > 1 else []
     reasons = version > 1 and template.reasons()
@@ -105,7 +105,7 @@ def prompts(tokenizer: Any, count: int, length: int, seed: int, version: int = O
         return opening_tokens(tokenizer) + tokenizer(text, add_special_tokens=False).input_ids
 
     def asked(request: str, tools: tuple[Any, ...] = (), think: bool = False) -> list[int]:
-        # A window is too short for both reasoning and an answer, so only one domain reasons.
+        # A sequence is too short for both reasoning and an answer, so only one domain reasons.
         chat = Chat([{"role": "user", "content": request}], tools)
         text, tokens, _ = template.render(chat, reply_next=True, think=think if reasons else None)
         return tokens or tokenizer(text, add_special_tokens=False).input_ids

@@ -12,7 +12,7 @@ from typing import Any
 
 from workbench.errors import WorkbenchError, first_line
 from workbench.text.turns import (
-    PICTURE_SUFFIXES,
+    IMAGE_SUFFIXES,
     REASONING,
     Chat,
     Origin,
@@ -32,7 +32,7 @@ _QUESTIONS = ("instruction", "question", "prompt", "problem", "query", "input")
 _ANSWERS = ("output", "response", "solution", "answer", "completion", "chosen", "answers")
 _TEXT_FIELDS = ("text", "content", "document", "body", "code", "caption")
 FIELDS = (*_CHAT_FIELDS, *_TEXT_FIELDS, *_QUESTIONS, *_ANSWERS)
-_PICTURES = ("images", "image", "image_path", "image_url", "file_name")
+_IMAGES = ("images", "image", "image_path", "image_url", "file_name")
 # What a row says about itself, which nobody expects the model to read.
 _ABOUT = re.compile(
     r"(.*_)?(id|uuid|idx|index|hash|sha|url|path|file|name|source|dataset|split|type|category|tags?|labels?|level"
@@ -63,14 +63,14 @@ def document_of(given: Any, place: str, origin: Origin | None = None) -> Documen
             f"{place} has only the fields {', '.join(list(row.fields)[:10])}. "
             "Give each row `text`, `messages`, `conversations`, or `instruction` and `output`."
         )
-    pictures, content = _pictures(row, place), _content(row, place)
-    if is_caption := bool(pictures) and isinstance(content, str):
+    images, content = _images(row, place), _content(row, place)
+    if is_caption := bool(images) and isinstance(content, str):
         content = [_turn("user", ""), _turn("assistant", content)]
     document: Document
     if content is None or isinstance(content, str) or (isinstance(given, Mapping) and isinstance(content, int | float)):
         document = words(content)
     elif is_chat(content):
-        document = chat_of(content, row.take("tools", "functions"), pictures, place, origin)
+        document = chat_of(content, row.take("tools", "functions"), images, place, origin)
         document.is_caption = is_caption
         if not any(turn["role"] == "system" for turn in document) and row.has("system", "system_prompt"):
             document[:0] = chat_of([_turn("system", row.take("system", "system_prompt"))], None, [], place, origin)
@@ -79,7 +79,7 @@ def document_of(given: Any, place: str, origin: Origin | None = None) -> Documen
     kept = [document] if isinstance(document, str) else document.texts()
     rest = (key for key in row.fields if f"`{key}`" not in origin.left_out and not _ABOUT.fullmatch(key))
     origin.leave_out(*[f"`{key}`" for key in rest if _adds_to(row.fields[key], kept)])
-    return document if any(map(str.strip, kept)) or (isinstance(document, Chat) and document.pictures) else None
+    return document if any(map(str.strip, kept)) or (isinstance(document, Chat) and document.images) else None
 
 
 def _turn(role: str, content: Any) -> dict[str, Any]:
@@ -142,17 +142,17 @@ def _is_exchanges(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(x, Mapping) and {"user", "assistant"} <= x.keys() for x in value)
 
 
-def _pictures(row: _Row, place: str) -> list[Any]:
-    """Return a row's pictures. Beside plain text, a link or a file name only says where that text came from."""
-    names = [name for name in _PICTURES if row.has(name)]
+def _images(row: _Row, place: str) -> list[Any]:
+    """Return a row's images. Beside plain text, a link or a file name only says where that text came from."""
+    names = [name for name in _IMAGES if row.has(name)]
     if not row.has(*_CHAT_FIELDS, *_QUESTIONS, "caption"):
         names = [name for name in names if "://" not in str(row.fields[name])[:12]]
-    if not str(row.fields.get("file_name")).lower().endswith(PICTURE_SUFFIXES):
+    if not str(row.fields.get("file_name")).lower().endswith(IMAGE_SUFFIXES):
         names = [name for name in names if name != "file_name"]
     found = row.take(*names)
     if isinstance(found, str) and found.lstrip().startswith('["'):  # A list in a CSV cell.
-        found = parse_json(found, f"The list of pictures in {place}")
-    return [picture for picture in (found if isinstance(found, list) else [found]) if not is_blank(picture)]
+        found = parse_json(found, f"The list of images in {place}")
+    return [image for image in (found if isinstance(found, list) else [found]) if not is_blank(image)]
 
 
 def _adds_to(value: Any, kept: list[str]) -> bool:

@@ -1,7 +1,7 @@
-"""Hashes of the text that a checkpoint was fitted to. They tell which windows are held out.
+"""Hashes of the text that a checkpoint was fitted to. They tell which sequences are held out.
 
-Runs of tokens are hashed at every few positions of the seen text and looked up at every position of a new window,
-so a repeated passage is found whatever the windows' length or offset. A picture is hashed whole.
+Runs of tokens are hashed at every few positions of the seen text and looked up at every position of a new sequence,
+so a repeated passage is found whatever the sequences' length or offset. An image is hashed whole.
 """
 
 import base64
@@ -16,7 +16,7 @@ import numpy as np
 import pydantic
 
 from workbench.errors import WorkbenchError
-from workbench.text.windows import Windows
+from workbench.text.sequences import Sequences
 from workbench.util.files import read_json_object, require_format
 
 FORMAT, FORMAT_VERSION = "workbench-seen-text", 1
@@ -27,13 +27,13 @@ _RUN = 12  # Tokens. Unrelated texts seldom share so many.
 _STRIDES_A_RUN = 3
 # An unseen run matches once in 2**12 look-ups. Longer hashes would make it easier to confirm guesses of the text.
 _SPARE_BITS = 12
-_COMMON_WINDOWS = 3  # A run in this many windows is taken for a chat template's or a system prompt's.
+_COMMON_SEQUENCES = 3  # A run in this many sequences is taken for a chat template's or a system prompt's.
 _MOST_SHARE, _MOST_SHARE_WITH_COMMON = 1 / 16, 1 / 2
 
 
 class Overlap(NamedTuple):
     seen: bool
-    share: float  # Of the window's tokens, those in a run that matches.
+    share: float  # Of the sequence's tokens, those in a run that matches.
 
 
 class _File(pydantic.BaseModel):
@@ -50,43 +50,43 @@ class SeenText:
     run: int
     bits: int
     hashes: np.ndarray  # uint32, sorted
-    common: np.ndarray  # Those of `hashes` that many windows have.
+    common: np.ndarray  # Those of `hashes` that many sequences have.
 
     @classmethod
-    def of(cls, parts: Sequence[Windows], complete: bool = True) -> "SeenText":
+    def of(cls, parts: Sequence[Sequences], complete: bool = True) -> "SeenText":
         run = min([_RUN, *(max(_RUN // 2, part.tokens.shape[1] // 2) for part in parts)])
-        kept, in_windows = [np.zeros(0, np.uint64)], [np.zeros(0, np.uint64)]
+        kept, in_sequences = [np.zeros(0, np.uint64)], [np.zeros(0, np.uint64)]
         for part, index in [(own, number) for own in parts for number in range(len(own))]:
             found = _run_hashes(part.text_tokens(index), run)
-            kept += [found[:: run // _STRIDES_A_RUN], found[-1:], _picture_hashes(part, index)]
-            in_windows.append(np.unique(found))
+            kept += [found[:: run // _STRIDES_A_RUN], found[-1:], _image_hashes(part, index)]
+            in_sequences.append(np.unique(found))
         hashes = np.unique(np.concatenate(kept))
         complete, hashes = complete and len(hashes) <= MAX_HASHES, hashes[:MAX_HASHES]
-        runs, counts = np.unique(np.concatenate(in_windows), return_counts=True)
-        common = np.intersect1d(hashes, runs[counts >= _COMMON_WINDOWS])
+        runs, counts = np.unique(np.concatenate(in_sequences), return_counts=True)
+        common = np.intersect1d(hashes, runs[counts >= _COMMON_SEQUENCES])
         bits = min(32, len(hashes).bit_length() + _SPARE_BITS)
         return cls(complete, run, bits, np.unique(_shortened(hashes, bits)), np.unique(_shortened(common, bits)))
 
     @property
-    def shortest_window(self) -> int:
-        """The shortest window that can be checked.
+    def shortest_sequence(self) -> int:
+        """The shortest sequence that can be checked.
 
         In a shorter one, with its start token, seen text can fall between the hashed runs.
         """
         return self.run + self.run // _STRIDES_A_RUN if len(self.hashes) else 0
 
-    def overlaps(self, windows: Windows) -> list[Overlap]:
-        return [self._overlap(windows, index) for index in range(len(windows))]
+    def overlaps(self, sequences: Sequences) -> list[Overlap]:
+        return [self._overlap(sequences, index) for index in range(len(sequences))]
 
-    def _overlap(self, windows: Windows, index: int) -> Overlap:
-        length = len(tokens := windows.text_tokens(index))
+    def _overlap(self, sequences: Sequences, index: int) -> Overlap:
+        length = len(tokens := sequences.text_tokens(index))
         found = _shortened(_run_hashes(tokens, self.run), self.bits)
         matches = _among(found, self.hashes)
         matched, rare = (self._covered(starts) for starts in (matches, matches & ~_among(found, self.common)))
         # One run alone can be a set phrase, or chance.
         seen = rare > max(self.run, _MOST_SHARE * length) or matched > _MOST_SHARE_WITH_COMMON * length
-        if len(pictures := _picture_hashes(windows, index)):  # The same words about a new picture are new.
-            seen = bool(_among(_shortened(pictures, self.bits), self.hashes).any())
+        if len(images := _image_hashes(sequences, index)):  # The same words about a new image are new.
+            seen = bool(_among(_shortened(images, self.bits), self.hashes).any())
         return Overlap(seen, matched / max(length, 1))
 
     def _covered(self, starts: np.ndarray) -> int:
@@ -118,8 +118,8 @@ def _run_hashes(tokens: np.ndarray, run: int) -> np.ndarray:
     return _hashes(data[4 * start : 4 * (start + run)] for start in range(len(tokens) - run + 1))
 
 
-def _picture_hashes(windows: Windows, index: int) -> np.ndarray:
-    return _hashes(windows.pictures[index] if windows.pictures else ())
+def _image_hashes(sequences: Sequences, index: int) -> np.ndarray:
+    return _hashes(sequences.images[index] if sequences.images else ())
 
 
 def _hashes(contents: Iterable[bytes]) -> np.ndarray:
@@ -131,5 +131,5 @@ def _shortened(hashes: np.ndarray, bits: int) -> np.ndarray:
 
 
 def _among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    """`np.isin` would sort a million hashes again for each window."""
+    """`np.isin` would sort a million hashes again for each sequence."""
     return ordered.searchsorted(values, "right") > ordered.searchsorted(values, "left")

@@ -12,12 +12,12 @@ from datetime import date
 from typing import Any, NamedTuple
 
 from workbench.errors import WorkbenchError, first_line
-from workbench.text.turns import Chat, Picture, Turn, json_text, parts_of, text_of
+from workbench.text.turns import Chat, ChatImage, Turn, json_text, parts_of, text_of
 
 REASONING, TOOLS = "reasoning", "tools"
 _THINK, _THOUGHT = "<think>", "</think>"
 _MARK = "m" + uuid.uuid4().hex[:8]
-# Some templates write today's date, and the same rows must give the same windows on any day.
+# Some templates write today's date, and the same rows must give the same sequences on any day.
 _TODAY, _DATE = date(2025, 1, 1), re.compile(r"""strftime_now\((["'])([^"']*)\1\)""")
 _PRINTED_PARTS = "[{'type': '"  # What a template that expects a string makes of a list.
 
@@ -177,7 +177,9 @@ def _in_form(turn: Turn, form: _Form) -> Turn:
     elif thought and form.reasoning == "part":
         first = [{"type": "thinking", "thinking": thought}]
     if first or form.in_parts or not isinstance(shaped["content"], str):
-        parts = ({"type": "image"} if isinstance(x, Picture) else {"type": "text", "text": x} for x in parts_of(shaped))
+        parts = (
+            {"type": "image"} if isinstance(x, ChatImage) else {"type": "text", "text": x} for x in parts_of(shaped)
+        )
         shaped["content"] = [*first, *parts]
     if "tool_calls" in turn and form.calls == "none":
         del shaped["tool_calls"]

@@ -14,23 +14,23 @@ from typing import Any, NamedTuple
 from workbench.errors import WorkbenchError, first_line
 from workbench.util.files import as_path, parse_json, read_bytes
 
-# Pictures in rows. They are read only if the model sees pictures and their row is drawn.
+# Images in rows. They are read only if the model sees images and their row is drawn.
 
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
-MAX_PICTURE_BYTES = 50_000_000
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+MAX_IMAGE_BYTES = 50_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Pillow hands some others to outside programs.
 _KEYS = ("bytes", "image", "image_url", "source", "base64", "data", "url", "path")
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _BASE64 = re.compile(r"[A-Za-z0-9+/\s]{64,}={0,2}\s*")
 
 
-class Picture(NamedTuple):
+class ChatImage(NamedTuple):
     source: Any  # A path, a URL, base64, bytes or a PIL image. None if the row only marks its place.
     folder: Path | None  # What a path is relative to. None for rows from the Hub, which may not name local files.
 
     @classmethod
-    def of(cls, value: Any, folder: Path | None) -> "Picture":
-        """Make a picture from a part of a message, or a cell of a data set."""
+    def of(cls, value: Any, folder: Path | None) -> "ChatImage":
+        """Make an image from a part of a message, or a cell of a data set."""
         while isinstance(value, Mapping):
             value = next((value[key] for key in _KEYS if value.get(key) is not None), None)
         return cls(value, folder)
@@ -39,47 +39,47 @@ class Picture(NamedTuple):
         """The path of its file, or else the source itself."""
         source = self.source
         if source is None:
-            raise WorkbenchError(f"{place} marks the place of a picture, and gives none. Add it to the row's `images`.")
+            raise WorkbenchError(f"{place} marks the place of an image, and gives none. Add it to the row's `images`.")
         if not isinstance(source, str | Path) or _is_base64(source):
             return source
         name = str(source).strip().removeprefix("file://")
         if _URL.match(name) or self.folder is None:
             raise WorkbenchError(
-                f"{place} has the picture {name[:200]}, and pictures are not fetched. "
+                f"{place} has the image {name[:200]}, and images are not fetched. "
                 "Download it, and give its path or a data URL in a local file."
             )
         path = self.folder / as_path(name.replace("\\", "/"))
         if len(name) > 4096 or "\0" in name or not path.is_file():
             raise WorkbenchError(
-                f"{place} has the picture {name[:200]}, which is not in {self.folder.absolute()}. Check the path."
+                f"{place} has the image {name[:200]}, which is not in {self.folder.absolute()}. Check the path."
             )
         return path
 
     def read(self, place: str) -> bytes:
-        """The picture's file, which is known to open."""
+        """The image's file, which is known to open."""
         source, images = self.locate(place), sys.modules.get("PIL.Image")
         try:
             if isinstance(source, Path):
-                source = read_bytes(source, MAX_PICTURE_BYTES)
+                source = read_bytes(source, MAX_IMAGE_BYTES)
             elif isinstance(source, str):
                 source = base64.b64decode(source.rpartition(",")[2])
             elif images and isinstance(source, images.Image):
                 _upright(source).save(stream := io.BytesIO(), "PNG")
                 source = stream.getvalue()
-            open_picture(source)
+            open_image(source)
         except WorkbenchError:
             raise
         except Exception as error:  # Each of Pillow's decoders has errors of its own.
             reason = re.sub(" <.*>", "", first_line(error))
             raise WorkbenchError(
-                f"{place} has a picture that cannot be opened ({reason}). Save it as PNG or JPEG."
+                f"{place} has an image that cannot be opened ({reason}). Save it as PNG or JPEG."
             ) from None
-        if len(source) > MAX_PICTURE_BYTES:
-            raise WorkbenchError(f"{place} has a picture of more than {MAX_PICTURE_BYTES:,} bytes. Make it smaller.")
+        if len(source) > MAX_IMAGE_BYTES:
+            raise WorkbenchError(f"{place} has an image of more than {MAX_IMAGE_BYTES:,} bytes. Make it smaller.")
         return bytes(source)
 
 
-def open_picture(file: bytes) -> Any:
+def open_image(file: bytes) -> Any:
     from PIL import Image
 
     return _upright(Image.open(io.BytesIO(file), formats=_FORMATS))
@@ -97,7 +97,7 @@ def _is_base64(source: str | Path) -> bool:
 
 
 # `role` and `content`, and perhaps `reasoning_content`, `tool_calls`, `tool_call_id` and `name`.
-# The content is a string or, if it has pictures, a list of strings and Pictures.
+# The content is a string or, if it has images, a list of strings and ChatImages.
 Turn = dict[str, Any]
 
 REASONING = ("reasoning_content", "reasoning", "thinking", "thought", "thoughts")
@@ -107,8 +107,8 @@ _READ = ("role", "from", "name", "tool_call_id", "images", *_CONTENT, *REASONING
 _ROLES = {"human": "user", "prompter": "user", "developer": "system"}
 _ROLES |= dict.fromkeys(("gpt", "bot", "model"), "assistant")
 _ROLES |= dict.fromkeys(("function", "observation", "function_response", "tool_response", "ipython"), "tool")
-_PICTURE_PARTS = ("image", "image_url", "input_image")
-_PICTURE_MARK = re.compile(r"<image>\n?")  # LLaVA's, which most data sets follow.
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_MARK = re.compile(r"<image>\n?")  # LLaVA's, which most data sets follow.
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # What is left of an emoji cut in two. Tokenizers fail on it.
 
 
@@ -118,16 +118,16 @@ class Chat(list[Turn]):
     def __init__(self, turns: Iterable[Turn], tools: Sequence[Any] = (), place: str = "A conversation") -> None:
         super().__init__(turns)
         self.tools, self.place = list(tools), place
-        self.is_caption = False  # The row was a picture and plain text, which is all that a text-only model gets.
+        self.is_caption = False  # The row was an image and plain text, which is all that a text-only model gets.
 
     def with_turns(self, turns: Iterable[Turn]) -> "Chat":
         return Chat(turns, self.tools, self.place)
 
     @property
-    def pictures(self) -> list[Picture]:
-        return [part for turn in self for part in parts_of(turn) if isinstance(part, Picture)]
+    def images(self) -> list[ChatImage]:
+        return [part for turn in self for part in parts_of(turn) if isinstance(part, ChatImage)]
 
-    def without_pictures(self) -> "Chat":
+    def without_images(self) -> "Chat":
         return self.with_turns(turn | {"content": text_of(turn)} for turn in self)
 
     def texts(self) -> list[str]:
@@ -180,7 +180,7 @@ def json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def parts_of(turn: Turn) -> list[str | Picture]:
+def parts_of(turn: Turn) -> list[str | ChatImage]:
     return [turn["content"]] if isinstance(turn["content"], str) else turn["content"]
 
 
@@ -188,13 +188,13 @@ def text_of(turn: Turn) -> str:
     return "".join(part for part in parts_of(turn) if isinstance(part, str))
 
 
-def chat_of(turns: Sequence[Any], tools: Any, pictures: Sequence[Any], place: str, origin: Origin) -> Chat:
-    """`tools` and `pictures` are those that the row gives beside its turns."""
+def chat_of(turns: Sequence[Any], tools: Any, images: Sequence[Any], place: str, origin: Origin) -> Chat:
+    """`tools` and `images` are those that the row gives beside its turns."""
     read = [turn for given in turns for turn in _turns(fields_of(given), place, origin)]
-    if pictures and read:
-        _place_pictures(read, [Picture.of(picture, origin.folder) for picture in pictures], place)
+    if images and read:
+        _place_images(read, [ChatImage.of(image, origin.folder) for image in images], place)
     for turn in read:
-        if not any(isinstance(part, Picture) for part in turn["content"]):
+        if not any(isinstance(part, ChatImage) for part in turn["content"]):
             turn["content"] = text_of(turn)
     return Chat(read, [_tool(tool, place) for tool in _objects(tools, f"The tools in {place}")], place)
 
@@ -212,14 +212,14 @@ def _turns(given: Mapping[str, Any], place: str, origin: Origin) -> list[Turn]:
         role, content, calls = "assistant", None, _objects(content, f"The tool calls in {place}")
     role, results = _ROLES.get(role, role), []
     images = first("images") or []
-    parts: list[Any] = [Picture.of(x, origin.folder) for x in (images if isinstance(images, list) else [images])]
+    parts: list[Any] = [ChatImage.of(x, origin.folder) for x in (images if isinstance(images, list) else [images])]
     if role == "tool" and not (isinstance(content, list) and all(map(_is_part, content))):
         content = words(content)  # Any JSON value can be a result.
     for part in content if isinstance(content, list) else [content]:
         if not isinstance(part, Mapping):
             parts.append(words(part))
-        elif (kind := _kind(part)) in _PICTURE_PARTS:
-            parts.append(Picture.of(part, origin.folder))
+        elif (kind := _kind(part)) in _IMAGE_PARTS:
+            parts.append(ChatImage.of(part, origin.folder))
         elif kind in REASONING:
             thought: Any = part.get(kind) or part.get("text")
             reasoning += [words(x.get("text")) for x in thought] if _are_objects(thought) else [words(thought)]
@@ -250,11 +250,11 @@ def is_prose(value: Any) -> bool:
 
 
 def _kind(part: Mapping[str, Any]) -> str:
-    return words(part.get("type")) or next((kind for kind in _PICTURE_PARTS if part.get(kind) is not None), "")
+    return words(part.get("type")) or next((kind for kind in _IMAGE_PARTS if part.get(kind) is not None), "")
 
 
 def _is_part(value: Any) -> bool:
-    return isinstance(value, Mapping) and _kind(value) in ("text", *_PICTURE_PARTS)
+    return isinstance(value, Mapping) and _kind(value) in ("text", *_IMAGE_PARTS)
 
 
 def _are_objects(value: Any) -> bool:
@@ -310,8 +310,8 @@ def _cleaned(value: Any, keep_nulls: bool = False) -> Any:
     return value if value is None or isinstance(value, int | float) else words(value)
 
 
-def _place_pictures(turns: list[Turn], pictures: list[Picture], place: str) -> None:
-    """Put the pictures at the empty picture parts, or else at `<image>`, or else at the start of the first question."""
+def _place_images(turns: list[Turn], images: list[ChatImage], place: str) -> None:
+    """Put the images at the empty image parts, or else at `<image>`, or else at the start of the first question."""
 
     def places() -> list[tuple[list[Any], int]]:
         contents = [turn["content"] for turn in turns]
@@ -321,20 +321,20 @@ def _place_pictures(turns: list[Turn], pictures: list[Picture], place: str) -> N
         for turn in (turn for turn in turns if turn["role"] != "assistant"):
             turn["content"] = [piece for part in turn["content"] for piece in _split_at_marks(part)]
     if not (marked := places()):
-        if not Chat(turns).pictures:  # Else the row lists those of its turns again.
-            next((turn for turn in turns if turn["role"] == "user"), turns[0])["content"][:0] = pictures
-    elif len(marked) == len(pictures):
-        for (content, index), picture in zip(marked, pictures, strict=True):
-            content[index] = picture
+        if not Chat(turns).images:  # Else the row lists those of its turns again.
+            next((turn for turn in turns if turn["role"] == "user"), turns[0])["content"][:0] = images
+    elif len(marked) == len(images):
+        for (content, index), image in zip(marked, images, strict=True):
+            content[index] = image
     else:
-        raise WorkbenchError(f"{place} marks {len(marked)} places for {len(pictures)} pictures. Mark one for each.")
+        raise WorkbenchError(f"{place} marks {len(marked)} places for {len(images)} images. Mark one for each.")
 
 
-def _split_at_marks(part: str | Picture) -> list[str | Picture]:
-    if isinstance(part, Picture):
+def _split_at_marks(part: str | ChatImage) -> list[str | ChatImage]:
+    if isinstance(part, ChatImage):
         return [part]
-    return [x for text in _PICTURE_MARK.split(part) for x in (text, Picture(None, None)) if x][:-1]
+    return [x for text in _IMAGE_MARK.split(part) for x in (text, ChatImage(None, None)) if x][:-1]
 
 
-def _is_unfilled(part: str | Picture) -> bool:
-    return isinstance(part, Picture) and part.source is None
+def _is_unfilled(part: str | ChatImage) -> bool:
+    return isinstance(part, ChatImage) and part.source is None

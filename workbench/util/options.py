@@ -125,11 +125,11 @@ SHARED_OPTIONS = {
     "sensitivity": "The result of `analyze`, or its file.",
     "text": "Calibration text: files, folders, Hub data sets, strings, rows or conversations, or a mapping from the "
     "name of each domain to those or to (those, weight). By default the model writes its own.",
-    "samples": "Windows of calibration text. More are set aside for the search and the evaluation. By default as many "
-    "as the widest layer needs and the device affords: from 32 on a CPU, 128 on a GPU and 512 on a large one.",
-    "own_samples": "Windows of the model's own text that gptq gets beside your `text`; 0 for none. By default some are "
-    "added if your text is short or narrow, unless you give `samples`.",
-    "seq_len": "Tokens per window.",
+    "samples": "Sequences of calibration text. More are set aside for the search and the evaluation. By default as "
+    "many as the widest layer needs and the device affords: from 32 on a CPU, 128 on a GPU and 512 on a large one.",
+    "own_samples": "Sequences of the model's own text that gptq gets beside your `text`; 0 for none. By default some "
+    "are added if your text is short or narrow, unless you give `samples`.",
+    "seq_len": "Tokens per sequence.",
     "budget": 'A size: bytes (127300000, "128MB", "14.5GiB"), a share of the 16-bit size ("30%"), or bits per weight '
     '("5.3bpw").',
     "max_kl": "In place of a budget: find the smallest recipe whose KL stays under this many nats per token.",

@@ -1,4 +1,4 @@
-"""The card's words and pictures."""
+"""The card's words and images."""
 
 import json
 import shlex
@@ -35,8 +35,8 @@ from workbench.util.names import brief
 
 # The card's sections on other files: those of its family, and those of a comparison.
 
-PICTURE_FOLDER = "workbench_card"
-FAMILY, PEERS, PEER_GAPS = (f"{PICTURE_FOLDER}/{name}.png" for name in ("family", "comparison", "comparison-paired"))
+IMAGE_FOLDER = "workbench_card"
+FAMILY, PEERS, PEER_GAPS = (f"{IMAGE_FOLDER}/{name}.png" for name in ("family", "comparison", "comparison-paired"))
 
 
 def about_family(family: Family, report: Report) -> list[str]:
@@ -202,7 +202,7 @@ def _command(name: str, model: str, options: list[Any]) -> str:
     return markdown.code(" \\\n".join(lines), "bash")
 
 
-FRONTIER, GAINS, DOMAINS, WIDTHS = (f"{PICTURE_FOLDER}/{x}.png" for x in ("frontier", "paired", "domains", "widths"))
+FRONTIER, GAINS, DOMAINS, WIDTHS = (f"{IMAGE_FOLDER}/{x}.png" for x in ("frontier", "paired", "domains", "widths"))
 _HOW_KL = (
     "The figure is KL(source ‖ checkpoint) between the two distributions of the next token, over "
     "the whole vocabulary, averaged over all tokens of the text. It is in nats, and lower is closer to the source. "
@@ -216,7 +216,7 @@ class Subject(NamedTuple):
     comparison: Comparison | None
 
 
-def pictures(subject: Subject) -> dict[str, bytes]:
+def images(subject: Subject) -> dict[str, bytes]:
     report, family, comparison = subject
     rows = len(LayerGrid.of_recipes(placed(report).layout, placed(report).assignment).roles)
     found = {WIDTHS: light_png(plots.bit_map, report, map_height(rows))}
@@ -280,8 +280,8 @@ def _quality(report: Report) -> list[str]:
     if len(report.results) > 1:
         parts += [f"![Size against KL, for this checkpoint and its baselines]({FRONTIER})", _about_baselines(report)]
         parts.append(
-            "The intervals above mostly show how windows of text differ, which is the same for all rows. The verdict "
-            "rests on the differences in each window, so it can be clear where those intervals overlap."
+            "The intervals above mostly show how sequences of text differ, which is the same for all rows. The verdict "
+            "rests on the differences in each sequence, so it can be clear where those intervals overlap."
         )
         parts += [f"![Each baseline's KL minus this checkpoint's]({GAINS})", markdown.table(report.gain_table())]
     if len(set(report.domains)) > 1:
@@ -295,7 +295,7 @@ def _quality(report: Report) -> list[str]:
 
 
 def _conditions(report: Report) -> str:
-    words = [f"Measured on {report.measured_on}, in {len(report.domains)} windows of {report.seq_len}."]
+    words = [f"Measured on {report.measured_on}, in {len(report.domains)} sequences of {report.seq_len}."]
     if report.text == OWN_TEXT:
         words.append("KL on other text, such as another language, can be several times as high.")
     words += report.caveats
@@ -391,7 +391,7 @@ def _calibration(calibration: Calibration | None) -> str:
         origin += f", and for the rounding {calibration.own_samples} more of {text(default)}"
     if None in (calibration.samples, calibration.seq_len, calibration.seed):
         return origin
-    return f"{calibration.samples} windows of {calibration.seq_len} tokens of {origin}, seed {calibration.seed}"
+    return f"{calibration.samples} sequences of {calibration.seq_len} tokens of {origin}, seed {calibration.seed}"
 
 
 def _schemes(report: Report, assignment: Assignment) -> Table:

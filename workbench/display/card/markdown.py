@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
 from workbench.display import markup
-from workbench.display.markup import Html, image, tag
+from workbench.display.markup import Html, tag
 from workbench.util.console import Table
 
 
@@ -43,19 +43,19 @@ def table(found: Table, bold: str | None = None, links: Mapping[str, str] | None
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-# The card as a notebook shows it: rendered, with its pictures inside.
+# The card as a notebook shows it: rendered, with its images inside.
 
 
-def preview(card: str, pictures: Mapping[str, bytes]) -> Html:
+def preview(card: str, images: Mapping[str, bytes]) -> Html:
     """`card` is the Markdown without its metadata."""
 
     def words(_: object, tokens: Sequence[Token], at: int, *__: object) -> str:
         return markup.text(tokens[at].content)
 
-    def picture(_: object, tokens: Sequence[Token], at: int, *__: object) -> str:
-        return image(pictures[str(tokens[at].attrs["src"])], tokens[at].content)
+    def embedded(_: object, tokens: Sequence[Token], at: int, *__: object) -> str:
+        return image(images[str(tokens[at].attrs["src"])], tokens[at].content)
 
     renderer = MarkdownIt("commonmark", {"html": False}).enable("table")
     renderer.add_render_rule("text", words)
-    renderer.add_render_rule("image", picture)
+    renderer.add_render_rule("image", embedded)
     return tag("div", Html(renderer.render(card)), class_="wb-card")

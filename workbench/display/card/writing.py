@@ -1,4 +1,4 @@
-"""`model_card`: README.md and its pictures, written into a checkpoint's folder."""
+"""`model_card`: README.md and its images, written into a checkpoint's folder."""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ from workbench.checkpoint.side_files import (
     front_matter,
     metadata_of,
 )
-from workbench.display.card.body import PICTURE_FOLDER, Subject, body, own_entry, pictures
+from workbench.display.card.body import IMAGE_FOLDER, Subject, body, images, own_entry
 from workbench.display.card.markdown import preview, text
 from workbench.display.markup import Html
 from workbench.errors import WorkbenchError
@@ -87,7 +87,7 @@ def _require_no_strays(report: Report, weights: Iterable[str]) -> None:
     folder, lineage = report.checkpoint, report.recipe.facts.lineage
     if lineage and lineage.revision and not lineage.form:
         return
-    ours = RECIPE_FILE, SEEN_TEXT_FILE, f"{PICTURE_FOLDER}/*", *(own.config.config_file for own in TARGETS.values())
+    ours = RECIPE_FILE, SEEN_TEXT_FILE, f"{IMAGE_FOLDER}/*", *(own.config.config_file for own in TARGETS.values())
     files, manifest = SideFiles.of(repository := Repository(folder)), Manifest.of(folder)
     needed = {*files.needed(repository.config if CONFIG in repository.files else {}), *files.of_terms()}
     rest = files.without(*ours, *weights, ".gitattributes")
@@ -137,7 +137,7 @@ class Card(HtmlRepr):
         return {"path": str(self.path), **facts, "siblings": [card.to_json() for card in self.siblings]}
 
     def __repr__(self) -> str:
-        lines = [f"Wrote {self.path} and its pictures.", self.verdict, *self.notes, self.upload]
+        lines = [f"Wrote {self.path} and its images.", self.verdict, *self.notes, self.upload]
         return "\n\n".join(["\n".join(filter(None, lines)), *map(repr, self.siblings)])
 
 
@@ -150,7 +150,7 @@ def model_card(
     comparison: Comparison | PathLike | None = None,
     include_private: bool = False,
 ) -> Card:
-    """Write README.md and its pictures into the folder of the checkpoint that `report` measured.
+    """Write README.md and its images into the folder of the checkpoint that `report` measured.
 
     It names every licence and gate of the source and its adapter. A card that you have edited is kept as
     README.edited.md.
@@ -239,7 +239,7 @@ def _write(subject: Subject, base_model: str | None, repo_id: str | None) -> Car
         notes.append("The source's gating fields are kept. They take effect once you turn on access requests.")
 
     words = body(subject, base_model, repo_id, [sentence for own in terms for sentence in _about(own, files)])
-    card, drawn = sealed(f"{front_matter(metadata)}\n{words}"), pictures(subject)
+    card, drawn = sealed(f"{front_matter(metadata)}\n{words}"), images(subject)
     written, manifest = {**drawn, CARD: card.encode()}, Manifest.of(folder)
     edited = [name for name in drawn if name in manifest.sizes and not manifest.has_unchanged(folder, name)]
     edited += [CARD] if not is_sources and not is_untouched(present) else []
@@ -249,11 +249,11 @@ def _write(subject: Subject, base_model: str | None, repo_id: str | None) -> Car
         if is_sources:
             (folder / CARD).rename(folder / SOURCE_CARD)
         for path in (folder / name for name in edited if (folder / name).exists()):
-            notes.append(f"Your edited {'card' if path.name == CARD else 'picture'} is kept as {set_aside(path).name}.")
+            notes.append(f"Your edited {'card' if path.name == CARD else 'image'} is kept as {set_aside(path).name}.")
         for name, contents in written.items():
             with replacing(folder / name) as draft:
                 draft.write_bytes(contents)
-    Manifest.of(folder).remove(folder, files.only(f"{PICTURE_FOLDER}/*").without(*drawn))  # Those of an earlier card.
+    Manifest.of(folder).remove(folder, files.only(f"{IMAGE_FOLDER}/*").without(*drawn))  # Those of an earlier card.
     names = [CARD, *drawn, *([SOURCE_CARD] if is_sources else [])]
     shown, upload = preview(words, drawn), repo_id and upload_line(repo_id, folder)
     return Card(folder / CARD, card, metadata, report.conclusion, names, notes, shown, upload)

@@ -299,7 +299,7 @@ class Explorer:
                 f"The comparison is of other weights than those of {self.sensitivity.layout.name}. "
                 "Compare files of this model."
             )
-        found = found and found.for_sharing()  # A saved notebook keeps the picture, with the files' names.
+        found = found and found.for_sharing()  # A saved notebook keeps the image, with the files' names.
         files = [Point(x.name, x.bytes, *found.interval(x)) for x in found.entries] if found else []
         self._store.publish(others=tuple(files))
 

@@ -171,6 +171,6 @@ def outcome(refined: ExplorerSolution) -> str:
     if facts.winning_trial:
         words.append(f"Trial {facts.winning_trial} beat the first, which has {nats(facts.knapsack_kl or 0.0)}.")
     else:
-        words.append("The first is kept: the knapsack again, with prices that were measured under this rounding.")
+        words.append("The first is kept: the knapsack again, with predictions that were measured under this rounding.")
     words.append(f"The map marks the {counted(changed, 'module')} that changed." if changed else "No module changed.")
     return " ".join(words)

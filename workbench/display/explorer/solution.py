@@ -28,8 +28,8 @@ from workbench.searching.procedure import (
     rounding_for,
     run_searches,
     sized_layout,
-    unpriced,
-    with_cache_prices,
+    unscored,
+    with_kv_cache_scores,
 )
 from workbench.searching.result import AlternativeEstimates
 from workbench.searching.space import Constraints, Space
@@ -117,8 +117,8 @@ class Problem:
             raise WorkbenchError(f"{space.target.name} can quantize no layer of this model. Choose another target.")
         if constraints.fp8_cache and not sensitivity.kv_cache:
             with access.opened() as model:
-                sensitivity = with_cache_prices(model, sensitivity.as_analysed)
-        free = Allocator(space, _priced(sensitivity, space, access, tell), used)
+                sensitivity = with_kv_cache_scores(model, sensitivity.as_analysed)
+        free = Allocator(space, _scored(sensitivity, space, access, tell), used)
         return cls(free, free, rounding, uniform_points(free), AlternativeEstimates(free)).repinned(
             constraints.pins, access, tell
         )
@@ -128,7 +128,7 @@ class Problem:
         if not pins:
             return replace(self, allocator=free)
         space = Space(free.space.source, replace(free.space.constraints, pins=pins), free.space.data_free)
-        sensitivity = _priced(self.allocator.sensitivity, space, access, tell)
+        sensitivity = _scored(self.allocator.sensitivity, space, access, tell)
         return replace(self, allocator=Allocator(space, sensitivity, free.rounding))
 
     @property
@@ -272,7 +272,7 @@ class ExplorerSolution(Solution):
     @cached_property
     def cut_off(self) -> float:
         """Nats saved per byte by the first widening that the budget could not pay for."""
-        return self.allocator.relax(min(self.budget, self.space.largest.bytes)).price
+        return self.allocator.relax(min(self.budget, self.space.largest.bytes)).cut_off
 
     def scheme(self, number: int) -> Scheme:
         return self.space.decisions[number].schemes[self.choice[number]]
@@ -348,9 +348,9 @@ def as_patterns(pins: Mapping[str, int], layout: Layout) -> dict[str, int]:
     return patterns
 
 
-def _priced(sensitivity: Sensitivity, space: Space, access: ModelProvider, tell: Tell | None) -> Sensitivity:
+def _scored(sensitivity: Sensitivity, space: Space, access: ModelProvider, tell: Tell | None) -> Sensitivity:
     sensitivity = sensitivity.matching(space.layout)
-    if not (missing := unpriced(sensitivity, space.options())):
+    if not (missing := unscored(sensitivity, space.options())):
         return sensitivity
     labels = ", ".join(dict.fromkeys(f"{scheme.bits}-bit" for scheme in missing))
     if (model := access.at_hand(sensitivity)) is None:

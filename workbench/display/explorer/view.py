@@ -50,7 +50,7 @@ class Board(anywidget.AnyWidget):
     _esm, _css = _beside("board.js"), _beside("board.css")
     catalogue = traitlets.Dict().tag(sync=True)
     scene = traitlets.Dict().tag(sync=True)
-    still = traitlets.Dict().tag(sync=True)  # The notebook's output with the latest picture.
+    still = traitlets.Dict().tag(sync=True)  # The notebook's output with the latest image.
 
 
 class Slider(anywidget.AnyWidget):
@@ -203,7 +203,7 @@ class Actions:
         return as_path(self.folder.value.strip() or ".") / name
 
 
-# The picture that stands in for the explorer in a saved notebook.
+# The image that stands in for the explorer in a saved notebook.
 
 _QUIET_SECONDS = 2.0  # Drawing is slower than solving, so it waits until the user pauses.
 
@@ -283,7 +283,7 @@ class View:
         self._refresh()
 
     def display(self) -> None:
-        """Two outputs. The live one hides the picture, which is what remains without a kernel."""
+        """Two outputs. The live one hides the image, which is what remains without a kernel."""
         bundle = self.box._repr_mimebundle_() | {"text/plain": "The explorer. Run this cell in Jupyter to use it."}
         self.box.add_class("wb-has-still")
         display(bundle, raw=True, metadata={"tags": ["needs-kernel"]})  # By which nbconvert can leave it out.

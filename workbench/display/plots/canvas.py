@@ -111,7 +111,7 @@ def decimal_ticks(axis: Axis, low: float, high: float) -> None:
 
 
 def png(draw: Callable[[Figure], object], height: float, dpi: int = 160) -> bytes:
-    """Drawn without pyplot, so that no window opens and nothing shows in a notebook."""
+    """Drawn without pyplot, so that no sequence opens and nothing shows in a notebook."""
     figure, stream = Figure(figsize=(WIDTH, height), layout=_layout()), io.BytesIO()
     draw(figure)
     figure.savefig(stream, format="png", dpi=dpi, metadata={"Software": None})

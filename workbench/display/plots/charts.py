@@ -160,12 +160,12 @@ def trial_history(result: Any, *, ax: Axes | None = None, theme: str | None = No
     ax, colours = prepare(ax, theme, 3.3)
     numbers, kl = np.array(complete).T
     entries: list[tuple[Any, str]] = [(ax.scatter(numbers, kl, color=colours.accent, zorder=3), "finished")]
-    # A pruned trial saw only the first windows, which may be easier than the rest. Its gap to the first
-    # trial on those same windows is what can be compared.
+    # A pruned trial saw only the first sequences, which may be easier than the rest. Its gap to the first
+    # trial on those same sequences is what can be compared.
     first = trials[int(numbers[0])].intermediate_values
-    by_window = BY_DOMAIN not in trials[int(numbers[0])].user_attrs  # Else what it saw is a lower bound.
+    by_sequence = BY_DOMAIN not in trials[int(numbers[0])].user_attrs  # Else what it saw is a lower bound.
     pruned = [
-        (t.number, kl[0] + np.mean([seen[step] - first[step] for step in seen]) if by_window else max(seen.values()))
+        (t.number, kl[0] + np.mean([seen[step] - first[step] for step in seen]) if by_sequence else max(seen.values()))
         for t in trials
         if t.state.name == "PRUNED" and (seen := t.intermediate_values) and seen.keys() <= first.keys()
     ]
@@ -233,11 +233,11 @@ def kl_by_domain(report: Report | Comparison, *, ax: Axes | None = None, theme: 
     ax, colours = prepare(ax, theme, domains_height(report))
     thickness, entries = 0.86 / len(entrants), []
     figures = np.array([[report.interval(entrant, domain) for domain in domains] for entrant in entrants])
-    # The interval of two windows can be many times their mean, and would leave no room for the bars.
+    # The interval of two sequences can be many times their mean, and would leave no room for the bars.
     limit = 1.5 * figures[..., 0].max()
     for number, (entrant, (fill, _)) in enumerate(zip(entrants, styles(colours), strict=False)):
         kl, low, high = figures[number].T
-        low, high = (np.where(np.isfinite(high), end, kl) for end in (low, high))  # One window has no interval.
+        low, high = (np.where(np.isfinite(high), end, kl) for end in (low, high))  # One sequence has no interval.
         rows = np.arange(len(domains)) - 0.43 + (number + 0.5) * thickness
         entries.append((ax.barh(rows, kl, 0.9 * thickness, color=fill), plain(entrant.name, 28)))
         beneath = rows + 0.35 * thickness  # So that the value can stand at the bar's own end.
@@ -246,7 +246,7 @@ def kl_by_domain(report: Report | Comparison, *, ax: Axes | None = None, theme: 
             ax.scatter(np.full(cut.sum(), limit), beneath[cut], s=10, marker=">", color=colours.text)
         for row, value in zip(rows - 0.06 * thickness, kl, strict=True):
             ax.text(value, row, f" {nats(value)}", va="center", color=colours.text, fontsize=8)
-    names = [f"{plain(domain, 22)}\n{counted(list(report.domains).count(domain), 'window')}" for domain in domains]
+    names = [f"{plain(domain, 22)}\n{counted(list(report.domains).count(domain), 'sequence')}" for domain in domains]
     ax.set_yticks(range(len(domains)), names)
     ax.set(xlim=(0, max(ax.get_xlim()[1], 0.77 * limit)), ylim=(len(domains) - 0.5, -0.5))
     ax.tick_params(axis="y", length=0)
@@ -260,9 +260,9 @@ def kl_by_domain(report: Report | Comparison, *, ax: Axes | None = None, theme: 
 def kl_difference(
     result: Report | Comparison, *, against: str | None = None, ax: Axes | None = None, theme: str | None = None
 ) -> Axes:
-    """Each one's KL minus that of one checkpoint, paired by window, in nats per token, with 95% intervals.
+    """Each one's KL minus that of one checkpoint, paired by sequence, in nats per token, with 95% intervals.
 
-    Hard windows are hard for all, so these intervals can exclude zero where those of KL itself overlap.
+    Hard sequences are hard for all, so these intervals can exclude zero where those of KL itself overlap.
 
     Args:
         result: The result of `evaluate` or `compare`.
@@ -300,7 +300,7 @@ def kl_difference(
     ax.locator_params(axis="x", nbins=6)
     ax.tick_params(axis="y", length=0)
     ax.grid(axis="x", color=colours.rule)
-    subtitle = "Paired by window, with 95% intervals. Right of zero is further from the source."
+    subtitle = "Paired by sequence, with 95% intervals. Right of zero is further from the source."
     label(ax, colours, f"KL minus that of {plain(ours.name, 40)}", subtitle, "difference in KL, nats per token")
     return ax
 
@@ -311,7 +311,7 @@ def _size_beside(size: int, ours: int) -> str:
 
 @with_shared_options
 def kl_by_position(comparison: Comparison, *, ax: Axes | None = None, theme: str | None = None) -> Axes:
-    """Measured KL along the window, in nats per token. A line that rises is a file that suffers from long contexts.
+    """Measured KL along the sequence, in nats per token. A line that rises is a file that suffers from long contexts.
 
     Args:
         comparison: The result of `compare`.
@@ -339,5 +339,5 @@ def kl_by_position(comparison: Comparison, *, ax: Axes | None = None, theme: str
     ax.grid(color=colours.rule)
     legend(ax, colours, entries[::-1])  # In the order of the lines.
     subtitle = f"Measured on {measured_on(comparison)}."
-    label(ax, colours, "KL by position", subtitle, "token of the window", "KL, nats per token")
+    label(ax, colours, "KL by position", subtitle, "token of the sequence", "KL, nats per token")
     return ax

@@ -382,7 +382,7 @@ class GgufRules(SchemeRules):
         layers, notes = layout.layers if layout else (), []
         if any(layer.kind == "tower" for layer in layers):
             notes.append(
-                "The GGUF file holds the text model alone. For pictures or sound, llama.cpp also needs the file that "
+                "The GGUF file holds the text model alone. For images or sound, llama.cpp also needs the file that "
                 "its convert_hf_to_gguf.py writes with --mmproj."
             )
         # Shapes alone say nothing of a window.

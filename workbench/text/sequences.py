@@ -1,4 +1,4 @@
-"""Equal windows of tokens, split into parts that never share any."""
+"""Equal sequences of tokens, split into parts that never share any."""
 
 import itertools
 from collections import Counter
@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench.errors import WorkbenchError, warn
 from workbench.text.documents import POOLING, Domain, required_names, weights_of
-from workbench.text.packing import PATIENCE, Packer, PictureProcessor, PictureTokens, Piece, pictures_in, runs
+from workbench.text.packing import PATIENCE, ImageProcessor, ImageTokens, Packer, Piece, images_in, runs
 from workbench.text.turns import Chat
 from workbench.util.names import brief
 
@@ -21,104 +21,104 @@ _REDRAWS = 100
 
 
 @dataclass(frozen=True, eq=False)
-class Windows:
-    tokens: np.ndarray  # int32 [windows, length]
-    domains: tuple[str, ...]  # Of each window.
-    pictures: tuple[tuple[bytes, ...], ...] = ()  # The image files in each window. Empty if none has any.
-    # bool [windows, length]: false where nobody reads the logits, as in pictures and padding. None if all count.
+class Sequences:
+    tokens: np.ndarray  # int32 [sequences, length]
+    domains: tuple[str, ...]  # Of each sequence.
+    images: tuple[tuple[bytes, ...], ...] = ()  # The image files in each sequence. Empty if none has any.
+    # bool [sequences, length]: false where nobody reads the logits, as in images and padding. None if all count.
     counted: np.ndarray | None = None
-    weights: Mapping[str, float] = field(default_factory=dict)  # Of each domain. Empty if all windows count alike.
+    weights: Mapping[str, float] = field(default_factory=dict)  # Of each domain. Empty if all sequences count alike.
 
     def __len__(self) -> int:
         return len(self.domains)
 
     @property
     def factors(self) -> np.ndarray:
-        """What each window counts for in a mean over all of them. They average 1."""
-        return window_factors(self.domains, self.weights)
+        """What each sequence counts for in a mean over all of them. They average 1."""
+        return sequence_factors(self.domains, self.weights)
 
     @property
     def mask(self) -> np.ndarray:
         """`counted`, also where all count."""
         return np.ones(self.tokens.shape, bool) if self.counted is None else self.counted
 
-    def take(self, indices: Sequence[int]) -> "Windows":
-        pictures = tuple(self.pictures[i] for i in indices) if self.pictures else ()
+    def take(self, indices: Sequence[int]) -> "Sequences":
+        images = tuple(self.images[i] for i in indices) if self.images else ()
         domains = tuple(self.domains[i] for i in indices)
         counted = None if self.counted is None else self.counted[list(indices)]
-        return Windows(self.tokens[list(indices)], domains, pictures if any(pictures) else (), counted, self.weights)
+        return Sequences(self.tokens[list(indices)], domains, images if any(images) else (), counted, self.weights)
 
-    def joined(self, other: "Windows") -> "Windows":
+    def joined(self, other: "Sequences") -> "Sequences":
         both, counted = (self, other), None
-        pictures: tuple[tuple[bytes, ...], ...] = ()
-        if self.pictures or other.pictures:
-            pictures = tuple(shown for x in both for shown in x.pictures or [()] * len(x))
+        images: tuple[tuple[bytes, ...], ...] = ()
+        if self.images or other.images:
+            images = tuple(shown for x in both for shown in x.images or [()] * len(x))
         if any(x.counted is not None for x in both):
             counted = np.concatenate([x.mask for x in both])
         tokens = np.concatenate([self.tokens, other.tokens])
-        return Windows(tokens, self.domains + other.domains, pictures, counted, self.weights)
+        return Sequences(tokens, self.domains + other.domains, images, counted, self.weights)
 
     def text_tokens(self, index: int) -> np.ndarray:
-        """Return the tokens of one window, without its pictures and padding, which are the same tokens in
-        every window.
+        """Return the tokens of one sequence, without its images and padding, which are the same tokens in
+        every sequence.
         """
         return self.tokens[index] if self.counted is None else self.tokens[index][self.counted[index]]
 
 
-def window_factors(domains: Sequence[str], weights: Mapping[str, float]) -> np.ndarray:
-    """Windows are drawn about in proportion to the weights. These make up the difference."""
+def sequence_factors(domains: Sequence[str], weights: Mapping[str, float]) -> np.ndarray:
+    """Sequences are drawn about in proportion to the weights. These make up the difference."""
     counts = Counter(domains)
     factors = np.array([weights[domain] / counts[domain] if weights else 1.0 for domain in domains])
     return factors * len(factors) / factors.sum()
 
 
 def split_sizes(samples: int, held_out: int | None = None) -> dict[str, int]:
-    """`held_out` asks for more windows than usual in each of the other parts."""
+    """`held_out` asks for more sequences than usual in each of the other parts."""
     usual = min(8, max(2, samples // 4))
     held = max(usual, held_out or 0)
     return dict(zip(SPLITS, (samples, held, held, max(held, 2 * usual)), strict=True))
 
 
-def split_windows(windows: Windows, sizes: Mapping[str, int]) -> dict[str, Windows]:
-    """Cut windows that take turns by domain into consecutive parts."""
+def split_sequences(sequences: Sequences, sizes: Mapping[str, int]) -> dict[str, Sequences]:
+    """Cut sequences that take turns by domain into consecutive parts."""
     ends = itertools.accumulate(sizes.values())
-    return {name: windows.take(range(end - size, end)) for (name, size), end in zip(sizes.items(), ends, strict=True)}
+    return {name: sequences.take(range(end - size, end)) for (name, size), end in zip(sizes.items(), ends, strict=True)}
 
 
-def cut_windows(
+def cut_sequences(
     domains: Sequence[Domain],
     tokenizer: Any,
     count: int,
     length: int,
     seed: int,
-    avoid: Sequence[Windows] = (),
-    unseen: Callable[[Windows], bool] | None = None,
-    processor: PictureProcessor | None = None,
-) -> Windows:
-    """Return up to `count` windows, the domains taking turns, and at least one of each of the user's domains.
+    avoid: Sequence[Sequences] = (),
+    unseen: Callable[[Sequences], bool] | None = None,
+    processor: ImageProcessor | None = None,
+) -> Sequences:
+    """Return up to `count` sequences, the domains taking turns, and at least one of each of the user's domains.
 
     Those that mostly repeat `avoid` are passed over, and so are those that `unseen` finds false, given one at a time.
-    `processor` is None for a model that sees no pictures.
+    `processor` is None for a model that sees no images.
     """
     avoided, required = _Seen(avoid), required_names(domains)
 
-    def wanted(one: Windows) -> bool:
+    def wanted(one: Sequences) -> bool:
         # Not "any", since every chat shares its template's words.
         return avoided.share_of(one) <= 1 / 4 and (not unseen or unseen(one))
 
-    _check_pictures(domains, processor)
+    _check_images(domains, processor)
     for strict in (True, False):
         supply = _Supply(domains, tokenizer, processor, length, seed, strict, wanted)
-        (windows,) = supply.deal([max(count, len(required))])
-        if not (absent := _absent(required, [windows])) and len(windows) >= min(count, 2):
+        (sequences,) = supply.deal([max(count, len(required))])
+        if not (absent := _absent(required, [sequences])) and len(sequences) >= min(count, 2):
             break
-    if absent and len(windows):
+    if absent and len(sequences):
         raise WorkbenchError(
-            f"Every domain must be measured, and there is no window of {length} tokens in {brief(absent)} that "
+            f"Every domain must be measured, and there is no sequence of {length} tokens in {brief(absent)} that "
             f"calibration and search did not see and no other domain has. Add text, lower --seq-len, or {POOLING}."
         )
     supply.warn_of_losses()
-    return windows
+    return sequences
 
 
 def split_text(
@@ -127,54 +127,54 @@ def split_text(
     plans: int | Sequence[Mapping[str, int]],
     length: int,
     seed: int,
-    processor: PictureProcessor | None = None,
-    unseen_by: Callable[[Sequence[Windows]], Callable[[Windows], bool]] | None = None,
-) -> dict[str, Windows]:
+    processor: ImageProcessor | None = None,
+    unseen_by: Callable[[Sequence[Sequences]], Callable[[Sequences], bool]] | None = None,
+) -> dict[str, Sequences]:
     """Split by the first of the `plans` of sizes that the text fills, or by the usual one for a number of samples.
 
-    Each of the user's domains is in every part. No window occurs twice. Passages do only if the text is too short
-    otherwise, and then a note says so. `unseen_by` takes the other parts, and gives the check that a window of the
+    Each of the user's domains is in every part. No sequence occurs twice. Passages do only if the text is too short
+    otherwise, and then a note says so. `unseen_by` takes the other parts, and gives the check that a sequence of the
     test part must pass to be measured.
     """
     required = required_names(domains)
     plans = [split_sizes(plans, len(required))] if isinstance(plans, int) else plans
-    require_window_each(domains, plans[0]["calibration"])
-    _check_pictures(domains, processor)
+    require_sequence_each(domains, plans[0]["calibration"])
+    _check_images(domains, processor)
     attempts = (*((plan, True) for plan in plans), (plans[-1], False))
-    # Windows are reserved only if a domain would run out. Stored studies are named after those of the plain deal.
+    # Sequences are reserved only if a domain would run out. Stored studies are named after those of the plain deal.
     for (sizes, strict), reserved in itertools.product(attempts, [[], required] if domains[1:] else [[]]):
         samples, needed = sizes["calibration"], sum(sizes.values())
         supply = _Supply(domains, tokenizer, processor, length, seed, strict)
         parts = supply.deal(list(sizes.values()) if reserved or weights_of(domains) else [needed], reserved)
         if (found := sum(map(len, parts))) == needed:
-            splits = dict(zip(sizes, parts, strict=True)) if len(parts) > 1 else split_windows(parts[0], sizes)
+            splits = dict(zip(sizes, parts, strict=True)) if len(parts) > 1 else split_sequences(parts[0], sizes)
             if not _absent(required, splits.values()):
                 break
     else:
         if reserved and (absent := _absent(required, parts)):
             raise WorkbenchError(
-                f"Every domain needs {len(SPLITS)} windows of {length} tokens that no other has, for calibration, "
+                f"Every domain needs {len(SPLITS)} sequences of {length} tokens that no other has, for calibration, "
                 f"search and evaluation, and there are fewer in {brief(absent)}. Add text, lower --seq-len, or "
                 f"{POOLING}."
             )
         raise WorkbenchError(
-            f"The text fills {found} {'different ' * supply.met_copies}windows of {length} tokens, and {needed} are "
+            f"The text fills {found} {'different ' * supply.met_copies}sequences of {length} tokens, and {needed} are "
             f"needed: {samples} to calibrate and {needed - samples} held out. Add text, or lower --samples or "
             "--seq-len."
         )
     if not strict:
         warn(
-            "The text repeats itself so much that its held-out windows share passages or pictures with those for "
+            "The text repeats itself so much that its held-out sequences share passages or images with those for "
             "calibration, so figures on them will flatter. Add text that differs more, or lower --samples."
         )
     if unseen_by and required[1:]:
-        unseen = unseen_by([windows for name, windows in splits.items() if name != "test"])
+        unseen = unseen_by([sequences for name, sequences in splits.items() if name != "test"])
         splits["test"] = supply.with_one_of_each(splits["test"], unseen)
     supply.warn_of_losses()
     return splits
 
 
-def require_window_each(domains: Sequence[Domain], samples: int) -> None:
+def require_sequence_each(domains: Sequence[Domain], samples: int) -> None:
     if samples < (count := len(required_names(domains))):
         raise WorkbenchError(
             f"The text has {count} domains, and {samples} samples would leave some out. Use --samples {count} or "
@@ -182,57 +182,57 @@ def require_window_each(domains: Sequence[Domain], samples: int) -> None:
         )
 
 
-def _absent(names: Sequence[str], parts: Iterable[Windows]) -> list[str]:
+def _absent(names: Sequence[str], parts: Iterable[Sequences]) -> list[str]:
     """Return the domains that a part lacks."""
     everywhere = set(names).intersection(*(part.domains for part in parts))
     return [name for name in names if name not in everywhere]
 
 
-def _check_pictures(domains: Sequence[Domain], processor: PictureProcessor | None) -> None:
+def _check_images(domains: Sequence[Domain], processor: ImageProcessor | None) -> None:
     """All rows, so that an error does not depend on which are drawn."""
     for domain in domains:
-        chats = [chat for chat in domain.documents if isinstance(chat, Chat) and chat.pictures]
+        chats = [chat for chat in domain.documents if isinstance(chat, Chat) and chat.images]
         if chats and not processor:
             warn(
-                f"This model reads no pictures, so those in {len(chats):,} rows of {domain.name} are left out, and "
+                f"This model reads no images, so those in {len(chats):,} rows of {domain.name} are left out, and "
                 "only the text of those rows is used."
             )
             continue
         for chat in chats:
-            for picture in chat.pictures:
-                picture.locate(chat.place)
+            for image in chat.images:
+                image.locate(chat.place)
 
 
 class _Seen:
-    def __init__(self, parts: Sequence[Windows] = ()) -> None:
+    def __init__(self, parts: Sequence[Sequences] = ()) -> None:
         self._known: set[Any] = set()
-        for windows in parts:
-            self.add(windows)
+        for sequences in parts:
+            self.add(sequences)
 
-    def add(self, windows: Windows) -> None:
-        for index in range(len(windows)):
-            self._known.update(runs(windows.text_tokens(index).tolist()))
-        self._known.update(*windows.pictures)
+    def add(self, sequences: Sequences) -> None:
+        for index in range(len(sequences)):
+            self._known.update(runs(sequences.text_tokens(index).tolist()))
+        self._known.update(*sequences.images)
 
-    def share_of(self, one: Windows) -> float:
-        """How much of a window is known. The same words about a new picture are new."""
-        if one.pictures:
-            return float(not self._known.isdisjoint(one.pictures[0]))
+    def share_of(self, one: Sequences) -> float:
+        """How much of a sequence is known. The same words about a new image are new."""
+        if one.images:
+            return float(not self._known.isdisjoint(one.images[0]))
         return sum(run in self._known for run in runs(one.tokens[0].tolist())) / one.tokens.size
 
 
 class _Supply:
-    """Different windows of each domain. If `strict`, none that mostly repeats earlier ones."""
+    """Different sequences of each domain. If `strict`, none that mostly repeats earlier ones."""
 
     def __init__(
         self,
         domains: Sequence[Domain],
         tokenizer: Any,
-        processor: PictureProcessor | None,
+        processor: ImageProcessor | None,
         length: int,
         seed: int,
         strict: bool,
-        wanted: Callable[[Windows], bool] = lambda _: True,
+        wanted: Callable[[Sequences], bool] = lambda _: True,
     ) -> None:
         self._packer = Packer(tokenizer, processor, length, seed, trims_repeats=strict)
         self._length, self._strict, self._wanted = length, strict, wanted
@@ -241,13 +241,13 @@ class _Supply:
         self._streams = {domain.name: self._stream(domain) for domain in domains}
         self.met_copies = False
 
-    def deal(self, sizes: Sequence[int], reserved: Sequence[str] = ()) -> list[Windows]:
-        """Fill the parts side by side, after each has been given one window of every `reserved` domain."""
+    def deal(self, sizes: Sequence[int], reserved: Sequence[str] = ()) -> list[Sequences]:
+        """Fill the parts side by side, after each has been given one sequence of every `reserved` domain."""
         parts = [[one for name in reserved if (one := next(self._streams[name], None))] for _ in sizes]
         counts = [Counter(one.domains[0] for one in part) for part in parts]
         while self._streams and (unfilled := [i for i, size in enumerate(sizes) if len(parts[i]) < size]):
             index = min(unfilled, key=lambda i: len(parts[i]) / sizes[i])
-            # Each domain's first window comes before any one's second, the heaviest first.
+            # Each domain's first sequence comes before any one's second, the heaviest first.
             weights = {name: self._weights.get(name, 1) for name in self._streams}
             name = min(weights, key=lambda name: (counts[index][name] / weights[name], -weights[name]))
             if one := next(self._streams[name], None):
@@ -257,8 +257,8 @@ class _Supply:
                 del self._streams[name]
         return [self._stacked(part) for part in parts]
 
-    def with_one_of_each(self, part: Windows, wanted: Callable[[Windows], bool]) -> Windows:
-        """Return `part` with a window drawn again for each domain that has no `wanted` one."""
+    def with_one_of_each(self, part: Sequences, wanted: Callable[[Sequences], bool]) -> Sequences:
+        """Return `part` with a sequence drawn again for each domain that has no `wanted` one."""
         ones = [part.take([index]) for index in range(len(part))]
         for name, stream in self._streams.items():
             if not any(wanted(one) for one in ones if one.domains[0] == name):
@@ -270,10 +270,10 @@ class _Supply:
         for kind, place in self._packer.lost.items():
             warn(f"The model's chat template leaves out {kind}, as in {place}. The rest of such rows is used.")
 
-    def _stream(self, domain: Domain) -> Iterator[Windows]:
+    def _stream(self, domain: Domain) -> Iterator[Sequences]:
         repeats = 0
         for row in self._packer.rows(domain.documents):
-            one, is_copy = self._window(row, domain.name), tuple(row) in self._drawn
+            one, is_copy = self._sequence(row, domain.name), tuple(row) in self._drawn
             self.met_copies |= is_copy
             if is_copy or (self._strict and self._seen.share_of(one) > 1 / 2):
                 if (repeats := repeats + 1) > PATIENCE:
@@ -284,24 +284,22 @@ class _Supply:
                 self._seen.add(one)
                 yield one
 
-    def _window(self, row: Piece, domain: str) -> Windows:
-        if not (pictures := pictures_in(row)):
-            return Windows(np.array([row], np.int32), (domain,))
-        spans = [item.tokens if isinstance(item, PictureTokens) else (item,) for item in row]
+    def _sequence(self, row: Piece, domain: str) -> Sequences:
+        if not (images := images_in(row)):
+            return Sequences(np.array([row], np.int32), (domain,))
+        spans = [item.tokens if isinstance(item, ImageTokens) else (item,) for item in row]
         tokens = [token for span in spans for token in span]
         is_text = np.repeat([isinstance(item, int) for item in row], list(map(len, spans)))
         short = self._length - len(tokens)
         text = np.array([*is_text, *[False] * short, not short])
-        files = (tuple(picture.file for picture in pictures),)
+        files = (tuple(image.file for image in images),)
         padded = np.array([tokens + [self._padding] * short], np.int32)
-        return Windows(padded, (domain,), files, (text[:-1] & text[1:])[None])
+        return Sequences(padded, (domain,), files, (text[:-1] & text[1:])[None])
 
-    def _stacked(self, ones: Sequence[Windows]) -> Windows:
+    def _stacked(self, ones: Sequence[Sequences]) -> Sequences:
         tokens = np.array([one.tokens for one in ones], np.int32).reshape(-1, self._length)
         domains = tuple(one.domains[0] for one in ones)
-        if not any(one.pictures for one in ones):
-            return Windows(tokens, domains, weights=self._weights)
+        if not any(one.images for one in ones):
+            return Sequences(tokens, domains, weights=self._weights)
         counted = np.concatenate([x.mask for x in ones])
-        return Windows(
-            tokens, domains, tuple(x.pictures[0] if x.pictures else () for x in ones), counted, self._weights
-        )
+        return Sequences(tokens, domains, tuple(x.images[0] if x.images else () for x in ones), counted, self._weights)

@@ -1,8 +1,8 @@
-"""Does calibrating with pictures help a vision-language model on picture chats?
+"""Does calibrating with images help a vision-language model on image chats?
 
-Checkpoints of equal size are calibrated on chats with their pictures, on the same chats without them, and on the
-model's own text. Each is measured as written, on held-out chats with pictures.
-The script draws the pictures, and the model writes the answers.
+Checkpoints of equal size are calibrated on chats with their images, on the same chats without them, and on the
+model's own text. Each is measured as written, on held-out chats with images.
+The script draws the images, and the model writes the answers.
 """
 
 import argparse
@@ -25,11 +25,11 @@ from workbench.model.divergence import Reference
 from workbench.model.model import opened
 from workbench.runtime.settings import Runtime
 from workbench.text.documents import read_domains
-from workbench.text.windows import cut_windows, split_sizes
+from workbench.text.sequences import cut_sequences, split_sizes
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SIDE = 512
-ANSWER_TOKENS = 40  # With 64 for its picture, a chat then about fills a window.
+ANSWER_TOKENS = 40  # With 64 for its image, a chat then about fills a sequence.
 SEQ_LEN = 128
 RECIPE = {"bits": 4, "group_size": 64, "extra_config": {}}
 
@@ -51,7 +51,7 @@ NOTICES = (
 DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 OPENERS = ("", "Look closely. ", "I cannot see this. ", "Please help. ", "For my notes: ", "Be thorough. ")
 REQUESTS = (
-    "Describe this picture in detail.", "What does this show? Explain fully.", "Write a long caption for this.",
+    "Describe this image in detail.", "What does this show? Explain fully.", "Write a long caption for this.",
     "List everything that you can see here.", "Describe the colours and the layout.", "Can you describe this image?",
 )  # fmt: skip
 
@@ -154,9 +154,9 @@ def write_chats(name: str, processor: AutoProcessor, kinds: list, seed: int, fil
         tokens = model.generate(**inputs, do_sample=True, min_new_tokens=ANSWER_TOKENS, max_new_tokens=ANSWER_TOKENS)
         answers = processor.batch_decode(tokens[:, -ANSWER_TOKENS:], skip_special_tokens=True)
         for image, question, answer in zip(images, questions, answers, strict=True):
-            image.save(file.parent / (picture := f"{file.stem}-{len(rows)}.png"))
+            image.save(file.parent / (saved := f"{file.stem}-{len(rows)}.png"))
             rows.append(
-                {"image": picture, "question": question, "answer": answer.strip(), "type": kinds[len(rows)].__name__}
+                {"image": saved, "question": question, "answer": answer.strip(), "type": kinds[len(rows)].__name__}
             )
     file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
@@ -164,49 +164,49 @@ def write_chats(name: str, processor: AutoProcessor, kinds: list, seed: int, fil
 def calibrate(name: str, processor: AutoProcessor, chats: Path, samples: int, out: Path) -> dict[str, Path]:
     rows = [json.loads(line) for line in chats.read_text(encoding="utf-8").splitlines()]
     words = [{key: row[key] for key in ("question", "answer")} for row in rows]
-    # A picture takes 55% of a window, so as much text fills fewer windows without them.
+    # An image takes 55% of a sequence, so as much text fills fewer sequences without them.
     arms = {"with": (chats, samples), "without": (words, round(0.45 * samples)), "own": (None, samples)}
-    for arm, (text, windows) in arms.items():
+    for arm, (text, sequences) in arms.items():
         if not (out / arm).exists():
-            options = {"tokenizer": processor, "text": text, "samples": windows, "seq_len": SEQ_LEN}
+            options = {"tokenizer": processor, "text": text, "samples": sequences, "seq_len": SEQ_LEN}
             wb.quantize(name, RECIPE, out / arm, rounding="gptq", **options)
     return {arm: out / arm for arm in arms}
 
 
 def measure(name: str, processor: AutoProcessor, chats: Path, count: int, checkpoints: dict[str, Path]) -> None:
     with opened(name, processor, Runtime.of("auto")) as model:
-        windows = cut_windows(read_domains(chats), model.tokenizer, count, SEQ_LEN, 0, processor=model.processor)
-        print(f"{sum(map(len, windows.pictures))} held-out pictures, {windows.counted.sum()} tokens of text")
-        reference, kl = Reference(model.runner, windows), dict[str, np.ndarray]()
+        sequences = cut_sequences(read_domains(chats), model.tokenizer, count, SEQ_LEN, 0, processor=model.processor)
+        print(f"{sum(map(len, sequences.images))} held-out images, {sequences.counted.sum()} tokens of text")
+        reference, kl = Reference(model.runner, sequences), dict[str, np.ndarray]()
         for arm, folder in checkpoints.items():
             written = CheckpointWeights(folder, model)
             kl[arm] = reference.compare(written).kl.mean(1)
             own, loss = Interval.of(kl[arm]), Interval.of(kl[arm] - kl["with"])
             print(
                 f"{arm:8} {written.files.nbytes:,} bytes, KL {own.mean:.4f} ({own.low:.4f} to {own.high:.4f}), "
-                f"minus that with pictures {loss.mean:+.4f} ({loss.low:+.4f} to {loss.high:+.4f}), "
-                f"higher in {(kl[arm] > kl['with']).sum()} of {len(windows)} windows",
+                f"minus that with images {loss.mean:+.4f} ({loss.low:+.4f} to {loss.high:+.4f}), "
+                f"higher in {(kl[arm] > kl['with']).sum()} of {len(sequences)} sequences",
                 flush=True,
             )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=24, help="calibration windows, of one picture each")
-    parser.add_argument("--windows", type=int, default=24, help="held-out chats")
-    parser.add_argument("--out", type=Path, default=Path("out/benchmarks/pictures"))
+    parser.add_argument("--samples", type=int, default=24, help="calibration sequences, of one image each")
+    parser.add_argument("--sequences", type=int, default=24, help="held-out chats")
+    parser.add_argument("--out", type=Path, default=Path("out/benchmarks/images"))
     options = parser.parse_args()
-    out = options.out / f"{options.samples}-{options.windows}"  # What is there already is kept.
+    out = options.out / f"{options.samples}-{options.sequences}"  # What is there already is kept.
     out.mkdir(parents=True, exist_ok=True)
     processor = AutoProcessor.from_pretrained(MODEL, do_image_splitting=False)
     for file, kinds, count, seed in (
         (out / "calibration.jsonl", DRAWN, sum(split_sizes(options.samples).values()), 0),
-        (out / "held-out.jsonl", (*DRAWN, photograph), options.windows, 1),
+        (out / "held-out.jsonl", (*DRAWN, photograph), options.sequences, 1),
     ):
         if not file.exists():
             write_chats(MODEL, processor, [kinds[number % len(kinds)] for number in range(count)], seed, file)
     checkpoints = calibrate(MODEL, processor, out / "calibration.jsonl", options.samples, out)
-    measure(MODEL, processor, out / "held-out.jsonl", options.windows, checkpoints)
+    measure(MODEL, processor, out / "held-out.jsonl", options.sequences, checkpoints)
 
 
 if __name__ == "__main__":

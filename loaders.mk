@@ -1,13 +1,14 @@
 # The runtimes that are too heavy for .venv, or that clash with it. Each has an environment of its own.
 MICROMAMBA ?= micromamba
-HEAVY := tests/heavy_cards.py tests/heavy_loaders.py tests/heavy_published_jobs.py tests/heavy_gguf.py tests/heavy_gguf_tokens.py
+HEAVY := $(patsubst %,tests/runtimes/heavy_%.py,cards loaders published_jobs gguf gguf_tokens)
 
 # Between them, these reach every dependency.
-AT_FLOORS := $(patsubst %,tests/test_%.py,cli docstrings plots promises side_files tasks text) \
-	tests/test_configs.py::test_plain_decoders_are_read_without_transformers_as_it_reads_them \
-	tests/test_gguf_writing.py::test_transformers_loads_the_file_with_our_logits \
-	tests/test_model_forms.py::test_an_adapter_that_is_merged_or_switched_off_counts_as_the_model_runs \
-	tests/test_model_forms.py::test_an_adapter_that_transformers_loaded_itself_is_merged_too
+AT_FLOORS := $(patsubst %,tests/%.py,cli/test_cli integration/test_docstrings integration/test_stored_formats \
+	display/test_plots checkpoint/test_side_files evaluation/test_tasks text/test_text) \
+	tests/checkpoint/test_configs.py::test_plain_decoders_are_read_without_transformers_as_it_reads_them \
+	tests/targets/gguf/test_writing.py::test_transformers_loads_the_file_with_our_logits \
+	tests/checkpoint/test_model_forms.py::test_an_adapter_that_is_merged_or_switched_off_counts_as_the_model_runs \
+	tests/checkpoint/test_model_forms.py::test_an_adapter_that_transformers_loaded_itself_is_merged_too
 
 .PHONY: sweep test-floors test-loaders test-loaders-tiny test-vllm benchmark-targets
 
@@ -19,7 +20,7 @@ test-loaders-tiny: .venv/installed-dev .venv-mlx/installed .venv-llama/installed
 	$(BIN)/pytest -q $(HEAVY) -k "not test_a_real and not test_vllm"
 
 test-vllm: .venv/installed-dev .venv-vllm/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/heavy_vllm.py tests/heavy_published_jobs.py -k "not test_mlx"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/runtimes/heavy_vllm.py tests/runtimes/heavy_published_jobs.py -k "not test_mlx"
 
 test-loaders: .venv/installed-dev .venv-mlx/installed .venv-modelopt/installed .venv-llama/installed
 	$(BIN)/pytest -q $(HEAVY) -k "not test_vllm"

@@ -42,7 +42,7 @@ def main() -> None:
         wb.run(model, "5.3bpw", out=out, text=Texts(args.data, args.out).file(WIKI_VALID))
     report = wb.Report.load(out / "report.json")
     print(f"{report!r}\n{report.results[0].bytes:,} of {report.recipe.provenance['budget_bytes']:,} bytes", flush=True)
-    loader = Path(__file__).parents[1] / "tests" / "real_loader.py"
+    loader = Path(__file__).parents[1] / "tests" / "support" / "real_loader.py"
     print(
         "In transformers:",
         json.loads(measure(sys.executable, loader, model, report.checkpoint).output.splitlines()[-1]),

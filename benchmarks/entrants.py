@@ -94,7 +94,7 @@ class Entrants:
 
     def converted(self, outtype: str) -> Path:
         sys.path.append(str(ROOT))
-        from tests.gguf_converter import convert
+        from tests.support.gguf_converter import convert
 
         return kept(self.out / f"{outtype}.gguf", lambda path: convert(self._downloaded(), path, outtype))
 

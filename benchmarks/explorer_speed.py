@@ -18,7 +18,7 @@ from workbench.sensitivity.statistics import Statistics
 from workbench.util.console import Table
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.jupyter_lab import jupyter_lab
+from tests.support.jupyter_lab import jupyter_lab
 
 LLAMA_70B = {"model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672}
 LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256}

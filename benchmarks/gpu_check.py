@@ -24,8 +24,8 @@ import torch
 from shapes import tiny
 
 import workbench as wb
-from tests import gguf_models
-from tests.test_kernels import GRIDS, unlike_rows
+from tests.support import gguf_models
+from tests.support.layers import GRIDS, unlike_rows
 from workbench.model.runner import Runner
 from workbench.runtime.devices import choose_device
 from workbench.runtime.settings import Runtime

@@ -18,7 +18,7 @@ from texts import WIKI_VALID, Texts
 import workbench as wb
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests import tiny
+from tests.support import tiny
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WORKBENCH = (sys.executable, "-m", "workbench")

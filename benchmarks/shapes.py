@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from shared import ROOT
 
 sys.path.insert(0, str(ROOT))
-from tests import tiny
+from tests.support import tiny
 
 _KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 _LLAMA = {"model_type": "llama", "vocab_size": 128256}

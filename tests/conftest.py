@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 
-from tests import tiny
+from tests.support import tiny
 from workbench import cli
 
 os.environ["WORKBENCH_PROGRESS"] = "0"

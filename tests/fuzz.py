@@ -25,9 +25,9 @@ from pathlib import Path
 import numpy as np
 
 import workbench as wb
-from tests import tiny
-from tests.mutations import ODD_NUMBERS, damaged_bytes, damaged_json, damaged_name
-from tests.test_imports import CONFIGS, PUBLISHED
+from tests.support import tiny
+from tests.support.configs import CONFIGS, PUBLISHED
+from tests.support.mutations import ODD_NUMBERS, damaged_bytes, damaged_json, damaged_name
 from workbench.checkpoint.header import DTYPES
 from workbench.checkpoint.opening import open_source
 from workbench.checkpoint.tensor_files import INDEX

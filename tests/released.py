@@ -17,11 +17,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import optuna
 import torch
 from safetensors.torch import load_file, save_file
 
 import workbench as wb
-from tests import tiny
+from tests.support import tiny
+from workbench.searching import studies
 
 TEXT = {"text": tiny.TEXT, "samples": 8, "seq_len": 32}
 SEARCH = {"budget": "6bpw", "bits": (3, 4, 8, 16), "pins": {"layers.0.self_attn.o_proj": 8}}
@@ -124,6 +126,12 @@ def main():
         shutil.copytree(run, out, ignore=shutil.ignore_patterns("checkpoint"))
         replace(wb.Sensitivity.load(run / "sensitivity.npz"), location="/absent/dense").save(out / "sensitivity.npz")
         wb.frontier(wb.analyze(models["dense"], **TEXT), trials=3, storage=out / "frontier.log")
+
+
+def trials_in(path):
+    """Fails unless the file holds exactly one study."""
+    study = optuna.load_study(study_name=None, storage=studies.open_storage(path))
+    return [(trial.params, trial.values, trial.datetime_start) for trial in study.trials]
 
 
 if __name__ == "__main__":

@@ -4,5 +4,5 @@ Real: config parsing, each layer's quantization method, the choice of kernel, `c
 `process_weights_after_loading`, and the model's `forward`. Stand-ins in plain torch: the compiled kernels, attention
 and the collectives. They state what we believe each kernel expects.
 
-This package runs in .venv-vllm and imports nothing of ours. tests/vllm_loader.py calls it.
+This package runs in .venv-vllm and imports nothing of ours. tests/support/vllm_loader.py calls it.
 """

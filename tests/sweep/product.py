@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests import tiny
+from tests.support import tiny
 from tests.sweep import small
 from workbench.checkpoint.placement import asked_placement
 from workbench.model.checkpoint_weights import CheckpointWeights

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from tests import tiny, vllm_loader
-from tests.vllm_loader import LOGIT_LIMIT, Job
+from tests.support import tiny, vllm_loader
+from tests.support.vllm_loader import LOGIT_LIMIT, Job
 
 TARGETS = ("autoround", "compressed-tensors")
 CAPABILITY = 8.0

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import save_file
 from transformers.models.auto import modeling_auto
 
-from tests import tiny
+from tests.support import tiny
 from tests.sweep.settings import ALSO, BARE, SIZES
 
 MOST_WEIGHTS = 30_000_000

@@ -14,7 +14,7 @@ from workbench.errors import WorkbenchError
 from workbench.util.files import write_json
 
 # transformers' defaults for the plain decoders, so that reading their configs need not wait for its import.
-# tests/test_configs.py holds them to the installed release.
+# tests/checkpoint/test_configs.py holds them to the installed release.
 _LLAMA: dict[str, Any] = {
     "vocab_size": 32000,
     "hidden_size": 4096,

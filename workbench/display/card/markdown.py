@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
 from workbench.display import markup
-from workbench.display.markup import Html, tag
+from workbench.display.markup import Html, image, tag
 from workbench.util.console import Table
 
 

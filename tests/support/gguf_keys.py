@@ -1,0 +1,29 @@
+"""The keys of a GGUF file, as we and llama.cpp's converter write them."""
+
+import gguf
+
+from tests.support import gguf_converter
+from workbench.checkpoint.opening import open_source
+from workbench.targets.gguf import metadata
+from workbench.targets.gguf.vocabulary import add_vocabulary
+
+
+def write_keys(folder, path, layout=None):
+    """A GGUF file without tensors."""
+    from transformers import AutoTokenizer
+
+    layout = layout or open_source(folder).layout
+    writer = gguf.GGUFWriter(path, metadata.ARCHITECTURES[layout.decoder_type])
+    metadata.add_hyperparameters(writer, layout)
+    metadata.add_sampling(writer, folder)
+    add_vocabulary(writer, layout, folder, AutoTokenizer.from_pretrained(folder))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path
+
+
+def compared_keys(path):
+    """The other `general` keys describe the tensors and the model card."""
+    keys = gguf_converter.keys_of(path)
+    return {x: keys[x] for x in keys if x.startswith(("general.sampling", "general.arch")) or "general." not in x}

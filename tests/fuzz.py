@@ -238,7 +238,7 @@ class Fuzzer:
 
     @cached_property
     def _checkpoints(self):
-        targets = (name for name in TARGETS if name != "gguf")  # test_gguf_reading.py fuzzes that header.
+        targets = (name for name in TARGETS if name != "gguf")  # targets/gguf/test_reading.py fuzzes that header.
         return [_described(wb.quantize(self.llama, W4, self.folder / name, target=name)) for name in targets]
 
     @cached_property

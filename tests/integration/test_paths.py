@@ -1,4 +1,4 @@
-"""Paths, folders and names as people have them. Forms of text are in test_text, and of configs in test_imports."""
+"""Paths, folders and names as people have them. Text is in test_text, and configs are in test_other_configs."""
 
 import json
 import shutil

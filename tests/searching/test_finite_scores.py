@@ -1,4 +1,4 @@
-"""A price that is NaN or infinite never passes for a cheap one."""
+"""A score that is NaN or infinite never passes for a cheap one."""
 
 from dataclasses import replace
 

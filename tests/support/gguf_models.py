@@ -3,10 +3,9 @@
 import copy
 
 import gguf
-import pytest
 import torch
 
-from tests.support import gguf_converter, tiny
+from tests.support import tiny
 from tests.support.gguf_tokenizers import TOKENS, with_tokenizer
 
 _IDS = {"vocab_size": TOKENS, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.05}
@@ -109,16 +108,6 @@ SMALL = {"text": tiny.TEXT, "samples": 4, "seq_len": 32}
 
 def tensors_in(path):
     return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return build("llama_tied", tmp_path_factory.mktemp("model") / "source")
-
-
-@pytest.fixture(scope="module")
-def base(model):
-    return gguf_converter.convert(model, model.with_name("base.gguf"))
 
 
 def rewritten(base, path, types=lambda name: "Q5_1", change=None, keys=None, **options):

@@ -20,7 +20,7 @@ from workbench.targets.gguf.weights import GgufWeights
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
-WRITERS = [name for name in TARGETS if name != "gguf"]  # Those of folders. The test_gguf files have the other.
+WRITERS = [name for name in TARGETS if name != "gguf"]  # Those of folders. The tests in gguf/ have the other.
 SETTINGS = [(name, 16) for name in WRITERS] + [(name, 4) for name in WRITERS if 4 in TARGETS[name].rules.input_widths]
 FAMILIES = ["tied", "odd", "qwen3_moe", "mixtral", "granitemoe", "deepseek_v3", "gemma3", "gpt2"]
 REFUSED = {(target, family) for target in ("compressed-tensors", "modelopt") for family in ("granitemoe", "gpt2")}

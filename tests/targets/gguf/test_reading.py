@@ -23,6 +23,16 @@ EMBEDDING = "token_embd.weight"
 DOWN, DOWN_TENSOR = "model.layers.0.mlp.down_proj", "blk.0.ffn_down.weight"
 
 
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return gguf_models.build("llama_tied", tmp_path_factory.mktemp("model") / "source")
+
+
+@pytest.fixture(scope="module")
+def base(model):
+    return gguf_converter.convert(model, model.with_name("base.gguf"))
+
+
 def mixed(name):
     return {DOWN_TENSOR: "Q8_0", "blk.1.ffn_up.weight": "MXFP4", "blk.1.attn_v.weight": "BF16"}.get(name, "Q4_0")
 

@@ -152,7 +152,7 @@ def test_hub_models_that_cannot_be_had(refused, monkeypatch, error, words):
         ("a.txt", b" \n", "holds no text"),
         ("a.txt", b"a few words", "Add text"),
         ("a.txt", b"caf\xe9 au lait", "Save it as UTF-8"),
-        ("a.txt", bytes(4000), "full of zero bytes"),
+        ("a.txt", bytes(4000), "has zero bytes"),
         ("a.txt", "Привет, мир и все".encode("utf-16-le"), "Save it as UTF-8"),
         ("a.pdf", b"%PDF-1.7\n\xe2\xe3", "not UTF-8 or UTF-16 text"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "cut sh', "line 2"),

@@ -128,7 +128,7 @@ def test_the_commands_reproduce_the_checkpoint(finished, report, tmp_path, monke
     [
         ((2, 2, 2, 2), "KL is 50% lower"),
         ((0.8, 1.2, 0.8, 1.3), "no measurable gain over"),
-        ((0.5, 0.5, 0.5, 0.5), "no measurable gain: KL is higher"),
+        ((0.5, 0.5, 0.5, 0.5), "KL is higher than that of"),
     ],
 )
 def test_the_verdict_follows_the_paired_interval(report, no_images, factors, words):

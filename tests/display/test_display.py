@@ -10,7 +10,7 @@ from workbench.display import markup, style
 from workbench.display.html import _RENDERERS
 from workbench.evaluation.measurement import Interval
 from workbench.recipe.provenance import recorded_kl
-from workbench.util.console import HtmlRepr, progress_bar
+from workbench.util.console import HtmlRepr, Table, progress_bar
 
 NAME = "<img src=x> **$a_b$**"
 
@@ -73,7 +73,7 @@ def test_only_work_that_fails_leaves_its_bar_in_a_notebook(monkeypatch):
 
 
 def test_long_tables_are_cut():
-    shown = markup.table(("n",), ((n,) for n in range(20_000)))
+    shown = markup.table(Table(("n",), [(n,) for n in range(20_000)]))
     assert shown.count("<td") == markup.MAX_ROWS
     assert "and 19,960 more" in shown
 

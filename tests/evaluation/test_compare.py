@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 import workbench as wb
 from tests import SAMPLES
 from tests.support import gguf_models, tiny
+from tests.support.stored import holds_all_of
 from workbench.evaluation import compare
 from workbench.evaluation.locating import named_places
 
@@ -217,7 +218,8 @@ def test_the_command_saves_what_loads_again(workbench, llama, ours):
 def test_every_version_of_the_file_opens_whole(tmp_path, version):
     sample = SAMPLES / f"comparison-v{version}.json"
     stored = json.loads(sample.read_text())
-    assert json.loads(wb.Comparison.load(sample).save(tmp_path / "a.json").read_text()) == stored
+    assert holds_all_of(json.loads(wb.Comparison.load(sample).save(tmp_path / "a.json").read_text()), stored)
+    assert wb.Comparison.load(tmp_path / "a.json") == wb.Comparison.load(sample)
     for change, words in (({"format_version": 99}, "Upgrade"), ({"domains": ["one"]}, "differ in length")):
         (tmp_path / "b.json").write_text(json.dumps(stored | change))
         with pytest.raises(wb.WorkbenchError, match=words):

@@ -84,7 +84,7 @@ def test_figures_by_domain_and_saving(llama, checkpoint, tmp_path):
 
 def test_another_models_checkpoint_is_refused(llama, models, checkpoint, tmp_path):
     tuned = tiny.altered(llama, tmp_path / "tuned", lambda tensors: tensors["model.norm.weight"].mul_(2))
-    for model, words in ((tuned, "other weights"), (models("qwen3"), "matches no layer|not a quantization")):
+    for model, words in ((tuned, "other weights"), (models("qwen3"), "other weights than those of qwen3")):
         with pytest.raises(wb.WorkbenchError, match=words):
             wb.evaluate(model, checkpoint)
 

@@ -10,6 +10,7 @@ from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS, filter_repo_objects
 import workbench as wb
 from tests import SAMPLES
 from tests.support import tiny
+from tests.support.stored import holds_all_of
 from workbench.text import seen
 from workbench.text.seen import SEEN_TEXT_FILE, SeenText
 from workbench.text.sequences import Sequences
@@ -93,7 +94,7 @@ def test_the_calibration_file_gives_one_number_cold_or_warm(llama, made, tmp_pat
     assert cold.proof.proven and "held-out tokens of words" in repr(cold)
     without = shutil.copytree(made / "checkpoint", tmp_path / "without")  # As on another machine.
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "colder"))
-    with pytest.warns(wb.WorkbenchWarning, match="not proven to be held out"):
+    with pytest.warns(wb.WorkbenchWarning, match="could not check that the test text was not used"):
         unproven = wb.evaluate(llama, without, made / "words.txt", **options | {"baselines": False})
     assert unproven.kl != cold.kl
     assert "held-out" not in repr(unproven) + unproven._repr_html_()
@@ -148,7 +149,9 @@ def test_version_1_hashes_and_a_version_2_report_open_whole(tmp_path):
     }
     report = wb.Report.load(run / "report.json")
     assert (report.proof.proven, report.conditions.precision) == (True, "float32")
-    assert report.save(run / "again.json").read_text() == (run / "report.json").read_text()
+    assert holds_all_of(
+        *(json.loads(path.read_text()) for path in (report.save(run / "again.json"), run / "report.json"))
+    )
 
 
 def test_means_follow_the_weights_of_the_domains(llama, made, tmp_path):

@@ -73,6 +73,16 @@ def test_activations_beyond_float16_are_refused_only_if_it_runs_in_float16(llama
 GROUPS = torch.zeros(64, dtype=torch.int32)  # The layer is one group wide.
 
 
+@pytest.fixture
+def without_transformers(monkeypatch):
+    """What we cannot decode goes to transformers. If that cannot run it either, the error names our reason."""
+
+    def refuse(*_):
+        raise wb.WorkbenchError("transformers cannot run it.")
+
+    monkeypatch.setattr("workbench.evaluation.opening.answers_of", refuse)
+
+
 @pytest.mark.parametrize(
     ("target", "leaf", "idle", "active"),
     [
@@ -85,11 +95,12 @@ GROUPS = torch.zeros(64, dtype=torch.int32)  # The layer is one group wide.
         ("modelopt", "pre_quant_scale", None, torch.ones(64)),
     ],
 )
-def test_a_tensor_that_we_do_not_apply_is_refused_by_name(llama, foreign, tmp_path, target, leaf, idle, active):
+@pytest.mark.usefixtures("without_transformers")
+def test_a_tensor_that_we_do_not_apply_is_never_passed_over(llama, foreign, tmp_path, target, leaf, idle, active):
     def holding(value, folder):
         return tiny.altered(foreign / target, tmp_path / folder, lambda t: t.update({f"{UP}.{leaf}": value}))
 
-    with pytest.raises(wb.WorkbenchError, match=f"holds {UP}.{leaf}"):
+    with pytest.raises(wb.WorkbenchError, match=f"{UP} puts its columns" if "g_idx" in leaf else f"holds {UP}.{leaf}"):
         measured(llama, holding(active, "active"))
     if idle is not None:
         assert measured(llama, holding(idle, "idle")).kl == measured(llama, foreign / target).kl
@@ -121,7 +132,8 @@ def with_setting(checkpoint, folder, path, value):
         (CT, "tie_word_embeddings", True),
     ],
 )
-def test_a_setting_that_we_do_not_apply_is_refused_by_name(llama, foreign, tmp_path, target, path, value):
+@pytest.mark.usefixtures("without_transformers")
+def test_a_setting_that_we_do_not_apply_is_never_passed_over(llama, foreign, tmp_path, target, path, value):
     with pytest.raises(wb.WorkbenchError, match=path.rpartition("/")[2]):
         measured(llama, with_setting(foreign / target, tmp_path / "set", path, value))
 

@@ -27,7 +27,7 @@ def made(llama, tmp_path_factory, private_cache):
     """A family, and the texts that its roundings passed through the model."""
     passes, begin = [], Hessians.__init__
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Hessians, "__init__", lambda *given: (passes.append(given[3]), begin(*given))[1])
+        patch.setattr(Hessians, "__init__", lambda *given: (passes.append(type(given[0]).__name__), begin(*given))[1])
         options = {"target": ["autoround", "mlx"], "repo_id": "me/tiny", "base_model": "owner/tiny"}
         with pytest.warns(wb.WorkbenchWarning, match="states no licence"):
             return wb.run(llama, ["5bpw", "7bpw"], out=tmp_path_factory.mktemp("family"), **options, **SMALL), passes
@@ -40,7 +40,7 @@ def family(made, tmp_path):
 
 def test_all_members_are_rounded_in_one_pass_and_measured_on_the_same_tokens(made):
     family, passes = made
-    assert passes == ["calibration", "validation"]
+    assert passes == ["Hessians", "HeldOutSketches"]
     assert list(family.reports) == NAMES
     assert len(list(family.folder.rglob("*.npz"))) == 1
     for name, report in family.reports.items():

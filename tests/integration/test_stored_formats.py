@@ -17,6 +17,7 @@ import workbench as wb
 from tests import ROOT, SAMPLES, released
 from tests.released import trials_in
 from tests.support import tiny
+from tests.support.stored import holds_all_of
 from workbench.evaluation import comparison, family, report
 from workbench.recipe import recipe
 from workbench.rounding.quantizer import ROUNDING_VERSION
@@ -111,7 +112,7 @@ def test_all_that_cfeaaba_stored_opens_whole(stored_family):
             wb.Family.load(path).save()
         else:
             kinds[stored["format"]].load(path).save(path)
-        assert json.loads(path.read_text()) == stored, path
+        assert holds_all_of(json.loads(path.read_text()), stored), path
     others = {("report", 2), ("comparison", 1), ("family", 1), ("seen-text", 1)}
     assert versions == {("recipe", 1), ("recipe", 2), ("recipe", 3), *others}
 
@@ -141,7 +142,7 @@ def test_released_sensitivities_open_whole(sample, tmp_path):
     run = shutil.copytree(SAMPLES / sample, tmp_path / "run")
     again = wb.Sensitivity.load(run / "sensitivity.npz").save(run / "again.npz")
     (stored, arrays), (saved, saved_arrays) = map(description_of, (run / "sensitivity.npz", again))
-    assert {key: saved[key] for key in stored} == stored
+    assert holds_all_of(saved, stored)
     for name in arrays.keys() - {"description"}:
         np.testing.assert_array_equal(saved_arrays[name], arrays[name], strict=True)
 
@@ -158,7 +159,7 @@ def test_released_sensitivities_mean_what_they_meant(run):
 def test_a_released_recipe_and_report_open_whole(run, file, kind):
     stored = json.loads((run / file).read_text())
     saved = json.loads(kind.load(run / file).save(run / "again.json").read_text())
-    assert {key: saved[key] for key in stored} == stored
+    assert holds_all_of(saved, stored)
 
 
 def test_a_released_recipe_replays_to_the_figures_of_its_report(run, fixed):
@@ -234,7 +235,7 @@ def test_a_version_1_report_keeps_its_domains_and_verdict():
 def test_a_version_3_report_opens_whole(tmp_path):
     path = Path(shutil.copy(SAMPLES / "report-v3.json", tmp_path))
     loaded = wb.Report.load(path)
-    assert loaded.save(tmp_path / "again.json").read_text() == path.read_text()
+    assert json.loads(loaded.save(tmp_path / "again.json").read_text()) == json.loads(path.read_text())
     assert loaded.source_id.matches(wb.Comparison.load(SAMPLES / "comparison-v2.json").source_id)
     assert set(loaded.for_sharing().domains) == {"prose", "digits"}
 

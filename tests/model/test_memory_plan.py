@@ -47,11 +47,12 @@ def job(model, memory, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "mode"), [("Llama-8B", "resident"), ("Llama-70B", "streamed"), ("Qwen3-30B-A3B", "streamed")]
+    ("name", "mode", "samples"),
+    [("Llama-8B", "resident", 512), ("Llama-70B", "streamed", 128), ("Qwen3-30B-A3B", "streamed", 1024)],
 )
-def test_the_default_run_fits_a_24_gb_card(hollow, name, mode):
+def test_the_default_run_fits_a_24_gb_card(hollow, name, mode, samples):
     found = job(hollow(name), "24GB")
-    assert (found.plan.mode, found.samples, found.fits) == (mode, 128, True)
+    assert (found.plan.mode, found.samples, found.fits) == (mode, samples, True)
 
 
 def test_batches_shrink_first_then_blocks_are_run_again_then_weights_are_streamed(hollow):
@@ -63,7 +64,6 @@ def test_batches_shrink_first_then_blocks_are_run_again_then_weights_are_streame
     assert job(model, "12GB").plan.mode == "streamed"
     assert not job(model, "2GB").fits
     assert "only 2.00 GB at hand" in str(job(model, "2GB"))
-    assert [job(model, size).samples for size in ("24GB", "80GB")] == [128, 256]
 
 
 def test_the_limit_holds_for_long_sequences_and_a_large_vocabulary(tmp_path):

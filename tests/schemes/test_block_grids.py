@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.layers import factor_of, fed_back, loss, problem, refitted
+from tests.support.layers import factor_of, fed_back, loss, problem, refitted, usual_shrinkage
 from workbench.schemes.block_grids import BlockGrid, block_grid, pack_blocks
 from workbench.schemes.factors import factorise, factorise_rows
 from workbench.schemes.gptq import gptq
@@ -13,7 +13,7 @@ from workbench.schemes.nearest import rtn, rtn_error, weighted
 from workbench.schemes.scheme import NON_LINEAR_LEVELS, TYPES
 
 WEIGHT, HESSIAN = problem(rows=24, columns=512)
-FACTOR = factor_of(HESSIAN, group=32)
+FACTOR = factor_of(HESSIAN, usual_shrinkage(HESSIAN[None]), group=32)
 each_type = pytest.mark.parametrize("name", TYPES)
 
 

@@ -146,7 +146,7 @@ def test_the_explorer_opens_on_a_machine_and_keeps_its_cache(deep):
     machine = machine_for(deep, 4.6)
     found, explorer = wb.search(deep, target=CT, trials=0, **machine), wb.explore(deep, target=CT, **machine)
     assert explorer.recipe.layer_map == found.recipe.layer_map
-    assert found.serve in explorer._solution.notes
+    assert found.serve in explorer.solution.notes
 
 
 def test_a_token_reads_its_own_experts_and_one_row_of_the_embedding(analyses, models, tmp_path):

@@ -6,7 +6,7 @@ import torch
 
 from workbench.schemes import kernels
 from workbench.schemes.block_grids import block_grid
-from workbench.schemes.factors import factorise
+from workbench.schemes.factors import estimate_shrinkage, factorise
 from workbench.schemes.floats import Fp8Grid, Nvfp4Grid
 from workbench.schemes.gptq import gptq, refit_scales
 from workbench.schemes.grids import TORCH, AffineGrid, SymmetricGrid, ZeroPointGrid
@@ -56,8 +56,18 @@ def unlike_rows(compiled, grid, rows=24, columns=256, device="cpu"):
     Sums in another order move a tie, and feedback then moves the rest of that row.
     """
     weights, hessians = map(torch.stack, zip(*(problem(seed, rows, columns) for seed in (0, 1)), strict=True))
-    factor, found = factorise(hessians.to(device), group=32 if grid.scales_by_group else None), []
+    factor, found = (
+        factorise(
+            hessians.to(device), usual_shrinkage(hessians).to(device), group=32 if grid.scales_by_group else None
+        ),
+        [],
+    )
     for own in (compiled, TORCH):
         with mock.patch.object(kernels, "_checked", lambda _, own=own: own):
             found.append(torch.stack([grid.levels(x.codes) for x in gptq(weights.to(device), [grid] * 2, factor)]))
     return float((found[0] != found[1]).any(2).float().mean())
+
+
+def usual_shrinkage(hessians):
+    """Return what a rounding would add to the diagonals of `problem`, if held-out text had the same matrices."""
+    return estimate_shrinkage(hessians, list(torch.linalg.cholesky(hessians).mT), [900] * len(hessians)).added

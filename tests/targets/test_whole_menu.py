@@ -173,7 +173,7 @@ def test_each_alternative_is_near_what_its_own_search_predicts(sens):
 def test_the_explorer_says_what_else_could_be_had_and_can_untie(analyses):
     explorer = wb.explore(analyses("tied"), "50%")
     before = explorer.predicted_kl
-    assert any("--embedding" in note for note in explorer._solution.notes)
+    assert any("--embedding" in note for note in explorer.solution.notes)
     explorer.set_menu(target=CT, bits="all", embedding=True)
     assert explorer.recipe.layer_map.context.untied
     assert explorer.predicted_kl < before

@@ -28,10 +28,11 @@ from workbench.model.sampling import continuations
 from workbench.recipe.recipe import Recipe, is_own_format
 from workbench.schemes.scheme import FULL
 from workbench.targets import TARGETS
+from workbench.targets.codec import TensorCodec
 from workbench.targets.findings import scale_findings
 from workbench.targets.weights import WrittenWeights
 from workbench.text.seen import SEEN_TEXT_FILE
-from workbench.util.files import PathLike
+from workbench.util.files import PathLike, as_path
 from workbench.util.names import brief
 
 # Refusing a checkpoint of another model or tokenizer, whose KL would say nothing about its quantization.
@@ -242,7 +243,9 @@ def open_checkpoint(place: PathLike, model: Model) -> OpenedCheckpoint:
     opened = _file(found, model) if isinstance(found, Path) else _folder(found, model)
     if not _names_weights(opened.recipe):
         require_same_weights(opened.weights or opened.files, model)
-    return opened
+    # A report names the folder as the user gave it.
+    holds_it = (given := as_path(place)).resolve() in (opened.place.resolve(), opened.files.repository.folder.resolve())
+    return opened._replace(place=given) if holds_it and given.is_dir() else opened
 
 
 def _file(path: Path, model: Model) -> OpenedCheckpoint:
@@ -259,10 +262,12 @@ def _folder(repository: Repository, model: Model) -> OpenedCheckpoint:
     if not _names_weights(recipe):
         require_same_tokenizer(repository, model)
     small = (file for file in repository.files if file.endswith((".json", ".py")))
-    for file in (*SafetensorsFiles(repository).files, *small):
+    codec = recipe.configured_target.codec if recipe else None
+    open_files = codec.container.open if isinstance(codec, TensorCodec) else SafetensorsFiles
+    for file in (*open_files(repository).files, *small):
         repository.fetch(file)
     local = Repository(repository.folder)
-    files = SafetensorsFiles(local)
+    files = open_files(local)
     for fault in scale_findings(files):
         raise WorkbenchError(f"{fault.modules} in {repository.name}: {fault.problem} {fault.remedy}")
     try:

@@ -189,8 +189,8 @@ def read_rows(path: Path) -> Iterable[Any]:
     text = decode_text(data, path)
     if suffix in _JSON:
         return (row for value in parse_json_values(text, path) for row in _unwrapped(value))
-    if set(text) == {"\0"}:  # As an interrupted download leaves it.
-        raise NotTextError(f"{path} is full of zero bytes, so it holds no words to calibrate on. Copy it again.")
+    if "\0" in text:
+        raise NotTextError(f"{path} has zero bytes, so it is not plain text. Save it as UTF-8, without them.")
     return _csv_rows(text, path) if suffix in _CSV else [text]
 
 

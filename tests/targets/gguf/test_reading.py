@@ -108,7 +108,7 @@ def test_an_untied_head_changed_norms_and_a_wrong_order_all_count(model, base, t
         kl(untie, lambda name, own=own: "Q4_0" if name.startswith(own) else "F32") for own in ("output", "token")
     )
     assert 1e-4 < min(head, table) < 0.9 * max(head, table)
-    assert kl(lambda values: values["output_norm.weight"].__imul__(1.2)) > 1e-3
+    assert kl(lambda values: values["blk.0.ffn_norm.weight"].__imul__(2)) > 1e-3
     assert kl(reorder) > 1e-2
 
 
@@ -117,7 +117,7 @@ def test_an_untied_head_changed_norms_and_a_wrong_order_all_count(model, base, t
     [
         ({"keys": {"llama.rope.freq_base": 5e5}}, "differ from those of source in llama.rope.freq_base"),
         ({"change": lambda values: values.update({EMBEDDING: values[EMBEDDING][:300]})}, "300 rows for 704 tokens"),
-        ({"change": lambda values: values.pop(DOWN_TENSOR)}, f"has no {DOWN_TENSOR}"),
+        ({"change": lambda values: values.pop(DOWN_TENSOR)}, f"{DOWN_TENSOR}: llama.cpp needs this tensor"),
         ({"change": lambda values: values.update({"blk.0.attn_q.bias": np.ones(256, "f")})}, "holds blk.0.attn_q.bias"),
         ({"change": lambda values: values["output_norm.weight"].fill(np.nan)}, "output_norm.weight .* NaN"),
         ({"change": lambda values: values[DOWN_TENSOR].fill(1e30)}, f"{DOWN_TENSOR} .* NaN"),

@@ -16,7 +16,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 # One worker for each core, and one thread for each worker: oversubscribed threads are ten times slower.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n logical --maxprocesses 8 --durations 10
 
-.PHONY: demo lab notebooks test test-slow lint benchmark gpu-check
+.PHONY: demo lab notebooks test-quick test test-slow lint benchmark gpu-check
 
 demo: .venv/installed
 	$(BIN)/workbench run $(MODEL) --budget 127300000 --out out/demo
@@ -32,6 +32,13 @@ notebooks: .venv/installed
 		--ExecutePreprocessor.store_widget_state=False --ExecutePreprocessor.record_timing=False \
 		--Exporter.preprocessors=nbconvert.preprocessors.TagRemovePreprocessor \
 		--TagRemovePreprocessor.remove_single_output_tags=needs-kernel
+
+# For everyday use: under a minute on one core.
+QUICK := text schemes/test_schemes.py schemes/test_block_grids.py model/test_inspection.py searching/test_allocation.py \
+	targets/test_other_configs.py integration/test_interface.py integration/test_stored_formats.py
+
+test-quick: .venv/installed-dev
+	$(PYTEST) --dist loadfile -m "not slow" $(addprefix tests/,$(QUICK))
 
 test: .venv/installed-dev
 	$(PYTEST) --dist loadfile -m "not slow"

@@ -12,11 +12,10 @@ from tests.support import tiny
 from workbench.checkpoint.decoding import bytes_of
 from workbench.checkpoint.opening import open_source
 from workbench.checkpoint.reader import Reader, absmax_of
-from workbench.model.checkpoint_weights import CheckpointWeights
+from workbench.model.checkpoint_weights import CheckpointWeights, written_weights
 from workbench.schemes.nearest import rtn
 from workbench.targets import TARGETS
 from workbench.targets.config_format import write_config
-from workbench.targets.gguf.weights import GgufWeights
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
@@ -81,8 +80,7 @@ def test_trials_measure_what_is_written(searched, llama, tmp_path, target, act_b
     from workbench.model.divergence import Reference
 
     found = searched(target, act_bits=act_bits, trials=1, rounding="gptq")
-    reading = GgufWeights if target == "gguf" else CheckpointWeights
-    written = reading(wb.quantize(llama, found.recipe, tmp_path / "out").path, tiny.opened(llama))
+    written = written_weights(wb.quantize(llama, found.recipe, tmp_path / "out").path, tiny.opened(llama))
     reference = Reference(tiny.opened(llama).runner, found.sensitivity.text["confirmation"])
     assert reference.compare(written).kl.mean() == pytest.approx(found.measured_kl, rel=0.03)
     assert len(wb.evaluate(llama, tmp_path / "out").results) >= 4

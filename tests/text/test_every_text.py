@@ -9,7 +9,7 @@ import workbench as wb
 from tests.support import tiny
 from workbench.text.documents import read_domains
 from workbench.text.seen import SeenText
-from workbench.text.sequences import split_text
+from workbench.text.sequences import split_sizes, split_text
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
@@ -41,7 +41,7 @@ def test_files_that_share_passages_are_all_measured_on_windows_that_are_new(llam
 def test_the_default_samples_grow_with_the_files_and_a_replay_takes_the_same_sequences(llama, tmp_path):
     files = written(tmp_path, [60] * 40)
     sens = wb.analyze(llama, files, seq_len=8)
-    assert [set(part.domains) for part in sens.text.values()] == [{file.stem for file in files}] * 4
+    assert [set(sens.text[part].domains) for part in split_sizes(40)] == [{file.stem for file in files}] * 4
     assert sens.domains == [file.stem for file in files]
     recipe = wb.search(sens, "6bpw", rounding="weighted", trials=0).recipe
     assert wb.quantize(llama, recipe, tmp_path / "out", text=files).recipe.facts.analysis == sens.key

@@ -20,7 +20,14 @@ from workbench.checkpoint.tensor_files import SafetensorsFiles, TensorFiles
 from workbench.errors import TransientError, WorkbenchError
 from workbench.evaluation.in_transformers import answers_of
 from workbench.evaluation.locating import located
-from workbench.model.checkpoint_weights import FLOATS, UNAPPLIED, CheckpointWeights, PackedWeights, written_weights
+from workbench.model.checkpoint_weights import (
+    FLOATS,
+    UNAPPLIED,
+    CheckpointWeights,
+    PackedWeights,
+    WrongShapeError,
+    written_weights,
+)
 from workbench.model.divergence import Reference, TokenScores
 from workbench.model.model import Model
 from workbench.model.precision import within_range
@@ -272,7 +279,7 @@ def _folder(repository: Repository, model: Model) -> OpenedCheckpoint:
         raise WorkbenchError(f"{fault.modules} in {repository.name}: {fault.problem} {fault.remedy}")
     try:
         name, weights = _decoded(local, model)
-    except TransientError:
+    except (TransientError, WrongShapeError):
         raise
     except WorkbenchError as error:
         section = local.config.get("quantization_config")

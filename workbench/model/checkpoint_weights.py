@@ -33,6 +33,10 @@ UNAPPLIED = "which we do not apply, so a KL from us would not be its own. Evalua
 FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
 
 
+class WrongShapeError(WorkbenchError):
+    """A tensor contradicts the config. transformers would load it all the same, and decode it wrongly."""
+
+
 class CheckpointWeights(WrittenWeights):
     """These are the weights of a folder with a config.json."""
 
@@ -66,7 +70,7 @@ class CheckpointWeights(WrittenWeights):
         for spec in (*specs, *self._others.values()):
             found = self.files.tensors.get(spec.name)
             if found is None or found.shape != spec.whole_shape:
-                raise WorkbenchError(
+                raise (WorkbenchError if found is None else WrongShapeError)(
                     f"{folder} is not a quantization of {layout.name} as its config describes: it has no "
                     f"{spec.name} of shape {list(spec.whole_shape)}. Give the model that it was made from."
                 )

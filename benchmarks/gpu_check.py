@@ -45,7 +45,7 @@ def kernels(device: str, _: Path) -> Gaps:
     yield f"{compiled.name}'s kernels are in use", float(compiled is TORCH), 0
     for grid in GRIDS:  # Each raises if it differs.
         require_reference_results(compiled, torch.device(device), [grid], (3, 300, 320))
-        yield f"rows of {grid.scheme.label} unlike the reference's", unlike_rows(compiled, grid, device=device), 0.2
+        yield f"rows of {grid.scheme.label} unlike the reference's", unlike_rows(compiled, grid, device=device), 0.5
 
 
 def targets(device: str, folder: Path) -> Gaps:

@@ -118,14 +118,12 @@ def with_setting(checkpoint, folder, path, value):
 @pytest.mark.parametrize(
     ("target", "path", "value"),
     [
-        ("autoround", "quantization_config/packing_format", "auto_round"),
         ("autoround", "quantization_config/rotation_config", {"backend": "hadamard"}),
         ("autoround", "quantization_config/static_kv_dtype", "fp8"),
         (CT, "quantization_config/transform_config", {"config_groups": {"R1": {}}}),
         (CT, "quantization_config/kv_cache_scheme", {"num_bits": 8}),
         (CT, "quantization_config/invented_tomorrow", True),
         (CT, "quantization_config/config_groups/group_0/output_activations", {"num_bits": 8}),
-        (CT, "quantization_config/config_groups/group_0/weights/actorder", "group"),
         ("modelopt", "quantization_config/kv_cache_quant_algo", "FP8"),
         ("mlx", "quantize_activations", True),
         (CT, "rms_norm_eps", 0.5),

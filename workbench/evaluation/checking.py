@@ -100,7 +100,7 @@ def check(
                 checked = _check_checkpoint(found, model, tensor_parallel, capability, runtime)
             else:
                 checked = _check_foreign(found)
-            at_hand = not any(found.is_remote(file) for file in SafetensorsFiles(found).files)
+            at_hand = not any(found.is_remote(file) for file in found.files if file.endswith(".safetensors"))
             return _held_to(checked, found.folder, model, tokenizer) if at_hand else checked
         for name in {own.codec.container.file_name or "" for own in TARGETS.values()} & {
             *(found.files if found else ())

@@ -322,6 +322,10 @@ class PackedWeights(WrittenWeights):
             group = next((size for size in self.packing.group_sizes if -(-columns // size) == groups), group)
             if not group or bits not in (2, 3, 4, 8):
                 raise WorkbenchError(f"{module} has {groups} groups of {bits} bits, {UNAPPLIED}")
+            if self.packing.widths and str(bits) not in map(str, self.packing.widths):
+                raise WrongShapeError(
+                    f"{module} is stored in {bits} bits, which its config does not name. Write it again."
+                )
             return _Stored(module, tuple(filter(shape, leaves)), bits, group)
 
         if shape("qweight") and self.packing.name != "compressed-tensors":
@@ -333,7 +337,12 @@ class PackedWeights(WrittenWeights):
             if self.packing.along_rows and bits != 4:
                 raise WorkbenchError(f"{module} has {bits} bits in AWQ's packing, {UNAPPLIED}")
             return stored(bits, groups, "qweight", "qzeros", "scales", "g_idx")
-        companions = "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape"
+        companions = [
+            "weight_scale",
+            "weight_g_idx",
+            "weight_shape",
+            *([] if self.packing.symmetric else ["weight_zero_point"]),
+        ]
         if shape("weight_packed") and self.packing.name == "compressed-tensors":
             groups, bits = (1, *shape("weight_scale"))[-1] or 1, 32 * shape("weight_packed")[-1] // columns
             self._require(f"{module}.weight_scale", (rows, groups))

@@ -5,7 +5,7 @@ is unapplied, so a setting that a tool adds tomorrow is refused and not ignored.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from workbench.checkpoint.repository import Repository
@@ -128,6 +128,8 @@ class Packing(NamedTuple):
     zero_offset: int = 0  # GPTQ's first format stores each zero point minus one.
     along_rows: bool = False
     group_sizes: tuple[int, ...] = ()  # That the config states.
+    widths: Sequence[object] = ()  # All that the config names.
+    symmetric: bool = False  # Whether the config rules out stored zero points, which loaders then leave unread.
 
 
 def packing_of(checkpoint: Repository) -> Packing:
@@ -139,17 +141,18 @@ def packing_of(checkpoint: Repository) -> Packing:
     sizes = (entry.get("group_size") for entry in entries if isinstance(entry, Mapping))
     groups = tuple(dict.fromkeys(size for size in sizes if isinstance(size, int) and size > 0))
     unknown = [key for key in _UNKNOWN_LAYOUTS if section.get(key)]
+    widths = [*_values_of(section, "bits"), *_values_of(section, "num_bits")]
     if not section:
         return Packing("plain")
     if method == "gptq":
         form = str(section.get("checkpoint_format") or section.get("format") or "gptq").lower()
         if form in ("gptq", "gptq_v2") and not unknown:
-            return Packing("gptq", int(form == "gptq"), False, groups)
+            return Packing("gptq", int(form == "gptq"), False, groups, widths)
         unknown = unknown or [f"checkpoint_format = {form!r}"]
     elif method == "awq":
         form = str(section.get("version") or section.get("format") or "gemm").lower()
         if form == "gemm" and not unknown:
-            return Packing("awq", 0, True, groups)
+            return Packing("awq", 0, True, groups, widths)
         unknown = unknown or [f"version = {form!r}"]
     elif method.endswith(("auto-round", "autoround")):
         form = str(section.get("packing_format") or "auto_round:auto_gptq").lower()
@@ -158,7 +161,7 @@ def packing_of(checkpoint: Repository) -> Packing:
         unknown = unapplied_settings("autoround", {"quantization_config": rest})
         unknown += [f"data_type = {kind!r}" for kind in sorted(types) if not kind.startswith(("int", "float", "fp"))]
         if form in _AUTOROUND and not unknown:
-            return Packing("autoround", _AUTOROUND[form], form.endswith("awq"), groups)
+            return Packing("autoround", _AUTOROUND[form], form.endswith("awq"), groups, widths)
         unknown = unknown or [f"packing_format = {form!r}"]
     elif method == "compressed-tensors":
         unknown = [key for key in unapplied_settings(method, {"quantization_config": section}) if not _is_read(key)]
@@ -166,10 +169,19 @@ def packing_of(checkpoint: Repository) -> Packing:
         unknown += [f"{name} > input_activations" for name, group in listed.items() if group.get("input_activations")]
         unknown += ["kv_cache_scheme"] * bool(section.get("kv_cache_scheme"))
         if not unknown:
-            return Packing(method)
+            return Packing(method, widths=widths, symmetric=all(_values_of(listed, "symmetric")))
     else:
         unknown = [f"quant_method = {method!r}"]
     raise WorkbenchError(f"Its config sets {'; '.join(unknown[:3])}, which we do not decode.")
+
+
+def _values_of(settings: Mapping[str, Any], key: str) -> Iterator[Any]:
+    """Yield the key's values at any depth."""
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _values_of(value, key)
+        elif name == key:
+            yield value
 
 
 def _section(checkpoint: Repository) -> Mapping[str, Any]:

@@ -369,9 +369,9 @@ def test_two_ranks_create_one_database(sens, tmp_path):
 
 RANKS = """
 import os, signal, sys, time, datetime, torch
-from workbench.cli import heartbeat, torchrun
+from workbench.cli import torchrun
 from workbench.runtime.settings import Runtime
-heartbeat.BEAT_SECONDS, heartbeat.GRACE_SECONDS = 0.1, 3
+torchrun.BEAT_SECONDS, torchrun.GRACE_SECONDS = 0.1, 3
 torchrun.LONGEST_SILENCE = datetime.timedelta(seconds=10)
 with torchrun.joined(Runtime.of("cpu")) as runtime:
     if not runtime.ranks.first:

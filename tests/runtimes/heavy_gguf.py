@@ -65,9 +65,9 @@ def test_llama_cpp_gives_our_logits_from_a_template(family, tmp_path):
     assert from_ours < min(0.06, from_source / 5)
 
 
-@pytest.mark.parametrize("model_type", gguf_families.WITH_SEQUENCE)
+@pytest.mark.parametrize("model_type", gguf_families.WITH_WINDOW)
 def test_llama_cpp_is_right_for_just_as_long_as_the_declared_context(model_type, tmp_path):
-    model, base = gguf_families.with_sequence(model_type, tmp_path)
+    model, base = gguf_families.with_window(model_type, tmp_path)
     path = wb.quantize(model, SIXTEEN, tmp_path / "out", gguf_base=base).path / "model.gguf"
     [context] = [value for key, (_, value) in gguf_converter.keys_of(path).items() if key.endswith(".context_length")]
     assert errors(model, path, (TOKENS * 2)[:context])[1] < 0.02

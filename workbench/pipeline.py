@@ -222,8 +222,6 @@ def _require_own_files(folder: Path, loaders: Mapping[str, Callable[[Path], obje
             ) from None
 
 
-# `run`: the whole job in one call.
-
 STUDY_FILE = "study.db"
 MOST_MEMBERS = 24
 Budget = str | float | None

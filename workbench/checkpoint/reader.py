@@ -147,11 +147,8 @@ def _not_finite(name: str) -> WorkbenchError:
     return WorkbenchError(f"{name} holds NaN or infinite values. Get an undamaged copy of the model.")
 
 
-# The largest magnitude in a layer, from which global scales follow.
-
-
 def absmax_of(reader: Reader) -> Absmax:
-    """Reads a layer when it is first asked for, and keeps only the number."""
+    """Return a function for a layer's largest magnitude. It reads each layer once, and keeps only the number."""
 
     def absmax(layer: Layer) -> float:
         if layer not in reader.largest:

@@ -170,7 +170,7 @@ def search(
             from workbench.searching.frontier import read_limit
 
             plain = wb.search(sensitivity, budget or "100%", **options | {"trials": 0})
-            read_limit(plain.allocator.space, max_read)  # Before the long work.
+            read_limit(plain.space, max_read)  # Before the long work.
             result = wb.frontier(sensitivity, against="read", budget=budget, **options)
         elif frontier:
             wb.search(sensitivity, budget, **options | {"trials": 0})  # Refuses a bad budget before the long work.

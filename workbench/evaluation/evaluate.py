@@ -133,9 +133,10 @@ def evaluate(
             for (name, assignment, size, _), own in zip(made, weights, strict=True):
                 measure = partial(Reference.compare, weights=own)
                 candidates.append(_Candidate(name, assignment, size, measure, digest(conditions_key, assignment)))
+        analysis = analysis and analysis.matching(written.layout)
         if analysis and quantizer.rounding.needs_hessians:  # The baselines too may have been rounded by now.
             ratios = quantizer.known_ratios([candidate.assignment for candidate in candidates])
-            analysis = analysis.matching(written.layout).with_kl_ratios(recipe.rounding, ratios)
+            analysis = analysis.with_kl_ratios(recipe.rounding, ratios)
         with float32_runner(shaped) as runner:
             results, original, noise = _measure(
                 runner, candidates, sequences, sizer, analysis, recipe.rounding, found.scores
@@ -227,7 +228,7 @@ def _measure(
     known: dict[str, TokenScores],
 ) -> tuple[list[Quality], TokenScores, float]:
     """Return each candidate's quality, the scores of the source against itself, and the noise floor."""
-    results, analysis = [], analysis and analysis.matching(sizer.layout)
+    results = []
     with runner.runtime.progress("Evaluating", len(candidates) + 1, "model") as bar:
         reference = Reference(runner, sequences, noise=True)
         bar.update()

@@ -1,4 +1,4 @@
-"""The steps of a search, once its options are read."""
+"""The search driver: it scores the menu, solves the knapsack, rounds the options and runs the trials."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from workbench.rounding.quantizer import Grids
     from workbench.searching.evaluator import TrialEvaluator
 
-
-# Bringing an analysis up to the menu of a search.
 
 DEFAULT_ROUNDING = GPTQ.name
 
@@ -110,8 +108,6 @@ def _schemes_of(options: Mapping[Layer, Sequence[Scheme]]) -> set[Scheme]:
     lists = {id(schemes): schemes for schemes in options.values()}  # Tens of thousands of experts share a few.
     return {scheme for schemes in lists.values() for scheme in schemes}
 
-
-# The driver.
 
 _FLOAT_GAIN = 0.02  # Less is within the error of the prediction.
 

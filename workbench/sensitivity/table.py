@@ -332,7 +332,22 @@ class Sensitivity(HtmlRepr):
             >>> sorted(set(sens.to_frame()["bits"]))
             [4, 8]
         """
-        return frame(self, rounding)
+        import pandas as pd
+
+        statistics, frames = self.statistics, []
+        layers = pd.DataFrame(self.layers)[["name", "role", "block", "expert", "rows", "columns"]]
+        layers = layers.rename(columns={"name": "layer"}).astype({"block": "Int64", "expert": "Int64"})
+        layers["tokens"] = [statistics.coverage[layer.name] for layer in self.layers]
+        for scheme in sorted(self.scores):
+            folds = self.fold_kl(scheme, rounding_named(rounding).name)
+            frame = layers.assign(scheme=scheme.label, bits=scheme.bits, group_size=scheme.group_size)
+            frame["weight_error"] = self.weight_errors[scheme]
+            frame["kl"], frame["kl_se"] = folds @ statistics.fold_shares, self.standard_error(folds)
+            for domain in self.domains:
+                shares = statistics.fold_shares * (np.array(statistics.fold_domains) == domain)
+                frame[f"kl[{domain}]"] = folds[:, shares > 0] @ (shares[shares > 0] / shares.sum())
+            frames.append(frame[np.isfinite(self.scores[scheme][:, 0])])
+        return pd.concat(frames, ignore_index=True)
 
     @with_shared_options
     def audit(
@@ -415,7 +430,18 @@ class Sensitivity(HtmlRepr):
         return _by_likeness(self.scores, Scheme(4, 64))[0]
 
     def __repr__(self) -> str:
-        return most_fragile(self)
+        scheme = self.headline_scheme
+        folds = self.fold_kl(scheme)
+        kl, error = folds @ self.statistics.fold_shares, self.standard_error(folds)
+        order = [i for i in np.argsort(-kl) if self.layers[i].in_decoder]
+        cells = ["overflows" if np.isinf(kl[i]) else f"{kl[i]:.2e} ± {error[i]:.0e}" for i in order[:5]]
+        worst = [(self.layers[i].name, cell) for i, cell in zip(order, cells, strict=False)]
+        basis = f"{sum(self.statistics.fold_tokens):,} tokens of {', '.join(self.domains)}"
+        if self.statistics.data_free:
+            basis = "data-free estimate (weight error with role priors), not measured"
+            worst = [(name, cell.partition(" ")[0]) for name, cell in worst]
+        heading = f"Sensitivity of {self.layout.name}: {len(self.layers)} layers, {basis}\n"
+        return heading + str(Table(("most fragile", f"{self.kl_name} at {scheme.label}, nats"), worst))
 
 
 def _by_likeness(schemes: Iterable[Scheme], wanted: Scheme) -> list[Scheme]:
@@ -433,43 +459,6 @@ def _error_model(scheme: Scheme, columns: np.ndarray) -> np.ndarray:
         return np.full(len(columns), FLOAT_NOISE[scheme.bits])
     group = columns if scheme.group_size == -1 else np.full_like(columns, scheme.group_size)
     return 0.7 * 4.0**-scheme.bits * np.log(np.maximum(group, 4) / 2)
-
-
-# An analysis as tables for people to read.
-
-
-def frame(sens: "Sensitivity", rounding: str) -> "pd.DataFrame":
-    import pandas as pd
-
-    statistics, frames = sens.statistics, []
-    layers = pd.DataFrame(sens.layers)[["name", "role", "block", "expert", "rows", "columns"]]
-    layers = layers.rename(columns={"name": "layer"}).astype({"block": "Int64", "expert": "Int64"})
-    layers["tokens"] = [statistics.coverage[layer.name] for layer in sens.layers]
-    for scheme in sorted(sens.scores):
-        folds = sens.fold_kl(scheme, rounding_named(rounding).name)
-        frame = layers.assign(scheme=scheme.label, bits=scheme.bits, group_size=scheme.group_size)
-        frame["weight_error"] = sens.weight_errors[scheme]
-        frame["kl"], frame["kl_se"] = folds @ statistics.fold_shares, sens.standard_error(folds)
-        for domain in sens.domains:
-            shares = statistics.fold_shares * (np.array(statistics.fold_domains) == domain)
-            frame[f"kl[{domain}]"] = folds[:, shares > 0] @ (shares[shares > 0] / shares.sum())
-        frames.append(frame[np.isfinite(sens.scores[scheme][:, 0])])
-    return pd.concat(frames, ignore_index=True)
-
-
-def most_fragile(sens: "Sensitivity") -> str:
-    scheme = sens.headline_scheme
-    folds = sens.fold_kl(scheme)
-    kl, error = folds @ sens.statistics.fold_shares, sens.standard_error(folds)
-    order = [i for i in np.argsort(-kl) if sens.layers[i].in_decoder]
-    cells = ["overflows" if np.isinf(kl[i]) else f"{kl[i]:.2e} ± {error[i]:.0e}" for i in order[:5]]
-    worst = [(sens.layers[i].name, cell) for i, cell in zip(order, cells, strict=False)]
-    basis = f"{sum(sens.statistics.fold_tokens):,} tokens of {', '.join(sens.domains)}"
-    if sens.statistics.data_free:
-        basis = "data-free estimate (weight error with role priors), not measured"
-        worst = [(name, cell.partition(" ")[0]) for name, cell in worst]
-    heading = f"Sensitivity of {sens.layout.name}: {len(sens.layers)} layers, {basis}\n"
-    return heading + str(Table(("most fragile", f"{sens.kl_name} at {scheme.label}, nats"), worst))
 
 
 # An analysis of a tied model, as one of the same model with a head of its own, and back.

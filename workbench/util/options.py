@@ -115,8 +115,7 @@ _READERS: dict[frozenset[object], tuple[Callable[[Any], object], str]] = {
 }
 
 
-# The options that several public functions share, each described once and added to their docstrings.
-
+# Each option that several public functions share is described once, and added to their docstrings.
 SHARED_OPTIONS = {
     "model": "A folder or a Hub id (`owner/name`, `owner/name@revision`) of a model or of a PEFT adapter, or a "
     "transformers or PEFT model in memory, which is only read.",

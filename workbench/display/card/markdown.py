@@ -43,11 +43,8 @@ def table(found: Table, bold: str | None = None, links: Mapping[str, str] | None
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-# The card as a notebook shows it: rendered, with its images inside.
-
-
 def preview(card: str, images: Mapping[str, bytes]) -> Html:
-    """`card` is the Markdown without its metadata."""
+    """Render a card's Markdown, without its metadata, for a notebook. The images are embedded."""
 
     def words(_: object, tokens: Sequence[Token], at: int, *__: object) -> str:
         return markup.text(tokens[at].content)

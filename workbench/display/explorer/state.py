@@ -128,13 +128,11 @@ class StateStore:
             warn(reworded(note))
 
 
-# Keeping what was clicked together, so that it is still there after the kernel restarts.
-
 _QUIET_SECONDS = 0.3  # So that a drag is saved once.
 
 
 class Autosave:
-    """A recipe in the cache for each notebook and opening state. Python's calls alone are not kept: they run again."""
+    """Keeps what was clicked for each notebook, across restarts. Python's calls alone are not kept: they run again."""
 
     def __init__(self, first: ExplorerSolution, cache: Cache) -> None:
         # Jupyter's server sets this. nbconvert and papermill do not, so their runs never depend on clicks.

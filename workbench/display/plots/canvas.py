@@ -133,15 +133,13 @@ def unsupported(plot: str, subject: object, wanted: str) -> WorkbenchError:
     return WorkbenchError(f"{plot} cannot draw a {type(subject).__name__}. Give {wanted}.")
 
 
-# Names beside the points of a plot, where they cover least.
-
 _DIRECTIONS = ((1, 0), (-1, 0), (1, 1), (1, -1), (-1, 1), (-1, -1), (0, 1), (0, -1))
 _DISTANCES = (7, 16, 28, 42)  # Points.
 _RING = 4  # What the ring around a highlighted point takes.
 
 
 def name_points(ax: Axes, theme: Theme, points: Sequence[tuple[str, float, float]], bold: str | None = None) -> None:
-    """Call it last, when the axes have their size."""
+    """Put names beside points, where they cover least. Call it last, when the axes have their size."""
     figure = ax.get_figure(root=True)
     assert figure is not None
     figure.draw_without_rendering()

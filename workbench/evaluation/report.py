@@ -30,6 +30,8 @@ FORMAT, FORMAT_VERSION = "workbench-report", 3
 REPORT_FILE = "report.json"
 CHECKPOINT = "this checkpoint"
 OWN_TEXT, BUILT_IN = "the model's own text", "the workbench's built-in text"
+_TIE = "no measurable gain"
+_FEW_TOKENS = 2000
 _ABOVE_NOISE = 10  # A KL of fewer noise floors than this is mostly noise.
 
 _Finite = pydantic.FiniteFloat
@@ -193,8 +195,8 @@ class Report(HtmlRepr):
         words = [
             self.proof.words,
             f"{'The weights in the written files were run' if found.decoded else 'transformers ran the checkpoint'} "
-            f"in {found.precision} on {found.device}. A KL under {found.noise_floor:.1e} is within the noise floor of "
-            "that arithmetic.",
+            f"in {found.precision} on {found.device}, which by itself causes a KL of {found.noise_floor:.1e} "
+            "(the noise floor).",
         ]
         if blocks := self.recipe.layer_map.context.fp8_cache:
             words.append(
@@ -203,6 +205,8 @@ class Report(HtmlRepr):
         if self.domain_weights:
             weights = (f"{domain} {self.domain_weights[domain]:g}" for domain in dict.fromkeys(self.domains))
             words.append(f"Means weigh the kinds of text as {', '.join(weights)}.")
+        if found.tokens < _FEW_TOKENS:
+            words.append("The test text is very short, so these figures are rough.")
         if self.kl < _ABOVE_NOISE * found.noise_floor:
             words.append("The checkpoint's KL is too near that floor to tell from noise.")
         return words
@@ -237,7 +241,7 @@ class Report(HtmlRepr):
 
     def verdict(self, baseline: Quality) -> str:
         gain = self.gain(baseline)
-        return "better" if gain.low > 0 else "worse" if gain.high < 0 else "no measurable gain"
+        return "better" if gain.low > 0 else "worse" if gain.high < 0 else _TIE
 
     def rows(self, domain: str | None = None) -> list[dict[str, Any]]:
         """The figures of the source, the checkpoint and each baseline, over all text or one domain."""
@@ -362,12 +366,12 @@ class Report(HtmlRepr):
         ours, theirs, growth = self.kl, self.interval(baseline).mean, baseline.bytes / self.results[0].bytes - 1
         size = f"{abs(growth):.1%} {'smaller' if growth < 0 else 'larger'}" if growth else "the same size"
         against = f"the best baseline of about this size ({baseline.name}, {size_text(baseline.bytes)}, {size})"
-        both = f"{nats(ours)} against {nats(theirs)} nats per token"
+        both = f"{nats(ours)} nats per token for this checkpoint, and {nats(theirs)} for the baseline"
         if self.verdict(baseline) == "better":
             return f"KL is {1 - ours / theirs:.0%} lower than that of {against}: {both}."
         if self.verdict(baseline) == "worse":
             return f"KL is higher than that of {against}: {both}. So {baseline.name} beats this checkpoint."
-        return f"There is no measurable gain over {against}: {both}."
+        return f"There is no measurable gain over {against}: {both}. The test text is too short to tell them apart."
 
     def quality_table(self) -> Table:
         rows = []
@@ -379,12 +383,15 @@ class Report(HtmlRepr):
         return Table(("weights", "size", *bits, "KL [95% interval]", "same top token", "perplexity"), rows)
 
     def gain_table(self) -> Table:
-        size = self.results[0].bytes
+        size, winners = (
+            self.results[0].bytes,
+            {"better": CHECKPOINT, "worse": "the baseline", _TIE: "too close to call"},
+        )
         rows = [
-            (own.name, f"{own.bytes / size - 1:+.1%}", own.groups, self.gain(own).text("+"), self.verdict(own))
+            (own.name, f"{own.bytes / size - 1:+.1%}", own.groups, self.gain(own).text("+"), winners[self.verdict(own)])
             for own in self.results[1:]
         ]
-        header = "baseline", "its size", "its group sizes", "its KL minus ours [95% interval]", "this checkpoint"
+        header = "baseline", "its size", "its group sizes", "its KL minus this checkpoint's [95% interval]", "lower KL"
         return Table(header, rows)
 
     def domain_table(self) -> Table:

@@ -143,7 +143,7 @@ class JobForecast(NamedTuple):
         return (
             f"Forecast for a run on {self.hardware.kind} with {self.samples} x {self.seq_len} tokens: "
             f"{self.plan.mode}; {memory}{size_text(self.hardware.free)} at hand; "
-            f"{size_text(self.disk.total)} in the cache; roughly {time}."
+            f"{size_text(self.disk.total)} of disk needed for the cache; roughly {time}."
         )
 
 

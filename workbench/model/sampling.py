@@ -65,7 +65,7 @@ def generate_calibration_text(
         if runner.streamed:
             raise TooLargeToWriteError
         module, written = runner.whole(), b""
-        with model.runtime.progress("Writing text", length * len(own), "token") as bar:
+        with model.runtime.progress("Generating text", length * len(own), "token") as bar:
             for rows in own.tensor_split(-(-len(own) // runner.plan.sampled_rows)) if len(own) else ():
                 try:
                     filled = complete(module, forced[rows].to(runner.device), draws[rows].to(runner.device), bar)

@@ -284,7 +284,7 @@ class Quantizer:
         if missing:
             runtime, count = self.model.runtime, sum(map(len, missing.values()))
             runtime.cache.make_room(sum(rounded_bytes(x, g.scheme) for x, grids in missing.items() for g in grids))
-            with runtime.progress(f"Rounding ({self.rounding.name})", count, "layer") as bar:
+            with runtime.progress(f"Rounding ({self.rounding.name})", count, "option") as bar:
                 for layer, quantized, record in self._round(missing):
                     self._cache.put(layer, quantized, record)
                     found[layer, quantized.grid] = record

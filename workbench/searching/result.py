@@ -49,7 +49,7 @@ class AlternativeEstimates:
         if not kl or not (found := self.at(size)):
             return None
         others = Wording("; ").join(f"{own:.2g} with " + options for options, own in found)
-        return f"{opening}, the estimated KL is {kl:.2g} with these options; " + others + "."
+        return f"{opening}, rough estimates of KL are {kl:.2g} with these options; " + others + "."
 
     @cached_property
     def _others(self) -> dict[str, Allocator]:

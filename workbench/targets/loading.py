@@ -70,8 +70,8 @@ model = {loader}.from_pretrained({python}, device_map="auto")
 
 def checked_in(loader: str) -> str:
     return (
-        f"The workbench's tests check this format by loading their own checkpoints in {loader} on a CPU, and comparing "
-        "the logits. This checkpoint was not loaded there."
+        f"This checkpoint itself was not loaded in {loader}. Tiny checkpoints in the same format were, on a CPU, and "
+        "gave the right outputs."
     )
 
 

@@ -48,7 +48,7 @@ def write_weights(
         return source.shards_of(job.tensor) if dropping else []
 
     stages = [list(stage) for _, stage in groupby(jobs, lambda job: shards(job)[:1])]
-    with runtime.progress("Writing", sum(job.nbytes for job in jobs), "B") as bar:
+    with runtime.progress("Writing the checkpoint", sum(job.nbytes for job in jobs), "B") as bar:
         for stage in stages:
             if dropping:
                 dropping.drop(keep={shard for job in stage for shard in shards(job)})

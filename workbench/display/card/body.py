@@ -87,8 +87,8 @@ def about_peers(comparison: Comparison, report: Report) -> list[str]:
 
 HERE, SAVED_SOURCE = "path/to/this-model", "path/to/saved-source"
 REHEARSED = (
-    "This checkpoint itself was not run in vLLM. Its schemes were checked against rules that were tested on tiny "
-    "models in the Python code of vLLM 0.33, on a CPU, with the GPU kernels replaced by stand-ins."
+    "This checkpoint itself was not run in vLLM. Tiny checkpoints in the same format were, in vLLM 0.33 on a CPU, with "
+    "its GPU kernels replaced by stand-ins that do the same arithmetic."
 )
 
 
@@ -260,7 +260,9 @@ def body(subject: Subject, base_model: str | None, repo_id: str | None, about_so
         *loading(report, repo_id),
         *map(text, recipe.configured_target.rules.advice(set(assignment.values()), report.layout)),
         "## Method",
-        _method(recipe) if made_here else "Another tool wrote and rounded this checkpoint. It has these widths.",
+        _method(recipe, report.layout, assignment)
+        if made_here
+        else "Another tool wrote and rounded this checkpoint. It has these widths.",
         f"![The width of each layer, by role and block]({WIDTHS})",
         markdown.table(_schemes(report, assignment)),
         *(["## Reproduce", *reproducing(recipe, name)] if made_here else []),
@@ -297,10 +299,10 @@ def _quality(report: Report) -> list[str]:
 def _conditions(report: Report) -> str:
     words = [f"Measured on {report.measured_on}, in {len(report.domains)} sequences of {report.seq_len}."]
     if report.text == OWN_TEXT:
-        words.append("KL on other text, such as another language, can be several times as high.")
+        words.append("KL on text unlike that can be several times as high.")
     words += report.caveats
     if report.conditions and report.conditions.checkpoint_dtype != report.conditions.precision:
-        words.append(f"A runtime will use {report.conditions.checkpoint_dtype}, whose own rounding is not counted.")
+        words.append(f"A runtime will compute in {report.conditions.checkpoint_dtype}, which adds a little KL.")
     words += filter(None, [report.recipe.configured_target.loading.uncounted])
     return text(" ".join(words))
 
@@ -325,14 +327,16 @@ def _about_baselines(report: Report) -> str:
     return " ".join(words)
 
 
-def _method(recipe: Recipe) -> str:
-    facts, rounding = recipe.facts, rounding_named(recipe.rounding)
+def _method(recipe: Recipe, layout: Layout, assignment: Assignment) -> str:
+    facts, rounding, rules = recipe.facts, rounding_named(recipe.rounding), recipe.configured_target.rules
     lines = [f"- **Source:** {origin}"] if (origin := _origin(facts)) else []
     lines.append(f"- **Widths:** {_widths(facts)}")
     pins = facts.pins or {}
     for bits in sorted(set(pins.values())):
         pinned = brief((name for name, own in pins.items() if own == bits), 12)
         lines.append(f"- **Pinned at {text(bits)} bits:** {text(pinned)}.")
+    if any(x.is_input_embedding and x.name not in assignment and not rules.searches(x) for x in layout.layers):
+        lines.append("- **Embedding:** left at 16 bits.")
     if recipe.layer_map.context.untied:
         lines.append("- **Head:** untied from the embedding, since the runtime quantizes the two only apart.")
     if blocks := recipe.layer_map.context.fp8_cache:
@@ -363,13 +367,13 @@ def _widths(facts: Provenance) -> str:
     basis = "predicted from one forward and backward pass"
     basis = "estimated without data, from weight error and role priors" if facts.data_free else basis
     words = (
-        f"each layer's cost in KL was {basis}, and an exact knapsack spent "
-        f"{facts.budget_bytes:,} bytes on widths of {', '.join(map(str, facts.bits or ()))} bits."
+        f"each layer's cost in KL was {basis}, and an exact knapsack chose among {', '.join(map(str, facts.bits or ()))} "
+        f"bits within a budget of {facts.budget_bytes:,} bytes."
     )
     if facts.measured_prices:
         words += " The costs were first corrected by each option's rounding error on validation text."
     if facts.trials:
-        words += f" Optuna then measured {counted(facts.trials, 'recipe')} on validation text."
+        words += f" Optuna then measured {counted(facts.trials, 'recipe')} on validation text, starting with that."
     if facts.objective:
         words += f" It minimised {text(facts.objective)}."
     if facts.winning_trial is not None:

@@ -251,7 +251,9 @@ def kl_by_domain(report: Report | Comparison, *, ax: Axes | None = None, theme: 
     ax.set(xlim=(0, max(ax.get_xlim()[1], 0.77 * limit)), ylim=(len(domains) - 0.5, -0.5))
     ax.tick_params(axis="y", length=0)
     legend(ax, colours, entries)
-    subtitle = f"Measured on {measured_on(report)}, with 95% intervals."
+    subtitle = (
+        f"Measured on {measured_on(report)}{', with 95% intervals' if np.isfinite(figures[..., 2]).any() else ''}."
+    )
     label(ax, colours, "KL by kind of text", subtitle, "KL, nats per token")
     return ax
 
@@ -290,7 +292,7 @@ def kl_difference(
         colour = colours.accent if gap.low > 0 else RED if gap.high < 0 else colours.muted
         reach = gap.high - gap.mean if np.isfinite(gap.high) else 0
         ax.errorbar(gap.mean, row, xerr=reach, fmt="o", color=colour, markersize=5, capsize=3, linewidth=1.4)
-        verdict = "higher KL" if gap.low > 0 else "lower KL" if gap.high < 0 else "no measurable difference"
+        verdict = "higher KL" if gap.low > 0 else "lower KL" if gap.high < 0 else "too close to call"
         words = f"{gap.text('+')}\n{verdict}"
         ax.text(1.02, row, words, transform=ax.get_yaxis_transform(), va="center", color=colours.text, fontsize=8)
     ax.axvline(0, color=colours.text, linewidth=1)
@@ -300,7 +302,7 @@ def kl_difference(
     ax.locator_params(axis="x", nbins=6)
     ax.tick_params(axis="y", length=0)
     ax.grid(axis="x", color=colours.rule)
-    subtitle = "Paired by sequence, with 95% intervals. Right of zero is further from the source."
+    subtitle = "Paired by sequence, with 95% intervals. A row right of zero has the higher KL."
     label(ax, colours, f"KL minus that of {plain(ours.name, 40)}", subtitle, "difference in KL, nats per token")
     return ax
 

@@ -117,7 +117,7 @@ def bit_map(
     _paint(ax, grid, fills, colours)
     subtitle = "Bits per weight, by role and block."
     if _has_room(ax, grid):
-        subtitle = f"Bits per weight, with the {_group_name(schemes)} beneath."
+        subtitle = f"Bit width, with the {_group_name(schemes)} beneath."
         for cell, scheme, fill in zip(grid.cells, schemes, fills, strict=True):
             _write(ax, grid, cell, fill, str(scheme.bits), _group_text(scheme))
     widths = sorted({scheme.bits for scheme in schemes})

@@ -367,8 +367,8 @@ def _widths(facts: Provenance) -> str:
     basis = "predicted from one forward and backward pass"
     basis = "estimated without data, from weight error and role priors" if facts.data_free else basis
     words = (
-        f"each layer's cost in KL was {basis}, and an exact knapsack chose among {', '.join(map(str, facts.bits or ()))} "
-        f"bits within a budget of {facts.budget_bytes:,} bytes."
+        f"each layer's cost in KL was {basis}, and an exact knapsack chose among "
+        f"{', '.join(map(str, facts.bits or ()))} bits within a budget of {facts.budget_bytes:,} bytes."
     )
     if facts.measured_prices:
         words += " The costs were first corrected by each option's rounding error on validation text."

@@ -91,7 +91,7 @@ def test_metadata_that_aliases_blow_up_is_left_out(report, no_images):
 def test_it_says_how_kl_was_measured_and_where_the_format_was_checked(report):
     text = (report.checkpoint / "README.md").read_text()
     assert "KL(source ‖ checkpoint)" in text
-    assert "in transformers with auto-round on a CPU" in text
+    assert "not loaded in transformers with auto-round. Tiny checkpoints in the same format were" in text
 
 
 def test_the_widths_show_the_embedding_and_values_stand_at_their_bars(report):

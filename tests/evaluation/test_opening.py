@@ -2,11 +2,12 @@
 
 import json
 import shutil
+from functools import partial
 
 import gguf
 import pytest
 import torch
-from huggingface_hub import errors
+from huggingface_hub import errors, scan_cache_dir
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
@@ -221,6 +222,7 @@ def test_offline_the_one_cached_file_serves_and_a_refusal_gives_the_hubs_reason(
     (repository / "snapshots" / commit / "M-BF16.gguf").symlink_to(shutil.copy(base, repository / "blobs" / "1"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.scan_cache_dir", partial(scan_cache_dir, tmp_path))
     assert wb.evaluate(source, "a/b:BF16", baselines=False, **FEW).kl < 1e-6
     assert wb.check("a/b:BF16").ok
 

@@ -217,7 +217,7 @@ def cached_commits(name: str) -> list[str]:
 
 def _cached_revisions(name: str) -> list["hub.CachedRevisionInfo"]:
     try:
-        repositories = hub.scan_cache_dir(hub.constants.HF_HUB_CACHE).repos
+        repositories = hub.scan_cache_dir().repos
     except errors.CacheNotFound:
         return []
     own = (found for found in repositories if (found.repo_type, found.repo_id) == ("model", name))

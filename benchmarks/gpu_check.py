@@ -25,7 +25,7 @@ from shapes import tiny
 
 import workbench as wb
 from tests.support import gguf_models
-from tests.support.layers import GRIDS, unlike_rows
+from tests.support.layers import GRIDS, most_unlike_rows, unlike_rows
 from workbench.model.runner import Runner
 from workbench.runtime.devices import choose_device
 from workbench.runtime.settings import Runtime
@@ -45,7 +45,11 @@ def kernels(device: str, _: Path) -> Gaps:
     yield f"{compiled.name}'s kernels are in use", float(compiled is TORCH), 0
     for grid in GRIDS:  # Each raises if it differs.
         require_reference_results(compiled, torch.device(device), [grid], (3, 300, 320))
-        yield f"rows of {grid.scheme.label} unlike the reference's", unlike_rows(compiled, grid, device=device), 0.5
+        yield (
+            f"rows of {grid.scheme.label} unlike the reference's",
+            unlike_rows(compiled, grid, device=device),
+            most_unlike_rows(grid),
+        )
 
 
 def targets(device: str, folder: Path) -> Gaps:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.support.layers import GRIDS, unlike_rows
+from tests.support.layers import GRIDS, most_unlike_rows, unlike_rows
 from workbench.schemes import kernels
 from workbench.schemes.cpu_kernels import NumbaKernels
 from workbench.schemes.grids import TORCH, Kernels
@@ -23,7 +23,7 @@ needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is bui
 @each_grid
 def test_the_cpus_kernels_equal_the_reference(grid):
     require_reference_results(NumbaKernels(), CPU, [grid], (3, 300, 64))
-    assert unlike_rows(NumbaKernels(), grid) < 0.5  # A super-block has many ties. A wrong kernel changes all rows.
+    assert unlike_rows(NumbaKernels(), grid) < most_unlike_rows(grid)
 
 
 def test_the_cpus_kernels_are_the_ones_in_use():

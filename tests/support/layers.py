@@ -71,3 +71,8 @@ def unlike_rows(compiled, grid, rows=24, columns=256, device="cpu"):
 def usual_shrinkage(hessians):
     """Return what a rounding would add to the diagonals of `problem`, if held-out text had the same matrices."""
     return estimate_shrinkage(hessians, list(torch.linalg.cholesky(hessians).mT), [900] * len(hessians)).added
+
+
+def most_unlike_rows(grid):
+    """The search of q4_k's scales has many ties, which move up to a quarter of the rows."""
+    return 0.5 if grid.scheme.data_type == "q4_k" else 0.2

@@ -43,10 +43,12 @@ def find_analysis(
     Files are looked for in the folder `near` and the two above it, which is where `run` leaves the analysis of a
     recipe, of a checkpoint, and of a family's checkpoint.
     """
+    if not key:
+        return None
     folders = [near.resolve(), *near.resolve().parents[:2]] if near else []
     files = (_read(folder / SENSITIVITY_FILE) for folder in folders)
-    cached = (_load(cache, folder, key or "") for folder in (_ANALYSED, _SEARCHED) if cache)
-    return next((own for own in chain(at_hand, files, cached) if own and own.key == key), None) if key else None
+    cached = (_load(cache, folder, key) for folder in (_ANALYSED, _SEARCHED) if cache)
+    return next((own for own in chain(at_hand, files, cached) if own and own.key == key), None)
 
 
 def _path(cache: Cache, folder: str, key: str) -> Path:

@@ -93,7 +93,7 @@ def _stages(folder: Path, whole: Inspection) -> dict[str, Counts]:
             complete = sampling.complete
             with gpu.stage() as counts, suppress(_Enough), mock.patch.object(sampling, "complete") as cut_short:
                 cut_short.side_effect = lambda *given: complete(*given[:-1], bar)
-                sampling.generate_calibration_text(model, count, job.seq_len, 0)
+                sampling.generate_texts(model, job.seq_len, [sampling.Draw(count, 0)])
             cut_short.reset_mock()
             times = -(-count // job.plan.sampled_rows) * job.seq_len / _STEPS
             found[SAMPLING] = Counts(

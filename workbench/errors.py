@@ -2,10 +2,13 @@
 
 import errno
 import re
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import takewhile
 from string import Formatter
 
 # safetensors and tokenizers quote the system's words, or its number on Windows. NumPy counts what it wrote.
@@ -64,13 +67,47 @@ def _flag(name: str, value: str) -> str:
     return f"--{'pin' if name == 'pins' else name.replace('_', '-')} {value}".rstrip()
 
 
+def _in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
+
+# A flag, with its value if that is a number or follows a flag that takes a word. Commands stay as they are.
+_FLAG = re.compile(
+    r"`[^`]*`|vllm serve .*|(?<![^\s(])--(?:(target|rounding|runtime|device|bits) (?!(?:and|or|is)\b)([\w-]+)"
+    r"|([a-z]+(?:-[a-z]+)*)(?: (\d(?:[\w.]*\w)?))?)(?: \(\w+=\w*\))?"
+)
+_OPPOSITES = {"no_fuse": "fuse=False", "no_baselines": "baselines=False", "no_cache": "cache=False", "pin": "pins="}
+
+
+def as_argument(name: str, value: str) -> str:
+    """Spell an option as in a Python call."""
+    return _OPPOSITES.get(name) or f"{name}={value if not value or value.replace('.', '').isdecimal() else repr(value)}"
+
+
+def for_python(text: str, spell: Callable[[str, str], str] = as_argument) -> str:
+    """Return a message with arguments in place of the command line's flags."""
+
+    def argument(found: re.Match[str]) -> str:
+        name = found[1] or found[3]
+        return spell(name.replace("-", "_"), found[2] or found[4] or "") if name else found[0]
+
+    return spelled(text, spell) if isinstance(text, Wording) else _FLAG.sub(argument, text)
+
+
 class WorkbenchError(Exception):
     """Bad input or an impossible request. The message names the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return for_python(self.message) if _in_notebook() else str(self.message)
 
     @property
     def message(self) -> str:
         """The message, which is a `Wording` if it holds the names of options."""
-        return self.args[0] if self.args and isinstance(self.args[0], Wording) else str(self)
+        return self.args[0] if self.args and isinstance(self.args[0], Wording) else super().__str__()
+
+
+class PluginError(WorkbenchError):
+    """A user's metric or quantizer failed. Nothing goes on without it, and its cause has the user's traceback."""
 
 
 class TransientError(WorkbenchError):
@@ -90,9 +127,21 @@ _collected: ContextVar[list[str] | None] = ContextVar("notes", default=None)
 
 def warn(message: str) -> None:
     if (notes := _collected.get()) is None:
-        warnings.warn(message, WorkbenchWarning, stacklevel=3)
+        if _in_notebook():  # A cell's file has a temporary name, and the note shows beneath the cell anyway.
+            warnings.warn_explicit(for_python(message), WorkbenchWarning, "workbench", 0, module="workbench")
+        else:
+            warnings.warn(message, WorkbenchWarning, stacklevel=_frames_to_caller())
     elif message not in notes:
         notes.append(message)
+
+
+def _frames_to_caller() -> int:
+    """Return how far the user's call is above `warn`, past our own frames and those of decorators."""
+    ours = ("workbench", "contextlib", "functools")
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return 1 + sum(
+        1 for _ in takewhile(lambda frame: frame.f_globals.get("__name__", "").split(".")[0] in ours, frames)
+    )
 
 
 @contextmanager

@@ -27,14 +27,15 @@ from workbench.recipe.recipe import Recipe
 from workbench.rounding.calibration import calibrate, inherit_tokenizer, needs_calibration, require_no_text
 from workbench.runtime.cache import Cache
 from workbench.runtime.settings import Runtime
+from workbench.schemes.custom import Bits
 from workbench.schemes.roundings import rounding_named
-from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Bits
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES
 from workbench.searching.allocator import largest_budget
 from workbench.searching.objectives import WORST_DOMAIN, ObjectiveLike
 from workbench.searching.options import SearchOptions
 from workbench.searching.procedure import DEFAULT_ROUNDING, Search, run_searches
 from workbench.searching.space import Constraints, Space
-from workbench.sensitivity.analysis import analyze_as, as_resumed
+from workbench.sensitivity.analysis import analyze_as, as_resumed, lender_of
 from workbench.sensitivity.lookup import SENSITIVITY_FILE
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
@@ -92,13 +93,14 @@ class Job:
             for output, search in zip(outputs, searches, strict=True)
         )
         require_disk(folder, unwritten)
-        if self._text is not None and study.objective is WORST_DOMAIN:
+        lender = lender_of(self._text)
+        if self._text is not None and not lender and study.objective is WORST_DOMAIN:
             self._text = readable_twice(self._text)
             study.objective.require_domains([domain.name for domain in read_domains(self._text)])
         self._require_inputs()
 
         asked = self._asked.updated(Calibration(seq_len=self._length, seed=self._seed))
-        asked = as_resumed(asked, model, folder / SENSITIVITY_FILE)
+        asked = self._asked if lender else as_resumed(asked, model, folder / SENSITIVITY_FILE)
         trials = study.trials or 1 if study.in_family else study.trials
         hardware, targets = model.runtime.hardware(), {own.space.target.name for own in searches}
         job = forecast_job(model.layout, hardware, asked.samples, self._length, self._text is None, gptq, trials)
@@ -165,10 +167,8 @@ class Job:
             Tasks([self._tasks] if isinstance(self._tasks, str) else self._tasks, self._task_limit, self._seed)
 
     def _require_eval_text(self, hashes: Sequence[SeenText]) -> None:
-        if self._eval_text is not None:
-            unseen_sequences(
-                self._model, read_domains(self._eval_text), FEWEST_SEQUENCES, self._length, self._seed, hashes
-            )
+        if self._eval_text is not None and not lender_of(self._eval_text):
+            unseen_sequences(self._model, read_domains(self._eval_text), FEWEST_SEQUENCES, self._length, 0, hashes)
 
     def _written(
         self, folder: Path, recipe: Recipe, analysis: Sensitivity | None, base: Path | None, **counts: Any
@@ -176,7 +176,7 @@ class Job:
         quantize_once(self._model, recipe, checkpoint := folder / CHECKPOINT, analysis, base)
         report = evaluate(
             self._model, checkpoint, self._eval_text, tasks=self._tasks, task_limit=self._task_limit,
-            sensitivity=analysis, seed=self._seed, **counts,
+            sensitivity=analysis, **counts,
         )  # fmt: skip
         report.save(folder / REPORT_FILE)
         return report
@@ -226,7 +226,7 @@ STUDY_FILE = "study.db"
 MOST_MEMBERS = 24
 Budget = str | float | None
 _OF_A_SEARCH = (
-    *("budget", "max_kl", "gpu_memory", "bits", "context", "group_sizes", "trials", "sampler", "pins"),
+    *("budget", "max_kl", "gpu_memory", "bits", "context", "group_sizes", "trials", "sampler", "pruner", "pins"),
     *("head", "embedding", "act_bits", "objective"),
 )
 
@@ -254,6 +254,7 @@ def run(
     trials: int | None = None,
     objective: ObjectiveLike = "mean",
     sampler: Any = None,
+    pruner: Any = None,
     pins: Mapping[str, int] | None = None,
     fuse: bool = True,
     tensor_parallel: int | None = None,
@@ -304,6 +305,8 @@ def run(
     folder, several = as_path(out, "the path of a folder to write"), _is_list(budget) or _is_list(target)
     given |= {"storage": folder / STUDY_FILE, "in_family": several}
     names = [own or Constraints.target for own in _listed(target)]
+    for name in names:
+        target_named(name).require_written()
     members = named_members(names, _listed(budget)) if several else {}
     repo_ids = [member_id(repo_id, name) for name in members] or [repo_id]
     require_hub_ids(base_model, repo_ids)
@@ -313,6 +316,7 @@ def run(
             target=_listed(target)[0], rounding=rounding, fuse=None if fuse else False, tensor_parallel=tensor_parallel,
             capability=capability, runtime=runtime,
         )  # fmt: skip
+        replayed.configured_target.require_written()
         base = base_path(gguf_base, replayed.target)
     else:
         outputs = [Output(folder / name, _member_options(given, *own, names)) for name, own in members.items()]

@@ -16,6 +16,15 @@ Q, K, V = (f"model.layers.2.self_attn.{name}_proj" for name in "qkv")
 OPEN = "import workbench as wb\nexplorer = wb.explore('sensitivity.npz', '4.6bpw')\nexplorer"
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_clicks(sens, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))
+
+
+def restart(page):
+    page.evaluate("async () => { await jupyterapp.shell.currentWidget.sessionContext.restartKernel() }")
+
+
 def drag(page, track, *shares):
     """Slowly, so that the kernel answers on the way."""
     places = [(track["x"] + share * track["width"], track["y"] + track["height"] / 2) for share in shares]
@@ -66,7 +75,8 @@ def test_the_slider_and_a_click_reach_the_python_recipe(sens, tmp_path):
         # The image is hidden behind the live widget, and follows it.
         still = output.locator(".jp-RenderedImage img")
         expect(still).to_be_hidden()
-        page.wait_for_function("JSON.stringify(jupyterapp.shell.currentWidget.model.toJSON()).includes('3 pins')")
+        wait_for_still(page, "3 pins")
+        wait_for_still(page, "image/png")
         lab.command("docmanager:save")
 
     recipe = wb.Recipe.load(tmp_path / "recipe.json")
@@ -119,7 +129,7 @@ def test_the_state_outlasts_a_reload_and_a_restart(sens, tmp_path):
         page = lab.page
         lab.open("explore.ipynb", OPEN.replace("4.6bpw", "7bpw"))
         output = lab.run(0)
-        still, pinned = output.locator(".jp-RenderedImage img"), output.locator("button.wb-pinned")
+        still, pinned = output.locator(".jp-RenderedImage img, .wb-still"), output.locator("button.wb-pinned")
         output.locator(f"[data-layer='{K}']").click()
         wait_for_still(page, "3 pins")
         lab.command("docmanager:save")
@@ -130,7 +140,7 @@ def test_the_state_outlasts_a_reload_and_a_restart(sens, tmp_path):
         wait_for_still(page, "4 pins")
         expect(still).to_be_hidden()
 
-        page.evaluate("async () => { await jupyterapp.shell.currentWidget.sessionContext.restartKernel() }")
+        restart(page)
         expect(still).to_be_visible()
         expect(output.locator(".wb-explorer")).to_be_hidden()
         lab.command("docmanager:save")
@@ -139,6 +149,57 @@ def test_the_state_outlasts_a_reload_and_a_restart(sens, tmp_path):
         assert "'model.layers.1.mlp.down_proj'" in saved
 
         lab.run(0)
-        expect(output).to_contain_text("where you left off")
+        expect(output).to_contain_text("with 4 pins")
+        expect(pinned).to_have_count(0)
+        output.get_by_role("button", name="Restore").click()
         expect(pinned).to_have_count(4)
         expect(still).to_be_hidden()
+
+
+def test_clicks_outlast_the_renaming_at_a_first_save(sens, tmp_path):
+    sens.save(tmp_path / "sensitivity.npz")
+    with jupyter_lab(tmp_path) as lab:
+        page, cell = lab.page, OPEN.replace("4.6bpw", "7bpw")
+        lab.open("Untitled.ipynb", cell)
+        output = lab.run(0)
+        pinned, restore = output.locator("button.wb-pinned"), output.get_by_role("button", name="Restore")
+        output.locator(f"[data-layer='{K}']").click()
+        expect(pinned).to_have_count(3)
+        expect(output.locator(".wb-explained")).to_contain_text("input channels")
+        pin = output.locator(".wb-pins").get_by_role("button", name="4 bits")
+        pin.press("Enter")
+        expect(pin).to_have_attribute("aria-pressed", "true")
+        expect(pin).to_be_focused()
+        (typed := output.get_by_label("Budget as a number")).fill("0.19")
+        typed.press("Enter")
+        wait_for_still(page, "budget=190000")
+
+        page.evaluate("async () => { await jupyterapp.shell.currentWidget.context.rename('named.ipynb') }")
+        lab.command("docmanager:save")
+        restart(page)
+        lab.run(0)
+        restore.click()
+        expect(pinned).to_have_count(3)
+        wait_for_still(page, "budget=190000")
+
+        lab.open("Untitled.ipynb", cell)
+        lab.run(0)
+        expect(restore).to_be_visible()
+        expect(pinned).to_have_count(0)
+
+
+def test_run_all_gives_the_same_after_clicks(sens, tmp_path):
+    sens.save(tmp_path / "sensitivity.npz")
+    steps = f"explorer.pin({Q!r}, 8); explorer.set_budget(explorer.budget + 1000); explorer.unpin({Q!r})"
+    shown = "print(explorer.budget, explorer.pins, explorer.recipe.identity)"
+    with jupyter_lab(tmp_path) as lab:
+        lab.open("explore.ipynb", OPEN.replace("4.6bpw", "7bpw"), steps, shown)
+        output, *_, printed = (lab.run(number) for number in range(3))
+        expect(printed).to_contain_text("{}")
+        first = printed.inner_text()
+        output.locator("[data-layer='model.layers.1.mlp.down_proj']").click()
+        wait_for_still(lab.page, "1 pin")
+        expect(lab.run(2)).to_contain_text("down_proj")
+        lab.command("notebook:run-all-cells")
+        expect(printed).to_have_text(first)
+        expect(output.get_by_role("button", name="Restore")).to_be_visible()

@@ -1,5 +1,6 @@
 import copy
 import json
+import queue
 import re
 import subprocess
 import sys
@@ -304,28 +305,106 @@ def test_it_reopens_from_its_recipe_its_checkpoint_and_its_folder(adjusted, view
         assert state(wb.explore(place)) == state(adjusted)
 
 
-def test_clicks_come_back_in_their_own_notebook_and_never_in_a_batch_run(sens, monkeypatch):
-    def opened(budget=BUDGET, **options):
-        for timer in threading.enumerate():
-            if isinstance(timer, threading.Timer):
-                timer.join()
-        return wb.explore(sens, budget, rounding="rtn", **options)
+def screen(explorer):
+    return explorer.recipe, explorer.budget, explorer.pins, explorer.predicted_kl, explorer.measured_kl
 
-    monkeypatch.setenv("JPY_SESSION_NAME", "one.ipynb")
-    opened().pin(DOWN, 8)
-    explorer = opened()
-    assert not explorer.pins
+
+@pytest.fixture
+def unclicked(sens, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))
+    return sens
+
+
+def is_offered(explorer):
+    return explorer._view._offering.layout.display is None
+
+
+def test_a_cell_gives_what_its_code_says_and_offers_the_last_clicks(unclicked, monkeypatch):
+    monkeypatch.setenv("JPY_SESSION_NAME", "Untitled.ipynb")
+    by_code = wb.explore(unclicked, BUDGET, rounding="rtn")
+    by_code.pin(DOWN, 8)
+    explorer = wb.explore(unclicked, BUDGET, rounding="rtn")
+    assert (explorer.pins, is_offered(explorer)) == ({}, False)
+
     click(explorer._view, DOWN)
-    explorer.set_budget("7bpw")
-    again = opened()
-    assert state(again) == state(explorer)
-    assert "where you left off" in again._view.board.scene["message"]["text"]
-    assert opened("6bpw").pins == opened(resume=False).pins == {}
-    with monkeypatch.context() as batch:
-        batch.delenv("JPY_SESSION_NAME")
-        assert not opened().pins
-    again.reset()
-    assert not opened().pins
+    clicked = screen(explorer)
+    explorer.set_budget("7bpw")  # This runs again with the notebook, so it is no part of the clicks.
+    monkeypatch.setenv("JPY_SESSION_NAME", "named.ipynb")
+    for again in (wb.explore(unclicked, BUDGET, rounding="rtn"), wb.explore(unclicked, "6bpw", target="mlx")):
+        opening = screen(again)
+        assert (again.pins, is_offered(again)) == ({}, True)
+        assert "with 1 pin" in again._view.offer.value
+        again._view.restore.click()
+        assert (screen(again), is_offered(again)) == (clicked, False)
+        again.reset()
+        assert screen(again) == opening
+    assert screen(wb.explore(unclicked, resume=True)) == clicked
+    assert not is_offered(wb.explore(unclicked.with_metric("weight-error")))
+
+
+def test_after_refining_every_kept_form_of_the_state_equals_the_screen(unclicked, tmp_path, monkeypatch):
+    explorer = wb.explore(unclicked, BUDGET, (3, 4, 8))
+    view = explorer._view
+    view.actions.folder.value, view.actions.trials.value = str(tmp_path / "kept"), 2
+    press(view, view.actions.save)
+
+    def check():
+        assert screen(wb.explore(unclicked, resume=True)) == screen(explorer)
+        assert wb.explore(unclicked, resume=True).code == explorer.code
+        assert screen(wb.explore(explorer.save(tmp_path / "mine.json"))) == screen(explorer)
+        written = eval(explorer.code, {"wb": wb, "sens": unclicked})
+        assert (state(written), written.predicted_kl) == (state(explorer), pytest.approx(explorer.predicted_kl))
+
+    for _ in range(2):
+        press(view, view.actions.refine)
+    assert explorer.recipe.provenance["trials"] == 4
+    check()
+    click(view, DOWN, "pin", bits=8)
+    assert explorer.predicted_kl != pytest.approx(wb.explore(unclicked, **explorer.options).predicted_kl, rel=0.01)
+    check()
+    press(view, view.actions.save)
+    press(view, view.actions.replace)
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "another machine"))
+    assert screen(wb.explore(tmp_path / "kept")) == screen(explorer)
+
+
+def test_a_reopened_state_takes_another_targets_own_widths(sens, tmp_path):
+    explorer = wb.explore(sens, "7bpw")
+    again = wb.explore(explorer.save(tmp_path / "recipe.json"))
+    assert again.options == explorer.options
+    for own in (explorer, again):
+        own.set_menu(target="mlx")
+    assert again.recipe == explorer.recipe
+    assert 3 in again.recipe.provenance["bits"]
+
+
+def test_naming_another_folder_withdraws_the_question(view, tmp_path):
+    (tmp_path / "recipe.json").write_text("mine")
+    press(view, view.actions.save)
+    view.actions.folder.value = str(tmp_path / "new")
+    press(view, view.actions.replace)
+    assert (tmp_path / "recipe.json").read_text() == "mine"
+
+
+def test_the_saved_output_follows_a_change_at_once(explorer, view):
+    view._still.display()
+    assert "image/png" in view.board.still["data"]
+    explorer.pin(DOWN, 8)
+    shown = view.board.still["data"]
+    assert (set(shown), "1 pin" in shown["text/plain"]) == ({"text/html", "text/plain"}, True)
+    view._still._timer.join()
+    assert set(view.board.still["data"]) == {"image/png", "text/plain"}
+
+
+def test_the_chosen_cell_is_explained_in_a_message_and_never_in_the_widgets_state(explorer, view, sens, monkeypatch):
+    sent = queue.Queue()
+    monkeypatch.setattr(view.board, "send", sent.put)
+    click(view, DOWN, "explain")
+    click(view, view.board.scene["why"]["explained"], "details")
+    message, expected = sent.get(timeout=120), sens.explain(DOWN)
+    assert (message["layer"], message["summary"]) == (DOWN, expected.summary)
+    assert expected.tokens["context"][0] in json.dumps(message, ensure_ascii=False)
+    assert "⟦" not in json.dumps(view.board.get_state(), ensure_ascii=False, default=str)
 
 
 def test_controls_follow_python_and_return_after_a_refusal(explorer, view):
@@ -464,3 +543,18 @@ def test_flags_are_reworded_as_the_controls_that_they_stand_for():
     said = "{layer} --bits: 0.01 with " + Wording("{target:mlx} {bits:all} {embedding}, or {head}")
     assert said == copy.deepcopy(said) == "{layer} --bits: 0.01 with --target mlx --bits all --embedding, or --head"
     assert reworded(said) == "{layer} --bits: 0.01 with Target mlx, Widths all, “Embedding and head”, or head="
+
+
+def test_a_notebook_is_told_of_arguments_and_not_of_flags_or_our_frames(sens, monkeypatch):
+    with pytest.warns(wb.WorkbenchWarning) as notes:
+        wb.search(sens, "200%", trials=0)
+    assert notes[0].filename == __file__
+    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    said = (
+        "Pass --text, --rounding gptq or --trials 0 (trials=0), drop --no-fuse, or run `workbench analyze --data-free`."
+    )
+    assert str(wb.WorkbenchError(said)) == (
+        "Pass text=, rounding='gptq' or trials=0, drop fuse=False, or run `workbench analyze --data-free`."
+    )
+    with pytest.raises(wb.WorkbenchError, match=r"shapes\. Pass model=\.$"):
+        wb.Recipe.load("w4a16").size()

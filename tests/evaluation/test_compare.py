@@ -18,7 +18,7 @@ from tests import SAMPLES
 from tests.support import gguf_models, tiny
 from tests.support.stored import holds_all_of
 from workbench.evaluation import compare
-from workbench.evaluation.locating import named_places
+from workbench.evaluation.locating import entrants
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
@@ -197,11 +197,12 @@ def test_gguf_and_safetensors_files_come_from_the_hub(tmp_path, monkeypatch):
 
 
 def test_names_are_as_short_as_tells_them_apart():
-    places, chosen = named_places(["a/x/checkpoint", "b/x/model.gguf", "c/y.gguf", "mine=d"])
+    places = entrants(["a/x/checkpoint", "b/x/model.gguf", "c/y.gguf", "mine=d"])
+    chosen = [name for name, own in places.items() if own.is_named]
     assert (list(places), chosen) == (["a/x", "b/x", "y.gguf", "mine"], ["mine"])
     for places, words in ((["a/x", "a/x"], "given twice"), ([], "Give 1 to 40"), ([3], "Expected a checkpoint")):
         with pytest.raises(wb.WorkbenchError, match=words):
-            named_places(places)
+            entrants(places)
 
 
 def test_the_command_saves_what_loads_again(workbench, llama, ours):

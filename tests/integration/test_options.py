@@ -8,7 +8,7 @@ import pytest
 
 import workbench as wb
 from tests.support import tiny
-from workbench.searching.evaluator import CostMultipliers
+from workbench.searching.multipliers import CostMultipliers
 
 SMALL = {"text": tiny.TEXT, "samples": 4, "seq_len": 32}
 WRONG = {

@@ -151,7 +151,7 @@ def test_the_first_check_can_prune(llama):
 
 
 def test_routers_and_few_bits_get_knobs_that_change_the_costs(analyses):
-    from workbench.searching.evaluator import CostMultipliers
+    from workbench.searching.multipliers import CostMultipliers
 
     found = wb.search(analyses("qwen3_moe"), "3.2bpw", (2, 3, 4, 8), rounding="rtn", trials=0)
     multipliers, decisions = CostMultipliers(found.allocator, found.budget), found.allocator.space.decisions

@@ -10,7 +10,7 @@ import torch
 import workbench as wb
 from tests.support import tiny
 from workbench.model.memory import MemoryPlan
-from workbench.model.sampling import generate_calibration_text
+from workbench.model.sampling import Draw, generate_texts
 from workbench.schemes.scheme import Scheme
 from workbench.sensitivity import analysis
 from workbench.sensitivity.probe import Signs, fisher_direction
@@ -73,14 +73,14 @@ def test_own_text_is_seeded_and_covers_four_domains(llama):
 def test_own_text_is_what_the_uncached_model_would_write(llama):
     model = tiny.opened(llama)
     runner = model.runner
-    text = generate_calibration_text(model, 12, 32, 0).tokens
+    text = generate_texts(model, 32, [Draw(12, 0)])[0].tokens
     with torch.no_grad():
         cumulative = runner.whole()(input_ids=torch.tensor(text).long()).logits.softmax(-1).cumsum(-1)
     draws = torch.rand(12, 32, generator=torch.Generator().manual_seed(0))
     expected = torch.searchsorted(cumulative[:, 15:-1].contiguous(), draws[:, 16:, None].contiguous())[..., 0]
     assert (expected.numpy() == text[:, 16:]).mean() > 0.98
     runner.plan = runner.plan._replace(sampled_rows=8)
-    assert (generate_calibration_text(model, 12, 32, 0).tokens == text).mean() > 0.9
+    assert (generate_texts(model, 32, [Draw(12, 0)])[0].tokens == text).mean() > 0.9
 
 
 def test_batching_does_not_change_the_result(llama, monkeypatch):

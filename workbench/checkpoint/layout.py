@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from operator import attrgetter
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import pydantic
 
@@ -13,6 +13,9 @@ from workbench.checkpoint.config import is_count, text_settings
 from workbench.checkpoint.families import HEADS, family_of
 from workbench.checkpoint.header import DTYPES, TensorInfo
 from workbench.util.files import digest
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # "extra" is a Linear outside the decoder blocks that is none of the others, such as those of `mtp.*`.
 Kind = Literal["linear", "expert", "embedding", "head", "router", "tower", "extra"]
@@ -57,6 +60,14 @@ class Layer(NamedTuple):
     def in_decoder(self) -> bool:
         """Whether this is one of the decoder's own Linears, which a recipe's default scheme covers."""
         return self.kind in ("linear", "expert")
+
+
+def layer_frame(layers: Iterable[Layer]) -> "pd.DataFrame":
+    """Return the columns with which every table of layers begins."""
+    import pandas as pd
+
+    frame = pd.DataFrame(layers, columns=Layer._fields)[["name", "role", "block", "expert", "rows", "columns"]]
+    return frame.rename(columns={"name": "layer"}).astype({"block": "Int64", "expert": "Int64"})
 
 
 Absmax = Callable[[Layer], float]  # The largest magnitude among a layer's weights.

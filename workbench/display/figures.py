@@ -89,6 +89,8 @@ class LayerGrid(NamedTuple):
     def kl(
         self, sensitivity: Sensitivity, scheme: Scheme, rounding: str = "rtn", domain: str | None = None
     ) -> np.ndarray:
+        if domain is not None and not sensitivity.metric.is_probe:
+            raise WorkbenchError(f"The metric {sensitivity.metric.name} has no figures by domain. Leave out domain=.")
         if domain not in (None, *sensitivity.domains):
             raise WorkbenchError(f"The analysis has no domain {domain!r}. Use one of {', '.join(sensitivity.domains)}.")
         statistics = sensitivity.statistics
@@ -118,7 +120,8 @@ class Placed(NamedTuple):
 def placed(subject: Any, model: Any = None) -> Placed:
     """`subject` is a recipe or has one; `model` gives the layers where the subject does not know them."""
     recipe = Recipe.load(getattr(subject, "recipe", subject))
-    layout = layout_of(subject) or layout_of(model) or recipe.layout_for(model)
+    known = recipe.analysis if model is None else model
+    layout = layout_of(subject) or layout_of(known) or recipe.layout_for(model)
     own = next(filter(None, (target.config.layout_in(recipe.layer_map) for target in TARGETS.values())), None)
     if (layout := layout or own) is None:
         raise WorkbenchError("A recipe alone has no layer shapes. Pass model=, a model or its sensitivities.")
@@ -196,7 +199,7 @@ def uniform_points(allocator: Allocator) -> list[Point]:
         if rows and any(scheme.bits == bits for scheme in tables):  # A width may fit no layer.
             folds = np.sum(rows, axis=0) + allocator.fixed_folds
             points.append(predicted_point(baseline.name, baseline.size.bytes, sensitivity, folds))
-    return points
+    return [point for point in points if np.isfinite(point.kl)]
 
 
 def visible(curve: list[Point], marks: list[Point]) -> list[Point]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from workbench.checkpoint.placement import why_unchecked
 from workbench.display.figures import LayerGrid
 from workbench.display.markup import Html, figures, folded, image, note, page, table, tag
 from workbench.display.style import caveats, counted, heat_colours, with_error
+from workbench.errors import for_python
+from workbench.sensitivity.metrics import recorded_metric
 from workbench.util.console import Table, nats, size_text
 from workbench.util.names import brief, ranges
 
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from workbench.schemes.scheme import Scheme
     from workbench.searching.frontier import Frontier
     from workbench.searching.result import SearchResult
+    from workbench.sensitivity.explanation import Explanation
     from workbench.sensitivity.table import Sensitivity
     from workbench.writer.quantization import Checkpoint
 
@@ -59,7 +62,7 @@ def _inspection(found: Inspection) -> Html:
         found.untouched_table(),
         note(unchecked) if (unchecked := why_unchecked(layout)) else "",
         note(f"Not written, as loaders rebuild or share them: {brief(layout.dropped)}") if layout.dropped else "",
-        note(found.refusal) if found.refusal else "",
+        note(for_python(found.refusal)) if found.refusal else "",
     )
 
 
@@ -73,29 +76,30 @@ def _sensitivity(found: Sensitivity) -> Html:
     worst = [
         (grid.cells[i].name, with_error(kl[i], errors[i]), f"{shares[i]:.1%}" * scored.item(i)) for i in order[:20]
     ]
-    domains = [(domain, nats(grid.kl(found, scheme, domain=domain)[scored].sum())) for domain in found.domains]
+    metric, kinds = found.metric, found.domains if found.metric.is_probe else []
+    domains = [(domain, nats(grid.kl(found, scheme, domain=domain)[scored].sum())) for domain in kinds]
     whole = with_error(kl[scored].sum(), float(found.standard_error(folds[scored].sum(0))))
     return page(
         f"Sensitivity of {found.layout.name}",
-        note(f"Each layer's {found.kl_name} at {scheme.label} with rtn rounding. Darker cells are more fragile."),
+        note(f"Each layer's {metric.label} at {scheme.label} with rtn rounding. Darker cells are more fragile."),
         *map(note, caveats(found)),
         figures(
-            (whole, f"KL of all blocks{'' if scored.all() else ' that have a score'}, nats per token"),
+            (whole, f"{metric.axis}, of all blocks{'' if scored.all() else ' that have a score'}"),
             (f"{shares[order[:5]].sum():.0%}", f"of it in the worst {min(5, len(kl))} of {len(kl):,} cells"),
             (f"{sum(statistics.fold_tokens):,}", "calibration tokens"),
         ),
-        _heat_map(grid, kl),
-        folded("Most fragile layers", Table(("layer", f"{found.kl_name}, nats", "share"), worst)),
+        heat_map(grid, heat_colours(kl), [f"{nats(value)} {metric.unit}" for value in kl]),
+        folded("Most fragile layers", Table(("layer", metric.axis, "share"), worst)),
         folded("By kind of text", Table(("text", "predicted KL"), domains)) if len(domains) > 1 else "",
         _coverage(found),
         _provenance(found.provenance),
     )
 
 
-def _heat_map(grid: LayerGrid, kl: np.ndarray) -> Html:
+def heat_map(grid: LayerGrid, fills: Sequence[str], titles: Sequence[str]) -> Html:
     cells = {
-        (cell.row, cell.block): tag("td", style=f"background-color:{fill}", title=f"{cell.name}: {nats(value)} nats")
-        for cell, fill, value in zip(grid.cells, heat_colours(kl), kl, strict=True)
+        (cell.row, cell.block): tag("td", style=f"background-color:{fill}", title=f"{cell.name}: {title}")
+        for cell, fill, title in zip(grid.cells, fills, titles, strict=True)
     }
     rows = [
         tag("tr", tag("th", role), *(cells.get((row, block), tag("td")) for block in range(grid.blocks)))
@@ -112,7 +116,7 @@ def _coverage(found: Sensitivity) -> Html:
     for layer in found.layers:
         if layer.container:
             tokens.setdefault(layer.container, {})[layer.expert] = found.statistics.coverage[layer.name]
-    if not tokens or found.statistics.data_free:
+    if not tokens or not found.text:
         return Html()
     counts = {name: list(own.values()) for name, own in tokens.items()}
     rows = [(name, len(n), min(n), int(np.median(n)), max(n), n.count(0)) for name, n in counts.items()]
@@ -147,11 +151,10 @@ def _schemes(recipe: Recipe) -> Table:
 
 def _recipe(recipe: Recipe) -> Html:
     facts = recipe.facts
-    basis = "estimated" if facts.data_free else "predicted"
     known: list[tuple[float | None, Callable[[Any], str], str]] = [
         (facts.bytes, size_text, "size"),
         (facts.bpw, "{:.3f}".format, "bits per weight"),
-        (facts.predicted_kl, nats, f"{basis} KL, nats per token"),
+        (facts.predicted_kl, nats, recorded_metric(facts).axis),
         (facts.measured_kl, nats, "measured KL, nats per token"),
     ]
     numbers = [(show(value), meaning) for value, show, meaning in known if value is not None]
@@ -159,7 +162,7 @@ def _recipe(recipe: Recipe) -> Html:
     counts = ", ".join(f"{count:,} at {bits} bits" for bits, count in sorted(widths.items()))
     return page(
         f"Recipe for {facts.model}" if facts.model else "Recipe",
-        note(f"{recipe.target} target, {recipe.rounding} rounding"),
+        note(f"{recipe.target} target, {recipe.rounding} rounding" + f", by {facts.metric}" * bool(facts.metric)),
         figures(*numbers),
         folded(f"Modules: {counts}", _schemes(recipe)) if len(recipe.layer_map.entries) > 8 else _schemes(recipe),
         _provenance(recipe.provenance),
@@ -171,22 +174,22 @@ def _search(found: SearchResult) -> Html:
     numbers = [(size_text(size.bytes), f"{size.bytes / found.budget:.2%} of the budget")]
     numbers.append((f"{size.bpw:.3f}", "bits per weight"))
     numbers.append((size_text(found.bytes_per_token), "read per generated token"))
-    name = found.sensitivity.kl_name
-    remark = f"No trials were run: this is the exact knapsack on {name}."
+    metric = found.sensitivity.metric
+    remark = f"No trials were run: this is the exact knapsack on {metric.label}."
     if found.measured_kl is None or not facts.trials:
-        numbers.append((nats(found.predicted_kl), f"{name}, nats per token"))
+        numbers.append((nats(found.predicted_kl or found.score), metric.axis))
     else:
         numbers.append((nats(found.measured_kl), "measured KL, nats per token"))
         remark = (
             f"Measured on confirmation text. Trial {facts.winning_trial} of {facts.trials} won; the plain "
-            f"knapsack has {nats(facts.knapsack_kl or 0.0)}. The predictions are scaled to this measurement."
-        )
+            f"knapsack has {nats(facts.knapsack_kl or 0.0)}."
+        ) + " The predictions are scaled to this measurement." * metric.in_nats
     return page(
         f"Search for {found.sensitivity.layout.name}",
         note(f"{found.recipe.target} target, {found.recipe.rounding} rounding"),
         figures(*numbers),
         found.table(),
-        *map(note, (remark, *found.remarks)),
+        *(note(for_python(words)) for words in (remark, *found.remarks)),
         folded("Schemes", _schemes(found.recipe)),
         _provenance(found.recipe.provenance),
     )
@@ -251,7 +254,7 @@ def _report(report: Report) -> Html:
 def _card(card: Card) -> Html:
     return page(
         f"Model card in {card.path}",
-        *map(note, card.notes),
+        *(note(for_python(words)) for words in card.notes),
         folded("Metadata for the Hub", _facts(card.metadata)),
         tag("pre", uploads) if (uploads := "\n".join(x.upload for x in (card, *card.siblings) if x.upload)) else "",
         card._preview,
@@ -300,6 +303,22 @@ def _plotted(name: str, plot: Callable[..., Any], result: object, height: float)
     return image(light_png(plot, result, height, dpi=120), name)
 
 
+def _explanation(found: Explanation) -> Html:
+    from workbench.display.plots.canvas import png
+    from workbench.display.plots.layers import EXPLANATION_HEIGHT, draw_explanation
+
+    drawn = png(lambda figure: draw_explanation(found, figure, "light"), EXPLANATION_HEIGHT, dpi=120)
+    tables = found.tables(10)
+    return page(
+        f"{found.layer} at {found.scheme.label}",
+        tag("div", found.summary),
+        *map(note, found.notes),
+        image(drawn, "The channels, rows and weights that carry the layer's KL"),
+        tables.pop("Tokens"),
+        *(folded(title, table(own)) for title, own in tables.items()),
+    )
+
+
 def _why(why: Why) -> Html:
     return page(why.title, tag("div", why.reason), why.table)
 
@@ -320,6 +339,7 @@ _RENDERERS: dict[str, Callable[[Any], Html]] = {
     "Comparison": _comparison,
     "Family": _family,
     "Card": _card,
+    "Explanation": _explanation,
     "Why": _why,
     "Price": _price,
 }

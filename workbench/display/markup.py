@@ -2,11 +2,13 @@
 
 import base64
 import html
+import re
 from collections.abc import Sequence
 
 from workbench.util.console import Table
 
 MAX_ROWS = 40
+_EXPONENT = re.compile(r"\b\d(\.\d+)?e-\d\d\b")  # Browsers would break the line at its minus sign.
 _SHORT = 28  # Characters of a cell that is never broken, so that the long ones give way.
 
 # Colours come from the page's own text colour, so that any theme suits.
@@ -44,7 +46,8 @@ def text(value: object) -> Html:
         return table(value)
     # MathJax pairs delimiters only within one run of text, and not every front end heeds the ignore classes.
     escaped = html.escape(str(value))
-    return Html(escaped.replace("$", "<span>$</span>").replace("\\", "<span>\\</span>"))
+    escaped = escaped.replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")
+    return Html(_EXPONENT.sub(r'<span style="white-space:nowrap">\g<0></span>', escaped))
 
 
 def tag(name: str, *children: object, **attributes: object) -> Html:

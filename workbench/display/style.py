@@ -54,12 +54,11 @@ def _channels(colour: str) -> bytes:
 
 
 def caveats(sensitivity: Sensitivity) -> list[str]:
-    rough = "A data-free estimate, from weight error and role priors: no text was run, so KL figures are rough."
-    return [rough] if sensitivity.statistics.data_free else []
+    return list(filter(None, [sensitivity.metric.note]))
 
 
 def with_error(value: float, error: float) -> str:
-    """Both to the same decimal place. A data-free estimate has no error to show."""
+    """Both to the same decimal place. Only our own metric has an error to show."""
     if not math.isfinite(value):
         return "not scored" if math.isnan(value) else "overflows"
     if value == 0 or error == 0:

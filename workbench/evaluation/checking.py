@@ -109,6 +109,7 @@ def check(
             problem = "it is still on the Hub, so only its recipe was checked."
             unseen.append(Finding("warning", name, problem, "Download it, and check the file."))
     recipe = Recipe.load(path)
+    recipe.configured_target.require_written()
     asked = replace(recipe, runtime=None).changed(
         tensor_parallel=tensor_parallel, capability=capability, runtime=runtime
     )

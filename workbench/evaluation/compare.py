@@ -10,26 +10,30 @@ from typing import Any
 import numpy as np
 
 from workbench.checkpoint.architecture import require_runnable
-from workbench.errors import DiskFullError, WorkbenchError, explaining_full_disk, warn
+from workbench.errors import DiskFullError, PluginError, WorkbenchError, explaining_full_disk, warn
 from workbench.evaluation.comparison import Comparison, Entry, WorstToken
 from workbench.evaluation.held_out import Request, fresh_sequences, proof_of
-from workbench.evaluation.locating import Checkpoints, named_places
+from workbench.evaluation.locating import Checkpoints, Entrant, entrants
 from workbench.evaluation.opening import OpenedCheckpoint, open_checkpoint, optional_part
+from workbench.evaluation.simulation import SimulatedCheckpoint, round_all
 from workbench.model.divergence import Reference, TokenScores
 from workbench.model.model import AnyModel, Model, opened
 from workbench.model.precision import float32_runner
 from workbench.model.sampling import PROMPTS, as_text, continuations, prompt_tokens, spelled
 from workbench.recipe.provenance import LOCAL_MODEL
+from workbench.recipe.recipe import Recipe
 from workbench.runtime.devices import device_name
 from workbench.runtime.settings import Runtime
-from workbench.text.documents import Text, public_names, read_domains
+from workbench.sensitivity.table import Sensitivity
+from workbench.text.documents import Text
 from workbench.text.seen import SeenText
 from workbench.text.sequences import Sequences
 from workbench.util.files import PathLike, as_path
 from workbench.util.options import with_shared_options
-from workbench.writer.applied import seen_text_of
+from workbench.writer.applied import for_sharing
 
 _WORST, _CONTEXT = 5, 24  # Tokens.
+_Candidate = OpenedCheckpoint | SimulatedCheckpoint
 
 
 @with_shared_options
@@ -37,7 +41,7 @@ _WORST, _CONTEXT = 5, 24  # Tokens.
 def compare(
     model: AnyModel,
     checkpoints: Checkpoints,
-    text: Text | None = None,
+    text: Text | Sensitivity | None = None,
     *,
     tokenizer: Any = None,
     samples: int | None = None,
@@ -55,9 +59,10 @@ def compare(
 
     Args:
         checkpoints: Up to 40 folders, GGUF files, Hub ids (`owner/name:Q4_K_M` for a GGUF file) or results of
-            `quantize` and `run`; or a mapping from names to those.
-        text: Text to measure on. Sequences that any of our checkpoints was fitted to are passed over. By default the
-            model writes new text.
+            `quantize` and `run`; or a mapping from names to those. Recipes, presets and search results are rounded
+            and measured in memory. A list under one name is a series, which plots draw as a line.
+        text: Text to measure on. Sequences that any of our checkpoints was fitted to are passed over. An analysis
+            gives its test part. By default it is the model's own test text, as in `evaluate`.
         samples: Sequences to measure on. By default 16.
         seq_len: Tokens per sequence. By default 256.
         prompts: What each checkpoint answers, greedily, in 40 tokens.
@@ -72,34 +77,38 @@ def compare(
         >>> wb.compare(model, {"ours": checkpoint}, samples=2, seq_len=32).to_frame()["name"][0]
         'ours'
     """
-    places, chosen_names = named_places(checkpoints)
+    given = entrants(checkpoints)
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-    request = Request(None if text is None else read_domains(text), samples, seq_len, seed)
+    request = Request.of(text, samples, seq_len, seed)
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as found:
         require_runnable(found.layout, found.runtime.trust_remote_code)
         request.require_counts(found.layout)
-        comparing, candidates = _ComparisonRunner(found, prompts), {}
-        for name, place in places.items():
+        comparing, candidates = _ComparisonRunner(found, prompts, given), dict[str, _Candidate]()
+        for name, (own, *_) in given.items():
             with comparing.refusing(name):
-                one = open_checkpoint(place, found)
-                if one.recipe and (seen := seen_text_of(one.place, one.recipe, found.runtime.cache)):
+                one = SimulatedCheckpoint(own, found) if isinstance(own, Recipe) else open_checkpoint(own, found)
+                if seen := one.seen_text(found.runtime.cache):
                     comparing.seen[name] = seen
                 candidates[name] = one
         comparing.require_any(candidates)
         sequences, checked, origin = fresh_sequences(found, request, list(comparing.seen.values()))
+        round_all(one for one in candidates.values() if isinstance(one, SimulatedCheckpoint))
         with found.runtime.progress("Comparing", len(candidates), "file") as bar:
             for untied in (False, True):  # An untied head takes a model with one more layer.
-                if own := {
+                if alike := {
                     name: x for name, x in candidates.items() if bool(x.weights and x.weights.layout.untied) == untied
                 }:
-                    comparing.measure(own, sequences, checked, bar)
-        on_hub = [name for name in candidates if not as_path(places[name]).exists()]
-        public = [*chosen_names, *on_hub, *public_names(request.domains or ()), *(x for x in prompts if x in PROMPTS)]
+                    comparing.measure(alike, sequences, checked, bar)
+        places = {name: own.given for name, own in given.items() if not isinstance(own.given, Recipe)}
+        public = [name for name, own in given.items() if own.is_named]
+        public += [name for name in candidates if name in places and not as_path(places[name]).exists()]  # On the Hub.
+        public += [*request.public, *(prompt for prompt in prompts if prompt in PROMPTS)]
         return comparing.result(sequences, origin, public + comparing.public_causes(places))
 
 
 class _ComparisonRunner:
-    def __init__(self, model: Model, prompts: list[str]) -> None:
+    def __init__(self, model: Model, prompts: list[str], given: Mapping[str, Entrant]) -> None:
+        self._given = given
         self._model, self._prompts, self._openings = model, prompts, prompt_tokens(model, prompts)
         self._entries: list[Entry] = []
         self._refused: dict[str, str] = {}
@@ -111,7 +120,7 @@ class _ComparisonRunner:
     def refusing(self, name: str) -> Iterator[None]:
         try:
             yield
-        except DiskFullError:
+        except (DiskFullError, PluginError):
             raise
         except WorkbenchError as error:
             # Without the source's name, which may be a folder's, most causes can be shared.
@@ -124,9 +133,7 @@ class _ComparisonRunner:
             causes = " ".join(f"{name}: {cause}" for name, cause in self._refused.items())
             raise WorkbenchError(f"No checkpoint can be compared. {causes}")
 
-    def measure(
-        self, candidates: dict[str, OpenedCheckpoint], sequences: Sequences, checked: Sequences, bar: Any
-    ) -> None:
+    def measure(self, candidates: dict[str, _Candidate], sequences: Sequences, checked: Sequences, bar: Any) -> None:
         """The candidates are all tied as the source is, or all untied."""
         first = next(iter(candidates.values())).weights
         with float32_runner(self._model.matching(first.layout) if first else self._model) as runner:
@@ -150,7 +157,7 @@ class _ComparisonRunner:
         """Return the causes of refusals that name no path, file or folder."""
 
         def names_any(cause: str, name: str) -> bool:
-            place = as_path(places[name])
+            place = as_path(places.get(name, name))
             words = {name, self._model.source.name, place.name, place.resolve().name, place.resolve().parent.name}
             return any(word in cause for word in (*filter(None, words), "/", "\\", ".gguf", ".safetensors"))
 
@@ -188,7 +195,7 @@ class _ComparisonRunner:
     def _entry(
         self,
         name: str,
-        checkpoint: OpenedCheckpoint,
+        checkpoint: _Candidate,
         scores: TokenScores,
         written: list[list[int]],
         sequences: Sequences,
@@ -200,14 +207,16 @@ class _ComparisonRunner:
             name=name,
             format=checkpoint.format,
             decoded=checkpoint.weights is not None,
-            bytes=checkpoint.files.nbytes,
+            bytes=checkpoint.nbytes,
             **Entry.figures(scores, sequences),
             kl_by_position=[float(scores.kl[:, band][counted[:, band]].mean()) for band in _bands(sequences)],
             worst=self._worst(scores, sequences),
             generations=self._spelled(written),
             held_out=proof_of(checked, self.seen.get(name)),
             recipe=checkpoint.recipe.identity if checkpoint.recipe else None,
-            checkpoint_hash=checkpoint.files.content_hash(self._model.runtime.cache),
+            checkpoint_hash=checkpoint.content_hash(self._model.runtime.cache),
+            series=self._given[name].series,
+            settings=for_sharing(checkpoint.recipe).settings if checkpoint.recipe else {},
         )
 
     def _worst(self, scores: TokenScores, sequences: Sequences) -> list[WorstToken]:

@@ -13,7 +13,7 @@ from workbench.evaluation.measurement import Interval, Measurement, kl_by_domain
 from workbench.evaluation.report import BUILT_IN, OWN_TEXT, ContaminationCheck, SourceId, shared_text
 from workbench.recipe.provenance import LOCAL_MODEL
 from workbench.targets.layer_map import validated
-from workbench.util.console import HtmlRepr, Table, html_document, nats, paragraphs, size_text
+from workbench.util.console import HtmlRepr, Table, html_document, nats, paragraphs, size_text, visible
 from workbench.util.files import PathLike, as_path, read_json_object, require_format, write_json, write_text
 
 if TYPE_CHECKING:
@@ -53,13 +53,19 @@ class Entry(Measurement, frozen=True):
     generations: list[str]  # Of each prompt.
     held_out: ContaminationCheck
     recipe: str | None = None  # A hash of it, if the checkpoint is ours.
-    checkpoint_hash: str | None = None  # Of the files that were measured. Version 1 has none.
+    checkpoint_hash: str | None = None  # Of the files that were measured. None for a recipe. Version 1 has none.
+    series: str | None = None  # The name under which it was given in a list.
+    settings: dict[str, str | int | None] = pydantic.Field(default_factory=dict)  # Of its recipe.
+
+    @property
+    def in_memory(self) -> bool:
+        return self.checkpoint_hash is None and bool(self.settings)
 
     def worst_table(self) -> Table:
         rows = [
             (
-                *(x.domain, f"…{_visible(x.context)}", f"“{_visible(x.source_token)}” {x.source_probability:.0%}"),
-                *(f"“{_visible(x.token)}” {x.probability:.0%}", nats(x.kl)),
+                *(x.domain, f"…{visible(x.context)}", f"“{visible(x.source_token)}” {x.source_probability:.0%}"),
+                *(f"“{visible(x.token)}” {x.probability:.0%}", nats(x.kl)),
             )
             for x in self.worst
         ]
@@ -119,6 +125,8 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
         ]
         if run := [entry.name for entry in self.entries if not entry.decoded]:
             words.append(f"transformers ran {', '.join(run)}; the weights of any other file were decoded.")
+        if unwritten := dict.fromkeys(entry.series or entry.name for entry in self.entries if entry.in_memory):
+            words.append(f"Rounded in memory, and sized as files would be: {', '.join(unwritten)}.")
         if self.left_out:
             words.append(f"All sizes are without the {' and the '.join(self.left_out)}, which some files lack.")
         if doubted := [entry.name for entry in self.entries if not entry.held_out.proven]:
@@ -215,7 +223,8 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
         """One row for each checkpoint, the lowest KL first.
 
         `kl` and its 95% interval are in nats per token. `gap` is the KL minus the row above, paired by sequence.
-        `beaten_by` names the best file that is no larger and measurably closer to the source.
+        `beaten_by` names the best file that is no larger and measurably closer to the source. The members of a series
+        share its `name`, and `label` tells them apart. Further columns have each recipe's settings.
 
         Args:
             by_domain: Give those rows for each kind of text.
@@ -226,9 +235,12 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
         """
         import pandas as pd
 
-        return pd.DataFrame(
-            [row for own in (dict.fromkeys(self.domains) if by_domain else [None]) for row in self.rows(own)]
-        )
+        rows, entries = [], {entry.name: entry for entry in self.entries}
+        for row in (row for own in (dict.fromkeys(self.domains) if by_domain else [None]) for row in self.rows(own)):
+            entry = entries[row["name"]]
+            names = {"name": entry.series or entry.name, "label": entry.name}
+            rows.append(row | names | entry.settings | {"model": self.model, "text": self.text})
+        return pd.DataFrame(rows)
 
     def to_json(self) -> dict[str, Any]:
         """A summary by name. `save` writes everything."""
@@ -302,7 +314,7 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
         """Return a table of answers for each prompt."""
         written = [(SOURCE, self.source_generations), *((x.name, x.generations) for x in self.entries)]
         return [
-            Table(("file", _visible(prompt)), [(name, _visible(own[place])) for name, own in written], (0, 1))
+            Table(("file", visible(prompt)), [(name, visible(own[place])) for name, own in written], (0, 1))
             for place, prompt in enumerate(self.prompts)
         ]
 
@@ -316,9 +328,3 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
         )
 
     __str__ = __repr__
-
-
-def _visible(words: str) -> str:
-    """Replace line ends, control characters and marks that turn the direction of text with signs that show."""
-    signs = {"\n": "↵", "\t": "⇥"}
-    return "".join(signs.get(x) or (x if x.isprintable() else x.encode("unicode_escape").decode()) for x in words)

@@ -15,8 +15,10 @@ from workbench.checkpoint.layout import without_tensors
 from workbench.checkpoint.reader import absmax_of
 from workbench.errors import WorkbenchError
 from workbench.evaluation.held_out import Request, has_seen, held_out
+from workbench.evaluation.locating import as_place, as_recipe
 from workbench.evaluation.opening import OpenedCheckpoint, open_checkpoint, optional_part
-from workbench.evaluation.report import CHECKPOINT, Conditions, Quality, Report, SourceId
+from workbench.evaluation.report import CHECKPOINT, RECIPE, Conditions, Quality, Report, SourceId
+from workbench.evaluation.simulation import SimulatedCheckpoint, round_all
 from workbench.evaluation.tasks import Tasks, has_chat_template, require_task_limit
 from workbench.model.checkpoint_weights import PackedWeights
 from workbench.model.divergence import Reference, TokenScores
@@ -37,12 +39,11 @@ from workbench.targets import TARGETS, target_named
 from workbench.targets.layer_map import LayerMap
 from workbench.targets.target import Size, Sizer
 from workbench.targets.weights import WrittenWeights
-from workbench.text.documents import Text, public_names, read_domains
+from workbench.text.documents import Text, public_names
 from workbench.text.seen import SeenText
 from workbench.text.sequences import Sequences
 from workbench.util.files import PathLike, digest
 from workbench.util.options import with_shared_options
-from workbench.writer.applied import seen_text_of
 from workbench.writer.quantization import Checkpoint
 
 _SAFE_WEIGHT = torch.finfo(torch.float16).max  # No grid's scale overflows below it.
@@ -59,8 +60,8 @@ class _Candidate(NamedTuple):
 @with_shared_options
 def evaluate(
     model: AnyModel,
-    checkpoint: PathLike,
-    text: Text | None = None,
+    checkpoint: PathLike | Recipe,
+    text: Text | Sensitivity | None = None,
     *,
     tokenizer: Any = None,
     samples: int | None = None,
@@ -78,8 +79,10 @@ def evaluate(
 
     Args:
         checkpoint: The result of `quantize`, or anyone's checkpoint of `model` in any form that `compare` takes.
+            A recipe, its file, a preset or a search result is rounded and measured in memory, at its true bytes.
         text: Text to measure on. Sequences that calibration or search saw, by the checkpoint's hashes, are passed
-            over. By default, the part that the analysis set aside, or else new text by the model.
+            over. An analysis gives its test part. By default, the part that the analysis set aside, or else the
+            model's own test text.
         samples: Sequences to measure on. By default those set aside, or else 16.
         seq_len: Tokens per sequence. By default the calibration's, or else 256.
         baselines: Also measure uniform 4 and 8 bits, a rule-of-thumb mix and the uniform width nearest in size, under
@@ -100,40 +103,60 @@ def evaluate(
     """
     text = list(text) if isinstance(text, Iterator) else text  # It may be read again, to calibrate.
     require_task_limit(tasks, task_limit)
-    request = Request(None if text is None else read_domains(text), samples, seq_len, seed)
+    request = Request.of(text, samples, seq_len, seed)
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as found:
         source = found.source
         require_runnable(found.layout, found.runtime.trust_remote_code)
-        given = open_checkpoint(checkpoint, found)
-        folder, written, layout = given.place, given.weights or _Undecoded(given, found), found.layout
-        recipe, checkpoint_hash = _recipe_of(given, written, checkpoint), given.files.content_hash(found.runtime.cache)
-        if tasks and given.weights is None:
-            raise WorkbenchError(f"{given.why_undecoded}. So give this checkpoint to lm-eval, and leave out --tasks.")
         suite = Tasks([tasks] if isinstance(tasks, str) else tasks, task_limit, seed) if tasks else None
+        given: OpenedCheckpoint | SimulatedCheckpoint
+        written: WrittenWeights
+        if unwritten := as_recipe(checkpoint):
+            given = SimulatedCheckpoint(unwritten, found, sensitivity)
+            written, recipe, in_memory = given.weights, given.recipe, [given]
+        else:
+            given = open_checkpoint(as_place(checkpoint), found)
+            if tasks and given.weights is None:
+                raise WorkbenchError(
+                    f"{given.why_undecoded}. So give this checkpoint to lm-eval, and leave out --tasks."
+                )
+            written = given.weights or _Undecoded(given, found)
+            recipe, in_memory = _recipe_of(given, written, checkpoint), []
+        folder, layout, checkpoint_hash = given.place, found.layout, given.content_hash(found.runtime.cache)
         inherit_tokenizer(found, recipe)
         own_tokenizer, recorded = found.tokenizer, recipe.facts.text_calibration
 
-        made = _baselines(found, recipe, written) if baselines else []
+        made = _baselines(found, recipe, written, given.nbytes) if baselines else []
         analysis = known_analysis(found, recipe, sensitivity, near=folder)
-        stored = seen_text_of(folder, recipe, found.runtime.cache, analysis)
+        stored = given.seen_text(found.runtime.cache, analysis)
         # The part that was set aside of the model's own text can be written again.
-        own_test = request.is_default and recorded and not recorded.domains and recipe.facts.analysis
+        own_test = (
+            request.is_default and recorded and not (recorded.domains or recorded.borrowed) and recipe.facts.analysis
+        )
         if analysis is None and (own_test or any(needs_analysis(recipe, b.assignment) for b in made)):
             analysis = _recalibrate(found, recipe, text, request, stored)
-            stored = stored or seen_text_of(folder, recipe, found.runtime.cache, analysis)
+            stored = stored or given.seen_text(found.runtime.cache, analysis)
         sequences, origin, proof, public = held_out(found, request, recorded, stored, analysis)
 
         sizer, shaped = Sizer(written.held_layout, written.target), found.matching(written.layout)
-        size = sizer.size(written.assignment)._replace(bytes=written.files.nbytes)
-        candidates = [_Candidate(CHECKPOINT, written.assignment, size, lambda reference: given.measured(reference)[0])]
+        size = sizer.size(written.assignment)._replace(bytes=given.nbytes)
+        candidates = [
+            _Candidate(
+                RECIPE if in_memory else CHECKPOINT,
+                written.assignment,
+                size,
+                lambda reference: given.measured(reference)[0],
+            )
+        ]
         quantizer = Quantizer(shaped, written.target, rounding_named(recipe.rounding), analysis)
         if made:
-            weights = quantizer.weights_for([baseline.assignment for baseline in made], written.cache)
+            assignments = [*(baseline.assignment for baseline in made), *(own.weights.assignment for own in in_memory)]
+            weights = quantizer.weights_for(assignments, written.cache)  # In one pass.
             conditions_key = quantizer.key, written.cache, written.layout.untied, sequences.tokens.tolist()
-            for (name, assignment, size, _), own in zip(made, weights, strict=True):
+            for (name, assignment, size, *_), own in zip(made, weights, strict=False):
                 measure = partial(Reference.compare, weights=own)
                 candidates.append(_Candidate(name, assignment, size, measure, digest(conditions_key, assignment)))
-        analysis = analysis and analysis.matching(written.layout)
+        round_all(in_memory)
+        analysis = analysis.matching(written.layout) if analysis and analysis.metric.is_probe else None
         if analysis and quantizer.rounding.needs_hessians:  # The baselines too may have been rounded by now.
             ratios = quantizer.known_ratios([candidate.assignment for candidate in candidates])
             analysis = analysis.with_kl_ratios(recipe.rounding, ratios)
@@ -182,7 +205,7 @@ class _Undecoded(WrittenWeights):
         self.absent = {name for name in names if (part := optional_part(name, self.layout)) and not held[part]}
 
 
-def _recipe_of(given: OpenedCheckpoint, written: WrittenWeights, checkpoint: PathLike) -> Recipe:
+def _recipe_of(given: OpenedCheckpoint, written: WrittenWeights, checkpoint: object) -> Recipe:
     """Return it as the files have it now. A result of `quantize` also brings the analysis that it was written with."""
     if isinstance(written, PackedWeights | _Undecoded):
         origin = Provenance(imported_from=given.format if given.format not in TARGETS else f"other {given.format}")
@@ -195,14 +218,14 @@ def _recipe_of(given: OpenedCheckpoint, written: WrittenWeights, checkpoint: Pat
     return replace(recipe, layer_map=recipe.layer_map.with_context(**changes))
 
 
-def _baselines(model: Model, recipe: Recipe, written: WrittenWeights) -> list[Baseline]:
-    facts, layout, size = recipe.facts, written.held_layout, written.files.nbytes
+def _baselines(model: Model, recipe: Recipe, written: WrittenWeights, size: int) -> list[Baseline]:
+    facts, layout = recipe.facts, written.held_layout
     target = written.target.for_runtime(recipe.runtime if recipe.target == written.target.name else None)
     absmax = absmax_of(model.matching(layout).reader)
 
     def overflowing(scheme: Scheme) -> Iterator[str]:
         for layer in filter(target.rules.searches, layout.layers):
-            if (largest := absmax(layer)) > _SAFE_WEIGHT:
+            if not scheme.is_function and (largest := absmax(layer)) > _SAFE_WEIGHT:
                 ends = torch.full((1, 16, 1), largest)  # Groups enough for a super-block.
                 scales = target.rules.grid(layer, scheme, layout, absmax).fit(-ends, ends)
                 if not all(part is None or part.isfinite().all() for part in scales):
@@ -244,12 +267,14 @@ def _measure(
             results.append(_quality(name, size, assignment, sizer, scores, sequences, predicted))
             bar.update()
     reference.release()
-    same = scores._replace(kl=np.zeros_like(scores.kl), agrees=np.ones_like(scores.agrees), loss=scores.source_loss)
+    same = scores._replace(
+        kl=np.zeros_like(scores.kl), agrees=np.ones_like(scores.agrees), loss=scores.source_loss, error_by_block=()
+    )
     return results, same, reference.noise_floor
 
 
 def _recalibrate(
-    model: Model, recipe: Recipe, text: Text | None, request: Request, stored: SeenText | None
+    model: Model, recipe: Recipe, text: Text | Sensitivity | None, request: Request, stored: SeenText | None
 ) -> Sensitivity:
     """Make the analysis again from the model's own text, or from the text to evaluate on if that is also the
     calibration text.

@@ -134,7 +134,8 @@ class Family(HtmlRepr):
         """
         import pandas as pd
 
-        return pd.DataFrame(self.rows())
+        settings = {name: own.recipe.settings | {"model": own.model} for name, own in self.reports.items()}
+        return pd.DataFrame([row | settings[row["name"]] for row in self.rows()])
 
     def to_json(self) -> dict[str, Any]:
         return {"model": self.first.model, "members": {name: own.to_json() for name, own in self.reports.items()}}

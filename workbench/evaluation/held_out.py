@@ -8,22 +8,21 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.checkpoint.layout import Layout
-from workbench.errors import WorkbenchError, warn
+from workbench.errors import Wording, WorkbenchError, warn
 from workbench.evaluation.report import BUILT_IN, OWN_TEXT, ContaminationCheck
 from workbench.model.memory import require_counts
 from workbench.model.model import Model
-from workbench.model.sampling import TooLargeToWriteError, generate_calibration_text, without_prompts
+from workbench.model.sampling import Draw, TooLargeToWriteError, held_out_draw, without_prompts
 from workbench.recipe.provenance import BUILT_IN_TEXT, Calibration
+from workbench.sensitivity.analysis import lender_of, own_test_text, require_same_tokens
 from workbench.sensitivity.table import Sensitivity
-from workbench.text.documents import Domain, built_in_domains, public_names
-from workbench.text.prompts import OWN_TEXT_VERSION
+from workbench.text.documents import Domain, Text, built_in_domains, public_names, read_domains
 from workbench.text.seen import SeenText
-from workbench.text.sequences import Sequences, cut_sequences, require_sequence_each
+from workbench.text.sequences import TEST_SEQUENCES, Sequences, cut_sequences, require_sequence_each
 from workbench.util.names import brief
 
-DEFAULT_SEQUENCES, DEFAULT_LENGTH = 16, 256
+DEFAULT_LENGTH = 256
 FEWEST_SEQUENCES = 2  # For an interval.
-_FRESH_SEEDS = 1_000_003  # Own text from these seeds is not the text of any likely calibration.
 
 
 class Request(NamedTuple):
@@ -33,6 +32,25 @@ class Request(NamedTuple):
     samples: int | None
     seq_len: int | None
     seed: int
+    lender: Sensitivity | None = None  # An analysis whose test part was given as the text.
+
+    @classmethod
+    def of(cls, text: Text | Sensitivity | None, samples: int | None, seq_len: int | None, seed: int) -> "Request":
+        if not (lender := lender_of(text)):
+            assert not isinstance(text, Sensitivity)
+            return cls(None if text is None else read_domains(text), samples, seq_len, seed)
+        if samples is not None or seq_len is not None:
+            raise WorkbenchError(
+                Wording("An analysis lends its tokens as they are. Leave out {samples} and {seq_len}.")
+            )
+        return cls(None, len(test := lender.text["test"]), test.tokens.shape[1], seed, lender)
+
+    @property
+    def public(self) -> list[str]:
+        """The domains whose names may be shared."""
+        if self.lender:
+            return _public_in(self.lender)
+        return public_names(self.domains or ())
 
     @property
     def is_default(self) -> bool:
@@ -42,7 +60,7 @@ class Request(NamedTuple):
     def counts(self) -> tuple[int, int]:
         """Sequences, and tokens in each."""
         return (
-            DEFAULT_SEQUENCES if self.samples is None else self.samples,
+            TEST_SEQUENCES if self.samples is None else self.samples,
             DEFAULT_LENGTH if self.seq_len is None else self.seq_len,
         )
 
@@ -68,16 +86,7 @@ def held_out(
         hashes.append(SeenText.of(analysis.fitted_text))
     calibration = recorded or (analysis.facts.calibration if analysis else None) or Calibration()
     if analysis and request.is_default:
-        made = analysis.facts.calibration or Calibration()
-        sequences = checked = analysis.text["test"]
-        if absent := [name for name in made.domains if name not in sequences.domains]:
-            warn(f"This analysis set aside no sequence of {brief(absent)}. To measure all, pass the files with --text.")
-        public = made.public or []
-        origin = BUILT_IN if made.text == BUILT_IN_TEXT else None if made.domains else OWN_TEXT
-        if origin == OWN_TEXT:
-            first = sum(map(len, analysis.fitted_text))
-            checked = without_prompts(sequences, model, made.seed or 0, made.text_version or 1, first)
-        sequences, checked, origin = _unseen_part(sequences, checked, origin, hashes)
+        (sequences, checked, origin), public = _test_part(model, analysis, hashes), _public_in(analysis)
     else:
         sized = request._replace(seq_len=calibration.seq_len if request.seq_len is None else request.seq_len)
         sized.require_counts(model.layout)
@@ -87,20 +96,45 @@ def held_out(
                 "instead. Pass --sensitivity or --text."
             )
         sequences, checked, origin = fresh_sequences(model, sized, hashes)
-        public = public_names(request.domains or ())
+        public = request.public
     proof = proof_of(checked, stored)
     if not proof.proven and origin != OWN_TEXT:
         warn(proof.words)
     return HeldOut(sequences, origin, proof, public)
 
 
+def _test_part(model: Model, analysis: Sensitivity, hashes: Sequence[SeenText]) -> tuple[Sequences, Sequences, str]:
+    made = analysis.facts.calibration or Calibration()
+    sequences = checked = analysis.text["test"]
+    if absent := [name for name in made.domains if name not in sequences.domains]:
+        warn(f"This analysis set aside no sequence of {brief(absent)}. To measure all, pass the files with --text.")
+    origin = BUILT_IN if made.text == BUILT_IN_TEXT else None if made.domains else OWN_TEXT
+    if origin == OWN_TEXT:
+        drawn = held_out_draw() if made.fixed_test else Draw(0, made.seed or 0, made.text_version or 1)
+        first = 0 if made.fixed_test else sum(map(len, analysis.fitted_text))
+        checked = without_prompts(sequences, model, drawn.seed, drawn.version, first)
+        if made.borrowed or analysis.facts.is_of_other_weights(model.source):
+            origin = "the text of another analysis"
+    return _unseen_part(sequences, checked, origin, hashes)
+
+
+def _public_in(analysis: Sensitivity) -> list[str]:
+    made = analysis.facts.calibration or Calibration()
+    return (
+        list(dict.fromkeys(analysis.text["test"].domains)) if made.borrowed and not made.domains else made.public or []
+    )
+
+
 def fresh_sequences(model: Model, request: Request, hashes: Sequence[SeenText]) -> tuple[Sequences, Sequences, str]:
     """The sequences, the part of them to hold against hashes, and their origin."""
+    if request.lender:
+        require_same_tokens(model, request.lender)
+        return _test_part(model, request.lender, hashes)
     (count, length), domains, origin = request.counts, request.domains, None
     if domains is None:
         with suppress(TooLargeToWriteError):
-            sequences = generate_calibration_text(model, count, length, _FRESH_SEEDS + request.seed)
-            checked = without_prompts(sequences, model, _FRESH_SEEDS + request.seed, OWN_TEXT_VERSION)
+            sequences = own_test_text(model, length, draw := held_out_draw(count, request.seed))
+            checked = without_prompts(sequences, model, draw.seed, draw.version)
             return _unseen_part(sequences, checked, OWN_TEXT, hashes)
         domains, origin = built_in_domains(model.tokenizer), BUILT_IN
     sequences = unseen_sequences(model, domains, count, length, request.seed, hashes)

@@ -23,13 +23,16 @@ class Measurement(pydantic.BaseModel, frozen=True):
     top1: list[pydantic.FiniteFloat]
     loss: list[float]  # Mean -log p of the text. Infinite if the model rules out one of its tokens.
     kl_p99: pydantic.FiniteFloat  # Over all tokens.
+    # The relative error of the hidden state after each block. Reports before 3 and comparisons before 2 have none.
+    error_by_block: list[float] = []
 
     @staticmethod
     def figures(scores: "TokenScores", sequences: Sequences) -> dict[str, Any]:
         """Return the fields that come from the scores of its tokens."""
         by_token = {"kl": scores.kl, "top1": scores.agrees, "loss": scores.loss}
         means = {name: values.mean(1).tolist() for name, values in by_token.items()}
-        return means | {"kl_p99": float(np.quantile(scores.kl[sequences.mask], 0.99))}
+        tail = float(np.quantile(scores.kl[sequences.mask], 0.99))
+        return means | {"kl_p99": tail, "error_by_block": list(scores.error_by_block)}
 
 
 class Interval(NamedTuple):

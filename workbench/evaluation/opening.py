@@ -33,14 +33,17 @@ from workbench.model.model import Model
 from workbench.model.precision import within_range
 from workbench.model.sampling import continuations
 from workbench.recipe.recipe import Recipe, is_own_format
+from workbench.runtime.cache import Cache
 from workbench.schemes.scheme import FULL
+from workbench.sensitivity.table import Sensitivity
 from workbench.targets import TARGETS
 from workbench.targets.codec import TensorCodec
 from workbench.targets.findings import scale_findings
 from workbench.targets.weights import WrittenWeights
-from workbench.text.seen import SEEN_TEXT_FILE
+from workbench.text.seen import SEEN_TEXT_FILE, SeenText
 from workbench.util.files import PathLike, as_path
 from workbench.util.names import brief
+from workbench.writer.applied import seen_text_of
 
 # Refusing a checkpoint of another model or tokenizer, whose KL would say nothing about its quantization.
 
@@ -210,6 +213,17 @@ class OpenedCheckpoint(NamedTuple):
     recipe: Recipe | None  # That we wrote beside it.
     why_undecoded: str = ""
 
+    @property
+    def nbytes(self) -> int:
+        return self.files.nbytes
+
+    def content_hash(self, cache: Cache) -> str:
+        return self.files.content_hash(cache)
+
+    def seen_text(self, cache: Cache, at_hand: Sensitivity | None = None) -> SeenText | None:
+        """Return the hashes of the text that it was fitted to, if they are known."""
+        return seen_text_of(self.place, self.recipe, cache, at_hand) if self.recipe else None
+
     def measured(
         self, reference: Reference, prompts: Sequence[Sequence[int]] = ()
     ) -> tuple[TokenScores, list[list[int]]]:
@@ -222,12 +236,7 @@ class OpenedCheckpoint(NamedTuple):
                     return reference.against(answers.logits), answers.continuations
             except WorkbenchError as error:
                 raise WorkbenchError(f"{self.why_undecoded}. And {error}") from error
-        with within_range(runner, weights.dtype, self.files.repository.name):
-            scores = reference.compare(weights)
-        if not prompts:
-            return scores, []
-        with runner.using(weights):
-            return scores, continuations(runner.whole(), prompts, runner.device)
+        return measured_with(weights, self.files.repository.name, reference, prompts)
 
     def optional_bytes(self, layout: Layout) -> Counter[str]:
         """Return the bytes that it holds of each part that a checkpoint may lack."""
@@ -236,6 +245,18 @@ class OpenedCheckpoint(NamedTuple):
             if part := optional_part(name, layout):
                 found[part] += tensor.nbytes
         return found
+
+
+def measured_with(
+    weights: WrittenWeights, name: object, reference: Reference, prompts: Sequence[Sequence[int]]
+) -> tuple[TokenScores, list[list[int]]]:
+    runner = reference.runner
+    with within_range(runner, weights.dtype, name):
+        scores = reference.compare(weights)
+    if not prompts:
+        return scores, []
+    with runner.using(weights):
+        return scores, continuations(runner.whole(), prompts, runner.device)
 
 
 def optional_part(tensor: str, layout: Layout) -> str | None:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 FORMAT, FORMAT_VERSION = "workbench-report", 3
 REPORT_FILE = "report.json"
-CHECKPOINT = "this checkpoint"
+CHECKPOINT, RECIPE = "this checkpoint", "this recipe"
 OWN_TEXT, BUILT_IN = "the model's own text", "the workbench's built-in text"
 _TIE = "no measurable gain"
 _FEW_TOKENS = 2000
@@ -104,7 +104,7 @@ class _File(pydantic.BaseModel):
     """The keys in the file. Those of Quality are stored too."""
 
     model: str
-    checkpoint: str = pydantic.Field(pattern=r"^[^\x00]*$")
+    checkpoint: str | None = pydantic.Field(None, pattern=r"^[^\x00]*$")
     text: str
     seq_len: int
     domains: list[str] = pydantic.Field(min_length=1)
@@ -124,7 +124,7 @@ class _File(pydantic.BaseModel):
 @dataclass(frozen=True, repr=False)
 class Report(HtmlRepr):
     model: str
-    checkpoint: Path
+    place: Path | None  # Of the checkpoint. None if a recipe was measured in memory.
     recipe: Recipe
     layout: Layout
     text: str  # Where the text came from.
@@ -160,6 +160,15 @@ class Report(HtmlRepr):
         )  # fmt: skip
 
     @property
+    def checkpoint(self) -> Path:
+        if self.place is None:
+            raise WorkbenchError(
+                "This report is of a recipe that was measured in memory, and has no checkpoint. "
+                "Write one with `quantize`, and evaluate that."
+            )
+        return self.place
+
+    @property
     def kl(self) -> float:
         """The checkpoint's mean KL from the source, in nats per token."""
         return self.interval(self.results[0]).mean
@@ -192,9 +201,10 @@ class Report(HtmlRepr):
         """Sentences on what the figures rest on."""
         if not (found := self.conditions):
             return [self.proof.words, "Device and precision were not recorded."]
+        how = "The weights in the written files were run" if found.decoded else "transformers ran the checkpoint"
         words = [
             self.proof.words,
-            f"{'The weights in the written files were run' if found.decoded else 'transformers ran the checkpoint'} "
+            f"{how if self.place else 'The weights were rounded in memory, sized as files would be, and run'} "
             f"in {found.precision} on {found.device}, which by itself causes a KL of {found.noise_floor:.1e} "
             "(the noise floor).",
         ]
@@ -268,7 +278,7 @@ class Report(HtmlRepr):
         `kl` and its 95% interval are in nats per token, and `top1` is the share of tokens with the source's most
         likely successor. `bpw` is bits per weight of the quantizable layers, and `file_bpw` of the whole files. A
         baseline's `gain` is its KL minus the checkpoint's. `bytes_per_token` are the weights that generating a token
-        reads.
+        reads. Further columns have the recipe's settings and the test `text`.
 
         Args:
             by_domain: Give those rows for each kind of text.
@@ -280,12 +290,15 @@ class Report(HtmlRepr):
         import pandas as pd
 
         domains = dict.fromkeys(self.domains) if by_domain else [None]
-        return pd.DataFrame([row for domain in domains for row in self.rows(domain)])
+        frame = pd.DataFrame([row for domain in domains for row in self.rows(domain)])
+        return frame.assign(
+            **self.recipe.settings | {"model": self.model, "rounding": self.rounding, "text": self.text}
+        )
 
     def to_json(self) -> dict[str, Any]:
         """A summary, in which each figure can be reached by name. `save` writes everything."""
         by_domain = {domain: self.rows(domain) for domain in dict.fromkeys(self.domains)}
-        names = {"model": self.model, "checkpoint": str(self.checkpoint), "text": self.text}
+        names = {"model": self.model, "checkpoint": self.place and str(self.place), "text": self.text}
         source, ours, *baselines = self.rows()
         figures = {key: value for key, value in ours.items() if key not in ("name", "domain")}
         figures["kl_by_domain"] = {domain: self.interval(self.results[0], domain).mean for domain in by_domain}
@@ -309,9 +322,9 @@ class Report(HtmlRepr):
             'report.json'
         """
         path = as_path(path)
-        fields = {name: getattr(self, name) for name in _File.model_fields}
-        # Relative, so that a report moves with its checkpoint.
-        fields["checkpoint"] = Path(os.path.relpath(self.checkpoint.resolve(), path.resolve().parent)).as_posix()
+        fields = {name: getattr(self, name) for name in _File.model_fields if name != "checkpoint"}
+        if self.place:  # Relative, so that a report moves with its checkpoint.
+            fields["checkpoint"] = Path(os.path.relpath(self.place.resolve(), path.resolve().parent)).as_posix()
         fields |= {"recipe": self.recipe.to_json(), "layout": self.layout.to_json()}
         data = {"format": FORMAT, "format_version": FORMAT_VERSION, **_File(**fields).model_dump()}
         lines = (f"{strict_json(key)}: {strict_json(value)}" for key, value in data.items())
@@ -353,10 +366,10 @@ class Report(HtmlRepr):
             layout = Layout.from_json(file.layout)
         except ValueError:
             raise damaged from None
-        checkpoint = Path(os.path.normpath(path.resolve().parent / file.checkpoint))
-        parsed: dict[str, Any] = {"checkpoint": checkpoint, "layout": layout}
+        place = None if file.checkpoint is None else Path(os.path.normpath(path.resolve().parent / file.checkpoint))
+        parsed: dict[str, Any] = {"place": place, "layout": layout}
         parsed["recipe"] = Recipe.from_json(file.recipe, path)
-        return cls(**dict(file) | parsed)
+        return cls(**{key: value for key, value in file if key != "checkpoint"} | parsed)
 
     @property
     def conclusion(self) -> str:
@@ -366,11 +379,11 @@ class Report(HtmlRepr):
         ours, theirs, growth = self.kl, self.interval(baseline).mean, baseline.bytes / self.results[0].bytes - 1
         size = f"{abs(growth):.1%} {'smaller' if growth < 0 else 'larger'}" if growth else "the same size"
         against = f"the best baseline of about this size ({baseline.name}, {size_text(baseline.bytes)}, {size})"
-        both = f"{nats(ours)} nats per token for this checkpoint, and {nats(theirs)} for the baseline"
+        both = f"{nats(ours)} nats per token for {self.results[0].name}, and {nats(theirs)} for the baseline"
         if self.verdict(baseline) == "better":
             return f"KL is {1 - ours / theirs:.0%} lower than that of {against}: {both}."
         if self.verdict(baseline) == "worse":
-            return f"KL is higher than that of {against}: {both}. So {baseline.name} beats this checkpoint."
+            return f"KL is higher than that of {against}: {both}. So {baseline.name} beats {self.results[0].name}."
         return f"There is no measurable gain over {against}: {both}. The test text is too short to tell them apart."
 
     def quality_table(self) -> Table:
@@ -385,13 +398,19 @@ class Report(HtmlRepr):
     def gain_table(self) -> Table:
         size, winners = (
             self.results[0].bytes,
-            {"better": CHECKPOINT, "worse": "the baseline", _TIE: "too close to call"},
+            {"better": self.results[0].name, "worse": "the baseline", _TIE: "too close to call"},
         )
         rows = [
             (own.name, f"{own.bytes / size - 1:+.1%}", own.groups, self.gain(own).text("+"), winners[self.verdict(own)])
             for own in self.results[1:]
         ]
-        header = "baseline", "its size", "its group sizes", "its KL minus this checkpoint's [95% interval]", "lower KL"
+        header = (
+            "baseline",
+            "its size",
+            "its group sizes",
+            f"its KL minus {self.results[0].name}'s [95% interval]",
+            "lower KL",
+        )
         return Table(header, rows)
 
     def domain_table(self) -> Table:
@@ -404,7 +423,9 @@ class Report(HtmlRepr):
             for metric, values in metrics.items()
         ]
         return Table(
-            ("task (as a chat)" if self.tasks_in_chat else "task", "metric", "source", CHECKPOINT), rows, (0, 1)
+            ("task (as a chat)" if self.tasks_in_chat else "task", "metric", "source", self.results[0].name),
+            rows,
+            (0, 1),
         )
 
     def __repr__(self) -> str:
@@ -417,7 +438,7 @@ class Report(HtmlRepr):
             self.quality_table(),
             self.gain_table(),
             "\n".join(notes),
-            serve_line(self.recipe, self.layout, shlex.quote(str(self.checkpoint))),
+            serve_line(self.recipe, self.layout, shlex.quote(str(self.place))) if self.place else None,
             self.domain_table(),
             self.task_table(),
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from workbench.targets.weights import Weights
 from workbench.text.sequences import Sequences
 
 _NOISE_SEQUENCES = 2
+_FOLLOWED_TOKENS = 128  # Whose hidden states are compared after each block.
 
 
 class TokenScores(NamedTuple):
@@ -26,6 +27,25 @@ class TokenScores(NamedTuple):
     source_top: np.ndarray
     top_probability: np.ndarray
     source_top_probability: np.ndarray
+    error_by_block: tuple[float, ...] = ()  # The mean relative error of the hidden state after each block.
+
+
+class _Trace:
+    """Keeps the hidden states of a few evenly spaced tokens of each sequence, after each block."""
+
+    def __init__(self, runner: Runner, sequences: Sequences) -> None:
+        self._runner, self._parts = runner, dict[int, list[torch.Tensor]]()
+        # Only places that count in every sequence, if there are any, so that no padding is followed.
+        places = np.flatnonzero(common if (common := sequences.mask.all(0)).any() else sequences.mask.any(0))
+        step = max(1, len(places) * len(sequences) // _FOLLOWED_TOKENS)
+        self._places = torch.tensor(places[::-step].copy(), device=runner.device)
+
+    def watch(self, block: int, _: Batch, output: torch.Tensor) -> None:
+        kept = self._runner.by_sequence(output).index_select(1, self._places)
+        self._parts.setdefault(block, []).append(kept.flatten(2).flatten(0, 1).float())
+
+    def by_block(self) -> list[torch.Tensor]:
+        return [torch.cat(parts) for parts in self._parts.values()]
 
 
 class Reference:
@@ -42,6 +62,7 @@ class Reference:
         self._features: list[Activation] = []  # Of each sequence.
         # With `noise`, the mean size of the KL per token that rounding alone gives between two runs of the source.
         self.noise_floor = math.nan
+        self._hidden: list[torch.Tensor] = []  # Of the followed tokens, after each block.
         runner.retry_on_oom(lambda: self._run_source(advance, noise), self.tokens.shape[1])
 
     def compare(self, weights: Weights, advance: Callable[[float], object] | None = None) -> TokenScores:
@@ -65,7 +86,9 @@ class Reference:
         runner.require_blockwise()
         self.release()
         twins = runner.batches(sequences.take(range(min(len(sequences), _NOISE_SEQUENCES)))) if noise else []
-        runner.through_blocks((batches := runner.batches(sequences)) + twins, advance, nudged=twins)
+        trace = _Trace(runner, sequences)
+        runner.through_blocks((batches := runner.batches(sequences)) + twins, advance, twins, trace.watch)
+        self._hidden = trace.by_block()
         features: list[Activation] = []
         for batch in batches:
             features += map(runner.activations.put, runner.features(batch))
@@ -79,8 +102,13 @@ class Reference:
         if not self._features:
             self._run_source(None, noise=False)
         runner, source_head = self.runner, self.runner.source_head
+        trace = _Trace(runner, self.sequences)
         with runner.using(weights):
-            return self._finite(self._scored(runner.finish(self.sequences, advance), source_head))
+            scores = self._finite(self._scored(runner.finish(self.sequences, advance, trace.watch), source_head))
+        pairs = zip(trace.by_block(), self._hidden, strict=True)
+        # Token by token, or the few with massive activations would hide all the others.
+        errors = [((own - source).norm(dim=1) / source.norm(dim=1).clamp(min=1e-30)).mean() for own, source in pairs]
+        return scores._replace(error_by_block=tuple(torch.stack(errors).tolist()))
 
     def _finite(self, found: TokenScores) -> TokenScores:
         if not np.isfinite(found.kl).all():
@@ -109,7 +137,8 @@ class Reference:
                 del source, logits
             kl, agrees, loss, source_loss, *tops = torch.cat(runs, 1).unflatten(1, batch.tokens.shape)
             parts.append((*_over_text((kl, agrees, loss[:, :-1], source_loss[:, :-1]), batch.counted), *tops))
-        found = TokenScores(*(torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)))
+        columns: list[Any] = [torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)]
+        found = TokenScores(*columns)
         if np.isnan(found.source_loss).any():
             raise WorkbenchError(f"{runner.layout.name} gives NaN or infinite logits on this text. Check its weights.")
         return found

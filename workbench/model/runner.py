@@ -18,7 +18,7 @@ from workbench.checkpoint.reader import Reader
 from workbench.errors import TransientError, Wording, WorkbenchError, first_line, warn
 from workbench.model.memory import Planner, dimensions
 from workbench.model.replay import ActivationStore, Batch, BlockOutputs, Head, Projection, Replay, ReplayedHead
-from workbench.model.skeleton import TOWERS, Slots, build_skeleton
+from workbench.model.skeleton import TOWERS, Slots, build_skeleton, whole_model
 from workbench.runtime.devices import return_freed_memory
 from workbench.runtime.settings import Runtime
 from workbench.targets.weights import Weights
@@ -84,6 +84,7 @@ def _close(found: Tensor, expected: Tensor) -> bool:
 
 # From a sequence's tokens [length] and its image files to the model's other arguments, for a batch of one.
 ImageInputs = Callable[[Tensor, tuple[bytes, ...]], Mapping[str, Tensor]]
+Watch = Callable[[int, Batch, Tensor], None]  # Is shown the output of each block.
 T = TypeVar("T")
 
 
@@ -165,6 +166,18 @@ class Runner:
         for block in [None] if self.streamed else (None, *range(len(self.blocks))):
             self._load(block)
         return self.model
+
+    def standalone(self, weights: Weights) -> Any:
+        """Return a transformers model with these weights, which nothing that this runner does later changes.
+
+        If this runner is streamed, so is that model. Otherwise this one frees its own weights to make room.
+        """
+        self.unload()
+        if not self.streamed:
+            return whole_model(self.reader.source, self.runtime, weights)
+        other = Runner(self.reader, self.runtime)
+        other.plan, other._weights = self.plan, weights
+        return other.whole()
 
     def source_weight(self, layer: Layer, device: torch.device) -> Tensor:
         """Return a weight as the reader gives it, but not read again if it is in place unrounded.
@@ -268,13 +281,19 @@ class Runner:
         return self.head.frozen()
 
     @torch.no_grad()
-    def finish(self, sequences: Sequences, advance: Callable[[float], object] | None = None) -> list[Batch]:
+    def finish(
+        self, sequences: Sequences, advance: Callable[[float], object] | None = None, watch: Watch | None = None
+    ) -> list[Batch]:
         """Take sequences through all blocks. `advance` is told each share of a sequence that is done."""
         self.require_blockwise()
-        return self.through_blocks(self.batches(sequences), advance)
+        return self.through_blocks(self.batches(sequences), advance, watch=watch)
 
     def through_blocks(
-        self, batches: list[Batch], advance: Callable[[float], object] | None = None, nudged: Sequence[Batch] = ()
+        self,
+        batches: list[Batch],
+        advance: Callable[[float], object] | None = None,
+        nudged: Sequence[Batch] = (),
+        watch: Watch | None = None,
     ) -> list[Batch]:
         """Run all blocks.
 
@@ -285,6 +304,8 @@ class Runner:
                 if (output := self.run(batch, index)) is not None:
                     nudge = index == 0 and batch in nudged
                     batch.hidden = output * (1 + torch.finfo(output.dtype).eps) if nudge else output
+                    if watch and batch not in nudged:
+                        watch(index, batch, output)
             if advance:
                 advance(sum(len(batch.tokens) for batch in batches) / len(self.blocks))
         for batch in batches:  # Shared keys and values would stay on the device for as long as the batch does.

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +14,12 @@ from transformers.cache_utils import DynamicLayer
 from workbench.errors import WorkbenchError, first_line
 from workbench.model.model import Model
 from workbench.text.prompts import OWN_TEXT_VERSION, prompts
-from workbench.text.sequences import Sequences
+from workbench.text.sequences import TEST_SEQUENCES, Sequences
 
 # The model writes its own calibration text, so that nothing is downloaded or licensed.
 
 _CACHES = ("cache", "past_key_values", "cache_params", "state")  # What families call the argument.
+_TEST_SEEDS = 1_000_003
 _LONG_PROMPT = 96  # Tokens. Such a prompt is mostly the template's preamble, and would outweigh the model's reply.
 
 
@@ -46,18 +47,34 @@ class _PreallocatedCacheLayer(DynamicLayer):
         return self.keys, self.values
 
 
+class Draw(NamedTuple):
+    """A part of the model's own text."""
+
+    sequences: int
+    seed: int
+    version: int = OWN_TEXT_VERSION
+
+
+def held_out_draw(sequences: int = TEST_SEQUENCES, seed: int = 0) -> Draw:
+    """Return the draw of text to measure on, whose seed is that of no likely calibration."""
+    return Draw(sequences, _TEST_SEEDS + seed)
+
+
 @torch.no_grad()
-def generate_calibration_text(
-    model: Model, count: int, length: int, seed: int, version: int = OWN_TEXT_VERSION
-) -> Sequences:
-    """Sample at temperature 1, which is the distribution under which KL is defined. The ranks share the work."""
+def generate_texts(model: Model, length: int, parts: Sequence[Draw]) -> list[Sequences]:
+    """Sample at temperature 1, which is the distribution under which KL is defined. The ranks share the work.
+
+    The parts go through the model together, since each step reads all weights however few sequences it has.
+    """
     tokenizer, runner, ranks = model.tokenizer, model.runner, model.runtime.ranks
-    openings = prompts(tokenizer, count, length, seed, version)
-    forced = torch.full((count, length), -1, device="cpu")
+    by_part = [prompts(tokenizer, count, length, seed, version) for count, seed, version in parts]
+    openings = [prompt for own in by_part for prompt in own]
+    forced = torch.full((count := len(openings), length), -1, device="cpu")
     for row, (_, tokens) in zip(forced, openings, strict=True):
         row[: len(tokens)] = torch.tensor(tokens, device="cpu")
     # Drawn on the CPU beforehand, so that devices and batch sizes differ only where rounding moves a draw.
-    draws = torch.rand(count, length, generator=torch.Generator().manual_seed(seed), device="cpu")
+    generators = [(part.sequences, torch.Generator().manual_seed(part.seed)) for part in parts]
+    draws = torch.cat([torch.rand(rows, length, generator=own, device="cpu") for rows, own in generators])
     own = torch.tensor(ranks.share(range(count)), dtype=torch.long, device="cpu")
 
     def attempt() -> bytes:
@@ -84,9 +101,13 @@ def generate_calibration_text(
     if not ranks.all(written is not None) or written is None:
         raise TooLargeToWriteError
     gathered = np.frombuffer(b"".join(ranks.exchange(written)), np.int64).reshape(count, length)
-    sequences = Sequences(gathered.astype(np.int32), tuple(domain for domain, _ in openings))
-    starts = np.array([len(tokens) - 1 if len(tokens) >= _LONG_PROMPT else 0 for _, tokens in openings])
-    return _counting_from(sequences, starts) if version > 1 and starts.any() else sequences
+    found = []
+    for part, own_prompts in zip(parts, by_part, strict=True):
+        sampled, gathered = gathered[: part.sequences], gathered[part.sequences :]
+        sequences = Sequences(sampled.astype(np.int32), tuple(domain for domain, _ in own_prompts))
+        starts = np.array([len(tokens) - 1 if len(tokens) >= _LONG_PROMPT else 0 for _, tokens in own_prompts])
+        found.append(_counting_from(sequences, starts) if part.version > 1 and starts.any() else sequences)
+    return found
 
 
 def without_prompts(sequences: Sequences, model: Model, seed: int, version: int, first: int = 0) -> Sequences:

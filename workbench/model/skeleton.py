@@ -348,3 +348,14 @@ class Slots:
 def _on_grid(grid: Grid, _: Any, inputs: tuple[Tensor, ...]) -> Tensor:
     x = inputs[0].float()
     return rtn_error(x, grid).add_(x).to(inputs[0].dtype)
+
+
+def whole_model(source: WeightSource, runtime: Runtime, weights: Weights) -> Any:
+    """Return a transformers model with all of these weights in place, in memory that it shares with nothing."""
+    skeleton = build_skeleton(source, runtime)
+    slots = Slots(skeleton, source.layout.tied)
+    for block in (*OUTSIDE, *range(len(skeleton.blocks))):
+        slots.load(block, weights)
+    for tensor in (*skeleton.model.parameters(), *skeleton.model.buffers()):
+        tensor.data = tensor.data.clone()
+    return skeleton.model

@@ -18,6 +18,7 @@ class Baseline(NamedTuple):
     assignment: dict[str, Scheme]
     size: Size
     predicted_kl: float | None = None
+    score: float | None = None  # By the analysis's metric, which need not be KL.
 
     def __repr__(self) -> str:
         predicted = "" if self.predicted_kl is None else f", predicted KL {self.predicted_kl:.4f}"
@@ -62,7 +63,8 @@ class Baselines:
             target = self._target
             menu = target.rules.menu([bits], self._group_sizes) or target.rules.menu([bits], target.rules.group_sizes)
             scheme = min(menu, key=lambda scheme: abs(scheme.group(2**20) - 64), default=FULL)
-            self._uniform[bits] = self._all_at(scheme, f"uniform {bits}-bit")
+            name = f"uniform {scheme.label}" if scheme.custom else f"uniform {bits}-bit"
+            self._uniform[bits] = self._all_at(scheme, name)
         return self._uniform[bits]
 
     def _all_at(self, scheme: Scheme, name: str) -> Baseline:

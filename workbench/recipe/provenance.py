@@ -15,12 +15,13 @@ from workbench.errors import WorkbenchError
 from workbench.targets.loading import capability_from
 
 OWN_TEXT, BUILT_IN_TEXT, NO_TEXT = "own", "built-in", "none"  # In place of the names of the calibration files.
-DATA_FREE = "data-free: weight error with role priors"
+WITHOUT_TEXT = "data-free: weight error with role priors"  # The `method` of an analysis that ran no text.
 # True only of the weights, target and rounding that they were found with.
 FIGURES = ("predicted_kl", "measured_kl", "knapsack_kl", "objective_value", "knapsack_value", "schemes_hash")
 LOCAL_MODEL = "a local model"  # In place of the name of a folder or of a model in memory.
 # Name the weights, and the analysis of them.
 IDENTITY = ("fingerprint", "content_hash", "analysis")
+METRIC = ("metric", "metric_key")
 
 
 def _or_none(value: Any, validate: Callable[[Any], Any]) -> Any:
@@ -54,6 +55,10 @@ class Calibration(_Record, frozen=True):
     text_version: Lenient[int] = None  # Of the prompts for the model's own text. None is the first.
     own_samples: Lenient[Annotated[int, pydantic.Field(le=2**16)]] = None  # Sequences that supplement the user's text.
     supplement: Lenient[str] = None  # Whether those are of the model's own text or of the built-in one.
+    fixed_test: Lenient[bool] = None  # Whether the test part was set aside regardless of `seed` and `samples`.
+    borrowed: Lenient[bool] = (
+        None  # Whether the tokens are another analysis's, so that these settings do not give them.
+    )
     # The domains whose names may be shared. Any other may be named after a local file, as in files without this key.
     public: Lenient[list[str]] = None
 
@@ -66,8 +71,9 @@ class Calibration(_Record, frozen=True):
         return cls(method=method, samples=samples, seq_len=seq_len, seed=seed, own_samples=own)
 
     @property
-    def data_free(self) -> bool:
-        return self.method == DATA_FREE
+    def is_replay(self) -> bool:
+        """Whether it is a record, to be followed as it stands, and not what a user has just asked for."""
+        return self.text is not None
 
     @property
     def domains(self) -> list[str]:
@@ -119,6 +125,8 @@ class Provenance(_Record, frozen=True):
     # The analysis
     analysis: Lenient[str] = None  # Its key in the cache.
     calibration: Calibration | None = None
+    metric: Lenient[str] = None  # If the layers were scored by `with_metric`.
+    metric_key: Lenient[str] = None  # Of a user's function.
     # The menu
     bits: list[int] | None = None
     group_sizes: list[int] | None = None
@@ -179,13 +187,19 @@ class Provenance(_Record, frozen=True):
         return self.model_copy(update=changes)
 
     @property
-    def data_free(self) -> bool:
-        return self.calibration is not None and self.calibration.data_free
+    def settings(self) -> dict[str, Any]:
+        """The columns by which tables tell the rows of one analysis from those of another."""
+        own = self.calibration or Calibration()
+        metric = self.metric or (self.calibration and ("kl" if self.text_calibration else "data-free"))
+        text = ", ".join(own.text) if isinstance(own.text, list) else own.text
+        counts = {"samples": own.samples, "seq_len": own.seq_len, "seed": own.seed}
+        return {"model": self.model, "metric": metric, "calibration": text, **counts}
 
     @property
     def text_calibration(self) -> Calibration | None:
         """The calibration, or None unless text was run."""
-        return self.calibration if self.calibration and self.calibration.text and not self.data_free else None
+        own = self.calibration
+        return own if own and own.text and own.method != WITHOUT_TEXT else None
 
     def is_of_other_weights(self, source: WeightSource) -> bool:
         """Return whether other weights are recorded. The same weights may be in memory once, and in a folder later."""

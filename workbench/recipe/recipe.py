@@ -7,20 +7,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import pydantic
 
 from workbench.checkpoint.attention import attention_modules
 from workbench.checkpoint.hub import names_repository, open_repository
-from workbench.checkpoint.layout import HEAD, Layout, as_written, untied_layout
+from workbench.checkpoint.layout import HEAD, Layout, as_written, layer_frame, untied_layout
 from workbench.checkpoint.opening import ModelLike, open_source, side_files_of
 from workbench.checkpoint.recognise import layout_from, shapes_in
 from workbench.checkpoint.repository import CONFIG, RECIPE_FILE, Repository
 from workbench.checkpoint.tensor_files import TensorFiles
-from workbench.errors import WorkbenchError, warn
+from workbench.errors import Wording, WorkbenchError, warn
 from workbench.recipe.fitting import Fitted, conversion_cost, fit, require_read_rightly
 from workbench.recipe.provenance import FIGURES, Provenance, without
+from workbench.schemes.custom import CustomType, stored_schemes
 from workbench.schemes.roundings import RTN, rounding_named
 from workbench.schemes.scheme import FP8_STATIC, FULL, TYPES, Scheme
 from workbench.targets import TARGETS, target_named, target_of, vllm
@@ -41,7 +42,7 @@ from workbench.targets.layer_map import (
 from workbench.targets.loading import OLDEST, RUNTIMES, TRANSFORMERS, Capability
 from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.settings import unread_settings
-from workbench.targets.target import Size, Target
+from workbench.targets.target import Size, Sizer, Target
 from workbench.util.console import HtmlRepr
 from workbench.util.files import (
     MAX_JSON_BYTES,
@@ -56,6 +57,9 @@ from workbench.util.files import (
 )
 from workbench.util.names import brief, ranges
 from workbench.util.options import with_shared_options
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # Fixed rules that need no measurement.
 
@@ -255,6 +259,9 @@ class Recipe(HtmlRepr):
         file = validated(_File, data, origin)
         default = file.scheme(Scheme(4, 128))
         entries = {key: entry.scheme(default) for key, entry in file.extra_config.items()}
+        custom = {own.data_type.lower(): own for own in stored_schemes(file.context.custom)}
+        default, *schemes = (custom.get(own.data_type, own) for own in (default, *entries.values()))
+        entries = dict(zip(entries, schemes, strict=True))
         matching = file.matching if file.matching == OWN_MATCHING else target_named(file.matching).name
         layer_map = LayerMap(default, entries, prefix_list(file.block_name_to_quantize), matching, file.context)
         _require_data_types(layer_map, origin)
@@ -269,7 +276,8 @@ class Recipe(HtmlRepr):
     def to_json(self) -> dict[str, Any]:
         default, context = self.layer_map.default, self.layer_map.context
         # The oldest version that holds it, so that an earlier release opens what it can read rightly.
-        version = 4 if self.runtime else 3 if context.untied or context.fp8_cache else 2 if context.aliases else 1
+        version = 3 if context.untied or context.fp8_cache else 2 if context.aliases else 1
+        version = 4 if self.runtime or not target_named(self.target).rules.written else version
         return {
             "format": FORMAT,
             "format_version": version,
@@ -331,6 +339,7 @@ class Recipe(HtmlRepr):
         """
         recipe = self.changed(target=target, capability=capability, runtime=runtime)
         chosen, context = target_named(recipe.target), recipe.layer_map.context
+        chosen.require_written()
         if context.untied and not context.made_for:
             warn("This recipe unties the head. Set tie_word_embeddings to false in the model that the config is for.")
         if model is None and not repair and recipe._exports_verbatim():
@@ -367,9 +376,42 @@ class Recipe(HtmlRepr):
             warn(f"The size is an estimate. {error}")
         return self.fitted(layout, repair=repair).size
 
+    @with_shared_options
+    def to_frame(self, model: ModelLike | None = None) -> "pd.DataFrame":
+        """One row for each layer, with its `scheme`, `bits`, `group_size` and `bytes`, and the recipe's settings.
+
+        Args:
+            model: The model, in any form that `analyze` takes. A recipe that was searched here needs none.
+
+        Raises:
+            WorkbenchError: If the model is needed and not given, or fused modules disagree.
+
+        Example:
+            >>> set(found.recipe.to_frame()["bits"]) <= {4, 8, 16}
+            True
+        """
+        known = model is None and self.analysis is not None
+        fitted = self.fitted(self.analysis.layout if known else self._required_layout(model))
+        layers, sizer = fitted.layout.layers, Sizer(fitted.layout, fitted.target)
+        schemes = [fitted.assignment.get(layer.name, FULL) for layer in layers]
+        return layer_frame(layers).assign(
+            scheme=[scheme.label for scheme in schemes],
+            bits=[scheme.bits for scheme in schemes],
+            group_size=[scheme.group_size for scheme in schemes],
+            bytes=[sizer.bytes([layer], scheme) for layer, scheme in zip(layers, schemes, strict=True)],
+            **self.settings,
+        )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The columns by which tables tell this recipe's rows from those of others."""
+        budget = None if self.facts.budget is None else str(self.facts.budget)
+        own = {"target": self.target, "rounding": self.rounding, "budget": budget, "trials": self.facts.trials}
+        return self.facts.settings | own
+
     def _required_layout(self, model: ModelLike | None) -> Layout:
         if (layout := self.layout_for(model)) is None:
-            raise WorkbenchError("This depends on the model's names and shapes. Pass --model (model=).")
+            raise WorkbenchError(Wording("This depends on the model's names and shapes. Pass {model}."))
         return layout
 
     def _exports_verbatim(self) -> bool:
@@ -396,6 +438,7 @@ class Recipe(HtmlRepr):
         if tensor_parallel is not None:
             require_tensor_parallel(tensor_parallel)
         target, rounding = target_named(target or self.target).name, rounding_named(rounding or self.rounding).name
+        target_named(target).with_custom([scheme for scheme in self.layer_map.entries.values() if scheme.custom])
         if runtime is None and self.runtime in target_named(target).rules.runtimes:
             runtime = self.runtime
         runtime = target_named(target).for_runtime(runtime).rules.runtime
@@ -498,7 +541,7 @@ class Recipe(HtmlRepr):
 def _require_data_types(layer_map: LayerMap, origin: object) -> None:
     """A target converts a data type that it cannot hold, so a misspelt one must not pass."""
     for name in sorted({scheme.data_type for scheme in (layer_map.default, *layer_map.entries.values())}):
-        if not (_JOINED.fullmatch(name) or scheme_of(name)):
+        if not (isinstance(name, CustomType) or _JOINED.fullmatch(name) or scheme_of(name)):
             nearest = difflib.get_close_matches(name, _DATA_TYPES, 1)
             raise WorkbenchError(
                 f"{origin} has the unknown data_type {name!r}. Use {', '.join(_DATA_TYPES[:4])} or a GGUF type such as "

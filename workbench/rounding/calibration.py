@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from workbench.errors import WorkbenchError, warn
+from workbench.errors import Wording, WorkbenchError, warn
 from workbench.model.model import Model
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import Assignment
-from workbench.sensitivity.analysis import analyze_as
+from workbench.sensitivity.analysis import analyze_as, lender_of
 from workbench.sensitivity.lookup import find_analysis
 from workbench.sensitivity.table import Sensitivity
 from workbench.text.documents import Text
@@ -17,7 +17,10 @@ from workbench.util.files import PathLike
 
 
 def needs_analysis(recipe: Recipe, assignment: Assignment) -> bool:
-    return rounding_named(recipe.rounding).needs_analysis or any(s.calibrated for s in set(assignment.values()))
+    """A user's quantizer may read the statistics, and so gets them if its recipe was searched on any."""
+    searched_on_text = recipe.facts.text_calibration is not None
+    reading = (s.calibrated or (s.is_function and searched_on_text) for s in set(assignment.values()))
+    return rounding_named(recipe.rounding).needs_analysis or any(reading)
 
 
 def needs_calibration(recipe: Recipe, fitted: Fitted) -> bool:
@@ -52,7 +55,7 @@ def known_analysis(
     if given is not None:
         sensitivity = Sensitivity.load(given)
         sensitivity.require_model(model)
-        if sensitivity.statistics.data_free:
+        if not sensitivity.text:
             raise WorkbenchError("These sensitivities are data-free, and cannot calibrate. Use an analysis of text.")
         return sensitivity
     facts = recipe.facts
@@ -62,7 +65,11 @@ def known_analysis(
 
 
 def calibrate(
-    model: Model, recipe: Recipe, given: Sensitivity | PathLike | None, text: Text | None, asked: Calibration
+    model: Model,
+    recipe: Recipe,
+    given: Sensitivity | PathLike | None,
+    text: Text | Sensitivity | None,
+    asked: Calibration,
 ) -> Sensitivity:
     """`asked` holds any of samples, seq_len and seed that are to differ from the recipe's."""
     if given is not None and (text is not None or asked.to_json()):
@@ -71,9 +78,14 @@ def calibrate(
     settings = recorded.updated(asked)
     if text is None and settings == recorded and (found := known_analysis(model, recipe, given)):
         return found
+    if text is None and recorded.borrowed:
+        raise WorkbenchError(
+            "The recipe was calibrated on the tokens of another analysis, which are not at hand for this model. "
+            + Wording("Pass that analysis as {text}.")
+        )
     if text is None and recorded.domains:
         raise WorkbenchError(
             f"The recipe was calibrated on {recorded.domains}, which is not at hand for this model. Pass that text "
             "with --text or its analysis with --sensitivity. Without input scales, --rounding rtn needs neither."
         )
-    return analyze_as(model, text, settings, bits=(4,), group_sizes=(64,))
+    return analyze_as(model, text, asked if lender_of(text) else settings, bits=(4,), group_sizes=(64,))

@@ -29,6 +29,7 @@ from workbench.schemes.roundings import Rounding
 from workbench.schemes.scheme import FULL, Assignment, Scheme, run_elements
 from workbench.sensitivity.activations import measure_inputs, score_kv_cache
 from workbench.sensitivity.gradients import SPLITS, BlockGradients, GradientLostError, bulk_key
+from workbench.sensitivity.metrics import quantized_by_function
 from workbench.sensitivity.probe import find_gradients
 from workbench.sensitivity.statistics import Statistics, head_key
 from workbench.sensitivity.table import Sensitivity
@@ -49,6 +50,8 @@ class QuantizedLayers(Protocol):
 
     def quantized(self, layer: Layer, scheme: Scheme, rows: range | None = None) -> Quantized: ...
 
+    def values(self, layer: Layer, scheme: Scheme) -> Tensor: ...
+
     def input_scale(self, layer: Layer, scheme: Scheme) -> float | None: ...
 
 
@@ -59,7 +62,7 @@ class QuantizedWeights(Weights):
         self, model: Model, assignment: Assignment, layers: QuantizedLayers, cache: Mapping[int, CacheScales]
     ) -> None:
         """`cache` has the blocks whose KV cache is in FP8."""
-        super().__init__(model.reader)
+        super().__init__(model.reader, solving_device(model.runtime.device))
         self.assignment, self.cache, self._layers = assignment, cache, layers
 
     def quantized(self, layer: Layer, rows: range | None = None) -> Quantized | None:
@@ -76,8 +79,8 @@ class QuantizedWeights(Weights):
         return scheme and (self._layers.key, scheme)
 
     def layer(self, layer: Layer) -> Tensor:
-        quantized = self.quantized(layer)
-        return super().layer(layer) if quantized is None else quantized.values()
+        scheme = self.assignment.get(layer.name)
+        return self._layers.values(layer, scheme) if scheme else super().layer(layer)
 
     def input_grid(self, layer: Layer) -> Grid | None:
         return input_grid(self.assignment.get(layer.name, FULL), self.input_scale(layer))
@@ -203,7 +206,7 @@ class Quantizer:
         """Return the ratios of those of these options that have been rounded already."""
         found, layers = {}, self.model.layout.by_name
         for name, scheme in {pair for assignment in assignments for pair in assignment.items()}:
-            if name in self._analysis.index and scheme.quantized:
+            if name in self._analysis.index and scheme.quantized and not scheme.is_function:
                 pair = layers[name], self._grid(layers[name], scheme)
                 if record := self._records.get(pair) or self._cache.record(*pair):
                     found[name, scheme] = record.kl_ratio
@@ -212,7 +215,10 @@ class Quantizer:
     def grids(self, wanted: Wanted) -> dict[Layer, list[Grid]]:
         """Return the grids of those options that the cache keeps."""
         analysed = (layer for layer in wanted if layer.name in self._analysis.index)
-        return {x: [self._grid(x, scheme) for scheme in sorted(wanted[x]) if scheme.quantized] for x in analysed}
+        return {
+            x: [self._grid(x, scheme) for scheme in sorted(wanted[x]) if scheme.quantized and not scheme.is_function]
+            for x in analysed
+        }
 
     def quantized(self, layer: Layer, scheme: Scheme, rows: range | None = None) -> Quantized:
         grid = self._grid(layer, scheme)
@@ -222,6 +228,13 @@ class Quantizer:
             raise TransientError(f"The rounded {layer.name} vanished from the cache. Run the command again.")
         runs = self._reader.runs(layer, chunk_rows(layer.columns, self._device), self._device, rows)
         return joined([self._alone(layer, weight, grid) for weight in runs])
+
+    def values(self, layer: Layer, scheme: Scheme) -> Tensor:
+        """Return the float32 weight that a runtime would compute with. What a user's function gives is never kept."""
+        if not scheme.is_function:
+            return self.quantized(layer, scheme).values()
+        statistics = self._sensitivity.statistics if self._sensitivity else None
+        return quantized_by_function(scheme, layer, self._reader.weight(layer, self._device), statistics)
 
     def input_scale(self, layer: Layer, scheme: Scheme) -> float | None:
         return global_scale(scheme, self._input_absmax[layer.name]) if scheme.calibrated else None

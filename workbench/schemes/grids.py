@@ -216,6 +216,43 @@ class ZeroPointGrid(AffineGrid):
         return (-scales.offset / scales.scale).round_()
 
 
+@dataclass(frozen=True)
+class TableGrid(Grid):
+    """A user's levels, in ascending order and at most 1 in size, under a float16 scale."""
+
+    table: tuple[float, ...]
+
+    @property
+    def ordered_levels(self) -> tuple[float, ...]:
+        return self.table
+
+    def clip_ratios(self) -> tuple[float, float]:
+        """Levels may lie far apart at the ends, so a group can also gain from landing its absmax on an inner one."""
+        return super().clip_ratios()[0], 1.3
+
+    def fit(self, low: Tensor, high: Tensor) -> Scales:
+        """The scale is signed if the table is not symmetric, so that the largest weight lands on its longer end."""
+        if self.table[0] == -self.table[-1]:
+            return Scales(self.storable(torch.maximum(high, -low)))
+        return Scales(self.storable(signed_peak(low, high) / max(self.table[0], self.table[-1], key=abs)))
+
+    def storable(self, scale: Tensor) -> Tensor:
+        return away_from_zero(scale, 1e-7).half().float()
+
+    def round(self, values: Tensor) -> Tensor:
+        return constant(self.table, values.device)[self._ranks(values)]
+
+    def codes(self, levels: Tensor) -> Tensor:
+        return self._ranks(levels).to(torch.uint8)
+
+    def levels(self, codes: Tensor) -> Tensor:
+        return constant(self.table, codes.device)[codes.int()]
+
+    def _ranks(self, values: Tensor) -> Tensor:
+        table = constant(self.table, values.device)
+        return torch.bucketize(values.contiguous(), (table[1:] + table[:-1]) / 2, out_int32=True)
+
+
 def extremes(groups: Tensor) -> tuple[Tensor, Tensor]:
     return groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
 

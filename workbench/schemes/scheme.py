@@ -1,12 +1,12 @@
 """How one layer is stored, in AutoRound's vocabulary. Importing this does not import torch."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Final, Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Final, NamedTuple
 
 DEFAULT_BITS = (4, 8, 16)
 DEFAULT_GROUP_SIZES = (32, 64, 128)
 ALL: Final = "all"  # In place of widths: every scheme that the target's runtime loads.
-Bits = Sequence[int] | Literal["all"]
+LEVELS, FUNCTION = "levels:", "function:"  # How the data_type of a custom scheme begins. Its key and name follow.
 
 
 class Scheme(NamedTuple):
@@ -19,6 +19,15 @@ class Scheme(NamedTuple):
     @property
     def quantized(self) -> bool:
         return self.bits < 16
+
+    @property
+    def custom(self) -> bool:
+        return self.data_type.startswith((LEVELS, FUNCTION))
+
+    @property
+    def is_function(self) -> bool:
+        """Whether a user's function gives the rounded weight, so that it has no grid and no rounding of ours."""
+        return self.data_type.startswith(FUNCTION)
 
     @property
     def calibrated(self) -> bool:
@@ -40,6 +49,8 @@ class Scheme(NamedTuple):
             return _LABELS[self]
         if not self.quantized:
             return "16-bit"
+        if self.custom:
+            return self.data_type.split(":", 2)[-1]
         kind = self.data_type if self.data_type != "int" else "" if self.sym else "affine"
         groups = "per row" if self.group_size == -1 else f"g{self.group_size}"
         activations = f"a{self.act_bits}" if self.act_bits < 16 else ""

@@ -16,9 +16,11 @@ from workbench.recipe.baselines import Baselines
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.recipe.recipe import Recipe
+from workbench.schemes.custom import definitions
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.searching.knapsack import Arrays, Knapsack, Relaxation
 from workbench.searching.space import Choice, Space
+from workbench.sensitivity.metrics import Metric
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.layer_map import LayerMap
 from workbench.targets.loading import OLDEST
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
 _MOST_OPTIONS = 6
 _DOUBT = 3.0
 _FAR_CUT_OFFS = (0.04, 0.01, 0, 0.01, 0.04)
-_NO_SCORE = "has no finite predicted KL (its scales overflow, or it was never scored)"
+_NO_SCORE = "has no finite {} (its scales overflow, or it was never scored)"
 
 
 class Allocator:
@@ -52,6 +54,10 @@ class Allocator:
             self.fold_costs.append(np.array([tables[scheme][rows].sum(0) for scheme in decision.schemes]))
         self.costs = [costs @ sensitivity.statistics.fold_shares for costs in self.fold_costs]
         self.cache_costs = sensitivity.cache_kl(space.target.rules.cache_scales, rounding)  # [blocks, folds]
+
+    @property
+    def metric(self) -> Metric:
+        return self.sensitivity.metric
 
     @property
     def fixed_folds(self) -> np.ndarray:
@@ -167,7 +173,9 @@ class Allocator:
             other = self.solve(budget, [costs[:, drawn] @ statistics.fold_shares for costs in self.fold_costs])
             flips += [d.schemes[option].bits != bits for d, option, bits in zip(decisions, other, widths, strict=True)]
         frame = pd.DataFrame({"module": [d.name for d in decisions], "bits": widths, "flips": flips / resamples})
-        return frame.sort_values("flips", ascending=False, kind="stable", ignore_index=True)
+        return frame.sort_values("flips", ascending=False, kind="stable", ignore_index=True).assign(
+            **self.sensitivity.facts.settings
+        )
 
     def baselines(self, choice: Choice, start: Fitted | None = None) -> Baselines:
         """They get the choice's embedding and head, or the bytes that those save would count as a gain from mixing."""
@@ -177,12 +185,17 @@ class Allocator:
         menu = space.bits, space.group_sizes, constraints.fuse, constraints.tensor_parallel
         return Baselines(space.layout, space.target, *menu, start, self.sensitivity.without_score, shared)
 
+    def recorded_kl(self, choice: Choice) -> float | None:
+        """Return the predicted KL as a recipe records it. A metric that is not in nats gives none."""
+        return self.metric.as_kl(recorded_kl(self.predict(choice)))
+
     def recipe(self, choice: Choice, facts: Provenance) -> Recipe:
         """`facts` are added to the provenance."""
         space, constraints, size = self.space, self.space.constraints, self.space.size(choice)
         layer_map = LayerMap.explicit(space.layout, space.assignment(choice))
+        layer_map = layer_map.with_context(custom=definitions(constraints.custom))
         chosen = Provenance(
-            bits=space.bits,
+            bits=space.built_in_bits,
             group_sizes=list(space.group_sizes),
             pins=dict(constraints.pins),
             head=constraints.head,
@@ -192,7 +205,7 @@ class Allocator:
             capability=None if constraints.capability == OLDEST else constraints.capability,
             bytes=size.bytes,
             bpw=round(size.bpw, 4),
-            predicted_kl=recorded_kl(self.predict(choice)),
+            predicted_kl=self.recorded_kl(choice),
             schemes_hash=digest(layer_map.entries),
         )
         provenance = self.sensitivity.facts.updated(chosen).updated(facts).for_sharing().to_json()
@@ -208,17 +221,17 @@ def _with_finite_scores(space: Space, sensitivity: Sensitivity, tables: Mapping[
             barred.setdefault(sensitivity.layers[row].name, set()).add(scheme)
     if not barred:
         return space
-    options, faulty = {}, []
+    options, faulty, no_score = {}, [], _NO_SCORE.format(sensitivity.metric.label)
     for decision in space.decisions:
         own = [x for x in decision.layers if not barred.get(x.name, set()).isdisjoint(decision.schemes)]
         options[decision.layers[0]] = set(decision.schemes).difference(*(barred[layer.name] for layer in own))
         faulty += [layer.tensor for layer in own]
         if not options[decision.layers[0]]:
-            raise WorkbenchError(f"{own[0].tensor} {_NO_SCORE} under any scheme that it may take. Allow it 16 bits.")
+            raise WorkbenchError(f"{own[0].tensor} {no_score} under any scheme that it may take. Allow it 16 bits.")
     if not faulty:
         return space
     scored = space.restricted(options)
-    scored.notes = [*space.notes, f"{brief(faulty)} {_NO_SCORE} under some schemes, which are left out for it."]
+    scored.notes = [*space.notes, f"{brief(faulty)} {no_score} under some schemes, which are left out for it."]
     return scored
 
 
@@ -255,8 +268,14 @@ class Solution:
         return self.space.read_per_token(self.choice)
 
     @cached_property
-    def predicted_kl(self) -> float:
+    def score(self) -> float:
+        """The sum of the layers' scores by the analysis's metric."""
         return self.allocator.predict(self.choice)
+
+    @property
+    def predicted_kl(self) -> float | None:
+        """None under a metric that is not in nats."""
+        return self.allocator.metric.as_kl(self.score)
 
     @property
     def measured_kl(self) -> float | None:
@@ -276,8 +295,8 @@ _RIVAL = 1.5  # A plain cache is measured too, unless its predicted KL is this m
 def why_cache_kept(space: Space) -> str | None:
     if not space.target.rules.fp8_cache:
         return f"there is no FP8 cache that can be set by block in {space.target.loading.runtimes}"
-    if space.data_free:
-        return "a data-free analysis cannot predict its KL"
+    if not space.metric.is_probe:
+        return f"the metric {space.metric.name} cannot score it"
     return None if attention_modules(space.layout) else "we cannot round this kind of attention's cache"
 
 
@@ -312,8 +331,8 @@ def memory_splits(allocator: Allocator, machine: Machine) -> list[Solution]:
         budget = min(machine.weight_budget(layout, offered[:count]), own.space.largest.bytes)
         if budget >= own.space.smallest.bytes:
             found[count] = own.best(budget)
-    best = min(found, key=lambda count: found[count].predicted_kl)
-    near = (n for n in (0, len(offered)) if n in found and found[n].predicted_kl < _RIVAL * found[best].predicted_kl)
+    best = min(found, key=lambda count: found[count].score)
+    near = (n for n in (0, len(offered)) if n in found and found[n].score < _RIVAL * found[best].score)
     return [found[count] for count in dict.fromkeys([best, *near])]
 
 

@@ -13,10 +13,11 @@ from workbench.model.model import AnyModel
 from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
-from workbench.schemes.scheme import Bits
+from workbench.schemes.custom import Bits
 from workbench.searching.allocator import Allocator
-from workbench.searching.evaluator import CostMultipliers, TrialEvaluator, trial_evaluator
+from workbench.searching.evaluator import TrialEvaluator, trial_evaluator
 from workbench.searching.knapsack import Arrays
+from workbench.searching.multipliers import CostMultipliers
 from workbench.searching.options import SearchOptions
 from workbench.searching.procedure import ensure_scores, rounding_for, sized_layout
 from workbench.searching.space import Space
@@ -24,6 +25,7 @@ from workbench.searching.studies import (
     Storage,
     ask,
     finished,
+    finished_trial,
     open_storage,
     open_study,
     problem_of,
@@ -63,14 +65,25 @@ class Frontier(HtmlRepr):
             {"trial": t.number, **t.user_attrs, "measured_kl": t.values[1], "best": t.number in best}
             for t in finished(self.study)
         ]
-        multipliers, space = CostMultipliers(self.allocator, None), self.allocator.space
+        multipliers, space = self._multipliers, self.allocator.space
         for row, trial in zip(rows, finished(self.study), strict=True):
             if "bytes_per_token" not in row:  # The first release did not record it.
                 choice = self.allocator.solve(
                     max(trial.params["budget"], space.smallest.bytes), multipliers.costs(trial.params)
                 )
                 row["bytes_per_token"] = space.read_per_token(choice)
-        return pd.DataFrame(rows).sort_values(self.axis, ignore_index=True)
+        settings = self.sensitivity.facts.settings | {"target": space.target.name, "rounding": self.allocator.rounding}
+        return pd.DataFrame(rows).sort_values(self.axis, ignore_index=True).assign(**settings)
+
+    @property
+    def _multipliers(self) -> CostMultipliers:
+        return CostMultipliers(self.allocator, None, stored=stored_multipliers(self.study))
+
+    def recipe_of(self, trial: optuna.trial.FrozenTrial | int) -> Recipe:
+        """Return the recipe that a trial of `.study` measured. It may be given by its number."""
+        setting = finished_trial(self.study, trial).params
+        choice = _solve(self.allocator, self.file_budget, setting["budget"], self._multipliers.costs(setting))
+        return self.allocator.recipe(choice, Provenance(budget_bytes=self.file_budget or setting["budget"]))
 
     def to_json(self) -> dict[str, object]:
         return {"points": self.to_frame().to_dict("records")}
@@ -83,15 +96,15 @@ class Frontier(HtmlRepr):
         allocator, cap = self.allocator, self.file_budget
         limit = allocator.space.budget_bytes(budget) if cap is None else read_limit(allocator.space, budget)
         nearest = min(self.study.best_trials, key=lambda trial: abs(trial.values[0] - limit))
-        choice = _solve(allocator, cap, limit, CostMultipliers(allocator, None).costs(nearest.params))
-        points = self.to_frame().query("predicted_kl > 0")
-        ratios = points["measured_kl"] / points["predicted_kl"]
+        choice = _solve(allocator, cap, limit, self._multipliers.costs(nearest.params))
+        points = self.to_frame().query(f"{allocator.metric.column} > 0")
+        ratios = points["measured_kl"] / points[allocator.metric.column]
         scale = np.interp(limit, points[self.axis], ratios) if len(points) else 1.0
         facts = Provenance(
             budget=str(budget) if cap is None else None,
             budget_bytes=cap or limit,
             trials=len(finished(self.study)),
-            predicted_kl=recorded_kl(scale * allocator.predict(choice)),
+            predicted_kl=allocator.metric.as_kl(recorded_kl(scale * allocator.predict(choice))),
         )
         return allocator.recipe(choice, facts)
 
@@ -103,11 +116,13 @@ class Frontier(HtmlRepr):
                 size_text(p.bytes_per_token),
                 f"{p.bpw:.3f}",
                 nats(p.measured_kl),
-                nats(p.predicted_kl),
+                nats(getattr(p, self.allocator.metric.column)),
             )
             for p in self.to_frame().query("best").itertuples()
         ]
-        return Table(("size", "read per token", "bits per weight", "measured KL", "predicted KL"), rows, ())
+        return Table(
+            ("size", "read per token", "bits per weight", "measured KL", self.allocator.metric.label), rows, ()
+        )
 
     def __repr__(self) -> str:
         return f"{self.table()}\nKL is in nats per token, on validation text."
@@ -152,7 +167,8 @@ def frontier(
         model: The analysed model, if it is no longer where it was.
 
     Returns:
-        A frontier with `.study`, `.to_frame()` in bytes and nats per token, and `.recipe(budget)` for any size.
+        A frontier with `.study`, `.to_frame()` in bytes and nats per token, `.recipe_of(trial)`, and `.recipe(budget)`
+        for any size.
 
     Raises:
         WorkbenchError: If the analysis is data-free, or the model is not at hand or has other weights.
@@ -171,11 +187,13 @@ def frontier(
         raise WorkbenchError("A study of size spans all budgets. Give yours to .recipe(), or pass against='read'.")
     options = SearchOptions.of(given | {"budget": "100%"})  # The study spans all sizes.
     sensitivity = Sensitivity.load(sensitivity)
-    if sensitivity.statistics.data_free:
+    if not sensitivity.text:
         raise WorkbenchError("A frontier is measured on text, and this analysis is data-free. Analyze with text.")
     rounding, hardware = rounding_for(rounding, sensitivity), Runtime.of(device, max_memory, trust_remote_code)
     with quiet_optuna(), sensitivity.opened(model, tokenizer, hardware) as analysed:
-        space = Space(sized_layout(analysed, sensitivity, target, options.base), options.constraints)
+        space = Space(
+            sized_layout(analysed, sensitivity, target, options.base), options.constraints, sensitivity.metric
+        )
         cap = None if against == "size" else space.largest.bytes if budget is None else space.budget_bytes(budget)
         stored = open_storage(storage)
         sensitivity.require_model(analysed)
@@ -220,7 +238,7 @@ def _run_trials(study: optuna.Study, evaluator: TrialEvaluator, trials: int, cap
             if trial := ask(study, distributions, planned, trials, runtime.ranks):
                 choice = _solve(allocator, cap, trial.params["budget"], multipliers.costs(trial.params))
                 size, read = space.size(choice), space.read_per_token(choice)
-                figures = {"bytes_per_token": read, "predicted_kl": allocator.predict(choice)}
+                figures = {"bytes_per_token": read, allocator.metric.column: allocator.predict(choice)}
                 for name, value in (size._asdict() | figures).items():
                     trial.set_user_attr(name, value)
                 study.tell(trial, [size.bytes if cap is None else read, evaluator.kl(choice)])

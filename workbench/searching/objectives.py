@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench.errors import WorkbenchError, first_line
+from workbench.errors import PluginError, WorkbenchError, first_line
 from workbench.schemes.scheme import Assignment
-from workbench.util.content import content_key
+from workbench.util.content import content_key, function_name
 from workbench.util.names import brief
 
 if TYPE_CHECKING:
@@ -39,6 +37,7 @@ class Objective(ABC):
     name: str
     label: str  # Of the study's values.
     reads_text = True  # If so, a winner can be confirmed on fresh text.
+    reports_steps = False  # If so, a trial can be pruned.
 
     @property
     def identity(self) -> str:
@@ -55,8 +54,22 @@ class Objective(ABC):
         """Return the objective's value, or None if `trial` was pruned."""
 
 
+def _is_paired(trial: optuna.Trial) -> bool:
+    from optuna.pruners import WilcoxonPruner
+
+    return isinstance(trial.study.pruner, WilcoxonPruner)
+
+
+def _should_prune(trial: optuna.Trial) -> bool:
+    """The first trial always finishes, since all others are judged against it."""
+    from workbench.searching.studies import best_trial
+
+    return best_trial(trial.study) is not None and trial.should_prune()
+
+
 class _Mean(Objective):
     name, label = "mean", "KL on validation text"
+    reports_steps = True
 
     def measure(
         self, evaluator: TrialEvaluator, assignment: Assignment, split: str, trial: optuna.Trial | None = None
@@ -65,14 +78,16 @@ class _Mean(Objective):
         for sequence, kl in enumerate(evaluator.sequences(assignment, split)):
             measured.append(kl)
             if trial:
-                trial.report(kl, sequence)
-                if sequence % 2 and sequence + 1 < count and trial.should_prune():
+                # The Wilcoxon test pairs single sequences. Other pruners expect the value so far.
+                trial.report(kl if _is_paired(trial) else float(np.mean(measured)), sequence)
+                if (sequence % 2 or not _is_paired(trial)) and sequence + 1 < count and _should_prune(trial):
                     return None
         return float(np.mean(measured))
 
 
 class _WorstDomain(Objective):
     name, label = "worst-domain", "KL on the worst domain of the validation text"
+    reports_steps = True
 
     def require_domains(self, domains: Sequence[str], absent: Collection[str] = ()) -> None:
         if len(set(domains)) < 2:
@@ -97,8 +112,9 @@ class _WorstDomain(Objective):
             found[domain] = kl
             if trial:
                 trial.report(max(found.values()), len(found) - 1)
-            if best and kl > best.values[0] and len(found) < len(order):
-                return None
+            if trial and best and len(found) < len(order):  # noqa: SIM102
+                if kl > best.values[0] if _is_paired(trial) else _should_prune(trial):
+                    return None
         if trial:
             trial.set_user_attr(BY_DOMAIN, found)
         return max(found.values())
@@ -127,11 +143,7 @@ class _Function(Objective):
 
     def __init__(self, function: Callable[[Any], float]) -> None:
         self._function = function
-        while isinstance(function, partial):
-            function = function.func
-        # Recipes hold the name, so it is the one in the source code: `__name__` may have been made from data.
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        self.name = self.label = f"{code.co_name if code else type(function).__name__}(model)"
+        self.name = self.label = f"{function_name(function)}(model)"
 
     @property
     def identity(self) -> str:
@@ -141,9 +153,14 @@ class _Function(Objective):
     def measure(
         self, evaluator: TrialEvaluator, assignment: Assignment, split: str, trial: optuna.Trial | None = None
     ) -> float | None:
-        with evaluator.quantized_model(assignment) as model:
+        import torch
+
+        model = evaluator.quantized_model(assignment)
+        with torch.no_grad():
             try:
                 value = float(self._function(model))
+            except PluginError:  # A streamed model rounds its layers as it runs.
+                raise
             except Exception as error:  # It is the user's code.
                 raise ObjectiveError(f"{self.name} raised {type(error).__name__}", first_line(error)) from error
         if not math.isfinite(value):

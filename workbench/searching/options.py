@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, warn
 from workbench.model.machine import Machine
 from workbench.model.model import base_path
 from workbench.searching.objectives import MEAN, Objective, objective_from
@@ -42,6 +42,7 @@ class StudySettings:
     on_trial: OnTrial | None = None
     objective: Objective = MEAN
     sampler: Any = None
+    pruner: Any = None
     in_family: bool = False  # Then one pass rounds for all members, and by default no trial is run.
 
     def __post_init__(self) -> None:
@@ -54,15 +55,26 @@ class StudySettings:
                 raise WorkbenchError(
                     f"{self.sampler!r} is no Optuna sampler. Give one such as optuna.samplers.RandomSampler()."
                 )
+        if self.pruner is not None:
+            from optuna.pruners import BasePruner
+
+            if not isinstance(self.pruner, BasePruner):
+                raise WorkbenchError(
+                    f"{self.pruner!r} is no Optuna pruner. Give one such as optuna.pruners.MedianPruner()."
+                )
+            if not self.objective.reports_steps:
+                warn(f"The objective {self.objective.name} is measured in one step, so the pruner ends no trial.")
         if self.trials == 0 and self.steered:
-            raise WorkbenchError("Only measured trials can follow an objective or a sampler. Leave out --trials 0.")
+            raise WorkbenchError(
+                "Only measured trials can follow an objective, a sampler or a pruner. Leave out --trials 0."
+            )
         if self.on_trial is not None and not callable(self.on_trial):
             raise WorkbenchError(f"on_trial is {self.on_trial!r}. Give a function of the study and the trial.")
 
     @property
     def steered(self) -> bool:
         """Whether the user gave what only trials can follow."""
-        return self.objective is not MEAN or self.sampler is not None
+        return self.objective is not MEAN or self.sampler is not None or self.pruner is not None
 
     @property
     def open_ended(self) -> bool:

@@ -11,7 +11,7 @@ from workbench.errors import Wording, WorkbenchError, warn
 from workbench.model.memory import rounded_allowance, rounded_bytes
 from workbench.model.model import Model
 from workbench.recipe.fitting import Fitted
-from workbench.recipe.provenance import Provenance, recorded_kl
+from workbench.recipe.provenance import Provenance
 from workbench.schemes.roundings import GPTQ, RTN, rounding_named
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.searching.allocator import Allocator, Solution, largest_budget, memory_splits, why_cache_kept
@@ -35,7 +35,7 @@ DEFAULT_ROUNDING = GPTQ.name
 def rounding_for(asked: str | None, sensitivity: Sensitivity) -> str:
     """The rounding whose costs the search goes by."""
     rounding = rounding_named(asked or DEFAULT_ROUNDING)
-    if sensitivity.statistics.data_free:
+    if not sensitivity.text:
         if asked and rounding.needs_analysis:
             raise WorkbenchError("A data-free analysis serves the rtn rounding only. Analyze with text.")
         return rounding.name if asked else RTN.name
@@ -65,6 +65,11 @@ def unscored(sensitivity: Sensitivity, options: Mapping[Layer, Sequence[Scheme]]
     return sorted(missing | {scheme for scheme in _schemes_of(options) if sensitivity.lacks_inputs([scheme])})
 
 
+def can_be_estimated(sensitivity: Sensitivity, schemes: Sequence[Scheme]) -> bool:
+    """Return whether their scores can be scaled from those of other schemes, without the weights."""
+    return sensitivity.metric.in_nats and not any(scheme.custom for scheme in schemes)
+
+
 def ensure_scores(model: Model, sensitivity: Sensitivity, space: Space, also: Assignment | None = None) -> Sensitivity:
     """Return the analysis with every option of `space`, and `also`, scored from the weights.
 
@@ -79,7 +84,7 @@ def ensure_scores(model: Model, sensitivity: Sensitivity, space: Space, also: As
     try:
         sensitivity.require_model(model)
     except WorkbenchError as error:
-        if not model.reference.implied:
+        if not (model.reference.implied and can_be_estimated(sensitivity, missing)):
             raise
         labels = ", ".join(scheme.label for scheme in missing)
         warn(
@@ -139,38 +144,42 @@ def run_searches(model: Model, sensitivity: Sensitivity, *searches: Search) -> l
 
 def _scored_candidates(model: Model, sensitivity: Sensitivity, search: Search) -> list[Solution]:
     """Score every option, and return the candidates with the lowest predicted KL first."""
-    (space, options, start), data_free = search, sensitivity.statistics.data_free
+    (space, options, start), metric = search, sensitivity.metric
     rounding, goal, study = rounding_for(options.rounding, sensitivity), options.goal, options.study
     if goal.machine:
         largest_budget(space, goal.machine)
     elif goal.budget is not None:
         space.budget_bytes(goal.budget)
-    if data_free and (study.steered or study.trials):
+    if goal.max_kl and not metric.in_nats:
+        raise WorkbenchError(
+            f"The metric {metric.name} is not in nats. " + Wording("Give a {budget}, and no {max_kl}.")
+        )
+    if not sensitivity.text and (study.steered or study.trials):
         raise WorkbenchError(
             "Trials are measured on text, and this analysis is data-free. Analyze with text, or leave out --trials, "
             "the objective and the sampler."
         )
-    if study.trials != 0 and not data_free:
+    if study.trials != 0 and sensitivity.text:
         held_out = (set(sensitivity.text[split].domains) for split in ("validation", "confirmation"))
         study.objective.require_domains(sensitivity.domains, set(sensitivity.domains) - set.intersection(*held_out))
         sensitivity.require_model(model)
     if not rounding_named(rounding).built_in:  # An earlier search may have measured other code under its name.
         ratios = {key: own for key, own in sensitivity.kl_ratios.items() if key[0] != rounding}
         sensitivity = replace(sensitivity, kl_ratios=ratios).with_correction(rounding, None)
-    if space.layout.fp8_cache or (goal.machine and not why_cache_kept(space)):
+    if (space.layout.fp8_cache and metric.is_probe) or (goal.machine and not why_cache_kept(space)):
         sensitivity = with_kv_cache_scores(model.matching(space.layout), sensitivity)
     sensitivity = ensure_scores(model, sensitivity, space, start.assignment if start else None)
     candidates = _candidates(Allocator(space, sensitivity, rounding), goal)
     if space.layout.untied and not (start and start.layout.untied):
         candidates = _unless_tied_is_better(candidates, goal)
-    if space.target.rules.everything and space.constraints.act_bits == 16 and not start:
+    if space.target.rules.everything and space.target.serves_vllm and space.constraints.act_bits == 16 and not start:
         candidates = _without_needless_floats(candidates, goal)
     keep_for_recipes(candidates[0].sensitivity, model.runtime)
     return candidates
 
 
 def _searched(model: Model, search: Search, candidates: Sequence[Solution]) -> SearchResult:
-    unmeasured = search.options.study.trials == 0 or candidates[0].sensitivity.statistics.data_free
+    unmeasured = search.options.study.trials == 0 or not candidates[0].sensitivity.text
     return _result(search, candidates[0] if unmeasured else _measured(model, search, candidates))
 
 
@@ -248,16 +257,14 @@ def _candidates(allocator: Allocator, goal: Goal) -> list[Solution]:
 
 def _unless_tied_is_better(untied: list[Solution], goal: Goal) -> list[Solution]:
     """A second copy of the embedding can cost more than quantizing both saves."""
-    allocator, budget, kl = untied[0].allocator, untied[0].budget, untied[0].predicted_kl
+    allocator, budget, kl = untied[0].allocator, untied[0].budget, untied[0].score
     space = allocator.space
     with suppress(WorkbenchError):  # Tied, the goal or a pin may be out of reach.
-        plain = Space(
-            space.source, replace(space.constraints, embedding=False, head=False, fp8_cache=()), space.data_free
-        )
+        plain = Space(space.source, replace(space.constraints, embedding=False, head=False, fp8_cache=()), space.metric)
         plain = plain if goal.machine else plain.with_cache(space.layout.fp8_cache)
         same = goal if goal.budget is None else Goal(budget)
         tied = _candidates(Allocator(plain, allocator.sensitivity, allocator.rounding), same)
-        if tied[0].budget <= budget if goal.max_kl else tied[0].predicted_kl <= kl:
+        if tied[0].budget <= budget if goal.max_kl else tied[0].score <= kl:
             for candidate in tied:
                 note = "The embedding stays tied at 16 bits, which here beats untying and quantizing it."
                 candidate.space.notes = [*candidate.space.notes, note]
@@ -267,16 +274,18 @@ def _unless_tied_is_better(untied: list[Solution], goal: Goal) -> list[Solution]
 
 def _without_needless_floats(mixed: list[Solution], goal: Goal) -> list[Solution]:
     """Each further format is another family of kernels, and fewer tools read the file. So it has to earn its place."""
-    allocator, budget, kl = mixed[0].allocator, mixed[0].budget, mixed[0].predicted_kl
+    allocator, budget, kl = mixed[0].allocator, mixed[0].budget, mixed[0].score
     space, options = allocator.space, {}
     for decision in space.decisions:
         integers = [scheme for scheme in decision.schemes if scheme.data_type == "int"]
         options[decision.layers[0]] = integers if any(s.quantized for s in integers) else decision.schemes
     plain = Allocator(space.restricted(options), allocator.sensitivity, allocator.rounding)
-    if plain.space.smallest.bytes > budget or plain.best(budget).predicted_kl > (1 + _FLOAT_GAIN) * kl:
+    if plain.space.smallest.bytes > budget or plain.best(budget).score > (1 + _FLOAT_GAIN) * kl:
         return mixed
     if any(scheme.data_type != "int" for scheme in mixed[0].assignment.values()):
-        note = f"NVFP4 and FP8 are left out: they would lower the predicted KL by less than {_FLOAT_GAIN:.0%}."
+        note = (
+            f"NVFP4 and FP8 are left out: they would lower the {allocator.metric.label} by less than {_FLOAT_GAIN:.0%}."
+        )
         plain.space.notes = [*space.notes, note]
     return _candidates(plain, goal)
 
@@ -304,11 +313,11 @@ def _measured(model: Model, search: Search, candidates: Sequence[Solution]) -> S
         problem |= {"budget_bytes": budget, "start": seeded and digest(seeded)}
         problem |= {} if objective is MEAN else {"objective": objective.identity}
         ranks = model.runtime.ranks
-        study = open_study(storage, problem, [objective.label], settings.seed, ranks, settings.sampler)
+        study = open_study(storage, problem, [objective.label], settings.seed, ranks, settings.sampler, settings.pruner)
         choice, facts = Trials(study, evaluator, budget, settings, seeded, goal.max_kl).run()
         corrected = evaluator.corrected(choice, evaluator.kl(choice, "confirmation"))
     # The prediction is recorded as it was before any KL was measured.
-    facts = facts.updated(Provenance(predicted_kl=recorded_kl(allocator.predict(choice))))
+    facts = facts.updated(Provenance(predicted_kl=allocator.recorded_kl(choice)))
     return Solution(corrected, budget, choice, facts, study)
 
 

@@ -10,7 +10,8 @@ from workbench.errors import Wording, WorkbenchError, collected_notes
 from workbench.model.machine import Machine
 from workbench.recipe.baselines import Baseline
 from workbench.recipe.fitting import Fitted
-from workbench.recipe.recipe import serve_line
+from workbench.recipe.provenance import Provenance
+from workbench.recipe.recipe import Recipe, serve_line
 from workbench.schemes.roundings import Weighted
 from workbench.schemes.scheme import ALL
 from workbench.searching.allocator import Allocator, Solution, sharing_note
@@ -20,6 +21,7 @@ from workbench.util.console import HtmlRepr, Table, nats, size_text
 
 if TYPE_CHECKING:
     import pandas as pd
+    from optuna.trial import FrozenTrial
 
 
 # What a wider menu or another target would give at the same size. It reads no weights, so these are estimates.
@@ -38,7 +40,7 @@ class AlternativeEstimates:
         self._allocator = allocator
 
     def at(self, size: int) -> list[Alternative]:
-        """Those that reach down to `size` bytes."""
+        """Those that reach down to `size` bytes. Only a KL can be scaled to schemes that were not scored."""
         return [
             Alternative(options, other.estimate(size))
             for options, other in self._others.items()
@@ -46,7 +48,7 @@ class AlternativeEstimates:
         ]
 
     def note(self, size: int, kl: float, opening: str = "At this size") -> str | None:
-        if not kl or not (found := self.at(size)):
+        if not (kl and self._allocator.metric.in_nats) or not (found := self.at(size)):
             return None
         others = Wording("; ").join(f"{own:.2g} with " + options for options, own in found)
         return f"{opening}, rough estimates of KL are {kl:.2g} with these options; " + others + "."
@@ -54,9 +56,9 @@ class AlternativeEstimates:
     @cached_property
     def _others(self) -> dict[str, Allocator]:
         own, found = self._allocator, {}
-        for options, constraints in self._menus():
+        for options, constraints in self._menus() if own.metric.in_nats and own.space.target.rules.written else ():
             with suppress(WorkbenchError), collected_notes():  # A target may not take this model, or the pins.
-                space = Space(own.sensitivity.as_analysed.layout, constraints, own.space.data_free)
+                space = Space(own.sensitivity.as_analysed.layout, constraints, own.metric)
                 found[options] = Allocator(space, own.sensitivity, own.rounding)
         return found
 
@@ -81,29 +83,39 @@ class SearchResult(Solution, HtmlRepr):
     machine: Machine | None = None
     start: Fitted | None = None
 
-    @cached_property
-    def predicted_kl(self) -> float:
-        """The prediction as it was before any KL was measured."""
-        return self.recipe.facts.predicted_kl or 0.0
+    @property
+    def predicted_kl(self) -> float | None:
+        """The prediction as it was before any KL was measured. None under a metric that is not in nats."""
+        return self.recipe.facts.predicted_kl
+
+    def recipe_of(self, trial: "FrozenTrial | int") -> Recipe:
+        """Return the recipe that a trial of `.study` measured. It may be given by its number."""
+        from workbench.searching.multipliers import CostMultipliers
+        from workbench.searching.studies import finished_trial
+
+        found, start = finished_trial(self.study, trial), self.start.assignment if self.start else None
+        costs = CostMultipliers(self.allocator, self.budget, start, found.distributions).costs(found.params)
+        choice = self.allocator.solve(self.budget, costs)
+        if choice == self.choice:
+            return self.recipe
+        kept = self.facts.model_dump(include={"budget", "seed", "gpu_memory", "context"})
+        return self.allocator.recipe(choice, Provenance(budget_bytes=self.budget, **kept))
 
     @cached_property
     def baselines(self) -> list[Baseline]:
-        allocator = self.allocator
-        return [
-            own._replace(
-                predicted_kl=self.sensitivity.total_kl(own.assignment, allocator.rounding) + allocator.fixed_cost
-            )
-            for own in allocator.baselines(self.choice, self.start).at(self.size.bytes)
-        ]
+        allocator, found = self.allocator, []
+        for own in allocator.baselines(self.choice, self.start).at(self.size.bytes):
+            with suppress(WorkbenchError):  # Off the menu, it may have no score and none that can be scaled to it.
+                score = self.sensitivity.total_kl(own.assignment, allocator.rounding) + allocator.fixed_cost
+                found.append(own._replace(predicted_kl=allocator.metric.as_kl(score), score=score))
+        return found
 
     @cached_property
     def notes(self) -> list[str]:
         rules, layout = self.space.target.rules, self.space.layout
         notes = self.space.notes + rules.advice(set(self.assignment.values()), layout)
         notes += filter(None, [rules.why_only_vllm(self.assignment, layout)])
-        if self.sensitivity.statistics.data_free:
-            notes.append("Data-free: KL is a rough estimate from weight error and role priors, and no trial was run.")
-        return notes
+        return notes + list(filter(None, [self.allocator.metric.note]))
 
     @property
     def serve(self) -> str | None:
@@ -148,17 +160,19 @@ class SearchResult(Solution, HtmlRepr):
         return self.allocator.stability(self.budget, self.choice, resamples)
 
     def to_json(self) -> dict[str, Any]:
-        baselines = [{"name": b.name, **b.size._asdict(), "predicted_kl": b.predicted_kl} for b in self.baselines]
-        settings = {"target": self.recipe.target, "rounding": self.recipe.rounding}
+        baselines = [
+            {"name": b.name, **b.size._asdict(), self.allocator.metric.column: b.score} for b in self.baselines
+        ]
+        settings = {"target": self.recipe.target, "rounding": self.recipe.rounding, "score": self.score}
         serving = {"bytes_per_token": self.bytes_per_token, "serve": self.serve}
         compared = {"baselines": baselines, "alternatives": [other._asdict() for other in self.alternatives]}
         return {**settings, **self.recipe.provenance, **serving, **compared, "notes": self.notes}
 
     def table(self) -> Table:
         rows = [("this recipe", self.size, self.allocator.predict(self.choice))]
-        rows += [(baseline.name, baseline.size, baseline.predicted_kl or 0.0) for baseline in self.baselines]
+        rows += [(baseline.name, baseline.size, baseline.score or 0.0) for baseline in self.baselines]
         cells = [(name, size_text(size.bytes), f"{size.bpw:.3f}", nats(kl)) for name, size, kl in rows]
-        return Table(("recipe", "size", "bits per weight", self.sensitivity.kl_name), cells)
+        return Table(("recipe", "size", "bits per weight", self.allocator.metric.label), cells)
 
     def __repr__(self) -> str:
         facts = self.recipe.facts
@@ -170,6 +184,8 @@ class SearchResult(Solution, HtmlRepr):
         if self.measured_kl is not None and facts.trials:
             lines.append(
                 f"Measured on confirmation text: KL {self.measured_kl:.4f} (trial {facts.winning_trial} of "
-                f"{facts.trials}; the plain knapsack has {facts.knapsack_kl:.4f}). Predictions are scaled to it."
+                f"{facts.trials}; the plain knapsack has {facts.knapsack_kl:.4f})."
+                + " Predictions are scaled to it."
+                * self.allocator.metric.in_nats
             )
         return "\n".join(lines + self.remarks)

@@ -7,7 +7,7 @@ from workbench.errors import WorkbenchError
 from workbench.model.model import AnyModel, base_path
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
-from workbench.schemes.scheme import Bits
+from workbench.schemes.custom import Bits
 from workbench.searching.objectives import ObjectiveLike
 from workbench.searching.options import SearchOptions
 from workbench.searching.procedure import Search, run_searches, sized_layout
@@ -37,6 +37,7 @@ def search(
     trials: int | None = None,
     objective: ObjectiveLike = "mean",
     sampler: Any = None,
+    pruner: Any = None,
     pins: Mapping[str, int] | None = None,
     fuse: bool = True,
     tensor_parallel: int = 1,
@@ -69,7 +70,8 @@ def search(
 
     Returns:
         A result with `.recipe`, `.size`, `.baselines`, `.study`, `.sensitivity`, `.bytes_per_token`, `.serve`,
-        `.alternatives`, and `.predicted_kl` and `.measured_kl` in nats per token.
+        `.alternatives`, `.recipe_of(trial)`, and `.predicted_kl` and `.measured_kl` in nats per token. `.score` is the
+        total by the analysis's metric, and under one that is not in nats `.predicted_kl` is None.
 
     Raises:
         WorkbenchError: If the goal is out of reach, a pin matches no layer, or trials need a model that is not at
@@ -100,5 +102,5 @@ def search(
                 given["fp8_cache"] = fitted.layout.fp8_cache
                 given["budget"] = fitted.size.bytes if budget is None and max_kl is None else budget
         options = SearchOptions.of(given)
-        space = Space(layout, options.constraints, sensitivity.statistics.data_free)
+        space = Space(layout, options.constraints, sensitivity.metric)
         return run_searches(analysed, sensitivity, Search(space, options, fitted))[0]

@@ -10,7 +10,9 @@ import numpy as np
 from workbench.checkpoint.layout import Layer, Layout, as_written
 from workbench.errors import Wording, WorkbenchError, warn
 from workbench.recipe.fitting import nearest_legal, require_right, require_supported, split_error, why_group_unsupported
-from workbench.schemes.scheme import ALL, DEFAULT_GROUP_SIZES, FULL, Bits, Scheme
+from workbench.schemes.custom import split_menu
+from workbench.schemes.scheme import ALL, DEFAULT_GROUP_SIZES, FULL, Scheme
+from workbench.sensitivity.metrics import KL, Metric
 from workbench.targets import target_named
 from workbench.targets.layer_map import selected
 from workbench.targets.loading import OLDEST, capability_from, runtime_from
@@ -27,7 +29,7 @@ class Constraints:
     """What the user allows a search. A new field needs a default that searches as before: see `problem_of`."""
 
     target: str = "autoround"
-    bits: Bits | None = None  # None: the target's usual widths.
+    bits: Sequence[int] | str | None = None  # The built-in widths, or ALL. None: the target's usual ones.
     group_sizes: Sequence[int] | None = None  # None: the usual ones, or with all schemes all of the target's.
     pins: Mapping[str, int] = field(default_factory=dict)  # Where patterns overlap, the later wins.
     fuse: bool = True
@@ -38,11 +40,16 @@ class Constraints:
     embedding: bool = False
     fp8_cache: tuple[int, ...] = ()  # These blocks' KV cache is in FP8, at a cost in KL that no choice changes.
     runtime: str | None = None  # None: all of the target's.
+    custom: tuple[Scheme, ...] = ()  # The user's own schemes, which were given among the widths.
 
     def changed(self, given: Mapping[str, Any]) -> "Constraints":
         """Return a copy with the constraints among a public function's arguments. One that is None changes nothing."""
         readers: dict[str, Any] = {"capability": capability_from, "runtime": runtime_from}
         own = {name: given[name] for name in self.__dataclass_fields__ if given.get(name) is not None}
+        if not isinstance(own.get("bits", ""), str):
+            own["bits"], own["custom"] = split_menu(own["bits"])
+        elif "bits" in own:
+            own["custom"] = ()
         return replace(self, **own | {name: read(own[name]) for name, read in readers.items() if name in own})
 
     @staticmethod
@@ -73,16 +80,23 @@ class LayerGroup(NamedTuple):
 
 
 class Space:
-    def __init__(self, layout: Layout, constraints: Constraints, data_free: bool = False) -> None:
-        """`data_free`: the analysis ran no text, so it gives no input scales."""
+    def __init__(self, layout: Layout, constraints: Constraints, metric: Metric = KL) -> None:
+        """Only our own `metric` can score rounded inputs and the KV cache."""
+        if constraints.act_bits < 16 and not metric.is_probe:
+            raise WorkbenchError(
+                f"{constraints.act_bits}-bit activations need calibration text, and cannot be scored by the metric "
+                f"{metric.name}. " + Wording("Use a plain analysis of text, or drop {act_bits}.")
+            )
         require_tensor_parallel(constraints.tensor_parallel)
         if isinstance(constraints.bits, str) and constraints.bits != ALL:
             raise WorkbenchError(f"Cannot read the widths {constraints.bits!r}. Give a list such as [4, 8], or 'all'.")
-        self.source, self.constraints, self.data_free = layout, constraints, data_free
+        self.source, self.constraints, self.metric = layout, constraints, metric
         target = (
             target_named(constraints.target).with_capability(constraints.capability).for_runtime(constraints.runtime)
         )
-        target = target.without_calibration() if data_free else target
+        target = target if metric.is_probe else target.without_calibration()
+        if constraints.custom:
+            target = target.with_custom(constraints.custom, [int(bits) for bits in constraints.bits or ()])
         target = target.with_everything() if constraints.bits == ALL else target
         self.target, rules = target.with_act_bits(constraints.act_bits), target.rules
         usual = rules.group_sizes if rules.everything else DEFAULT_GROUP_SIZES
@@ -113,6 +127,11 @@ class Space:
         self.weights = sum(layer.weights for decision in self.decisions for layer in decision.layers)
         # A scheme that a runtime would misread is offered only where its width has no other: the narrowest shows it.
         require_right(self.target, layout, self.assignment([0] * len(self.decisions)))
+
+    @property
+    def built_in_bits(self) -> list[int]:
+        """The menu's widths without those at which it has only custom schemes."""
+        return [bits for bits in self.bits if bits not in self.target.rules.custom_only]
 
     @property
     def sizes(self) -> list[np.ndarray]:
@@ -190,6 +209,7 @@ class Space:
         offered = f"{target.name} has {', '.join(map(str, (*target.rules.widths, 16)))}"
         asked = target.rules.default_bits if constraints.bits is None else constraints.bits
         asked = (*target.rules.widths, 16) if isinstance(asked, str) else asked
+        asked = [*asked, *(scheme.bits for scheme in constraints.custom)]
         usable = sorted({bits for bits in asked if bits in (*target.rules.widths, 16)})
         if not set(usable) - {16}:
             raise WorkbenchError(f"None of the widths {list(asked)} is usable: {offered}. " + Wording("Change {bits}."))

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import datetime, timedelta
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -23,7 +24,7 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, Jou
 from optuna.trial import FrozenTrial, TrialState
 
 from workbench.errors import WorkbenchError, explaining_full_disk, first_line
-from workbench.recipe.provenance import without
+from workbench.recipe.provenance import METRIC, without
 from workbench.runtime.distributed import Ranks
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import ALL, DEFAULT_GROUP_SIZES
@@ -83,7 +84,7 @@ def _machine() -> str:
     return digest(socket.gethostname())
 
 
-FORMAT, FORMAT_VERSION = "workbench-study", 1
+FORMAT, FORMAT_VERSION = "workbench-study", 2  # Version 1 has other names for the parameters.
 PLANNED = "planned"  # A trial's place among those that are not the sampler's.
 FAILURE = "failure"  # Why a trial's objective gave no value.
 FINISHED = (optuna.trial.TrialState.COMPLETE, optuna.trial.TrialState.PRUNED)
@@ -171,9 +172,10 @@ def problem_of(sensitivity: Sensitivity, constraints: Constraints, rounding: str
     if constraints.bits != ALL:
         usual["group_sizes"] = DEFAULT_GROUP_SIZES
         given["group_sizes"] = given["group_sizes"] or DEFAULT_GROUP_SIZES
-    facts["calibration"] = without(facts["calibration"], "public")
+    facts["calibration"] = without(facts["calibration"], "public", "fixed_test")
     later = {key: value for key, value in given.items() if value != usual[key]}
     first = {key: facts[key] for key in _ANALYSIS_KEYS} | {key: given[key] for key in _CONSTRAINT_KEYS}
+    later |= {key: facts[key] for key in METRIC if key in facts}
     rules = target_named(constraints.target).rules
     later |= {} if type(rules).__module__.startswith("workbench.") else {"rules": content_key(rules)}
     own = rounding_named(rounding)
@@ -187,10 +189,13 @@ def open_study(
     seed: int,
     ranks: Ranks,
     sampler: optuna.samplers.BaseSampler | None = None,
+    pruner: optuna.pruners.BasePruner | None = None,
 ) -> optuna.Study:
     """The study is named after the whole problem, so only the same problem resumes it."""
     if sampler is not None:  # Or another sampler's trials would leave it none to propose.
         problem = {**problem, "sampler": content_key(sampler)}
+    if pruner is not None:  # What trials report depends on it.
+        problem = {**problem, "pruner": content_key(pruner)}
     # The first rank names it, since a function that has no lasting key gets another on each.
     name, *_ = ranks.exchange(f"{problem['model']} {digest(problem, objectives, seed)[:12]}".encode())
     with ranks.in_turn(), _readable():
@@ -200,7 +205,7 @@ def open_study(
             directions=["minimize"] * len(objectives),
             # Compares a trial with the best one sequence by sequence, which cancels the differences between sequences.
             # The first check comes after two sequences, where the least p is 1/4.
-            pruner=optuna.pruners.WilcoxonPruner(p_threshold=0.26),
+            pruner=pruner or optuna.pruners.WilcoxonPruner(p_threshold=0.26),
             load_if_exists=True,
         )
         if not ranks.first and not study.user_attrs:
@@ -215,9 +220,26 @@ def open_study(
         fail_abandoned(study)
     if not _are_whole(finished(study), len(objectives)):
         raise WorkbenchError("Trials in the stored study are damaged. Delete it, or give another --storage.")
-    own_seed = (seed + len(finished(study))) * ranks.size + ranks.rank
-    study.sampler = sampler or optuna.samplers.TPESampler(n_startup_trials=2, seed=own_seed % 2**32)
+    study.sampler = sampler or usual_sampler(study, seed, ranks)
     return study
+
+
+def usual_sampler(study: optuna.Study, seed: int, ranks: Ranks) -> optuna.samplers.BaseSampler:
+    """Return the sampler for the next trial. Its seed follows the trials, so a resumed study goes on as a whole one."""
+    own_seed = (seed + len(study.get_trials(deepcopy=False))) * ranks.size + ranks.rank
+    return optuna.samplers.TPESampler(n_startup_trials=2, seed=own_seed % 2**32)
+
+
+def finished_trial(study: optuna.Study | None, trial: FrozenTrial | int) -> FrozenTrial:
+    """Return a trial of this study, which may be given by its number."""
+    if study is None:
+        raise WorkbenchError("This search ran no trials. Search again with trials=1 or more.")
+    number, trials = getattr(trial, "number", trial), {own.number: own for own in study.trials if own.params}
+    if not isinstance(number, Integral) or int(number) not in trials:
+        raise WorkbenchError(f"The study has no trial {number!r}. Give one of `study.trials`, or its number.")
+    if isinstance(trial, FrozenTrial) and trial.params != trials[trial.number].params:
+        raise WorkbenchError(f"Trial {number} is of another study. Give one of this result's `study.trials`.")
+    return trials[int(number)]
 
 
 def _are_whole(trials: Sequence[optuna.trial.FrozenTrial], objectives: int) -> bool:

@@ -8,7 +8,8 @@ from optuna.trial import FrozenTrial, TrialState
 from workbench.errors import warn
 from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.schemes.scheme import Assignment
-from workbench.searching.evaluator import FOLLOW, ROUTERS, STEEPNESS, CostMultipliers, Setting, TrialEvaluator
+from workbench.searching.evaluator import TrialEvaluator
+from workbench.searching.multipliers import FOLLOW, ROUTERS, STEEPNESS, CostMultipliers, Setting, width_name
 from workbench.searching.objectives import BY_DOMAIN, MEAN, WORST_DOMAIN, ObjectiveError
 from workbench.searching.options import StudySettings
 from workbench.searching.studies import (
@@ -19,6 +20,7 @@ from workbench.searching.studies import (
     best_trial,
     finished,
     stored_multipliers,
+    usual_sampler,
     why_stop,
 )
 
@@ -94,15 +96,15 @@ class Trials:
 
         planned: list[Callable[[], Setting]] = [lambda: multipliers.neutral]
         if has_start:
-            planned.append(lambda: multipliers.neutral | {FOLLOW: 1.0})
+            planned.append(lambda: multipliers.changed(multipliers.neutral, {FOLLOW: 1.0}))
         if self._objective is WORST_DOMAIN:
             planned += [lambda: towards_worst(4), lambda: towards_worst(16)]
         planned.append(lambda: measured(False))
-        few_bits, routed = self._allocator.space.size(self._plain).bpw < _FEW_BITS, ROUTERS in multipliers.distributions
+        few_bits, routed = self._allocator.space.size(self._plain).bpw < _FEW_BITS, multipliers.has(ROUTERS)
         if few_bits or routed:
             planned.append(lambda: measured(True))
         if few_bits:
-            planned.append(lambda: multipliers.changed(best(), {"width 2": 1.5}))
+            planned.append(lambda: multipliers.changed(best(), {width_name(2): 1.5}))
             planned.append(lambda: multipliers.changed(best(), {STEEPNESS: 1.2}))
         if routed:
             planned.append(lambda: multipliers.changed(best(), {ROUTERS: 2.0}))
@@ -111,6 +113,8 @@ class Trials:
     def _step(self, most: int) -> bool:
         """Run this rank's next trial. False if the caller wants no more."""
         study, on_trial, ranks = self._study, self._settings.on_trial, self._evaluator.runtime.ranks
+        if self._settings.sampler is None:
+            study.sampler = usual_sampler(study, self._settings.seed, ranks)
         if (trial := ask(study, self._multipliers.distributions, self._planned, most, ranks, self._failed)) is None:
             return True
         frozen = self._measure(trial)
@@ -119,7 +123,7 @@ class Trials:
     def _measure(self, trial: optuna.Trial) -> FrozenTrial:
         study, allocator, choice = self._study, self._allocator, self._choice(trial.params)
         trial.set_user_attr("bytes", allocator.space.size(choice).bytes)
-        trial.set_user_attr("predicted_kl", allocator.predict(choice))
+        trial.set_user_attr(allocator.metric.column, allocator.predict(choice))
         try:
             value = self._objective.measure(self._evaluator, allocator.space.assignment(choice), "validation", trial)
         except ObjectiveError as error:

@@ -20,7 +20,7 @@ from torch import Tensor
 from workbench.checkpoint.attention import attention_modules
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
-from workbench.errors import Wording, WorkbenchError
+from workbench.errors import WorkbenchError
 from workbench.model.model import Model
 from workbench.model.runner import Runner
 from workbench.model.skeleton import in_fp8, intercept_cache
@@ -99,11 +99,6 @@ def score_inputs(model: Model, sensitivity: Sensitivity, schemes: Collection[Sch
     integers = next((scheme for scheme in schemes if scheme.integer_inputs), None)
     measured = integers or (NVFP4_A4 if any(scheme.calibrated for scheme in schemes) else None)
     if measured:
-        if statistics.data_free:
-            raise WorkbenchError(
-                f"{measured.act_bits}-bit activations need calibration text. "
-                + Wording("Analyze with text, or drop {act_bits}.")
-            )
         inputs = measure_inputs(model.runner, sensitivity.text["calibration"], statistics, measured)
     scored = input_kl(model.reader, statistics, sensitivity.layers, inputs.noise, measured or NVFP4_A4)
     return replace(sensitivity, input_kl={**sensitivity.input_kl, **scored}, input_absmax=inputs.absmax)
@@ -119,7 +114,7 @@ def input_kl(
     found = {own: np.zeros((len(layers), len(statistics.fold_tokens)), np.float32) for own in (fp8, kind)}
     for row, layer in enumerate(layers):
         if layer.kind != "embedding":
-            reach = 1.0 if statistics.data_free else _reach(reader, layer, statistics.rows[layer.name])
+            reach = _reach(reader, layer, statistics.rows[layer.name])
             for own, ratio in ((fp8, FLOAT_NOISE[8]), (kind, noise.get(layer.name, usual))):
                 found[own][row] = (statistics.columns[layer.name] * reach * ratio).sum(1)
     return found if noise else {fp8: found[fp8]}

@@ -1,7 +1,8 @@
 """`analyze`: from a model and some text to a Sensitivity."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -13,19 +14,27 @@ import numpy as np
 from workbench.checkpoint.architecture import require_runnable
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.side_files import PROCESSOR_FILES
-from workbench.errors import WorkbenchError, warn
+from workbench.errors import TransientError, Wording, WorkbenchError, warn
 from workbench.model.memory import FEWEST_SAMPLES, USUAL_LENGTH, default_samples, require_counts
 from workbench.model.model import AnyModel, Model, ModelReference, opened
-from workbench.model.sampling import TooLargeToWriteError, generate_calibration_text
-from workbench.recipe.provenance import BUILT_IN_TEXT, DATA_FREE, NO_TEXT, OWN_TEXT, Calibration, Provenance, without
+from workbench.model.sampling import (
+    Draw,
+    TooLargeToWriteError,
+    generate_texts,
+    held_out_draw,
+)
+from workbench.recipe.provenance import BUILT_IN_TEXT, NO_TEXT, OWN_TEXT, WITHOUT_TEXT, Calibration, Provenance, without
 from workbench.runtime.settings import Runtime
-from workbench.schemes.scheme import ALL, DEFAULT_BITS, DEFAULT_GROUP_SIZES, FULL, Bits
+from workbench.schemes.custom import Bits, split_menu
+from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES, FULL
 from workbench.sensitivity.gradients import BlockGradients, Savepoint, bulk_key, discard_savepoints
 from workbench.sensitivity.lookup import store_analysis, stored_analysis
+from workbench.sensitivity.metrics import role_priors
 from workbench.sensitivity.probe import probe
-from workbench.sensitivity.statistics import role_priors
+from workbench.sensitivity.statistics import Statistics
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import target_named
+from workbench.targets.simulated import SIMULATED
 from workbench.text.documents import (
     Domain,
     Text,
@@ -38,7 +47,15 @@ from workbench.text.documents import (
 )
 from workbench.text.prompts import OWN_TEXT_VERSION
 from workbench.text.seen import SeenText
-from workbench.text.sequences import SUPPLEMENT, Sequences, cut_sequences, split_sequences, split_sizes, split_text
+from workbench.text.sequences import (
+    SUPPLEMENT,
+    Sequences,
+    cut_sequences,
+    fixed_test_part,
+    split_sequences,
+    split_sizes,
+    split_text,
+)
 from workbench.text.templates import Template
 from workbench.text.turns import Chat
 from workbench.util.files import digest, require_disk
@@ -46,6 +63,7 @@ from workbench.util.names import brief
 from workbench.util.options import with_shared_options
 
 METHOD_VERSION = 1  # Raise it when a change makes cached analyses stale.
+_SPELLING = "spelling"  # A key of the provenance: a hash of the words that its tokens stand for.
 _SCORED_AS = "autoround"
 _SHORTEST, _BROAD = 4, 3  # The fewest sequences of a user's text that are supplemented, and domains of a broad text.
 _USUAL: dict[str, Any] = {"samples": FEWEST_SAMPLES, "seq_len": USUAL_LENGTH, "seed": 0}
@@ -54,7 +72,7 @@ _USUAL: dict[str, Any] = {"samples": FEWEST_SAMPLES, "seq_len": USUAL_LENGTH, "s
 @with_shared_options
 def analyze(
     model: AnyModel,
-    text: Text | None = None,
+    text: Text | Sensitivity | None = None,
     samples: int | None = None,
     seq_len: int = 256,
     device: str = "auto",
@@ -75,7 +93,7 @@ def analyze(
         cache: False measures again, even if this model and text were analysed before.
         bits: The widths to score now. Others are scored when a search asks for them.
         group_sizes: The group sizes to score now; -1 is a whole row.
-        data_free: Do not run the model, and estimate costs from weight error and role priors.
+        data_free: Do not run the model, and score by the "data-free" metric: weight error with role priors.
 
     Returns:
         A `Sensitivity`. It refers to a model that was given in memory, so later stages need no `model=`.
@@ -92,22 +110,50 @@ def analyze(
         raise WorkbenchError(
             "A data-free analysis reads no text. Leave out --text, --samples and --seq-len, or --data-free."
         )
-    _require_menu(bits, group_sizes)
+    built_in, custom = (bits, ()) if isinstance(bits, str) else split_menu(bits)
+    _require_menu(built_in or DEFAULT_BITS if custom else built_in, group_sizes)
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as analysed:
-        asked = Calibration.asked(samples, seq_len, seed, own_samples, DATA_FREE if data_free else None)
-        return analyze_as(analysed, text, asked, bits, group_sizes, cache)
+        asked = Calibration.asked(samples, seq_len, seed, own_samples, WITHOUT_TEXT if data_free else None)
+        if (lender := lender_of(text)) and seq_len == USUAL_LENGTH:  # It is the default, and so was not asked for.
+            asked = asked.model_copy(update={"seq_len": None})
+        found = analyze_as(analysed, lender or text, asked, built_in, group_sizes, cache)
+        fitting = {
+            x: [s for s in custom if not SIMULATED.rules.why_unsupported(x, s, found.layout)] for x in found.layers
+        }
+        return found.scored(analysed, SIMULATED, fitting) if custom else found
+
+
+def lender_of(text: object) -> Sensitivity | None:
+    """Return the analysis that was given in place of text, as an object or as its file."""
+    (given, *more) = text if isinstance(text, list | tuple) and text else [text]
+    is_file = isinstance(given, str | os.PathLike) and str(given).endswith(".npz") and os.path.isfile(given)  # noqa: PTH113 (it never raises)
+    if more or not (is_file or isinstance(given, Sensitivity)):
+        return None
+    if not (lender := Sensitivity.load(given)).text:  # type: ignore[arg-type]
+        raise WorkbenchError("A data-free analysis has no text to lend. Give an analysis of text.")
+    return lender
 
 
 def analyze_as(
-    model: Model, text: Text | None, asked: Calibration, bits: Bits, group_sizes: Sequence[int], cache: bool = True
+    model: Model,
+    text: Text | Sensitivity | None,
+    asked: Calibration,
+    bits: Sequence[int] | str,
+    group_sizes: Sequence[int],
+    cache: bool = True,
 ) -> Sensitivity:
     """`asked` may be what a recipe recorded, whose weights and version of the model's own text then hold again."""
     target, runtime, model = target_named(_SCORED_AS), model.runtime, model.as_stored
-    bits = target.rules.widths if bits == ALL else bits
+    bits = target.rules.widths if isinstance(bits, str) else bits
     menu = target.rules.menu(bits, group_sizes) or target.rules.menu(DEFAULT_BITS, DEFAULT_GROUP_SIZES)
     runtime.require_device()
-    domains = None if text is None else with_weights(read_domains(text), asked)
-    found = _estimated(model, cache) if asked.data_free else _measured(model, domains, asked, cache)
+    if asked.method == WITHOUT_TEXT:
+        found = _estimated(model, cache)
+    elif lender := lender_of(text):
+        found = _measured_on_borrowed(model, lender, asked, cache)
+    else:
+        assert not isinstance(text, Sensitivity)
+        found = _measured(model, None if text is None else with_weights(read_domains(text), asked), asked, cache)
     sensitivity = _pointing_to(model, found)
 
     # Embeddings are scored too, for the targets that quantize them.
@@ -120,16 +166,16 @@ def analyze_as(
         if cache:
             store_analysis(sensitivity, runtime.cache)
         discard_savepoints(runtime.cache, sensitivity.key)
-    if not asked.data_free:
+    if sensitivity.text:
         _warn_of_unreached(sensitivity)
-    if SUPPLEMENT in sensitivity.text and asked.own_samples is None:
+    if SUPPLEMENT in sensitivity.text and asked.own_samples is None and not lender_of(text):
         _tell_of_supplement(sensitivity)
     return sensitivity
 
 
-def _require_menu(bits: Bits, group_sizes: Sequence[int]) -> None:
+def _require_menu(bits: Sequence[int] | str, group_sizes: Sequence[int]) -> None:
     rules = target_named(_SCORED_AS).rules
-    widths = rules.widths if bits == ALL else set(bits) - {FULL.bits}
+    widths = rules.widths if isinstance(bits, str) else set(bits) - {FULL.bits}
     for option, asked, known in (("--bits", widths, rules.widths), ("--group-sizes", group_sizes, rules.group_sizes)):
         if not asked or set(asked) - set(known):
             raise WorkbenchError(
@@ -142,16 +188,23 @@ def as_resumed(asked: Calibration, model: Model, file: Path) -> Calibration:
     """Return the settings in `file` if it holds this very analysis of the default text, and else those asked for."""
     facts = Sensitivity.load(file).facts if file.exists() else Provenance()
     earlier = facts.calibration
-    same = earlier and earlier.text in (OWN_TEXT, BUILT_IN_TEXT) and earlier.updated(asked) == earlier
-    return earlier if earlier and same and not facts.is_of_other_weights(model.source) else asked
+    if not earlier or earlier.borrowed or earlier.updated(asked) != earlier or facts.is_of_other_weights(model.source):
+        return asked
+    if earlier.text in (OWN_TEXT, BUILT_IN_TEXT):
+        return earlier
+    return asked.updated(Calibration(fixed_test=bool(earlier.fixed_test))) if earlier.domains else asked
 
 
 def _estimated(model: Model, use_cache: bool) -> Sensitivity:
-    layout, key = model.settled_layout, digest(METHOD_VERSION, model.source.fingerprint, DATA_FREE)
+    layout, key = model.settled_layout, digest(METHOD_VERSION, model.source.fingerprint, WITHOUT_TEXT)
     if use_cache and (stored := _stored(key, model)):
         return stored
     return Sensitivity(
-        layout, role_priors(layout), {}, _provenance(key, Calibration(text=NO_TEXT, method=DATA_FREE)), ""
+        layout,
+        Statistics.without_text(role_priors(layout)),
+        {},
+        _provenance(key, Calibration(text=NO_TEXT, method=WITHOUT_TEXT)),
+        "",
     )
 
 
@@ -191,11 +244,14 @@ def _measured_on(
     tokenizer, afforded = model.tokenizer, default_samples(model.layout, runtime.hardware(), seq_len)
     fewest = 2 if source.text == BUILT_IN_TEXT else _SHORTEST if domains and asked.own_samples != 0 else samples
     plans, splits = _plans(asked, samples, afforded, fewest, len(required_names(domains or ()))), None
+    # Earlier releases took the test part from the same draw as the others, and their recipes replay that.
+    fixed = not asked.is_replay if asked.fixed_test is None else asked.fixed_test
     if domains is not None:
-        splits = split_text(domains, tokenizer, plans, seq_len, seed, model.processor, _unseen_by)
+        test = fixed_test_part(domains, tokenizer, seq_len, model.processor, _unseen_by) if fixed else None
+        splits = split_text(domains, tokenizer, plans, seq_len, seed, model.processor, _unseen_by, test)
     sizes = {name: len(sequences) for name, sequences in splits.items()} if splits else plans[0]
     samples = settings["samples"] = sizes["calibration"]
-    if sizes != split_sizes(samples):
+    if sizes["validation"] != split_sizes(samples)["validation"]:
         settings["held_out"] = sizes["validation"]
     if domains and source.domains and (added := _own_samples(domains, tokenizer, asked, samples, afforded)):
         settings |= {"own_samples": added, "supplement": asked.supplement or OWN_TEXT}
@@ -204,21 +260,70 @@ def _measured_on(
     # Stored studies are named after this key, so for the same sequences it changes only with METHOD_VERSION.
     text_key = _own_text_key(model, prompts_version) if splits is None else _text_key(model, splits)
     key = digest(METHOD_VERSION, model.source.fingerprint, text_key, settings, runtime.dtype, *_code_key(model))
-    layout = model.settled_layout
-    provenance = _provenance(key, source.updated(Calibration.model_validate(settings)))
+    calibration = source.updated(Calibration.model_validate(settings | {"fixed_test": fixed or None}))
+
+    def all_text() -> dict[str, Sequences]:
+        if splits is not None:
+            return splits | ({SUPPLEMENT: _supplement(model, calibration, key)} if calibration.supplement else {})
+        drawn = {name: size for name, size in sizes.items() if not fixed or name != "test"}
+        parts = {key: Draw(sum(drawn.values()), seed, prompts_version)} | ({None: held_out_draw()} if fixed else {})
+        fitted, *test = _own_texts(model, seq_len, parts)
+        return split_sequences(fitted, drawn) | ({"test": test[0]} if test else {})
+
+    return _probed(model, key, calibration, all_text, use_cache)
+
+
+def _measured_on_borrowed(model: Model, lender: Sensitivity, asked: Calibration, use_cache: bool) -> Sensitivity:
+    splits, theirs = dict(lender.text), lender.facts.calibration or Calibration()
+    counts = {
+        name: value for name in ("samples", "seq_len", "own_samples") if (value := getattr(asked, name)) is not None
+    }
+    if changed := [name for name, value in counts.items() if value != (getattr(theirs, name) or 0)]:
+        raise WorkbenchError(Wording(f"An analysis lends its tokens as they are. Leave out {{{changed[0]}}}."))
+    require_counts(model.layout, len(splits["calibration"]), splits["test"].tokens.shape[1], seed := asked.seed or 0)
+    require_runnable(model.layout, model.runtime.trust_remote_code)
+    require_same_tokens(model, lender)
+    settings = {"samples": theirs.samples, "seq_len": theirs.seq_len, "seed": seed, "borrowed": True}
+    text_key, dtype = _text_key(model, splits), model.runtime.dtype
+    key = digest(METHOD_VERSION, model.source.fingerprint, text_key, settings, dtype, *_code_key(model))
+    return _probed(model, key, theirs.updated(Calibration.model_validate(settings)), lambda: splits, use_cache)
+
+
+def require_same_tokens(model: Model, lender: Sensitivity) -> None:
+    """Refuse another analysis's tokens if they stand for other words in this model."""
+    _require_known_tokens(model.layout, lender.text)
+    if lender.provenance.get(_SPELLING) not in (None, _spelling(model, lender.text)):
+        raise WorkbenchError(
+            f"{model.layout.name} has another tokenizer than the analysis that lends its tokens. Give the text itself."
+        )
+
+
+def _spelling(model: Model, splits: Mapping[str, Sequences]) -> str:
+    used = np.unique(np.concatenate([sequences.tokens.ravel() for sequences in splits.values()]))
+    return digest(model.tokenizer.convert_ids_to_tokens(used[used < len(model.tokenizer)].tolist()))
+
+
+def _probed(
+    model: Model, key: str, calibration: Calibration, all_text: Callable[[], dict[str, Sequences]], use_cache: bool
+) -> Sensitivity:
+    """Return the cached analysis of this key, or else run the probe. Only then is the text asked for."""
+    runtime, layout, provenance = model.runtime, model.settled_layout, _provenance(key, calibration)
     stored = _stored(key, model) if use_cache else None
+    # One from an earlier release lacks the inputs, and may have another test part under the same key.
+    if stored and calibration.fixed_test and not (stored.facts.calibration or calibration).fixed_test:
+        stored = None
     if runtime.ranks.all(stored is not None) and stored:
         # The same sequences may have been given under names of another origin.
-        return replace(stored, provenance={**stored.provenance, "calibration": provenance["calibration"]})
+        recorded = calibration.updated(Calibration(fixed_test=(stored.facts.calibration or calibration).fixed_test))
+        return replace(stored, provenance={**stored.provenance, "calibration": recorded.to_json()})
 
     runtime.cache.require_writable()
-    runner = model.runner
-    runner.prepare(seq_len)
-    if splits is None:
-        splits = split_sequences(_own_text(model, sum(sizes.values()), seq_len, seed, prompts_version, key), sizes)
-    elif "supplement" in settings:
-        splits[SUPPLEMENT] = _supplement(model, Calibration.model_validate(settings), key)
-    spilled = runner.planner.spilled(runner.plan, samples + settings.get("own_samples", 0) + sizes["validation"])
+    runner, seed = model.runner, calibration.seed or 0
+    runner.prepare(calibration.seq_len or USUAL_LENGTH)
+    splits = all_text()
+    provenance[_SPELLING] = _spelling(model, splits)
+    probed = sum(len(own) for name, own in splits.items() if name in ("calibration", SUPPLEMENT, "validation"))
+    spilled = runner.planner.spilled(runner.plan, probed)
     require_disk(runtime.cache.folder(), spilled // runtime.ranks.size, "Offloading activations")
     _require_known_tokens(layout, splits)
     gradients = BlockGradients(runtime.cache, layout, key, splits) if use_cache else None
@@ -244,7 +349,7 @@ def _supplement(model: Model, settings: Calibration, key: str) -> Sequences:
     count, length, seed = settings.own_samples or 0, settings.seq_len or USUAL_LENGTH, settings.seed or 0
     if settings.supplement == BUILT_IN_TEXT:
         return cut_sequences(built_in_domains(model.tokenizer), model.tokenizer, count, length, seed)
-    return _own_text(model, count, length, seed, settings.text_version or 1, key)
+    return _own_texts(model, length, {key: Draw(count, seed, settings.text_version or 1)})[0]
 
 
 def _tell_of_supplement(sensitivity: Sensitivity) -> None:
@@ -263,7 +368,7 @@ def _unseen_by(parts: Sequence[Sequences]) -> Callable[[Sequences], bool]:
 
 def _plans(asked: Calibration, samples: int, afforded: int, fewest: int, domains: int) -> list[dict[str, int]]:
     """Return sizes of the splits, the best first, with room in each part for all of the user's `domains`."""
-    if asked.text is not None:  # A replay.
+    if asked.is_replay:
         return [split_sizes(samples, max(asked.held_out or 0, domains))]
     halves = [count for shift in range(afforded.bit_length()) if (count := afforded >> shift) > fewest]
     counts = [samples] if asked.samples is not None else [max(count, domains) for count in (*halves, fewest)]
@@ -289,16 +394,30 @@ def _own_text_version(asked: Calibration) -> int:
     return found
 
 
-def _own_text(model: Model, count: int, length: int, seed: int, prompts_version: int, key: str) -> Sequences:
-    """Written once: a resumed pass must go on with the very same tokens."""
-    savepoint = Savepoint(model.runtime.cache, f"{key}-text")
-    saved = dict(savepoint.load())
-    if model.runtime.ranks.all(bool(saved)):
-        return Sequences(saved["tokens"], tuple(saved["domains"].tolist()), counted=saved.get("counted"))
-    sequences = generate_calibration_text(model, count, length, seed, prompts_version)
-    arrays = {"tokens": sequences.tokens, "domains": np.array(sequences.domains), "counted": sequences.counted}
-    savepoint.save((name, array) for name, array in arrays.items() if array is not None)
-    return sequences
+def own_test_text(model: Model, length: int, draw: Draw) -> Sequences:
+    return _own_texts(model, length, {None: draw})[0]
+
+
+def _own_texts(model: Model, length: int, parts: Mapping[str | None, Draw]) -> list[Sequences]:
+    """Write each part once. A resumed pass must go on with the very same tokens, and all analyses share a test text.
+
+    A part under an analysis's key is kept until that is finished, and the one under None for good.
+    """
+    runtime, places, found = model.runtime, {}, {}
+    for key, draw in parts.items():
+        places[key] = Savepoint(runtime.cache, key and f"{key}-text")
+        if key is None:
+            made_by = model.source.fingerprint, _own_text_key(model, draw.version), runtime.dtype, _code_key(model)
+            with suppress(TransientError):  # `compare` needs no cache.
+                places[key] = Savepoint(runtime.cache, digest(made_by, draw, length), "test-text")
+        if runtime.ranks.all(bool(saved := dict(places[key].load()))):
+            found[key] = Sequences(saved["tokens"], tuple(saved["domains"].tolist()), counted=saved.get("counted"))
+    if missing := {key: draw for key, draw in parts.items() if key not in found}:
+        for key, sequences in zip(missing, generate_texts(model, length, list(missing.values())), strict=True):
+            arrays = {"tokens": sequences.tokens, "domains": np.array(sequences.domains), "counted": sequences.counted}
+            places[key].save((name, array) for name, array in arrays.items() if array is not None)
+            found[key] = sequences
+    return [found[key] for key in parts]
 
 
 def _provenance(key: str, calibration: Calibration) -> dict[str, Any]:
@@ -341,7 +460,7 @@ def _own_text_key(model: Model, prompts_version: int) -> list[Any]:
     return [prompts_version, *files.hashes(model.runtime.cache)]
 
 
-def _require_known_tokens(layout: Layout, splits: dict[str, Sequences]) -> None:
+def _require_known_tokens(layout: Layout, splits: Mapping[str, Sequences]) -> None:
     vocabulary = max((layer.rows for layer in layout.layers if layer.is_input_embedding), default=2**31)
     if max(int(sequences.tokens.max()) for sequences in splits.values()) >= vocabulary:
         raise WorkbenchError(f"The tokenizer has tokens that {layout.name} lacks. Use the model's own tokenizer.")

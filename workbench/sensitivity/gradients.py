@@ -31,8 +31,8 @@ _TIME_SHARE = 0.05  # Of a run, at most, goes to saving.
 class Savepoint:
     """A file from which an interrupted pass resumes. If `key` is None, it saves and loads nothing."""
 
-    def __init__(self, cache: Cache, key: str | None) -> None:
-        self._path = cache.folder("unfinished") / key if key else None
+    def __init__(self, cache: Cache, key: str | None, folder: str = "unfinished") -> None:
+        self._path = cache.folder(folder) / key if key else None
         self._due = time.monotonic() + INTERVAL_SECONDS
 
     def load(self) -> Iterator[tuple[str, np.ndarray]]:

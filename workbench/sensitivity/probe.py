@@ -78,7 +78,7 @@ CAP = 200
 
 
 class Sums(dict[str, np.ndarray]):
-    """These are the sums by "kind:layer", where the kinds are rows, columns, token_weights and coverage."""
+    """These are the sums by "kind:layer", where the kinds are rows, columns, inputs, coverage and those by token."""
 
     def add(self, name: str, array: np.ndarray) -> None:
         self[name] = self[name] + array if name in self else array
@@ -174,30 +174,33 @@ class Recorder:
         earlier = self._on_device.get((name, place))
         self._on_device[name, place] = values if earlier is None else earlier.add_(values)
 
-    def _add(self, key: str, rows: Tensor, columns: Tensor, tokens: int) -> None:
+    def _add(self, key: str, rows: Tensor, columns: Tensor, inputs: Tensor, tokens: int) -> None:
+        self._sum(f"inputs:{key}", None, inputs)
         self._sum(f"rows:{key}", None, rows)
         self.add_to_fold(f"columns:{key}", columns)
         self._coverage[key] += tokens
 
-    def _keep_token_weights(self, key: str, weights: Tensor) -> None:
-        sequences = self._part.sequences
+    def _keep_by_token(self, key: str, squares: Tensor) -> None:
+        """`squares` are |g|^2 and |x|^2 of each token."""
+        sequences, (weights, sizes) = self._part.sequences, squares
         if len(weights) == len(sequences) * self._shape[1]:
             self._on_device[f"token_weights:{key}", sequences] = weights.view(len(sequences), -1)
+            if self._part.fold is not None:
+                self._on_device[f"token_costs:{key}", sequences] = (weights * sizes).view(len(sequences), -1)
 
     def _statistics(self, key: str, inputs: Tensor, gradient: Tensor) -> Tensor:
-        """Add up a Linear's rows and columns, and return |g|^2 of each token."""
+        """Add up a Linear's rows and columns, and return |g|^2 and |x|^2 of each token."""
         g = gradient.reshape(-1, gradient.shape[-1])
-        if self._part.fold is None:
-            return torch.linalg.vector_norm(g, dim=1, dtype=torch.float32).square_()
-        x, g = inputs.reshape(len(g), -1).float(), g.float()
-        x_runs, g_runs = _in_runs(x), _in_runs(g)
-        overlaps = g_runs @ g_runs.mT
-        columns = (overlaps @ x_runs).mul_(x_runs).sum((0, 1)).clamp_(min=0)
-        self._add(key, torch.linalg.vector_norm(x, dim=1).square_() @ g.square(), columns, len(x))
-        return overlaps.diagonal(dim1=1, dim2=2).clone(memory_format=torch.contiguous_format).flatten()[: len(x)]
+        squares = _squared_norms(g, x := inputs.reshape(len(g), -1))
+        if self._part.fold is not None:
+            x, g = x.float(), g.float()
+            x_runs, g_runs = _in_runs(x), _in_runs(g)
+            columns = (g_runs @ g_runs.mT @ x_runs).mul_(x_runs).sum((0, 1)).clamp_(min=0)
+            self._add(key, squares[1] @ g.square(), columns, x.square().sum(0), len(x))
+        return squares
 
     def _linear(self, key: str, inputs: Tensor, gradient: Tensor) -> None:
-        self._keep_token_weights(key, self._statistics(key, inputs, gradient))
+        self._keep_by_token(key, self._statistics(key, inputs, gradient))
 
     def _expert(self, key: str, inputs: Tensor, gradient: Tensor) -> None:
         if self._part.fold is not None:
@@ -206,10 +209,10 @@ class Recorder:
     def _head(self, key: str, inputs: Tensor, gradient: Tensor) -> None:
         """It sees a part's tokens in several runs."""
         self._head_runs.append(self._statistics(key, inputs, gradient))
-        self._keep_token_weights(key, torch.cat(self._head_runs))
+        self._keep_by_token(key, torch.cat(self._head_runs, 1))
 
-    def _container(self, key: str, _: Tensor, gradient: Tensor) -> None:
-        self._keep_token_weights(key, gradient.float().square().sum(-1).flatten())
+    def _container(self, key: str, inputs: Tensor, gradient: Tensor) -> None:
+        self._keep_by_token(key, _squared_norms(gradient.flatten(0, -2), inputs.flatten(0, -2)))
 
     def _lookup(self, key: str, tokens: Tensor, gradient: Tensor) -> None:
         """An embedding is a Linear on one-hot inputs, with rows and columns swapped."""
@@ -219,7 +222,13 @@ class Recorder:
         squares = (gradient.float() * getattr(module, "embed_scale", 1.0)).square().flatten(0, -2)
         rows = squares.new_zeros(layer.rows).index_add_(0, tokens.flatten(), squares.sum(1))
         # A short text misses most of the vocabulary, so half of the weight is spread evenly.
-        self._add(key, rows + rows.mean(), squares.sum(0), len(squares))
+        # Its output error is that of one row, so each column counts as if its input were 1 in one of the rows.
+        inputs = squares.new_full((layer.columns,), len(squares) / layer.rows)
+        self._add(key, rows + rows.mean(), squares.sum(0), inputs, len(squares))
+
+
+def _squared_norms(*matrices: Tensor) -> Tensor:
+    return torch.stack([torch.linalg.vector_norm(x, dim=1, dtype=torch.float32) for x in matrices]).square_()
 
 
 def capped(gradient: Tensor, counted: Tensor | None = None) -> Tensor:
@@ -256,7 +265,7 @@ def _in_runs(tokens: Tensor) -> Tensor:
 
 
 MAX_FOLDS = 8
-_SAVEPOINT_VERSION = 3
+_SAVEPOINT_VERSION = 4
 _DONE, _GRADIENT = "done", "gradient"  # Names in a savepoint, beside the sums.
 
 
@@ -298,7 +307,8 @@ def probe(
     token_weights = {name: found[:fitted] for name, found in sums.of_kind("token_weights").items()}
     coverage = {name: int(tokens) for name, tokens in sums.of_kind("coverage").items()}
     parts = [sequences.take(fold) for fold in folds], sums.of_kind("rows"), sums.of_kind("columns")
-    return Statistics.from_sums(runner.layout, *parts, token_weights, coverage)
+    explaining = sums.of_kind("inputs"), sums.of_kind("token_costs")
+    return Statistics.from_sums(runner.layout, *parts, token_weights, coverage, *explaining)
 
 
 def find_gradients(runner: Runner, gradients: BlockGradients, splits: Sequence[str], seed: int) -> None:

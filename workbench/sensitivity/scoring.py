@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from workbench.checkpoint.layout import Layer
-from workbench.checkpoint.reader import Reader, absmax_of
+from workbench.checkpoint.reader import absmax_of
 from workbench.errors import WorkbenchError, warn
 from workbench.model.divergence import Reference
 from workbench.model.model import Model
@@ -18,6 +19,7 @@ from workbench.runtime.devices import chunk_rows
 from workbench.schemes.grids import Grid, SymmetricGrid
 from workbench.schemes.nearest import rtn, rtn_error
 from workbench.schemes.scheme import Scheme
+from workbench.sensitivity.metrics import Metric, RoundingError, quantized_by_function
 from workbench.sensitivity.statistics import Statistics
 from workbench.targets.target import Target
 from workbench.targets.weights import ReplacedWeights
@@ -26,22 +28,21 @@ from workbench.util.names import brief
 
 
 class Score(NamedTuple):
-    kl: np.ndarray  # [folds], under rtn
+    cost: np.ndarray  # [folds], under rtn
     weight_error: float  # |dW| / |W|. Infinite if the scheme's scales overflow.
 
 
 def score_schemes(
-    model: Model, statistics: Statistics, target: Target, missing: Mapping[Layer, Sequence[Scheme]]
+    model: Model, statistics: Statistics, metric: Metric, target: Target, missing: Mapping[Layer, Sequence[Scheme]]
 ) -> tuple[dict[tuple[str, Scheme], np.ndarray], dict[tuple[str, Scheme], float]]:
-    """Return the predicted KL by fold and the relative weight error, by layer and scheme."""
+    """Return the metric's score by fold and the relative weight error, by layer and scheme."""
     kl: dict[tuple[str, Scheme], np.ndarray] = {}
     errors: dict[tuple[str, Scheme], float] = {}
     absmax = absmax_of(model.reader)
     with model.runtime.progress("Scoring schemes", len(missing), "layer") as bar:
         for layer, schemes in missing.items():
-            grids = [target.rules.grid(layer, scheme, model.layout, absmax) for scheme in schemes]
-            work = partial(_score, model.reader, statistics, layer, grids, model.runtime.device)
-            scores = model.unloading_on_oom(work)
+            grids = [s if s.is_function else target.rules.grid(layer, s, model.layout, absmax) for s in schemes]
+            scores = model.unloading_on_oom(partial(_score, model, statistics, metric, layer, grids))
             for scheme, score in zip(schemes, scores, strict=True):
                 kl[layer.name, scheme], errors[layer.name, scheme] = score
             bar.update()
@@ -67,33 +68,41 @@ def measure_alone(model: Model, sequences: Sequences, layers: Sequence[Layer], s
 
 
 def _score(
-    reader: Reader, statistics: Statistics, layer: Layer, grids: Sequence[Grid], device: torch.device
+    model: Model, statistics: Statistics, metric: Metric, layer: Layer, grids: Sequence[Grid | Scheme]
 ) -> list[Score]:
-    keys, step = [] if statistics.data_free else statistics.keys_of(layer), chunk_rows(layer.columns, device)
+    """A scheme stands in place of a grid where a user's function does the rounding."""
+    reader, device, folds = model.reader, model.runtime.device, len(statistics.fold_tokens)
+    keys, step = statistics.keys_of(layer) if metric.is_probe else [], chunk_rows(layer.columns, device)
+    whole = cache(partial(reader.weight, layer, device))  # Only users' functions need all of a layer at once.
+    given = {s: quantized_by_function(s, layer, whole(), statistics) for s in grids if isinstance(s, Scheme)}
+
+    def matrices(grid: Grid | Scheme) -> tuple[Tensor, Tensor]:
+        return whole(), given[grid] if isinstance(grid, Scheme) else rtn(whole(), grid).values()
+
     # One more row, of ones, gives the plain squared error from the same product.
     rows = np.stack([*(statistics.rows[key] for key in keys), np.ones(layer.rows, np.float32)])
     sums = torch.zeros(len(grids), len(rows), layer.columns, device=device)
     energy, largest, scores = torch.zeros((), device=device), torch.zeros((), device=device), []
-    for run, weights in zip(
-        reader.runs(layer, step, device), torch.tensor(rows, device=device).split(step, 1), strict=True
-    ):
+    runs = zip(reader.runs(layer, step, device), torch.tensor(rows, device=device).split(step, 1), strict=True)
+    for number, (run, weights) in enumerate(runs):
         energy += run.square().sum()
         largest = torch.maximum(largest, run.abs().amax())
         for total, grid in zip(sums, grids, strict=True):
-            total.addmm_(weights, rtn_error(run, grid).square_())
+            error = given[grid][number * step :][:step] - run if isinstance(grid, Scheme) else rtn_error(run, grid)
+            total.addmm_(weights, error.square_())
     found = torch.cat([energy[None], largest[None], sums.flatten()]).cpu().numpy()  # One wait for each layer.
     signal, reader.largest[layer] = max(float(found[0]), 1e-60), float(found[1])
-    for *by_key, plain in found[2:].reshape(sums.shape):
-        if not math.isfinite(error := float(plain.sum()) / signal):  # The reader has refused weights that are not.
-            scores.append(Score(np.full(len(statistics.fold_tokens), np.nan), math.inf))
+    assert metric.score is not None
+    for grid, (*by_key, plain) in zip(grids, found[2:].reshape(sums.shape), strict=True):
+        if not math.isfinite(relative := float(plain.sum()) / signal):  # The reader has refused weights that are not.
+            scores.append(Score(np.full(folds, np.nan), math.inf))
             continue
-        if statistics.data_free:
-            kl = statistics.columns[layer.name][:, 0] * error
-        else:
-            kl = np.sum([statistics.columns[key] @ e for key, e in zip(keys, by_key, strict=True)], axis=0)
-        if not np.isfinite(kl).all():
+        cost = metric.score(
+            RoundingError(layer, model.layout, statistics, plain, by_key, signal, partial(matrices, grid))
+        )
+        if not np.isfinite(cost).all():
             raise WorkbenchError(
-                f"The predicted KL of {layer.tensor} is NaN or infinite. Analyze again with WORKBENCH_DTYPE=float32."
+                f"The {metric.label} of {layer.tensor} is NaN or infinite. Analyze again with WORKBENCH_DTYPE=float32."
             )
-        scores.append(Score(kl, math.sqrt(error)))
+        scores.append(Score(np.broadcast_to(cost, folds), math.sqrt(relative)))
     return scores

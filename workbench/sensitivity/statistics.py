@@ -1,6 +1,5 @@
 """What the probe keeps of each layer."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,6 +9,8 @@ from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import placement_of
 from workbench.errors import WorkbenchError
 from workbench.text.sequences import Sequences
+
+_TOP_TOKENS = 32
 
 
 def head_key(embedding: str) -> str:
@@ -26,6 +27,17 @@ class Statistics:
     fold_domains: tuple[str, ...]
     fold_tokens: tuple[int, ...]
     weights: Mapping[str, float] = field(default_factory=dict)  # By domain. Empty if all tokens count alike.
+    # Files of versions 1 and 2 have neither of the next two.
+    inputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # [columns]: each one's mean square
+    # [tokens, 3] for a layer or container: sequence, position and share of the tokens of greatest |g|^2 |x|^2.
+    top_tokens: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def without_text(cls, priors: Mapping[str, float]) -> "Statistics":
+        """Return statistics with one number for each layer in place of its columns, and one fold of no tokens."""
+        rows = dict.fromkeys(priors, np.ones(1, np.float32))
+        columns = {name: np.full((1, 1), prior, np.float32) for name, prior in priors.items()}
+        return cls(rows, columns, {}, dict.fromkeys(priors, 0), ("no text",), (0,))
 
     @classmethod
     def from_sums(
@@ -36,6 +48,8 @@ class Statistics:
         columns: dict[str, np.ndarray],
         token_weights: dict[str, np.ndarray],
         coverage: Mapping[str, int],
+        inputs: Mapping[str, np.ndarray],
+        token_costs: Mapping[str, np.ndarray],
     ) -> "Statistics":
         if broken := [key for key in rows if not np.isfinite(rows[key].sum() + columns[key].sum())]:
             raise WorkbenchError(f"The gradients of {broken[0]} are not finite. Set WORKBENCH_DTYPE=float32.")
@@ -50,16 +64,18 @@ class Statistics:
                 level = _rarely_used_level(layer, layout, columns, coverage)
                 columns[layer.name] = np.full((len(folds), layer.columns), level, dtype=np.float32)
         counts = {key: coverage.get(key, 0) for key in rows}
-        return cls(rows, columns, token_weights, counts, tuple(fold.domains[0] for fold in folds), tokens)
+        inputs = {key: found / np.float32(sum(tokens)) for key, found in inputs.items()}
+        top_tokens = {key: _top_tokens(costs[: sum(map(len, folds))]) for key, costs in token_costs.items()}
+        domains = tuple(fold.domains[0] for fold in folds)
+        return cls(rows, columns, token_weights, counts, domains, tokens, {}, inputs, top_tokens)
 
     @property
-    def data_free(self) -> bool:
-        """No text was run. Each layer's `columns` is then one number: its KL for each unit of squared weight error."""
-        return not sum(self.fold_tokens)
+    def has_text(self) -> bool:
+        return bool(sum(self.fold_tokens))
 
     @property
     def fold_shares(self) -> np.ndarray:
-        if self.data_free:
+        if not self.has_text:
             return np.ones(1)
         shares, domains = np.array(self.fold_tokens, dtype=float), np.array(self.fold_domains)
         for domain in self.weights.keys() & set(self.fold_domains):
@@ -90,6 +106,24 @@ class Statistics:
         keys = self.keys_of(layer)
         return (self.fold_shares @ sum(self.columns[key] for key in keys)).astype(np.float32) if keys else None
 
+    def row_importance(self, layer: Layer) -> np.ndarray:
+        """How a layer's importance is shared among its rows."""
+        parts = [self.rows[key] * (self.fold_shares @ self.columns[key]).sum() for key in self.keys_of(layer)]
+        return ((total := np.sum(parts, axis=0) + 1e-30) / total.sum()).astype(np.float32)
+
+    def input_energy(self, layer: Layer) -> np.ndarray:
+        """The mean square of each input channel over all tokens, of which an expert sees only some."""
+        if not self.inputs:
+            raise WorkbenchError("This analysis is from an earlier release, which kept no inputs. Analyze again.")
+        found = (self.inputs[key] for key in self.keys_of(layer) if key in self.inputs)
+        return sum(found, np.zeros(layer.columns, np.float32))
+
+
+def _top_tokens(costs: np.ndarray) -> np.ndarray:
+    order = np.argsort(-costs, axis=None, kind="stable")[:_TOP_TOKENS]
+    shares = costs.ravel()[order] / max(costs.sum(dtype=float), 1e-60)
+    return np.stack([*np.unravel_index(order, costs.shape), shares], 1).astype(np.float32)
+
 
 def over_their_mean(token_weights: Mapping[str, np.ndarray], sequences: int | None = None) -> dict[str, np.ndarray]:
     """Divide by the mean of the first `sequences`, or of all."""
@@ -114,29 +148,3 @@ def _rarely_used_level(
     siblings = [x.name for x in layout.fused.get(layer.fused or "", ()) if x.role == layer.role]
     reached = [name for name in siblings if coverage.get(name)]
     return sum(float(columns[name].mean()) for name in reached) / max(1, sum(coverage[name] for name in reached))
-
-
-# Sensitivity without running the model: relative weight error, weighed by what layers of a role usually cost.
-
-# KL in nats for a unit of squared relative error in all blocks, rounded from an analysis of SmolLM2-135M.
-_BY_ROLE = {"q": 1.5, "k": 1.5, "o": 1.5, "gate": 2.5, "up": 3.5, "gate_up": 6.0, "down": 4.0, "v": 4.0, "qkv": 7.0}
-_OTHER_ROLE, _HEAD, _EMBEDDING = 4.0, 8.0, 1.0
-_FIRST_BLOCKS, _LAST_BLOCK = 1.5, 3.0  # Factors for the first tenth of the blocks, and for the very last.
-
-
-def role_priors(layout: Layout) -> Statistics:
-    siblings = Counter((layer.block, layer.role) for layer in layout.layers if layer.kind == "expert")
-
-    def prior(layer: Layer) -> float:
-        if layer.block is None:
-            return _HEAD if layer.kind == "head" or layout.tied else _EMBEDDING
-        role = _BY_ROLE.get(layer.role.removeprefix("expert_").removeprefix("shared_"), _OTHER_ROLE)
-        ends = _FIRST_BLOCKS if layer.block < layout.blocks / 10 else 1.0
-        ends = _LAST_BLOCK if layer.block == layout.blocks - 1 else ends
-        # Routed experts share one role's cost among them.
-        return role * ends / layout.blocks / siblings.get((layer.block, layer.role), 1)
-
-    layers = [layer for layer in layout.layers if layer.in_decoder or layer.kind in ("embedding", "head")]
-    rows = dict.fromkeys((layer.name for layer in layers), np.ones(1, np.float32))
-    columns = {layer.name: np.full((1, 1), prior(layer), np.float32) for layer in layers}
-    return Statistics(rows, columns, {}, dict.fromkeys(rows, 0), ("no text",), (0,))

@@ -18,7 +18,8 @@ from workbench.sensitivity.statistics import Statistics
 from workbench.text.sequences import SPLITS, SUPPLEMENT, Sequences
 from workbench.util.files import parse_json, replacing, require_format
 
-# Version 2 adds domain weights, images and `counted`, and version 3 the supplement to the text.
+# Version 2 adds domain weights, images and `counted`, and version 3 the supplement, `inputs`, `top_tokens` and
+# other metrics.
 FORMAT, FORMAT_VERSION = "workbench-sensitivity", 3
 
 # From the keys in the file, which never change, to the fields of Sensitivity.
@@ -41,6 +42,8 @@ class _Arrays(pydantic.BaseModel):
     weight_errors: list[tuple[Scheme, _Shape]]
     gains: list[tuple[tuple[str, Scheme], _Shape]]
     input_kl: list[tuple[int, _Shape]] = []
+    inputs: list[tuple[str, _Shape]] = []
+    top_tokens: list[tuple[str, _Shape]] = []
     counted: list[tuple[str, _Shape]] = []
     kv_cache: list[tuple[str, _Shape]] = []  # A release that does not know it loses only work that it never needs.
     pictures: list[tuple[tuple[str, _Count, _Count], _Shape]] = []  # Images, by split, sequence and place in it.
@@ -84,6 +87,7 @@ def write_fields(path: Path, fields: Mapping[str, Any]) -> None:
         for number, file in enumerate(files)
     }
     optional = {"counted": counted, "pictures": images, "kv_cache": fields["kv_cache"]}
+    optional |= {"inputs": statistics.inputs, "top_tokens": statistics.top_tokens}
     groups |= {name: group for name, group in optional.items() if group}
     description = {
         "format": FORMAT,
@@ -139,7 +143,7 @@ def _cut(flat: np.ndarray, parts: list[tuple[Any, list[int]]]) -> dict[Any, np.n
 def _fields(described: _Description, groups: Mapping[str, dict[Any, np.ndarray]]) -> dict[str, Any]:
     sums = groups["rows"], groups["columns"], groups["token_weights"]
     weights = described.provenance.calibration.weights or {}
-    text = {}
+    text, more = {}, (weights, groups["inputs"], groups["top_tokens"])
     for split, rows in groups["text"].items():
         images: list[tuple[bytes, ...]] = [()] * len(rows)
         for (own, sequence, _), file in groups["pictures"].items():
@@ -152,7 +156,7 @@ def _fields(described: _Description, groups: Mapping[str, dict[Any, np.ndarray]]
         )
     return {
         "layout": Layout.from_json(described.layout),
-        "statistics": Statistics(*sums, described.coverage, described.fold_domains, described.fold_tokens, weights),
+        "statistics": Statistics(*sums, described.coverage, described.fold_domains, described.fold_tokens, *more),
         "text": text,
         "kv_cache": groups["kv_cache"],
         **{name: getattr(described, key) for key, name in _VALUES.items()},
@@ -163,7 +167,7 @@ def _fields(described: _Description, groups: Mapping[str, dict[Any, np.ndarray]]
 def _require_shapes(fields: Mapping[str, Any]) -> None:
     statistics, layout, text = fields["statistics"], fields["layout"], fields["text"]
     layers = [layer for layer in layout.layers if layer.name in statistics.rows]
-    folds, free = len(statistics.fold_tokens), statistics.data_free
+    folds, free = len(statistics.fold_tokens), not statistics.has_text
     by_fold = (*fields["scores"].values(), *fields["input_kl"].values())
     by_layer = (*fields["weight_errors"].values(), *fields["kl_ratios"].values())
     cache = {"scales": (layout.blocks, 2), "scaled": (layout.blocks, folds), "unscaled": (layout.blocks, folds)}
@@ -181,6 +185,11 @@ def _require_shapes(fields: Mapping[str, Any]) -> None:
         and statistics.rows.keys() == statistics.columns.keys() == statistics.coverage.keys()
         and all(statistics.rows[x.name].shape == (1 if free else x.rows,) for x in layers)
         and all(statistics.columns[x.name].shape == (folds, 1 if free else x.columns) for x in layers)
+        and all(statistics.inputs[x.name].shape == (x.columns,) for x in layers if x.name in statistics.inputs)
+        and all(
+            top.shape[1:] == (3,) and ((top[:, :2] >= 0) & (top[:, :2] < text["calibration"].tokens.shape)).all()
+            for top in statistics.top_tokens.values()
+        )
         and len(statistics.fold_domains) == folds
         and (folds == 1 if free else all(statistics.fold_tokens) and text.keys() - {SUPPLEMENT} == set(SPLITS))
         and all(part.tokens.shape[:-1] == (len(part),) for part in text.values())

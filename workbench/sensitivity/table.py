@@ -10,17 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench.checkpoint.layout import HEAD, Layer, Layout, untied_layout
+from workbench.checkpoint.layout import HEAD, Layer, Layout, layer_frame, untied_layout
 from workbench.checkpoint.opening import ModelLike
 from workbench.errors import Wording, WorkbenchError
 from workbench.model.model import AnyModel, Model, ModelReference, opened
-from workbench.recipe.provenance import Provenance
+from workbench.recipe.provenance import METRIC, Provenance, without
 from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FLOAT_NOISE, FULL, Assignment, Scheme
+from workbench.sensitivity.explanation import Explanation, explanation_of
+from workbench.sensitivity.metrics import KL, Metric, MetricLike, metric_from, recorded_metric
 from workbench.sensitivity.statistics import Statistics, head_key
 from workbench.sensitivity.storage import read_fields, write_fields
 from workbench.targets import target_named
+from workbench.targets.simulated import SIMULATED
 from workbench.targets.target import Target
 from workbench.text.sequences import Sequences
 from workbench.util.console import HtmlRepr, Table
@@ -48,7 +51,7 @@ class Sensitivity(HtmlRepr):
     text: Mapping[str, Sequences]  # By split: the tokens are kept so that later stages need no files.
     provenance: Mapping[str, Any]
     location: str  # Where the model was, as a hint. Empty if it was in memory.
-    scores: Mapping[Scheme, np.ndarray] = field(default_factory=dict)  # [layers, folds]: KL under rtn
+    scores: Mapping[Scheme, np.ndarray] = field(default_factory=dict)  # [layers, folds]: the metric under rtn
     weight_errors: Mapping[Scheme, np.ndarray] = field(default_factory=dict)  # [layers]
     # By rounding and scheme, [layers]: the rounding's measured KL over rtn's.
     kl_ratios: Mapping[tuple[str, Scheme], np.ndarray] = field(default_factory=dict)
@@ -60,6 +63,7 @@ class Sensitivity(HtmlRepr):
     # `scales` [blocks, 2] of an FP8 KV cache, and its KL [blocks, folds] `scaled` by those and `unscaled`.
     kv_cache: Mapping[str, np.ndarray] = field(default_factory=dict)
     tied_form: "Sensitivity | None" = None  # What an untied one was made from. That is what is saved.
+    given_metric: Metric | None = None  # With its function, which is not saved. `provenance` names it.
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -79,9 +83,13 @@ class Sensitivity(HtmlRepr):
         named = {"model": self.layout.name, "architecture": self.layout.architecture}
         return Provenance.model_validate({**self.provenance, **named})
 
+    @cached_property
+    def metric(self) -> Metric:
+        return self.given_metric or recorded_metric(self.facts)
+
     @property
     def key(self) -> str:
-        """Names the analysis in the cache."""
+        """Names the analysis in the cache. Under any metric it is the same, so all share the rounded layers."""
         return self.provenance["analysis"]
 
     @property
@@ -122,6 +130,53 @@ class Sensitivity(HtmlRepr):
         if isinstance(path, Sensitivity):
             return path.as_analysed
         return cls(**read_fields(as_path(path, "the result of `analyze` or its file")))
+
+    @with_shared_options
+    def with_metric(
+        self,
+        metric: MetricLike,
+        name: str | None = None,
+        *,
+        model: ModelLike | None = None,
+        max_memory: str | int | None = None,
+        device: str = "auto",
+        trust_remote_code: bool = False,
+    ) -> "Sensitivity":
+        """Score the layers by another metric. This reads the weights a layer at a time, and does not run the model.
+
+        Args:
+            metric: "weight-error", "output-error", "hessian-trace", "data-free" or our own "kl"; or a function
+                `metric(layer, rounded)` that returns a cost of 0 or more. `rounded` is the weight as a scheme stores
+                it under rtn. `layer` has `name`, `role`, `block`, `expert`, `weight` [rows, columns], `tokens`,
+                `importance` and `input_energy` [columns], and `row_importance` [rows].
+            name: What tables and plots call a function. By default its own name.
+            model: The analysed model, if it is no longer where it was.
+
+        Returns:
+            A `Sensitivity` with the same text and statistics. A search minimises the sum of its scores.
+
+        Raises:
+            WorkbenchError: If the metric is unknown, the model is not at hand, or the function fails on a layer.
+
+        Example:
+            >>> largest = sens.with_metric(lambda layer, rounded: (rounded - layer.weight).abs().max(), "largest error")
+            >>> wb.search(largest, "6bpw", trials=0).predicted_kl is None
+            True
+        """
+        own, chosen = self.as_analysed, metric_from(metric, name)
+        if chosen.needs_text and not own.text:
+            raise WorkbenchError(f"The metric {chosen.name} needs text, and this analysis ran none. Analyze with text.")
+        named = Provenance() if chosen == KL else Provenance(metric=chosen.name, metric_key=chosen.key)
+        provenance = without(own.provenance, *METRIC) | named.to_json()
+        # A file has no definitions of custom schemes. A search scores them again when it is given them.
+        schemes = [s for s in own.scores if not s.custom and SIMULATED.rules.holds(s)]
+        wanted = {
+            x: [s for s in schemes if not np.isnan(own.weight_errors[s][row])] for row, x in enumerate(own.layers)
+        }
+        blank = replace(own, provenance=provenance, given_metric=chosen, scores={}, weight_errors={}, corrections={})
+        with self.opened(model, None, Runtime.of(device, max_memory, trust_remote_code)) as analysed:
+            self.require_model(analysed)
+            return blank.scored(analysed, SIMULATED, wanted)
 
     @property
     def as_analysed(self) -> "Sensitivity":
@@ -177,7 +232,7 @@ class Sensitivity(HtmlRepr):
             )
 
     def fold_kl(self, scheme: Scheme, rounding: str = "rtn") -> np.ndarray:
-        """Predicted KL [layers, folds]. Where a scheme was not scored, it is scaled from the nearest that was.
+        """The metric's scores [layers, folds]. A KL that was not scored is scaled from the nearest that was.
 
         It is infinite for a layer that overflows under the scheme, and NaN for one with no score to scale from.
         """
@@ -186,13 +241,16 @@ class Sensitivity(HtmlRepr):
             return np.zeros(shape)
         columns = np.array([layer.columns for layer in self.layers])
         kl = np.full(shape, np.nan)
-        for known in _by_likeness(self.scores, scheme):
+        scales = self.metric.in_nats and not scheme.custom  # Nothing is known of how any other grows with the error.
+        for known in _by_likeness((s for s in self.scores if s == scheme or (scales and not s.custom)), scheme):
             if not np.isnan(kl).any():
                 break
             scale = _error_model(scheme, columns) / _error_model(known, columns)
             scores = np.where(np.isinf(self.weight_errors[known])[:, None], np.inf, self.scores[known])
             kl = np.where(np.isnan(kl), scores * scale[:, None], kl)
         # Until it is measured, rounding inputs is taken to cost what rounding weights to the same grid does.
+        if not self.metric.is_probe:
+            return kl * (2 if scheme.act_bits < 16 else 1) * self.corrections.get(rounding, 1.0)
         inputs = self.input_kl.get(scheme.input_kind, kl) if scheme.act_bits < 16 else 0.0
         return (kl * self._kl_ratio(scheme, rounding)[:, None] + inputs) * self.corrections.get(rounding, 1.0)
 
@@ -234,7 +292,7 @@ class Sensitivity(HtmlRepr):
         """
         domains, shares = np.array(self.statistics.fold_domains), self.statistics.fold_shares
         variance = np.zeros(fold_kl.shape[:-1])
-        for domain in self.domains:
+        for domain in self.domains if self.metric.is_probe else ():
             own = domains == domain
             spread = fold_kl[..., own] if own.sum() > 1 else fold_kl
             if spread.shape[-1] > 1:
@@ -243,9 +301,12 @@ class Sensitivity(HtmlRepr):
 
     def is_rough(self, rounding: str) -> bool:
         """Whether predictions still rest on a typical gain from error feedback, which this model may not have."""
-        return rounding_named(rounding).needs_hessians and all(name != rounding for name, _ in self.kl_ratios)
+        unmeasured = all(name != rounding for name, _ in self.kl_ratios)
+        return self.metric.is_probe and rounding_named(rounding).needs_hessians and unmeasured
 
     def _kl_ratio(self, scheme: Scheme, rounding: str) -> np.ndarray:
+        if scheme.is_function:
+            return np.ones(len(self.layers))
         ratio = np.full(len(self.layers), np.nan)
         for known in _by_likeness((s for name, s in self.kl_ratios if name == rounding), scheme):
             ratio = np.where(np.isnan(ratio), self.kl_ratios[rounding, known], ratio)
@@ -285,13 +346,23 @@ class Sensitivity(HtmlRepr):
         """Return a copy that also has these schemes. The model's weights are read, and it is not run."""
         from workbench.sensitivity.scoring import score_schemes
 
-        kl, errors = score_schemes(model, self.statistics, target, self.unscored(wanted))
-        return replace(
-            self, scores=self._filled(self.scores, kl), weight_errors=self._filled(self.weight_errors, errors)
-        )
+        if (missing := self.unscored(wanted)) and self.metric.score is None:
+            raise WorkbenchError(
+                f"{next(iter(missing.values()))[0].label} has no score by {self.metric.label}, whose function a file "
+                "does not hold. Call with_metric again, or keep to the schemes that were scored."
+            )
+        costs, errors = score_schemes(model, self.statistics, self.metric, target, missing)
+        renewed = {scheme.label: scheme for _, scheme in costs if scheme.custom}
+
+        def current(arrays: Mapping[Scheme, np.ndarray]) -> dict[Scheme, np.ndarray]:
+            """Leave out the scores of a custom scheme as it was before an edit."""
+            return {s: array for s, array in arrays.items() if not s.custom or renewed.get(s.label, s) == s}
+
+        scores = self._filled(current(self.scores), costs, np.float32 if self.metric.in_nats else np.float64)
+        return replace(self, scores=scores, weight_errors=self._filled(current(self.weight_errors), errors))
 
     def lacks_inputs(self, schemes: Iterable[Scheme]) -> bool:
-        return any(
+        return self.metric.is_probe and any(
             (s.act_bits < 16 and s.input_kind not in self.input_kl) or (s.calibrated and not self.input_absmax)
             for s in schemes
         )
@@ -311,16 +382,21 @@ class Sensitivity(HtmlRepr):
         others = {name: value for name, value in self.corrections.items() if name != rounding}
         return replace(self, corrections=others if factor is None else others | {rounding: factor})
 
-    def _filled(self, arrays: Mapping[Any, np.ndarray], values: Mapping[tuple[str, Any], Any]) -> dict[Any, np.ndarray]:
+    def _filled(
+        self, arrays: Mapping[Any, np.ndarray], values: Mapping[tuple[str, Any], Any], dtype: type = np.float32
+    ) -> dict[Any, np.ndarray]:
         filled = {key: array.copy() for key, array in arrays.items()}
         for (name, key), value in values.items():
             if key not in filled:
-                filled[key] = np.full((len(self.layers), *np.shape(value)), np.nan, dtype=np.float32)
+                filled[key] = np.full((len(self.layers), *np.shape(value)), np.nan, dtype)
             filled[key][self.index[name]] = value
         return filled
 
     def to_frame(self, rounding: str = "rtn") -> "pd.DataFrame":
         """One row per scored layer and scheme: predicted `kl` in nats per token, its `kl_se`, and its value by domain.
+
+        `score` is the figure by the analysis's metric. One that is not in nats has no `kl`. Further columns hold the
+        settings of the analysis, so that `pd.concat` of several frames gives one tidy table.
 
         Args:
             rounding: "rtn", "weighted" or "gptq": the rounding to predict for.
@@ -335,19 +411,20 @@ class Sensitivity(HtmlRepr):
         import pandas as pd
 
         statistics, frames = self.statistics, []
-        layers = pd.DataFrame(self.layers)[["name", "role", "block", "expert", "rows", "columns"]]
-        layers = layers.rename(columns={"name": "layer"}).astype({"block": "Int64", "expert": "Int64"})
+        layers, rounding = layer_frame(self.layers), rounding_named(rounding).name
         layers["tokens"] = [statistics.coverage[layer.name] for layer in self.layers]
         for scheme in sorted(self.scores):
-            folds = self.fold_kl(scheme, rounding_named(rounding).name)
+            folds = self.fold_kl(scheme, rounding)
             frame = layers.assign(scheme=scheme.label, bits=scheme.bits, group_size=scheme.group_size)
             frame["weight_error"] = self.weight_errors[scheme]
-            frame["kl"], frame["kl_se"] = folds @ statistics.fold_shares, self.standard_error(folds)
-            for domain in self.domains:
+            frame["score"] = folds @ statistics.fold_shares
+            if self.metric.in_nats:
+                frame["kl"], frame["kl_se"] = frame["score"], self.standard_error(folds)
+            for domain in self.domains if self.metric.in_nats else ():
                 shares = statistics.fold_shares * (np.array(statistics.fold_domains) == domain)
                 frame[f"kl[{domain}]"] = folds[:, shares > 0] @ (shares[shares > 0] / shares.sum())
             frames.append(frame[np.isfinite(self.scores[scheme][:, 0])])
-        return pd.concat(frames, ignore_index=True)
+        return pd.concat(frames, ignore_index=True).assign(**self.facts.settings, rounding=rounding)
 
     @with_shared_options
     def audit(
@@ -373,6 +450,7 @@ class Sensitivity(HtmlRepr):
 
         Returns:
             A DataFrame with `predicted_kl` and `measured_kl` in nats per token, and their standard errors.
+            Under a metric that is not in nats, `score` takes the place of the prediction.
 
         Raises:
             WorkbenchError: If a pattern matches no layer, the scheme does not fit, or the model is not at hand.
@@ -388,6 +466,8 @@ class Sensitivity(HtmlRepr):
         scheme, target = Scheme(bits, group_size), target_named("autoround")
         if not target.rules.holds(scheme):
             raise WorkbenchError(f"Cannot audit {scheme.label}. Use 2 to 6 or 8 bits in groups of 32, 64 or 128.")
+        if not self.text:
+            raise WorkbenchError("A data-free analysis has no text to measure on. Analyze with text.")
         chosen = self._chosen(layers, seed)
         if unfit := [layer for layer in chosen if layer.columns % scheme.group(layer.columns)]:
             raise WorkbenchError(f"{unfit[0].name} is {unfit[0].columns} wide. Choose a group_size that divides that.")
@@ -400,12 +480,60 @@ class Sensitivity(HtmlRepr):
             {
                 "layer": [layer.name for layer in chosen],
                 "role": [layer.role for layer in chosen],
-                "predicted_kl": folds @ self.statistics.fold_shares,
-                "predicted_se": self.standard_error(folds),
+                self.metric.column: folds @ self.statistics.fold_shares,
+                **({"predicted_se": self.standard_error(folds)} if self.metric.in_nats else {}),
                 "measured_kl": measured.mean(axis=1),
                 "measured_se": measured.sem(axis=1),
+                "scheme": scheme.label,
+                **self.facts.settings,
             }
         )
+
+    @with_shared_options
+    def explain(
+        self,
+        layer: str,
+        *,
+        model: ModelLike | None = None,
+        tokenizer: Any = None,
+        device: str = "auto",
+        trust_remote_code: bool = False,
+    ) -> Explanation:
+        """Show why a layer is fragile at 4 bits. This reads that layer's weights, and does not run the model.
+
+        Args:
+            layer: A layer's name, or a pattern that matches one layer.
+            model: The analysed model, if it is no longer where it was. Without it there are no `.outliers`, all
+                weights are taken to have the same error, and tokens are given by number.
+
+        Returns:
+            The frames `.channels`, `.rows`, `.outliers` and `.tokens`, each with the largest `share` first. The
+            shares are of our predicted KL, whatever the analysis's metric.
+
+        Raises:
+            WorkbenchError: If the pattern matches no layer or several, or the analysis is data-free.
+
+        Example:
+            >>> list(sens.explain("layers.0.mlp.down_proj").channels.columns[:2])
+            ['channel', 'share']
+        """
+        first, *more = [self.layers[self.index[layer]]] if layer in self.index else self._chosen(layer, 0)
+        if more:
+            raise WorkbenchError(f"{layer} matches {1 + len(more)} layers. Name one, such as {first.name}.")
+        with self.opened(model, tokenizer, Runtime.of(device, None, trust_remote_code)) as analysed:
+            try:
+                self.require_model(analysed)
+            except WorkbenchError:
+                if model is not None:
+                    raise
+                return self.explained(first, None)
+            return self.explained(first, analysed)
+
+    def explained(self, layer: Layer, model: Model | None) -> Explanation:
+        if not self.text:
+            raise WorkbenchError("A data-free analysis has no statistics to explain a layer by. Analyze with text.")
+        shaped = model and model.matching(self.layout)
+        return explanation_of(layer, self.statistics, self.text["calibration"], shaped)
 
     def _chosen(self, wanted: int | str | Sequence[str], seed: int) -> list[Layer]:
         if isinstance(wanted, int):
@@ -420,11 +548,6 @@ class Sensitivity(HtmlRepr):
         return list(chosen)
 
     @property
-    def kl_name(self) -> str:
-        """What its figures are called wherever they are shown."""
-        return "estimated KL" if self.statistics.data_free else "predicted KL"
-
-    @property
     def headline_scheme(self) -> Scheme:
         """The scored scheme that summaries show: the nearest to 4 bits in groups of 64."""
         return _by_likeness(self.scores, Scheme(4, 64))[0]
@@ -437,11 +560,13 @@ class Sensitivity(HtmlRepr):
         cells = ["overflows" if np.isinf(kl[i]) else f"{kl[i]:.2e} ± {error[i]:.0e}" for i in order[:5]]
         worst = [(self.layers[i].name, cell) for i, cell in zip(order, cells, strict=False)]
         basis = f"{sum(self.statistics.fold_tokens):,} tokens of {', '.join(self.domains)}"
-        if self.statistics.data_free:
-            basis = "data-free estimate (weight error with role priors), not measured"
+        if not self.metric.is_probe:
+            basis = f"by {self.metric.label}. {self.metric.note}"
             worst = [(name, cell.partition(" ")[0]) for name, cell in worst]
         heading = f"Sensitivity of {self.layout.name}: {len(self.layers)} layers, {basis}\n"
-        return heading + str(Table(("most fragile", f"{self.kl_name} at {scheme.label}, nats"), worst))
+        return heading + str(
+            Table(("most fragile", f"{self.metric.label} at {scheme.label}, {self.metric.unit}"), worst)
+        )
 
 
 def _by_likeness(schemes: Iterable[Scheme], wanted: Scheme) -> list[Scheme]:
@@ -455,7 +580,7 @@ def _by_likeness(schemes: Iterable[Scheme], wanted: Scheme) -> list[Scheme]:
 
 def _error_model(scheme: Scheme, columns: np.ndarray) -> np.ndarray:
     """Relative squared error: a bit quarters it, and a group's largest weight grows as sqrt(log size)."""
-    if "fp" in scheme.data_type and scheme.bits in FLOAT_NOISE:
+    if "fp" in scheme.data_type and not scheme.custom and scheme.bits in FLOAT_NOISE:
         return np.full(len(columns), FLOAT_NOISE[scheme.bits])
     group = columns if scheme.group_size == -1 else np.full_like(columns, scheme.group_size)
     return 0.7 * 4.0**-scheme.bits * np.log(np.maximum(group, 4) / 2)
@@ -475,9 +600,9 @@ def untied(tied: "Sensitivity") -> "Sensitivity":
     def renamed(by_key: Mapping[str, Any]) -> dict[str, Any]:
         return {HEAD if key == head_key(table) else key: value for key, value in by_key.items()}
 
-    keyed = ("rows", "columns", "token_weights", "coverage")
+    keyed = ("rows", "columns", "token_weights", "coverage", "inputs", "top_tokens")
     parts: dict[str, Any] = {name: renamed(getattr(statistics, name)) for name in keyed}
-    if statistics.data_free:  # The prior of a tied embedding is that of a head.
+    if not statistics.has_text:  # The prior of a tied embedding is that of a head.
         for name in ("rows", "columns", "coverage"):
             parts[name][HEAD] = parts[name][table]
         parts["columns"][table] = parts["columns"][HEAD] / 8

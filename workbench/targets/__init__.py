@@ -11,6 +11,7 @@ from workbench.targets.config_format import quantization_section
 from workbench.targets.gguf import GGUF
 from workbench.targets.mlx.target import MLX
 from workbench.targets.modelopt.target import MODELOPT
+from workbench.targets.simulated import SIMULATED
 from workbench.targets.target import Target
 
 TARGETS: dict[str, Target] = {t.name: t for t in (AUTOROUND, MLX, COMPRESSED_TENSORS, MODELOPT, GGUF)}
@@ -20,10 +21,10 @@ def target_named(name: str) -> Target:
     def bare(text: str) -> str:
         return text.strip().lower().replace("-", "").replace("_", "")
 
-    for target in TARGETS.values():
+    for target in (*TARGETS.values(), SIMULATED):
         if bare(target.name) == bare(name):
             return target
-    raise WorkbenchError(f"Unknown target {name!r}. Use one of {', '.join(TARGETS)}.")
+    raise WorkbenchError(f"Unknown target {name!r}. Use one of {', '.join(TARGETS)} or {SIMULATED.name}.")
 
 
 def target_of(data: Mapping[str, Any], origin: object) -> Target:

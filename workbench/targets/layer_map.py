@@ -12,6 +12,7 @@ from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import aliases_of, placement_of
 from workbench.checkpoint.recognise import is_tower, shapes_of
 from workbench.errors import WorkbenchError
+from workbench.schemes.custom import definitions
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets.vllm import vllm_aliases
 from workbench.util.files import digest
@@ -37,6 +38,7 @@ class Context(pydantic.BaseModel, frozen=True, extra="forbid"):
     aliases: dict[str, str] = {}  # Other names under which runtimes look up a key. See `all_aliases`.
     untied: bool = False  # As in a Layout, as is the next.
     fp8_cache: list[pydantic.NonNegativeInt] = []
+    custom: dict[str, dict[str, Any]] = {}  # The definition of each custom scheme, by its data_type.
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class LayerMap:
             kept=list(kept),
             untied=layout.untied,
             fp8_cache=list(layout.fp8_cache),
+            custom=definitions(weights),
             keys=digest(sorted(entries)),
             aliases={
                 a: name for a, name in all_aliases(layout).items() if name in entries or name in ("", layout.prefix)

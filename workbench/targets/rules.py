@@ -32,6 +32,10 @@ class SchemeRules(ABC):
     cache_scales = False  # Whether the format then stores scales for it. If not, they are 1.
     replacement: TransformersLoader | None = None  # For a format that transformers loads.
     runtimes: tuple[str, ...] = ()  # Those that `runtime` can name.
+    written = True  # False: it has no files, and so can hold custom schemes.
+
+    custom: tuple[Scheme, ...] = ()  # The custom schemes that `schemes` offers.
+    custom_only: frozenset[int] = frozenset()  # The widths at which it offers nothing else.
     runtime: str | None = None  # The one that a file was asked for. By default it is for all.
     act_bits = 16  # Which of them `schemes` offers.
     everything = False  # Whether `schemes` offers every grid of a width, or only the usual one.

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -66,6 +66,20 @@ class Target:
             )
         return self._with(act_bits=act_bits)
 
+    def with_custom(self, custom: Collection[Scheme], built_in: Collection[int] | None = None) -> "Target":
+        """A copy that offers these schemes, and at their widths nothing else unless they are among `built_in`."""
+        if custom and self.rules.written:
+            raise WorkbenchError(
+                f"{next(iter(custom)).label} is a custom scheme, which no runtime can load, so it cannot be written "
+                f"as {self.name}. " + Wording("Search and measure it with {target:simulated}.")
+            )
+        alone = frozenset(s.bits for s in custom if built_in is not None and s.bits not in built_in)
+        return self._with(custom=tuple(custom), custom_only=alone)
+
+    def require_written(self) -> None:
+        if not self.rules.written:
+            raise not_written()
+
     def with_everything(self) -> "Target":
         """A copy that offers every grid that the runtime loads."""
         return self._with(everything=True)
@@ -95,15 +109,26 @@ class Target:
         """A copy that offers schemes with stored input scales only where `act_bits` asks for them."""
         return self._with(calibrates=False)
 
-    def suited_to(self, schemes: Iterable[Scheme]) -> "Target":
-        """Offering the narrowest activations that any of `schemes` has. FP8 has its own whatever was asked."""
+    def suited_to(self, schemes: Collection[Scheme]) -> "Target":
+        """A copy that offers the custom ones of `schemes`, and the narrowest activations that any has.
+
+        FP8 has its own activations whatever was asked.
+        """
         widths = {scheme.act_bits for scheme in schemes if scheme.act_bits == 4 or scheme.integer_inputs}
-        return self.with_act_bits(min(widths & set(self.rules.input_widths), default=16))
+        target = self.with_custom(sorted({*self.rules.custom, *(scheme for scheme in schemes if scheme.custom)}))
+        return target.with_act_bits(min(widths & set(self.rules.input_widths), default=16))
 
     def _with(self, **settings: object) -> "Target":
         rules = copy.copy(self.rules)
         vars(rules).update(settings)
         return replace(self, rules=rules)
+
+
+def not_written() -> WorkbenchError:
+    return WorkbenchError(
+        "The simulated target is never written, since no runtime loads it. Measure its recipes with `wb.evaluate` or "
+        "`wb.compare`, or get the model from `wb.simulate`. " + Wording("To write a checkpoint, use another {target}.")
+    )
 
 
 # Exact sizes from shapes alone.

@@ -3,12 +3,13 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from workbench.errors import WorkbenchError, warn
+from workbench.errors import WorkbenchError, collected_notes, warn
 from workbench.text.documents import POOLING, Domain, required_names, weights_of
 from workbench.text.packing import PATIENCE, ImageProcessor, ImageTokens, Packer, Piece, images_in, runs
 from workbench.text.turns import Chat
@@ -17,7 +18,9 @@ from workbench.util.names import brief
 # What each part is for: statistics, scoring trials, confirming the winner, and the final report.
 SPLITS = ("calibration", "validation", "confirmation", "test")
 SUPPLEMENT = "supplement"  # A further part: the model's own text, which gptq's matrices get beside the user's.
+TEST_SEQUENCES = 16
 _REDRAWS = 100
+_Check = Callable[["Sequences"], bool]  # Of one sequence.
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,13 +131,14 @@ def split_text(
     length: int,
     seed: int,
     processor: ImageProcessor | None = None,
-    unseen_by: Callable[[Sequence[Sequences]], Callable[[Sequences], bool]] | None = None,
+    unseen_by: Callable[[Sequence[Sequences]], _Check] | None = None,
+    test: Sequences | None = None,
 ) -> dict[str, Sequences]:
     """Split by the first of the `plans` of sizes that the text fills, or by the usual one for a number of samples.
 
     Each of the user's domains is in every part. No sequence occurs twice. Passages do only if the text is too short
     otherwise, and then a note says so. `unseen_by` takes the other parts, and gives the check that a sequence of the
-    test part must pass to be measured.
+    test part must pass to be measured. A `test` part that is given is kept, and the others keep clear of it.
     """
     required = required_names(domains)
     plans = [split_sizes(plans, len(required))] if isinstance(plans, int) else plans
@@ -143,8 +147,11 @@ def split_text(
     attempts = (*((plan, True) for plan in plans), (plans[-1], False))
     # Sequences are reserved only if a domain would run out. Stored studies are named after those of the plain deal.
     for (sizes, strict), reserved in itertools.product(attempts, [[], required] if domains[1:] else [[]]):
+        sizes = {name: size for name, size in sizes.items() if test is None or name != "test"}
         samples, needed = sizes["calibration"], sum(sizes.values())
         supply = _Supply(domains, tokenizer, processor, length, seed, strict)
+        if test:
+            supply.avoid(test, unseen_by([test]) if unseen_by and strict else None)
         parts = supply.deal(list(sizes.values()) if reserved or weights_of(domains) else [needed], reserved)
         if (found := sum(map(len, parts))) == needed:
             splits = dict(zip(sizes, parts, strict=True)) if len(parts) > 1 else split_sequences(parts[0], sizes)
@@ -157,6 +164,7 @@ def split_text(
                 f"search and evaluation, and there are fewer in {brief(absent)}. Add text, lower --seq-len, or "
                 f"{POOLING}."
             )
+        found, needed = (count + len(test or ()) for count in (found, needed))
         raise WorkbenchError(
             f"The text fills {found} {'different ' * supply.met_copies}sequences of {length} tokens, and {needed} are "
             f"needed: {samples} to calibrate and {needed - samples} held out. Add text, or lower --samples or "
@@ -167,11 +175,31 @@ def split_text(
             "The text repeats itself so much that its held-out sequences share passages or images with those for "
             "calibration, so figures on them will flatter. Add text that differs more, or lower --samples."
         )
-    if unseen_by and required[1:]:
+    if test:
+        splits["test"] = test
+    elif unseen_by and required[1:]:
         unseen = unseen_by([sequences for name, sequences in splits.items() if name != "test"])
         splits["test"] = supply.with_one_of_each(splits["test"], unseen)
     supply.warn_of_losses()
     return splits
+
+
+def fixed_test_part(
+    domains: Sequence[Domain],
+    tokenizer: Any,
+    length: int,
+    processor: ImageProcessor | None,
+    unseen_by: Callable[[Sequence[Sequences]], _Check],
+) -> Sequences | None:
+    """Return the test part that depends on the text alone, or None if the text is too short for any split.
+
+    It is that of seed 0, and of the largest of the usual splits that the text fills.
+    """
+    count = len(required_names(domains))
+    plans = [split_sizes(max(samples, count), count) for samples in (2 * TEST_SEQUENCES, 16, 8, 4, 2, 1)]
+    with suppress(WorkbenchError), collected_notes():  # The split that follows gives them.
+        return split_text(domains, tokenizer, plans, length, 0, processor, unseen_by)["test"]
+    return None
 
 
 def require_sequence_each(domains: Sequence[Domain], samples: int) -> None:
@@ -240,6 +268,16 @@ class _Supply:
         self._weights, self._seen, self._drawn = weights_of(domains), _Seen(), set[Any]()
         self._streams = {domain.name: self._stream(domain) for domain in domains}
         self.met_copies = False
+
+    def avoid(self, part: Sequences, wanted: _Check | None) -> None:
+        """Give no copy of these sequences, and only those that are `wanted`."""
+        shown = {file for files in part.images for file in files}
+
+        def is_other(one: Sequences) -> bool:
+            is_copy = not shown.isdisjoint(one.images[0]) if one.images else (part.tokens == one.tokens).all(1).any()
+            return not is_copy and (wanted is None or wanted(one))
+
+        self._wanted = is_other
 
     def deal(self, sizes: Sequence[int], reserved: Sequence[str] = ()) -> list[Sequences]:
         """Fill the parts side by side, after each has been given one sequence of every `reserved` domain."""

@@ -135,3 +135,9 @@ def parse_bytes(amount: str | float, option: str) -> int:
     except WorkbenchError:
         pass
     raise WorkbenchError(f"Cannot read {option} {amount!r}. Write it like 24GB or 14.5GiB.")
+
+
+def visible(words: str) -> str:
+    """Replace line ends, control characters and marks that turn the direction of text with signs that show."""
+    signs = {"\n": "↵", "\t": "⇥"}
+    return "".join(signs.get(x) or (x if x.isprintable() else x.encode("unicode_escape").decode()) for x in words)

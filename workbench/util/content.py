@@ -7,6 +7,7 @@ anything else, such as a file or the environment, has no lasting key.
 import builtins
 import dis
 import functools
+import inspect
 import re
 import sys
 import types
@@ -43,6 +44,14 @@ def content_key(value: object) -> str:
         return _Walk().key(value)
     except Exception:  # Users' classes refuse to give their state in ways of their own.
         return uuid.uuid4().hex
+
+
+def function_name(function: Any) -> str:
+    """Return the name in the source code, which recipes may hold. `__name__` may have been made from data."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code.co_name if code else type(function).__name__
 
 
 class _UnknownError(Exception):

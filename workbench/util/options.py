@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
 from workbench.errors import WorkbenchError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_MENU: frozenset[object] = frozenset([Literal["all"]])  # Marks `bits`, whose full type is not known down here.
 
 
 def checking_options(function: Function) -> Function:
@@ -46,9 +47,8 @@ def _read(option: inspect.Parameter, value: object) -> object:
 
 
 def _members(annotation: object) -> frozenset[object]:
-    return frozenset(get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]) - {
-        NoneType
-    }
+    members = frozenset(get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation])
+    return _MENU if members > _MENU else members - {NoneType}
 
 
 def _plain(value: Any) -> Any:
@@ -89,6 +89,12 @@ def _wholes(values: object) -> list[int]:
     return [_whole(value) for value in _listed(values)]
 
 
+def _menu(bits: object) -> object:
+    if isinstance(bits, str) and bits == "all":
+        return bits
+    return [own if hasattr(own, "as_scheme") else _whole(own) for own in _listed(bits)]
+
+
 def _strings(values: object) -> str | list[str]:
     return values if isinstance(values, str) else [_string(value) for value in _listed(values)]
 
@@ -107,10 +113,7 @@ _READERS: dict[frozenset[object], tuple[Callable[[Any], object], str]] = {
     _members(Sequence[str]): (_strings, "a list of strings"),
     _members(str | Sequence[str]): (_strings, "a string or a list of strings"),
     _members(Sequence[int]): (_wholes, "a list of whole numbers"),
-    _members(Sequence[int] | Literal["all"]): (
-        lambda bits: bits if isinstance(bits, str) and bits == "all" else _wholes(bits),
-        "a list such as [4, 8], or 'all'",
-    ),
+    _MENU: (_menu, "a list such as [4, 8], or 'all'"),
     _members(Mapping[str, int]): (_wholes_by_string, "a whole number for each pattern, as in {'layers.0': 8}"),
 }
 
@@ -123,7 +126,8 @@ SHARED_OPTIONS = {
     "wherever text is read or a checkpoint is written.",
     "sensitivity": "The result of `analyze`, or its file.",
     "text": "Calibration text: files, folders, Hub data sets, strings, rows or conversations, or a mapping from the "
-    "name of each domain to those or to (those, weight). By default the model writes its own.",
+    "name of each domain to those or to (those, weight). An analysis gives its very tokens. By default the model "
+    "writes its own.",
     "samples": "Sequences of calibration text. More are set aside for the search and the evaluation. By default as "
     "many as the widest layer needs and the device affords: from 32 on a CPU, 128 on a GPU and 512 on a large one.",
     "own_samples": "Sequences of the model's own text that gptq gets beside your `text`; 0 for none. By default some "
@@ -135,9 +139,10 @@ SHARED_OPTIONS = {
     "gpu_memory": 'In place of a budget: the memory of one card, such as "24GB", to share between the weights and the '
     "KV cache. Blocks whose cache costs little KL get it in FP8.",
     "context": "With `gpu_memory`, the tokens that the KV cache must hold. By default 8192.",
-    "target": 'The format: "autoround", "compressed-tensors", "mlx", "modelopt" or "gguf".',
+    "target": 'The format: "autoround", "compressed-tensors", "mlx", "modelopt" or "gguf". "simulated" has any '
+    "scheme and no runtime's rules, and is never written.",
     "bits": 'The widths to choose from, or "all" for every scheme that the runtime loads. By default 4, 8 and 16; '
-    "for mlx and gguf, from 3.",
+    "for mlx and gguf, from 3. Under the simulated target, a `CustomScheme` may be among them.",
     "group_sizes": "The numbers of weights that may share a scale; -1 is a whole row. By default 32, 64 and 128, or "
     "with all schemes all that the target has.",
     "rounding": '"rtn", "weighted" or "gptq". By default gptq.',
@@ -146,6 +151,7 @@ SHARED_OPTIONS = {
     "objective": 'What the trials minimise: "mean" KL, that of the "worst-domain", its "p99" over tokens, or a '
     "function that takes the quantized transformers model and returns a number.",
     "sampler": "An Optuna sampler for the trials that follow the planned ones. By default TPE.",
+    "pruner": "An Optuna pruner, which is told the mean KL so far after each sequence. By default a Wilcoxon test.",
     "pins": 'Fixed widths by pattern, such as {"layers.0": 8}. Where patterns overlap, the later wins.',
     "fuse": "False lets q, k and v, and gate and up, have different schemes, which vLLM cannot load.",
     "tensor_parallel": "The number of GPUs that the model will be split across.",

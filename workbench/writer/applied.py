@@ -7,7 +7,7 @@ from pathlib import Path
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
 from workbench.recipe.fitting import Fitted
-from workbench.recipe.provenance import FIGURES, IDENTITY, Provenance, without
+from workbench.recipe.provenance import FIGURES, IDENTITY, METRIC, Provenance, without
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.cache import Cache
 from workbench.sensitivity.lookup import find_analysis
@@ -29,7 +29,7 @@ def as_applied(recipe: Recipe, fitted: Fitted, source: WeightSource, analysis: S
         facts = facts.updated(Provenance(searched_on=recorded.searched_on or recorded.model or "another model"))
     if analysis:
         provenance = without(provenance, *IDENTITY)
-        facts = facts.updated(Provenance.model_validate(without(analysis.provenance, "lineage")))
+        facts = facts.updated(Provenance.model_validate(without(analysis.provenance, "lineage", *METRIC)))
     facts = facts.updated(Provenance.of_source(source))
     if (key := _search_key(recorded)) and key != (facts.analysis or provenance.get("analysis")):
         facts = facts.updated(Provenance(search_analysis=key))
@@ -63,18 +63,25 @@ def record_seen_text(
     Someone who knows the words around a secret can guess it from these hashes. So those of a user's text are kept
     outside the checkpoint's folder, and only the others are returned for it.
     """
+    seen, analyses = seen_text_for(recipe, applied, given, cache)
+    if not any(own.facts.calibration and own.facts.calibration.domains for own in analyses):
+        return SideFiles({SEEN_TEXT_FILE: seen.to_bytes()})
+    if len(_analysis_keys(applied)) > 1 or not find_analysis(applied.facts.analysis, None, near=folder):
+        keep_seen_text(seen, applied, folder)
+    return SideFiles()
+
+
+def seen_text_for(
+    recipe: Recipe, applied: Recipe, given: Sensitivity | None, cache: Cache
+) -> tuple[SeenText, list[Sensitivity]]:
+    """Return the hashes of all text that the search and the rounding saw, and the analyses that hold it."""
     facts, analyses = recipe.facts, [applied.analysis] if applied.analysis else []
     complete = _is_traceable(facts)
     if key := _search_key(facts):
         searched = find_analysis(key, cache, *analyses, recipe.analysis, given)
         analyses += [searched] if searched and searched not in analyses else []
         complete = complete and searched is not None
-    seen = _hashes_of(analyses, complete)
-    if not any(own.facts.calibration and own.facts.calibration.domains for own in analyses):
-        return SideFiles({SEEN_TEXT_FILE: seen.to_bytes()})
-    if len(_analysis_keys(applied)) > 1 or not find_analysis(applied.facts.analysis, None, near=folder):
-        keep_seen_text(seen, applied, folder)
-    return SideFiles()
+    return _hashes_of(analyses, complete), analyses
 
 
 def keep_seen_text(seen: SeenText, applied: Recipe, folder: Path) -> None:

@@ -30,7 +30,7 @@ def analysis_to_export(recipe: Recipe, given: PathLike | None) -> Sensitivity | 
 def write_export(path: Path, target: Target, config: Config, analysis: Sensitivity | None) -> dict[str, str]:
     """Return what users are told besides the path: the `imatrix`, and the `usage` of both."""
     facts, imatrix = {}, target.config.imatrix_file(path)
-    if imatrix and analysis and not analysis.statistics.data_free:
+    if imatrix and analysis and analysis.text:
         text, shared = analysis.text["calibration"], (analysis.facts.calibration or Calibration()).shared_names
         columns = {x: own for x in analysis.layers if (own := analysis.statistics.importance(x)) is not None}
         domains = [shared.get(name, name) for name in dict.fromkeys(text.domains)]

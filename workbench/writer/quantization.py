@@ -133,6 +133,7 @@ def quantize(
         runtime=runtime,
     )  # fmt: skip
     chosen, base = target_named(recipe.target), base_path(gguf_base, recipe.target)
+    chosen.require_written()
     if base and drop_shards:
         raise WorkbenchError("--gguf-base is compared with all of the model's weights. Leave out --drop-shards.")
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as found, ExitStack() as stack:

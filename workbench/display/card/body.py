@@ -28,6 +28,7 @@ from workbench.recipe.recipe import Recipe, serve_options, why_not_served
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import ALL, DEFAULT_BITS, DEFAULT_GROUP_SIZES, FULL, Assignment, Scheme
 from workbench.searching.objectives import OBJECTIVES
+from workbench.sensitivity.metrics import DATA_FREE, KL, recorded_metric
 from workbench.targets import model_file
 from workbench.targets.loading import IN_VLLM, VLLM
 from workbench.util.console import Table, nats, size_text
@@ -148,12 +149,20 @@ def reproducing(recipe: Recipe, model: str) -> list[str]:
         f"`{RECIPE_FILE}` in this folder names the scheme of every layer. To write the same checkpoint from it:",
         _command("quantize", source, rebuild),
     ]
-    by_name = facts.objective in (None, *OBJECTIVES)  # A user's function is in no command.
+    by_name = facts.objective in (None, *OBJECTIVES) and not facts.metric  # No command takes a function or a metric.
     as_searched = facts.predicted_kl is not None  # It goes when the weights, the target or any width changes.
-    if (facts.budget or facts.max_kl or facts.gpu_memory) and as_searched and calibration and by_name:
+    if (
+        (facts.budget or facts.max_kl or facts.gpu_memory)
+        and as_searched
+        and calibration
+        and by_name
+        and not calibration.borrowed
+    ):
         options = [*_search_options(recipe, calibration), *base, *texts, ("--out", "out")]
         parts += ["To repeat the analysis, the search and the evaluation:", _command("run", source, options)]
-    if texts:
+    if calibration and calibration.borrowed:
+        parts.append("It was calibrated on the tokens of another analysis, whose file is to be given as `--text`.")
+    elif texts:
         parts.append("Give `--text` the calibration files, which are not part of this repository.")
     return parts
 
@@ -364,10 +373,13 @@ def _origin(facts: Provenance) -> str | None:
 def _widths(facts: Provenance) -> str:
     if facts.budget_bytes is None:
         return f"the preset {text(facts.preset)}." if facts.preset else "given by a recipe, without a search."
-    basis = "predicted from one forward and backward pass"
-    basis = "estimated without data, from weight error and role priors" if facts.data_free else basis
+    metric = recorded_metric(facts)
+    basis = {
+        KL: "cost in KL was predicted from one forward and backward pass",
+        DATA_FREE: "cost in KL was estimated without data, from weight error and role priors",
+    }.get(metric, f"cost was scored by {text(metric.label)}")
     words = (
-        f"each layer's cost in KL was {basis}, and an exact knapsack chose among "
+        f"each layer's {basis}, and an exact knapsack chose among "
         f"{', '.join(map(str, facts.bits or ()))} bits within a budget of {facts.budget_bytes:,} bytes."
     )
     if facts.measured_prices:
@@ -380,7 +392,7 @@ def _widths(facts: Provenance) -> str:
         words += f" Trial {facts.winning_trial} won." if facts.winning_trial else " None beat the knapsack's own."
     if facts.searched_on:
         words += f" The search was made on {text(facts.searched_on)}, and replayed on this model."
-    elif facts.predicted_kl is None:
+    elif facts.predicted_kl is None and facts.schemes_hash is None:
         words += " The recipe or its settings have been changed since that search."
     return words
 
@@ -390,6 +402,7 @@ def _calibration(calibration: Calibration | None) -> str:
         return "none"
     is_built_in = BUILT_IN_TEXT in (calibration.text, calibration.supplement)
     default = "the workbench's built-in text" if is_built_in else "text that the model wrote itself"
+    default = "the text of another analysis" if calibration.borrowed else default
     origin = text(described(calibration.domains) or default)
     if calibration.own_samples:
         origin += f", and for the rounding {calibration.own_samples} more of {text(default)}"

@@ -11,7 +11,12 @@ function fill(node, attributes, children) {
   return node;
 }
 
-const h = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
+// A browser would break a line at the minus sign of an exponent.
+const unbroken = (child) =>
+  typeof child === "string"
+    ? child.split(/(\d(?:\.\d+)?e-\d\d)/).map((part, i) => (i % 2 ? fill(document.createElement("span"), { class: "wb-whole" }, [part]) : part))
+    : child;
+const h = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children.flat(2).map(unbroken));
 const s = (tag, attributes = {}, ...children) => fill(document.createElementNS(SVG, tag), attributes, children);
 
 function table(header, rows, chosen = -1, wordColumns = 1) {
@@ -72,7 +77,7 @@ function createMap(model, tooltip) {
       buttons[index],
       h("div", { class: "wb-name" }, cell.name),
       h("div", { class: "wb-muted" }, cell.shape + (cell.experts ? ". Click to open." : "")),
-      table(["", "size", `${figure}, nats`], rows, chosen),
+      table(["", "size", figure], rows, chosen),
     );
   }
 
@@ -205,7 +210,7 @@ function experts({ title, roles, cells, ids, tokens, caption }, tooltip) {
 function frontier({ uniform, unit, figure }, { curve, current, measured, others }, width, onPick) {
   const [height, left, right, top, bottom] = [others.length ? 300 : 236, 62, 18, 8, 36];
   const points = [...curve.map(([bytes, kl]) => ({ bytes, kl })), ...uniform, ...measured, ...others, current].filter((p) => p.kl > 0);
-  if (!points.length) return h("div", { class: "wb-muted" }, "Nothing is quantized, so KL is zero.");
+  if (!points.length) return h("div", { class: "wb-muted" }, "Nothing is quantized.");
   const sizes = [current.bytes, ...points.map((point) => point.bytes)];
   const span = Math.max(...sizes) - Math.min(...sizes) || sizes[0] / 10;
   const [xLow, xHigh] = [Math.min(...sizes) - 0.04 * span, Math.max(...sizes) + 0.04 * span];
@@ -229,7 +234,7 @@ function frontier({ uniform, unit, figure }, { curve, current, measured, others 
   }
   axes.push(s("text", { x: (left + width - right) / 2, y: height - 4, "text-anchor": "middle" }, `size, ${unit.name}`));
   const upright = `translate(11 ${(top + height - bottom) / 2}) rotate(-90)`;
-  axes.push(s("text", { transform: upright, "text-anchor": "middle" }, `${figure}, nats per token`));
+  axes.push(s("text", { transform: upright, "text-anchor": "middle" }, figure));
 
   const reach = (point, kind) =>
     s("line", { class: kind, x1: x(point.bytes), x2: x(point.bytes), y1: y(point.low), y2: y(point.high) });
@@ -242,7 +247,7 @@ function frontier({ uniform, unit, figure }, { curve, current, measured, others 
   const mark = (point, kind) => [reach(point, kind), shapes[kind](x(point.bytes), y(point.kl))];
   const taken = [current, ...uniform, ...others].map((point) => [x(point.bytes) - 5, y(point.kl) + 5, 10]);
   function named(point, name, isFile) {
-    const words = name.length > 24 ? `…${name.slice(-23)}` : name;
+    const words = name.length > 24 ? `${name.slice(0, 11)}…${name.slice(-12)}` : name;
     const [cx, cy, length] = [x(point.bytes), y(point.kl), 6 * words.length];
     // Above and to the right is clear of a falling curve.
     const places = (isFile ? [4, -4, 11, -16, 22, -28] : [-4, 8]).flatMap((down) => [[cx + 8, cy + down], [cx - 8 - length, cy + down]]);
@@ -268,7 +273,7 @@ function frontier({ uniform, unit, figure }, { curve, current, measured, others 
 
   return s(
     "svg",
-    { width, height, role: "img", "aria-label": "KL against size", onclick: pick },
+    { width, height, role: "img", "aria-label": `${figure} against size`, onclick: pick },
     axes,
     s("polyline", { class: "wb-curve", points: curve.map(([bytes, kl]) => `${x(bytes)},${y(kl)}`).join(" ") }),
     others.map((point) => [...mark(point, "wb-other"), named(point, point.name, true)]),
@@ -291,6 +296,9 @@ function whyPanel(why, send) {
       {
         class: "wb-button",
         "aria-pressed": String(bits === why.pin),
+        "data-bits": bits,
+        "data-lm-suppress-shortcuts": "true",
+        onkeydown: (event) => ["Enter", " "].includes(event.key) && event.stopPropagation(), // Else the notebook acts on it.
         onclick: () => send({ kind: bits === why.pin ? "unpin" : "pin", layer: why.layer, bits }),
       },
       `${bits} bits`,
@@ -302,6 +310,17 @@ function whyPanel(why, send) {
     h("div", { class: "wb-scroll" }, table(why.header, why.rows, why.chosen)),
     h("div", { class: "wb-pins" }, "Pin at", why.widths.map(pin)),
   ];
+}
+
+function explanationPanel(layer, found) {
+  if (!layer) return [];
+  const heading = h("h4", {}, "What carries its KL?", h("span", { class: "wb-muted" }, layer));
+  if (!found) return [heading, h("div", { class: "wb-muted" }, "Reading the layer…")];
+  const tables = found.tables.map(({ title, header, rows, words }) =>
+    h("div", { class: words > 0 && "wb-wide" }, h("div", { class: "wb-name" }, title), table(header, rows, -1, words)),
+  );
+  const notes = found.notes.map((note) => h("div", { class: "wb-muted" }, note));
+  return [heading, h("div", {}, found.summary), h("div", { class: "wb-tables" }, tables), notes];
 }
 
 function pricePanel(price) {
@@ -318,7 +337,7 @@ function keepStill(model) {
     for (let i = 0; i < (outputs?.length ?? 0); i++) {
       const { metadata, data } = outputs.get(i);
       const isOurs = metadata.workbench_still === still.metadata.workbench_still;
-      if (isOurs && data["image/png"] !== still.data["image/png"]) outputs.set(i, still);
+      if (isOurs && ["image/png", "text/html"].some((kind) => data[kind] !== still.data[kind])) outputs.set(i, still);
     }
   }
 }
@@ -328,18 +347,32 @@ function render({ model, el }) {
   const tooltip = createTooltip(root);
   const map = createMap(model, tooltip);
   const part = (name) => h("div", { class: `wb-${name}` });
-  const [keys, message, opened, chart, why, price, notes] =
-    ["keys", "message", "opened", "chart", "why", "price", "notes"].map(part);
+  const [keys, message, opened, chart, why, price, explained, notes] =
+    ["keys", "message", "opened", "chart", "why", "price", "explained", "notes"].map(part);
   message.role = "status";
-  const plot = h("div", {}, h("h4", {}, "Size against KL", h("span", { class: "wb-muted" }, "Click to set the budget.")), chart);
+  const title = h("span");
+  const plot = h("div", {}, h("h4", {}, title, h("span", { class: "wb-muted" }, "Click to set the budget.")), chart);
   const code = h("code");
   const line = h("details", { class: "wb-code" }, h("summary", {}, "This state in Python"), code);
-  root.append(map.node, keys, message, opened, h("div", { class: "wb-panels" }, plot, why), price, notes, line, tooltip.node);
+  root.append(map.node, keys, message, opened, h("div", { class: "wb-panels" }, plot, why), price, explained, notes, line, tooltip.node);
   el.append(root);
 
   const replace = (node, children) => fill((node.replaceChildren(), node), {}, [children]);
   const send = (event) => model.send(event);
   let built = null;
+  const explanations = new Map(); // By layer. They come as messages, so that a saved notebook never holds their text.
+  let asked = null;
+
+  function drawExplanation() {
+    const layer = model.get("scene").why?.explained;
+    if (layer && layer !== asked && !explanations.has(layer)) send({ kind: "details", layer: (asked = layer) });
+    replace(explained, explanationPanel(layer, explanations.get(layer)));
+  }
+
+  function onExplanation(found) {
+    explanations.set(found.layer, found);
+    drawExplanation();
+  }
 
   function drawChart() {
     const pick = (bytes) => send({ kind: "budget", bytes });
@@ -357,9 +390,13 @@ function render({ model, el }) {
     root.classList.toggle("wb-waiting", scene.busy);
     replace(keys, legend(catalogue, scene));
     message.className = `wb-message ${scene.message?.text ? `wb-${scene.message.kind}` : "wb-muted"}`;
-    message.textContent = scene.message?.text || scene.hint;
+    replace(message, h("span", {}, scene.message?.text || scene.hint));
+    title.textContent = catalogue.title;
     replace(opened, scene.why?.experts ? experts(scene.why.experts, tooltip) : []);
+    const focused = why.contains(document.activeElement) && document.activeElement.dataset.bits;
     replace(why, whyPanel(scene.why, send));
+    if (focused) why.querySelector(`[data-bits="${focused}"]`)?.focus({ preventScroll: true });
+    drawExplanation();
     const row = why.querySelector(".wb-chosen");
     row?.closest(".wb-scroll").scrollTo(0, row.offsetTop - 4 * row.offsetHeight);
     replace(price, pricePanel(scene.price));
@@ -378,6 +415,7 @@ function render({ model, el }) {
   resized.observe(root);
   model.on("change:scene", draw);
   model.on("change:catalogue", draw);
+  model.on("msg:custom", onExplanation);
   const onStill = () => keepStill(model);
   model.on("change:still", onStill);
   draw();
@@ -387,6 +425,7 @@ function render({ model, el }) {
     model.off("change:still", onStill);
     model.off("change:scene", draw);
     model.off("change:catalogue", draw);
+    model.off("msg:custom", onExplanation);
   };
 }
 

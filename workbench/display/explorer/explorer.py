@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from workbench.display.explorer import reasons
+from workbench.display.explorer.saving import Clicks, keep_predictions, reopened
 from workbench.display.explorer.solution import ExplorerSolution, Problem, Worker, as_patterns, at_least, layers_named
-from workbench.display.explorer.state import StateStore
+from workbench.display.explorer.state import Message, StateStore
 from workbench.display.figures import Point
 from workbench.errors import WorkbenchError
 from workbench.evaluation.comparison import Comparison
 from workbench.evaluation.measurement import Interval
 from workbench.evaluation.report import SourceId
 from workbench.recipe.recipe import Recipe
-from workbench.schemes.scheme import Bits
+from workbench.schemes.custom import Bits
 from workbench.searching.options import REFINING_TRIALS
 from workbench.searching.space import Constraints
 from workbench.sensitivity.table import Sensitivity
@@ -37,8 +38,10 @@ if TYPE_CHECKING:
 class Explorer:
     """Made by `explore`. A refused change raises WorkbenchError, shows in the widget, and changes nothing."""
 
-    def __init__(self, store: StateStore, worker: Worker, make_view: Callable[["Explorer", StateStore], Any]) -> None:
-        self._store, self._worker, self._make_view = store, worker, make_view
+    def __init__(
+        self, store: StateStore, worker: Worker, clicks: Clicks, make_view: Callable[["Explorer", StateStore], Any]
+    ) -> None:
+        self._store, self._worker, self._clicks, self._make_view = store, worker, clicks, make_view
 
     # State
 
@@ -67,8 +70,14 @@ class Explorer:
         return dict(self._constraints.pins)
 
     @property
-    def predicted_kl(self) -> float:
+    def predicted_kl(self) -> float | None:
+        """None under a metric that is not in nats."""
         return self.solution.predicted_kl
+
+    @property
+    def score(self) -> float:
+        """The sum of the layers' scores by the analysis's metric."""
+        return self.solution.score
 
     @property
     def measured_kl(self) -> float | None:
@@ -157,12 +166,13 @@ class Explorer:
             dropped = {} if target is None else self.solution.problem.dropped_under(target_named(target))
             constraints = replace(self._constraints, **dropped).changed(given)
             rounding = rounding or self.solution.problem.rounding
-            if constraints.bits is not None and not set(constraints.bits) - {16}:
+            if constraints.bits is not None and not (set(constraints.bits) - {16} or constraints.custom):
                 raise WorkbenchError("Nothing would be quantized. Keep at least one width below 16.")
             if group_sizes is not None and not group_sizes:
                 raise WorkbenchError("Quantized layers need a group size. Keep at least one.")
             access, tell = self._worker.access, self._store.tell
             free = Problem.of(self.sensitivity, replace(constraints, pins={}), rounding, access, tell)
+            free = replace(free, measured_by=self.solution.problem.measured_by)
             self._solve(free.repinned(self.solution.problem.pins_under(free), access, tell), "That menu")
 
     def pin(self, layers: str, bits: int) -> None:
@@ -236,6 +246,25 @@ class Explorer:
         """
         with self._store.acting("map"):
             self._store.go(self._store.state.first)
+
+    def restore(self) -> None:
+        """Go to where the widget was last left on this analysis, in any notebook. This too can be undone.
+
+        Raises:
+            WorkbenchError: If the widget had not been used on this analysis when the explorer was opened.
+
+        Example:
+            >>> wb.explore(sens.with_metric("weight-error")).restore()  # doctest: +ELLIPSIS
+            Traceback (most recent call last):
+            workbench.errors.WorkbenchError: There are no earlier clicks...
+        """
+        with self._store.acting("map"):
+            if (recipe := self._store.state.offer) is None:
+                raise WorkbenchError("There are no earlier clicks on this analysis to restore.")
+            self._store.go(reopened(recipe, self.sensitivity.as_analysed, self._worker.access))
+            self._store.change(
+                offer=None, message=Message("These are your last clicks. Reset gives what the cell says.")
+            )
 
     def why(self, layer: str) -> reasons.Why:
         """Why a layer has its width. The widget shows the same, and opens a block's experts.
@@ -368,6 +397,7 @@ class Explorer:
         """
         with self._store.acting("actions"):
             self._store.say(f"Saved the recipe as {self.recipe.save(path)}.")
+            keep_predictions(self.solution, self._worker.access.runtime.cache)
         return as_path(path)
 
     def export(self, path: PathLike) -> Path:
@@ -384,7 +414,7 @@ class Explorer:
             'config.json'
         """
         with self._store.acting("actions"):
-            space = self.solution.space
+            (space := self.solution.space).target.require_written()
             config = space.target.config.export_for(space.layout, self.solution.assignment)
             usage = write_export(as_path(path), space.target, config, self.sensitivity).get("usage", "")
             self._store.say(f"Exported the {space.target.name} config as {path}. {usage}")
@@ -405,6 +435,7 @@ class Explorer:
         """
         with self._store.acting("actions"):
             checkpoint = self._worker.write(self.solution, out, self._store.tell)
+            keep_predictions(self.solution, self._worker.access.runtime.cache)
             self._store.say(f"Wrote {checkpoint.path}: {checkpoint.size}.")
         return checkpoint
 

@@ -2,26 +2,27 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.checkpoint.opening import ModelLike
 from workbench.checkpoint.repository import RECIPE_FILE
 from workbench.display.explorer.explorer import Explorer
+from workbench.display.explorer.saving import Clicks, constraints_of, reopened
 from workbench.display.explorer.solution import ExplorerSolution, ModelProvider, Problem, Worker
-from workbench.display.explorer.state import Autosave, ExplorerState, Message, StateStore, reworded
+from workbench.display.explorer.state import ExplorerState, Message, StateStore, reworded
 from workbench.errors import WorkbenchError, collected_notes, warn
 from workbench.model.model import base_path
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.cache import Cache
 from workbench.runtime.settings import Runtime
-from workbench.schemes.scheme import ALL, Bits
+from workbench.schemes.custom import Bits
 from workbench.searching.options import SearchOptions
 from workbench.searching.procedure import Search, run_searches
 from workbench.searching.result import SearchResult
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.lookup import SENSITIVITY_FILE, find_analysis, keep_for_recipes
+from workbench.sensitivity.metrics import recorded_metric
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets.loading import Capability
 from workbench.util.files import PathLike, as_path
@@ -54,7 +55,7 @@ def explore(
     embedding: bool | None = None,
     act_bits: int | None = None,
     gguf_base: PathLike | None = None,
-    resume: bool | None = None,
+    resume: bool = False,
     model: ModelLike | None = None,
     tokenizer: Any = None,
     max_memory: str | int | None = None,
@@ -70,8 +71,8 @@ def explore(
     Args:
         sensitivity: An analysis or its file, a search result, a searched recipe or its file, or the folder of a
             `run`, of a checkpoint or of the Save recipe button.
-        resume: Go on from where the widget was left when it was last opened in this way, as after a restart. By
-            default it does so in a notebook that a Jupyter server runs.
+        resume: Start from the last clicks on this analysis, as after a restart. Otherwise the widget only offers
+            them, and the explorer is what these arguments say.
         model: The analysed model, if it is no longer where it was.
 
     Returns:
@@ -93,13 +94,13 @@ def explore(
             solution = _first_solution(opened, given, access)
         else:
             solution = _for_machine(opened, given, access)
-        state, keeper = ExplorerState(solution, solution), Autosave(solution, hardware.cache)
-        if resume or (resume is None and keeper.notebook):
-            state = _resumed(state, keeper, access)
     keep_for_recipes(solution.sensitivity, access.runtime)
-    store = StateStore(replace(state, message=Message(" ".join(map(reworded, notes)))))
-    store.subscribe(keeper.follow)
-    return Explorer(store, Worker(access, seed), _view)
+    clicks = Clicks(solution.sensitivity, hardware.cache)
+    state = ExplorerState(solution, solution, message=Message(" ".join(map(reworded, notes))), offer=clicks.last())
+    explorer = Explorer(StateStore(state), Worker(access, seed), clicks, _view)
+    if resume and state.offer:
+        explorer.restore()
+    return explorer
 
 
 def _view(explorer: Explorer, store: StateStore) -> Any:
@@ -109,26 +110,13 @@ def _view(explorer: Explorer, store: StateStore) -> Any:
     return View(explorer, store)
 
 
-def _resumed(state: ExplorerState, keeper: Autosave, access: ModelProvider) -> ExplorerState:
-    try:
-        if (recipe := keeper.recipe()) is None:
-            return state
-        solution = _first_solution(Opened(state.first.sensitivity.as_analysed, recipe), {}, access)
-    except WorkbenchError as error:
-        warn(f"Your last state could not be opened. {error}")
-        return state
-    warn("This is where you left off. Reset goes back to the state that the cell asks for.")
-    keeper.resume_from(solution)
-    return replace(state, solution=solution, history=(state.first,), clicked=True)
-
-
 def _first_solution(opened: Opened, given: Mapping[str, Any], access: ModelProvider) -> ExplorerSolution:
     """`given` holds the arguments of `explore`."""
     (sensitivity, recipe, study), budget = opened, given.get("budget")
     rounding = given.get("rounding") or (recipe.rounding if recipe else None)
-    problem = Problem.of(sensitivity, _constraints_of(recipe).changed(given), rounding, access)
     if recipe and all(given.get(name) is None for name in ("budget", "rounding", *Constraints.__dataclass_fields__)):
-        return ExplorerSolution.following(problem, recipe, study)
+        return reopened(recipe, sensitivity, access, study)
+    problem = Problem.of(sensitivity, constraints_of(recipe).changed(given), rounding, access)
     if budget is None:
         budget = recipe.facts.budget_bytes if recipe else None
     return ExplorerSolution.solved(problem, _telling_budget(problem.space) if budget is None else budget)
@@ -139,9 +127,9 @@ def _for_machine(opened: Opened, given: Mapping[str, Any], access: ModelProvider
     sensitivity, recipe, _ = opened
     rounding = given["rounding"] or (recipe.rounding if recipe else None)
     settled = {"rounding": rounding, "fp8_cache": (), "trials": 0, "seed": 0, "gguf_base": None}
-    options = SearchOptions.of({**given, **settled}, _constraints_of(recipe))
+    options = SearchOptions.of({**given, **settled}, constraints_of(recipe))
     layout = access.layout_for(sensitivity, options.constraints.target)
-    space = Space(layout, options.constraints, sensitivity.statistics.data_free)
+    space = Space(layout, options.constraints, sensitivity.metric)
     with access.opened() as model:
         [found] = run_searches(model, sensitivity, Search(space, options))
     problem = Problem.of(found.sensitivity, found.space.constraints, rounding, access)
@@ -167,7 +155,7 @@ def _contents_of(subject: Sensitivity | SearchResult | Recipe | PathLike, cache:
     if recipe and not (path / SENSITIVITY_FILE).exists():
         return _with_analysis(recipe, path, cache)
     sensitivity = Sensitivity.load(path / SENSITIVITY_FILE)
-    if recipe and recipe.facts.analysis != sensitivity.key:
+    if recipe and (recipe.facts.analysis, recorded_metric(recipe.facts)) != (sensitivity.key, sensitivity.metric):
         warn(f"{path / 'recipe.json'} is not opened, since it was searched on another analysis than the one beside it.")
         return Opened(sensitivity)
     return Opened(sensitivity, recipe)
@@ -176,22 +164,13 @@ def _contents_of(subject: Sensitivity | SearchResult | Recipe | PathLike, cache:
 def _with_analysis(recipe: Recipe, near: Path | None, cache: Cache) -> Opened:
     if not recipe.facts.analysis or recipe.facts.bits is None:
         raise WorkbenchError("This recipe was not searched here, so it has no analysis. Open one, from `analyze`.")
-    if (found := find_analysis(recipe.facts.analysis, cache, recipe.analysis, near=near)) is None:
+    if (
+        found := find_analysis(
+            recipe.facts.analysis, cache, recipe.analysis, near=near, metric=recorded_metric(recipe.facts)
+        )
+    ) is None:
         raise WorkbenchError("The recipe's analysis is not in the cache. Put its sensitivity.npz beside the recipe.")
     return Opened(found.as_analysed, recipe)
-
-
-def _constraints_of(recipe: Recipe | None) -> Constraints:
-    if recipe is None:
-        return Constraints()
-    keys = {"bits", "group_sizes", "pins", "head", "act_bits", "embedding"}
-    menu = recipe.facts.model_dump(include=keys, exclude_none=True)
-    if recipe.facts.all_schemes:
-        menu["bits"] = ALL
-    menu |= {"fp8_cache": tuple(recipe.layer_map.context.fp8_cache), "runtime": recipe.runtime}
-    return Constraints(
-        recipe.target, fuse=recipe.fuse, tensor_parallel=recipe.tensor_parallel, capability=recipe.capability, **menu
-    )
 
 
 def _telling_budget(space: Space) -> int:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from workbench.display.explorer.solution import ExplorerSolution
 from workbench.display.style import counted, size_change, with_error
 from workbench.schemes.scheme import FULL, Scheme
+from workbench.sensitivity.metrics import Metric
 from workbench.util.console import HtmlRepr, Table, nats, size_text
 
 _MB = 1e6
@@ -29,7 +30,7 @@ class Why(HtmlRepr):
     options: list[Option]
     cut_off: float
     reason: str
-    _kl_name: str
+    _metric: Metric
 
     @property
     def title(self) -> str:
@@ -41,7 +42,7 @@ class Why(HtmlRepr):
             (o.scheme.label, size_text(o.bytes), with_error(o.kl, o.kl_se), "now" if o.gain is None else nats(o.gain))
             for o in self.options
         ]
-        return Table(("option", "size", self._kl_name, "nats per MB"), rows)
+        return Table(("option", "size", self._metric.label, f"{self._metric.unit} per MB"), rows)
 
     def __repr__(self) -> str:
         return f"{self.title}. {self.reason}\n{self.table}"
@@ -54,7 +55,7 @@ def why(solution: ExplorerSolution, number: int) -> Why:
         int(decision.sizes[solution.choice[number]]),
         float(problem.allocator.costs[number][solution.choice[number]]),
     )
-    options, name = [], problem.allocator.sensitivity.kl_name
+    options, metric = [], problem.allocator.metric
     for allocator, index, option in problem.offers(number):
         own, cost = allocator.space.decisions[index], float(allocator.costs[index][option])
         growth = int(own.sizes[option]) - size
@@ -66,8 +67,12 @@ def why(solution: ExplorerSolution, number: int) -> Why:
     down = min((o for o in options if o.bytes < size), key=lambda o: o.gain or 0.0, default=None)
     words = ["You pinned it."] if decision.pinned else []
     if not (up or down):
-        return Why(decision.name, chosen, options, cut_off, " ".join([*words, "Nothing else on the menu fits."]), name)
-    words.append(f"At this budget each MB must save {nats(cut_off)} nats." if cut_off else "The budget pays for all.")
+        return Why(
+            decision.name, chosen, options, cut_off, " ".join([*words, "Nothing else on the menu fits."]), metric
+        )
+    words.append(
+        f"At this budget each MB must save {nats(cut_off)} {metric.unit}." if cut_off else "The budget pays for all."
+    )
     against_the_rule = False
     if down:
         against_the_rule |= (down.gain or 0.0) < cut_off
@@ -78,7 +83,7 @@ def why(solution: ExplorerSolution, number: int) -> Why:
     if against_the_rule and not decision.pinned:
         measured = solution.facts.winning_trial
         words.append("A measured trial chose otherwise." if measured else "This choice best fills the last bytes.")
-    return Why(decision.name, chosen, options, cut_off, " ".join(words), name)
+    return Why(decision.name, chosen, options, cut_off, " ".join(words), metric)
 
 
 def _against(gain: float, cut_off: float) -> str:
@@ -108,7 +113,7 @@ class Price(HtmlRepr):
     kl: float
     unpinned_kl: float
     moves: list[Move]
-    _kl_name: str
+    _metric: Metric
 
     @property
     def summary(self) -> str:
@@ -117,7 +122,7 @@ class Price(HtmlRepr):
         others = [move for move in self.moves if not move.pinned]
         paid, gained = [m for m in others if m.bytes < 0], [m for m in others if m.bytes > 0]
         share = f" ({self.kl / self.unpinned_kl:+.1%})" if self.unpinned_kl > 0 else ""
-        words = [f"{nats(self.kl, '+')} nats per token{share} in {self._kl_name}."]
+        words = [f"{nats(self.kl, '+')}{' nats per token' * self._metric.in_nats}{share} in {self._metric.label}."]
         if paid:
             words.append(f"{counted(len(paid), 'module')} gave up {size_text(-sum(m.bytes for m in paid))}.")
         if gained:
@@ -135,7 +140,7 @@ class Price(HtmlRepr):
             )
             for m in self.moves
         ]
-        return Table(("module", "change", "size", "KL"), rows, (0, 1))
+        return Table(("module", "change", "size", "KL" if self._metric.in_nats else self._metric.label), rows, (0, 1))
 
     def __repr__(self) -> str:
         header, rows, _ = self.table
@@ -146,9 +151,9 @@ class Price(HtmlRepr):
 def price(solution: ExplorerSolution) -> Price:
     """Both sides are plain knapsacks, so that a search's own changes are not put down to the pins."""
     problem, allocator, free = solution.problem, solution.allocator, solution.problem.free
-    name = allocator.sensitivity.kl_name
+    metric = allocator.metric
     if free is allocator:
-        return Price(0.0, solution.predicted_kl, [], name)
+        return Price(0.0, solution.score, [], metric)
     choice = allocator.solve(solution.budget) if solution.facts.winning_trial else solution.choice
     unpinned = free.solve(max(solution.budget, free.space.smallest.bytes))
     moves = []
@@ -162,7 +167,7 @@ def price(solution: ExplorerSolution) -> Price:
             growth, cost = int(decision.sizes[option]) - size, float(costs[option]) - kl
             moves.append(Move(decision.name, before, after, growth, cost, decision.pinned))
     moves.sort(key=lambda move: (not move.pinned, -abs(move.kl)))
-    return Price(allocator.predict(choice) - free.predict(unpinned), free.predict(unpinned), moves, name)
+    return Price(allocator.predict(choice) - free.predict(unpinned), free.predict(unpinned), moves, metric)
 
 
 def outcome(refined: ExplorerSolution) -> str:

@@ -10,6 +10,7 @@ from workbench.display.explorer.solution import ExplorerSolution, Problem
 from workbench.display.figures import Cell, Point, chosen_point, visible
 from workbench.display.style import HEAT, counted, heat_colours, heat_range, ink_on, size_unit, width_colour, with_error
 from workbench.schemes.scheme import Scheme
+from workbench.sensitivity.explanation import Explanation
 from workbench.util.console import nats, size_text
 
 _MOVES_SHOWN = 60
@@ -41,10 +42,11 @@ def catalogue(problem: Problem) -> dict[str, Any]:
         cells.append(place | about | {"heat": (fill, ink_on(fill)), "options": options})
 
     low, high = heat_range(heat)
-    scale_label = f"{sensitivity.kl_name} at {sensitivity.headline_scheme.label}, nats:"
+    scale_label = f"{allocator.metric.label} at {sensitivity.headline_scheme.label}, {allocator.metric.unit}:"
     unit, factor = size_unit(problem.reach[1])
     return {
-        "figure": sensitivity.kl_name,
+        "figure": allocator.metric.axis,
+        "title": f"Size against {'KL' if allocator.metric.in_nats else allocator.metric.label}",
         "roles": grid.roles,
         "blocks": grid.blocks,
         "cells": cells,
@@ -103,6 +105,7 @@ def _why(solution: ExplorerSolution, layer: Layer) -> dict[str, Any]:
     return {
         "decision": number,
         "layer": layer.name,
+        "explained": _most_fragile(solution, decision.layers if layer.container else [layer]),
         "title": found.title,
         "reason": found.reason,
         "header": header,
@@ -114,6 +117,22 @@ def _why(solution: ExplorerSolution, layer: Layer) -> dict[str, Any]:
     }
 
 
+def _most_fragile(solution: ExplorerSolution, layers: list[Layer]) -> str | None:
+    sensitivity = solution.sensitivity
+    scores = np.nan_to_num(sensitivity.kl(sensitivity.headline_scheme))
+    names = (layer.name for layer in layers if layer.name in sensitivity.index and sensitivity.text)
+    return max(names, key=lambda name: scores[sensitivity.index[name]], default=None)
+
+
+def explanation(found: Explanation) -> dict[str, Any]:
+    tables = [
+        {"title": title, "header": header, "rows": [list(map(str, row)) for row in rows], "words": len(words)}
+        for title, (header, rows, words) in found.tables().items()
+        if rows
+    ]
+    return {"layer": found.layer, "summary": found.summary, "tables": tables, "notes": found.notes}
+
+
 def _experts(solution: ExplorerSolution, layers: list[Layer]) -> dict[str, Any]:
     """A folded cell, opened: each expert's KL by projection, and the tokens that reached it."""
     allocator = solution.allocator
@@ -123,14 +142,14 @@ def _experts(solution: ExplorerSolution, layers: list[Layer]) -> dict[str, Any]:
     kl, errors = folds @ sensitivity.statistics.fold_shares, sensitivity.standard_error(folds)
     roles, coverage = list(dict.fromkeys(layer.role for layer in layers)), sensitivity.statistics.coverage
     tokens = {layer.expert or 0: coverage[layer.name] for layer in layers}
-    columns = {expert: column for column, expert in enumerate(tokens)}
+    columns, unit = {expert: column for column, expert in enumerate(tokens)}, allocator.metric.unit
     cells = [
-        (roles.index(layer.role), columns[layer.expert or 0], fill, layer.name, f"{with_error(value, error)} nats")
+        (roles.index(layer.role), columns[layer.expert or 0], fill, layer.name, f"{with_error(value, error)} {unit}")
         for layer, fill, value, error in zip(layers, heat_colours(kl), kl, errors, strict=True)
     ]
     counts = list(tokens.values())
-    caption = f"Each expert's {sensitivity.kl_name} at {scheme.label}, from {nats(kl.min())} (pale) to "
-    caption += f"{nats(kl.max())} nats (dark). Bars: calibration tokens, from {min(counts):,} to {max(counts):,}."
+    caption = f"Each expert's {allocator.metric.label} at {scheme.label}, from {nats(kl.min())} (pale) to "
+    caption += f"{nats(kl.max())} {unit} (dark). Bars: calibration tokens, from {min(counts):,} to {max(counts):,}."
     if any(counts) and (unreached := counts.count(0)):
         caption += f" Scores are estimates for the {counted(unreached, 'expert')} that no token reached."
     names = [role.removeprefix("expert_") for role in roles]

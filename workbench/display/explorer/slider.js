@@ -8,6 +8,7 @@ function render({ model, el }) {
   el.classList.add("wb-budget");
   el.append(label, range, typed);
 
+  let entered = null; // What the number box held when it was last sent or set.
   let gesture = null; // All moves of one drag, or of one held key, are one step to undo.
   let [held, awaited, waiting] = [false, null, false];
   const begin = () => (gesture = String(Math.random()));
@@ -27,7 +28,7 @@ function render({ model, el }) {
     label.textContent = `Budget, ${name}`;
     Object.assign(range, { min: low, max: high, step: 10 ** -digits });
     range.value = value;
-    typed.value = value.toFixed(digits);
+    typed.value = entered = value.toFixed(digits);
   }
 
   function release() {
@@ -44,7 +45,15 @@ function render({ model, el }) {
     else send(range.value);
   });
   for (const ending of ["pointerup", "pointercancel", "keyup", "blur"]) range.addEventListener(ending, release);
-  typed.addEventListener("change", () => (typed.value === "" ? show() : (begin(), send(typed.value))));
+  function enter() {
+    if (typed.value === "") return show();
+    if (typed.value === entered) return; // Enter and the change that follows it are one step.
+    begin();
+    send((entered = typed.value));
+  }
+  typed.addEventListener("input", () => (entered = null));
+  typed.addEventListener("change", enter);
+  typed.addEventListener("keydown", (event) => event.key === "Enter" && (event.stopPropagation(), enter()));
   for (const input of [range, typed]) input.dataset.lmSuppressShortcuts = "true";
 
   model.on("change:shown", show);

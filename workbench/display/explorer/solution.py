@@ -1,5 +1,6 @@
 """The explorer's problem, and its solution at one budget. Solutions are immutable, so undo is a stack of them."""
 
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -12,18 +13,21 @@ from typing import TYPE_CHECKING, Any
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.display.figures import LayerGrid, Point, best_curve, uniform_points
 from workbench.display.style import counted
-from workbench.errors import WorkbenchError, warn
+from workbench.errors import Wording, WorkbenchError, warn
 from workbench.evaluation.measurement import Interval
 from workbench.model.model import Model, ModelReference, opened
 from workbench.recipe.provenance import LOCAL_MODEL, Provenance, recorded_kl
 from workbench.recipe.recipe import Recipe, serve_line
 from workbench.runtime.settings import Runtime
+from workbench.schemes.custom import CustomScheme, definition_of
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.searching.allocator import Allocator, Solution
+from workbench.searching.objectives import OBJECTIVES
 from workbench.searching.options import Goal, SearchOptions, StudySettings
 from workbench.searching.procedure import (
     Search,
+    can_be_estimated,
     ensure_scores,
     rounding_for,
     run_searches,
@@ -98,6 +102,8 @@ class Problem:
     rounding: str | None  # As asked for.
     uniform: list[Point]
     outlook: AlternativeEstimates
+    # The arguments, as code, of each search whose measurements of the rounding are in the predictions.
+    measured_by: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -111,11 +117,11 @@ class Problem:
         if sensitivity.corrections:  # A search scales its predictions to its measurement, which would then show twice.
             sensitivity = replace(sensitivity, corrections={})
         layout = access.layout_for(sensitivity, constraints.target)
-        space = Space(layout, replace(constraints, pins={}), sensitivity.statistics.data_free)
+        space = Space(layout, replace(constraints, pins={}), sensitivity.metric)
         used = rounding_for(rounding, sensitivity)
         if not space.decisions:
             raise WorkbenchError(f"{space.target.name} can quantize no layer of this model. Choose another target.")
-        if constraints.fp8_cache and not sensitivity.kv_cache:
+        if constraints.fp8_cache and sensitivity.metric.is_probe and not sensitivity.kv_cache:
             with access.opened() as model:
                 sensitivity = with_kv_cache_scores(model, sensitivity.as_analysed)
         free = Allocator(space, _scored(sensitivity, space, access, tell), used)
@@ -127,9 +133,14 @@ class Problem:
         free = self.free
         if not pins:
             return replace(self, allocator=free)
-        space = Space(free.space.source, replace(free.space.constraints, pins=pins), free.space.data_free)
+        space = Space(free.space.source, replace(free.space.constraints, pins=pins), free.metric)
         sensitivity = _scored(self.allocator.sensitivity, space, access, tell)
         return replace(self, allocator=Allocator(space, sensitivity, free.rounding))
+
+    def measured_at(self, solution: "ExplorerSolution") -> "Problem":
+        """Return a copy that knows that its predictions hold what a search with these arguments measured."""
+        added = [solution.arguments_code] if self.allocator.sensitivity.kl_ratios else []
+        return replace(self, measured_by=tuple(dict.fromkeys([*self.measured_by, *added])))
 
     @property
     def space(self) -> Space:
@@ -170,7 +181,10 @@ class Problem:
     def dropped_under(self, target: Target) -> dict[str, Any]:
         """The constraints that go back to their defaults under another target, which lacks them."""
         asked, rules, source = self.space.constraints, target.rules, self.space.source
-        dropped = Constraints.idle_under(target) | ({} if asked.act_bits in rules.input_widths else {"act_bits": 16})
+        if asked.custom and rules.written:
+            warn(f"{target.name} holds no custom schemes, so they are off the menu.")
+        dropped: dict[str, Any] = {"bits": None, "custom": ()} if asked.custom and rules.written else {}
+        dropped |= Constraints.idle_under(target) | ({} if asked.act_bits in rules.input_widths else {"act_bits": 16})
         if asked.runtime not in rules.runtimes:
             dropped["runtime"] = None
         if source.tied and rules.why_embedding_kept(source):
@@ -288,7 +302,9 @@ class ExplorerSolution(Solution):
     def arguments(self) -> dict[str, Any]:
         """Those of `explore` and `search` that differ from the defaults."""
         asked, usual = vars(self.space.constraints), vars(Constraints())
-        own = {key: value for key, value in asked.items() if value != usual[key] and key != "fp8_cache"}
+        own = {key: value for key, value in asked.items() if value != usual[key] and key not in ("fp8_cache", "custom")}
+        if custom := self.space.constraints.custom:
+            own["bits"] = [*map(definition_of, custom), *asked["bits"]]
         own = {key: list(value) if isinstance(value, tuple) else value for key, value in own.items()}
         rounding = {"rounding": self.problem.rounding} if self.problem.rounding else {}
         if asked["fp8_cache"] and self.facts.gpu_memory:
@@ -296,11 +312,32 @@ class ExplorerSolution(Solution):
         return {"budget": self.budget} | own | rounding
 
     @cached_property
+    def arguments_code(self) -> str:
+        def shown(value: object) -> str:
+            if isinstance(value, CustomScheme):  # Its variable is most likely named after it.
+                return re.sub(r"\W|^(?=\d)", "_", value.name.lower())
+            return f"[{', '.join(map(shown, value))}]" if isinstance(value, list) else repr(value)
+
+        return ", ".join(f"{key}={shown(value)}" for key, value in self.arguments.items())
+
+    @cached_property
     def code(self) -> str:
-        line = f"wb.explore(sens, {', '.join(f'{key}={value!r}' for key, value in self.arguments.items())})"
-        if self.facts.trials or self.facts.measured_prices:
-            return f"{line}  # Before refining. Save the recipe to keep that too."
-        lost = self.space.layout.fp8_cache and not self.facts.gpu_memory
+        """Refining changes the predictions, so the line repeats each search that they rest on."""
+        facts, analysis, arguments = self.facts, "sens", self.arguments_code
+        trials = facts.trials or int(bool(facts.measured_prices))
+        for earlier in self.problem.measured_by:
+            if not (trials and earlier == arguments):
+                analysis = f"wb.search({analysis}, {earlier}, trials=1).sensitivity"
+        line = f"wb.explore({analysis}, {arguments})"
+        if trials:
+            more = f", seed={facts.seed}" * bool(facts.seed)
+            more += f", objective={facts.objective!r}" * (facts.objective in OBJECTIVES)
+            line = f"wb.explore(wb.search({analysis}, {arguments}, trials={trials}{more}))"
+        if facts.max_kl or facts.objective not in (None, *OBJECTIVES):
+            return (
+                f"{line}  # Without that search's {'cap' if facts.max_kl else 'objective'}. Save the recipe to keep it."
+            )
+        lost = self.space.layout.fp8_cache and not facts.gpu_memory
         return f"{line}  # Without the FP8 cache. Save the recipe to keep that too." if lost else line
 
     @property
@@ -310,11 +347,11 @@ class ExplorerSolution(Solution):
 
     @property
     def summary(self) -> str:
-        measured = "" if self.measured_kl is None else f", measured {nats(self.measured_kl)}"
+        measured = "" if self.measured_kl is None else f", measured KL {nats(self.measured_kl)}"
         pins = counted(len(self.space.constraints.pins), "pin")
         return (
             f"Explorer of {self.model_name}: {self.size}, within {size_text(self.budget)}; "
-            f"{self.sensitivity.kl_name} {nats(self.predicted_kl)}{measured}; {pins}"
+            f"{self.sensitivity.metric.label} {nats(self.score)}{measured}; {pins}"
         )
 
 
@@ -354,6 +391,8 @@ def _scored(sensitivity: Sensitivity, space: Space, access: ModelProvider, tell:
         return sensitivity
     labels = ", ".join(dict.fromkeys(f"{scheme.bits}-bit" for scheme in missing))
     if (model := access.at_hand(sensitivity)) is None:
+        if not can_be_estimated(sensitivity, missing):
+            raise WorkbenchError(Wording("Scoring ") + labels + Wording(" needs the model's weights. Pass {model}."))
         warn(f"Some {labels} costs are estimated from other schemes, as the weights are not at hand.")
         return sensitivity
     if tell:
@@ -398,6 +437,7 @@ class Worker:
         with self.access.opened() as model:
             [found] = run_searches(model, allocator.sensitivity, search)
         problem = Problem.of(found.sensitivity, found.space.constraints, solution.problem.rounding, self.access)
+        problem = replace(problem, measured_by=solution.problem.measured_by).measured_at(solution)
         refined = ExplorerSolution.following(problem, found.recipe, found.study)
         machine = Provenance(gpu_memory=solution.facts.gpu_memory, context=solution.facts.context)
         facts = refined.facts.updated(machine).updated(
@@ -437,5 +477,5 @@ class Worker:
 
 
 def _require_text(sensitivity: Sensitivity) -> None:
-    if sensitivity.statistics.data_free:
+    if not sensitivity.text:
         raise WorkbenchError("A data-free analysis has no text to measure on. Analyze with text, or use `evaluate`.")

@@ -1,18 +1,15 @@
 """The explorer's whole state as one immutable value, and the store that publishes it to views."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from workbench.display.explorer.solution import ExplorerSolution
 from workbench.display.figures import Point
-from workbench.errors import WorkbenchError, collected_notes, spelled, warn
+from workbench.errors import WorkbenchError, as_argument, collected_notes, for_python, warn
 from workbench.recipe.recipe import Recipe
-from workbench.runtime.cache import Cache
-from workbench.util.files import digest
 
 _CONTROLS = {
     "bits": "Widths",
@@ -28,9 +25,9 @@ def reworded(text: str) -> str:
     """Return a message with each option named as its control, or else as the argument of `explore`."""
 
     def spell(name: str, value: str) -> str:
-        return f"{_CONTROLS[name]} {value}".rstrip() if name in _CONTROLS else f"{name}={value}"
+        return f"{_CONTROLS[name]} {value}".rstrip() if name in _CONTROLS else as_argument(name, value)
 
-    return spelled(text, spell)
+    return for_python(text, spell)
 
 
 _UNDO_DEPTH = 100
@@ -53,7 +50,7 @@ class ExplorerState:
     selected: str | None = None  # A layer's name.
     colour: str = "bits"
     others: tuple[Point, ...] = ()  # Files of a comparison, laid over the frontier.
-    clicked: bool = False  # Whether the widget has been used, so that running the cells again would not give this.
+    offer: Recipe | None = None  # Where the widget was last left on this analysis, until that is restored.
     message: Message = Message()  # noqa: RUF009 (a tuple)
 
 
@@ -126,42 +123,3 @@ class StateStore:
             self.publish()
         for note in notes:
             warn(reworded(note))
-
-
-_QUIET_SECONDS = 0.3  # So that a drag is saved once.
-
-
-class Autosave:
-    """Keeps what was clicked for each notebook, across restarts. Python's calls alone are not kept: they run again."""
-
-    def __init__(self, first: ExplorerSolution, cache: Cache) -> None:
-        # Jupyter's server sets this. nbconvert and papermill do not, so their runs never depend on clicks.
-        self.notebook = os.environ.get("JPY_SESSION_NAME")
-        self._name = f"{digest(self.notebook, first.sensitivity.key, first.arguments)}.json"
-        self._cache, self._first, self._kept = cache, first, first
-        self._timer: threading.Timer | None = None
-        self._saving = threading.Lock()
-
-    def recipe(self) -> Recipe | None:
-        with suppress(OSError):
-            if (path := self._cache.root / "explorer" / self._name).is_file():
-                return Recipe.load(path)
-        return None
-
-    def follow(self, state: ExplorerState) -> None:
-        if state.clicked and state.solution is not self._kept:
-            if self._timer:
-                self._timer.cancel()
-            self._kept, self._timer = state.solution, threading.Timer(_QUIET_SECONDS, self._save)
-            self._timer.start()
-
-    def resume_from(self, solution: ExplorerSolution) -> None:
-        self._kept = solution
-
-    def _save(self) -> None:
-        with self._saving, suppress(OSError, WorkbenchError):  # The explorer works without a cache.
-            path, solution = self._cache.folder("explorer") / self._name, self._kept
-            if solution is self._first:
-                path.unlink(missing_ok=True)
-            else:
-                solution.recipe.save(path)

@@ -4,7 +4,7 @@ import base64
 import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,19 +16,24 @@ from matplotlib.figure import Figure
 
 from workbench.display import markup, plots
 from workbench.display.explorer import scene
+from workbench.display.explorer.saving import is_same_state
 from workbench.display.explorer.solution import ExplorerSolution, Problem
 from workbench.display.explorer.state import ExplorerState, StateStore, reworded
 from workbench.display.figures import Point
-from workbench.display.plots.canvas import TEXT_SIZE, THEMES, png
+from workbench.display.html import heat_map
+from workbench.display.plots.canvas import TEXT_SIZE, THEMES, plain, png
 from workbench.display.plots.frontiers import lay_over
 from workbench.display.plots.maps import map_height
-from workbench.display.style import caveats, size_unit
+from workbench.display.style import caveats, counted, size_unit, width_colour
 from workbench.errors import WorkbenchError, collected_notes
+from workbench.recipe.recipe import Recipe
+from workbench.schemes.custom import definition_of
 from workbench.schemes.roundings import ROUNDINGS
 from workbench.searching.options import REFINING_TRIALS
 from workbench.sensitivity.lookup import SENSITIVITY_FILE
 from workbench.sensitivity.table import Sensitivity
 from workbench.targets import TARGETS
+from workbench.targets.simulated import SIMULATED
 from workbench.util.console import nats, size_text
 from workbench.util.files import as_path
 from workbench.writer.export import exported_files
@@ -107,6 +112,7 @@ class Actions:
         self.measure = self.button("Measure KL", lambda: self._start(explorer.measure))
         self.folder = w.Text("out/explored", description="Folder", style={"description_width": "auto"})
         self.folder.layout.width = "190px"
+        self.folder.observe(lambda _: self._withdraw_question(), "value")
         self.save = self.button("Save recipe", self._on_save)
         self.export = self.button("Export config", self._on_export)
         self.quantize = self.button("Write checkpoint", self._on_quantize)
@@ -130,6 +136,8 @@ class Actions:
         busy = message.kind == "busy"
         for control in (self.trials, self.refine, self.measure, self.save, self.export, self.quantize):
             control.disabled = busy
+        for control in (self.export, self.quantize):
+            show(control, state.solution.space.target.rules.written)
         self.stop.disabled = not (busy and self._refining)
         if self._asked and self._asked[0] is not message:  # Any other change withdraws the question.
             self._asked = None
@@ -152,14 +160,13 @@ class Actions:
             has_analysis = Sensitivity.load(analysis).key == explorer.sensitivity.key
 
         def save() -> None:
-            if not has_analysis:
-                explorer.sensitivity.save(analysis)
+            explorer.sensitivity.save(analysis)  # Also over the same one, since refining has added to it.
             explorer.save(recipe)
 
         self._unless_replacing([recipe] if has_analysis else [recipe, analysis], save)
 
     def _on_export(self) -> None:
-        target = self._store.state.solution.space.target
+        (target := self._store.state.solution.space.target).require_written()
         path = self._path(f"{target.name}-config{target.config.suffix}")
         self._unless_replacing(exported_files(path, target), lambda: self._explorer.export(path))
 
@@ -179,6 +186,12 @@ class Actions:
         asked, self._asked = self._asked, None
         if asked:
             asked[1]()
+
+    def _withdraw_question(self) -> None:
+        """It was about the folder that was named before."""
+        if self._asked:
+            self._store.say("")
+            self._store.publish()
 
     def _on_keep(self) -> None:
         self._store.say("Nothing was written. Name another folder to keep both.")
@@ -205,7 +218,7 @@ class Actions:
 
 # The image that stands in for the explorer in a saved notebook.
 
-_QUIET_SECONDS = 2.0  # Drawing is slower than solving, so it waits until the user pauses.
+_QUIET_SECONDS = 1.0  # Drawing is slower than solving, so it waits until the user pauses.
 
 
 class Still:
@@ -214,7 +227,7 @@ class Still:
 
         After a reload the page no longer takes updates of an output, so `to_page` hands them to the widget too.
         """
-        self._latest = self._drawn = store.state
+        self._latest, self._showing = store.state, threading.Lock()
         self._to_page = to_page
         store.subscribe(self._refresh_soon)
         self._handle: DisplayHandle | None = None
@@ -222,46 +235,69 @@ class Still:
 
     def display(self) -> None:
         self._handle = self._handle or DisplayHandle()
-        self._handle.display(**self._output(self._handle))
+        self._handle.display(**self._output(self._handle, self._latest, self._image(self._latest)))
 
     def _refresh_soon(self, state: ExplorerState) -> None:
-        self._latest = state
+        """A plain map goes in at once, so that a notebook that is saved meanwhile never shows an earlier state."""
+        if not (self._handle and (self._latest.solution is not state.solution or self._latest.others != state.others)):
+            self._latest = self._latest if self._handle else state
+            return
         if self._timer:
             self._timer.cancel()
-        if self._handle and (self._drawn.solution is not state.solution or self._drawn.others != state.others):
-            self._timer = threading.Timer(_QUIET_SECONDS, self._refresh)
-            self._timer.daemon = True
-            self._timer.start()
+        with self._showing:
+            self._latest = state
+            self._handle.update(**self._output(self._handle, state, {"text/html": _plain_map(state.solution)}))
+        self._timer = threading.Timer(_QUIET_SECONDS, self._refresh, [state])
+        self._timer.daemon = True
+        self._timer.start()
 
-    def _refresh(self) -> None:
+    def _refresh(self, state: ExplorerState) -> None:
         with suppress(RuntimeError):  # The kernel is shutting down.
-            if self._handle:
-                self._handle.update(**self._output(self._handle))
+            image = self._image(state)
+            with self._showing:
+                if self._handle and state is self._latest:  # The user may have moved on while it was drawn.
+                    self._handle.update(**self._output(self._handle, state, image))
 
-    def _output(self, handle: DisplayHandle) -> dict[str, Any]:
-        state = self._latest  # The user may move on while this is drawn.
+    def _output(self, handle: DisplayHandle, state: ExplorerState, shown: dict[str, str]) -> dict[str, Any]:
+        data = shown | {"text/plain": f"{state.solution.summary}\n{state.solution.code}"}
+        metadata = {"workbench_still": handle.display_id}
+        self._to_page({"output_type": "display_data", "data": data, "metadata": metadata})
+        return {"obj": data, "raw": True, "metadata": metadata}
+
+    def _image(self, state: ExplorerState) -> dict[str, str]:
         solution = state.solution
         heights = [map_height(len(solution.problem.grid.roles)), 3.0]
-        caption = (
-            f"A still of the explorer at {size_text(solution.size.bytes)} and {solution.size.bpw:.2f} bits per weight, "
-        )
-        caption += f"{solution.sensitivity.kl_name} {nats(solution.predicted_kl)}. Run the cell to use it."
 
         def draw(figure: Figure) -> None:
             above, below = figure.subplots(2, height_ratios=heights)
             plots.bit_map(solution, ax=above, theme="light")
             plots.frontier(solution, ax=below, theme="light")
-            if others := [point for point in state.others if point.kl > 0]:
+            if others := _measured_files(state):
                 lay_over(below, others, size_unit(solution.space.largest.bytes)[1])
-            figure.supxlabel(caption, x=0.01, ha="left", fontsize=TEXT_SIZE, color=THEMES["light"].text)
+            figure.supxlabel(
+                plain(_caption(solution), 200), x=0.01, ha="left", fontsize=TEXT_SIZE, color=THEMES["light"].text
+            )
 
-        data = {
-            "image/png": base64.b64encode(png(draw, sum(heights), dpi=100)).decode(),
-            "text/plain": f"{solution.summary}\n{solution.code}",
-        }
-        self._drawn, metadata = state, {"workbench_still": handle.display_id}
-        self._to_page({"output_type": "display_data", "data": data, "metadata": metadata})
-        return {"obj": data, "raw": True, "metadata": metadata}
+        return {"image/png": base64.b64encode(png(draw, sum(heights), dpi=100)).decode()}
+
+
+def _caption(solution: ExplorerSolution) -> str:
+    return (
+        f"A still of the explorer at {size_text(solution.size.bytes)} and {solution.size.bpw:.2f} bits per weight, "
+        f"{solution.sensitivity.metric.label} {nats(solution.score)}. Run the cell to use it."
+    )
+
+
+def _plain_map(solution: ExplorerSolution) -> str:
+    grid = solution.problem.grid
+    schemes = [cell.scheme(solution.assignment) for cell in grid.cells]
+    cells = heat_map(grid, [width_colour(scheme.bits) for scheme in schemes], [scheme.label for scheme in schemes])
+    return markup.tag("div", markup.page(_caption(solution), cells), class_="wb-still")
+
+
+def _measured_files(state: ExplorerState) -> list[Point]:
+    """They have no place on the axis of a metric that is not in nats."""
+    return [point for point in state.others if point.kl > 0 and state.solution.sensitivity.metric.in_nats]
 
 
 _NEXT, _EXPLAIN = "next", "explain"
@@ -278,7 +314,12 @@ class View:
         self.header, self.board, self.actions = w.HTML(), Board(), Actions(explorer, store, self._attempt)
         self._still = Still(store, lambda output: self.board.set_trait("still", output))
         self.board.on_msg(lambda _, event, __: self._attempt(lambda: self._on_board(event)))
-        self.box = classed(w.VBox([self.header, *self._controls(), self.board, *self.actions.rows]), "wb-explorer")
+        self._explaining, self._last_asked = threading.Lock(), ""
+        self.offer, self.restore = w.HTML(), self.actions.button("Restore", explorer.restore)
+        self._offering = classed(row(self.offer, self.restore), "wb-offer")
+        self.box = classed(
+            w.VBox([self.header, self._offering, *self._controls(), self.board, *self.actions.rows]), "wb-explorer"
+        )
         store.subscribe(self._refresh)
         self._refresh()
 
@@ -293,9 +334,10 @@ class View:
         explorer = self._explorer
         self.budget = Slider()
         self.bpw = w.FloatText(step=0.05, layout={"width": "76px"})
-        self.target = picker("Target", list(TARGETS))
+        self.target = picker("Target", [*TARGETS, SIMULATED.name])
         self.rounding = picker("Rounding", list(ROUNDINGS))
         self.widths, self.groups = classed(w.HBox(), "wb-toggles"), classed(w.HBox(), "wb-toggles")
+        self.custom = classed(w.HTML(), "wb-unit")
         self.group_menu = row(w.Label("Groups"), self.groups)
         self.inputs = picker("Inputs", (("16-bit", 16),))
         self.embedding = w.Checkbox(description="Embedding and head", indent=False, layout={"width": "auto"})
@@ -311,7 +353,7 @@ class View:
         self._follow(self.embedding, lambda searched: explorer.set_menu(embedding=searched))
         self._follow(self.colour, explorer.colour_by)
         self._follow(self.brush, lambda _: self._refresh())
-        widths = row(w.Label("Widths"), self.widths)
+        widths = row(w.Label("Widths"), self.widths, self.custom)
         return [
             row(self.budget, self.bpw, classed(w.Label("bits per weight"), "wb-unit")),
             row(self.target, self.rounding, widths, self.group_menu, self.inputs, self.embedding),
@@ -321,12 +363,15 @@ class View:
     # From the controls to the explorer
 
     def _attempt(self, action: Callable[[], object]) -> None:
-        self._store.change(clicked=True)
+        """Whatever the widget changes is kept as the last clicks. Python's calls are not, since they run again."""
+        before = self._store.state.solution
         try:
             with collected_notes():  # The state's message has them, and there is no cell to warn in.
                 action()
         except (WorkbenchError, OSError) as error:
             self._store.refuse(error.message if isinstance(error, WorkbenchError) else str(error))
+        if (after := self._store.state.solution) is not before:
+            self._explorer._clicks.keep(after)
 
     def _follow(self, control: w.Widget, action: Callable[[Any], object]) -> None:
         def changed(change: Any) -> None:
@@ -351,7 +396,10 @@ class View:
 
     def _on_board(self, event: dict[str, Any]) -> None:
         explorer, kind = self._explorer, event["kind"]
-        if kind == "budget":
+        if kind == "details":
+            self._last_asked = event["layer"]
+            threading.Thread(target=self._send_explanation, args=[event["layer"]], daemon=True).start()
+        elif kind == "budget":
             explorer.set_budget(int(event["bytes"]))
         elif kind == "pin":
             explorer.pin(event["layer"], event["bits"])
@@ -361,6 +409,19 @@ class View:
             explorer.why(event["layer"])
         else:
             self._on_cell(event["layer"])
+
+    def _send_explanation(self, name: str) -> None:
+        """Send it as a message, since it quotes the calibration text and a saved notebook may keep a widget's state."""
+        with self._explaining, collected_notes():
+            if name != self._last_asked:
+                return
+            sensitivity = self._store.state.solution.sensitivity
+            model = self._explorer._worker.access.at_hand(sensitivity)
+            try:
+                with closing(model) if model else nullcontext():
+                    self.board.send(scene.explanation(sensitivity.explained(sensitivity.layout.by_name[name], model)))
+            except WorkbenchError as error:
+                self.board.send({"layer": name, "summary": reworded(error.message), "tables": [], "notes": []})
 
     def _is_folded(self, layer: str) -> bool:
         """The first click on a block's experts opens them, and only the next pins."""
@@ -413,6 +474,8 @@ class View:
 
         def changed(_: bool) -> None:
             chosen: Any = [value for value, toggle in zip(values, box.children, strict=True) if toggle.value]
+            custom = self._store.state.solution.space.constraints.custom if setting == "bits" else ()
+            chosen = [*map(definition_of, custom), *chosen]
             self._explorer.set_menu(**{setting: chosen})
 
         for toggle in box.children:
@@ -426,7 +489,7 @@ class View:
         kind = space.target.name, solution.allocator.rounding
         numbers = [(size_text(solution.size.bytes), "size"), (f"{solution.size.bpw:.2f}", "bits per weight")]
         numbers.append((size_text(solution.bytes_per_token), "read per token"))
-        numbers.append((nats(solution.predicted_kl), f"{solution.sensitivity.kl_name}, nats per token"))
+        numbers.append((nats(solution.score), solution.sensitivity.metric.axis))
         if (kl := solution.measured_kl) is not None:
             numbers.append((nats(kl), "measured KL"))
             self._measured[*kind, solution.size.bytes] = Point(
@@ -434,14 +497,14 @@ class View:
             )
         self.header.value = markup.page(solution.model_name, markup.figures(*numbers))
 
-        measured = [point for key, point in self._measured.items() if key[:2] == kind]
+        measured = [point for key, point in self._measured.items() if key[:2] == kind and space.metric.in_nats]
         self.board.scene = scene.scene(solution, self.board.catalogue["schemes"], state.selected, measured) | {
             "colour": state.colour,
             "hint": self._hint(),
             "busy": message.kind == "busy",
             "message": message._asdict() if message.place == "map" else None,
             "notes": [reworded(note) for note in caveats(solution.sensitivity) + solution.notes],
-            "others": [point._asdict() for point in state.others if point.kl > 0],
+            "others": [point._asdict() for point in _measured_files(state)],
             "code": solution.code,
         }
 
@@ -456,7 +519,9 @@ class View:
         self.bpw.value = round(largest.bpw - 8 * max(0, largest.bytes - solution.budget) / space.weights, 2)
         self.target.value, self.rounding.value = space.target.name, solution.allocator.rounding
         self.colour.value = state.colour
-        _tick(self.widths.children, (*space.target.rules.widths, 16), space.bits)
+        self.custom.value = markup.tag("span", "and ", ", ".join(scheme.label for scheme in space.constraints.custom))
+        show(self.custom, bool(space.constraints.custom))
+        _tick(self.widths.children, (*space.target.rules.widths, 16), space.built_in_bits)
         _tick(self.groups.children, space.target.rules.group_sizes, space.group_sizes)
         show(self.groups, space.target.rules.chooses_groups)
         self.inputs.value = space.constraints.act_bits
@@ -472,6 +537,16 @@ class View:
             control.disabled = busy
         self.undo.disabled, self.reset.disabled = busy or not state.history, busy or solution is state.first
         self.actions.show(state)
+        offer = state.offer if state.offer and not is_same_state(state.offer, solution.recipe) else None
+        show(self._offering, offer is not None)
+        self.offer.value, self.restore.disabled = markup.tag("span", _offered(offer)) if offer else "", busy
+
+
+def _offered(recipe: Recipe) -> str:
+    facts = recipe.facts
+    refined = f", refined in {counted(facts.trials, 'trial')}" if facts.trials else ""
+    state = f"{size_text(facts.bytes or 0)} for {recipe.target}, with {counted(len(facts.pins or ()), 'pin')}{refined}"
+    return f"Your last clicks on this analysis left it at {state}."
 
 
 def _tick(toggles: Iterable[w.ToggleButton], values: Iterable[int], chosen: Iterable[int]) -> None:

@@ -12,11 +12,14 @@ from workbench.display.plots.charts import (
     trial_history,
 )
 from workbench.display.plots.frontiers import frontier
+from workbench.display.plots.layers import error_by_block, explanation
 from workbench.display.plots.maps import bit_map, recipe_difference, sensitivity_map
 
 __all__ = [
     "bit_map",
     "bytes_by_role",
+    "error_by_block",
+    "explanation",
     "frontier",
     "kl_by_domain",
     "kl_by_position",

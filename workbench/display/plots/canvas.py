@@ -62,10 +62,11 @@ def measured_on(result: Report | Comparison) -> str:
 def plain(text: object, most: int = 60) -> str:
     """Users' text, short enough to fit, and never read as mathtext."""
     line = " ".join(str(text).split())
-    return (line if len(line) <= most else f"…{line[1 - most :]}").replace("$", r"\$")
+    # Both ends stay, since names differ in their owner as often as in their type.
+    return (line if len(line) <= most else f"{line[: most // 2 - 1]}…{line[-(most // 2) :]}").replace("$", r"\$")
 
 
-def _layout() -> ConstrainedLayoutEngine:
+def figure_layout() -> ConstrainedLayoutEngine:
     return ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.08)
 
 
@@ -75,7 +76,7 @@ def prepare(ax: Axes | None, theme: str | None, height: float, width: float = WI
     if ax is None:
         from matplotlib import pyplot
 
-        ax = pyplot.subplots(figsize=(width, height), layout=_layout())[1]
+        ax = pyplot.subplots(figsize=(width, height), layout=figure_layout())[1]
     colours = THEMES[theme or ("dark" if ink_on(to_hex(ax.get_facecolor())) == "#ffffff" else "light")]
     if theme:
         ax.set_facecolor(colours.background)
@@ -111,8 +112,8 @@ def decimal_ticks(axis: Axis, low: float, high: float) -> None:
 
 
 def png(draw: Callable[[Figure], object], height: float, dpi: int = 160) -> bytes:
-    """Drawn without pyplot, so that no sequence opens and nothing shows in a notebook."""
-    figure, stream = Figure(figsize=(WIDTH, height), layout=_layout()), io.BytesIO()
+    """Drawn without pyplot, so that no window opens and nothing shows in a notebook."""
+    figure, stream = Figure(figsize=(WIDTH, height), layout=figure_layout()), io.BytesIO()
     draw(figure)
     figure.savefig(stream, format="png", dpi=dpi, metadata={"Software": None})
     return stream.getvalue()

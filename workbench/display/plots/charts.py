@@ -127,6 +127,8 @@ def _paired(result: Any) -> tuple[dict[str, list[tuple[float, ...]]], str]:
             if quality.predicted_kl is not None:
                 groups[point.name] = [(quality.predicted_kl, 0.0, point.kl, point.high - point.kl)]
         return groups, "Whole recipes. Bars are 95% intervals."
+    if "score" in getattr(result, "columns", ()):
+        raise WorkbenchError("This audit's metric is not in nats, so it predicts no KL. Plot its columns yourself.")
     if not set(_AUDIT_COLUMNS) <= set(getattr(result, "columns", ())):
         raise unsupported("predicted_vs_measured", result, "a report, or the table from `Sensitivity.audit`")
     for role, *row in result[list(_AUDIT_COLUMNS)].itertuples(index=False):
@@ -164,8 +166,14 @@ def trial_history(result: Any, *, ax: Axes | None = None, theme: str | None = No
     # trial on those same sequences is what can be compared.
     first = trials[int(numbers[0])].intermediate_values
     by_sequence = BY_DOMAIN not in trials[int(numbers[0])].user_attrs  # Else what it saw is a lower bound.
+
+    def gap(seen: dict[int, float]) -> float:
+        # A user's pruner is told the mean so far, whose last value is the trial's own.
+        steps = [max(seen)] if np.isclose(first[max(first)], kl[0], rtol=1e-9, atol=0) else list(seen)
+        return float(np.mean([seen[step] - first[step] for step in steps]))
+
     pruned = [
-        (t.number, kl[0] + np.mean([seen[step] - first[step] for step in seen]) if by_sequence else max(seen.values()))
+        (t.number, kl[0] + gap(seen) if by_sequence else max(seen.values()))
         for t in trials
         if t.state.name == "PRUNED" and (seen := t.intermediate_values) and seen.keys() <= first.keys()
     ]
@@ -302,7 +310,9 @@ def kl_difference(
     ax.locator_params(axis="x", nbins=6)
     ax.tick_params(axis="y", length=0)
     ax.grid(axis="x", color=colours.rule)
-    subtitle = "Paired by sequence, with 95% intervals. A row right of zero has the higher KL."
+    subtitle = (
+        "Paired by sequence, with 95% intervals. Blue is a higher KL, red a lower one, and grey too close to call."
+    )
     label(ax, colours, f"KL minus that of {plain(ours.name, 40)}", subtitle, "difference in KL, nats per token")
     return ax
 

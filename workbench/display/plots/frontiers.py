@@ -38,8 +38,8 @@ def frontier(result: Any, *, highlight: str | None = None, ax: Axes | None = Non
     """Size against KL in nats per token, beside the baselines, with 95% intervals.
 
     Args:
-        result: A report, a comparison or a family gives measured points. A search result, an explorer or a frontier
-            study gives the predicted curve, and whatever has been measured along it.
+        result: A report, a comparison or a family gives measured points, and a series a line. A search result, an
+            explorer or a frontier study gives the predicted curve, and whatever has been measured along it.
         highlight: The name of a comparison's or a family's file to ring.
 
     Returns:
@@ -57,14 +57,14 @@ def frontier(result: Any, *, highlight: str | None = None, ax: Axes | None = Non
         return _named(result, highlight, *prepare(ax, theme, NAMED_HEIGHT))
     if isinstance(solution := getattr(result, "solution", result), Solution):
         ours, kl = chosen_point(solution.allocator, solution.choice), solution.recipe.facts.measured_kl
-        measured = [] if kl is None else [Point("", ours.bytes, kl, kl, kl)]
+        measured = [] if kl is None or not solution.allocator.metric.in_nats else [Point("", ours.bytes, kl, kl, kl)]
         return _predicted(solution.allocator, [ours], measured, *prepare(ax, theme, HEIGHT))
     if not isinstance(getattr(result, "allocator", None), Allocator):
         raise unsupported(
             "frontier", result, "a report, a comparison, a family, a search result, an explorer or a frontier study"
         )
-    if result.file_budget:
-        return _against_reading(result.to_frame(), *prepare(ax, theme, HEIGHT))
+    if result.file_budget or not result.allocator.metric.in_nats:
+        return _trials(result.to_frame(), result.axis, *prepare(ax, theme, HEIGHT))
     measured = [Point("", p.bytes, *[p.measured_kl] * 3) for p in result.to_frame().itertuples()]
     return _predicted(result.allocator, [], measured, *prepare(ax, theme, HEIGHT))
 
@@ -84,18 +84,24 @@ def _measured(report: Report, ax: Axes, theme: Theme) -> Axes:
 
 def _named(result: Comparison | Family, highlight: str | None, ax: Axes, theme: Theme) -> Axes:
     is_family, formats = isinstance(result, Family), dict[str, list[Point]]()
-    for row in result.rows():
+    series = {} if isinstance(result, Family) else {x.name: x.series for x in result.entries if x.series}
+    lines: dict[str, list[Point]] = {}  # Each is named in the legend, and its points are not.
+    for row in sorted(result.rows(), key=lambda row: row["bytes"]) if series else result.rows():
         point = Point(row["name"], row["bytes"], row["kl"], row["kl_low"], row["kl_high"])
-        formats.setdefault(row["target" if is_family else "format"], []).append(point)
-    points = [point for own in formats.values() for point in own]
+        if point.name in series:
+            lines.setdefault(series[point.name], []).append(point)
+        else:
+            formats.setdefault(row["target" if is_family else "format"], []).append(point)
+    groups = [(*pair, True) for pair in lines.items()] + [(*pair, is_family) for pair in formats.items()]
+    points = [point for _, own, _ in groups for point in own]
     if highlight not in (None, *(point.name for point in points)):
         raise WorkbenchError(f"{highlight!r} was not measured. Use one of {', '.join(p.name for p in points)}.")
     (unit, scale), entries = size_unit(max(point.bytes for point in points)), []
-    for (name, own), (colour, marker) in zip(formats.items(), styles(theme), strict=False):
+    for (name, own, joined), (colour, marker) in zip(groups, styles(theme), strict=False):
         sizes, kl, low, high = np.array([point[1:] for point in own]).T
         reach = (kl - np.maximum(low, kl / 3)).clip(0), np.nan_to_num(high - kl, posinf=0)
         style: dict[str, Any] = {"color": colour, "markeredgecolor": theme.background, "markersize": 7.5}
-        bars = ax.errorbar(sizes / scale, kl, reach, fmt=marker + "-" * is_family, linewidth=1.2, **style)
+        bars = ax.errorbar(sizes / scale, kl, reach, fmt=marker + "-" * joined, linewidth=1.2, **style)
         entries.append((bars.lines[0], plain(name, 20)))
     for point in (point for point in points if point.name == highlight):
         ax.scatter(point.bytes / scale, point.kl, s=190, facecolors="none", edgecolors=theme.text, zorder=5)
@@ -108,7 +114,8 @@ def _named(result: Comparison | Family, highlight: str | None, ax: Axes, theme: 
     legend(ax, theme, entries)
     subtitle = f"Measured on {measured_on(result.first if isinstance(result, Family) else result)}, with 95% intervals."
     label(ax, theme, "Size against distance from the source", subtitle, f"size, {unit}", "KL, nats per token")
-    name_points(ax, theme, [(point.name, point.bytes / scale, point.kl) for point in points], highlight)
+    if named := [point for point in points if point.name not in series or point.name == highlight]:
+        name_points(ax, theme, [(point.name, point.bytes / scale, point.kl) for point in named], highlight)
     return ax
 
 
@@ -124,19 +131,20 @@ def lay_over(ax: Axes, files: Sequence[Point], scale: float) -> None:
     name_points(ax, theme, places)
 
 
-def _against_reading(trials: Any, ax: Axes, theme: Theme) -> Axes:
-    unit, scale = size_unit(trials["bytes_per_token"].max())
+def _trials(trials: Any, axis: str, ax: Axes, theme: Theme) -> Axes:
+    unit, scale = size_unit(trials[axis].max())
     best, beaten = trials[trials["best"]], trials[~trials["best"]]
-    (line,) = ax.plot(best["bytes_per_token"] / scale, best["measured_kl"], "o-", color=theme.accent, linewidth=1.6)
+    (line,) = ax.plot(best[axis] / scale, best["measured_kl"], "o-", color=theme.accent, linewidth=1.6)
     entries: list[tuple[Any, str]] = [(line, "unbeaten")]
     if len(beaten):
-        marks = ax.scatter(beaten["bytes_per_token"] / scale, beaten["measured_kl"], marker="x", color=theme.muted)
+        marks = ax.scatter(beaten[axis] / scale, beaten["measured_kl"], marker="x", color=theme.muted)
         entries.append((marks, "other trials"))
     ax.set_ylim(bottom=0)
     ax.grid(color=theme.rule)
     legend(ax, theme, entries)
-    axes = f"weights read per generated token, {unit}", "KL, nats per token"
-    label(ax, theme, "Bytes read against distance from the source", "Measured on validation text.", *axes)
+    title, x = ("Size", "size") if axis == "bytes" else ("Bytes read", "weights read per generated token")
+    axes = f"{x}, {unit}", "KL, nats per token"
+    label(ax, theme, f"{title} against distance from the source", "Measured on validation text.", *axes)
     return ax
 
 
@@ -158,9 +166,12 @@ def _predicted(allocator: Allocator, ours: list[Point], measured: list[Point], a
     ax.grid(color=theme.rule)
     legend(ax, theme, entries)
     subtitle = f"Predicted for {allocator.rounding} rounding, with 95% intervals over the calibration text."
-    if allocator.sensitivity.statistics.data_free:
+    title, y = "Size against distance from the source", "KL, nats per token"
+    if not (metric := allocator.metric).in_nats:
+        title, subtitle, y = f"Size against {plain(metric.label)}", "The sum of the layers' scores.", plain(metric.axis)
+    elif not metric.is_probe:
         subtitle = "A data-free estimate, from weight error and role priors."
-    label(ax, theme, "Size against distance from the source", subtitle, f"size, {unit}", "KL, nats per token")
+    label(ax, theme, title, subtitle, f"size, {unit}", y)
     return ax
 
 

@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PatchCollection
-from matplotlib.colors import LinearSegmentedColormap, LogNorm
+from matplotlib.colorbar import Colorbar
+from matplotlib.colors import LinearSegmentedColormap, LogNorm, to_hex
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
 
@@ -23,7 +25,7 @@ from workbench.display.plots.canvas import (
     prepare,
     unsupported,
 )
-from workbench.display.style import HEAT, PIN, counted, heat_colours, heat_range, ink_on, width_colour
+from workbench.display.style import HEAT, PIN, UNSCORED, counted, heat_colours, heat_range, ink_on, width_colour
 from workbench.errors import WorkbenchError
 from workbench.schemes.roundings import rounding_named
 from workbench.schemes.scheme import Scheme
@@ -47,14 +49,17 @@ def map_height(rows: int) -> float:
 def sensitivity_map(
     sensitivity: Sensitivity,
     *,
+    against: Sensitivity | None = None,
     domain: str | None = None,
     rounding: str = "rtn",
     ax: Axes | None = None,
     theme: str | None = None,
 ) -> Axes:
-    """Predicted KL of each layer alone at 4 bits, in nats per token, by role and block.
+    """Predicted KL of each layer alone at 4 bits, in nats per token, by role and block; or its score by another metric.
 
     Args:
+        against: Another analysis of the same layers. The map then shows how many times its figure each layer has.
+            Where the two are in different units, each layer's share of the total is compared.
         domain: One kind of text. By default, all of them.
         rounding: "rtn", "weighted" or "gptq": the rounding to predict for.
 
@@ -62,32 +67,71 @@ def sensitivity_map(
         The Axes.
 
     Raises:
-        WorkbenchError: If the domain or the rounding is unknown.
+        WorkbenchError: If the domain or the rounding is unknown, or `against` is of other layers.
 
     Example:
         >>> ax = wb.plots.sensitivity_map(sens, theme="dark")
     """
     if not isinstance(sensitivity := getattr(sensitivity, "sensitivity", sensitivity), Sensitivity):
         raise unsupported("sensitivity_map", sensitivity, "the result of `analyze`")
-    grid, scheme, rounding = (
-        LayerGrid.of_decoder(sensitivity),
-        sensitivity.headline_scheme,
-        rounding_named(rounding).name,
-    )
-    kl = grid.kl(sensitivity, scheme, rounding, domain)
+    grid, scheme, metric = LayerGrid.of_decoder(sensitivity), sensitivity.headline_scheme, sensitivity.metric
+    kl = grid.kl(sensitivity, scheme, rounding := rounding_named(rounding).name, domain)
+    text = "" if domain is None else f", on {plain(domain, 24)}"
+    if against is not None:
+        return _ratio_map(sensitivity, getattr(against, "sensitivity", against), rounding, domain, ax, theme)
     ax, colours = prepare(ax, theme, map_height(len(grid.roles)))
     _paint(ax, grid, heat_colours(kl), colours)
     scale = ScalarMappable(LogNorm(*heat_range(kl)), LinearSegmentedColormap.from_list("heat", HEAT))
-    bar = ax.figure.colorbar(scale, ax=ax, pad=0.015, aspect=16)
-    decimal_ticks(bar.ax.yaxis, *heat_range(kl))
-    bar.ax.tick_params(which="both", colors=colours.muted, labelcolor=colours.text, labelsize=TEXT_SIZE)
-    bar.ax.spines[:].set_visible(False)
-    bar.set_label(f"{sensitivity.kl_name}, nats per token", color=colours.text, fontsize=TEXT_SIZE)
-    text = "" if domain is None else f", on {plain(domain, 24)}"
-    text += ": a data-free estimate" * sensitivity.statistics.data_free
-    subtitle = f"Each layer alone at {scheme.label}, {rounding} rounding{text}. Darker is more fragile."
-    label(ax, colours, f"Sensitivity of {plain(sensitivity.layout.name, 48)}", subtitle, "block")
+    decimal_ticks(_colour_bar(ax, scale, plain(metric.axis), colours).ax.yaxis, *heat_range(kl))
+    text += ": a data-free estimate" * (metric.in_nats and not metric.is_probe)
+    subtitle = f"Each layer alone at {plain(scheme.label)}, {rounding if metric.is_probe else 'rtn'} rounding{text}."
+    title = f"Sensitivity of {plain(sensitivity.layout.name, 48)}"
+    label(ax, colours, title, f"{subtitle} Darker is more fragile.", "block")
     return ax
+
+
+def _ratio_map(
+    ours: Sensitivity, theirs: Sensitivity, rounding: str, domain: str | None, ax: Axes | None, theme: str | None
+) -> Axes:
+    if not isinstance(theirs, Sensitivity):
+        raise unsupported("sensitivity_map", theirs, "the result of `analyze` as against=")
+    if ours.layout.architecture != theirs.layout.architecture:
+        raise WorkbenchError("The two analyses are of different architectures. Compare analyses of the same layers.")
+    grid, scheme = LayerGrid.of_decoder(ours), ours.headline_scheme
+    if scheme not in theirs.scores and not theirs.metric.in_nats:
+        raise WorkbenchError(f"The other analysis has no scores for {scheme.label}. Analyze both with the same menu.")
+    figures = [grid.kl(own, scheme, rounding, domain) for own in (ours, theirs)]
+    same_unit = ours.metric == theirs.metric or (ours.metric.in_nats and theirs.metric.in_nats)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        above, below = figures if same_unit else (own / own[np.isfinite(own)].sum() for own in figures)
+        ratios = above / below
+        logs = np.abs(np.log(ratios))
+    reach = max(1.25, float(np.exp(np.quantile(logs[np.isfinite(logs)], 0.98))) if np.isfinite(logs).any() else 1.0)
+    scale = ScalarMappable(LogNorm(1 / reach, reach), "RdBu_r")
+    shades = scale.to_rgba(np.nan_to_num(ratios, nan=1.0).clip(1 / reach, reach)).tolist()
+    fills = [UNSCORED if np.isnan(ratio) else to_hex(shade) for ratio, shade in zip(ratios, shades, strict=True)]
+    ax, colours = prepare(ax, theme, map_height(len(grid.roles)))
+    _paint(ax, grid, fills, colours)
+    bar = _colour_bar(ax, scale, "ratio" if same_unit else "ratio of the shares", colours)
+    ticks = reach ** np.linspace(-1, 1, 5)
+    bar.set_ticks(ticks.tolist(), labels=[f"{float(f'{tick:.2g}'):g}" for tick in ticks])
+    bar.minorticks_off()
+    settings = ours.facts.settings, theirs.facts.settings
+    differing = [key for key in settings[0] if settings[0][key] != settings[1][key]][:2]
+    names = [", ".join(f"{key.replace('_', ' ')} {own[key]}" for key in differing) for own in settings]
+    first, second = (plain(name, 30) for name in (names if differing else ("this analysis", "the other")))
+    what = ours.metric.label if ours.metric == theirs.metric else "figure" if same_unit else "share of the total"
+    subtitle = f"Each layer's {plain(what)} at {plain(scheme.label)}. Red is more fragile by the first."
+    label(ax, colours, f"Sensitivity by {first} against {second}", subtitle, "block")
+    return ax
+
+
+def _colour_bar(ax: Axes, scale: ScalarMappable, name: str, theme: Theme) -> Colorbar:
+    bar = ax.figure.colorbar(scale, ax=ax, pad=0.015, aspect=16)
+    bar.ax.tick_params(which="both", colors=theme.muted, labelcolor=theme.text, labelsize=TEXT_SIZE)
+    bar.ax.spines[:].set_visible(False)
+    bar.set_label(name, color=theme.text, fontsize=TEXT_SIZE)
+    return bar
 
 
 @with_shared_options
@@ -190,6 +234,9 @@ def change_between(before: Scheme, after: Scheme) -> str:
 
 
 def _group_name(schemes: Iterable[Scheme]) -> str:
+    schemes = list(schemes)
+    if any(scheme.custom for scheme in schemes):
+        return "custom scheme or group size"
     return "type (K in Q4_K)" if any(map(_type_ending, schemes)) else "group size"
 
 
@@ -199,7 +246,7 @@ def _type_ending(scheme: Scheme) -> str:
 
 
 def _group_text(scheme: Scheme) -> str:
-    if ending := _type_ending(scheme):
+    if ending := plain(scheme.label[:4]) if scheme.custom else _type_ending(scheme):
         return ending
     return "" if not scheme.quantized else "row" if scheme.group_size == -1 else str(scheme.group_size)
 

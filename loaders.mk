@@ -19,8 +19,8 @@ test-floors: .venv-floors/installed
 test-loaders-tiny: .venv/installed-dev .venv-mlx/installed .venv-llama/installed
 	$(BIN)/pytest -q $(HEAVY) -k "not test_a_real and not test_vllm"
 
-test-vllm: .venv/installed-dev .venv-vllm/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/runtimes/heavy_vllm.py tests/runtimes/heavy_published_jobs.py -k "not test_mlx"
+test-vllm: .venv/installed-dev .venv-vllm/installed .venv-sglang/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(patsubst %,tests/runtimes/heavy_%.py,vllm sglang published_jobs) -k "not test_mlx"
 
 test-loaders: .venv/installed-dev .venv-mlx/installed .venv-modelopt/installed .venv-llama/installed
 	$(BIN)/pytest -q $(HEAVY) -k "not test_vllm"
@@ -59,6 +59,11 @@ benchmark-targets: .venv/installed-dev
 	$(@D)/bin/pip install -q -c constraints.txt torch
 	$(@D)/bin/pip install -q --no-compile -r $<
 	$(@D)/bin/pip install -q --no-compile --no-deps vllm==0.33.0 humming-kernels==0.1.19
+	touch $@
+
+# SGLang's files alone, of which the tests run those that read a config.
+.venv-sglang/installed: | .venv/installed
+	$(BIN)/pip install -q --no-compile --no-deps --upgrade --target $(@D) sglang==1.0.1
 	touch $@
 
 .venv-llama/installed:

@@ -1,4 +1,4 @@
-"""CPU time and memory beside an earlier commit, on the same threads: the demo, gptq on granite, and FP8 conversion.
+"""CPU time and memory beside an earlier commit, on the same threads: the demo, GGUF, gptq on granite, and FP8.
 
 Finished measurements are kept under --out. Delete a side's folder to measure it again.
 """
@@ -20,7 +20,7 @@ from workbench.runtime.settings import Runtime
 from workbench.util.console import Table
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-PARTS = {"demo": MODEL, "gptq": GRANITE, "fp8": None}  # With the model whose KL is measured.
+PARTS = {"demo": MODEL, "gguf": MODEL, "gptq": GRANITE, "fp8": None}  # With the model whose KL is measured.
 
 
 class Side:
@@ -45,6 +45,10 @@ class Side:
 
     def _demo(self) -> Measured:
         return self._workbench("demo", "run", MODEL, "--budget", 127_300_000, "--out", self._out / "demo")
+
+    def _gguf(self) -> Measured:
+        options = ("--target", "gguf", "--budget", "105.5MB", "--out", self._out / "gguf")
+        return self._workbench("gguf", "run", MODEL, *options)
 
     def _gptq(self) -> Measured:
         analysis, text = self._out / "gptq" / "sensitivity.npz", self._texts.file(WIKI_VALID)
@@ -76,7 +80,7 @@ def quality(name: str, checkpoints: list[Path], texts: Texts) -> list[str]:
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("parts", nargs="*", help=f"default: {' '.join(PARTS)}")
-    options.add_argument("--commit", default="7ea08d8")
+    options.add_argument("--commit", default="cfeaaba")
     options.add_argument("--earlier-only", action="store_true", help="measure only that commit, and keep the result")
     given = options.parse_args()
     out, texts = given.out / "against-release", Texts(given.data, given.out)

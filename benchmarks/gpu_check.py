@@ -1,6 +1,6 @@
-"""Check a GPU against the CPU, and time the default run on a random model of Llama-8B's shape beside the rehearsal.
+"""Check a GPU against the CPU, and time the default run on a random model of Llama-8B's width beside the rehearsal.
 
-Needs no network, 24 GB of GPU memory and 60 GB of disk. Exits with 1 if a check fails.
+Needs no network, 24 GB of GPU memory and 30 GB of disk. Each part prints as it goes. Exits with 1 if a check fails.
 `--device cpu --blocks 1 --shrink 16` tries the script itself on a machine without a GPU.
 """
 
@@ -77,7 +77,7 @@ def recovery(device: str, folder: Path) -> Gaps:
             raise torch.OutOfMemoryError
         return start(runner, sequences)
 
-    with mock.patch.object(Runner, "start", watching), limited_to(device, 550_000_000):
+    with mock.patch.object(Runner, "start", watching), limited_to(device, 1_000_000_000):
         found = analyze().to_frame()["kl"]
     yield "memory ran out", float(len(plans) < 2), 0
     yield "scores after running out", float((found - expected).abs().sum() / expected.sum()), 0.1
@@ -125,6 +125,19 @@ def agreement(family: str, device: str, folder: Path) -> Gaps:
     yield "KL after gptq", abs(kl["device"] / kl["cpu"] - 1), 0.15
 
 
+def sampling(device: str, folder: Path) -> Gaps:
+    """Each token is drawn by the same chances, so the texts part only where rounding moves a draw."""
+    model, texts = tiny.build("llama", folder / "model"), []
+    for where, dtype in (("cpu", "float32"), (device, "float32"), (device, "bfloat16")):
+        os.environ |= {"WORKBENCH_DTYPE": dtype, "WORKBENCH_CACHE": str(folder / f"cache-{len(texts)}")}
+        texts.append(wb.analyze(model, samples=16, seq_len=64, device=where))
+    tokens = [own.text["calibration"].tokens for own in texts]
+    yield "sampled tokens unlike the CPU's, float32", float(np.mean(tokens[0] != tokens[1])), 0.15
+    # In bfloat16 they part early. Corrupt attention would show as text that the model itself finds unlikely.
+    losses = [np.mean(wb.evaluate(model, W4, own, baselines=False, device="cpu").source.loss) for own in texts[::2]]
+    yield "the CPU's loss on text sampled in bfloat16", abs(float(losses[1] / losses[0]) - 1), 0.05
+
+
 def shrunk(blocks: int, shrink: int) -> dict:
     config = shapes.config_of("Llama-8B", num_hidden_layers=blocks)
     widths = ("hidden_size", "intermediate_size", "vocab_size", "num_attention_heads", "num_key_value_heads")
@@ -145,6 +158,7 @@ def timings(config: dict, device: str, folder: Path, samples: int | None) -> Non
             yield bar
         seconds[label] += time.perf_counter() - began
         peaks[label] = max(peaks[label], torch.cuda.max_memory_allocated(device) if on_gpu else 0)
+        print(f"{label}: {seconds[label]:.0f} s, {peaks[label] / 1e9:.1f} GB", flush=True)
 
     began = time.perf_counter()
     with mock.patch.object(Runtime, "progress", timing):
@@ -156,7 +170,7 @@ def timings(config: dict, device: str, folder: Path, samples: int | None) -> Non
     import gpu_rehearsal as rehearsal
 
     job, modelled = rehearsal.rehearse(config, torch.cuda.mem_get_info(device)[1] if on_gpu else "24GB")
-    stages = {"Writing text": rehearsal.SAMPLING, "Measuring sensitivity": rehearsal.PROBE}
+    stages = {"Generating text": rehearsal.SAMPLING, "Measuring sensitivity": rehearsal.PROBE}
     stages |= {"Scoring schemes": rehearsal.SCORING, "Rounding (gptq)": rehearsal.ROUNDING}
     rows = []
     for label in seconds:
@@ -169,14 +183,28 @@ def timings(config: dict, device: str, folder: Path, samples: int | None) -> Non
     print(Table(("", "measured s", "modelled s (H100)", "measured GB", "modelled GB"), rows))
 
 
+PARTS: dict[str, list[Callable[[str, Path], Gaps]]] = {
+    "kernels": [kernels],
+    "agreement": [partial(agreement, "llama"), partial(agreement, "qwen3_moe"), sampling],
+    "targets": [targets],
+    "recovery": [recovery],
+}
+TIMING = "timing"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"default: {' '.join(PARTS)} {TIMING}")
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--blocks", type=int, default=32, help="0 leaves out the timing")
+    parser.add_argument(
+        "--blocks", type=int, default=8, help="of the timed model, where 32 needs 60 GB of disk; 0 leaves it out"
+    )
     parser.add_argument("--shrink", type=int, default=1, choices=(1, 2, 4, 8, 16), help="divides every width")
     parser.add_argument("--samples", type=int, help="for the timed run")
     parser.add_argument("--out", type=Path, default=Path("out"))
     args = parser.parse_args()
+    if unknown := set(parts := args.parts or [*PARTS, TIMING]) - {*PARTS, TIMING}:
+        parser.error(f"there is no part {unknown.pop()}")
     try:
         device = str(choose_device(args.device))
     except wb.WorkbenchError as error:
@@ -191,7 +219,7 @@ def main() -> None:
             os.environ |= {"WORKBENCH_CACHE": str(Path(name, "cache")), "WORKBENCH_PROGRESS": "0"}
             yield Path(name)
 
-    for check in (kernels, partial(agreement, "llama"), partial(agreement, "qwen3_moe"), targets, recovery):
+    for check in (check for part in parts for check in PARTS.get(part, ())):
         try:
             with scratch() as folder:
                 for label, gap, limit in check(device, folder):
@@ -200,7 +228,7 @@ def main() -> None:
         except Exception:  # A GPU is seldom at hand, so the other checks still run.
             failed = True
             traceback.print_exc()
-    if args.blocks:
+    if args.blocks and TIMING in parts:
         with scratch() as folder:
             timings(shrunk(args.blocks, args.shrink), device, folder, args.samples)
     sys.exit(int(failed))

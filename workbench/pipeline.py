@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
@@ -124,7 +125,7 @@ class Job:
             for remark in [f"Writing and evaluating {place.name}."] if study.in_family else found.outcome:
                 model.runtime.say(remark)
             _save_recipe(found.recipe, place, model.runtime.cache)
-            reports.append(self._written(place, found.recipe, found.sensitivity, options.base))
+            reports.append(self._written(place, found.recipe, found.sensitivity, options.base, found.wider_menu_ratio))
         return reports
 
     def replayed(self, recipe: Recipe, base: Path | None, keeps_file: bool) -> Report:
@@ -171,13 +172,22 @@ class Job:
             unseen_sequences(self._model, read_domains(self._eval_text), FEWEST_SEQUENCES, self._length, 0, hashes)
 
     def _written(
-        self, folder: Path, recipe: Recipe, analysis: Sensitivity | None, base: Path | None, **counts: Any
+        self,
+        folder: Path,
+        recipe: Recipe,
+        analysis: Sensitivity | None,
+        base: Path | None,
+        wider_menu_ratio: float | None = None,
+        **counts: Any,
     ) -> Report:
         quantize_once(self._model, recipe, checkpoint := folder / CHECKPOINT, analysis, base)
         report = evaluate(
             self._model, checkpoint, self._eval_text, tasks=self._tasks, task_limit=self._task_limit,
-            sensitivity=analysis, **counts,
+            sensitivity=analysis, baselines="rivals", **counts,
         )  # fmt: skip
+        tokens = analysis.text["calibration"].tokens.size if analysis else len(report.domains) * report.seq_len
+        stages = self._model.runtime.meter.stages(tokens, self._model.layout.blocks)
+        report = replace(report, stages=stages, wider_menu_ratio=wider_menu_ratio)
         report.save(folder / REPORT_FILE)
         return report
 
@@ -260,7 +270,7 @@ def run(
     tensor_parallel: int | None = None,
     capability: Capability | None = None,
     runtime: str | None = None,
-    head: bool = False,
+    head: bool | None = None,
     embedding: bool = False,
     act_bits: int = 16,
     gguf_base: PathLike | None = None,
@@ -303,7 +313,7 @@ def run(
     """
     given = dict(locals())
     folder, several = as_path(out, "the path of a folder to write"), _is_list(budget) or _is_list(target)
-    given |= {"storage": folder / STUDY_FILE, "in_family": several}
+    given |= {"storage": folder / STUDY_FILE, "in_run": True, "in_family": several}
     names = [own or Constraints.target for own in _listed(target)]
     for name in names:
         target_named(name).require_written()

@@ -5,7 +5,7 @@ import torch
 
 import workbench as wb
 from tests.support import tiny
-from tests.support.strict_devices import on_the_host
+from tests.support.strict_device import on_the_host
 from workbench.checkpoint.decoding import decode
 from workbench.model import skeleton
 from workbench.schemes.factors import factorise, factorise_rows

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.layers import factor_of, fed_back, loss, problem, refitted, usual_shrinkage
-from workbench.schemes.block_grids import BlockGrid, block_grid, pack_blocks
+from workbench.schemes.block_grids import BlockGrid, block_grid, pack_blocks, unpack_blocks
 from workbench.schemes.factors import factorise, factorise_rows
 from workbench.schemes.gptq import gptq
 from workbench.schemes.nearest import rtn, rtn_error, weighted
@@ -27,6 +27,7 @@ def require_decoded_as_meant(quantized):
     decoded = gguf.dequantize(pack_blocks(quantized).numpy(), gguf.GGMLQuantizationType[name.upper()])
     meant = quantized.values()
     torch.testing.assert_close(torch.tensor(decoded), meant, rtol=0, atol=2e-7 * float(meant.abs().max()))
+    assert torch.equal(unpack_blocks(pack_blocks(quantized), quantized.grid.scheme), torch.tensor(decoded))
 
 
 @each_type

@@ -88,7 +88,7 @@ def run(
     target: o.Targets = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
     tensor_parallel: o.TensorParallel = None, capability: o.Capability = None, runtime: o.OnlyIn = None,
-    head: o.Head = False, act_bits: o.ActBits = None, gguf_base: o.GgufBase = None,
+    head: o.Head = None, act_bits: o.ActBits = None, gguf_base: o.GgufBase = None,
     eval_text: o.EvalText = None, tasks: o.Tasks = None, task_limit: o.TaskLimit = None, max_memory: o.MaxMemory = None,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
@@ -142,7 +142,7 @@ def search(
     target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
     tensor_parallel: o.TensorParallel = None, capability: o.Capability = None, runtime: o.OnlyIn = None,
-    head: o.Head = False, act_bits: o.ActBits = None, gguf_base: o.GgufBase = None,
+    head: o.Head = None, act_bits: o.ActBits = None, gguf_base: o.GgufBase = None,
     start: Annotated[str | None, typer.Option(help="A recipe, config or GGUF to compare with and try.")] = None,
     frontier: Annotated[bool, typer.Option("--frontier", help="Study all sizes, then take --budget's.")] = False,
     max_read: Annotated[str | None, typer.Option(help="Study KL against bytes read per token, and take this.")] = None,

@@ -78,7 +78,7 @@ Capability = Annotated[str | None, Option(help="The oldest GPU to serve, as 8.9.
 OnlyIn = Annotated[
     str | None, Option("--runtime", help=f"For {' or '.join(RUNTIMES)} alone. Default: every runtime of the target.")
 ]
-Head = Annotated[bool, Option("--head", help="Also search an untied lm_head.")]
+Head = Annotated[bool | None, Option("--head/--no-head", help="Search an untied lm_head. By default, where it loads.")]
 Embedding = Annotated[bool, Option("--embedding", help="Also search the embedding and the head, untied if need be.")]
 ActBits = Annotated[int | None, Option(help="Also round inputs: to 8 bits, or to 4 under NVFP4. Default: 16.")]
 GgufBase = Annotated[Path | None, Option(help="A 16-bit GGUF of the model, for families that we do not know.")]

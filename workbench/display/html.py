@@ -13,6 +13,7 @@ from workbench.display.figures import LayerGrid
 from workbench.display.markup import Html, figures, folded, image, note, page, table, tag
 from workbench.display.style import caveats, counted, heat_colours, with_error
 from workbench.errors import for_python
+from workbench.runtime.stages import stage_table
 from workbench.sensitivity.metrics import recorded_metric
 from workbench.util.console import Table, nats, size_text
 from workbench.util.names import brief, ranges
@@ -244,10 +245,11 @@ def _report(report: Report) -> Html:
             *([(size_text(read), "read per generated token")] if (read := ours["bytes_per_token"]) else []),
         ),
         report.quality_table(),
-        tag("div", report.conclusion),
+        tag("div", for_python(" ".join([report.conclusion, *report.wider_menu]))),
         folded("Against each baseline, paired by sequence", table(report.gain_table())),
         folded("By kind of text", table(report.domain_table())),
         folded("Tasks", table(report.task_table())),
+        folded("Time and passes of the model, by stage", table(stage_table(report.stages))),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -66,7 +66,7 @@ def evaluate(
     tokenizer: Any = None,
     samples: int | None = None,
     seq_len: int | None = None,
-    baselines: bool = True,
+    baselines: bool | Literal["rivals"] = True,
     tasks: Sequence[str] = (),
     task_limit: int | None = None,
     sensitivity: Sensitivity | PathLike | None = None,
@@ -86,7 +86,7 @@ def evaluate(
         samples: Sequences to measure on. By default those set aside, or else 16.
         seq_len: Tokens per sequence. By default the calibration's, or else 256.
         baselines: Also measure uniform 4 and 8 bits, a rule-of-thumb mix and the uniform width nearest in size, under
-            the checkpoint's own rounding.
+            the checkpoint's own rounding. "rivals" measures only those that the verdict needs, as `run` does.
         sensitivity: The checkpoint's analysis or its file, if it is not in the cache.
 
     Returns:
@@ -103,6 +103,8 @@ def evaluate(
     """
     text = list(text) if isinstance(text, Iterator) else text  # It may be read again, to calibrate.
     require_task_limit(tasks, task_limit)
+    if isinstance(baselines, str) and baselines != "rivals":
+        raise WorkbenchError(f"baselines is {baselines!r}. Give True, False or 'rivals'.")
     request = Request.of(text, samples, seq_len, seed)
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as found:
         source = found.source
@@ -125,7 +127,7 @@ def evaluate(
         inherit_tokenizer(found, recipe)
         own_tokenizer, recorded = found.tokenizer, recipe.facts.text_calibration
 
-        made = _baselines(found, recipe, written, given.nbytes) if baselines else []
+        made = _baselines(found, recipe, written, given.nbytes, baselines == "rivals") if baselines else []
         analysis = known_analysis(found, recipe, sensitivity, near=folder)
         stored = given.seen_text(found.runtime.cache, analysis)
         # The part that was set aside of the model's own text can be written again.
@@ -218,7 +220,7 @@ def _recipe_of(given: OpenedCheckpoint, written: WrittenWeights, checkpoint: obj
     return replace(recipe, layer_map=recipe.layer_map.with_context(**changes))
 
 
-def _baselines(model: Model, recipe: Recipe, written: WrittenWeights, size: int) -> list[Baseline]:
+def _baselines(model: Model, recipe: Recipe, written: WrittenWeights, size: int, only_rivals: bool) -> list[Baseline]:
     facts, layout = recipe.facts, written.held_layout
     target = written.target.for_runtime(recipe.runtime if recipe.target == written.target.name else None)
     absmax = absmax_of(model.matching(layout).reader)
@@ -236,9 +238,12 @@ def _baselines(model: Model, recipe: Recipe, written: WrittenWeights, size: int)
     shared = {name: s for name, s in written.assignment.items() if not target.rules.searches(layout.by_name[name])}
     unfit = cache(lambda scheme: set(overflowing(scheme)))
     baselines = Baselines(layout, target, *menu, recipe.fuse, recipe.tensor_parallel, unfit=unfit, shared=shared)
-    usual = baselines.at(size)
-    equal = baselines.of_equal_size(size, {*menu[1], *(scheme.group_size for scheme in written.assignment.values())})
-    return usual + [baseline for baseline in equal if baseline not in usual]
+    groups = {*menu[1], *(scheme.group_size for scheme in written.assignment.values())}
+    rivals = baselines.rivals(size, groups, target.rules.needs(written.assignment.values()))
+    if only_rivals:
+        return rivals
+    found = [*baselines.at(size), *baselines.of_equal_size(size, groups), *rivals[2:]]
+    return list({baseline.name: baseline for baseline in found}.values())
 
 
 def _measure(
@@ -316,4 +321,5 @@ def _quality(
         predicted_kl=predicted,
         group_sizes=sorted({scheme.group_size for scheme in assignment.values()}),
         bytes_per_token=sizer.read_per_token(assignment),
+        needs=sizer.target.rules.needs(assignment.values()),
     )

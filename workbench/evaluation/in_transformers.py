@@ -20,6 +20,7 @@ from torch import Tensor
 from workbench.checkpoint.decoding import bytes_of
 from workbench.errors import WorkbenchError, first_line
 from workbench.model.sampling import continuations
+from workbench.runtime.devices import return_freed_memory
 from workbench.runtime.settings import Runtime
 from workbench.text.sequences import Sequences
 
@@ -56,6 +57,7 @@ def answers_of(
         raise WorkbenchError("A checkpoint that transformers runs is measured on text without images only.")
     job = {"folder": str(folder), "device": str(runtime.device), "trusted": runtime.trust_remote_code}
     job |= {"sequences": sequences.tokens.tolist(), "prompts": prompts}
+    return_freed_memory()
     # Offline, since some quantizers would fetch kernels from the Hub and run them. With -P, no file of the working
     # directory is imported.
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}

@@ -15,9 +15,11 @@ import pydantic
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.errors import WorkbenchError
 from workbench.evaluation.measurement import Interval, Measurement, kl_by_domain, perplexity
-from workbench.recipe.baselines import SAME_SIZE
+from workbench.recipe.baselines import SAME_SIZE, largest_rival
 from workbench.recipe.provenance import LOCAL_MODEL, described, shared_names
 from workbench.recipe.recipe import Recipe, serve_line
+from workbench.runtime.stages import Stage, stage_table
+from workbench.searching.result import wider_menu_words
 from workbench.targets.layer_map import validated
 from workbench.util.console import HtmlRepr, Table, nats, paragraphs, size_text
 from workbench.util.files import PathLike, as_path, read_json_object, require_format, strict_json, write_text
@@ -45,6 +47,7 @@ class Quality(Measurement, frozen=True):
     predicted_kl: float | None = None
     group_sizes: list[int] | None = None  # Version 1 has none.
     bytes_per_token: pydantic.NonNegativeInt | None = None  # Of weights that generating one token reads.
+    needs: str | None = None  # What it asks of a runtime beyond the target's default menu. Version 2 has none.
 
     @property
     def groups(self) -> str:
@@ -119,6 +122,8 @@ class _File(pydantic.BaseModel):
     checkpoint_hash: str | None = None
     public: list[str] = []
     tasks_in_chat: bool = False
+    stages: list[Stage] = []
+    wider_menu_ratio: _Finite | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -140,6 +145,8 @@ class Report(HtmlRepr):
     checkpoint_hash: str | None = None  # Of the files that were measured.
     public: Sequence[str] = ()  # The names of the model and of domains, if they are not those of local files.
     tasks_in_chat: bool = False  # Whether the tasks were put to the model in its chat template.
+    stages: Sequence[Stage] = ()  # Of the `run` that made it.
+    wider_menu_ratio: float | None = None  # The KL that `run` estimated for `--bits all`, over that for its menu.
 
     def for_sharing(self) -> "Report":
         """Return it without the names of local folders and files."""
@@ -223,10 +230,28 @@ class Report(HtmlRepr):
 
     @property
     def rival(self) -> Quality | None:
-        """The best baseline of about the checkpoint's size. A smaller one counts only if its KL is lower."""
-        size, kl = self.results[0].bytes, {result.name: self.interval(result).mean for result in self.results[1:]}
-        near = (b for b in self.results[1:] if b.bytes <= (1 + SAME_SIZE) * size)
-        return min((b for b in near if b.bytes >= size or kl[b.name] < self.kl), key=lambda b: kl[b.name], default=None)
+        """The best baseline that the same runtimes load, and that is no larger, within 2% of the quantizable bytes.
+
+        One that is over a tenth smaller counts only if its KL is lower.
+        """
+        return self._best([own for own in self.results[1:] if own.needs in (None, self.results[0].needs)])
+
+    def _best(self, baselines: Sequence[Quality]) -> Quality | None:
+        ours, kl = self.results[0], {result.name: self.interval(result).mean for result in baselines}
+        limit = largest_rival(ours.bytes, ours.bpw, self.layout, self.recipe.configured_target)
+        no_larger = (own for own in baselines if own.bytes <= limit)
+        near = (own for own in no_larger if own.bytes >= (1 - SAME_SIZE) * ours.bytes or kl[own.name] < self.kl)
+        return min(near, key=lambda own: kl[own.name], default=None)
+
+    @property
+    def wider_menu(self) -> list[str]:
+        """A sentence on what bit widths that fewer runtimes load would give at this size, if that is clearly better."""
+        best = self._best([own for own in self.results[1:] if own.needs not in (None, self.results[0].needs)])
+        if best and self.verdict(best) == "worse":
+            kl = nats(self.interval(best).mean)
+            return [f"At this size {best.name} has a lower KL, {kl}, but it {best.needs}."]
+        ratio, needs = self.wider_menu_ratio, self.recipe.configured_target.rules.needed_by_all
+        return [wider_menu_words(ratio, needs)] if ratio and needs else []
 
     @cached_property
     def _weights(self) -> int:
@@ -304,6 +329,7 @@ class Report(HtmlRepr):
         figures["kl_by_domain"] = {domain: self.interval(self.results[0], domain).mean for domain in by_domain}
         figures |= {"source": source, "baselines": {row["name"]: row for row in baselines}}
         figures |= {"by_domain": by_domain, "tasks": self.tasks, "tasks_in_chat": self.tasks_in_chat}
+        figures |= {"stages": [stage._asdict() for stage in self.stages]}
         conditions = self.conditions.model_dump() if self.conditions else {}
         conditions["held_out"] = {"proven": self.proof.proven, **self.proof.model_dump()}
         return names | figures | conditions | {"rounding": self.rounding, "rival": self.rival and self.rival.name}
@@ -430,7 +456,7 @@ class Report(HtmlRepr):
 
     def __repr__(self) -> str:
         rounding = f"{self.rounding} rounding" if self.rounding else "rounded by another tool"
-        notes = [self.conclusion, *self.caveats]
+        notes = [self.conclusion, *self.wider_menu, *self.caveats]
         if self.results[1:] and not self.rounding:
             notes.append(f"The baselines have {self.recipe.rounding} rounding.")
         return paragraphs(
@@ -441,4 +467,5 @@ class Report(HtmlRepr):
             serve_line(self.recipe, self.layout, shlex.quote(str(self.place))) if self.place else None,
             self.domain_table(),
             self.task_table(),
+            stage_table(self.stages),
         )

@@ -21,6 +21,7 @@ from workbench.checkpoint.tensor_files import SafetensorsFiles
 from workbench.errors import WorkbenchError
 from workbench.model.model import Model
 from workbench.recipe.recipe import Recipe, checkpoint_config
+from workbench.runtime.devices import solving_device
 from workbench.schemes.floats import input_grid
 from workbench.schemes.grids import Grid, unpack
 from workbench.schemes.scheme import FULL, Scheme
@@ -49,7 +50,7 @@ class CheckpointWeights(WrittenWeights):
         self.files = self._codec.container.open(checkpoint, self._codec.unindexed)
         layout = model.reader.source.layout  # The reader has settled it.
         layout = self.layout = as_written(layout, self._has_own_head(layout), self._fp8_blocks(recipe, layout))
-        super().__init__(model.matching(layout).reader)
+        super().__init__(model.matching(layout).reader, solving_device(model.runtime.device))
         self.assignment = {
             name: s for name, s in recipe.completed(self.files).resolved(layout).schemes.items() if s.quantized
         }
@@ -112,7 +113,7 @@ class CheckpointWeights(WrittenWeights):
         if layer.name in self.absent:
             return super().layer(layer)
         specs = self._specs(layer)
-        tensors = [self._read(spec) for spec in specs]
+        tensors = [self._read(spec).to(self.device) for spec in specs]
         if layer.name in self.assignment:
             return self._finite(self._codec.decode(tensors, self.assignment[layer.name]), specs)
         stored = self._finite(self._codec.encode_plain(tensors[0], layer, self.layout), specs)
@@ -168,7 +169,7 @@ class CheckpointWeights(WrittenWeights):
             return values
         limit = torch.finfo(torch.float16 if self.dtype == "float16" else torch.float32).max
         wide = values.float() if values.element_size() == 1 else values
-        if all(abs(float(extreme)) <= limit for extreme in wide.aminmax()):
+        if all(abs(extreme) <= limit for extreme in torch.stack(wide.aminmax()).tolist()):
             return values
         name = self.files.repository.name
         for spec in (spec for spec in specs if not self._read(spec).float().isfinite().all()):
@@ -215,7 +216,7 @@ class PackedWeights(WrittenWeights):
     """These are the weights of a GPTQ, AWQ or similar checkpoint, or of a plain one in which no layer is packed."""
 
     def __init__(self, repository: Repository, model: Model) -> None:
-        super().__init__(model.reader)
+        super().__init__(model.reader, solving_device(model.runtime.device))
         self.packing: Packing = packing_of(repository)
         self.files, self.layout = SafetensorsFiles(repository), model.reader.source.layout
         self.dtype, layout = stated_dtype(repository.config) or "float32", self.layout
@@ -265,11 +266,11 @@ class PackedWeights(WrittenWeights):
         if layer.name in self.absent:
             return super().layer(layer)
         module, leaves, bits, group = self._stored[layer.name]
-        parts = {leaf: self._read(f"{module}.{leaf}") for leaf in leaves}
+        parts = {leaf: self._read(f"{module}.{leaf}").to(self.device) for leaf in leaves}
         if bits == 16:
             return parts["weight"].T if layer.transposed else parts["weight"]
         codes, zeros, scales, places = (self._gptq if "qweight" in parts else self._compressed)(parts, layer, bits)
-        groups = torch.arange(layer.columns, device="cpu") // group if places is None else places.long()
+        groups = torch.arange(layer.columns, device=self.device) // group if places is None else places.long()
         if len(groups) != layer.columns or int(groups.min()) < 0 or int(groups.max()) >= scales.shape[1]:
             raise WorkbenchError(f"{module} puts its columns into groups that it has no scales for. Download it again.")
         return (codes.float() - zeros.float().expand_as(scales)[:, groups]).mul_(scales.float()[:, groups])
@@ -302,9 +303,9 @@ class PackedWeights(WrittenWeights):
         scales, zeros = parts["weight_scale"], parts.get("weight_zero_point")
         if "weight_packed" not in parts:
             scales = scales.reshape(len(scales) if scales.numel() > 1 else 1, -1).expand(layer.rows, -1)
-            zeros = torch.zeros(1, device="cpu") if zeros is None else zeros.reshape(-1, scales.shape[1])
+            zeros = torch.zeros(1, device=self.device) if zeros is None else zeros.reshape(-1, scales.shape[1])
             return parts["weight"], zeros, scales, parts.get("weight_g_idx")
-        middle = torch.tensor(1 << (bits - 1), device="cpu")
+        middle = torch.tensor(1 << (bits - 1), device=self.device)
         zeros = middle if zeros is None else unpack(zeros.T, bits).T[: layer.rows]
         return unpack(parts["weight_packed"], bits)[:, : layer.columns], zeros, scales, parts.get("weight_g_idx")
 
@@ -373,4 +374,4 @@ def written_weights(place: Path, model: Model, written_as: Layout | None = None)
         return CheckpointWeights(place, model)
     from workbench.targets.gguf.weights import GgufWeights  # It imports the gguf package.
 
-    return GgufWeights(place, model.reader, model.origin, written_as)
+    return GgufWeights(place, model.reader, model.origin, written_as, solving_device(model.runtime.device))

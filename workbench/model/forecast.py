@@ -25,7 +25,7 @@ from workbench.util.console import size_text
 
 _FORWARD, _PROBE, _AN_EXPERT = 70, 300, 12  # Launches for one block, and for each expert that a forward pass reaches.
 _SOLVE = 160  # Launches for one band of gptq.
-_SCORED, _ENTRANTS = 6, 5  # Schemes of an analysis, and models of an evaluation.
+_SCORED, _ENTRANTS = 6, 3  # Schemes of an analysis, and models of an evaluation.
 
 
 class Work(NamedTuple):
@@ -43,6 +43,7 @@ class Seconds(NamedTuple):
     analysis: float
     rounding: float
     measuring: float
+    host: float = 0.0  # Starting, hashing the source, and writing the cache and the checkpoint.
 
 
 def modelled_seconds(sizes: Dimensions, hardware: Hardware, plan: MemoryPlan, streams_kl: bool, work: Work) -> Seconds:
@@ -94,7 +95,9 @@ def modelled_seconds(sizes: Dimensions, hardware: Hardware, plan: MemoryPlan, st
 
 
 _OPTIONS, _OPTION_BITS = 3, 6.5  # That a search of the default menu rounds for each layer, and their mean size.
-_USUAL_TRIALS = 8  # Before a search stops by itself.
+
+
+_STARTING = (15, 40)  # Seconds for imports, the tokenizer and compiling kernels, on a CPU and on a GPU.
 
 
 class Disk(NamedTuple):
@@ -143,7 +146,7 @@ class JobForecast(NamedTuple):
         return (
             f"Forecast for a run on {self.hardware.kind} with {self.samples} x {self.seq_len} tokens: "
             f"{self.plan.mode}; {memory}{size_text(self.hardware.free)} at hand; "
-            f"{size_text(self.disk.total)} of disk needed for the cache; roughly {time}."
+            f"{size_text(self.disk.total)} of disk needed for the cache; the time is estimated at {time}."
         )
 
 
@@ -177,7 +180,10 @@ def forecast_job(
         planner.spilled(plan, probed),
         4 * sizes.statistics + 2 * dense * sequences["calibration"] * seq_len,
     )
-    trials = (1 if plan.streamed else _USUAL_TRIALS) if trials is None else trials
+    trials = 1 if trials is None else trials
     work = Work(sequences, seq_len, _OPTIONS * gptq, trials, writes)
     seconds = modelled_seconds(sizes, hardware, plan, measuring.streamed, work)
+    # The source is hashed, and the checkpoint is written, read back and hashed, which is about as many bytes again.
+    on_host = (disk.total + disk.activations + 4 * sizes.weights) / hardware.speeds.writing
+    seconds = seconds._replace(host=_STARTING[hardware.gpu] + on_host)
     return JobForecast(hardware, sequences["calibration"], seq_len, plan, peaks, disk, seconds)

@@ -6,7 +6,7 @@ import copy
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Union
@@ -170,14 +170,14 @@ class Model:
 
     def unloading_on_oom(self, work: Callable[[], T]) -> T:
         """Do work that does not run the model. If the device runs out of memory, again without the weights on it."""
-        import torch
+        from workbench.runtime.devices import return_freed_memory, surviving_oom
 
         for _ in range(2):
-            with suppress(torch.OutOfMemoryError):
+            with surviving_oom():
                 return work()
             self.unload()
             gc.collect()
-            torch.cuda.empty_cache()
+            return_freed_memory()
         raise TransientError(
             Wording("Out of memory, even without the model on the device. Free it, or use {device:cpu}.")
         )

@@ -40,7 +40,9 @@ class ActivationStore:
         if self.held_bytes + tensor.nbytes <= self.limit or tensor.requires_grad:
             self._count(tensor.nbytes)
             return Activation(lambda: tensor, partial(self._count, -tensor.nbytes))
-        return self._on_host(tensor) if self.host_bytes + tensor.nbytes <= self.host_limit else self._on_disk(tensor)
+        # torch rounds a pinned block up to a power of two.
+        locked = 1 << (tensor.nbytes - 1).bit_length() if tensor.is_cuda else tensor.nbytes
+        return self._on_host(tensor, locked) if self.host_bytes + locked <= self.host_limit else self._on_disk(tensor)
 
     def close(self) -> None:
         if self._file:
@@ -52,13 +54,13 @@ class ActivationStore:
     def _count_on_host(self, size: int) -> None:
         self.host_bytes += size
 
-    def _on_host(self, tensor: Tensor) -> Activation:
+    def _on_host(self, tensor: Tensor, locked: int) -> Activation:
         # Both copies are queued in order with the device's work, so neither waits for it.
         held = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
         held.copy_(tensor, non_blocking=True)
-        self._count_on_host(held.nbytes)
+        self._count_on_host(locked)
         get = partial(held.to, tensor.device, non_blocking=True)
-        return Activation(get, partial(self._count_on_host, -held.nbytes))
+        return Activation(get, partial(self._count_on_host, -locked))
 
     def _on_disk(self, tensor: Tensor) -> Activation:
         # Nameless, so that a killed run leaves nothing. Not in /tmp, which is often memory itself.

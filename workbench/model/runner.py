@@ -19,7 +19,7 @@ from workbench.errors import TransientError, Wording, WorkbenchError, first_line
 from workbench.model.memory import Planner, dimensions
 from workbench.model.replay import ActivationStore, Batch, BlockOutputs, Head, Projection, Replay, ReplayedHead
 from workbench.model.skeleton import TOWERS, Slots, build_skeleton, whole_model
-from workbench.runtime.devices import return_freed_memory
+from workbench.runtime.devices import is_out_of_memory, plain_attention, return_freed_memory, surviving_oom
 from workbench.runtime.settings import Runtime
 from workbench.targets.weights import Weights
 from workbench.text.sequences import Sequences
@@ -41,9 +41,9 @@ def learn(runner: "Runner", replay: Replay) -> BlockInterface:
     tokens = torch.arange(5, 5 + math.prod(_SHAPE), device=runner.device).view(_SHAPE)
     try:
         expected = runner.forward(Batch(tokens, {}, store)).float()
-    except (WorkbenchError, torch.OutOfMemoryError):
-        raise
     except Exception as error:  # Each architecture fails in its own way.
+        if isinstance(error, WorkbenchError) or is_out_of_memory(error):
+            raise
         raise WorkbenchError(
             f"transformers cannot run {layout.name} on text alone ({type(error).__name__}: {first_line(error)}). "
             f"{WITHOUT_RUNNING}"
@@ -57,10 +57,9 @@ def learn(runner: "Runner", replay: Replay) -> BlockInterface:
             sequences, length = map(batch.hidden.shape.index, _SHAPE)
             if _close(runner.logits(batch), expected):
                 return BlockInterface((sequences, length), _head(runner, replay, batch, expected))
-        except (WorkbenchError, torch.OutOfMemoryError):
-            raise
-        except Exception:  # A block missed something that an earlier one gives.
-            continue
+        except Exception as error:  # A block missed something that an earlier one gives.
+            if isinstance(error, WorkbenchError) or is_out_of_memory(error):
+                raise
     raise WorkbenchError(
         f"The blocks of {layout.model_type} cannot be run one at a time, which measuring needs. {WITHOUT_RUNNING}"
     )
@@ -106,10 +105,11 @@ class Runner:
         self.activations = ActivationStore(
             self.planner.room(self.plan), self.planner.hardware.host_free // 2, runtime.cache
         )
-        self._load_hooks = [
+        self._hooks = [
             block.register_forward_pre_hook(partial(self._load_when_called, index))
             for index, block in enumerate(self.blocks)
         ]
+        self._hooks += [block.register_forward_hook(self._count) for block in self.blocks]
 
     @property
     def streamed(self) -> bool:
@@ -158,7 +158,7 @@ class Runner:
     def close(self) -> None:
         self.unload()
         self.activations.close()
-        for hook in self._load_hooks:  # They refer to this runner, and so to the source.
+        for hook in self._hooks:  # They refer to this runner, and so to the source.
             hook.remove()
 
     def whole(self) -> Any:
@@ -192,9 +192,9 @@ class Runner:
     def retry_on_oom(self, work: Callable[[], T], seq_len: int) -> T:
         """Do `work` on sequences of this length; each time that the device runs out of memory, under a smaller plan."""
         self.prepare(seq_len)
-        return_freed_memory()
         while True:
-            with suppress(torch.OutOfMemoryError):
+            return_freed_memory()
+            with surviving_oom(), plain_attention(self.device):
                 return work()
             if (smaller := self.plan.smaller(seq_len)) is None:
                 raise TransientError(
@@ -205,7 +205,6 @@ class Runner:
             if self.streamed:
                 self._slots.unload_blocks()
             gc.collect()  # The traceback's frames hold the failed attempt's tensors in cycles.
-            torch.cuda.empty_cache()
 
     def together(self, sequences: Sequences, numbers: Sequence[int], tokens: int | None = None) -> list[list[int]]:
         """These sequences, in order, in groups that go through the model at once. One with images goes alone."""
@@ -346,6 +345,13 @@ class Runner:
     def _load_when_called(self, index: int, block: Any, _: Any) -> None:
         if self.streamed and "forward" not in vars(block):  # Replaced blocks need no weights.
             self._load(index)
+
+    def _count(self, block: Any, _: Any, output: Any) -> None:
+        hidden = output[0] if isinstance(output, tuple | list) else output
+        if self._learned and "forward" not in vars(block):
+            tokens = math.prod(hidden.shape[axis] for axis in self._learned.axes)
+            self.runtime.meter.count(tokens, backward=False)
+            self.runtime.meter.count(tokens * hidden.requires_grad, backward=True)
 
     def _load(self, block: int | None) -> None:
         if self._slots.loaded.get(block) is not self._weights:

@@ -13,6 +13,7 @@ from transformers.cache_utils import DynamicLayer
 
 from workbench.errors import WorkbenchError, first_line
 from workbench.model.model import Model
+from workbench.runtime.devices import is_out_of_memory, plain_attention
 from workbench.text.prompts import OWN_TEXT_VERSION, prompts
 from workbench.text.sequences import TEST_SEQUENCES, Sequences
 
@@ -86,9 +87,9 @@ def generate_texts(model: Model, length: int, parts: Sequence[Draw]) -> list[Seq
             for rows in own.tensor_split(-(-len(own) // runner.plan.sampled_rows)) if len(own) else ():
                 try:
                     filled = complete(module, forced[rows].to(runner.device), draws[rows].to(runner.device), bar)
-                except torch.OutOfMemoryError:
-                    raise
                 except Exception as error:  # Each architecture's cache fails in its own way.
+                    if is_out_of_memory(error):
+                        raise
                     raise WorkbenchError(
                         f"transformers cannot generate with {runner.layout.name} ({first_line(error)}). Pass --text."
                     ) from error
@@ -168,7 +169,8 @@ def continuations(module: Any, prompts: Sequence[Sequence[int]], device: torch.d
         return []
     length = max(map(len, prompts)) + NEW_TOKENS
     tokens = torch.tensor([[*prompt, *[-1] * (length - len(prompt))] for prompt in prompts], device=device)
-    rows = complete(module, tokens, None).tolist()
+    with plain_attention(device):
+        rows = complete(module, tokens, None).tolist()
     return [row[len(prompt) :][:NEW_TOKENS] for row, prompt in zip(rows, prompts, strict=True)]
 
 

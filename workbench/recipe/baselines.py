@@ -10,7 +10,8 @@ from workbench.targets.target import Size, Sizer, Target
 
 RULE_OF_THUMB = "rule-of-thumb mix"
 START = "the starting recipe"
-SAME_SIZE = 0.1  # A baseline can overshoot by one module, which on a shallow model is several percent.
+SAME_SIZE = 0.1  # One module of a shallow model is several percent of it.
+MOST_EXCESS = 0.02  # Of the bytes of the quantizable layers, by which a rival may be larger.
 
 
 class Baseline(NamedTuple):
@@ -23,6 +24,12 @@ class Baseline(NamedTuple):
     def __repr__(self) -> str:
         predicted = "" if self.predicted_kl is None else f", predicted KL {self.predicted_kl:.4f}"
         return f"Baseline({self.name}: {self.size}{predicted})"
+
+
+def largest_rival(size: int, bpw: float, layout: Layout, target: Target) -> float:
+    """Return the most bytes that a rival of a checkpoint of this size and these bits per weight may have."""
+    weights = sum(layer.weights for layer in layout.layers if target.rules.searches(layer))
+    return size + MOST_EXCESS * min(size, bpw * weights / 8)
 
 
 class Baselines:
@@ -54,7 +61,7 @@ class Baselines:
         self._uniform: dict[int, Baseline] = {}
 
     def at(self, size: int) -> list[Baseline]:
-        """Uniform 4 and 8 bits, a rule-of-thumb mix of at least `size` bytes, and the search's start if it had one."""
+        """Uniform 4 and 8 bits, a rule-of-thumb mix of about `size` bytes, and the search's start if it had one."""
         uniform = [self.uniform(bits) for bits in (4, 8) if bits in self._target.rules.widths]
         return [*uniform, self.rule_of_thumb(size), *self._given]
 
@@ -83,6 +90,22 @@ class Baselines:
 
         `group_sizes` are tried besides the usual ones.
         """
+        by_size = self._uniform_near(size, group_sizes)
+        near = sorted(by_size, key=lambda own: abs(own - size))
+        return [by_size[own] for own in dict.fromkeys([*near[:1], *[own for own in near if own >= size][:1]])]
+
+    def rivals(self, size: int, group_sizes: Collection[int], needs: str | None) -> list[Baseline]:
+        """Return only those that a verdict needs, on a checkpoint that `needs` this of its runtime.
+
+        They are the uniform width below it, the rule-of-thumb mix, and the largest uniform scheme that is no larger.
+        """
+        low, by_size, rules = self.around(size)[0], self._uniform_near(size, group_sizes), self._target.rules
+        limit = largest_rival(size, low.size.bpw, self._layout, self._target)
+        fair = [n for n, own in by_size.items() if n <= limit and rules.needs(own.assignment.values()) in (None, needs)]
+        uniform = [by_size[max(fair)]] if fair and max(fair) > low.size.bytes else []
+        return [low, self.rule_of_thumb(size), *uniform]
+
+    def _uniform_near(self, size: int, group_sizes: Collection[int]) -> dict[int, Baseline]:
         rules, by_size = self._target.rules, dict[int, Baseline]()
         for bits in rules.widths:
             menu = rules.menu([bits], sorted({*group_sizes, *DEFAULT_GROUP_SIZES}))
@@ -90,8 +113,7 @@ class Baselines:
             for found in (self.uniform(bits), *(self._all_at(scheme, f"uniform {scheme.label}") for scheme in menu)):
                 if any(own.bits == bits and name not in self._shared for name, own in found.assignment.items()):
                     by_size.setdefault(found.size.bytes, found)
-        near = sorted((own for own in by_size if abs(own - size) <= SAME_SIZE * size), key=lambda own: abs(own - size))
-        return [by_size[own] for own in dict.fromkeys([*near[:1], *[own for own in near if own >= size][:1]])]
+        return {own: baseline for own, baseline in by_size.items() if abs(own - size) <= SAME_SIZE * size}
 
     def around(self, size: int) -> tuple[Baseline, Baseline]:
         """The uniform widths just below and above `size`."""
@@ -99,16 +121,21 @@ class Baselines:
         return self.uniform(self._widths[above - 1 if above else 0]), self.uniform(self._widths[above])
 
     def rule_of_thumb(self, size: int) -> Baseline:
-        """Widen modules in the order that llama.cpp's and mlx-lm's mixes favour, until `size` is reached."""
+        """Widen modules in the order that llama.cpp's and mlx-lm's mixes favour, until `size` is reached.
+
+        A module that would make it too large to be a rival is passed over.
+        """
         low, high = self.around(size)
         sizer = Sizer(self._layout, self._target)
+        limit = largest_rival(size, low.size.bpw, self._layout, self._target)
         schemes, total = dict(low.assignment), low.size.bytes
         for layers in sorted(self._target.rules.decisions(self._layout, self._fuse).values(), key=self._priority):
             if total >= size:
                 break
             before, after = (baseline.assignment.get(layers[0].name, FULL) for baseline in (low, high))
-            total += sizer.bytes(layers, after) - sizer.bytes(layers, before)
-            schemes |= dict.fromkeys((layer.name for layer in layers), after)
+            if (widened := total + sizer.bytes(layers, after) - sizer.bytes(layers, before)) <= limit:
+                total = widened
+                schemes |= dict.fromkeys((layer.name for layer in layers), after)
         assignment = {name: scheme for name, scheme in schemes.items() if scheme.quantized}
         return Baseline(RULE_OF_THUMB, assignment, sizer.size(assignment))
 

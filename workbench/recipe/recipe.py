@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import pydantic
 
 from workbench.checkpoint.attention import attention_modules
+from workbench.checkpoint.families import HEADS
 from workbench.checkpoint.hub import names_repository, open_repository
 from workbench.checkpoint.layout import HEAD, Layout, as_written, layer_frame, untied_layout
 from workbench.checkpoint.opening import ModelLike, open_source, side_files_of
@@ -166,6 +167,14 @@ class Recipe(HtmlRepr):
     @cached_property
     def facts(self) -> Provenance:
         return validated(Provenance, self.provenance, "The recipe's provenance")
+
+    @property
+    def head_option(self) -> bool | None:
+        """The `head=` with which it was searched, or None if the default gives the same."""
+        if not self.configured_target.rules.packs_head:
+            return self.facts.head or None
+        is_kept = any(name.rpartition(".")[2] in HEADS for name in self.layer_map.context.kept)
+        return False if is_kept and self.facts.head is False else None
 
     @property
     def capability(self) -> float:

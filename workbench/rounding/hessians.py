@@ -4,7 +4,7 @@ H = sum_t |g_t| x_t x_t^T over its inputs, and G = sum_t |x_t| g_t g_t^T / |g_t|
 outputs. The KL of a weight error E is about proportional to trace(G E H E^T).
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -54,6 +54,7 @@ class Hessians:
         self._batches = [(group, runner.start(sequences.take(group))) for group in groups]
         self.held_out = Sketches({}, {})  # Of the layers that are being rounded.
         self._span = slice(0, 0)
+        self._gradient: Callable[[Tensor], Tensor]  # Reads the kept one of the running batch and block.
         self._tempered: dict[str, Tensor] = {}
         self._lower: dict[str, Tensor] = {}
         self._seen: set[str] = set()
@@ -70,14 +71,17 @@ class Hessians:
             for layer in two_sided:
                 hook = runner.modules[layer.name].register_forward_hook(partial(self._watch_output, layer.name))
                 stack.callback(hook.remove)
+            if site := self._gradients.sites.get(-1 if block is None else block):
+                stack.callback(runner.modules[site].register_forward_hook(self._take_back).remove)
             for sequences, batch in self._batches:
                 self._span = slice(self._span.stop, self._span.stop + len(sequences))
+                self._gradient = partial(self._gradients.get, block or 0, sequences)
                 with torch.set_grad_enabled(bool(two_sided) and self._gradients.keeps(sequences[0])):
                     if block is None:
                         runner.features(batch)
                     elif (output := runner.run(batch, block)) is not None:
                         if output.requires_grad:
-                            output.backward(runner.as_hidden(self._gradients.get(block, sequences, output)))
+                            output.backward(runner.as_hidden(self._gradient(output)))
                         batch.hidden = output.detach()
         self._seen = set(self._lower)
         for container, parts in self._routed.items():
@@ -164,6 +168,12 @@ class Hessians:
             output = output.requires_grad_().clone()
         output.register_hook(add)
         return output
+
+    def _take_back(self, _: Any, __: Any, output: Tensor) -> Tensor:
+        """Take attention backwards from its kept gradient, so that the rest of the block builds no graph."""
+        if output.requires_grad:
+            output.backward(self._gradient(output).view_as(output))
+        return output.detach()
 
     def _keep_routing(self, container: str, _: Any, inputs: tuple[Tensor, ...]) -> None:
         kept = (tensor.detach() for tensor in inputs[:3])

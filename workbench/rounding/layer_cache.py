@@ -11,7 +11,7 @@ import torch
 
 from workbench.checkpoint.decoding import bytes_of
 from workbench.checkpoint.layout import Layer
-from workbench.runtime.cache import Cache, is_sound, writing_checksummed
+from workbench.runtime.cache import BackgroundWriter, Cache, is_sound
 from workbench.schemes.grids import Grid, Quantized, Scales, pack, unpack
 from workbench.util.content import content_key
 from workbench.util.files import digest
@@ -25,6 +25,7 @@ class Record(NamedTuple):
 class RoundedLayerCache:
     def __init__(self, cache: Cache, key: str, name: str) -> None:
         self.folder = cache.evictable_folder(key, name)
+        self.writer = BackgroundWriter()  # What was put can be read once it has finished.
         self._checked: set[Path] = set()
         self._code: dict[type, str] = {}  # The key of each class of grid.
 
@@ -39,8 +40,8 @@ class RoundedLayerCache:
         tensors = {"codes": pack(quantized.codes, scheme.bits), **quantized.scales._asdict()}
         arrays = {name: tensor.contiguous().cpu().numpy() for name, tensor in tensors.items() if tensor is not None}
         header = {"record": record, "arrays": {name: (x.dtype.name, x.shape) for name, x in arrays.items()}}
-        with writing_checksummed(path := self._path(layer, quantized.grid)) as stream:
-            stream.writelines([f"{json.dumps(header)}\n".encode(), *(array.data for array in arrays.values())])
+        path = self._path(layer, quantized.grid)
+        self.writer.write(path, [f"{json.dumps(header)}\n".encode(), *(array.data for array in arrays.values())])
         self._checked.add(path)
 
     def get(self, layer: Layer, grid: Grid, device: torch.device, rows: range | None = None) -> Quantized | None:

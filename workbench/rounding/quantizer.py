@@ -20,7 +20,15 @@ from workbench.model.model import Model
 from workbench.recipe.provenance import Calibration
 from workbench.rounding.hessians import HeldOutSketches, Hessians
 from workbench.rounding.layer_cache import Record, RoundedLayerCache
-from workbench.runtime.devices import chunk_rows, exact_products, product, solving_device
+from workbench.runtime.devices import (
+    chunk_rows,
+    exact_products,
+    plain_attention,
+    product,
+    return_freed_memory,
+    solving_device,
+    surviving_oom,
+)
 from workbench.schemes.factors import Sketches
 from workbench.schemes.floats import global_scale, input_grid
 from workbench.schemes.grids import Grid, Quantized, joined
@@ -281,7 +289,8 @@ class Quantizer:
                     return self._fill_cache(wanted)
 
         with exact_products():
-            with suppress(torch.OutOfMemoryError):  # Apart, since a first try that runs no model must not build one.
+            # Apart, since a first try that runs no model must not build one.
+            with surviving_oom(), plain_attention(self.model.runtime.device):
                 return attempt()
             return self.model.runner.retry_on_oom(attempt, self._analysis.text["calibration"].tokens.shape[1])
 
@@ -296,8 +305,9 @@ class Quantizer:
                 missing.setdefault(layer, []).append(grid)
         if missing:
             runtime, count = self.model.runtime, sum(map(len, missing.values()))
+            return_freed_memory()
             runtime.cache.make_room(sum(rounded_bytes(x, g.scheme) for x, grids in missing.items() for g in grids))
-            with runtime.progress(f"Rounding ({self.rounding.name})", count, "option") as bar:
+            with runtime.progress(f"Rounding ({self.rounding.name})", count, "option") as bar, self._cache.writer:
                 for layer, quantized, record in self._round(missing):
                     self._cache.put(layer, quantized, record)
                     found[layer, quantized.grid] = record

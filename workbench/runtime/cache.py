@@ -9,7 +9,9 @@ import shutil
 import tempfile
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -51,14 +53,44 @@ def _end(lock: BaseFileLock) -> None:
 
 # Files of the cache, which end in a checksum of their name and content. One that fails it counts as missing.
 
-_CHECKSUM_BYTES = 8
+_CHECKSUM_BYTES, _QUEUED_BYTES = 8, 2**27
 
 
-@contextmanager
-def writing_checksummed(path: Path, durable: bool = False) -> Iterator[IO[bytes]]:
-    with replacing(path, durable) as draft, draft.open("w+b") as stream:
-        yield stream
-        stream.write(_seal(path, stream, stream.tell()))
+def write_checksummed(path: Path, parts: Iterable[bytes | memoryview], durable: bool = False) -> None:
+    found = xxhash.xxh3_64(path.name.encode())
+    with replacing(path, durable) as draft, draft.open("wb") as stream:
+        for part in parts:
+            found.update(part)
+            stream.write(part)
+        stream.write(found.digest())
+
+
+class BackgroundWriter:
+    """Writes files of the cache on a thread, so that a GPU does not wait for the disk."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        self._pending = deque[tuple[Future[None], int]]()
+
+    def write(self, path: Path, parts: Sequence[bytes | memoryview]) -> None:
+        self._pending.append((self._thread.submit(write_checksummed, path, parts), sum(map(_length, parts))))
+        while self._pending and (self._pending[0][0].done() or sum(n for _, n in self._pending) > _QUEUED_BYTES):
+            self._pending.popleft()[0].result()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.finish()
+
+    def finish(self) -> None:
+        """Wait for all files, and raise what writing one of them raised."""
+        while self._pending:
+            self._pending.popleft()[0].result()
+
+
+def _length(part: bytes | memoryview) -> int:
+    return memoryview(part).nbytes
 
 
 def is_sound(path: Path) -> bool:
@@ -75,7 +107,17 @@ def is_sound(path: Path) -> bool:
 
 
 def read_checksummed(path: Path) -> bytes | None:
-    return path.read_bytes()[:-_CHECKSUM_BYTES] if is_sound(path) else None
+    """A damaged file is removed."""
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        return None
+    content, found = data[:-_CHECKSUM_BYTES], xxhash.xxh3_64(path.name.encode())
+    found.update(content)
+    if found.digest() == data[-_CHECKSUM_BYTES:]:
+        return content
+    path.unlink(missing_ok=True)
+    return None
 
 
 def _seal(path: Path, stream: IO[bytes], size: int) -> bytes:
@@ -182,8 +224,8 @@ class Cache:
                 return known.decode()
         value = compute()
         if size > _REMEMBERED_BYTES:
-            with suppress(OSError, WorkbenchError), writing_checksummed(memo) as stream:
-                stream.write(value.encode())
+            with suppress(OSError, WorkbenchError):
+                write_checksummed(memo, [value.encode()])
         return value
 
     def file_hash(self, path: Path) -> str:

@@ -1,6 +1,7 @@
 """Where tensors live, and in which precision."""
 
 import ctypes
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,8 @@ from torch.nn.functional import pad
 from workbench.errors import WorkbenchError
 from workbench.runtime.distributed import ALONE, Ranks
 from workbench.runtime.hardware import Hardware, free_host_memory
+
+_OUTSIDE_THE_POOL = 1_000_000_000  # Bytes that are left for cuSOLVER and Triton.
 
 
 def choose_device(name: str, ranks: Ranks = ALONE) -> torch.device:
@@ -61,7 +64,7 @@ def free_memory(device: torch.device, ranks: Ranks) -> int:
     """Bytes that this process can still take."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        return max(1, torch.cuda.mem_get_info(device)[0] + cached - _OUTSIDE_THE_POOL)
     return free_host_memory() // ranks.local_size
 
 
@@ -82,9 +85,58 @@ def solving_device(device: torch.device) -> torch.device:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what one stage has freed, and the next stage's larger tensors would come on top of it."""
+    """glibc and torch's pool keep what one stage has freed.
+
+    The next stage's tensors would come on top of it, and cuSOLVER, Triton and other processes cannot use the pool.
+    """
+    torch.cuda.empty_cache()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+# Libraries that allocate outside torch's pool report a full device as a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile(r"(CUDA|MPS)\b.*out of memory|_ALLOC_FAILED|cusolverDnCreate")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    said = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
+    return bool(said) or isinstance(error, torch.OutOfMemoryError)
+
+
+@contextmanager
+def surviving_oom() -> Iterator[None]:
+    """Go on after the block if the device runs out of memory in it."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+
+
+@contextmanager
+def plain_attention(device: torch.device) -> Iterator[None]:
+    """Keep attention on CUDA in torch's flash and memory-efficient kernels.
+
+    cuDNN's is reported to corrupt generation and gradients (pytorch 193893 and 196678). In float32, grouped heads have
+    only the kernel that holds all scores, so there transformers is made to repeat the keys and values.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    from transformers.integrations import sdpa_attention
+
+    with_cudnn, groups = torch.backends.cuda.cudnn_sdp_enabled(), sdpa_attention.use_gqa_in_sdpa
+
+    def unless_float32(mask: Tensor | None, key: Tensor, *rest: Any) -> bool:
+        return key.dtype != torch.float32 and groups(mask, key, *rest)
+
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    sdpa_attention.use_gqa_in_sdpa = unless_float32
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(with_cudnn)
+        sdpa_attention.use_gqa_in_sdpa = groups
 
 
 def peak_memory() -> int:

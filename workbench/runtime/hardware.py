@@ -18,6 +18,7 @@ class Speeds(NamedTuple):
     launch: float  # Seconds that Python and torch take to start one operation.
     wait: float  # Seconds that a copy between host and device costs, however small.
     reading: float  # Bytes a second, from the checkpoint to the device.
+    writing: float = 0.8e9  # Bytes a second that the host packs, hashes and writes to disk.
 
 
 H100 = Speeds(40e12, 500e12, 2.5e12, 8e-6, 20e-6, 2e9)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from workbench.runtime.cache import Cache
 from workbench.runtime.distributed import ALONE, Ranks
 from workbench.runtime.hardware import Hardware, may_have_gpu
+from workbench.runtime.stages import StageMeter
 from workbench.util.console import parse_bytes, progress_bar
 
 if TYPE_CHECKING:
@@ -28,6 +31,7 @@ class Runtime:
     cache: Cache
     shows_progress: bool
     ranks: Ranks = ALONE
+    meter: StageMeter = field(default_factory=StageMeter, repr=False, compare=False)
 
     @classmethod
     def of(
@@ -80,5 +84,7 @@ class Runtime:
         if self.shows_progress and self.ranks.first:
             print(text, file=sys.stderr)
 
-    def progress(self, label: str, total: float, unit: str = "step") -> Any:
-        return progress_bar(label, total, unit, self.shows_progress and self.ranks.first)
+    @contextmanager
+    def progress(self, label: str, total: float, unit: str = "step") -> Iterator[Any]:
+        with self.meter.stage(label), progress_bar(label, total, unit, self.shows_progress and self.ranks.first) as bar:
+            yield bar

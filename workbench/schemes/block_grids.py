@@ -299,3 +299,57 @@ def _six_bit_pairs(scales: Tensor, offsets: Tensor) -> list[Tensor]:
     """Eight of each in 12 bytes. The last four lend their top two bits to the bytes of the first four."""
     lent = [values[:, :4] | values[:, 4:] >> 4 << 6 for values in (scales, offsets)]
     return [*lent, scales[:, 4:] & 15 | offsets[:, 4:] << 4]
+
+
+def unpack_blocks(stored: Tensor, scheme: Scheme) -> Tensor:
+    """Return the float32 weights of what `pack_blocks` gives, for a GPU, on which the `gguf` package cannot decode."""
+    grid, name = block_grid(scheme), scheme.data_type
+    sizes = _FIELD_BYTES[name]
+    fields = dict(zip(sizes, stored.reshape(-1, sum(sizes.values())).split(list(sizes.values()), 1), strict=True))
+    scale = fields["unit"].contiguous().view(torch.float16).float()
+    offset = fields["offset"].contiguous().view(torch.float16).float() if "offset" in fields else None
+    low, high, scales = fields["low"], fields.get("high"), fields.get("scales")
+    if name == "q8_0":
+        codes = low ^ 0x80
+    else:
+        bits = 2 if scheme.bits < 4 else 4
+        codes = _gathered(low, bits, {"q6_k": 64}.get(name, 32 if name.endswith("_k") else 16))
+        if high is not None:
+            codes |= _gathered(high, scheme.bits - bits, 32 if name.endswith("_k") else 1) << bits
+    if scales is not None and offset is not None:
+        if name == "q2_k":
+            multiples, offsets = scales & 15, scales >> 4
+        else:
+            first, second, last = scales.split(4, 1)
+            multiples = torch.cat([first & 63, last & 15 | first >> 6 << 4], 1)
+            offsets = torch.cat([second & 63, last >> 4 | second >> 6 << 4], 1)
+        scale, offset = scale * multiples, -offset * offsets
+    elif scales is not None and name == "q6_k":
+        scale = scale * scales.view(torch.int8)
+    elif scales is not None:
+        runs = (8, 4) if name == "q3_k" else (1, 1)
+        scale = scale * ((_gathered(scales, 4, runs[0]) | _gathered(fields["tops"], 2, runs[1]) << 4).float() - 32)
+    values = grid.levels(codes).unflatten(1, (scale.shape[1], -1)) * scale[..., None]
+    return (values if offset is None else values.add_(offset[..., None])).view(len(stored), -1)
+
+
+_FIELD_BYTES = {
+    "q8_0": {"unit": 2, "low": 32},
+    "q4_0": {"unit": 2, "low": 16},
+    "iq4_nl": {"unit": 2, "low": 16},
+    "q4_1": {"unit": 2, "offset": 2, "low": 16},
+    "q5_0": {"unit": 2, "high": 4, "low": 16},
+    "q5_1": {"unit": 2, "offset": 2, "high": 4, "low": 16},
+    "q2_k": {"scales": 16, "low": 64, "unit": 2, "offset": 2},
+    "q3_k": {"high": 32, "low": 64, "scales": 8, "tops": 4, "unit": 2},
+    "q4_k": {"unit": 2, "offset": 2, "scales": 12, "low": 128},
+    "q5_k": {"unit": 2, "offset": 2, "scales": 12, "high": 32, "low": 128},
+    "q6_k": {"low": 128, "high": 64, "scales": 16, "unit": 2},
+    "iq4_xs": {"unit": 2, "tops": 2, "scales": 4, "low": 128},
+}
+
+
+def _gathered(packed: Tensor, bits: int, run: int) -> Tensor:
+    """The inverse of `_spread`."""
+    runs = packed.unflatten(1, (-1, run))
+    return torch.stack([runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], 2).flatten(1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.errors import first_line, warn
+from workbench.runtime.devices import is_out_of_memory
 from workbench.schemes.floats import Nvfp4Grid
 from workbench.schemes.grids import TORCH, AffineGrid, Grid, Kernels, Scales
 from workbench.schemes.scheme import NVFP4, Scheme
@@ -80,9 +81,9 @@ def _checked(device: torch.device) -> Kernels:
         return TORCH
     try:
         require_reference_results(kernels := compiled_kernels(device), device)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # A missing library, a missing C compiler and an old card each fail in their own way.
+        if is_out_of_memory(error):
+            raise
         warn(
             f"The compiled kernels do not work on {device} ({type(error).__name__}: {first_line(error)}). "
             "Rounding uses torch's operations instead, which give the same quality and are several times slower."

@@ -155,6 +155,11 @@ class Allocator:
                 penalties = np.array([*_FAR_CUT_OFFS, *np.full(len(beyond), _FAR_CUT_OFFS[-1])])[:, None]
                 distance = ((totals - totals.min(1, keepdims=True)) / (costs + 1e-30) + penalties).min(0)
                 near[np.argsort(distance, kind="stable")[_MOST_OPTIONS + len(beyond) :]] = False
+            elif len(set((widths := np.array([scheme.bits for scheme in decision.schemes]))[near]) - {FULL.bits}) > 1:
+                # Beside the choice of a width, that among its schemes is too small to be worth rounding them all.
+                central = np.where(near, costs + cut_off * decision.sizes, np.inf)
+                best = [np.where(widths == bits, central, np.inf).argmin() for bits in set(widths[near])]
+                near = np.isin(np.arange(len(near)), best)
             near[chosen] = True
             schemes = {scheme for scheme, kept in zip(decision.schemes, near, strict=True) if kept}
             wanted |= {layer: schemes | {FULL} for layer in decision.layers}

@@ -145,7 +145,7 @@ def frontier(
     tensor_parallel: int = 1,
     capability: Capability = OLDEST,
     runtime: str | None = None,
-    head: bool = False,
+    head: bool | None = None,
     embedding: bool = False,
     act_bits: int = 16,
     gguf_base: PathLike | None = None,
@@ -201,7 +201,7 @@ def frontier(
         keep_for_recipes(allocator.sensitivity, analysed.runtime)
         offered = {layer: set(schemes) for layer, schemes in allocator.space.options().items()}
         with trial_evaluator(analysed, allocator, offered) as evaluator:
-            problem = problem_of(sensitivity, options.constraints, rounding) | ({"budget_bytes": cap} if cap else {})
+            problem = problem_of(sensitivity, space.constraints, rounding) | ({"budget_bytes": cap} if cap else {})
             objectives = [_AXES[against], "KL on validation text"]
             study = open_study(stored, problem, objectives, seed, analysed.runtime.ranks, sampler)
             _run_trials(study, evaluator, trials, cap)

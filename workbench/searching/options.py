@@ -43,6 +43,7 @@ class StudySettings:
     objective: Objective = MEAN
     sampler: Any = None
     pruner: Any = None
+    in_run: bool = False  # Then only the baselines that the verdict needs are rounded for the evaluation.
     in_family: bool = False  # Then one pass rounds for all members, and by default no trial is run.
 
     def __post_init__(self) -> None:

@@ -17,7 +17,7 @@ from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.searching.allocator import Allocator, Solution, largest_budget, memory_splits, why_cache_kept
 from workbench.searching.objectives import MEAN
 from workbench.searching.options import Goal, SearchOptions
-from workbench.searching.result import SearchResult
+from workbench.searching.result import AlternativeEstimates, SearchResult, wider_menu_words
 from workbench.searching.space import Space
 from workbench.sensitivity.lookup import keep_for_recipes
 from workbench.sensitivity.table import Sensitivity
@@ -137,9 +137,22 @@ def run_searches(model: Model, sensitivity: Sensitivity, *searches: Search) -> l
         candidates.append(_scored_candidates(model, sensitivity, search))
         sensitivity = candidates[-1][0].sensitivity  # With the scores of this target too.
     pairs = list(zip(searches, candidates, strict=True))
+    ratios = [_wider_menu_ratio(model, search, own[0]) for search, own in pairs]
     if all(search.options.study.in_family for search in searches):
-        return _searched_as_family(model, pairs)
-    return [_searched(model, *pair) for pair in pairs]
+        results = _searched_as_family(model, pairs)
+    else:
+        results = [_searched(model, *pair) for pair in pairs]
+    return [replace(found, wider_menu_ratio=ratio) for found, ratio in zip(results, ratios, strict=True)]
+
+
+def _wider_menu_ratio(model: Model, search: Search, best: Solution) -> float | None:
+    """`run` tells it before the rounding, while the user can still stop and lose nothing."""
+    study = search.options.study
+    ratio = AlternativeEstimates(best.allocator).wider_menu_ratio(best.budget) if study.in_run else None
+    if ratio and not study.in_family:
+        words = wider_menu_words(ratio, best.space.target.rules.needed_by_all or "")
+        model.runtime.say(f"{words} To take it, stop now and run again with that option: the analysis is kept.")
+    return ratio
 
 
 def _scored_candidates(model: Model, sensitivity: Sensitivity, search: Search) -> list[Solution]:
@@ -236,11 +249,15 @@ def _rounding_plan(model: Model, search: Search, candidates: Sequence[Solution])
     else:
         options = _options(best.allocator, () if search.options.goal.max_kl else candidates, seeded)
     groups = {*best.space.group_sizes, *(scheme.group_size for scheme in chosen.values())}
-    later = (
-        *baselines.at(best.budget),
-        *baselines.around(best.budget),
-        *baselines.of_equal_size(best.size.bytes, groups),
-    )
+    later = baselines.rivals(best.size.bytes, groups, best.space.target.rules.needs(chosen.values()))
+    if search.options.study.in_run:
+        # The search may yet give the head fewer bytes, which the rule-of-thumb mix then spends on the blocks.
+        decided, searches = zip(best.space.decisions, best.choice, strict=True), best.space.target.rules.searches
+        spare = sum(int(own.sizes[n] - own.sizes.min()) for own, n in decided if not searches(own.layers[0]))
+        later.append(baselines.rule_of_thumb(best.budget + spare))
+    else:
+        later += [*baselines.at(best.budget), *baselines.around(best.budget)]
+        later += baselines.of_equal_size(best.size.bytes, groups)
     return RoundingPlan(_affordable(options, [chosen, seeded or {}], model), [own.assignment for own in later])
 
 
@@ -354,9 +371,12 @@ def _options(
 
 
 def _is_streamed(model: Model, allocator: Allocator) -> bool:
-    runner = model.matching(allocator.space.layout).runner
-    runner.prepare(allocator.sensitivity.text["validation"].tokens.shape[1])
-    return runner.streamed
+    """Return whether the trials are, which run in float32."""
+    from workbench.model.precision import float32_runner
+
+    with float32_runner(model.matching(allocator.space.layout)) as runner:
+        runner.prepare(allocator.sensitivity.text["validation"].tokens.shape[1])
+        return runner.streamed
 
 
 def _affordable(

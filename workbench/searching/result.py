@@ -28,11 +28,16 @@ if TYPE_CHECKING:
 
 _ALL_OF_VLLM = "compressed-tensors"
 _OTHER_RUNTIMES = ("mlx", "gguf")
+_CLEARLY_LOWER = 0.8
 
 
 class Alternative(NamedTuple):
     options: str  # What to add to the command.
     predicted_kl: float
+
+
+def wider_menu_words(ratio: float, needs: str) -> str:
+    return f"At this size, --bits all is estimated to give {ratio:.0%} of this menu's KL. That {needs}."
 
 
 class AlternativeEstimates:
@@ -47,6 +52,16 @@ class AlternativeEstimates:
             if other.space.smallest.bytes <= size
         ]
 
+    def wider_menu_ratio(self, size: int) -> float | None:
+        """Return the KL with all widths over that with this menu, if it is clearly lower and fewer runtimes load it."""
+        own, rules = self._allocator, self._allocator.space.target.rules
+        if rules.needs(rules.menu(own.space.bits, own.space.group_sizes)) or not rules.needed_by_all:
+            return None
+        widest = self._allocator_of(replace(own.space.constraints, bits=ALL, group_sizes=None))
+        if not widest or widest.space.smallest.bytes > size or (kl := own.estimate(size)) <= 0:
+            return None
+        return ratio if (ratio := widest.estimate(size) / kl) < _CLEARLY_LOWER else None
+
     def note(self, size: int, kl: float, opening: str = "At this size") -> str | None:
         if not (kl and self._allocator.metric.in_nats) or not (found := self.at(size)):
             return None
@@ -55,12 +70,15 @@ class AlternativeEstimates:
 
     @cached_property
     def _others(self) -> dict[str, Allocator]:
-        own, found = self._allocator, {}
-        for options, constraints in self._menus() if own.metric.in_nats and own.space.target.rules.written else ():
-            with suppress(WorkbenchError), collected_notes():  # A target may not take this model, or the pins.
+        return {options: found for options, menu in self._menus() if (found := self._allocator_of(menu))}
+
+    def _allocator_of(self, constraints: Constraints) -> Allocator | None:
+        own = self._allocator
+        with suppress(WorkbenchError), collected_notes():  # A target may not take this model, or the pins.
+            if own.metric.in_nats and own.space.target.rules.written:
                 space = Space(own.sensitivity.as_analysed.layout, constraints, own.metric)
-                found[options] = Allocator(space, own.sensitivity, own.rounding)
-        return found
+                return Allocator(space, own.sensitivity, own.rounding)
+        return None
 
     def _menus(self) -> Iterator[tuple[str, Constraints]]:
         space = self._allocator.space
@@ -82,6 +100,7 @@ class AlternativeEstimates:
 class SearchResult(Solution, HtmlRepr):
     machine: Machine | None = None
     start: Fitted | None = None
+    wider_menu_ratio: float | None = None  # As `run` told it before the rounding.
 
     @property
     def predicted_kl(self) -> float | None:

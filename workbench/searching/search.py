@@ -43,7 +43,7 @@ def search(
     tensor_parallel: int = 1,
     capability: Capability | None = None,
     runtime: str | None = None,
-    head: bool = False,
+    head: bool | None = None,
     embedding: bool = False,
     act_bits: int = 16,
     gguf_base: PathLike | None = None,

@@ -34,7 +34,7 @@ class Constraints:
     pins: Mapping[str, int] = field(default_factory=dict)  # Where patterns overlap, the later wins.
     fuse: bool = True
     tensor_parallel: int = 1
-    head: bool = False
+    head: bool | None = None  # None: where every runtime of the target loads it packed.
     act_bits: int = 16
     capability: float = OLDEST
     embedding: bool = False
@@ -108,6 +108,8 @@ class Space:
         self.bits = self._usable_bits()
         self._check_group_sizes()
         self._check_ends()
+        if constraints.head is None:
+            self.constraints = constraints = replace(constraints, head=self._takes_packed_head())
         self._narrowed: dict[tuple[str, str], list[LayerGroup]] = {}
         self._lost: dict[tuple[str, str], list[str]] = {}
         pins = self._pinned_layers()
@@ -247,6 +249,13 @@ class Space:
             raise WorkbenchError(f"The head is tied to the embedding, which {rules.name} keeps. " + remedy)
         if kept:
             self.notes.append(f"The head is searched, and the embedding is not: {kept}.")
+
+    def _takes_packed_head(self) -> bool:
+        """Return whether there is an untied head that takes one of the menu's own schemes."""
+        rules, gpus = self.target.rules, self.constraints.tensor_parallel
+        heads = [layer for layer in self.source.layers if layer.kind == "head"] if rules.packs_head else []
+        menu = rules.menu(self.bits, self.group_sizes)
+        return any(not why_group_unsupported(self.target, [x], s, self.layout, gpus) for x in heads for s in menu)
 
     def _searches(self, layer: Layer) -> bool:
         rules, asked = self.target.rules, self.constraints

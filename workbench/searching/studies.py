@@ -169,6 +169,7 @@ def problem_of(sensitivity: Sensitivity, constraints: Constraints, rounding: str
     So version 1's keys are spelled out, and a later constraint counts only when it is not at its default.
     """
     facts, given, usual = sensitivity.facts.to_json(), asdict(constraints), asdict(Constraints())
+    given["head"], usual["head"] = bool(constraints.head), False
     if constraints.bits != ALL:
         usual["group_sizes"] = DEFAULT_GROUP_SIZES
         given["group_sizes"] = given["group_sizes"] or DEFAULT_GROUP_SIZES

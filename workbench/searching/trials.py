@@ -1,6 +1,6 @@
 """The Optuna study at one budget: propose multipliers, solve the knapsack, measure the objective."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
@@ -25,6 +25,7 @@ from workbench.searching.studies import (
 )
 
 _STOPPED = "stopped"  # A study's attribute: the number of trials that was asked for, and why fewer were run.
+_AS_PREDICTED = 0.3
 _FEW_BITS = 3.5  # Per weight. Below it, errors stop adding.
 
 
@@ -68,9 +69,9 @@ class Trials:
                 if not finished(study):
                     raise
                 warn(f"Interrupted: the best of {len(finished(study))} finished trials is kept.")
-        if reason and best_trial(study) and runtime.ranks.first:
-            study.set_user_attr(_STOPPED, [most, reason])
-        choice, facts = self._confirmed()
+            if reason and best_trial(study) and runtime.ranks.first:
+                study.set_user_attr(_STOPPED, [most, reason])
+            choice, facts = self._confirmed()
         return choice, facts.updated(Provenance(trials=len(finished(study)), stopped=reason))
 
     @property
@@ -145,7 +146,18 @@ class Trials:
             return f"every one failed ({self._failure}), so this is the plain knapsack"
         if self._settings.trials is not None or len(trials) + len(failed) >= most:
             return None
+        if self._adds_up(trials):
+            return f"the first was measured within {_AS_PREDICTED:.0%} of its predicted KL, so no gain is in sight"
         return why_stop(trials, len(self._planned), patient=not self._objective.reads_text)
+
+    def _adds_up(self, trials: Sequence[FrozenTrial]) -> bool:
+        """Return whether the layers' costs add up to the first trial's KL, in which case the knapsack is exact."""
+        if len(trials) != 1 or not (self._settings.open_ended and self._allocator.metric.is_probe):
+            return False
+        if self._multipliers.has(FOLLOW) or self._allocator.space.size(self._plain).bpw < _FEW_BITS:
+            return False
+        predicted = self._allocator.predict(self._plain)
+        return any(abs(predicted - measured) <= _AS_PREDICTED * measured for measured in trials[0].values or ())
 
     def _confirmed(self) -> tuple[list[int], Provenance]:
         """The best trial replaces the plain knapsack only if it also wins on fresh text."""

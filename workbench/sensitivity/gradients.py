@@ -5,7 +5,9 @@ The calibration sequences, their supplement and the validation sequences are num
 
 import io
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -16,7 +18,7 @@ from torch import Tensor
 
 from workbench.checkpoint.layout import Layout
 from workbench.model.memory import gradient_bytes, gradient_share
-from workbench.runtime.cache import Cache, is_sound, read_checksummed, writing_checksummed
+from workbench.runtime.cache import BackgroundWriter, Cache, is_sound, read_checksummed, write_checksummed
 from workbench.text.sequences import SUPPLEMENT, Sequences
 from workbench.util.files import digest
 
@@ -43,8 +45,7 @@ class Savepoint:
     def save(self, arrays: Arrays) -> None:
         began = time.monotonic()
         if self._path:
-            with writing_checksummed(self._path, durable=True) as stream:
-                _write(stream, arrays)
+            write_checksummed(self._path, _encoded(arrays), durable=True)
         self._due = time.monotonic() + max(INTERVAL_SECONDS, (time.monotonic() - began) / _TIME_SHARE)
 
     def save_if_due(self, arrays: Callable[[], Arrays]) -> None:
@@ -58,20 +59,17 @@ def discard_savepoints(cache: Cache, prefix: str) -> None:
 
 
 def to_bytes(arrays: Arrays) -> bytes:
-    stream = io.BytesIO()
-    _write(stream, arrays)
-    return stream.getvalue()
+    return b"".join(_encoded(arrays))
 
 
 def from_bytes(data: bytes) -> Iterator[tuple[str, np.ndarray]]:
     return _read(io.BytesIO(data))
 
 
-def _write(stream: IO[bytes], arrays: Arrays) -> None:
-    for name, array in arrays:
-        np.save(stream, np.array(name))
-        np.save(stream, array)
-    np.save(stream, np.array(""))
+def _encoded(arrays: Arrays) -> Iterator[memoryview]:
+    for part in chain((own for name, array in arrays for own in (np.array(name), array)), [np.array("")]):
+        np.save(stream := io.BytesIO(), part)
+        yield stream.getbuffer()
 
 
 def _read(stream: IO[bytes]) -> Iterator[tuple[str, np.ndarray]]:
@@ -80,6 +78,7 @@ def _read(stream: IO[bytes]) -> Iterator[tuple[str, np.ndarray]]:
 
 
 SPLITS = ("calibration", "validation")
+_ATTENTION = {"q", "k", "v", "qkv", "o", "q_a", "q_b", "kv_a", "kv_b"}
 
 
 class GradientLostError(Exception):
@@ -98,7 +97,8 @@ def with_supplement(text: Mapping[str, Sequences]) -> Sequences:
 
 class BlockGradients:
     def __init__(self, cache: Cache, layout: Layout, analysis: str, text: Mapping[str, Sequences]) -> None:
-        self._cache, self._layout = cache, layout
+        self._cache, self._layout, self.writer = cache, layout, BackgroundWriter()
+        self.sites = _attention_outputs(layout)
         self._folder = cache.evictable_folder(bulk_key(analysis, text), "gradients")
         fitted = with_supplement(text)
         self.sequences, first = fitted.joined(text["validation"]), len(fitted)
@@ -121,8 +121,7 @@ class BlockGradients:
         return any(sequence in own for own in self.kept.values())
 
     def put(self, block: int, sequence: int, gradient: Tensor) -> None:
-        with writing_checksummed(self._path(block, sequence)) as stream:
-            stream.write(save({"gradient": gradient.contiguous()}))
+        self.writer.write(self._path(block, sequence), [save({"gradient": gradient.contiguous()})])
 
     def get(self, block: int, sequences: Sequence[int], like: Tensor) -> Tensor:
         files = [read_checksummed(self._path(block, sequence)) for sequence in sequences]
@@ -137,8 +136,20 @@ class BlockGradients:
         return None if data is None else dict(from_bytes(data))
 
     def put_validation_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        with writing_checksummed(self._folder / "token-weights") as stream:
-            stream.write(to_bytes(weights.items()))
+        write_checksummed(self._folder / "token-weights", _encoded(weights.items()))
 
     def _path(self, block: int, sequence: int) -> Path:
-        return self._folder / f"{block}-{sequence}"
+        return self._folder / f"{block}-{sequence}{'-attention' * (block in self.sites)}"
+
+
+def _attention_outputs(layout: Layout) -> dict[int, str]:
+    """Return the output projection of each block whose other Linears all come before it, and that has routed experts.
+
+    No G is wanted of experts, so the gradient is kept there, and gptq never takes the experts backwards.
+    """
+    routed = {layer.block for layer in layout.layers if layer.kind == "expert"}
+    dense = [layer for layer in layout.layers if layer.kind == "linear" and layer.block in routed]
+    others = {layer.block for layer in dense if layer.role not in _ATTENTION}
+    outputs = [layer for layer in dense if layer.role == "o" and layer.block not in others]
+    counts = Counter(layer.block for layer in outputs)
+    return {layer.block or 0: layer.name for layer in outputs if counts[layer.block] == 1}

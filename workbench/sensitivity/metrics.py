@@ -72,14 +72,16 @@ class LayerView:
 def _called(what: str, function: Callable[..., Any], layer: LayerView, *more: Tensor) -> Any:
     import torch
 
+    from workbench.runtime.devices import is_out_of_memory
+
     try:
         with torch.enable_grad():  # The function may fit something of its own.
             return function(layer, *more)
-    except torch.OutOfMemoryError:
-        raise
     except WorkbenchError as error:
         raise PluginError(f"{what} failed on {layer.name}. " + error.message) from error
     except Exception as error:  # It is the user's code.
+        if is_out_of_memory(error):
+            raise
         raise PluginError(f"{what} raised {type(error).__name__} on {layer.name}: {first_line(error)}") from error
 
 

@@ -11,7 +11,7 @@ of that layer's Fisher matrix. We keep its row and column sums, r and c, and pre
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -114,10 +114,17 @@ class Recorder:
     def between_blocks(self, block: int, gradient: Tensor) -> Tensor:
         """The gradient that goes on into `block`."""
         gradient = capped(self.runner.by_sequence(gradient), self._counted)
+        if self._gradients and block not in self._gradients.sites:
+            self._keep(block, gradient)
+        return self.runner.as_hidden(gradient)
+
+    def _keep(self, block: int, gradient: Tensor) -> None:
         if self._gradients and any(map(self._gradients.keeps, self._part.sequences)):
             own = zip(self._part.sequences, gradient.bfloat16(), strict=True)
             self._to_keep += [(block, sequence, x) for sequence, x in own if self._gradients.keeps(sequence)]
-        return self.runner.as_hidden(gradient)
+
+    def _keep_at_site(self, block: int, _: Tensor, gradient: Tensor) -> None:
+        self._keep(block, gradient.reshape(len(self._part.sequences), self._shape[1], -1))
 
     def keep_gradients(self) -> None:
         if self._gradients and self._to_keep:
@@ -152,6 +159,8 @@ class Recorder:
                     watched.append((model.get_output_embeddings(), partial(self._head, head_key(name))))
             elif method := {"linear": self._linear, "expert": self._expert, "head": self._head}.get(kind):
                 watched.append((module, partial(method, name)))
+        sites = self._gradients.sites if self._gradients else {}
+        watched += [(self.runner.modules[name], partial(self._keep_at_site, block)) for block, name in sites.items()]
         with self.from_embeddings(), ExitStack() as stack:
             for module, record in watched:
                 stack.callback(module.register_forward_hook(partial(_on_gradient, record)).remove)
@@ -234,8 +243,10 @@ def _squared_norms(*matrices: Tensor) -> Tensor:
 def capped(gradient: Tensor, counted: Tensor | None = None) -> Tensor:
     """The median is that of the places that count. Padding has no gradient, and would make it zero."""
     squares = gradient.float().square().flatten(2).sum(2).clamp_(min=1e-30)
-    usual = squares.median(1, True) if counted is None else squares.where(counted, torch.nan).nanmedian(1, True)
-    factors = (CAP * usual.values / squares).clamp_(max=1).sqrt_()
+    counted = torch.ones_like(squares, dtype=torch.bool) if counted is None else counted
+    # By sorting, since `median` raises on CUDA in torch's deterministic mode.
+    middle = ((counted.sum(1, True) - 1) // 2).clamp_(min=0)
+    factors = (CAP * squares.where(counted, torch.inf).sort(1).values.gather(1, middle) / squares).clamp_(max=1).sqrt_()
     return gradient * factors.view(*factors.shape, *[1] * (gradient.ndim - 2)).to(gradient.dtype)
 
 
@@ -364,7 +375,8 @@ def probe_sums(
             parts += [Part(fold, tuple(group)) for group in groups]
         recorder, signs = recording(runner, len(folds), sequences, gradients), Signs(seed)
         savepoint = Savepoint(runtime.cache, key and f"{key}-{digest(parts, blockwise, _SAVEPOINT_VERSION)}")
-        with runtime.progress(label, 100, "%") as bar, recorder.attached(), torch.enable_grad():
+        writer = gradients.writer if gradients else nullcontext()
+        with runtime.progress(label, 100, "%") as bar, recorder.attached(), torch.enable_grad(), writer:
             for done in (_blockwise if blockwise else _whole)(recorder, sequences, parts, signs, savepoint):
                 bar.update(int(100 * done) - bar.n)
         return recorder.sums

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,7 +10,7 @@ from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.schemes.scheme import Assignment, Scheme
 from workbench.targets.findings import Finding
-from workbench.targets.layer_map import LayerMap, Resolution
+from workbench.targets.layer_map import LayerMap, Resolution, fused_entries
 from workbench.targets.rules import SchemeRules
 from workbench.util.files import write_json, write_text
 from workbench.util.privacy import without_private
@@ -70,7 +71,19 @@ class ConfigFormat(ABC):
 
     def export_for(self, layout: Layout, assignment: Assignment) -> Config:
         """The config for one model."""
-        return self.export(LayerMap.explicit(layout, assignment))
+        return self.export(self.written_map(layout, assignment))
+
+    def written_map(self, layout: Layout, assignment: Assignment, with_fused: bool = False) -> LayerMap:
+        """`with_fused` also names q/k/v and gate/up as one module each, which is all that SGLang asks Llama's for.
+
+        Only a checkpoint gets those keys: the tools that take an exported config know no such modules.
+        """
+        found = LayerMap.explicit(layout, assignment)
+        fused = fused_entries(found.entries) if with_fused else {}
+        return replace(found, entries={**found.entries, **self.fused_keys(fused)})
+
+    def fused_keys(self, fused: Mapping[str, Scheme]) -> Mapping[str, Scheme]:
+        return fused
 
     def imatrix_file(self, config: Path) -> Path | None:
         return config.with_name(config.stem + self.imatrix_suffix) if self.imatrix_suffix else None
@@ -88,7 +101,7 @@ class ConfigFormat(ABC):
 
     def config_files(self, layout: Layout, assignment: Assignment) -> dict[str, dict[str, Any]]:
         """The JSON files of a written checkpoint, config.json among them."""
-        section = self.export_for(layout, assignment)
+        section = self.export(self.written_map(layout, assignment, with_fused=True))
         return {"config.json": plain_config(layout) | {"quantization_config": section}}
 
     def lookup(self, layer_map: LayerMap) -> Callable[[str], Scheme | None]:

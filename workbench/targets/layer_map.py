@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import pydantic
 
-from workbench.checkpoint.families import TOWER_WORDS
+from workbench.checkpoint.families import FUSED, TOWER_WORDS
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.placement import aliases_of, placement_of
 from workbench.checkpoint.recognise import is_tower, shapes_of
@@ -101,10 +101,11 @@ class LayerMap:
         """An imported map with the names that transformers has in memory turned into the layout's."""
         placement, aliases = placement_of(layout), all_aliases(layout)
         ours = placement.all_spellings if placement else {}
+        repeated = fused_entries(self.entries)
         known = {
             layout.full_name(key): scheme
             for key, scheme in self.entries.items()
-            if key not in ours and key not in aliases
+            if key not in ours and key not in aliases and repeated.get(key) != scheme
         }
         entries = known | {ours[key]: scheme for key, scheme in self.entries.items() if key in ours}
         prefixes = dict.fromkeys(ours.get(prefix) or layout.full_name(prefix) for prefix in self.prefixes)
@@ -130,6 +131,18 @@ class LayerMap:
 
 def all_aliases(layout: Layout) -> dict[str, str]:
     return aliases_of(layout) | vllm_aliases(layout)
+
+
+def fused_entries(entries: Mapping[str, Scheme]) -> dict[str, Scheme]:
+    """Return the scheme of each `qkv_proj` and `gate_up_proj` whose members all have a key, with that one scheme."""
+    found = {}
+    for key, scheme in entries.items():
+        parent, _, leaf = key.rpartition(".")
+        for module, members in FUSED[:2]:
+            is_first = leaf == members[0] and ".experts." not in key
+            if is_first and all(entries.get(f"{parent}.{member}") == scheme for member in members):
+                found[f"{parent}.{module}"] = scheme
+    return found
 
 
 def _shared_keys(layout: Layout, assignment: Assignment) -> dict[str, str]:

@@ -32,6 +32,7 @@ class SchemeRules(ABC):
     cache_scales = False  # Whether the format then stores scales for it. If not, they are 1.
     replacement: TransformersLoader | None = None  # For a format that transformers loads.
     runtimes: tuple[str, ...] = ()  # Those that `runtime` can name.
+    packs_head = False  # Whether all its runtimes are known to load a packed head, which is then searched unasked.
     written = True  # False: it has no files, and so can hold custom schemes.
 
     custom: tuple[Scheme, ...] = ()  # The custom schemes that `schemes` offers.
@@ -115,6 +116,15 @@ class SchemeRules(ABC):
     def search_notes(self, layout: Layout) -> list[str]:
         """What users should know about the part of a budget that a search does not decide."""
         return []
+
+    def needs(self, schemes: Iterable[Scheme]) -> str | None:
+        """Return what these schemes ask of a runtime beyond what the target's default menu does."""
+        return None
+
+    @property
+    def needed_by_all(self) -> str | None:
+        """The same for a mix of all its widths."""
+        return self.needs(self.menu(self.widths, self.group_sizes))
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
         """What users should know about running these schemes."""

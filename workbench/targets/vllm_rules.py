@@ -204,6 +204,7 @@ class VllmRules(SchemeRules):
     pads_experts = False  # Whether vLLM pads this format's integer experts to Marlin's tiles.
     renames_weight = True  # Whether packed codes are in a tensor with another name than `weight`.
     fp8_cache = True
+    humming_from = ""  # The first vLLM that loads this format's integers of other widths than Marlin's.
     runtimes: tuple[str, ...] = (IN_VLLM, TRANSFORMERS)
 
     def why_embedding_kept(self, layout: Layout) -> str | None:
@@ -249,6 +250,12 @@ class VllmRules(SchemeRules):
         heads = layout.count("num_attention_heads")
         shares = {n: Experts.of(layer, scheme, n, self.pads_experts) for n in _USUAL_GPU_COUNTS if heads % n == 0}
         return [gpus for gpus, experts in shares.items() if experts and experts.scrambled]
+
+    def needs(self, schemes: Iterable[Scheme]) -> str | None:
+        integers = (scheme for scheme in schemes if scheme.quantized and scheme.data_type == "int")
+        if self.runtime == TRANSFORMERS or all(map(vllm.takes_marlin, integers)):
+            return None
+        return f"needs vLLM {self.humming_from} or later, and does not load in SGLang"
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
         if self.runtime == TRANSFORMERS:

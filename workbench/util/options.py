@@ -159,7 +159,7 @@ SHARED_OPTIONS = {
     "checkpoint must load on all from 8.0 to 10.0.",
     "runtime": '"transformers" or "vllm", for a checkpoint that has to be right in that runtime alone. By default no '
     "runtime of the target may run it wrongly.",
-    "head": "Also search an untied `lm_head`.",
+    "head": "Whether to search an untied `lm_head`. By default it is, if every runtime of the target loads it packed.",
     "embedding": "Also search the embedding and the head, untying them where the runtime needs that.",
     "act_bits": "4 also rounds the inputs of NVFP4 layers, and 8 those of all layers; 16 leaves all inputs alone.",
     "gguf_base": "For the gguf target, a 16-bit GGUF of the model from llama.cpp's converter, as the template. "

@@ -147,7 +147,7 @@ def read_back(folder: Path, model: Model, fitted: Fitted, plan: WritePlan, weigh
         "cache scales": written.cache == {block: weights.cache[block] for block in fitted.layout.fp8_cache},
     }
     for layer in _samples(plan.jobs, weights)[:_DECODED_SAMPLES]:
-        expected = weights.layer(layer).cpu()
+        expected = weights.layer(layer)
         kept = slice(written.rows_held(layer))
         checks[layer.name] = all(checks.values()) and torch.allclose(
             written.layer(layer)[kept], expected[kept], 1e-5, 1e-9

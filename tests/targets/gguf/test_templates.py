@@ -9,7 +9,7 @@ import workbench as wb
 from tests.support import gguf_converter, gguf_families, gguf_models, tiny
 from tests.support.gguf_models import SIXTEEN, SMALL, tensors_in
 from tests.support.mixes import every_scheme
-from tests.support.strict_devices import on_the_host
+from tests.support.strict_device import on_the_host
 from workbench.errors import collected_notes
 from workbench.model import skeleton
 from workbench.model.checkpoint_weights import written_weights

@@ -191,7 +191,7 @@ def _search_options(recipe: Recipe, calibration: Calibration) -> list[tuple[obje
         ("--seed", calibration.seed),
         *(("--pin", f"{pattern}={bits}") for pattern, bits in (facts.pins or {}).items()),
         *([] if recipe.fuse else [("--no-fuse",)]),
-        *([("--head",)] if facts.head else []),
+        *([("--head" if recipe.head_option else "--no-head",)] if recipe.head_option is not None else []),
         *([("--embedding",)] if facts.embedding else []),
         ("--act-bits", facts.act_bits),
         ("--tensor-parallel", recipe.tensor_parallel if recipe.tensor_parallel > 1 else None),
@@ -260,7 +260,7 @@ def body(subject: Subject, base_model: str | None, repo_id: str | None, about_so
         f"On {text(report.measured_on)}, its KL divergence from the source is **{nats(ours['kl'])}** nats per token, "
         f"and it picks the same next token {ours['top1']:.1%} of the time."
         + (f" Generating a token reads {size_text(read)} of weights." if (read := ours["bytes_per_token"]) else ""),
-        text(report.conclusion),
+        text(" ".join([report.conclusion, *report.wider_menu])),
         *(about_family(family, report) if family else []),
         "## Size and quality",
         *_quality(report),
@@ -328,7 +328,7 @@ def _about_baselines(report: Report) -> str:
     elif len(ours.group_sizes) > 1 or any(b.group_sizes != ours.group_sizes for b in report.results[1:]):
         words.append(f"Group sizes differ too: this checkpoint has {ours.groups}.")
     if facts.bits:
-        words.append(f"The search chose among {', '.join(map(str, facts.bits))} bits; a baseline may have any width.")
+        words.append(f"The search chose among {', '.join(map(str, facts.bits))} bits.")
     if facts.pins:
         words.append("Pins on the blocks' layers do not apply to them.")
     if any(result.name == RULE_OF_THUMB for result in report.results):

@@ -82,7 +82,7 @@ def constraints_of(recipe: Recipe | None) -> Constraints:
     """A menu that is the target's usual one counts as not chosen, so that another target brings its own."""
     if recipe is None:
         return Constraints()
-    keys = {"bits", "group_sizes", "pins", "head", "act_bits", "embedding"}
+    keys = {"bits", "group_sizes", "pins", "act_bits", "embedding"}
     menu, rules = recipe.facts.model_dump(include=keys, exclude_none=True), recipe.configured_target.rules
     custom = tuple(stored_schemes(recipe.layer_map.context.custom))
     if menu.get("group_sizes") == list(rules.group_sizes if recipe.facts.all_schemes else DEFAULT_GROUP_SIZES):
@@ -92,6 +92,7 @@ def constraints_of(recipe: Recipe | None) -> Constraints:
     elif not custom and menu.get("bits") == [bits for bits in rules.default_bits if bits in (*rules.widths, 16)]:
         del menu["bits"]
     menu |= {"fp8_cache": tuple(recipe.layer_map.context.fp8_cache), "runtime": recipe.runtime, "custom": custom}
+    menu["head"] = recipe.head_option
     return Constraints(
         recipe.target, fuse=recipe.fuse, tensor_parallel=recipe.tensor_parallel, capability=recipe.capability, **menu
     )

@@ -153,6 +153,7 @@ REPLACEMENT = AutoRoundReplacement()
 class AutoRoundRules(VllmRules):
     name = "autoround"
     replacement = REPLACEMENT
+    packs_head, humming_from = True, "0.30"
     widths = (2, 3, 4, 5, 6, 8)
     group_sizes = (32, 64, 128, -1)
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import pydantic
 
+from workbench.checkpoint.families import FUSED
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.placement import placement_of
 from workbench.errors import WorkbenchError
@@ -109,6 +110,12 @@ def _target(key: str, prefixes: tuple[str, ...]) -> str:
         found = None if usual else _FROM_BLOCK_LIST.search(key)
         return REGEX + (_ANY_PREFIX + re.escape(found[0]) if found else re.escape(key)) + _EACH_EXPERT
     return _ANY_HEAD if key == "lm_head" and not usual else key
+
+
+def fused_target(module: str) -> str:
+    """It matches the first member too, since transformers warns of each target that matches none of its modules."""
+    parent, _, leaf = module.rpartition(".")
+    return rf"{REGEX}{re.escape(parent)}\.({dict(FUSED)[leaf][0]}|{leaf})$"
 
 
 def resolve(layer_map: LayerMap, layout: Layout) -> Resolution:

@@ -133,6 +133,7 @@ _NVFP4_BLOCK = NVFP4.group_size
 
 
 class CompressedTensorsRules(VllmRules):
+    packs_head, humming_from = True, "0.25"
     name = maps.NAME
     replacement = REPLACEMENT
     widths = (2, 3, 4, 5, 6, 7, 8)
@@ -274,10 +275,15 @@ class CompressedTensorsConfig(ConfigFormat):
     def export(self, layer_map: LayerMap) -> dict[str, Any]:
         return maps.export(layer_map, self.rules.holds)
 
-    def export_for(self, layout: Layout, assignment: Assignment) -> dict[str, Any]:
+    def written_map(self, layout: Layout, assignment: Assignment, with_fused: bool = False) -> LayerMap:
         """vLLM applies `kv_cache_scheme` to every block, so a cache that is partly FP8 is left to the serve line."""
         whole = layout.fp8_cache and len(layout.fp8_cache) == len(attention_modules(layout))
-        return self.export(LayerMap.explicit(layout, assignment).with_context(kv_cache=maps.FP8_CACHE if whole else ""))
+        return (
+            super().written_map(layout, assignment, with_fused).with_context(kv_cache=maps.FP8_CACHE if whole else "")
+        )
+
+    def fused_keys(self, fused: Mapping[str, Scheme]) -> Mapping[str, Scheme]:
+        return {maps.fused_target(module) if scheme.quantized else module: scheme for module, scheme in fused.items()}
 
     def lookup(self, layer_map: LayerMap) -> Callable[[str], Scheme | None]:
         return maps.name_lookup(layer_map.entries)

@@ -10,12 +10,13 @@ from torch import Tensor
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.reader import Reader
 from workbench.errors import WorkbenchError
+from workbench.schemes.block_grids import unpack_blocks
 from workbench.schemes.scheme import FULL
 from workbench.targets.codec import Origin
 from workbench.targets.gguf import GGUF
 from workbench.targets.gguf.files import GgufFiles
 from workbench.targets.gguf.matching import joined_latent, require_same_tokens, template_in
-from workbench.targets.gguf.names import HEAD, find_gguf, scheme_of
+from workbench.targets.gguf.names import HEAD, PLAIN, find_gguf, scheme_of
 from workbench.targets.gguf.template import GgufLayout, Part
 from workbench.targets.weights import WrittenWeights
 
@@ -26,9 +27,16 @@ class GgufWeights(WrittenWeights):
     files: GgufFiles
     dtype = "float32"  # llama.cpp keeps hidden states in it, whatever the weights are.
 
-    def __init__(self, place: Path, reader: Reader, origin: Origin, written_as: Layout | None = None) -> None:
+    def __init__(
+        self,
+        place: Path,
+        reader: Reader,
+        origin: Origin,
+        written_as: Layout | None = None,
+        device: torch.device | None = None,
+    ) -> None:
         """`written_as` is the layout from which we have just written the file."""
-        super().__init__(reader)
+        super().__init__(reader, device or torch.device("cpu"))
         self.files, self.target, layout = GgufFiles(find_gguf(place) or place), GGUF, reader.source.layout
         self.layout = written_as or replace(layout, template=template_in(self.files, reader, layout))
         if written_as is None:
@@ -68,20 +76,29 @@ class GgufWeights(WrittenWeights):
     def _assembled(self, layer: Layer, parts: list[Part]) -> Tensor:
         """Rows that the file leaves out keep the source's values."""
         whole = sum(len(part.rows) for part in parts) == layer.rows
-        values = torch.empty(layer.rows, layer.columns, device="cpu") if whole else self.reader.weight(layer)
+        values = torch.empty(layer.rows, layer.columns, device=self.device) if whole else super().layer(layer)
         step = math.ceil(_RUN_ELEMENTS / layer.columns)
         for name, rows, places in parts:
             for start in range(0, len(rows), step):
                 own = torch.tensor(places[start : start + step], device="cpu")
                 span = range(int(own.min()), int(own.max()) + 1)
-                values[list(rows[start : start + step])] = self._finite(self.files.values(name, span), name)[
+                values[list(rows[start : start + step])] = self._finite(self._decoded(name, span), name)[
                     own - span.start
                 ]
         columns = self._template.columns.get(layer.name)
         return values if columns is None else values[:, list(columns)]
 
+    def _decoded(self, name: str, rows: range) -> Tensor:
+        """On a CPU, and for a type that we do not write, the `gguf` package decodes."""
+        type_name = self.files.listed[name].type
+        if type_name in PLAIN:
+            return self.files.stored(name, rows).to(self.device).float()
+        if self.device != torch.device("cpu") and (scheme := scheme_of(type_name)) and GGUF.rules.holds(scheme):
+            return unpack_blocks(self.files.stored(name, rows).to(self.device), scheme)
+        return self.files.values(name, rows).to(self.device)
+
     def _finite(self, values: Tensor, name: str) -> Tensor:
-        if not all(map(math.isfinite, values.aminmax())):
+        if not all(map(math.isfinite, torch.stack(values.aminmax()).tolist())):
             raise WorkbenchError(
                 f"{name} in {self.files.path} holds NaN or infinite values. Download or write it again."
             )

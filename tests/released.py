@@ -26,7 +26,7 @@ from tests.support import tiny
 from workbench.searching import studies
 
 TEXT = {"text": tiny.TEXT, "samples": 8, "seq_len": 32}
-SEARCH = {"budget": "6bpw", "bits": (3, 4, 8, 16), "pins": {"layers.0.self_attn.o_proj": 8}}
+SEARCH = {"budget": "6bpw", "bits": (3, 4, 8, 16), "pins": {"layers.0.self_attn.o_proj": 8}, "head": False}
 TRIALS = 4
 WRITTEN_TARGETS = ("autoround", "compressed-tensors", "mlx", "modelopt")
 

@@ -189,7 +189,7 @@ def test_a_head_of_its_own_is_measured_although_the_config_ties_it(llama, tmp_pa
     claimed = tiny.altered(llama, tmp_path / "claimed", tie_word_embeddings=True)
     right, found = (wb.analyze(model, **SMALL) for model in (llama, claimed))
     assert not found.layout.tied
-    assert found.to_frame().equals(right.to_frame())
+    assert found.to_frame().drop(columns="model").equals(right.to_frame().drop(columns="model"))
 
 
 @pytest.mark.parametrize(("factor", "dtype"), [(1, "float16"), (300, "bfloat16")])

@@ -172,7 +172,8 @@ def test_kl_is_measured_in_float32_whatever_the_passes_use(llama, sens, tmp_path
 def mixed(llama, sens, tmp_path_factory):
     """4 and 8 bits, just under the size of uniform 5-bit, with the bytes pinned where they do little."""
     five = wb.Recipe.load({"bits": 5, "group_size": 64, "extra_config": {}})
-    found = wb.search(sens, f"{five.size(llama).bytes}B", rounding="rtn", trials=0, pins={"layers.2.mlp": 8})
+    options = {"rounding": "rtn", "trials": 0, "pins": {"layers.2.mlp": 8}, "head": False}
+    found = wb.search(sens, f"{five.size(llama).bytes}B", **options)
     folder = tmp_path_factory.mktemp("mixed")
     report = measured(llama, wb.quantize(llama, found.recipe, folder / "ours"), baselines=True, samples=16)
     return report, measured(llama, wb.quantize(llama, five, folder / "five"), samples=16)
@@ -181,10 +182,13 @@ def mixed(llama, sens, tmp_path_factory):
 def test_the_card_says_when_a_uniform_width_off_the_menu_beats_the_search(llama, mixed, monkeypatch):
     monkeypatch.setattr("workbench.display.card.body.light_png", lambda *_, **__: b"")
     report, five = mixed
-    assert (report.rival.name, report.rival.bytes) == ("uniform 5-bit", five.results[0].bytes)
-    assert report.rival.kl == pytest.approx(five.results[0].kl, rel=1e-4)
+    uniform = next(own for own in report.results if own.name == "uniform 5-bit")
+    assert (uniform.bytes, uniform.kl) == (five.results[0].bytes, pytest.approx(five.results[0].kl, rel=1e-4))
+    assert report.rival.name == "rule-of-thumb mix"  # SGLang and older vLLM do not load the other.
     text = wb.model_card(report).text
-    assert "uniform 5-bit beats this checkpoint" in text
+    assert "uniform 5-bit has a lower KL" in text and "needs vLLM 0.30 or later" in text
+    as_demanding = replace(report, results=[own.model_copy(update={"needs": uniform.needs}) for own in report.results])
+    assert "uniform 5-bit beats this checkpoint" in as_demanding.conclusion and not as_demanding.wider_menu
     assert "Group sizes differ too" in text
     bits = 8 * tiny.written_bytes(report.checkpoint) / sum(x.numel() for x in tiny.tensors_of(llama).values())
     assert f"{bits:.2f} bits per weight over the whole file, and {report.results[0].bpw:.2f} over the layers" in text
@@ -201,7 +205,9 @@ def test_the_verdict_is_against_the_best_baseline_and_not_the_nearest(mixed):
         ]
         return replace(report, results=[ours, *(ours.model_copy(update=fields) for fields in made)])
 
-    assert rival(("near", 1.0, 2), ("best", 1.05, 1.5), ("far", 1.5, 0.1), ("small", 0.99, 1.2)).rival.name == "best"
+    assert rival(("near", 1.0, 2), ("best", 1.01, 1.5), ("far", 1.5, 0.1), ("small", 0.8, 1.2)).rival.name == "best"
+    # That is under 2% of the file, and over 2% of its quantizable layers.
+    assert rival(("near", 1.0, 2), ("larger", 1.019, 0.5)).rival.name == "near"
     assert "small beats this checkpoint" in rival(("near", 1.0, 2), ("small", 0.9, 0.5)).conclusion
 
 

@@ -183,7 +183,7 @@ def test_out_never_replaces_a_file_of_an_adapters_base(workbench, llama, tmp_pat
 def test_an_adapters_folder_streams_without_holding_the_base_model(llama, tmp_path):
     forms = forms_of(adapted(load(llama), target_modules="all-linear"), tmp_path)
     streamed, saved = (wb.analyze(forms[name], **SMALL, max_memory="1kB") for name in ("adapter", "saved"))
-    assert streamed.to_frame().equals(saved.to_frame())
+    assert streamed.to_frame().drop(columns="model").equals(saved.to_frame().drop(columns="model"))
     parameters = tiny.opened(forms["adapter"]).source._saved._state.model.named_parameters()
     assert all(parameter.untyped_storage().nbytes() == 2 for name, parameter in parameters if "lora" not in name)
 

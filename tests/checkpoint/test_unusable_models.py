@@ -61,7 +61,7 @@ def test_other_arguments_of_the_wrong_type_are_refused_with_what_to_pass(llama, 
     for words, call in {
         "the result of `analyze`": lambda: wb.search(model, "6bpw"),
         "a recipe, its file": lambda: wb.quantize(llama, sens, tmp_path / "out"),
-        "the result of `quantize`": lambda: wb.evaluate(llama, model),
+        "the result of `search`, `quantize`": lambda: wb.evaluate(llama, model),
         "the result of `evaluate`": lambda: wb.model_card(sens),
         "a recipe, a config or a checkpoint": lambda: wb.check(model),
         "The tokenizer is an object of type int": lambda: wb.analyze(llama, tokenizer=5),

@@ -23,7 +23,11 @@ def test_each_stage_by_its_own_command(workbench, llama, tmp_path):
     result("export r.json --target AutoRound --out config.json")
     assert result("check config.json")["ok"]
     assert result("quantize", llama, "--recipe r.json --out q")["bytes"] == found["bytes"]
-    assert tiny.config_of(tmp_path / "q")["quantization_config"] == tiny.config_of(tmp_path)
+    written, exported = tiny.config_of(tmp_path / "q")["quantization_config"], tiny.config_of(tmp_path)
+    unfused = {
+        key: own for key, own in written["extra_config"].items() if not key.endswith(("qkv_proj", "gate_up_proj"))
+    }
+    assert written != exported == written | {"extra_config": unfused}
     assert len(result("evaluate", llama, "q --out report.json")["baselines"]) == 4
     assert len(result("search s.npz --frontier --budget 6bpw --trials 3 --out f.json")["points"]) == 3
 

@@ -132,8 +132,8 @@ def test_the_commands_reproduce_the_checkpoint(finished, report, tmp_path, monke
     ],
 )
 def test_the_verdict_follows_the_paired_interval(report, no_images, factors, words):
-    ours = report.results[0].model_copy(update={"kl": [0.1] * 4})
-    rival = ours.model_copy(update={"name": "rival", "kl": [0.1 * factor for factor in factors]})
+    ours = report.results[0].model_copy(update={"kl": [0.1] * 16})
+    rival = ours.model_copy(update={"name": "rival", "kl": [0.1 * factor for factor in factors * 4]})
     assert words in wb.model_card(replace(report, results=[ours, rival])).text
 
 
@@ -164,7 +164,7 @@ def test_names_stay_text(report, no_images, name):
     renderer = MarkdownIt("commonmark").enable("table")
 
     def tags(name):
-        named = replace(report, model=name, text=name, domains=[name, name, "code", "code"])
+        named = replace(report, model=name, text=name, domains=[name, "code"] * 8)
         domains = {name: 0.0, "code": 0.0}
         results = [result.model_copy(update={"kl_p99_by_domain": domains}) for result in report.results]
         card = wb.model_card(replace(named, results=results), include_private=True)

@@ -430,7 +430,9 @@ def test_a_click_pins_and_a_second_releases(explorer, view):
     assert view.board.scene["why"]["layer"] == Q
 
 
-def test_a_pin_off_the_menu_reaches_the_board(explorer, view):
+def test_a_pin_off_the_menu_reaches_the_board(sens):
+    explorer = wb.explore(sens, "6bpw", head=False)
+    view = explorer._view
     explorer.pin(DOWN, 3)
     explorer.set_budget("7bpw")
     explorer.pin("lm_head", 8)

@@ -26,15 +26,16 @@ def found(sens):
 def report(llama, found, tmp_path_factory):
     checkpoint = wb.quantize(llama, found.recipe, tmp_path_factory.mktemp("plots") / "checkpoint")
     measured = wb.evaluate(llama, checkpoint, sensitivity=found.sensitivity)
-    return replace(measured, domains=[NAME, NAME, "code", "code"])
+    return replace(measured, domains=[NAME, "code"] * 8)
 
 
 @pytest.fixture(scope="module")
 def arguments(llama, found, report):
-    of_reports = dict.fromkeys(("kl_by_domain", "kl_difference", "predicted_vs_measured"), (report,))
+    of_reports = dict.fromkeys(("kl_by_domain", "kl_difference", "predicted_vs_measured", "error_by_block"), (report,))
     return (
         dict.fromkeys(wb.plots.__all__, (found,))
         | of_reports
+        | {"explanation": (found.sensitivity.explain("model.layers.0.mlp.up_proj"),)}
         | {"kl_by_position": (wb.compare(llama, {NAME: report.checkpoint}, samples=2, seq_len=32, prompts=[]),)}
         | {"recipe_difference": (wb.search(found.sensitivity, "7bpw", trials=0), found)}
     )
@@ -84,7 +85,7 @@ def test_the_bit_map_shows_each_layers_width(found):
     schemes = found.recipe.requested(layout)
     fills = wb.plots.bit_map(found, ax=axes()).collections[0].get_facecolors()
     blocks = [style.WIDTHS[schemes[layer.name].bits] for layer in layout.layers if layer.in_decoder]
-    embedding = head = style.WIDTHS[16]
+    embedding, head = style.WIDTHS[16], style.WIDTHS[schemes["lm_head"].bits]
     assert list(map(to_hex, fills)) == [embedding, *blocks, head]
 
 

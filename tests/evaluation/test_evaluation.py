@@ -46,10 +46,15 @@ def test_figures_agree_with_a_plain_computation(llama, sens, checkpoint, report)
 
 def test_baselines_are_what_the_same_rounding_would_write(llama, sens, report, tmp_path):
     ours, four, eight, mix = report.results[:4]
-    config = {"bits": 4, "group_size": 64, "extra_config": {}}
+    head = report.recipe.layer_map.entries["lm_head"]
+    config = {
+        "bits": 4,
+        "group_size": 64,
+        "extra_config": {"lm_head": {"bits": head.bits, "group_size": head.group_size}},
+    }
     written = wb.quantize(llama, config, tmp_path / "four", rounding="gptq", sensitivity=sens)
     (alone,) = wb.evaluate(llama, written, baselines=False).results
-    assert alone.bytes == four.bytes < ours.bytes <= mix.bytes < eight.bytes
+    assert alone.bytes == four.bytes < mix.bytes < eight.bytes and mix.bpw == pytest.approx(ours.bpw, rel=0.02)
     assert alone.kl == pytest.approx(four.kl, rel=1e-3)
     assert report.gain(four)[1:] == pytest.approx(stats.ttest_rel(four.kl, ours.kl).confidence_interval())
     assert [report.verdict(result) for result in (four, eight)] == ["better", "worse"]

@@ -87,7 +87,7 @@ def test_an_edited_recipe_is_kept_and_an_untouched_one_is_replaced(llama, tmp_pa
 
 @pytest.mark.parametrize("change", ["none", "target", "widths"])
 def test_a_card_offers_the_search_only_if_that_gives_these_weights(llama, sens, tmp_path, change):
-    data = wb.search(sens, "6bpw", rounding="rtn", trials=0, group_sizes=(32,)).recipe.to_json()
+    data = wb.search(sens, "6bpw", rounding="rtn", trials=0, group_sizes=(32,), head=False).recipe.to_json()
     if change == "widths":  # Two layers of one shape swap their widths, so the size stays.
         assignment = wb.Recipe.load(data).fitted(sens.layout).assignment
         names = [f"model.layers.{block}.mlp.down_proj" for block in (0, 1)]

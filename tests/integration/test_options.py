@@ -25,7 +25,7 @@ WRONG = {
     "tasks": [[1]],
     "prompts": [{"a": "b"}],
     "fuse": ["no"],
-    "baselines": [None],
+    "baselines": [None, "all"],
     "trust_remote_code": ["false"],
 }
 

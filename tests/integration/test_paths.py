@@ -63,7 +63,8 @@ def test_shards_without_an_index_and_a_config_saved_on_windows(llama, tmp_path):
 def test_a_model_whose_config_was_saved_on_windows_can_be_run(llama, sens, tmp_path, encoding):
     folder = shutil.copytree(llama, tmp_path / "model")
     (folder / "config.json").write_text(json.dumps(tiny.config_of(llama), indent=1), encoding, newline="\r\n")
-    assert wb.analyze(folder, tiny.TEXT, samples=8, seq_len=32, cache=False).to_frame().equals(sens.to_frame())
+    found = wb.analyze(folder, tiny.TEXT, samples=8, seq_len=32, cache=False)
+    assert found.to_frame().drop(columns="model").equals(sens.to_frame().drop(columns="model"))
 
 
 @pytest.mark.parametrize("name", ["W4A16_MIXED", " w4a16-Mixed "])

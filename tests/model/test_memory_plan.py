@@ -82,7 +82,7 @@ def test_logits_in_runs_of_tokens_give_the_same_figures(models, monkeypatch, fam
         found, model = wb.analyze(models(family), **SMALL, cache=False), tiny.opened(models(family))
         layer = found.layers[-1]
         weights = ReplacedWeights(model.reader, {layer.name: 0.8 * model.reader.weight(layer)})
-        return scores(found), *Reference(model.runner, found.text["test"]).compare(weights)
+        return scores(found), *map(np.array, Reference(model.runner, found.text["test"]).compare(weights))
 
     expected, sizes, logits = figures(), set(), ReplayedHead.logits
     monkeypatch.setattr(memory, "largest_plan", lambda _: MemoryPlan(512, 512, 32 * tiny.VOCABULARY, 2**25, 64))

@@ -70,6 +70,7 @@ def test_auto_round_accepts_our_export_and_writes_the_same_tensors(recipe, llama
         "c = json.loads(sys.argv[3])\n"
         "AutoRound(sys.argv[1], scheme=f'W{c[\"bits\"]}A16', group_size=c['group_size'],"
         " layer_config=c['extra_config'],"
+        " low_cpu_mem_usage=False,"  # Otherwise it saves the head before it has quantized it.
         " iters=0, disable_opt_rtn=True, disable_model_free=True).quantize_and_save(sys.argv[2], format='auto_round')"
     )
     command = [sys.executable, "-c", script, llama, tmp_path / "theirs", json.dumps(recipe.export("autoround"))]

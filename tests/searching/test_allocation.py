@@ -183,11 +183,11 @@ def test_no_trials_needs_no_model(llama, tmp_path):
         wb.search(tmp_path / "s.npz", "6bpw", trials=2)
 
 
-def test_the_rule_of_thumb_is_no_smaller(sens):
+def test_the_rule_of_thumb_has_about_the_same_size(sens):
     for budget in ("4.6bpw", "6bpw", "11bpw"):
         found = allocate(sens, budget)
         assert [b.name for b in found.baselines] == ["uniform 4-bit", "uniform 8-bit", "rule-of-thumb mix"]
-        assert found.size.bytes <= found.baselines[-1].size.bytes < found.size.bytes + 17_000
+        assert 0.95 < found.baselines[-1].size.bpw / found.size.bpw <= 1.02
 
 
 def test_close_calls_flip_under_resampling_and_pins_do_not(analyses):

@@ -14,7 +14,7 @@ from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.model.divergence import Reference
 from workbench.searching.studies import why_stop
 
-SEARCH = {"budget": "5.5bpw", "rounding": "rtn"}
+SEARCH = {"budget": "5.5bpw", "rounding": "rtn", "head": False}
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +41,9 @@ def test_worst_domain_reports_the_written_checkpoints_worst_domain(two_domains, 
     assert first.value == max(by_domain.values())
     weights = found.study.trials[1].params
     assert (
-        weights[f"domain {max(by_domain, key=by_domain.get)}"]
+        weights[f"{max(by_domain, key=by_domain.get)} weight"]
         == 1
-        > weights[f"domain {min(by_domain, key=by_domain.get)}"]
+        > weights[f"{min(by_domain, key=by_domain.get)} weight"]
     )
 
 
@@ -122,7 +122,7 @@ def test_the_given_sampler_proposes_the_trials_after_the_planned_ones(sens):
             return getattr(distribution, "high", None) or distribution.choices[0]
 
     last = wb.search(sens, sampler=Highest(), trials=3, **SEARCH).study.trials[2]
-    assert {value for name, value in last.params.items() if name.startswith(("role", "depth"))} == {2.0}
+    assert {value for name, value in last.params.items() if name.endswith(" cost")} == {2.0}
 
 
 def test_trials_stop_and_say_why_when_no_gain_is_in_sight_and_a_rerun_adds_none(sens, tmp_path):
@@ -156,7 +156,8 @@ def test_routers_and_few_bits_get_knobs_that_change_the_costs(analyses):
     found = wb.search(analyses("qwen3_moe"), "3.2bpw", (2, 3, 4, 8), rounding="rtn", trials=0)
     multipliers, decisions = CostMultipliers(found.allocator, found.budget), found.allocator.space.decisions
     plain, routed, steep = (
-        multipliers.costs(multipliers.neutral | own) for own in ({}, {"routers": 4.0}, {"steepness": 1.5})
+        multipliers.costs(multipliers.neutral | own)
+        for own in ({}, {"cost before routers": 4.0}, {"cost exponent": 1.5})
     )
     factors = {d.name: own[0] / usual[0] for d, own, usual in zip(decisions, routed, plain, strict=True)}
     assert factors["model.layers.0.self_attn.o_proj"] == pytest.approx(4)

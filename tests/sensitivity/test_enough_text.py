@@ -50,11 +50,13 @@ def sizes(analysis):
 
 
 def test_short_text_is_filled_up_with_the_models_own_and_a_note_says_so(llama, tmp_path):
-    with pytest.warns(wb.WorkbenchWarning, match="24 sequences of the model's own text beside your 8.*--own-samples 0"):
+    with pytest.warns(
+        wb.WorkbenchWarning, match="16 sequences of the model's own text beside your 16.*--own-samples 0"
+    ):
         analysis = wb.analyze(llama, **SHORT)
-    assert sizes(analysis) == sizes(wb.Sensitivity.load(analysis.save(tmp_path / "s.npz"))) == (8, 24)
-    alone = wb.analyze(llama, **SHORT, samples=8)
-    assert sizes(alone) == (8, 0)
+    assert sizes(analysis) == sizes(wb.Sensitivity.load(analysis.save(tmp_path / "s.npz"))) == (16, 16)
+    alone = wb.analyze(llama, **SHORT, samples=16)
+    assert sizes(alone) == (16, 0)
     assert analysis.domains == ["notes"]
     np.testing.assert_allclose(analysis.to_frame()["kl"], alone.to_frame()["kl"], rtol=1e-3)
     with pytest.raises(wb.WorkbenchError, match="lower --samples"):
@@ -94,8 +96,8 @@ def test_the_card_gives_the_supplement_and_the_command_that_repeats_it(llama, tm
     monkeypatch.setattr("workbench.display.card.body.light_png", lambda *_, **__: b"")
     report = wb.run(llama, "6bpw", out=tmp_path, trials=0, **SHORT)
     card = (report.checkpoint / "README.md").read_text()
-    assert "for the rounding 24 more of text that the model wrote itself" in card
-    assert "--own-samples 24" in card
+    assert "for the rounding 16 more of text that the model wrote itself" in card
+    assert "--own-samples 16" in card
     assert set(report.domains) == {"notes"}
 
 

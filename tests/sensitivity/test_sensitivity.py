@@ -65,8 +65,8 @@ def test_the_table_has_errors_and_domains_and_survives_saving(llama, tmp_path):
 def test_own_text_is_seeded_and_covers_four_domains(llama):
     first, again, other = (wb.analyze(llama, **SMALL, seed=seed, cache=False) for seed in (0, 0, 1))
     assert first.domains == ["prose", "chat", "code", "maths", "languages"]
-    assert np.array_equal(first.text["test"].tokens, again.text["test"].tokens)
-    assert not np.array_equal(first.text["test"].tokens, other.text["test"].tokens)
+    assert np.array_equal(first.text["calibration"].tokens, again.text["calibration"].tokens)
+    assert not np.array_equal(first.text["calibration"].tokens, other.text["calibration"].tokens)
     assert first.text["calibration"].tokens[1, 0] == 0  # The chat template's first token.
 
 

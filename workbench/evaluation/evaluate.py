@@ -103,8 +103,6 @@ def evaluate(
     """
     text = list(text) if isinstance(text, Iterator) else text  # It may be read again, to calibrate.
     require_task_limit(tasks, task_limit)
-    if isinstance(baselines, str) and baselines != "rivals":
-        raise WorkbenchError(f"baselines is {baselines!r}. Give True, False or 'rivals'.")
     request = Request.of(text, samples, seq_len, seed)
     with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as found:
         source = found.source

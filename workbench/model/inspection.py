@@ -173,13 +173,22 @@ def _row(layers: list[Layer], sizer: Sizer, tensor_parallel: int) -> dict[str, A
         "columns": layer.columns,
         "bytes": sizer.split(layers, FULL)[0],
         "fused": layer.fused and layer.fused.rpartition(".")[2],
-        "searched": target.rules.searches(layer),
+        "searched": _is_searched(layer, sizer.layout, target, tensor_parallel),
         "group_sizes": legal,
         "reason": None if legal else reasons[menu[0]],
     }
 
 
+def _is_searched(layer: Layer, layout: Layout, target: Target, tensor_parallel: int) -> bool:
+    rules = target.rules
+    if layer.kind == "head" and rules.searches_head(
+        layout, rules.menu(rules.default_bits, rules.group_sizes), tensor_parallel
+    ):
+        return True
+    return rules.searches(layer)
+
+
 def _uniform_size(layout: Layout, target: Target, bits: int, tensor_parallel: int) -> Size:
     scheme: Scheme = max(target.rules.menu([bits], target.rules.group_sizes), key=lambda scheme: scheme.group_size)
-    requested = {layer.name: scheme for layer in layout.layers if target.rules.searches(layer)}
+    requested = {layer.name: scheme for layer in layout.layers if _is_searched(layer, layout, target, tensor_parallel)}
     return fit(requested, layout, target, tensor_parallel=tensor_parallel).size

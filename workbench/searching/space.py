@@ -109,7 +109,9 @@ class Space:
         self._check_group_sizes()
         self._check_ends()
         if constraints.head is None:
-            self.constraints = constraints = replace(constraints, head=self._takes_packed_head())
+            menu = rules.menu(self.bits, self.group_sizes)
+            head = rules.searches_head(self.source, menu, constraints.tensor_parallel)
+            self.constraints = constraints = replace(constraints, head=head)
         self._narrowed: dict[tuple[str, str], list[LayerGroup]] = {}
         self._lost: dict[tuple[str, str], list[str]] = {}
         pins = self._pinned_layers()
@@ -249,13 +251,6 @@ class Space:
             raise WorkbenchError(f"The head is tied to the embedding, which {rules.name} keeps. " + remedy)
         if kept:
             self.notes.append(f"The head is searched, and the embedding is not: {kept}.")
-
-    def _takes_packed_head(self) -> bool:
-        """Return whether there is an untied head that takes one of the menu's own schemes."""
-        rules, gpus = self.target.rules, self.constraints.tensor_parallel
-        heads = [layer for layer in self.source.layers if layer.kind == "head"] if rules.packs_head else []
-        menu = rules.menu(self.bits, self.group_sizes)
-        return any(not why_group_unsupported(self.target, [x], s, self.layout, gpus) for x in heads for s in menu)
 
     def _searches(self, layer: Layer) -> bool:
         rules, asked = self.target.rules, self.constraints

@@ -61,6 +61,11 @@ class SchemeRules(ABC):
         """Whether a search decides this layer without being asked to."""
         return layer.in_decoder
 
+    def searches_head(self, layout: Layout, menu: Sequence[Scheme], tensor_parallel: int) -> bool:
+        """Whether a search of this menu also decides an untied head unasked. Baselines then share its scheme."""
+        heads = [layer for layer in layout.layers if layer.kind == "head"] if self.packs_head else []
+        return any(not self.why_unsupported(x, scheme, layout, tensor_parallel) for x in heads for scheme in menu)
+
     def why_embedding_kept(self, layout: Layout) -> str | None:
         """Why the input embedding of this model has to stay at 16 bits, even if it is untied."""
         return None

@@ -109,6 +109,7 @@ _READERS: dict[frozenset[object], tuple[Callable[[Any], object], str]] = {
     _members(int): (_whole, "one whole number"),
     _members(float): (_number, "one number"),
     _members(bool): (_flag, "True or False"),
+    _members(bool | Literal["rivals"]): (lambda own: own if own == "rivals" else _flag(own), "True, False or 'rivals'"),
     _members(str): (_string, "one string"),
     _members(Sequence[str]): (_strings, "a list of strings"),
     _members(str | Sequence[str]): (_strings, "a string or a list of strings"),

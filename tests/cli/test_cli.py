@@ -28,7 +28,7 @@ def test_each_stage_by_its_own_command(workbench, llama, tmp_path):
         key: own for key, own in written["extra_config"].items() if not key.endswith(("qkv_proj", "gate_up_proj"))
     }
     assert written != exported == written | {"extra_config": unfused}
-    assert len(result("evaluate", llama, "q --out report.json")["baselines"]) == 4
+    assert len(result("evaluate", llama, "q --out report.json")["baselines"]) == 5
     assert len(result("search s.npz --frontier --budget 6bpw --trials 3 --out f.json")["points"]) == 3
 
 

@@ -205,7 +205,7 @@ def test_the_verdict_is_against_the_best_baseline_and_not_the_nearest(mixed):
         ]
         return replace(report, results=[ours, *(ours.model_copy(update=fields) for fields in made)])
 
-    assert rival(("near", 1.0, 2), ("best", 1.01, 1.5), ("far", 1.5, 0.1), ("small", 0.8, 1.2)).rival.name == "best"
+    assert rival(("near", 1.0, 2), ("best", 1.005, 1.5), ("far", 1.5, 0.1), ("small", 0.8, 1.2)).rival.name == "best"
     # That is under 2% of the file, and over 2% of its quantizable layers.
     assert rival(("near", 1.0, 2), ("larger", 1.019, 0.5)).rival.name == "near"
     assert "small beats this checkpoint" in rival(("near", 1.0, 2), ("small", 0.9, 0.5)).conclusion

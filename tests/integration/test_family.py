@@ -139,7 +139,7 @@ def test_a_recipe_is_replayed_on_a_fine_tune_behind_a_gate(workbench, llama, fam
     found = json.loads(printed)
     assert (status, found["passed"], found["bytes"]) == (0, True, member.results[0].bytes)
     assert found["kl_low"] <= found["kl"] <= found["kl_high"]
-    assert found["baselines"]["rule-of-thumb mix"]["kl"] < found["baselines"]["uniform 4-bit"]["kl"]
+    assert 0 < found["baselines"]["rule-of-thumb mix"]["kl"] < found["baselines"]["uniform 6-bit"]["kl"]
     applied = wb.Recipe.load("replay/checkpoint")
     assert applied.layer_map.entries == member.recipe.layer_map.entries
     assert applied.provenance["searched_on"] == "another model"

@@ -109,7 +109,7 @@ def test_a_pin_carries_to_fused_partners_and_conflicting_pins_are_refused(sens):
 
 
 def test_a_pinned_or_searched_head_counts_against_the_budget(sens, tmp_path):
-    budget = wb.inspect(sens.location).sizes[4].bytes - 10_000  # Out of reach with a 16-bit head.
+    budget = allocate(sens, "6bpw", head=False).space.smallest.bytes - 10_000  # Out of reach with a 16-bit head.
     for name, options in {"pinned": {"pins": {"lm_head": 8}}, "searched": {"head": True}}.items():
         recipe = allocate(sens, budget, **options).recipe
         assert tiny.written_bytes(wb.quantize(sens.location, recipe, tmp_path / name).path) <= budget

@@ -1,5 +1,6 @@
 """All that vLLM runs: every compressed-tensors scheme, the embedding and the head, and what else could be had."""
 
+import html
 import json
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import torch
 import workbench as wb
 from tests.support import mixes, tiny
 from tests.support.layers import factor_of, fed_back
+from workbench.errors import for_python
 from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.schemes.scheme import FP8, NVFP4, Scheme
 from workbench.searching.space import Space
@@ -167,7 +169,7 @@ def test_each_alternative_is_near_what_its_own_search_predicts(sens):
         assert alternatives[options] == pytest.approx(own, rel=0.4)
         assert own < found.predicted_kl
         assert options in repr(found)
-        assert options in found._repr_html_()
+    assert html.escape(for_python("--target mlx")) in found._repr_html_()  # A notebook spells them as arguments.
 
 
 def test_the_explorer_says_what_else_could_be_had_and_can_untie(analyses):

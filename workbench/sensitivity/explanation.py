@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _BITS, _GROUP_SIZES = 4, (64, 32, 128)
-_OUTLIERS, _SHOWN = 32, 5
+_OUTLIERS, _SHOWN, _PRINTED = 32, 5, 3
 _BEFORE, _AFTER = 12, 4  # Tokens of context.
 _BINS = 160
 _MOST = 0.9  # The share of the cost whose carriers are counted.
@@ -77,7 +77,7 @@ class Explanation(HtmlRepr):
         }
 
     def __repr__(self) -> str:
-        titled = (f"{title}\n{table}" for title, table in self.tables().items() if table.rows)
+        titled = (f"{title}\n{table}" for title, table in self.tables(_PRINTED).items() if table.rows)
         return paragraphs(f"{self.layer} at {self.scheme.label}: {self.summary}", *titled, "\n".join(self.notes))
 
 

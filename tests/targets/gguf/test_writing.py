@@ -127,7 +127,7 @@ def test_a_run_fills_its_budget_and_measures_the_file(report):
     assert (report.recipe.rounding, report.recipe.provenance["trials"]) == ("gptq", 2)
     assert report.recipe.layer_map.entries["model.embed_tokens"].quantized
     assert report.conditions.held_out.proven
-    assert {"uniform 4-bit", "uniform 8-bit"} < {result.name for result in report.results}
+    assert {"uniform 5-bit", "rule-of-thumb mix"} <= {result.name for result in report.results}
 
 
 def test_each_rounding_beats_the_simpler_one(report, wide, tmp_path):

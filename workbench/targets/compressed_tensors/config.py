@@ -115,7 +115,9 @@ def _target(key: str, prefixes: tuple[str, ...]) -> str:
 def fused_target(module: str) -> str:
     """It matches the first member too, since transformers warns of each target that matches none of its modules."""
     parent, _, leaf = module.rpartition(".")
-    return rf"{REGEX}{re.escape(parent)}\.({dict(FUSED)[leaf][0]}|{leaf})$"
+    # transformers unpacks the routed experts by the first regex that has that word, which shared ones must not give.
+    parent = re.escape(parent).replace("experts", "expert[s]")
+    return rf"{REGEX}{parent}\.({dict(FUSED)[leaf][0]}|{leaf})$"
 
 
 def resolve(layer_map: LayerMap, layout: Layout) -> Resolution:

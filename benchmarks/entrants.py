@@ -90,7 +90,8 @@ class Entrants:
         imatrix, base = kept(self.out / "imatrix.gguf", self._imatrix), self.converted(self.model.layout.dtype.lower())
         (folder / CHECKPOINT).mkdir()
         file = folder / CHECKPOINT / "model.gguf"
-        return [measure(LLAMA_CPP / "llama-quantize", "--imatrix", imatrix, base, file, mix, torch.get_num_threads())]
+        written = measure(LLAMA_CPP / "llama-quantize", "--imatrix", imatrix, base, file, mix, torch.get_num_threads())
+        return [Measured(*json.loads((self.out / "imatrix.json").read_text())), written]
 
     def converted(self, outtype: str) -> Path:
         sys.path.append(str(ROOT))
@@ -105,7 +106,8 @@ class Entrants:
         texts = (self.model.tokenizer.decode(part.text_tokens(i)) for part in sequences for i in range(len(part)))
         (text := self.out / "calibration.txt").write_text("".join(texts), encoding="utf-8")
         options = ("-c", 256, "--no-ppl", "--parse-special", "--process-output", "-t", torch.get_num_threads())
-        measure(LLAMA_CPP / "llama-imatrix", "-m", self.converted("f32"), "-f", text, *options, "-o", path)
+        cost = measure(LLAMA_CPP / "llama-imatrix", "-m", self.converted("f32"), "-f", text, *options, "-o", path)
+        (self.out / "imatrix.json").write_text(json.dumps(cost._replace(output="")))
 
     def _downloaded(self) -> Path:
         repository = open_repository(self.name)

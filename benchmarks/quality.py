@@ -76,7 +76,7 @@ def report(rows: dict[str, Row], entrants: dict[str, Entrant], scorer: Scorer) -
         rival = rows.get(entrants[name].rival or "")
         figures = (f"{kl:.4f}" for kl in (*scorer.by_domain(row.kl).values(), np.mean(row.kl)))
         cost = "{seconds:.0f} s on {threads}, {gb:.2f} GB".format(**row.cost, gb=row.cost["peak_bytes"] / 1e9)
-        timed = cost if name in ("ours-default", TUNED) else ""  # The others share steps.
+        timed = cost if name in ("ours-default", TUNED, "ours-gguf-Q4_K_M", "Q4_K_M") else ""  # The others share steps.
         lines.append((name, f"{row.bytes:,}", *figures, gain(rival.kl, row.kl) if rival else "", timed))
     domains = dict.fromkeys(scorer.sequences.domains)
     return Table(("entrant", "bytes", *domains, "mean", "gain over its peer (95%, paired)", "cost"), lines)

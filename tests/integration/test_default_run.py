@@ -126,7 +126,7 @@ def test_a_write_that_fails_on_its_thread_is_raised(tmp_path, monkeypatch):
         raise TransientError("The disk is full.")
 
     with (writer := cache.BackgroundWriter()):
-        writer.write(tmp_path / "sound", [b"one", memoryview(b"two")])
+        writer.write(tmp_path / "sound", [b"one", b"two"])
     assert cache.read_checksummed(tmp_path / "sound") == b"onetwo" and cache.is_sound(tmp_path / "sound")
     monkeypatch.setattr(cache, "write_checksummed", full)
     with pytest.raises(TransientError), writer:

@@ -12,6 +12,7 @@ RULE_OF_THUMB = "rule-of-thumb mix"
 START = "the starting recipe"
 SAME_SIZE = 0.1  # One module of a shallow model is several percent of it.
 MOST_EXCESS = 0.02  # Of the bytes of the quantizable layers, by which a rival may be larger.
+_FAR_BELOW = 3  # Times that. A uniform scheme that is smaller still is not worth rounding for a verdict.
 
 
 class Baseline(NamedTuple):
@@ -97,12 +98,13 @@ class Baselines:
     def rivals(self, size: int, group_sizes: Collection[int], needs: str | None) -> list[Baseline]:
         """Return only those that a verdict needs, on a checkpoint that `needs` this of its runtime.
 
-        They are the uniform width below it, the rule-of-thumb mix, and the largest uniform scheme that is no larger.
+        They are the uniform width below it, the rule-of-thumb mix, and a uniform scheme of nearly its size.
         """
         low, by_size, rules = self.around(size)[0], self._uniform_near(size, group_sizes), self._target.rules
         limit = largest_rival(size, low.size.bpw, self._layout, self._target)
         fair = [n for n, own in by_size.items() if n <= limit and rules.needs(own.assignment.values()) in (None, needs)]
-        uniform = [by_size[max(fair)]] if fair and max(fair) > low.size.bytes else []
+        least = max(low.size.bytes + 1, size - _FAR_BELOW * (limit - size))
+        uniform = [by_size[max(fair)]] if fair and max(fair) >= least else []
         return [low, self.rule_of_thumb(size), *uniform]
 
     def _uniform_near(self, size: int, group_sizes: Collection[int]) -> dict[int, Baseline]:

@@ -41,7 +41,7 @@ class RoundedLayerCache:
         arrays = {name: tensor.contiguous().cpu().numpy() for name, tensor in tensors.items() if tensor is not None}
         header = {"record": record, "arrays": {name: (x.dtype.name, x.shape) for name, x in arrays.items()}}
         path = self._path(layer, quantized.grid)
-        self.writer.write(path, [f"{json.dumps(header)}\n".encode(), *(array.data for array in arrays.values())])
+        self.writer.write(path, [f"{json.dumps(header)}\n".encode(), *(array.tobytes() for array in arrays.values())])
         self._checked.add(path)
 
     def get(self, layer: Layer, grid: Grid, device: torch.device, rows: range | None = None) -> Quantized | None:

@@ -72,8 +72,8 @@ class BackgroundWriter:
         self._thread = ThreadPoolExecutor(1)
         self._pending = deque[tuple[Future[None], int]]()
 
-    def write(self, path: Path, parts: Sequence[bytes | memoryview]) -> None:
-        self._pending.append((self._thread.submit(write_checksummed, path, parts), sum(map(_length, parts))))
+    def write(self, path: Path, parts: Sequence[bytes]) -> None:
+        self._pending.append((self._thread.submit(write_checksummed, path, parts), sum(map(len, parts))))
         while self._pending and (self._pending[0][0].done() or sum(n for _, n in self._pending) > _QUEUED_BYTES):
             self._pending.popleft()[0].result()
 
@@ -81,16 +81,9 @@ class BackgroundWriter:
         pass
 
     def __exit__(self, *_: object) -> None:
-        self.finish()
-
-    def finish(self) -> None:
         """Wait for all files, and raise what writing one of them raised."""
         while self._pending:
             self._pending.popleft()[0].result()
-
-
-def _length(part: bytes | memoryview) -> int:
-    return memoryview(part).nbytes
 
 
 def is_sound(path: Path) -> bool:

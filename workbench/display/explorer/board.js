@@ -114,7 +114,11 @@ function createMap(model, tooltip) {
         "data-layer": cell.layer,
         "data-lm-suppress-shortcuts": "true",
         onclick: (event) => model.send({ kind: event.shiftKey ? "explain" : "cell", layer: cell.layer }),
-        onmousedown: (event) => event.shiftKey && event.stopPropagation(), // Else the notebook extends its selection.
+        onmousedown: (event) => {
+          if (!event.shiftKey) return;
+          event.stopPropagation(); // Else the notebook extends its selection of cells,
+          event.preventDefault(); // and the browser its selection of text.
+        },
         onpointerenter: () => describe(index),
         onfocus: () => focused(index),
         onblur: () => described === index && describe(null),

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import astuple
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -25,6 +24,7 @@ from workbench.model.inspection import Inspection
 from workbench.model.memory import Planner, dimensions
 from workbench.model.model import Model, ModelReference
 from workbench.model.precision import float32_runner
+from workbench.rounding import layer_cache
 from workbench.rounding.quantizer import Quantizer
 from workbench.runtime.cache import Cache
 from workbench.runtime.hardware import H100
@@ -55,17 +55,13 @@ class _Enough(BaseException):
 def _without_files() -> Iterator[None]:
     """Rounded layers become holes in their files, which are not checked."""
 
-    @contextmanager
-    def holes(path: Path) -> Iterator[Any]:
+    def holes(path: Path, parts: list[bytes]) -> None:
         with path.open("wb") as stream:
+            stream.truncate(stream.write(parts[0]) + sum(map(len, parts[1:])))
 
-            def writelines(parts: list[Any]) -> None:
-                stream.truncate(stream.write(parts[0]) + sum(part.nbytes for part in parts[1:]))
-
-            yield mock.Mock(writelines=writelines)
-
-    cache = "workbench.rounding.layer_cache"
-    with mock.patch(f"{cache}.writing_sealed", holes), mock.patch(f"{cache}.is_sound", Path.exists):
+    writer = mock.MagicMock(write=holes)
+    writer.__exit__.return_value = False
+    with mock.patch.multiple(layer_cache, BackgroundWriter=lambda: writer, is_sound=Path.exists):
         yield
 
 

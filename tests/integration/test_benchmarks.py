@@ -53,3 +53,11 @@ def test_a_checkpoint_that_unties_its_head_is_scored_with_that_head(texts, model
     written = wb.quantize(model, found.recipe, tmp_path / "out")
     scorer = importlib.import_module("scoring").Scorer(tiny.opened(model), found.sensitivity.text["test"])
     assert scorer.kl(written.path) == pytest.approx(wb.evaluate(model, written, baselines=False).results[0].kl)
+
+
+@pytest.mark.slow
+def test_the_gpu_rehearsal_runs_every_stage(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    rehearsal = importlib.import_module("gpu_rehearsal")
+    job, counts = rehearsal.rehearse(importlib.import_module("gpu_check").shrunk(3, 16), "1GB")
+    assert len(counts) == 7 and all(own.launches and own.peak_bytes < job.hardware.free for own in counts.values())

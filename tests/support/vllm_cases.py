@@ -170,7 +170,8 @@ def _with_escaped_key(config, _):
 
 
 def _with_short_keys(config, _):
-    config["extra_config"] = {key.rpartition(".")[2]: entry for key, entry in config["extra_config"].items()}
+    entries = {key.rpartition(".")[2]: entry for key, entry in config["extra_config"].items()}
+    config["extra_config"] = {key: entry for key, entry in entries.items() if key != "qkv_proj"}
 
 
 def _with_unlucky_input_scale(_, tensors):

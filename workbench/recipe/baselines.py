@@ -125,7 +125,8 @@ class Baselines:
     def rule_of_thumb(self, size: int) -> Baseline:
         """Widen modules in the order that llama.cpp's and mlx-lm's mixes favour, until `size` is reached.
 
-        A module that would make it too large to be a rival is passed over.
+        It ends before a module that would make it too large to be a rival, so that the mix for a larger size has all
+        of this one's, and a search can round them beforehand. Only an embedding or a head is passed over.
         """
         low, high = self.around(size)
         sizer = Sizer(self._layout, self._target)
@@ -138,6 +139,8 @@ class Baselines:
             if (widened := total + sizer.bytes(layers, after) - sizer.bytes(layers, before)) <= limit:
                 total = widened
                 schemes |= dict.fromkeys((layer.name for layer in layers), after)
+            elif layers[0].in_decoder:
+                break
         assignment = {name: scheme for name, scheme in schemes.items() if scheme.quantized}
         return Baseline(RULE_OF_THUMB, assignment, sizer.size(assignment))
 

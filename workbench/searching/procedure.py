@@ -1,6 +1,6 @@
 """The search driver: it scores the menu, solves the knapsack, rounds the options and runs the trials."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -249,16 +249,25 @@ def _rounding_plan(model: Model, search: Search, candidates: Sequence[Solution])
     else:
         options = _options(best.allocator, () if search.options.goal.max_kl else candidates, seeded)
     groups = {*best.space.group_sizes, *(scheme.group_size for scheme in chosen.values())}
-    later = baselines.rivals(best.size.bytes, groups, best.space.target.rules.needs(chosen.values()))
+    needs = best.space.target.rules.needs(chosen.values())
+    later = baselines.rivals(best.size.bytes, groups, needs)
     if search.options.study.in_run:
-        # The search may yet give the head fewer bytes, which the rule-of-thumb mix then spends on the blocks.
-        decided, searches = zip(best.space.decisions, best.choice, strict=True), best.space.target.rules.searches
-        spare = sum(int(own.sizes[n] - own.sizes.min()) for own, n in decided if not searches(own.layers[0]))
-        later.append(baselines.rule_of_thumb(best.budget + spare))
+        later.append(baselines.rule_of_thumb(best.budget))
+        for choice in _with_other_heads(best, options):
+            later += best.allocator.baselines(choice).rivals(best.budget, groups, needs)
     else:
         later += [*baselines.at(best.budget), *baselines.around(best.budget)]
         later += baselines.of_equal_size(best.size.bytes, groups)
     return RoundingPlan(_affordable(options, [chosen, seeded or {}], model), [own.assignment for own in later])
+
+
+def _with_other_heads(best: Solution, options: Mapping[Layer, set[Scheme]]) -> Iterator[list[int]]:
+    """Baselines share the head's scheme, so which ones are of the checkpoint's size depends on what it gets."""
+    for number, decision in enumerate(best.space.decisions):
+        for option, scheme in enumerate(decision.schemes):
+            is_shared = not best.space.target.rules.searches(first := decision.layers[0])
+            if is_shared and scheme in options[first] and option != best.choice[number]:
+                yield [*best.choice[:number], option, *best.choice[number + 1 :]]
 
 
 def _candidates(allocator: Allocator, goal: Goal) -> list[Solution]:

@@ -266,7 +266,7 @@ def _with_other_heads(best: Solution, options: Mapping[Layer, set[Scheme]]) -> I
     for number, decision in enumerate(best.space.decisions):
         for option, scheme in enumerate(decision.schemes):
             is_shared = not best.space.target.rules.searches(first := decision.layers[0])
-            if is_shared and scheme in options[first] and option != best.choice[number]:
+            if is_shared and scheme.quantized and scheme in options[first] and option != best.choice[number]:
                 yield [*best.choice[:number], option, *best.choice[number + 1 :]]
 
 

@@ -56,8 +56,13 @@ def _end(lock: BaseFileLock) -> None:
 _CHECKSUM_BYTES, _QUEUED_BYTES = 8, 2**27
 
 
+def _checksum_of(path: Path) -> xxhash.xxh3_64:
+    """Start a file's checksum, to which its content is then added."""
+    return xxhash.xxh3_64(path.name.encode())
+
+
 def write_checksummed(path: Path, parts: Iterable[bytes | memoryview], durable: bool = False) -> None:
-    found = xxhash.xxh3_64(path.name.encode())
+    found = _checksum_of(path)
     with replacing(path, durable) as draft, draft.open("wb") as stream:
         for part in parts:
             found.update(part)
@@ -105,7 +110,7 @@ def read_checksummed(path: Path) -> bytes | None:
         data = path.read_bytes()
     except FileNotFoundError:
         return None
-    content, found = data[:-_CHECKSUM_BYTES], xxhash.xxh3_64(path.name.encode())
+    content, found = data[:-_CHECKSUM_BYTES], _checksum_of(path)
     found.update(content)
     if found.digest() == data[-_CHECKSUM_BYTES:]:
         return content
@@ -115,7 +120,7 @@ def read_checksummed(path: Path) -> bytes | None:
 
 def _seal(path: Path, stream: IO[bytes], size: int) -> bytes:
     """Return the checksum of the first `size` bytes. The stream is left after them."""
-    found = xxhash.xxh3_64(path.name.encode())
+    found = _checksum_of(path)
     stream.seek(0)
     for start in range(0, size, 2**20):
         found.update(stream.read(min(2**20, size - start)))

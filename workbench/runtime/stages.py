@@ -58,7 +58,9 @@ class StageMeter:
 
 
 def stage_table(stages: Sequence[Stage]) -> Table:
-    _, *figures = zip(*stages, strict=True) if stages else [()]
-    listed = [*stages, Stage("All", *map(sum, figures))] if stages else []
+    whole = Stage(
+        "All", sum(x.seconds for x in stages), sum(x.forward for x in stages), sum(x.backward for x in stages)
+    )
+    listed = [*stages, whole] if stages else []
     rows = [(own.name, f"{own.seconds:,.0f}", f"{own.forward:.1f}", f"{own.backward:.1f}") for own in listed]
     return Table(("stage", "seconds", "forward passes", "backward passes"), rows)

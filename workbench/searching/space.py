@@ -109,7 +109,7 @@ class Space:
         self._check_group_sizes()
         self._check_ends()
         if constraints.head is None:
-            menu = rules.menu(self.bits, self.group_sizes)
+            menu = self.target.rules.menu(self.bits, self.group_sizes)
             head = rules.searches_head(self.source, menu, constraints.tensor_parallel)
             self.constraints = constraints = replace(constraints, head=head)
         self._narrowed: dict[tuple[str, str], list[LayerGroup]] = {}

@@ -1,0 +1,115 @@
+"""Which of llama.cpp's types a layer can take."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from workbench.checkpoint.layout import Absmax, Layer, Layout
+from workbench.schemes.scheme import TYPES, Scheme
+from workbench.targets.gguf.context import Limit, context_limit
+from workbench.targets.gguf.names import (
+    gguf_name,
+)
+from workbench.targets.gguf.template import (
+    template_of,
+)
+from workbench.targets.rules import SchemeRules
+from workbench.util.console import size_text
+
+if TYPE_CHECKING:
+    from workbench.schemes.grids import Grid
+
+
+class GgufRules(SchemeRules):
+    name = "gguf"
+    widths = (2, 3, 4, 5, 6, 8)
+    group_sizes = (16, 32)
+    chooses_groups = False
+    fuses = False
+    default_bits = (3, 4, 5, 6, 8, 16)
+
+    def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
+        """Each type has its own block size, so `group_sizes` has no say."""
+        return [block.scheme for block in TYPES.values() if block.scheme.bits == bits]
+
+    def searches(self, layer: Layer) -> bool:
+        return layer.in_decoder or (layer.kind in ("embedding", "head") and gguf_name(layer.name) is not None)
+
+    def decisions(self, layout: Layout, fuse: bool = True) -> dict[str, list[Layer]]:
+        return _layers_by_tensor(layout)
+
+    def why_model_unsupported(self, layout: Layout) -> str | None:
+        section = layout.config.get("quantization_config")
+        if isinstance(section, dict) and section.get("quant_method") == "mxfp4":
+            return "llama.cpp's converter keeps MXFP4 experts as they are, and we do not. Use the autoround target."
+        return None
+
+    def why_not_written(self, layer: Layer, scheme: Scheme) -> str | None:
+        if layer.kind in ("tower", "router"):
+            return "GGUF keeps routers in float32, and towers in another file"
+        return "the converter splits and transposes kv_b_proj" if layer.role == "kv_b" else None
+
+    def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
+        block = TYPES.get(scheme.data_type)
+        if block and layer.columns % block.weights:
+            return f"width {layer.columns} is no multiple of the {block.weights} weights in a {scheme.data_type} block"
+        return None
+
+    def why_unsupported(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int = 1) -> str | None:
+        if reason := super().why_unsupported(layer, scheme, layout, tensor_parallel):
+            return reason
+        template, size = template_of(layout), TYPES[scheme.data_type].weights
+        if not (parts := template.parts.get(layer.name)):
+            return "the converter leaves it out of the file"
+        if any(template.tensors[part.tensor].wide for part in parts):
+            return "the converter keeps it in float32"
+        places = template.columns.get(layer.name, ())
+        if any(place != places[at - at % size] // size * size + at % size for at, place in enumerate(places)):
+            return f"the converter reorders its columns, in shorter runs than a {scheme.data_type} block"
+        return None
+
+    def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
+        layers, notes = layout.layers if layout else (), []
+        if any(layer.kind == "tower" for layer in layers):
+            notes.append(
+                "The GGUF file holds the text model alone. For images or sound, llama.cpp also needs the file that "
+                "its convert_hf_to_gguf.py writes with --mmproj."
+            )
+        # Shapes alone say nothing of a window.
+        if layout and not layout.from_shapes and (limit := _declared_limit(layout)):
+            notes.append(
+                f"The logits of llama.cpp are this model's only within a context of {limit.tokens:,} tokens, since "
+                f"{limit.reason}. A file that we write declares no more."
+            )
+        return notes
+
+    def search_notes(self, layout: Layout) -> list[str]:
+        kept = (x for x in layout.layers if layout.is_extra(x.name) and x.name in template_of(layout).parts)
+        if not (weights := sum(layer.weights for layer in kept)):
+            return []
+        size = size_text(2 * weights)
+        return [f"No text reaches the multi-token predictor, so unless it is pinned it stays at 16 bits ({size})."]
+
+    def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
+        from workbench.schemes.block_grids import block_grid
+
+        return block_grid(scheme)
+
+
+def _declared_limit(layout: Layout) -> Limit | None:
+    base = template_of(layout).base
+    return context_limit(layout, base.architecture, base.settings) if base else context_limit(layout)
+
+
+@lru_cache(maxsize=4)
+def _layers_by_tensor(layout: Layout) -> dict[str, list[Layer]]:
+    """A tensor has one type. Each group is named after its first layer."""
+    parts, names, groups = template_of(layout).parts, dict[str, str](), dict[str, list[Layer]]()
+    for layer in layout.layers:
+        tensors, own = [part.tensor for part in parts.get(layer.name, ())], layer.projection or layer.name
+        name = next((names[tensor] for tensor in tensors if tensor in names), own)
+        names |= dict.fromkeys(tensors, name)
+        groups.setdefault(name, []).append(layer)
+    return groups

@@ -15,6 +15,13 @@ NOTEBOOKS ?= $(wildcard notebooks/*.ipynb)
 AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 # One worker for each core, and one thread for each worker: oversubscribed threads are ten times slower.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n logical --maxprocesses 8 --durations 10
+# llama.cpp, the judge of GGUF files. loaders.mk fetches and builds it once for each release.
+LLAMA_RELEASE := 0.3.38
+LLAMA_SHA256 := 0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f
+LLAMA := .venv-llama-cpp
+LLAMA_PROGRAMS := quantize imatrix tokenize gguf-split perplexity bench mtmd-cli server
+CONVERTER := $(LLAMA)/release-$(LLAMA_RELEASE)
+LLAMA_CPP := $(LLAMA)/build/bin/llama-cli
 
 .PHONY: demo lab notebooks test-quick test test-slow lint benchmark gpu-check
 
@@ -40,7 +47,7 @@ QUICK := text schemes/test_schemes.py schemes/test_block_grids.py model/test_ins
 test-quick: .venv/installed-dev
 	$(PYTEST) --dist loadfile -m "not slow" $(addprefix tests/,$(QUICK))
 
-test: .venv/installed-dev
+test: .venv/installed-dev $(CONVERTER)
 	$(PYTEST) --dist loadfile -m "not slow"
 
 test-slow: .venv/installed-dev
@@ -51,7 +58,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: .venv/installed-dev .venv-mlx/installed .venv-llama/installed
+benchmark: .venv/installed-dev .venv-mlx/installed $(LLAMA_CPP)
 	$(BIN)/python benchmarks/quality.py
 
 gpu-check: .venv/installed-dev

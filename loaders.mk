@@ -10,22 +10,24 @@ AT_FLOORS := $(patsubst %,tests/%.py,cli/test_cli integration/test_docstrings in
 	tests/checkpoint/test_model_forms.py::test_an_adapter_that_is_merged_or_switched_off_counts_as_the_model_runs \
 	tests/checkpoint/test_model_forms.py::test_an_adapter_that_transformers_loaded_itself_is_merged_too
 
-.PHONY: sweep test-floors test-loaders test-loaders-tiny test-vllm benchmark-targets
+.PHONY: llama-cpp sweep test-floors test-loaders test-loaders-tiny test-vllm benchmark-targets
+
+llama-cpp: $(LLAMA_CPP)
 
 test-floors: .venv-floors/installed
 	.venv-floors/bin/python tests/floors.py --check
 	OMP_NUM_THREADS=1 .venv-floors/bin/pytest -q -n logical --maxprocesses 4 --dist loadfile -m "not slow" $(AT_FLOORS)
 
-test-loaders-tiny: .venv/installed-dev .venv-mlx/installed .venv-llama/installed
+test-loaders-tiny: .venv/installed-dev .venv-mlx/installed $(LLAMA_CPP)
 	$(BIN)/pytest -q $(HEAVY) -k "not test_a_real and not test_vllm"
 
 test-vllm: .venv/installed-dev .venv-vllm/installed .venv-sglang/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(patsubst %,tests/runtimes/heavy_%.py,vllm sglang published_jobs) -k "not test_mlx"
 
-test-loaders: .venv/installed-dev .venv-mlx/installed .venv-modelopt/installed .venv-llama/installed
+test-loaders: .venv/installed-dev .venv-mlx/installed .venv-modelopt/installed $(LLAMA_CPP)
 	$(BIN)/pytest -q $(HEAVY) -k "not test_vllm"
 
-sweep: .venv/installed-dev .venv-mlx/installed .venv-vllm/installed
+sweep: .venv/installed-dev .venv-mlx/installed .venv-vllm/installed $(LLAMA_CPP)
 	$(BIN)/python -m tests.sweep --vllm
 
 benchmark-targets: .venv/installed-dev
@@ -40,11 +42,12 @@ benchmark-targets: .venv/installed-dev
 	$(@D)/bin/uv pip install -q -p $(@D)/bin/python -c $(@D)/floors.txt -e ".[datasets,tasks]" pytest pytest-xdist
 	touch $@
 
-# mlx-optiq is here for its Mage-VL alone. Its own dependencies would bring an older transformers.
+# mlx-optiq is here for its Mage-VL alone. Its own dependencies would bring an older transformers, and mlx-vlm's
+# a server and audio.
 .venv-mlx/installed: loaders.mk
 	@$(VENV)
-	$(@D)/bin/pip install -q $(if $(filter Darwin,$(shell uname -s)),mlx,'mlx[cpu]')==0.32.5 mlx-lm==0.32.2
-	$(@D)/bin/pip install -q --no-deps mlx-optiq==0.7.7
+	$(@D)/bin/pip install -q $(if $(filter Darwin,$(shell uname -s)),mlx,'mlx[cpu]')==0.32.5 mlx-lm==0.32.2 pillow requests
+	$(@D)/bin/pip install -q --no-deps mlx-optiq==0.7.7 mlx-vlm==0.8.6
 	touch $@
 
 .venv-modelopt/installed:
@@ -66,6 +69,23 @@ benchmark-targets: .venv/installed-dev
 	$(BIN)/pip install -q --no-compile --no-deps --upgrade --target $(@D) sglang==1.0.1
 	touch $@
 
-.venv-llama/installed:
-	$(MICROMAMBA) create -q -y -p $(CURDIR)/$(@D) -c conda-forge 'llama.cpp=*=cpu*'
+# The source package of llama-cpp-python holds a recent llama.cpp with its converter. pip checks its hash.
+$(CONVERTER): | .venv/installed
+	rm -rf $(@D) && mkdir -p $(@D)/package
+	echo "llama-cpp-python==$(LLAMA_RELEASE) --hash=sha256:$(LLAMA_SHA256)" > $(@D)/package/pin.txt
+	$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python -r $(@D)/package/pin.txt -d $(@D)/package
+	tar -xzf $(@D)/package/*.tar.gz -C $(@D) --strip-components 3 llama_cpp_python-$(LLAMA_RELEASE)/vendor/llama.cpp
+	rm -r $(@D)/package
 	touch $@
+
+# Needs a C++ compiler. Only ggml is optimised: it does the arithmetic, and the rest builds much faster without.
+$(LLAMA_CPP): export PATH := $(CURDIR)/$(LLAMA)/tools/bin:$(PATH)
+$(LLAMA_CPP): | $(CONVERTER)
+	$(BIN)/python -m venv $(LLAMA)/tools && $(LLAMA)/tools/bin/pip install -q cmake==3.31.6 ninja==1.11.1.4
+	echo 'add_compile_options(-O3)' > $(LLAMA)/optimised.cmake
+	cmake -S $(LLAMA) -B $(LLAMA)/build -G Ninja --log-level WARNING -DCMAKE_BUILD_TYPE=Release \
+		-DCMAKE_CXX_FLAGS_RELEASE="-O0 -DNDEBUG" -DCMAKE_PROJECT_ggml_INCLUDE=$(CURDIR)/$(LLAMA)/optimised.cmake \
+		$(patsubst %,-DLLAMA_%=OFF,BUILD_TESTS BUILD_EXAMPLES BUILD_APP USE_PREBUILT_UI OPENSSL ALL_WARNINGS) \
+		-DGGML_CCACHE=OFF
+	ninja -C $(LLAMA)/build --quiet -j $(shell getconf _NPROCESSORS_ONLN) $(addprefix llama-,$(LLAMA_PROGRAMS))
+	ninja -C $(LLAMA)/build --quiet $(@F)

@@ -14,7 +14,7 @@ from workbench.model.model import Model, ModelReference
 from workbench.runtime.settings import Runtime
 
 CHECKPOINT = "checkpoint"  # In an entrant's folder.
-MLX_PYTHON, LLAMA_CPP = ROOT / ".venv-mlx/bin/python", ROOT / ".venv-llama/bin"
+MLX_PYTHON, LLAMA_CPP = ROOT / ".venv-mlx/bin/python", ROOT / ".venv-llama-cpp/build/bin"
 
 
 class Entrants:
@@ -100,7 +100,7 @@ class Entrants:
         return kept(self.out / f"{outtype}.gguf", lambda path: convert(self._downloaded(), path, outtype))
 
     def _imatrix(self, path: Path) -> None:
-        """conda-forge's build runs float32 several times as fast as 16 bits."""
+        """A CPU without instructions for bfloat16 runs float32 faster than 16 bits."""
         self.analysed()
         sequences = wb.Sensitivity.load(self.analysis).fitted_text
         texts = (self.model.tokenizer.decode(part.text_tokens(i)) for part in sequences for i in range(len(part)))

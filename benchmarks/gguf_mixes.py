@@ -1,6 +1,6 @@
 """The GGUF files of quality.py in llama.cpp itself: KL by llama-perplexity, and tokens per second.
 
-Finished steps are kept under --out; delete a file to make it again. Run `make .venv-llama/installed` first.
+Finished steps are kept under --out; delete a file to make it again. Run `make llama-cpp` first.
 """
 
 import json

@@ -1,6 +1,6 @@
 """gptq on short and narrow text: a GGUF file at the size of Q4_K_M, beside that and beside `weighted`.
 
-Finished steps are kept under --out. Run `make .venv-llama/installed` first.
+Finished steps are kept under --out. Run `make llama-cpp` first.
 """
 
 import sysconfig

@@ -1,4 +1,4 @@
-"""llama.cpp tokenizes with our vocabulary as the model's own tokenizer does. Needs .venv-llama."""
+"""llama.cpp tokenizes with our vocabulary as the model's own tokenizer does. Needs `make llama-cpp`."""
 
 import shutil
 from pathlib import Path

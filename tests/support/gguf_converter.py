@@ -1,44 +1,49 @@
-"""llama.cpp's converter, from the copy that auto-round bundles, as a reference for our own GGUF files."""
+"""llama.cpp's converter as a reference for our own GGUF files. It runs in this process, which saves its imports."""
 
 import importlib
-import importlib.util
 import json
 import sys
-import types
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 import gguf
 
+from tests.support.llama_cpp import CHECKOUT
+
 _TYPES = {"bf16": "MOSTLY_BF16", "f16": "MOSTLY_F16", "f32": "ALL_F32", "q8_0": "MOSTLY_Q8_0"}
 PRE_FILE = "pre_tokenizer.txt"  # A tiny tokenizer's note of which real one it imitates.
 
 
-def convert(model_folder, out_file, outtype="bf16", pre=None, vocab_only=False, byte_level=False):
+def convert(model_folder, out_file, outtype="bf16", pre=None, vocab_only=False, byte_level=False, mmproj=False):
     """The converter knows byte-level tokenizers by a hash, so a tiny one needs `pre`, or a PRE_FILE in its folder.
 
     With `byte_level`, the tokenizer is read as GPT-2's whatever the family's own is.
     """
-    conversion, folder = _conversion(), Path(model_folder)
+    folder = Path(model_folder)
     if pre is None and (folder / PRE_FILE).exists():
         pre = (folder / PRE_FILE).read_text()
-    config = conversion.ModelBase.load_hparams(folder, False)
-    config = json.loads((folder / "config.json").read_text()) | config  # transformers drops old keys that it reads.
-    with mock.patch.multiple(gguf, MODEL_ARCH=_Lenient(gguf.MODEL_ARCH), MODEL_TENSOR=_Lenient(gguf.MODEL_TENSOR)):
-        kind = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
-    identify = (lambda *_: pre) if pre else conversion.TextModel.get_vocab_base_pre
-    own = {"set_vocab": conversion.TextModel._set_vocab_gpt2} if byte_level else {}
-    # Qwen's classes insist on a multi-token predictor unless they are told that there is none.
-    own["no_mtp"] = kind.no_mtp or "Qwen" in kind.__name__
-    with mock.patch.object(conversion.TextModel, "get_vocab_base_pre", identify), mock.patch.multiple(kind, **own):
-        model = kind(folder, gguf.LlamaFileType[_TYPES[outtype]], Path(out_file), eager=True, hparams=config)
-        # This copy trips over the causal masks in GPT-2's published file, which it means to leave out.
-        model.model_tensors = {k: v for k, v in model.model_tensors.items() if not k.endswith(".attn.bias")}
-        if vocab_only:
-            model.write_vocab()
-        else:
-            model.write()
+    with _conversion() as conversion:
+        config = conversion.ModelBase.load_hparams(folder, False)
+        config = json.loads((folder / "config.json").read_text()) | config  # transformers drops old keys that it reads.
+        architecture = conversion.get_model_architecture(config, conversion.ModelType["MMPROJ" if mmproj else "TEXT"])
+        kind = conversion.get_model_class(architecture, mmproj=mmproj)
+        identify = (lambda *_: pre) if pre else conversion.TextModel.get_vocab_base_pre
+        own = {"set_vocab": conversion.TextModel._set_vocab_gpt2} if byte_level else {}
+        # As with --no-mtp. Some classes count a multi-token predictor whether or not the weights have one.
+        own["no_mtp"] = not any(b"enorm" in (x := _opening(path)) or b"mtp." in x for path in folder.glob("*.safetensors"))
+        with mock.patch.object(conversion.TextModel, "get_vocab_base_pre", identify), mock.patch.multiple(kind, **own):
+            model = kind(folder, conversion.base.gguf.LlamaFileType[_TYPES[outtype]], Path(out_file), hparams=config)
+            if vocab_only:
+                model.write_vocab()
+            else:
+                model.write()
     return Path(out_file)
+
+
+def _opening(path):
+    with path.open("rb") as stream:
+        return stream.read(int.from_bytes(stream.read(8), "little"))
 
 
 def keys_of(path):
@@ -65,37 +70,20 @@ def with_keys(path, out_file, keys):
     return Path(out_file)
 
 
-class _Lenient:
-    """The converter's modules also define families that the `gguf` release does not list yet."""
-
-    def __init__(self, members):
-        self.members = members
-
-    def __getattr__(self, name):
-        return getattr(self.members, name, name)
+_THEIRS = {}  # The modules of the checkout's own `gguf` package, which is newer than the installed one.
 
 
+@contextmanager
 def _conversion():
-    """It imports its own modules as the top-level package `conversion`."""
-    if "conversion" not in sys.modules:
-        root = Path(importlib.util.find_spec("auto_round").origin).parent
-        helper = "auto_round.utils.path_safety"
-        # Importing auto_round takes seconds and patches transformers. The converter needs this one file of it.
-        stand_in = {}
-        if "auto_round" not in sys.modules:
-            stand_in = {name: types.ModuleType(name) for name in ("auto_round", "auto_round.utils")}
-            stand_in[helper] = _load(helper, root / "utils/path_safety.py")
-        sys.modules.update(stand_in)
-        try:
-            _load("conversion", root / "export/export_to_gguf/conversion/__init__.py")
-        finally:
-            for name in stand_in:
-                del sys.modules[name]
-    return sys.modules["conversion"]
+    def taken_out():
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "gguf"}
 
-
-def _load(name, file):
-    spec = importlib.util.spec_from_file_location(name, file)
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    assert (CHECKOUT / "conversion").is_dir(), "llama.cpp's converter is missing. `make test` fetches it."
+    installed = taken_out()
+    sys.modules.update(_THEIRS)
+    try:
+        with mock.patch.object(sys, "path", [str(CHECKOUT), str(CHECKOUT / "gguf-py"), *sys.path]):
+            yield importlib.import_module("conversion")
+    finally:
+        _THEIRS.update(taken_out())
+        sys.modules.update(installed)

@@ -1,4 +1,4 @@
-"""The real llama.cpp, from .venv-llama. Run as a script, this is the process that calls its library."""
+"""The real llama.cpp, which `make llama-cpp` builds. Run as a script, this is the process that calls its library."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-HOME = Path(__file__).parents[2] / ".venv-llama"
+CHECKOUT = Path(__file__).parents[2] / ".venv-llama-cpp"
+HOME = CHECKOUT / "build"
 
 
 def logits(gguf_path, token_ids, context=None):
@@ -77,22 +78,23 @@ def _fields(kind, names):
     return [(name, kind) for name in names.split()]
 
 
-# The structures of llama.h in build 9222, as far as we set them. `rest` is room for the fields that follow.
+# The structures of llama.h in the release that the Makefile pins, as far as we set them. `rest` is room for the fields that follow.
 class _ModelOptions(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "devices buffer_overrides"),
-        *_fields(c_int32, "n_gpu_layers split_mode main_gpu"),
+        *_fields(c_int32, "n_gpu_layers split_mode load_mode lazy_mode main_gpu"),
         *_fields(c_void_p, "tensor_split progress progress_data kv_overrides"),
-        *_fields(c_bool, "vocab_only use_mmap use_direct_io use_mlock check_tensors use_extra_bufts"),
+        *_fields(c_bool, "vocab_only check_tensors use_extra_bufts"),
         ("rest", c_int8 * 128),
     )
 
 
 class _ContextOptions(ctypes.Structure):
     _fields_ = (
-        *_fields(c_int32, "n_ctx n_batch n_ubatch n_seq_max n_rs_seq n_threads n_threads_batch"),
+        *_fields(c_int32, "n_ctx n_batch n_ubatch n_seq_max n_rs_seq n_outputs_max n_outputs_max_per_seq"),
+        *_fields(c_int32, "n_threads n_threads_batch"),
         *_fields(c_int32, "ctx_type rope_scaling_type pooling_type attention_type flash_attn_type"),
-        ("rope_and_cache", c_int32 * 8),
+        ("rope", c_int32 * 7),
         *_fields(c_void_p, "callback callback_data"),
         *_fields(c_int32, "type_k type_v"),
         ("rest", c_int8 * 128),
@@ -110,7 +112,7 @@ class _Batch(ctypes.Structure):
 
 def _load(path, vocab_only=False):
     """Returns a caller of the library's functions, and the model."""
-    library = ctypes.CDLL(str(HOME / "lib/libllama.so"))
+    library = ctypes.CDLL(str(HOME / "bin" / ("libllama.dylib" if sys.platform == "darwin" else "libllama.so")))
 
     def call(name, result, *arguments):
         function = getattr(library, f"llama_{name}")

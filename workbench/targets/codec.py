@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -49,6 +49,14 @@ class Codec(ABC):
     def completed(self, layout: Layout, origin: Origin) -> Layout:
         """Return the layout with its template, for a format whose file holds the tokenizer and settings."""
         return layout
+
+    def labelled(self, layout: Layout, size_class: str) -> Layout:
+        """Return the layout of a file that states its size class, such as Q4_K_M. No size changes."""
+        return layout
+
+    def companions(self, layout: Layout) -> Sequence[TensorInfo]:
+        """List the tensors of files beside the model's, which its size does not count. They are written as `others`."""
+        return ()
 
     def layer_bytes(self, layer: Layer, scheme: Scheme, layout: Layout) -> tuple[int, int]:
         """Bytes of data, and bytes of header."""
@@ -153,6 +161,10 @@ class TensorCodec(Codec):
     @abstractmethod
     def decode(self, tensors: Sequence[Tensor], scheme: Scheme) -> Tensor:
         """The float32 [rows, columns] that the runtime gets from the tensors of `quantized_specs`."""
+
+    def decode_other(self, name: str, read: Callable[[str], Tensor], layout: Layout) -> Tensor:
+        """Return a source's tensor of no layer. `read` gives one of `others` as it is stored."""
+        return read(name)
 
     def decode_input_scale(self, stored: Tensor, layer: Layer) -> float:
         """Decode the scale from the last spec of a calibrated scheme."""

@@ -116,6 +116,10 @@ _WIDEST_OFFSET = 10**12 - 1
 
 
 class Safetensors(Container):
+    def __init__(self, always_indexed: bool = False) -> None:
+        """With `always_indexed`, a checkpoint of one file has an index too."""
+        self._always_indexed = always_indexed
+
     def entry_bytes(self, spec: TensorSpec) -> int:
         """A multiple of 8, so that the data stays aligned."""
         return -(-len(_header_entry(spec, _WIDEST_OFFSET, _WIDEST_OFFSET)) // 8) * 8
@@ -142,7 +146,7 @@ class Safetensors(Container):
         return laid_out
 
     def index_files(self, files: FileLayout, unindexed: Collection[str]) -> dict[str, Any]:
-        if len(files.headers) == 1:
+        if len(files.headers) == 1 and not self._always_indexed:
             return {}
         listed = sorted(tensor for tensor in files.tensors.values() if tensor.file not in unindexed)
         total, places = sum(tensor.nbytes for tensor in listed), {tensor.name: tensor.file for tensor in listed}

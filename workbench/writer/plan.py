@@ -80,8 +80,9 @@ class WritePlan:
         return [job for job in self.jobs if unit(job) in own]
 
 
-def make_plan(fitted: Fitted, stored: Mapping[str, TensorInfo]) -> WritePlan:
-    layout, codec = fitted.layout, fitted.target.codec
+def make_plan(fitted: Fitted, stored: Mapping[str, TensorInfo], size_class: str | None = None) -> WritePlan:
+    codec = fitted.target.codec
+    layout = codec.labelled(fitted.layout, size_class) if size_class else fitted.layout
     contents: list[tuple[Layer | TensorInfo, list[TensorSpec]]] = []
     contents += [(x, codec.specs(x, fitted.assignment.get(x.name, FULL), layout)) for x in layout.layers]
     contents += [(tensor, [codec.other_spec(tensor, layout)]) for tensor in codec.others(layout)]

@@ -1,7 +1,9 @@
 """Measured KL from the source model to a changed one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,6 +76,35 @@ class Reference:
         if not self._features:
             self._run_source(None, noise=False)
         return self._finite(self._scored(self.runner.batches(self.sequences), self.runner.source_head, logits))
+
+    def backpropagate(
+        self, numbers: Sequence[int], weights: Weights, watching: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        """Take the gradient of these sequences' KL back to the weights that ask for one while they are `watching`."""
+        runner = self.runner
+
+        def attempt() -> None:
+            source_head = runner.source_head
+            with runner.using(weights), watching(), torch.enable_grad():
+                for group in runner.together(self.sequences, numbers):
+                    batch = runner.start(self.sequences.take(group))
+                    runner.backpropagate(batch, partial(self._from_features, group, source_head))
+
+        runner.retry_on_oom(attempt, self.tokens.shape[1])
+
+    def _from_features(self, numbers: list[int], source_head: Projection, features: torch.Tensor) -> None:
+        head, flat, gradients = self.runner.head, features.detach().flatten(0, 1), []
+        expected = torch.cat([self._features[number].get() for number in numbers])
+        shares = self.sequences.mask[numbers] * self.sequences.factors[numbers, None]
+        shares = torch.tensor(shares, dtype=torch.float32, device=flat.device).view(-1, 1)
+        for run in self.runner.logit_runs(len(flat)):
+            with torch.no_grad():
+                source = head.logits(expected[run], source_head).softmax(-1, dtype=torch.float32)
+            logits = head.logits(leaf := flat[run].requires_grad_())
+            logits.backward(logits.detach().softmax(-1, dtype=torch.float32).sub_(source).mul_(shares[run]))
+            gradients.append(leaf.grad)
+            del logits, source
+        features.backward(torch.cat(gradients).view_as(features))  # type: ignore[arg-type]
 
     def release(self) -> None:
         """Free the source's answers. A later comparison works them out again."""

@@ -195,7 +195,7 @@ def rounded_bytes(layer: Layer, scheme: Scheme) -> int:
     if not scheme.quantized:
         return 0
     groups = layer.weights // max(16, scheme.group(layer.columns))
-    return layer.weights * scheme.bits // 8 + groups * (4 if scheme.sym else 8)
+    return layer.weights * (scheme.bits + scheme.has_codebook) // 8 + groups * (4 if scheme.sym else 8)
 
 
 def rounded_allowance(layout: Layout, cache_limit: float) -> float:

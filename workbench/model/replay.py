@@ -124,6 +124,11 @@ class Batch:
         earlier, self._hidden = self._hidden, self._store.put(output)
         return earlier
 
+    def as_leaf(self, hidden: Tensor | None) -> Tensor | None:
+        """Take `hidden` as the hidden state, and return the tensor in which its gradient will gather."""
+        self.hidden = leaf = None if hidden is None else hidden.detach().requires_grad_()
+        return leaf
+
     def release(self) -> None:
         if self._hidden:
             self._hidden.release()

@@ -94,7 +94,7 @@ class Runner:
         self.reader, self.layout, self.runtime = reader, reader.source.layout, runtime
         self.device, self.dtype = runtime.device, runtime.dtype
         skeleton = build_skeleton(reader.source, runtime)
-        self.model, self.blocks, _, self.modules = skeleton
+        self.model, self.blocks, self.slots, self.modules = skeleton
         self._replay, self._image_inputs = Replay(self.model, self.blocks), image_inputs
         self._slots = Slots(skeleton, self.layout.tied)
         self._weights = self._source = Weights(reader, self.device)
@@ -252,6 +252,23 @@ class Runner:
         handed = [(new, old.grad) for new, old in pairs if new.grad_fn and old.grad is not None]
         outputs, gradients = zip((result[0], gradient), *handed, strict=True)
         torch.autograd.backward(outputs, gradients)
+
+    def backpropagate(self, batch: Batch, from_features: Callable[[Tensor], None]) -> None:
+        """Run a batch, and take back to the weights the gradient that `from_features` starts at the head's inputs."""
+        if not self.streamed:
+            from_features(self.head.features(partial(self.forward, batch)))
+            return
+        with torch.no_grad():
+            outputs = ((index, self.run(batch, index)) for index in range(len(self.blocks)))
+            inputs = [(index, batch.advance(output)) for index, output in outputs if output is not None]
+        hidden = batch.as_leaf(batch.hidden)
+        from_features(self.features(batch))
+        for index, stored in reversed(inputs):
+            assert hidden is not None and hidden.grad is not None
+            gradient, hidden = hidden.grad, batch.as_leaf(stored.get() if stored else None)
+            self.run_back(batch, index, gradient)
+            if stored:
+                stored.release()
 
     def logits(self, batch: Batch) -> Tensor:
         """Return the logits from the last block's hidden state, through the model's own norm, head and logit

@@ -159,9 +159,10 @@ def nearest_legal(
     columns = max(layer.columns for layer in layers)
     usual = target.rules.default_bits  # Who asks for one of these gets no slower kernel unasked.
 
-    def distance(scheme: Scheme) -> tuple[bool, int, bool, int]:
+    def distance(scheme: Scheme) -> tuple[bool, int, bool, bool, int]:
         gap = scheme.group(columns) - wanted.group(columns)
-        return wanted.bits in usual and scheme.bits not in usual, scheme.bits, gap > 0, abs(gap)
+        slower = wanted.bits in usual and scheme.bits not in usual
+        return slower, scheme.bits, scheme.has_codebook, gap > 0, abs(gap)
 
     sizes = [size for size in target.rules.group_sizes if size != -1 or wanted.group_size == -1]
     menu = target.rules.menu(range(wanted.bits, 16), sizes)
@@ -197,7 +198,11 @@ def fit(
     assignment: dict[str, Scheme] = {}
     changed: dict[tuple[Scheme, Scheme, str], list[Layer]] = {}
     split, repair_bytes = [], 0
-    groups = target.rules.choices(layout, fuse, {}) if repair else target.rules.decisions(layout, fuse)
+    groups = (
+        target.rules.choices(layout, fuse and target.rules.fuses, {})
+        if repair
+        else target.rules.decisions(layout, fuse)
+    )
     for module, members in groups.items():
         by_request: dict[Scheme, list[Layer]] = {}
         for layer in members:

@@ -130,7 +130,7 @@ class Provenance(_Record, frozen=True):
     # The menu
     bits: list[int] | None = None
     group_sizes: list[int] | None = None
-    pins: dict[str, int] | None = None
+    pins: dict[str, int | str] | None = None
     head: bool | None = None
     act_bits: int | None = None
     all_schemes: Lenient[bool] = None  # The widths were given as "all".

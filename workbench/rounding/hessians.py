@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from workbench.checkpoint.layout import Layer
+from workbench.model.replay import Batch
 from workbench.model.runner import Runner
 from workbench.model.skeleton import Experts
 from workbench.runtime.devices import add_product, solving_device
@@ -82,7 +83,7 @@ class Hessians:
                     elif (output := runner.run(batch, block)) is not None:
                         if output.requires_grad:
                             output.backward(runner.as_hidden(self._gradient(output)))
-                        batch.hidden = output.detach()
+                        self._passed(batch, output.detach())
         self._seen = set(self._lower)
         for container, parts in self._routed.items():
             experts = runner.modules[container]
@@ -92,10 +93,14 @@ class Hessians:
             for expert, tokens, share in experts.routes(chosen, shares):
                 self._routes[expert] = (inputs, tokens, weights[tokens] * share.float().square() ** self._temper)
 
-    def release(self) -> None:
+    def close(self) -> None:
         """Free the hidden states."""
         for _, batch in self._batches:
             batch.release()
+
+    def weight(self, layer: Layer) -> Tensor:
+        """Return the weight that a rounding should come near to."""
+        return self._runner.source_weight(layer, self._device)
 
     def reached(self, layer: Layer) -> bool:
         return self._expert(layer) in self._routes if layer.container in self._routed else layer.name in self._seen
@@ -123,6 +128,9 @@ class Hessians:
     def output_hessians(self, layers: Iterable[Layer]) -> dict[Layer, Tensor]:
         found = (layer for layer in layers if layer.name in self._outputs)
         return {layer: self._finished(self._outputs.pop(layer.name)) for layer in found}
+
+    def _passed(self, batch: Batch, output: Tensor) -> None:
+        batch.hidden = output
 
     def _expert(self, layer: Layer) -> Any:
         return self._runner.modules[layer.container or ""].get_submodule(str(layer.expert))

@@ -36,8 +36,7 @@ class RoundedLayerCache:
             return Record(*json.loads(stream.readline())["record"])
 
     def put(self, layer: Layer, quantized: Quantized, record: Record) -> None:
-        scheme = quantized.grid.scheme
-        tensors = {"codes": pack(quantized.codes, scheme.bits), **quantized.scales._asdict()}
+        tensors = {"codes": pack(quantized.codes, quantized.grid.code_bits), **quantized.scales._asdict()}
         arrays = {name: tensor.contiguous().cpu().numpy() for name, tensor in tensors.items() if tensor is not None}
         header = {"record": record, "arrays": {name: (x.dtype.name, x.shape) for name, x in arrays.items()}}
         path = self._path(layer, quantized.grid)
@@ -50,7 +49,7 @@ class RoundedLayerCache:
         with path.open("rb") as stream:
             specs, rows = json.loads(stream.readline())["arrays"], rows or range(layer.rows)
             tensors = {name: _read_rows(stream, dtype, shape, rows, device) for name, (dtype, shape) in specs.items()}
-        return Quantized(grid, unpack(tensors.pop("codes"), grid.scheme.bits), Scales(**tensors))
+        return Quantized(grid, unpack(tensors.pop("codes"), grid.code_bits), Scales(**tensors))
 
     def _holds(self, path: Path) -> bool:
         """The whole file is checked once, since the writer reads it in many runs of rows."""

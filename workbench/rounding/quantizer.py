@@ -1,7 +1,7 @@
 """Applies a rounding to a model's layers: collects what the rounding needs, and caches what it gives."""
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import closing, suppress
 from functools import cached_property
 from operator import itemgetter
 from typing import Protocol
@@ -162,7 +162,7 @@ _CLEAR_GAIN, _SAMPLED_ROWS = 0.85, 64  # Below this share of what a few rows giv
 
 Wanted = Mapping[Layer, Collection[Scheme]]
 Grids = Mapping[Layer, Collection[Grid]]
-_Rounded = Iterator[tuple[Layer, Quantized, Record]]
+Rounded = Iterator[tuple[Layer, Quantized, Record]]
 
 
 class Quantizer:
@@ -170,12 +170,12 @@ class Quantizer:
 
     def __init__(self, model: Model, target: Target, rounding: Rounding, sensitivity: Sensitivity | None) -> None:
         """`sensitivity` may be None if neither the rounding nor any scheme needs an analysis."""
-        self.model, self.rounding = model, rounding
-        self._target, self._sensitivity = target, sensitivity and sensitivity.matching(model.layout)
+        self.model, self.rounding, self.asked = model, rounding.per_layer, rounding
+        self.target, self._sensitivity = target, sensitivity and sensitivity.matching(model.layout)
         self._reader, self._device = model.reader, solving_device(model.runtime.device)
         self._absmax = absmax_of(model.reader)
         self._records: dict[tuple[Layer, Grid], Record] = {}  # Of what is known to be in the cache.
-        self._identity = rounding.identity
+        self._identity = self.rounding.identity
         self.key = (target.name, self._identity, sensitivity and sensitivity.key)
 
     def weights(self, assignment: Assignment, layout: Layout | None = None) -> QuantizedWeights:
@@ -186,10 +186,10 @@ class Quantizer:
     def cache_scales(self, layout: Layout) -> dict[int, CacheScales]:
         """Return the scales of every block, if any of the layout's has an FP8 cache."""
         blocks = attention_modules(layout) if layout.fp8_cache else {}
-        if not (blocks and self._target.rules.cache_scales):
+        if not (blocks and self.target.rules.cache_scales):
             return dict.fromkeys(blocks, CacheScales())
-        self._sensitivity = score_kv_cache(self.model, self._analysis)
-        return {block: CacheScales(*self._analysis.kv_cache["scales"][block].tolist()) for block in blocks}
+        self._sensitivity = score_kv_cache(self.model, self.analysis)
+        return {block: CacheScales(*self.analysis.kv_cache["scales"][block].tolist()) for block in blocks}
 
     def weights_for(
         self, assignments: Sequence[Assignment], cache: Mapping[int, CacheScales] | None = None
@@ -214,7 +214,7 @@ class Quantizer:
         """Return the ratios of those of these options that have been rounded already."""
         found, layers = {}, self.model.layout.by_name
         for name, scheme in {pair for assignment in assignments for pair in assignment.items()}:
-            if name in self._analysis.index and scheme.quantized and not scheme.is_function:
+            if name in self.analysis.index and scheme.quantized and not scheme.is_function:
                 pair = layers[name], self._grid(layers[name], scheme)
                 if record := self._records.get(pair) or self._cache.record(*pair):
                     found[name, scheme] = record.kl_ratio
@@ -222,7 +222,7 @@ class Quantizer:
 
     def grids(self, wanted: Wanted) -> dict[Layer, list[Grid]]:
         """Return the grids of those options that the cache keeps."""
-        analysed = (layer for layer in wanted if layer.name in self._analysis.index)
+        analysed = (layer for layer in wanted if layer.name in self.analysis.index)
         return {
             x: [self._grid(x, scheme) for scheme in sorted(wanted[x]) if scheme.quantized and not scheme.is_function]
             for x in analysed
@@ -248,36 +248,36 @@ class Quantizer:
         return global_scale(scheme, self._input_absmax[layer.name]) if scheme.calibrated else None
 
     @property
-    def _analysis(self) -> Sensitivity:
+    def analysis(self) -> Sensitivity:
         assert self._sensitivity is not None, f"{self.rounding.name} and its schemes were said to need no analysis"
         return self._sensitivity
 
     @cached_property
     def _cache(self) -> RoundedLayerCache:
         name = digest(ROUNDING_VERSION, self._identity)
-        return RoundedLayerCache(self.model.runtime.cache, bulk_key(self._analysis.key, self._analysis.text), name)
+        return RoundedLayerCache(self.model.runtime.cache, bulk_key(self.analysis.key, self.analysis.text), name)
 
     @cached_property
     def _input_absmax(self) -> Mapping[str, float]:
-        analysis = self._analysis
+        analysis = self.analysis
         return analysis.input_absmax or measure_inputs(self.model.runner, analysis.text["calibration"]).absmax
 
     def _grid(self, layer: Layer, scheme: Scheme) -> Grid:
-        return self._target.rules.grid(layer, scheme, self.model.layout, self._absmax)
+        return self.target.rules.grid(layer, scheme, self.model.layout, self._absmax)
 
     def _takes_hessians(self, layer: Layer) -> bool:
-        if not self.rounding.needs_hessians or layer.name not in self._analysis.index:
+        if not self.rounding.needs_hessians or layer.name not in self.analysis.index:
             return False
         if layer.in_decoder and (placement := placement_of(self.model.layout)):
             return placement.module(layer) is not None
         return layer.kind != "embedding" or (self.model.layout.tied and layer.is_input_embedding)
 
     def _alone(self, layer: Layer, weight: Tensor, grid: Grid) -> Quantized:
-        reached = self.rounding.needs_analysis and self._analysis.statistics.coverage.get(layer.name)
+        reached = self.rounding.needs_analysis and self.analysis.statistics.coverage.get(layer.name)
         return self.rounding.round(weight, grid, self._importance(layer) if reached else None)
 
     def _importance(self, layer: Layer) -> Tensor:
-        return torch.tensor(self._analysis.statistics.importance(layer), device=self._device)
+        return torch.tensor(self.analysis.statistics.importance(layer), device=self._device)
 
     @torch.no_grad()
     def prepare(self, *wanted: Grids) -> None:
@@ -292,7 +292,7 @@ class Quantizer:
             # Apart, since a first try that runs no model must not build one.
             with surviving_oom(), plain_attention(self.model.runtime.device):
                 return attempt()
-            return self.model.runner.retry_on_oom(attempt, self._analysis.text["calibration"].tokens.shape[1])
+            return self.model.runner.retry_on_oom(attempt, self.analysis.text["calibration"].tokens.shape[1])
 
     def _fill_cache(self, wanted: Sequence[Grids]) -> None:
         pairs = dict.fromkeys((x, grid) for grids in wanted for x in grids for grid in grids[x])
@@ -321,7 +321,7 @@ class Quantizer:
                 "do without it. More text would let more of them gain."
             )
 
-    def _round(self, missing: Grids) -> _Rounded:
+    def _round(self, missing: Grids) -> Rounded:
         by_block: dict[int | None, list[Layer]] = {}
         for layer, grids in missing.items():
             if self._takes_hessians(layer):
@@ -330,26 +330,33 @@ class Quantizer:
                 yield from self._round_alone(layer, grids, None)
         if not by_block:
             return
-        runner, analysis = self.model.runner, self._analysis
+        runner, analysis = self.model.runner, self.analysis
         gradients = BlockGradients(self.model.runtime.cache, self.model.as_stored.layout, analysis.key, analysis.text)
         runner.prepare(gradients.sequences.tokens.shape[1])
         runner.require_blockwise()
-        find_gradients(runner, gradients, SPLITS, (analysis.facts.calibration or Calibration()).seed or 0)
-        with runner.streaming(), ExitStack() as stack:
+        with runner.streaming():
+            find_gradients(runner, gradients, SPLITS, (analysis.facts.calibration or Calibration()).seed or 0)
             # On the text that it was fitted to, gptq looks up to six times better than it is.
-            texts = [Hessians(runner, gradients, analysis.statistics.token_weights, analysis.statistics)]
-            texts.append(HeldOutSketches(runner, gradients, self._validation_weights(gradients)))
-            for text in texts:
-                stack.callback(text.release)
+            with closing(HeldOutSketches(runner, gradients, self._validation_weights(gradients))) as validation:
+                yield from self._round_blocks(missing, by_block, gradients, validation)
+
+    def _round_blocks(
+        self, missing: Grids, by_block: dict[int | None, list[Layer]], gradients: BlockGradients, validation: Hessians
+    ) -> Rounded:
+        runner, statistics = self.model.runner, self.analysis.statistics
+        with closing(Hessians(runner, gradients, statistics.token_weights, statistics)) as fitted:
             for block in (*range(len(runner.blocks)), None):
                 if not by_block:
                     break
-                layers, needs = by_block.pop(block, []), self.rounding.needs_output_hessian
-                two_sided = [x for x in layers if any(needs(x, g.scheme, texts[0].output_tokens) for g in missing[x])]
-                for text in texts:
-                    text.advance(block, layers, two_sided)
+                layers = by_block.pop(block, [])
+                for text in (fitted, validation):
+                    text.advance(block, layers, self._two_sided(layers, missing, fitted))
                 for alike in _batches(layers, runner.plan.solve_elements):
-                    yield from self._round_together({layer: missing[layer] for layer in alike}, *texts)
+                    yield from self._round_together({layer: missing[layer] for layer in alike}, fitted, validation)
+
+    def _two_sided(self, layers: Sequence[Layer], grids: Grids, fitted: Hessians) -> list[Layer]:
+        needs = self.rounding.needs_output_hessian
+        return [x for x in layers if any(needs(x, grid.scheme, fitted.output_tokens) for grid in grids[x])]
 
     def _validation_weights(self, gradients: BlockGradients) -> dict[str, np.ndarray]:
         """The head's go by either of its names, since a model and its untied form share them."""
@@ -358,19 +365,19 @@ class Quantizer:
         names = {HEAD, *(head_key(x.name) for x in self.model.layout.layers if x.is_input_embedding)}
         return {name: weights[known] for known in names & weights.keys() for name in names} | weights
 
-    def _round_alone(self, layer: Layer, grids: Collection[Grid], fallback: str | None) -> _Rounded:
+    def _round_alone(self, layer: Layer, grids: Collection[Grid], fallback: str | None) -> Rounded:
         weight = self._reader.weight(layer, self._device)
         for grid in grids:
             quantized = self._in_runs(layer, weight, grid)
-            ratio = kl_ratio(self._analysis.statistics, layer, weight, quantized, self._importance(layer))
+            ratio = kl_ratio(self.analysis.statistics, layer, weight, quantized, self._importance(layer))
             yield layer, quantized, Record(ratio, fallback)
 
     def _in_runs(self, layer: Layer, weight: Tensor, grid: Grid) -> Quantized:
         runs = weight.split(max(1, run_elements(not weight.is_cpu) // layer.columns))
         return joined([self._alone(layer, run, grid) for run in runs])
 
-    def _round_together(self, wanted: Grids, fitted: Hessians, validation: Hessians) -> _Rounded:
-        weights = {layer: self.model.runner.source_weight(layer, self._device) for layer in wanted}
+    def _round_together(self, wanted: Grids, fitted: Hessians, validation: Hessians) -> Rounded:
+        weights = {layer: fitted.weight(layer) for layer in wanted}
         grids, unsolved = {layer: list(own) for layer, own in wanted.items()}, dict(wanted)
         held_out = Sketches(validation.input_hessians(wanted), validation.output_hessians(wanted))
         fitted.held_out = held_out
@@ -389,7 +396,7 @@ class Quantizer:
         self, layer: Layer, weight: Tensor, solved: Quantized, inputs: Tensor | None, outputs: Tensor | None
     ) -> tuple[Quantized, Record]:
         """Return the solved layer if it beats the plain rounding on held-out text, and else the plain one."""
-        statistics = self._analysis.statistics
+        statistics = self.analysis.statistics
         ratio = kl_ratio(statistics, layer, weight, solved, inputs, outputs)
         if not self.rounding.checked or inputs is None:
             return solved, Record(ratio, None)

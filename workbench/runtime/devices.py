@@ -213,10 +213,10 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 class Linear(nn.Linear):
-    """This is a Linear for weights that are not trained."""
+    """This is a Linear that takes the fastest matrix product."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.weight.requires_grad or not _suits_onednn(input, self.weight.T):
+        if not _suits_onednn(input, self.weight.T):
             return super().forward(input)
         output = _Projection.apply(input, self.weight)
         return output if self.bias is None else output + self.bias
@@ -225,12 +225,14 @@ class Linear(nn.Linear):
 class _Projection(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
-        context.save_for_backward(weight)
+        context.save_for_backward(weight, x if weight.requires_grad else None)
         return product(x, weight.T).detach()  # Not a view, so that a model may change it in place.
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return product(gradient, context.saved_tensors[0]), None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+        weight, x = context.saved_tensors
+        by_token = gradient.flatten(0, -2)
+        return product(gradient, weight), None if x is None else product(by_token.T.contiguous(), x.flatten(0, -2))
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:

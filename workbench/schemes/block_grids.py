@@ -87,6 +87,15 @@ class BlockGrid(Grid):
         best = self.best_of(groups, _stacked(self._neighbours(stored)), importance, kernels)
         return stored._replace(scale=best.scale, offset=best.offset)
 
+    def rescaled(self, scales: Scales, factors: Tensor) -> Scales:
+        scale, offset, unit, offset_unit = scales
+        if unit is None:
+            return Scales(as_half(scale * factors), None if offset is None else (offset * factors).half().float())
+        scale = self.multiples(scale, unit) * self.by_group(unit := as_half(unit * factors))
+        if offset is not None and offset_unit is not None:
+            offset = self.multiples(offset, offset_unit) * self.by_group(offset_unit := as_half(offset_unit * factors))
+        return Scales(scale, offset, unit, offset_unit)
+
     def multiples(self, values: Tensor, unit: Tensor) -> Tensor:
         """The integers that give each group's scale or offset from its block's `unit`."""
         return (values / self.by_group(unit)).round_()
@@ -100,6 +109,12 @@ class BlockGrid(Grid):
 
     def offset_multiples(self, wanted: Tensor) -> Tensor:
         return wanted.clamp(*self.block.multiples).round_()
+
+    def packed(self, quantized: Quantized) -> Tensor:
+        return _packed(self, quantized)
+
+    def unpacked(self, stored: Tensor) -> Tensor:
+        return _unpacked(self, stored)
 
     def _tries(self, groups: Tensor, importance: Tensor) -> Scales:
         """Return the scales to try along a new first axis, with rtn's first."""
@@ -239,6 +254,10 @@ def _stacked(tries: Iterable[Scales]) -> Scales:
 
 
 def block_grid(scheme: Scheme) -> BlockGrid:
+    if scheme.has_codebook:
+        from workbench.schemes.codebooks import CodebookGrid
+
+        return CodebookGrid(scheme)
     return NonLinearGrid(scheme) if scheme.data_type.startswith("iq4") else BlockGrid(scheme)
 
 
@@ -247,46 +266,50 @@ def block_grid(scheme: Scheme) -> BlockGrid:
 
 def pack_blocks(quantized: Quantized) -> Tensor:
     """uint8 [rows, bytes]"""
-    grid, (scale, offset, unit, offset_unit) = quantized.grid, quantized.scales
-    assert isinstance(grid, BlockGrid)
+    assert isinstance(quantized.grid, BlockGrid)
+    return quantized.grid.packed(quantized)
+
+
+def _packed(grid: BlockGrid, quantized: Quantized) -> Tensor:
+    scale, offset, unit, offset_unit = quantized.scales
     name, codes = grid.scheme.data_type, quantized.codes.reshape(-1, grid.block.weights)
 
     def integers(values: Tensor, of: Tensor, shift: int = 0) -> Tensor:
         return grid.multiples(values, of).add_(shift).short().to(torch.uint8).view(len(codes), -1)
 
     if unit is None:
-        fields = [_half(scale), *([] if offset is None else [_half(offset)])]
+        fields = [half_bytes(scale), *([] if offset is None else [half_bytes(offset)])]
         if grid.scheme.bits == 5:
-            fields.append(_spread(codes >> 4, 1, 1))
-        fields.append(codes ^ 0x80 if name == "q8_0" else _spread(codes, 4, 16))
+            fields.append(spread(codes >> 4, 1, 1))
+        fields.append(codes ^ 0x80 if name == "q8_0" else spread(codes, 4, 16))
     elif offset is not None and offset_unit is not None:
         scales, offsets, halves = (
             integers(scale, unit),
             integers(offset, offset_unit),
-            [_half(unit), _half(-offset_unit)],
+            [half_bytes(unit), half_bytes(-offset_unit)],
         )
         if name == "q2_k":
-            fields = [scales | offsets << 4, _spread(codes, 2, 32), *halves]
+            fields = [scales | offsets << 4, spread(codes, 2, 32), *halves]
         else:
-            high = [_spread(codes >> 4, 1, 32)] if name == "q5_k" else []
-            fields = [*halves, *_six_bit_pairs(scales, offsets), *high, _spread(codes, 4, 32)]
+            high = [spread(codes >> 4, 1, 32)] if name == "q5_k" else []
+            fields = [*halves, *_six_bit_pairs(scales, offsets), *high, spread(codes, 4, 32)]
     elif name == "q6_k":
-        fields = [_spread(codes, 4, 64), _spread(codes >> 4, 2, 32), integers(scale, unit), _half(unit)]
+        fields = [spread(codes, 4, 64), spread(codes >> 4, 2, 32), integers(scale, unit), half_bytes(unit)]
     elif name == "q3_k":
         scales = integers(scale, unit, 32)
-        fields = [_spread(codes >> 2, 1, 32), _spread(codes, 2, 32)]
-        fields += [_spread(scales, 4, 8), _spread(scales >> 4, 2, 4), _half(unit)]
+        fields = [spread(codes >> 2, 1, 32), spread(codes, 2, 32)]
+        fields += [spread(scales, 4, 8), spread(scales >> 4, 2, 4), half_bytes(unit)]
     else:
         scales = integers(scale, unit, 32)
-        fields = [_half(unit), _spread(scales >> 4, 2, 1), _spread(scales, 4, 1), _spread(codes, 4, 16)]
+        fields = [half_bytes(unit), spread(scales >> 4, 2, 1), spread(scales, 4, 1), spread(codes, 4, 16)]
     return torch.cat(fields, 1).view(len(quantized.codes), -1)
 
 
-def _half(values: Tensor) -> Tensor:
+def half_bytes(values: Tensor) -> Tensor:
     return values.half().reshape(-1, 1).view(torch.uint8)
 
 
-def _spread(values: Tensor, bits: int, run: int) -> Tensor:
+def spread(values: Tensor, bits: int, run: int) -> Tensor:
     """The low `bits` of each value. `run` values fill the lowest bits of as many bytes, the next `run` those above."""
     layers = (values & (1 << bits) - 1).unflatten(1, (-1, 8 // bits, run)).unbind(2)
     packed = layers[0].clone(memory_format=torch.contiguous_format)
@@ -303,7 +326,11 @@ def _six_bit_pairs(scales: Tensor, offsets: Tensor) -> list[Tensor]:
 
 def unpack_blocks(stored: Tensor, scheme: Scheme) -> Tensor:
     """Return the float32 weights of what `pack_blocks` gives, for a GPU, on which the `gguf` package cannot decode."""
-    grid, name = block_grid(scheme), scheme.data_type
+    return block_grid(scheme).unpacked(stored)
+
+
+def _unpacked(grid: BlockGrid, stored: Tensor) -> Tensor:
+    scheme, name = grid.scheme, grid.scheme.data_type
     sizes = _FIELD_BYTES[name]
     fields = dict(zip(sizes, stored.reshape(-1, sum(sizes.values())).split(list(sizes.values()), 1), strict=True))
     scale = fields["unit"].contiguous().view(torch.float16).float()
@@ -313,9 +340,9 @@ def unpack_blocks(stored: Tensor, scheme: Scheme) -> Tensor:
         codes = low ^ 0x80
     else:
         bits = 2 if scheme.bits < 4 else 4
-        codes = _gathered(low, bits, {"q6_k": 64}.get(name, 32 if name.endswith("_k") else 16))
+        codes = gathered(low, bits, {"q6_k": 64}.get(name, 32 if name.endswith("_k") else 16))
         if high is not None:
-            codes |= _gathered(high, scheme.bits - bits, 32 if name.endswith("_k") else 1) << bits
+            codes |= gathered(high, scheme.bits - bits, 32 if name.endswith("_k") else 1) << bits
     if scales is not None and offset is not None:
         if name == "q2_k":
             multiples, offsets = scales & 15, scales >> 4
@@ -328,7 +355,7 @@ def unpack_blocks(stored: Tensor, scheme: Scheme) -> Tensor:
         scale = scale * scales.view(torch.int8)
     elif scales is not None:
         runs = (8, 4) if name == "q3_k" else (1, 1)
-        scale = scale * ((_gathered(scales, 4, runs[0]) | _gathered(fields["tops"], 2, runs[1]) << 4).float() - 32)
+        scale = scale * ((gathered(scales, 4, runs[0]) | gathered(fields["tops"], 2, runs[1]) << 4).float() - 32)
     values = grid.levels(codes).unflatten(1, (scale.shape[1], -1)) * scale[..., None]
     return (values if offset is None else values.add_(offset[..., None])).view(len(stored), -1)
 
@@ -349,7 +376,7 @@ _FIELD_BYTES = {
 }
 
 
-def _gathered(packed: Tensor, bits: int, run: int) -> Tensor:
-    """The inverse of `_spread`."""
+def gathered(packed: Tensor, bits: int, run: int) -> Tensor:
+    """The inverse of `spread`."""
     runs = packed.unflatten(1, (-1, run))
     return torch.stack([runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], 2).flatten(1)

@@ -1,6 +1,7 @@
 """The kernels for the CPU, compiled by Numba. In torch each of their steps costs more to dispatch than to compute."""
 
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numba
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.schemes.grids import Grid, Kernels, Scales, level_table
+from workbench.schemes.grids import RUN, Codebook, Grid, Kernels, Scales, level_table
 
 _LANES = 256  # Groups that are searched side by side, so that no sum runs across a vector.
 
@@ -43,6 +44,14 @@ class NumbaKernels(Kernels):
             grid.integers is not None,
         )
         return sums
+
+    def search_codewords(
+        self, aims: Tensor, tries: Tensor, feedback: Tensor, metric: Tensor, book: Codebook
+    ) -> tuple[Tensor, Tensor]:
+        levels, scales = aims.new_empty(aims.shape), aims.new_empty(len(aims), aims.shape[2])
+        arrays = (tensor.contiguous().numpy() for tensor in (aims, tries, feedback, metric, levels, scales))
+        _search_codewords(*arrays, *_halves(book.words), book.parity)
+        return levels, scales
 
 
 @numba.njit(inline="always")
@@ -145,3 +154,150 @@ def _try_scales(
             if len(sums) == 1:
                 for i in range(lanes):
                     total[i] *= scale[i] * scale[i]
+
+
+# A codeword's loss is the sum of its two halves' losses, and a codebook has only some tens of different halves.
+
+_ROWS = 128  # That are searched side by side. The losses of their halves stay in cache.
+
+
+@cache
+def _halves(words: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the magnitudes, the halves as ranks of those, and the codewords in fours that share their first half.
+
+    Such a four is a row of five numbers of halves.
+    """
+    magnitudes, ranks = np.unique(words.numpy(), return_inverse=True)
+    halves, numbers = np.unique(ranks.reshape(2 * len(words), -1), axis=0, return_inverse=True)
+    firsts, seconds = numbers.reshape(-1, 2).T
+    fours = []
+    for first in np.unique(firsts):
+        own = seconds[firsts == first]
+        fours += [(first, *four) for four in np.resize(own, (-(-len(own) // 4), 4))]
+    return magnitudes, halves.astype(np.uint8), np.array(fours, np.uint8)
+
+
+@numba.njit(inline="always")
+def _least(a: float, b: float) -> float:
+    return a if a < b else b  # Unlike `min`, this is one instruction.
+
+
+@_compiled
+def _best_codewords(
+    sizes: np.ndarray,
+    weights: np.ndarray,
+    found: np.ndarray,
+    lanes: int,
+    losses: np.ndarray,
+    alone: np.ndarray,
+    magnitudes: np.ndarray,
+    halves: np.ndarray,
+    fours: np.ndarray,
+) -> None:
+    """Put into `found` the codewords nearest to `sizes` [length, _ROWS]. `losses` and `alone` are room to work in."""
+    half = halves.shape[1]
+    for side in range(2):
+        for j in range(half):
+            size, weight = sizes[side * half + j], weights[side * half + j]
+            for rank in range(len(magnitudes)):
+                own, magnitude = alone[j, rank], magnitudes[rank]
+                for i in range(lanes):
+                    own[i] = weight * (size[i] - magnitude) * (size[i] - magnitude)
+        for number in range(len(halves)):
+            total, ranks = losses[side, number], halves[number]
+            a, b = alone[0, ranks[0]], alone[1, ranks[1]]
+            if half == 2:
+                for i in range(lanes):
+                    total[i] = a[i] + b[i]
+            else:
+                c, d = alone[2, ranks[2]], alone[3, ranks[3]]
+                for i in range(lanes):
+                    total[i] = a[i] + b[i] + c[i] + d[i]
+    least, winner = alone[0, 0], alone[0, 1]
+    least[:], winner[:] = np.inf, 0
+    for number in range(len(fours)):
+        four, mark = fours[number], np.float32(number)
+        first = losses[0, four[0]]
+        a, b, c, d = losses[1, four[1]], losses[1, four[2]], losses[1, four[3]], losses[1, four[4]]
+        for i in range(lanes):
+            loss = first[i] + _least(_least(a[i], b[i]), _least(c[i], d[i]))
+            winner[i] = -_least(-winner[i], -mark * np.float32(loss < least[i]))  # Marks rise, so this needs no branch.
+            least[i] = _least(loss, least[i])
+    for i in range(lanes):
+        number = np.uint32(winner[i])
+        second = fours[number, 1]
+        for k in range(2, 5):
+            second = fours[number, k] if losses[1, fours[number, k], i] < losses[1, second, i] else second
+        for j in range(half):
+            found[j, i], found[half + j, i] = magnitudes[halves[fours[number, 0], j]], magnitudes[halves[second, j]]
+
+
+@_compiled
+def _search_codewords(
+    aims: np.ndarray,
+    tries: np.ndarray,
+    feedback: np.ndarray,
+    metric: np.ndarray,
+    levels: np.ndarray,
+    scales: np.ndarray,
+    magnitudes: np.ndarray,
+    halves: np.ndarray,
+    fours: np.ndarray,
+    parity: bool,
+) -> None:
+    (groups, size, rows), length, one = aims.shape, 2 * halves.shape[1], np.float32(1)
+    losses, alone = np.empty((2, len(halves), _ROWS), np.float32), np.empty((4, len(magnitudes), _ROWS), np.float32)
+    found, errors = np.empty((size, _ROWS), np.float32), np.empty((size, _ROWS), np.float32)
+    sizes, signs = np.empty((RUN, _ROWS), np.float32), np.empty((RUN, _ROWS), np.float32)
+    loss, least, cheapest = np.empty(_ROWS, np.float32), np.empty(_ROWS, np.float32), np.empty(_ROWS, np.float32)
+    flip, weights = np.empty(_ROWS, np.float32), np.empty(RUN, np.float32)
+    for group in range(groups):
+        for first in range(0, rows, _ROWS):
+            lanes = min(_ROWS, rows - first)
+            for number in range(tries.shape[1]):
+                scale = tries[group, number, first:]
+                loss[:] = 0
+                for start in range(0, size, RUN):
+                    cheapest[:], flip[:] = np.inf, 1
+                    for j in range(RUN):
+                        given, error, aim, sign = aims[group, start + j, first:], errors[start + j], sizes[j], signs[j]
+                        weights[j] = weight = metric[group, start + j, j]
+                        for i in range(lanes):
+                            error[i] = aim[i] = given[i] / scale[i]
+                        for k in range(start):
+                            pull, earlier = feedback[group, start + j, k], errors[k]
+                            if pull != 0:
+                                for i in range(lanes):
+                                    aim[i] += pull * earlier[i]
+                        for i in range(lanes):
+                            sign[i] = -one if aim[i] < 0 else one
+                            aim[i] *= sign[i]
+                            flip[i] *= sign[i]
+                            cheapest[i] = _least(weight * aim[i], cheapest[i])
+                    for j in range(RUN if parity else 0):
+                        aim, sign, weight = sizes[j], signs[j], weights[j]
+                        for i in range(lanes):
+                            factor = flip[i] if weight * aim[i] == cheapest[i] else one
+                            aim[i] *= factor
+                            sign[i] *= factor
+                            flip[i] *= factor
+                    for j in range(0, RUN, length):
+                        own = found[start + j :]
+                        _best_codewords(sizes[j:], weights[j:], own, lanes, losses, alone, magnitudes, halves, fours)
+                    for j in range(RUN):
+                        level, error, miss, sign = found[start + j], errors[start + j], sizes[j], signs[j]
+                        for i in range(lanes):
+                            miss[i] = (miss[i] - level[i]) * sign[i]
+                            level[i] *= sign[i]
+                            error[i] -= level[i]
+                        for k in range(j + 1):
+                            weight, other = np.float32(1 + (k < j)) * metric[group, start + j, k], sizes[k]
+                            if weight != 0:
+                                for i in range(lanes):
+                                    loss[i] += weight * miss[i] * other[i]
+                for i in range(lanes):
+                    total = loss[i] * scale[i] * scale[i]
+                    if total < least[i] or number == 0:
+                        least[i], scales[group, first + i] = total, scale[i]
+                        for j in range(size):
+                            levels[group, j, first + i] = found[j, i]

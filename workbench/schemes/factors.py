@@ -16,6 +16,7 @@ _TRIED, _BETWEEN = (-1, 1, 3), 4  # Powers of two around the first guess of a sh
 # Too little shrinkage costs far more than too much, and text of another kind needs more than the held-out text does.
 _TOLERANCE = 1.015
 _PROBES = 32
+_REGRESSION = 2  # Times the first guess of a shrinkage.
 _RIDGE = 1e-3  # Of each diagonal entry. Outlying inputs rise together, and float32 could not set them apart otherwise.
 _FLOOR = 1e-4  # Of the diagonal's mean, for inputs that are always zero.
 
@@ -41,15 +42,16 @@ class RowFactor(NamedTuple):
     usable: Tensor
 
 
-def factorise(hessians: Tensor, added: Tensor | float = 0.0, group: int | None = None) -> Factor:
+def factorise(hessians: Tensor, added: Tensor | float = 0.0, group: int | None = None, in_runs: bool = False) -> Factor:
     """Factorise `hessians` [layers, K, K], which are damped in place: one of a 70B model takes 3 GB.
 
-    With a `group`, that many neighbouring columns stay together in the order.
+    With a `group`, that many neighbouring columns stay together in the order, and `in_runs` they also keep their own.
     """
     diagonal, width = _diagonal(_damp(hessians, added)), hessians.shape[1]
     by_group = diagonal.unflatten(1, (-1, group or width))
     starts = torch.arange(0, width, by_group.shape[2], device=hessians.device)
-    within = by_group.argsort(dim=2, stable=True) + starts[:, None]
+    backwards = torch.arange(by_group.shape[2] - 1, -1, -1, device=hessians.device).expand_as(by_group)
+    within = (backwards if in_runs else by_group.argsort(dim=2, stable=True)) + starts[:, None]
     ascending = rows_in(within, by_group.mean(2).argsort(dim=1, stable=True)).flatten(1)
     upper, usable = _cholesky(hessians, ascending)
     roots = _diagonal(upper).clone()
@@ -78,8 +80,7 @@ def estimate_shrinkage(matrices: Tensor, held_out: Sequence[Tensor], tokens: Seq
     Of the shrinkages whose loss is near the least, the largest is taken.
     """
     (layers, width), device = matrices.shape[:2], matrices.device
-    guess = torch.stack([matrices.new_full((1,), 0.1 + 2 * width / count) for count in tokens])
-    unit, order = guess * _unexplained_variance(matrices), _diagonal(matrices).argsort(dim=1, stable=True)
+    unit, order = _guessed_shrinkage(matrices, tokens), _diagonal(matrices).argsort(dim=1, stable=True)
     ordered, places, signs = _ordered(matrices, order), order.argsort(dim=1), _signs(width, device)
     diagonal, losses = _diagonal(ordered).clone(), []
     for power in _TRIED:
@@ -95,6 +96,22 @@ def estimate_shrinkage(matrices: Tensor, held_out: Sequence[Tensor], tokens: Seq
     step = torch.arange(steps + 1, device=device).masked_fill(is_worse, 0).amax(1, True)
     added = unit * 2 ** (_TRIED[0] + step * ((_TRIED[-1] - _TRIED[0]) / steps))
     return Shrinkage(added, curve.gather(1, step)[:, 0] / torch.stack([_loss(signs, judge) for judge in held_out]))
+
+
+def regress(products: Tensor, hessian: Tensor, tokens: int) -> Tensor:
+    """Return the weights [N, K] that best predict some outputs, from their `products` with the inputs of `hessian`.
+
+    The ridge grows as the text gets shorter. If the matrix is singular even so, the weights are zero.
+    """
+    damped = hessian[None].clone()
+    _diagonal(damped).copy_(_damped(_diagonal(damped), _REGRESSION * _guessed_shrinkage(damped, [tokens])))
+    lower, failed = torch.linalg.cholesky_ex(damped[0].T)
+    return torch.cholesky_solve(products.T, lower).T.nan_to_num_(0, 0, 0).mul_(failed == 0)
+
+
+def _guessed_shrinkage(matrices: Tensor, tokens: Sequence[int]) -> Tensor:
+    shares = torch.stack([matrices.new_full((1,), 0.1 + 2 * matrices.shape[1] / count) for count in tokens])
+    return shares * _unexplained_variance(matrices)
 
 
 def _loss(errors: Tensor, sketch: Tensor) -> Tensor:

@@ -83,6 +83,20 @@ class Nvfp4Grid(Grid):
 
 
 @dataclass(frozen=True)
+class Mxfp4Grid(Nvfp4Grid):
+    """E2M1 levels in blocks of 32, each under a power of two. Weights that were stored so before come out unchanged."""
+
+    global_scale: float = 1.0
+
+    def _from_block_scale(self, block: Tensor) -> Tensor:
+        """Round up, so that nothing is clipped."""
+        return ((block.clamp(min=_SMALLEST_ABSMAX).view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+
+    def block_scale_codes(self, scales: Scales) -> Tensor:
+        return (scales.scale[..., 0].contiguous().view(torch.int32) >> 23).to(torch.uint8)
+
+
+@dataclass(frozen=True)
 class Fp8Grid(Grid):
     """E4M3 levels under a scale for each row, or under one global scale."""
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from workbench.checkpoint.layout import Layer
 from workbench.runtime.devices import plus_product, product
 from workbench.schemes.block_grids import BlockGrid, as_half
+from workbench.schemes.codebooks import CodebookGrid
 from workbench.schemes.factors import (
     Curvature,
     Factor,
@@ -29,9 +30,9 @@ from workbench.schemes.factors import (
     rows_in,
 )
 from workbench.schemes.floats import Fp8Grid, Nvfp4Grid
-from workbench.schemes.grids import Grid, Quantized, Scales, ZeroPointGrid, alike, joined_scales
+from workbench.schemes.grids import RUN, Grid, Quantized, Scales, ZeroPointGrid, alike, joined_scales
 from workbench.schemes.kernels import kernels_for
-from workbench.schemes.nearest import grouped, search_scales
+from workbench.schemes.nearest import by_group, grouped, search_scales
 from workbench.schemes.scheme import Scheme, run_elements
 
 # Refitting scales to chosen codes under H, in the numbers that the file stores.
@@ -61,7 +62,7 @@ class _Descent:
         size = self._columns // values.shape[2]
         own = values[:, :, self._run.start // size : self._run.stop // size]
         direction, shape = basis[..., self._run].unflatten(2, (-1, size)), (-1, size)
-        blocks = self._hessian.unflatten(2, shape).unflatten(1, shape).diagonal(dim1=1, dim2=3).permute(0, 3, 1, 2)
+        blocks = _diagonal_blocks(self._hessian, size)
         curvature = (direction.transpose(1, 2) @ blocks).transpose(1, 2).mul_(direction).sum(3, True)
         slope = (self._slope.unflatten(2, shape) * direction).sum(3, True)
         change = nearest(torch.addcdiv(own, slope, curvature.clamp_(min=1e-30))) - own
@@ -123,6 +124,7 @@ def _runs(error: Tensor, groups: int) -> list[slice]:
     return [slice(start, min(start + step, columns)) for start in range(0, columns, step)]
 
 
+_PANEL = 256
 _MOST_REFITTED_BITS = 3  # With more, a refit takes longer than all the rest and gains about 1%.
 
 
@@ -152,7 +154,11 @@ def gptq(weights: Tensor, grids: Sequence[Grid], factor: Factor, rows: RowFactor
 def _rounded(weights: Tensor, grids: Sequence[Grid], factor: Factor, places: Tensor) -> tuple[Tensor, Scales]:
     """Levels and scales. `places` are those of the columns in the factor's order."""
     grid, errors = grids[0], rows_in(weights.mT, factor.order)
-    if grid.scales_by_group:
+    if isinstance(grid, CodebookGrid):
+        levels, scales = _with_codewords(
+            errors, grid.tries(grouped(weights, grid), by_group(factor.pivots, grid)), grid, factor
+        )
+    elif grid.scales_by_group:
         levels, scales = _group_by_group(errors, grid, factor)
     else:
         scales, groups = (
@@ -191,6 +197,40 @@ def _group_by_group(errors: Tensor, grid: Grid, factor: Factor) -> tuple[Tensor,
     return levels, joined_scales(found, 2).each(lambda part: part.gather(2, turns.expand_as(part)))
 
 
+def _with_codewords(errors: Tensor, tries: Scales, grid: CodebookGrid, factor: Factor) -> tuple[Tensor, Scales]:
+    """Each group in its turn is rounded under all of its `tries`, with feedback from run to run, and keeps the best.
+
+    The factor must keep each group's columns together and in their own order.
+    """
+    size, kernels, book = grid.scheme.group_size, kernels_for(errors.device), grid.codebook(errors.device)
+    within = _diagonal_blocks(factor.feedback, size)
+    runs, identity = _diagonal_blocks(within, RUN), torch.eye(size, device=errors.device)
+    inverses = torch.linalg.solve_triangular(within, identity, upper=False)
+    feedback = torch.linalg.solve_triangular(runs, within.unflatten(2, (-1, RUN)), upper=False).flatten(2, 3)
+    metric = (runs.mT @ (factor.pivots.gather(1, factor.order).view(*runs.shape[:-1], 1) * runs)).flatten(2, 3)
+    turns = factor.order[:, ::size] // size
+    tried, levels, scales = rows_in(tries.scale[..., 0].permute(1, 3, 0, 2), turns), torch.empty_like(errors), []
+    for first in range(0, errors.shape[1], _PANEL):  # One product for a panel reads the earlier errors only once.
+        pulls = product(factor.feedback[:, first : first + _PANEL, :first], errors[:, :first])
+        for start, pull in zip(range(first, first + _PANEL, size), pulls.split(size, 1), strict=True):
+            span, turn = slice(start, start + size), start // size
+            pull = torch.baddbmm(pull, factor.feedback[:, span, first:start], errors[:, first:start])
+            aims = torch.baddbmm(errors[:, span], inverses[:, turn], pull)
+            levels[:, span], scale = kernels.search_codewords(
+                aims, tried[:, turn], feedback[:, turn], metric[:, turn], book
+            )
+            errors[:, span].addcmul_(levels[:, span], scale[:, None], value=-1)
+            scales.append(scale)
+    return levels, tries._replace(
+        scale=rows_in(torch.stack(scales, 1), turns.argsort(dim=1)).mT[..., None].contiguous()
+    )
+
+
+def _diagonal_blocks(matrices: Tensor, size: int) -> Tensor:
+    """Return [..., K, K] as [..., K / size, size, size]."""
+    return matrices.unflatten(-1, (-1, size)).unflatten(-3, (-1, size)).diagonal(dim1=-4, dim2=-2).movedim(-1, -3)
+
+
 def _solve(errors: Tensor, scales: Tensor, feedback: Tensor, grid: Grid) -> Tensor:
     """Levels for [layers, K, N]. `errors` comes with the weights, and is left with their errors."""
     levels, kernels = torch.empty_like(errors), kernels_for(errors.device)
@@ -226,7 +266,7 @@ def round_together(
     while groups:
         group = groups.pop()
         own = hessians.clone() if groups else hessians
-        factors[group] = factorise(own, added, group)
+        factors[group] = factorise(own, added, *group)
     usable = torch.stack([factor.usable for factor in factors.values()]).all(0).tolist()
     place = {layer: number for layer, number in place.items() if usable[number]}
 
@@ -258,8 +298,11 @@ def _kind(grid: Grid) -> Grid:
     return replace(grid, global_scale=1.0) if isinstance(grid, Nvfp4Grid | Fp8Grid) and grid.global_scale else grid
 
 
-def _group(grid: Grid) -> int | None:
-    return grid.scheme.group_size if grid.scales_by_group else None
+def _group(grid: Grid) -> tuple[int | None, bool]:
+    """Return what the grid asks of a factor's order. The codebook types share one, in groups of their largest size."""
+    if grid.scheme.has_codebook:
+        return 32, True
+    return grid.scheme.group_size if grid.scales_by_group else None, False
 
 
 def _stack(tensors: Sequence[Tensor]) -> Tensor:

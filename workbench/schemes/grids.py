@@ -13,6 +13,7 @@ from workbench.runtime.devices import constant
 from workbench.schemes.scheme import Scheme
 
 SCALE_TRIES = 20
+RUN = 8  # Neighbouring weights whose codewords and signs are chosen together.
 
 
 class Scales(NamedTuple):
@@ -38,6 +39,11 @@ class Scales(NamedTuple):
         return Scales(self.scale.gather(0, best)[0], None if self.offset is None else self.offset.gather(0, best)[0])
 
 
+class Codebook(NamedTuple):
+    words: Tensor  # [codewords, 4 or 8]: magnitudes, as levels.
+    parity: bool  # Whether each run has an even number of negative weights.
+
+
 @dataclass(frozen=True)
 class Grid(ABC):
     """Every rounding works through these methods, so a new grid gets all of them."""
@@ -48,6 +54,10 @@ class Grid(ABC):
     def scales_by_group(self) -> bool:
         """Whether gptq takes one group after the other, and searches its scale only when its turn has come."""
         return False
+
+    @property
+    def code_bits(self) -> int:
+        return self.scheme.bits
 
     @property
     def integers(self) -> tuple[int, int] | None:
@@ -83,6 +93,10 @@ class Grid(ABC):
         (errors,) = kernels.try_scales(groups, tries, importance, self, fitting=False)
         return tries.picked(errors.nan_to_num_(torch.inf).min(0, keepdim=True).indices)
 
+    def nearest(self, values: Tensor, importance: Tensor) -> Tensor:
+        """Round [layers, rows, groups, size]. `importance` has a say only where weights cannot be rounded alone."""
+        return self.round(values)
+
     @abstractmethod
     def fit(self, low: Tensor, high: Tensor) -> Scales:
         """Scales for groups with these extremes."""
@@ -90,6 +104,13 @@ class Grid(ABC):
     @abstractmethod
     def storable(self, scale: Tensor) -> Tensor:
         """The nearest scales that the file can hold, never zero."""
+
+    def rescaled(self, scales: Scales, factors: Tensor) -> Scales:
+        """Return the nearest stored numbers under which the weights are `factors` times as large.
+
+        There is a factor for each floating-point scale: a super-block's if there are any, and else a group's.
+        """
+        return Scales(self.storable(scales.scale * factors))
 
     @abstractmethod
     def round(self, values: Tensor) -> Tensor:
@@ -189,6 +210,11 @@ class AffineGrid(Grid):
     def storable(self, scale: Tensor) -> Tensor:
         return away_from_zero(scale, 1e-7).to(self.scale_dtype).float()
 
+    def rescaled(self, scales: Scales, factors: Tensor) -> Scales:
+        assert scales.offset is not None
+        scale = self.storable(scales.scale * factors)
+        return Scales(scale, (scales.offset * (scale / scales.scale)).to(self.scale_dtype).float())
+
     def round(self, values: Tensor) -> Tensor:
         return values.round_().clamp_(0, self.top)
 
@@ -210,6 +236,10 @@ class ZeroPointGrid(AffineGrid):
 
     def storable(self, scale: Tensor) -> Tensor:
         return scale.clamp(min=1e-7).to(self.scale_dtype).float()
+
+    def rescaled(self, scales: Scales, factors: Tensor) -> Scales:
+        scale = self.storable(scales.scale * factors)
+        return Scales(scale, -self.zero_points(scales) * scale)
 
     def zero_points(self, scales: Scales) -> Tensor:
         assert scales.offset is not None
@@ -267,7 +297,7 @@ def signed_peak(low: Tensor, high: Tensor) -> Tensor:
 
 
 class Kernels:
-    """The two inner loops of rounding in torch: gptq's columns, and the tries of a scale search."""
+    """The inner loops of rounding in torch: gptq's columns, the tries of a scale search, and a codeword search."""
 
     name = "torch"
     panel = 64  # Columns in one call of `solve_panel`.
@@ -303,6 +333,32 @@ class Kernels:
             )
             found.append(torch.stack([term.mul_(importance).sum(-1, True) for term in terms]))
         return torch.stack(found, 1)
+
+    def search_codewords(
+        self, aims: Tensor, tries: Tensor, feedback: Tensor, metric: Tensor, book: Codebook
+    ) -> tuple[Tensor, Tensor]:
+        """Return levels for the groups `aims` [groups, size, rows], and the best of `tries` [groups, scales, rows].
+
+        `feedback` [groups, size, size] passes the errors of earlier runs on. A run's loss is a quadratic form, given
+        by its rows of `metric` [groups, size, RUN]. Codewords are chosen by its diagonal, and scales by all of it.
+        """
+        length, found, losses = book.words.shape[1], [], []
+        for scale in tries.split(1, 1):
+            levels, exact, loss = torch.zeros_like(aims), aims / scale, torch.zeros_like(scale)
+            for run in (slice(start, start + RUN) for start in range(0, aims.shape[1], RUN)):
+                aim = exact[:, run] + feedback[:, run, : run.start] @ (exact - levels)[:, : run.start]
+                weights, signs = metric[:, run].diagonal(dim1=1, dim2=2)[..., None], 1 - 2 * (aim < 0).float()
+                if book.parity:  # The weight that loses least by it takes the wrong sign.
+                    cheapest = (weights * aim.abs()).argmin(1, True)
+                    signs.scatter_(1, cheapest, signs.gather(1, cheapest) * signs.prod(1, True))
+                pulls, weights = ((own.unflatten(1, (-1, length))) for own in (weights * aim * signs, weights))
+                best = (book.words.square() @ weights - 2 * book.words @ pulls).argmin(2)
+                levels[:, run] = book.words[best].mT.flatten(1, 2) * signs
+                loss += ((miss := aim - levels[:, run]) * (metric[:, run] @ miss)).sum(1, True)
+            found.append(levels)
+            losses.append((loss * scale.square()).nan_to_num_(torch.inf))
+        best = torch.cat(losses, 1).argmin(1, True)
+        return torch.stack(found).gather(0, best.expand_as(aims)[None])[0], tries.gather(1, best)[:, 0]
 
 
 TORCH = Kernels()

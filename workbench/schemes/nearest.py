@@ -12,13 +12,10 @@ def grouped(weight: Tensor, grid: Grid) -> Tensor:
     return weight.unflatten(-1, (-1, grid.scheme.group(weight.shape[-1])))
 
 
-def round_with(weight: Tensor, grid: Grid, scales: Scales) -> Quantized:
-    return Quantized(grid, grid.codes(grid.round(scales.remove(grouped(weight, grid)))).flatten(-2), scales)
-
-
 def rtn(weight: Tensor, grid: Grid) -> Quantized:
     """Round to nearest, with scales set by each group's extremes."""
-    return round_with(weight, grid, grid.fit(*extremes(grouped(weight, grid))))
+    scales = grid.fit(*extremes(groups := grouped(weight, grid)))
+    return Quantized(grid, grid.codes(grid.round(scales.remove(groups))).flatten(-2), scales)
 
 
 def rtn_error(weight: Tensor, grid: Grid) -> Tensor:
@@ -30,7 +27,14 @@ def rtn_error(weight: Tensor, grid: Grid) -> Tensor:
 
 def weighted(weight: Tensor, grid: Grid, importance: Tensor) -> Quantized:
     """Round to nearest under the scales that `search_scales` finds."""
-    return round_with(weight, grid, search_scales(weight[None], [grid], importance[None]).each(lambda part: part[0]))
+    scales = search_scales(weight[None], [grid], importance[None]).each(lambda part: part[0])
+    levels = grid.nearest(scales.remove(grouped(weight, grid))[None], by_group(importance[None], grid))[0]
+    return Quantized(grid, grid.codes(levels).flatten(-2), scales)
+
+
+def by_group(importance: Tensor, grid: Grid) -> Tensor:
+    """Return [layers, columns] as [layers, 1, groups, size], between 0 and 1 and nowhere zero."""
+    return grouped((importance / importance.amax(1, True).clamp_(min=1e-30)).add_(1e-8)[:, None], grid)
 
 
 def search_scales(weights: Tensor, grids: Sequence[Grid], importance: Tensor) -> Scales:
@@ -42,8 +46,7 @@ def search_scales(weights: Tensor, grids: Sequence[Grid], importance: Tensor) ->
     kernels = kernels_for(weights.device)
     chunk = kernels.cpu_chunk if weights.is_cpu else 2**26
     rows, layers = max(1, chunk // weights.shape[2]), max(1, chunk // weights[0].numel())
-    importance = grouped((importance / importance.amax(1, True).clamp_(min=1e-30)).add_(1e-8)[:, None], grids[0])
-    found = []
+    importance, found = by_group(importance, grids[0]), []
     for grid, run in alike(grids):
         for own, weighing in zip(weights[run].split(layers), importance[run].split(layers), strict=True):
             runs = [grid.searched(grouped(x, grid), weighing, kernels) for x in own.split(rows, 1)]

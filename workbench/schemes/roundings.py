@@ -35,9 +35,14 @@ class Rounding(ABC):
     checked = False  # Whether a result of `round_with_hessians` must beat that of `round` on held-out text.
 
     @property
+    def per_layer(self) -> Rounding:
+        """The part of it that does not depend on the recipe. Searches, predictions and baselines go by that."""
+        return self
+
+    @property
     def built_in(self) -> bool:
         """Whether its name says what it does, in stored studies and analyses."""
-        return type(self) in (Nearest, Weighted, Gptq) and not vars(self)
+        return type(self) in (Nearest, Weighted, Gptq, Tuned) and not vars(self)
 
     @property
     def identity(self) -> str:
@@ -109,8 +114,20 @@ class Gptq(Weighted):
         return round_together(weights, grids, curvature, self.needs_output_hessian)
 
 
-RTN, GPTQ = Nearest(), Gptq()
-ROUNDINGS: dict[str, Rounding] = {rounding.name: rounding for rounding in (RTN, Weighted(), GPTQ)}
+class Tuned(Gptq):
+    name = "tuned"
+    summary = (
+        "gptq, after which each layer is corrected for the error that reaches it, and the stored scales and norms are "
+        "tuned on KL"
+    )
+
+    @property
+    def per_layer(self) -> Rounding:
+        return GPTQ
+
+
+RTN, GPTQ, TUNED = Nearest(), Gptq(), Tuned()
+ROUNDINGS: dict[str, Rounding] = {rounding.name: rounding for rounding in (RTN, Weighted(), GPTQ, TUNED)}
 
 
 def rounding_named(name: str) -> Rounding:

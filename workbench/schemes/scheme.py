@@ -30,6 +30,10 @@ class Scheme(NamedTuple):
         return self.data_type.startswith(FUNCTION)
 
     @property
+    def has_codebook(self) -> bool:
+        return self.data_type.startswith(("iq2", "iq3"))
+
+    @property
     def calibrated(self) -> bool:
         """Whether the layer's inputs are rounded under a stored scale, which takes text to find."""
         return self in (NVFP4_A4, FP8_STATIC)
@@ -80,6 +84,11 @@ FLOAT_NOISE = {8: 7e-4, 4: 9e-3}
 
 # A scheme for every quantized layer, by name. Layers that are absent stay at 16 bits.
 Assignment = Mapping[str, Scheme]
+Pin = int | str  # A width, or the name of one of llama.cpp's types.
+
+
+def pin_words(pin: Pin) -> str:
+    return pin.upper() if isinstance(pin, str) else f"{pin} bits"
 
 
 def run_elements(gpu: bool) -> int:
@@ -116,7 +125,12 @@ TYPES = {
     name: BlockType(Scheme(bits, group, name, symmetric), SUPER_BLOCK if scale_bits else group, size, scale_bits)
     for name, bits, group, symmetric, size, scale_bits in (
         ("q2_k", 2, 16, False, 84, 4),
+        ("iq2_xxs", 2, 32, True, 66, 4),
+        ("iq2_xs", 2, 16, True, 74, 4),
+        ("iq2_s", 2, 16, True, 82, 4),
         ("q3_k", 3, 16, True, 110, 6),
+        ("iq3_xxs", 3, 32, True, 98, 4),
+        ("iq3_s", 3, 32, True, 110, 4),
         ("q4_k", 4, 32, False, 144, 6),
         ("q4_0", 4, 32, True, 18, 0),
         ("q4_1", 4, 32, False, 20, 0),

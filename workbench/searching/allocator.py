@@ -155,7 +155,7 @@ class Allocator:
                 penalties = np.array([*_FAR_CUT_OFFS, *np.full(len(beyond), _FAR_CUT_OFFS[-1])])[:, None]
                 distance = ((totals - totals.min(1, keepdims=True)) / (costs + 1e-30) + penalties).min(0)
                 near[np.argsort(distance, kind="stable")[_MOST_OPTIONS + len(beyond) :]] = False
-            elif len(set((widths := np.array([scheme.bits for scheme in decision.schemes]))[near]) - {FULL.bits}) > 1:
+            elif len(set((widths := np.array(list(map(_size_class, decision.schemes))))[near]) - {str(FULL.bits)}) > 1:
                 # Beside the choice of a width, that among its schemes is too small to be worth rounding them all.
                 central = np.where(near, costs + cut_off * decision.sizes, np.inf)
                 best = [np.where(widths == bits, central, np.inf).argmin() for bits in set(widths[near])]
@@ -216,6 +216,11 @@ class Allocator:
         provenance = self.sensitivity.facts.updated(chosen).updated(facts).for_sharing().to_json()
         settings = space.target.name, self.rounding, constraints.fuse, constraints.tensor_parallel
         return Recipe(layer_map, *settings, provenance, self.sensitivity.detached(), constraints.runtime)
+
+
+def _size_class(scheme: Scheme) -> str:
+    """The codebook types of one width lie as far apart in size as widths do elsewhere."""
+    return scheme.data_type if scheme.has_codebook else str(scheme.bits)
 
 
 def _with_finite_scores(space: Space, sensitivity: Sensitivity, tables: Mapping[Scheme, np.ndarray]) -> Space:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,9 +12,10 @@ from workbench.checkpoint.layout import Layer, Layout, as_written
 from workbench.errors import Wording, WorkbenchError, warn
 from workbench.recipe.fitting import nearest_legal, require_right, require_supported, split_error, why_group_unsupported
 from workbench.schemes.custom import split_menu
-from workbench.schemes.scheme import ALL, DEFAULT_GROUP_SIZES, FULL, Scheme
+from workbench.schemes.scheme import ALL, DEFAULT_GROUP_SIZES, FULL, Pin, Scheme, pin_words
 from workbench.sensitivity.metrics import KL, Metric
 from workbench.targets import target_named
+from workbench.targets.gguf.sizes import PLAIN, size_named, stock_bytes
 from workbench.targets.layer_map import selected
 from workbench.targets.loading import OLDEST, capability_from, runtime_from
 from workbench.targets.rules import require_tensor_parallel
@@ -22,6 +24,7 @@ from workbench.util.console import parse_budget, size_text
 from workbench.util.names import brief, no_match_error
 
 Choice = Sequence[int]  # An option's index for each decision.
+_LOW_BUDGET = "4bpw"
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Constraints:
     target: str = "autoround"
     bits: Sequence[int] | str | None = None  # The built-in widths, or ALL. None: the target's usual ones.
     group_sizes: Sequence[int] | None = None  # None: the usual ones, or with all schemes all of the target's.
-    pins: Mapping[str, int] = field(default_factory=dict)  # Where patterns overlap, the later wins.
+    pins: Mapping[str, Pin] = field(default_factory=dict)  # Where patterns overlap, the later wins.
     fuse: bool = True
     tensor_parallel: int = 1
     head: bool | None = None  # None: where every runtime of the target loads it packed.
@@ -69,7 +72,11 @@ class LayerGroup(NamedTuple):
     schemes: list[Scheme]
     sizes: np.ndarray  # Bytes, headers included.
     data_sizes: np.ndarray
-    pinned: bool
+    pin: Pin | None
+
+    @property
+    def pinned(self) -> bool:
+        return self.pin is not None
 
     @property
     def role(self) -> str:
@@ -118,9 +125,9 @@ class Space:
         self.decisions: list[LayerGroup] = []
         self.fixed_bytes = self.sizer.fixed
         for name, layers in self.target.rules.choices(layout, constraints.fuse, pins).items():
-            widths = {pins[layer.name] for layer in layers if layer.name in pins}
-            if self._searches(layers[0]) or widths - {16}:
-                self.decisions.append(self._decision(name, layers, widths, pins))
+            own = {pins[layer.name] for layer in layers if layer.name in pins}
+            if self._searches(layers[0]) or own - {16}:
+                self.decisions.append(self._decision(name, layers, own, pins))
             else:
                 self.fixed_bytes += self.sizer.bytes(layers, FULL)
         for (reason, outcome), decisions in self._narrowed.items():
@@ -159,6 +166,17 @@ class Space:
             space.decisions.append(decision._replace(schemes=schemes, sizes=sizes, data_sizes=data))
         return space
 
+    def reaching(self, budget: str | float | None) -> "Space":
+        """Return the space in which to spend a budget. A low one adds the lowest widths to a default menu."""
+        lower = self.target.rules.low_bits if self.constraints.bits is None else ()
+        if not lower or budget is None:
+            return self
+        is_low = self.asked_bytes(budget) < max(self.smallest.bytes, self.asked_bytes(_LOW_BUDGET))
+        return self._with_bits(lower) if is_low else self
+
+    def _with_bits(self, more: Sequence[int]) -> "Space":
+        return Space(self.source, replace(self.constraints, bits=sorted([*more, *self.built_in_bits])), self.metric)
+
     def with_cache(self, blocks: Collection[int]) -> "Space":
         """A copy in which these blocks have an FP8 cache, whose scales take a few bytes."""
         space, fp8 = copy.copy(self), tuple(sorted(blocks))
@@ -185,6 +203,9 @@ class Space:
         return {layer: decision.schemes for decision in self.decisions for layer in decision.layers}
 
     def asked_bytes(self, budget: str | float) -> int:
+        if name := size_named(budget):
+            # Plain Q8_0 has one size, which our header and the layers that we keep at 16 bits may make the larger.
+            return self.largest.bytes if name == PLAIN and self.bits == [8] else stock_bytes(self.source, name)
         amount, unit = parse_budget(budget)
         limit = int(amount * Sizer(self.source, self.target).size({}).bytes if unit == "share" else amount)
         if unit == "bpw":
@@ -200,13 +221,22 @@ class Space:
         ends = (f"{end.bytes:,} bytes ({end.bpw:.3f} bits per weight)" for end in (self.smallest, self.largest))
         reach = "These widths and pins reach from {} to {}.".format(*ends)
         if limit < self.smallest.bytes:
-            raise WorkbenchError(
-                f"The budget {budget} is below the smallest size. {reach} "
-                + Wording("Raise it, or allow fewer {bits}.")
-            )
+            raise WorkbenchError(f"The budget {budget} is below the smallest size. {reach} " + self._way_down(budget))
         if limit > self.largest.bytes and not quiet:
             warn(f"The budget {budget} is above the largest size, so that is what you get. {reach}")
         return min(limit, self.largest.bytes)
+
+    def _way_down(self, budget: str | float) -> str:
+        """Say which widths would reach a budget that is too small."""
+        lower, least = [bits for bits in self.target.rules.widths if bits < self.bits[0]], self.smallest.bytes
+        for count in range(1, len(lower) + 1):
+            with suppress(WorkbenchError):  # A runtime may misread such a mix.
+                wider = self._with_bits(lower[-count:])
+                if (least := wider.smallest.bytes) <= wider.asked_bytes(budget):
+                    added, widths = " and ".join(map(str, lower[-count:])), ",".join(map(str, wider.built_in_bits))
+                    return Wording(f"Raise it, or add {added} bits: {{bits:{widths}}}.")
+        release = " or release pins" if self.constraints.pins else ""
+        return f"Raise it{release}: no widths of {self.target.name} reach under {least:,} bytes."
 
     def _usable_bits(self) -> list[int]:
         target, constraints = self.target, self.constraints
@@ -258,12 +288,13 @@ class Space:
             return True
         return rules.searches(layer) or (layer.kind == "head" and (asked.head or asked.embedding))
 
-    def _pinned_layers(self) -> dict[str, int]:
-        pins: dict[str, int] = {}
-        for pattern, bits in self.constraints.pins.items():
-            if bits not in (*self.target.rules.widths, 16):
-                widths = ", ".join(map(str, self.target.rules.widths))
-                raise WorkbenchError(f"Cannot pin {pattern} at {bits!r} bits. Use {widths} or 16.")
+    def _pinned_layers(self) -> dict[str, Pin]:
+        pins, rules = dict[str, Pin](), self.target.rules
+        for pattern, given in self.constraints.pins.items():
+            if (pin := given.lower() if isinstance(given, str) else given) not in rules.pins:
+                types = f", or one of the types {', '.join(rules.types)}" if rules.types else ""
+                asked, widths = f"{given!r}{' bits' * (not isinstance(given, str))}", ", ".join(map(str, rules.widths))
+                raise WorkbenchError(f"Cannot pin {pattern} at {asked}. Use {widths} or 16{types}.")
             exact = self.layout.by_name.get(pattern)
             layers = [exact] if exact else selected(pattern, self.layout)
             if not layers and pattern == "lm_head" and self.layout.tied:
@@ -272,28 +303,33 @@ class Space:
                 raise no_match_error(pattern, self.layout.by_name)
             if any(layer.kind == "extra" for layer in layers):  # A predictor's block, which has a router too.
                 layers = [layer for layer in layers if layer.kind != "router" or self._can_quantize(layer)]
-            pins |= dict.fromkeys((layer.name for layer in layers), bits)
+            pins |= dict.fromkeys((layer.name for layer in layers), pin)
         return pins
 
     def _can_quantize(self, layer: Layer) -> bool:
         return self._legal([layer], self.target.rules.widths) != [FULL]
 
-    def _decision(self, name: str, layers: list[Layer], widths: set[int], pins: Mapping[str, int]) -> LayerGroup:
-        if len(widths) > 1:
-            widest = self._legal(layers, [max(widths)])[-1]
-            own = sum(self.sizer.bytes([x], self._legal([x], [pins.get(x.name, max(widths))])[-1]) for x in layers)
-            raise split_error([name], self.sizer.bytes(layers, widest) - own, f"pin them all at {max(widths)}")
-        bits = sorted(widths) or self.bits
-        schemes = self._legal(layers, bits)
-        schemes = self.target.rules.offered(layers, schemes, self.layout)
-        asked = self.target.rules.menu(bits, self.group_sizes)
+    def _decision(self, name: str, layers: list[Layer], own: set[Pin], pins: Mapping[str, Pin]) -> LayerGroup:
+        """`own` are the pins of these layers."""
+        if len(own) > 1:
+            top = max(own, key=lambda pin: self.sizer.bytes(layers, self._pinned(layers, pin)[-1]))
+            alone = sum(self.sizer.bytes([x], self._pinned([x], pins.get(x.name, top))[-1]) for x in layers)
+            extra = self.sizer.bytes(layers, self._pinned(layers, top)[-1]) - alone
+            raise split_error([name], extra, f"pin them all at {top}")
+        pin, rules = next(iter(own), None), self.target.rules
+        schemes = self._legal(layers, self.bits) if pin is None else self._pinned(layers, pin)
+        schemes = rules.offered(layers, schemes, self.layout)
+        if isinstance(pin, str):
+            asked = [rules.types[pin]]
+        else:
+            asked = rules.menu(self.bits if pin is None else [pin], self.group_sizes)
         reason = None
         if asked and not set(asked) & set(schemes):
             reason = why_group_unsupported(self.target, layers, asked[0], self.layout, self.constraints.tensor_parallel)
-        if reason and widths and schemes == [FULL]:
-            raise WorkbenchError(f"Cannot pin {name} at {bits[0]} bits: " + reason + ". Remove the pin.")
+        if reason and pin is not None and schemes == [FULL]:
+            raise WorkbenchError(f"Cannot pin {name} at {pin_words(pin)}: " + reason + ". Remove the pin.")
         split = np.array([self.sizer.split(layers, scheme) for scheme in schemes], dtype=np.int64)
-        decision = LayerGroup(name, layers, schemes, split.sum(1), split[:, 0], bool(widths))
+        decision = LayerGroup(name, layers, schemes, split.sum(1), split[:, 0], pin)
         if reason:
             outcome = "it stays at 16 bits" if schemes == [FULL] else f"it can take {schemes[0].label} instead"
             self._narrowed.setdefault((reason, outcome), []).append(decision)
@@ -309,6 +345,12 @@ class Space:
             lost.setdefault(reason or "", []).append(str(bits))
         for reason, widths in lost.items():
             self._lost.setdefault((reason, ", ".join(widths)), []).append(decision.name)
+
+    def _pinned(self, layers: list[Layer], pin: Pin) -> list[Scheme]:
+        if not isinstance(pin, str):
+            return self._legal(layers, [pin])
+        wanted = self.target.rules.types[pin]
+        return [nearest_legal(self.target, layers, wanted, self.layout, self.constraints.tensor_parallel)]
 
     def _legal(self, layers: list[Layer], bits: Sequence[int]) -> list[Scheme]:
         """The asked-for schemes that fit; for a width at which none does, the nearest that does."""

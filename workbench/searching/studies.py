@@ -179,7 +179,8 @@ def problem_of(sensitivity: Sensitivity, constraints: Constraints, rounding: str
     later |= {key: facts[key] for key in METRIC if key in facts}
     rules = target_named(constraints.target).rules
     later |= {} if type(rules).__module__.startswith("workbench.") else {"rules": content_key(rules)}
-    own = rounding_named(rounding)
+    later |= {"types": list(rules.types)} if rules.types else {}  # Trials among other types stand for other recipes.
+    own = rounding_named(rounding).per_layer
     return first | later | {"rounding": own.name if own.built_in else own.identity}
 
 

@@ -442,7 +442,7 @@ def _blockwise(
     if remaining == depth:  # Else the savepoint gave the gradients.
         for part, batch in zip(parts, batches, strict=True):
             recorder.begin_part(part, batch.counted)
-            hidden = _as_leaf(batch, batch.hidden)
+            hidden = batch.as_leaf(batch.hidden)
             _backward(runner, runner.features(batch), batch.counted, part, signs)
             gradients.append(_gradient_of(hidden, batch, runner))
     for index in reversed(range(remaining)):
@@ -450,7 +450,7 @@ def _blockwise(
             batch = batches[number]
             recorder.begin_part(parts[number], batch.counted)
             # The first block has no stored input: its gradient goes on into the embedding.
-            hidden = _as_leaf(batch, stored.get() if stored else None)
+            hidden = batch.as_leaf(stored.get() if stored else None)
             runner.run_back(batch, index, recorder.between_blocks(index, gradients[number].get()))
             recorder.keep_gradients()
             if stored:
@@ -480,11 +480,6 @@ def _backward(runner: Runner, features: Tensor, counted: Tensor | None, part: Pa
         gradients.append(leaf.grad)
         del logits, direction
     features.backward(torch.cat(gradients).view_as(features))  # type: ignore[arg-type]
-
-
-def _as_leaf(batch: Batch, hidden: Tensor | None) -> Tensor | None:
-    batch.hidden = leaf = None if hidden is None else hidden.detach().requires_grad_()
-    return leaf
 
 
 def _holds_gradients(batch: Batch) -> bool:

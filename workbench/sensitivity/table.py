@@ -17,7 +17,7 @@ from workbench.model.model import AnyModel, Model, ModelReference, opened
 from workbench.recipe.provenance import METRIC, Provenance, without
 from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
-from workbench.schemes.scheme import FLOAT_NOISE, FULL, Assignment, Scheme
+from workbench.schemes.scheme import FLOAT_NOISE, FULL, TYPES, Assignment, Scheme
 from workbench.sensitivity.explanation import Explanation, explanation_of
 from workbench.sensitivity.metrics import KL, Metric, MetricLike, metric_from, recorded_metric
 from workbench.sensitivity.statistics import Statistics, head_key
@@ -250,9 +250,9 @@ class Sensitivity(HtmlRepr):
             kl = np.where(np.isnan(kl), scores * scale[:, None], kl)
         # Until it is measured, rounding inputs is taken to cost what rounding weights to the same grid does.
         if not self.metric.is_probe:
-            return kl * (2 if scheme.act_bits < 16 else 1) * self.corrections.get(rounding, 1.0)
+            return kl * (2 if scheme.act_bits < 16 else 1) * self._correction(rounding)
         inputs = self.input_kl.get(scheme.input_kind, kl) if scheme.act_bits < 16 else 0.0
-        return (kl * self._kl_ratio(scheme, rounding)[:, None] + inputs) * self.corrections.get(rounding, 1.0)
+        return (kl * self._kl_ratio(scheme, rounding)[:, None] + inputs) * self._correction(rounding)
 
     def kl(self, scheme: Scheme, rounding: str = "rtn") -> np.ndarray:
         """Predicted KL [layers] in nats per token, of each layer alone."""
@@ -270,7 +270,7 @@ class Sensitivity(HtmlRepr):
     def cache_kl(self, scaled: bool, rounding: str) -> np.ndarray:
         """Predicted KL [blocks, folds] of each block's KV cache in FP8. NaN where it has no score."""
         unscored = np.full((self.layout.blocks, len(self.statistics.fold_tokens)), np.nan)
-        return self.kv_cache.get("scaled" if scaled else "unscaled", unscored) * self.corrections.get(rounding, 1.0)
+        return self.kv_cache.get("scaled" if scaled else "unscaled", unscored) * self._correction(rounding)
 
     def cache_total(self, layout: Layout, scaled: bool, rounding: str) -> float:
         """Return the predicted KL of the blocks whose cache the layout has in FP8."""
@@ -299,15 +299,18 @@ class Sensitivity(HtmlRepr):
                 variance += spread.var(-1, ddof=1) * np.square(shares[own]).sum()
         return np.sqrt(variance)
 
+    def _correction(self, rounding: str) -> float:
+        return self.corrections.get(_priced_as(rounding), 1.0)
+
     def is_rough(self, rounding: str) -> bool:
         """Whether predictions still rest on a typical gain from error feedback, which this model may not have."""
-        unmeasured = all(name != rounding for name, _ in self.kl_ratios)
+        unmeasured = all(name != _priced_as(rounding) for name, _ in self.kl_ratios)
         return self.metric.is_probe and rounding_named(rounding).needs_hessians and unmeasured
 
     def _kl_ratio(self, scheme: Scheme, rounding: str) -> np.ndarray:
         if scheme.is_function:
             return np.ones(len(self.layers))
-        ratio = np.full(len(self.layers), np.nan)
+        ratio, rounding = np.full(len(self.layers), np.nan), _priced_as(rounding)
         for known in _by_likeness((s for name, s in self.kl_ratios if name == rounding), scheme):
             ratio = np.where(np.isnan(ratio), self.kl_ratios[rounding, known], ratio)
         own, unknown = rounding_named(rounding), np.flatnonzero(np.isnan(ratio))
@@ -374,11 +377,13 @@ class Sensitivity(HtmlRepr):
                     f"Rounding {name} to {scheme.label} with {rounding} gives NaN or infinite error. "
                     + Wording("Pin it at 16 bits, or use another {rounding}.")
                 )
+        rounding = _priced_as(rounding)
         keyed = {(name, (rounding, scheme)): ratio for (name, scheme), ratio in ratios.items() if name in self.index}
         return replace(self, kl_ratios=self._filled(self.kl_ratios, keyed))
 
     def with_correction(self, rounding: str, factor: float | None) -> "Sensitivity":
         """A copy whose predictions for a rounding are scaled by `factor`; with None, not at all."""
+        rounding = _priced_as(rounding)
         others = {name: value for name, value in self.corrections.items() if name != rounding}
         return replace(self, corrections=others if factor is None else others | {rounding: factor})
 
@@ -569,6 +574,10 @@ class Sensitivity(HtmlRepr):
         )
 
 
+def _priced_as(rounding: str) -> str:
+    return rounding_named(rounding).per_layer.name
+
+
 def _by_likeness(schemes: Iterable[Scheme], wanted: Scheme) -> list[Scheme]:
     def distance(scheme: Scheme) -> tuple[object, ...]:
         other_grid = (scheme.data_type, scheme.sym) != (wanted.data_type, wanted.sym)
@@ -582,6 +591,10 @@ def _error_model(scheme: Scheme, columns: np.ndarray) -> np.ndarray:
     """Relative squared error: a bit quarters it, and a group's largest weight grows as sqrt(log size)."""
     if "fp" in scheme.data_type and not scheme.custom and scheme.bits in FLOAT_NOISE:
         return np.full(len(columns), FLOAT_NOISE[scheme.bits])
+    if scheme.has_codebook:
+        return np.full(
+            len(columns), 2.6 * 4.0 ** (-8 * TYPES[scheme.data_type].bytes / TYPES[scheme.data_type].weights)
+        )
     group = columns if scheme.group_size == -1 else np.full_like(columns, scheme.group_size)
     return 0.7 * 4.0**-scheme.bits * np.log(np.maximum(group, 4) / 2)
 

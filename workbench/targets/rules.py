@@ -5,12 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.families import family_of
 from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.errors import WorkbenchError
-from workbench.schemes.scheme import DEFAULT_BITS, Assignment, Scheme
+from workbench.schemes.scheme import DEFAULT_BITS, Assignment, Pin, Scheme
 from workbench.targets.findings import Finding
 from workbench.targets.layer_map import LayerMap
 from workbench.targets.loading import OLDEST
@@ -27,6 +28,8 @@ class SchemeRules(ABC):
     chooses_groups = True  # False: each width or type has a block size of its own.
     fuses = True  # Whether the runtime needs one scheme for each of vLLM's fused modules.
     default_bits: tuple[int, ...] = DEFAULT_BITS
+    low_bits: tuple[int, ...] = ()  # These join the default widths when the budget is low.
+    types: Mapping[str, Scheme] = MappingProxyType({})  # The schemes that a pin can name.
     input_widths: tuple[int, ...] = ()  # Of the activations that a search can ask for.
     fp8_cache = False  # Whether the runtime can keep the KV cache in FP8.
     cache_scales = False  # Whether the format then stores scales for it. If not, they are 1.
@@ -49,6 +52,11 @@ class SchemeRules(ABC):
 
     def menu(self, bits: Iterable[int], group_sizes: Sequence[int]) -> list[Scheme]:
         return [scheme for b in sorted(set(bits) & set(self.widths)) for scheme in self.schemes(b, group_sizes)]
+
+    @property
+    def pins(self) -> tuple[Pin, ...]:
+        """All that a layer can be pinned at."""
+        return *self.widths, 16, *self.types
 
     def holds(self, scheme: Scheme) -> bool:
         return scheme in self.menu([scheme.bits], self.group_sizes)
@@ -102,7 +110,7 @@ class SchemeRules(ABC):
         """All layers, in groups that must share a scheme. A block's routed experts do, at least by projection."""
         return _grouped(layout, ("fused" if fuse else "container") if self.fuses else "projection")
 
-    def choices(self, layout: Layout, fuse: bool, pinned: Mapping[str, int]) -> dict[str, list[Layer]]:
+    def choices(self, layout: Layout, fuse: bool, pinned: Mapping[str, Pin]) -> dict[str, list[Layer]]:
         """The groups to which a search gives one scheme, when some layers are pinned at these widths."""
         return self.decisions(layout, fuse)
 

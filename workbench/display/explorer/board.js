@@ -305,14 +305,14 @@ function whyPanel(why, send) {
         onkeydown: (event) => ["Enter", " "].includes(event.key) && event.stopPropagation(), // Else the notebook acts on it.
         onclick: () => send({ kind: bits === why.pin ? "unpin" : "pin", layer: why.layer, bits }),
       },
-      `${bits} bits`,
+      typeof bits === "string" ? bits.toUpperCase() : `${bits} bits`,
     );
   return [
     heading,
     h("div", { class: "wb-name" }, why.title),
     h("div", {}, why.reason),
     h("div", { class: "wb-scroll" }, table(why.header, why.rows, why.chosen)),
-    h("div", { class: "wb-pins" }, "Pin at", why.widths.map(pin)),
+    h("div", { class: "wb-pins" }, "Pin at", [...why.widths, ...why.types].map(pin)),
   ];
 }
 

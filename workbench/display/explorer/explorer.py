@@ -18,6 +18,7 @@ from workbench.evaluation.measurement import Interval
 from workbench.evaluation.report import SourceId
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.custom import Bits
+from workbench.schemes.scheme import Pin, pin_words
 from workbench.searching.options import REFINING_TRIALS
 from workbench.searching.space import Constraints
 from workbench.sensitivity.table import Sensitivity
@@ -65,7 +66,7 @@ class Explorer:
         return self.solution.bytes_per_token
 
     @property
-    def pins(self) -> dict[str, int]:
+    def pins(self) -> dict[str, Pin]:
         """The pins in the form that `search` takes."""
         return dict(self._constraints.pins)
 
@@ -175,12 +176,12 @@ class Explorer:
             free = replace(free, measured_by=self.solution.problem.measured_by)
             self._solve(free.repinned(self.solution.problem.pins_under(free), access, tell), "That menu")
 
-    def pin(self, layers: str, bits: int) -> None:
-        """Fix a width, and solve the rest again.
+    def pin(self, layers: str, bits: Pin) -> None:
+        """Fix a width or a type, and solve the rest again.
 
         Args:
             layers: A layer, a fused module or a pattern. Their fused partners are pinned too.
-            bits: The width.
+            bits: The width, or for the gguf target a type such as "iq2_s".
 
         Raises:
             WorkbenchError: If nothing matches, the target lacks the width, or the pin needs a larger budget.
@@ -193,7 +194,9 @@ class Explorer:
         with self._store.acting("map"):
             named = self._with_partners(layers)
             self._store.change(selected=named[0])
-            self._repin(self.solution.problem.pinned_layers() | dict.fromkeys(named, bits), f"{layers} at {bits} bits")
+            self._repin(
+                self.solution.problem.pinned_layers() | dict.fromkeys(named, bits), f"{layers} at {pin_words(bits)}"
+            )
 
     def unpin(self, layers: str | None = None) -> None:
         """Release pins, and solve again.
@@ -460,10 +463,11 @@ class Explorer:
         space = self.solution.space
         named = dict.fromkeys(layer.name for layer in layers_named(pattern, space.layout))
         groups = space.target.rules.decisions(space.layout, space.constraints.fuse).values()
+        groups = [*groups, *(decision.layers for decision in self.solution.problem.free.space.decisions)]
         partners = (x.name for group in groups if any(x.name in named for x in group) for x in group)
         return list(named | dict.fromkeys(partners))
 
-    def _repin(self, pins: Mapping[str, int], added: str | None) -> None:
+    def _repin(self, pins: Mapping[str, Pin], added: str | None) -> None:
         patterns = as_patterns(pins, self.solution.space.layout)
         problem = self.solution.problem.repinned(patterns, self._worker.access, self._store.tell)
         self._solve(problem, f"Pinning {added}" if added else "Releasing that pin")

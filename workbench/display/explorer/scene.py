@@ -112,7 +112,10 @@ def _why(solution: ExplorerSolution, layer: Layer) -> dict[str, Any]:
         "rows": rows,
         "chosen": [option.scheme for option in found.options].index(found.scheme),
         "widths": sorted({option.scheme.bits for option in found.options}),
-        "pin": found.scheme.bits if decision.pinned else None,
+        "types": [
+            own.scheme.data_type for own in found.options if own.scheme.data_type in solution.space.target.rules.types
+        ],
+        "pin": decision.pin,
         "experts": _experts(solution, decision.layers) if layer.container else None,
     }
 

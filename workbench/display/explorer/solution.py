@@ -21,7 +21,7 @@ from workbench.recipe.recipe import Recipe, serve_line
 from workbench.runtime.settings import Runtime
 from workbench.schemes.custom import CustomScheme, definition_of
 from workbench.schemes.roundings import rounding_named
-from workbench.schemes.scheme import FULL, Scheme
+from workbench.schemes.scheme import FULL, Pin, Scheme, pin_words
 from workbench.searching.allocator import Allocator, Solution
 from workbench.searching.objectives import OBJECTIVES
 from workbench.searching.options import Goal, SearchOptions, StudySettings
@@ -129,7 +129,7 @@ class Problem:
             constraints.pins, access, tell
         )
 
-    def repinned(self, pins: Mapping[str, int], access: ModelProvider, tell: Tell | None) -> "Problem":
+    def repinned(self, pins: Mapping[str, Pin], access: ModelProvider, tell: Tell | None) -> "Problem":
         free = self.free
         if not pins:
             return replace(self, allocator=free)
@@ -194,15 +194,15 @@ class Problem:
             dropped["fp8_cache"] = ()
         return dropped
 
-    def pins_under(self, other: "Problem") -> Mapping[str, int]:
+    def pins_under(self, other: "Problem") -> Mapping[str, Pin]:
         """Return the pins without those on layers that the other problem's map no longer shows."""
         pins, searched = self.pinned_layers(), {x.name for d in self.free.space.decisions for x in d.layers}
         if lost := [name for name in pins if name in searched and name not in other.owners]:
             warn(f"The pin on {brief(lost)} is released, since that is no longer searched.")
         kept, target = {name: bits for name, bits in pins.items() if name not in lost}, other.space.target
-        if lacking := [name for name, bits in kept.items() if bits not in (*target.rules.widths, 16)]:
+        if lacking := [name for name, bits in kept.items() if bits not in target.rules.pins]:
             raise WorkbenchError(
-                f"{lacking[0]} is pinned at {kept[lacking[0]]} bits, which {target.name} lacks. Release it first."
+                f"{lacking[0]} is pinned at {pin_words(kept[lacking[0]])}, which {target.name} lacks. Release it first."
             )
         return as_patterns(kept, self.space.layout) if lost else self.space.constraints.pins
 
@@ -225,10 +225,9 @@ class Problem:
             raise WorkbenchError(f"{pattern} is not searched, so it stays at 16 bits. Name a layer of the map.")
         return numbers
 
-    def pinned_layers(self) -> dict[str, int]:
+    def pinned_layers(self) -> dict[str, Pin]:
         """Fused partners included."""
-        pinned = (decision for decision in self.space.decisions if decision.pinned)
-        return {layer.name: decision.schemes[0].bits for decision in pinned for layer in decision.layers}
+        return {layer.name: own.pin for own in self.space.decisions if own.pin is not None for layer in own.layers}
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -374,7 +373,7 @@ def layers_named(pattern: str, layout: Layout) -> list[Layer]:
     return layers
 
 
-def as_patterns(pins: Mapping[str, int], layout: Layout) -> dict[str, int]:
+def as_patterns(pins: Mapping[str, Pin], layout: Layout) -> dict[str, Pin]:
     """Pins by layer, with each block's experts under one key."""
     patterns = {}
     whole = {m: len({pins.get(x.name) for x in members}) == 1 for m, members in layout.fused.items()}

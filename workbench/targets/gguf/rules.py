@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.layout import Absmax, Layer, Layout
-from workbench.schemes.scheme import TYPES, Scheme
+from workbench.schemes.scheme import TYPES, Pin, Scheme
 from workbench.targets.gguf.context import Limit, context_limit
 from workbench.targets.gguf.names import (
     gguf_name,
@@ -29,6 +30,8 @@ class GgufRules(SchemeRules):
     chooses_groups = False
     fuses = False
     default_bits = (3, 4, 5, 6, 8, 16)
+    low_bits = (2,)
+    types = MappingProxyType({name: block.scheme for name, block in TYPES.items()})
 
     def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
         """Each type has its own block size, so `group_sizes` has no say."""
@@ -39,6 +42,21 @@ class GgufRules(SchemeRules):
 
     def decisions(self, layout: Layout, fuse: bool = True) -> dict[str, list[Layer]]:
         return _layers_by_tensor(layout)
+
+    def choices(self, layout: Layout, fuse: bool, pinned: Mapping[str, Pin]) -> dict[str, list[Layer]]:
+        """Gate and up take one type, which llama.cpp's fused CUDA kernel needs, unless pins set them apart."""
+        groups = self.decisions(layout)
+        by_role = {(layers[0].block, layers[0].role): name for name, layers in groups.items() if layers[0].in_decoder}
+        together = {}
+        for (block, role), gate in by_role.items() if fuse else ():
+            if role.endswith("gate") and (up := by_role.get((block, role.removesuffix("gate") + "up"))):
+                pins = {pinned[x.name] for x in (*groups[gate], *groups[up]) if x.name in pinned}
+                if len(pins) < 2 and groups[gate][0].columns == groups[up][0].columns:
+                    together[gate] = together[up] = f"{gate.rpartition('.')[0]}.gate_up_proj"
+        merged: dict[str, list[Layer]] = {}
+        for name, layers in groups.items():
+            merged.setdefault(together.get(name, name), []).extend(layers)
+        return merged
 
     def why_model_unsupported(self, layout: Layout) -> str | None:
         section = layout.config.get("quantization_config")

@@ -20,7 +20,6 @@ import workbench as wb
 from workbench.model import sampling
 from workbench.model.divergence import Reference
 from workbench.model.forecast import JobForecast
-from workbench.model.inspection import Inspection
 from workbench.model.memory import Planner, dimensions
 from workbench.model.model import Model, ModelReference
 from workbench.model.precision import float32_runner
@@ -30,6 +29,7 @@ from workbench.runtime.cache import Cache
 from workbench.runtime.hardware import H100
 from workbench.schemes.roundings import GPTQ
 from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES, Scheme
+from workbench.searching.inspection import Inspection
 from workbench.searching.studies import MOST_TRIALS
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.sensitivity.probe import probe

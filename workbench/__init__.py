@@ -9,7 +9,7 @@ from typing import Any
 from workbench.util.console import HtmlRepr as _HtmlRepr
 
 _HOMES = {
-    "inspect": "model.inspection",
+    "inspect": "searching.inspection",
     "analyze": "sensitivity.analysis",
     "search": "searching.search",
     "frontier": "searching.frontier",
@@ -21,6 +21,7 @@ _HOMES = {
     "run": "pipeline",
     "explore": "display.explorer.opening",
     "model_card": "display.card.writing",
+    "publish": "publishing",
     "Sensitivity": "sensitivity.table",
     "CustomScheme": "schemes.custom",
     "Recipe": "recipe.recipe",

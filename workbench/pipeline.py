@@ -2,13 +2,11 @@
 
 import inspect
 import os
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 from workbench.checkpoint.architecture import require_runnable
 from workbench.checkpoint.opening import ModelLike
@@ -18,6 +16,7 @@ from workbench.evaluation.evaluate import evaluate
 from workbench.evaluation.family import FAMILY_FILE, Family, member_id, read_family_file
 from workbench.evaluation.held_out import FEWEST_SEQUENCES, unseen_sequences
 from workbench.evaluation.report import REPORT_FILE, Report
+from workbench.evaluation.stock import StockFiles, programs_in
 from workbench.evaluation.tasks import Tasks, require_task_limit
 from workbench.model.forecast import forecast_job
 from workbench.model.memory import FEWEST_SAMPLES, USUAL_LENGTH, require_counts
@@ -30,24 +29,30 @@ from workbench.runtime.cache import Cache
 from workbench.runtime.settings import Runtime
 from workbench.schemes.custom import Bits
 from workbench.schemes.roundings import rounding_named
-from workbench.schemes.scheme import DEFAULT_GROUP_SIZES
-from workbench.searching.allocator import largest_budget
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, Pin
+from workbench.searching.members import (
+    as_list,
+    disk_needs,
+    expected_bytes,
+    forecast_words,
+    is_list,
+    member_options,
+    search_on,
+)
 from workbench.searching.objectives import WORST_DOMAIN, ObjectiveLike
 from workbench.searching.options import SearchOptions
-from workbench.searching.procedure import DEFAULT_ROUNDING, Search, run_searches
-from workbench.searching.space import Constraints, Space
+from workbench.searching.procedure import DEFAULT_ROUNDING, run_searches
 from workbench.sensitivity.analysis import analyze_as, as_resumed, lender_of
 from workbench.sensitivity.lookup import SENSITIVITY_FILE
 from workbench.sensitivity.table import Sensitivity
-from workbench.targets import target_named
+from workbench.targets import GGUF, target_named
 from workbench.targets.loading import Capability
 from workbench.text.documents import Text, read_domains, readable_twice
 from workbench.text.seen import SeenText
-from workbench.util.console import parse_budget
 from workbench.util.files import PathLike, as_path, digest, read_json_object, require_disk, require_writable, write_text
 from workbench.util.options import with_shared_options
 from workbench.writer.folder import require_free, reserved, set_aside
-from workbench.writer.quantization import kept_bytes, quantize_once
+from workbench.writer.quantization import kept_bytes, quantize_once, require_gguf_for
 
 RECIPE, CHECKPOINT = "recipe.json", "checkpoint"
 
@@ -57,10 +62,6 @@ class Output(NamedTuple):
 
     folder: Path  # For its recipe, its checkpoint and its report.
     options: SearchOptions
-
-    def search_on(self, model: Model) -> Search:
-        layout = model.layout_for(target_named(self.options.constraints.target), self.options.base)
-        return Search(Space(layout, self.options.constraints), self.options)
 
 
 class Job:
@@ -76,8 +77,12 @@ class Job:
         tasks: Sequence[str],
         task_limit: int | None,
         asked: Calibration,
+        programs: dict[str, str],
     ) -> None:
+        """With llama.cpp's `programs`, its stock file is measured beside each GGUF."""
         self._model, self._folder, self._stack, self._asked = model, folder, stack, asked
+        self._programs = programs
+        self._stock: StockFiles | None = None
         self._text, self._eval_text = text, readable_twice(eval_text)
         require_task_limit(tasks, task_limit)
         self._tasks, self._task_limit, self._seed = tasks, task_limit, asked.seed or 0
@@ -85,12 +90,12 @@ class Job:
 
     def searched(self, outputs: Sequence[Output]) -> list[Report]:
         model, folder, planned = self._model, self._folder, self._model.layout
-        searches, study = [output.search_on(model) for output in outputs], outputs[0].options.study
+        searches, study = [search_on(model, output.options) for output in outputs], outputs[0].options.study
         gptq = rounding_named(outputs[0].options.rounding or DEFAULT_ROUNDING).needs_hessians
         samples = self._asked.samples
         require_counts(model.layout, FEWEST_SAMPLES if samples is None else samples, self._length, self._seed)
         unwritten = sum(
-            self._reserve(output.folder, _largest(output.folder.name, search), output.options.goal.budget)
+            self._reserve(output.folder, expected_bytes(output.folder.name, search), output.options.goal.budget)
             for output, search in zip(outputs, searches, strict=True)
         )
         require_disk(folder, unwritten)
@@ -103,18 +108,18 @@ class Job:
         asked = self._asked.updated(Calibration(seq_len=self._length, seed=self._seed))
         asked = self._asked if lender else as_resumed(asked, model, folder / SENSITIVITY_FILE)
         trials = study.trials or 1 if study.in_family else study.trials
-        hardware, targets = model.runtime.hardware(), {own.space.target.name for own in searches}
+        hardware = model.runtime.hardware()
         job = forecast_job(model.layout, hardware, asked.samples, self._length, self._text is None, gptq, trials)
-        cached = job.disk.total + (len(targets) - 1) * job.disk.rounded_layers
-        model.runtime.cache.require_disk(cached, folder, unwritten + job.disk.analysis)
-        model.runtime.say(f"{job} That is for one of the {len(outputs)} checkpoints." if outputs[1:] else str(job))
+        disk = disk_needs(model, job, searches, unwritten)
+        model.runtime.cache.require_disk(disk.cache, folder, disk.outputs)
+        model.runtime.say(forecast_words(job, disk, len(outputs)))
         first = searches[0].space
         sensitivity = analyze_as(
             model, self._text, asked, first.bits, first.constraints.group_sizes or DEFAULT_GROUP_SIZES
         )
         sensitivity.save(folder / SENSITIVITY_FILE)
         if model.layout is not planned:  # The weights have shown another tie or range than the config claims.
-            searches = [output.search_on(model) for output in outputs]
+            searches = [search_on(model, output.options) for output in outputs]
         self._require_eval_text([SeenText.of(sensitivity.fitted_text)])
         results = run_searches(model, sensitivity, *searches)
         for note in dict.fromkeys(note for found in results for note in found.space.notes):
@@ -181,6 +186,10 @@ class Job:
         **counts: Any,
     ) -> Report:
         quantize_once(self._model, recipe, checkpoint := folder / CHECKPOINT, analysis, base)
+        if self._programs and not self._stock and recipe.target == GGUF.name:  # Beside a checkpoint that is reserved.
+            stock = StockFiles(self._model, self._programs, folder / ".stock", analysis, base)
+            self._stock = self._stack.enter_context(closing(stock))
+        counts |= {"beside": self._stock.beside(checkpoint)} if self._stock else {}
         report = evaluate(
             self._model, checkpoint, self._eval_text, tasks=self._tasks, task_limit=self._task_limit,
             sensitivity=analysis, baselines="rivals", **counts,
@@ -206,19 +215,6 @@ def _save_recipe(recipe: Recipe, folder: Path, cache: Cache) -> None:
         write_text(mark(), "")
 
 
-def _largest(name: str, search: Search) -> int:
-    """Return the bytes that its checkpoint can be expected to have."""
-    space, goal = search.space, search.options.goal
-    try:
-        if goal.machine:
-            return largest_budget(space, goal.machine)
-        return space.smallest.bytes if goal.budget is None else space.budget_bytes(goal.budget, quiet=True)
-    except WorkbenchError as error:
-        if not search.options.study.in_family:
-            raise
-        raise WorkbenchError(f"{name}: {error}") from None
-
-
 def _require_own_files(folder: Path, loaders: Mapping[str, Callable[[Path], object]]) -> None:
     """An earlier run's results may be replaced; other files of the same names may not."""
     for name, load in loaders.items():
@@ -233,8 +229,6 @@ def _require_own_files(folder: Path, loaders: Mapping[str, Callable[[Path], obje
 
 
 STUDY_FILE = "study.db"
-MOST_MEMBERS = 24
-Budget = str | float | None
 _OF_A_SEARCH = (
     *("budget", "max_kl", "gpu_memory", "bits", "context", "group_sizes", "trials", "sampler", "pruner", "pins"),
     *("head", "embedding", "act_bits", "objective"),
@@ -265,7 +259,7 @@ def run(
     objective: ObjectiveLike = "mean",
     sampler: Any = None,
     pruner: Any = None,
-    pins: Mapping[str, int] | None = None,
+    pins: Mapping[str, Pin] | None = None,
     fuse: bool = True,
     tensor_parallel: int | None = None,
     capability: Capability | None = None,
@@ -274,6 +268,8 @@ def run(
     embedding: bool = False,
     act_bits: int = 16,
     gguf_base: PathLike | None = None,
+    llama_cpp: PathLike | None = None,
+    split_size: str | int | None = None,
     eval_text: Text | None = None,
     tasks: Sequence[str] = (),
     task_limit: int | None = None,
@@ -287,16 +283,19 @@ def run(
     """Analyze, search, quantize, evaluate and write the model card. The same call again resumes it.
 
     Args:
-        budget: Bytes (127300000, "128MB", "14.5GiB"), a share of the 16-bit size ("30%") or bits per weight
-            ("5.3bpw"); or a list of those, for a family.
+        budget: Bytes (127300000, "128MB", "14.5GiB"), a share of the 16-bit size ("30%"), bits per weight ("5.3bpw")
+            or the name of a size of llama.cpp's ("Q4_K_M"). For a family, a list of those, or "ladder" for the usual
+            names from Q8_0 to IQ2_M. A budget such as "mlx:4.5bpw" is for that target alone.
         out: The folder for `sensitivity.npz`, `study.db`, `recipe.json`, `checkpoint/` and `report.json`. In a family
             each member has a folder for the last three, such as `gguf-5bpw/`.
         recipe: Replay this in place of a search: anything that `Recipe.load` takes. Options that are left at None
             are then its own.
         seq_len: Tokens per sequence. By default 256.
-        target: "autoround" (the default), "compressed-tensors", "mlx", "modelopt" or "gguf"; or a list of those, for
-            a family with each at each budget.
+        target: "autoround" (the default), "compressed-tensors", "mlx", "modelopt" or "gguf" (the default for sizes by
+            name); or a list of those, for a family with each at each budget.
         trials: Measured trials to run. By default up to 24, and in a family none.
+        llama_cpp: A llama.cpp checkout. Its converter is run for a family that we do not know. If its programs are
+            built, its stock file of each GGUF's size is measured beside ours.
         eval_text: Text to evaluate on. By default, the part of the calibration text that was set aside.
 
     Returns:
@@ -312,35 +311,37 @@ def run(
         'checkpoint'
     """
     given = dict(locals())
-    folder, several = as_path(out, "the path of a folder to write"), _is_list(budget) or _is_list(target)
-    given |= {"storage": folder / STUDY_FILE, "in_run": True, "in_family": several}
-    names = [own or Constraints.target for own in _listed(target)]
-    for name in names:
+    folder, members = as_path(out, "the path of a folder to write"), list[str]()
+    for name in filter(None, as_list(target)):
         target_named(name).require_written()
-    members = named_members(names, _listed(budget)) if several else {}
-    repo_ids = [member_id(repo_id, name) for name in members] or [repo_id]
-    require_hub_ids(base_model, repo_ids)
     if recipe is not None:
-        _require_no_search(given, several)
+        _require_no_search(given, is_list(target))
         replayed = Recipe.load(recipe).changed(
-            target=_listed(target)[0], rounding=rounding, fuse=None if fuse else False, tensor_parallel=tensor_parallel,
+            target=as_list(target)[0], rounding=rounding, fuse=None if fuse else False, tensor_parallel=tensor_parallel,
             capability=capability, runtime=runtime,
         )  # fmt: skip
         replayed.configured_target.require_written()
-        base = base_path(gguf_base, replayed.target)
+        base, targets = base_path(gguf_base, replayed.target), [replayed.target]
     else:
-        outputs = [Output(folder / name, _member_options(given, *own, names)) for name, own in members.items()]
-        outputs = outputs or [Output(folder, SearchOptions.of(given))]
+        searches = member_options(given | {"storage": folder / STUDY_FILE, "in_run": True})
+        members = [name for name, own in searches.items() if own.study.in_family]
+        outputs = [Output(folder / name if members else folder, own) for name, own in searches.items()]
+        targets = [own.constraints.target for own in searches.values()]
+    require_gguf_for(targets, llama_cpp=llama_cpp, split_size=split_size)
+    repo_ids = [member_id(repo_id, name) for name in members] or [repo_id]
+    require_hub_ids(base_model, repo_ids)
     asked = Calibration.asked(samples, seq_len, seed, own_samples)
-    with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as shared, ExitStack() as stack:
+    settings = Runtime.of(device, max_memory, trust_remote_code, llama_cpp, split_size)
+    with opened(model, tokenizer, settings) as shared, ExitStack() as stack:
         # Whatever shapes and paths can reveal is raised now, not after the analysis.
-        job = Job(shared, folder, stack, text, eval_text, tasks, task_limit, asked)
+        programs = programs_in(settings.llama_cpp) if settings.llama_cpp else {}
+        job = Job(shared, folder, stack, text, eval_text, tasks, task_limit, asked, programs)
         if recipe is not None:
             keeps = isinstance(recipe, str | os.PathLike) and as_path(recipe).resolve() == (folder / RECIPE).resolve()
             reports = [job.replayed(replayed, base, keeps)]
         else:
             reports = job.searched(outputs)
-        family = Family(folder, dict(zip(members, reports, strict=True)), repo_id) if several else None
+        family = Family(folder, dict(zip(members, reports, strict=True)), repo_id) if members else None
         if family:
             family.save()
         for report, own_id in zip(reports, repo_ids, strict=True):
@@ -348,42 +349,6 @@ def run(
             for note in card.notes if repo_id else ():  # They matter to those who publish.
                 warn(note)
     return family or reports[0]
-
-
-def _is_list(value: object) -> TypeGuard[Iterable[Any]]:
-    return isinstance(value, Iterable) and not isinstance(value, str)
-
-
-def _listed(value: object) -> list[Any]:
-    return list(value) if _is_list(value) else [value]
-
-
-def named_members(targets: Sequence[str], budgets: Sequence[Budget]) -> dict[str, tuple[str, Budget]]:
-    """Each target at each budget, under a name that serves for a folder and as the end of a Hub id."""
-    if not 1 <= (count := len(targets) * len(budgets)) <= MOST_MEMBERS:
-        raise WorkbenchError(f"These targets and budgets make {count} checkpoints. Give 1 to {MOST_MEMBERS}.")
-    members: dict[str, tuple[str, Budget]] = {}
-    seen: set[object] = set()
-    for target, budget in product((target_named(target).name for target in targets), budgets):
-        parsed = None if budget is None else parse_budget(budget)
-        size = re.sub(r"[^\w.]", "", str(budget).replace("%", "pct").replace(",", "."), flags=re.ASCII).rstrip(".")
-        name = target if budget is None else f"{target}-{size}"
-        if not seen.isdisjoint(keys := {name.lower(), (target, parsed)}):
-            raise WorkbenchError(f"{name} is asked for twice. Give each budget and each target once.")
-        seen |= keys
-        members[name] = target, budget
-    return members
-
-
-def _member_options(given: Mapping[str, Any], target: str, budget: Budget, targets: Sequence[str]) -> SearchOptions:
-    """In a family, an option is for those targets that have a use for it. If none has, it is refused."""
-
-    def unused(name: str) -> set[str]:
-        own = target_named(name)
-        return set(Constraints.idle_under(own)) | (set() if own.takes_template else {"gguf_base"})
-
-    spared = unused(target) - set.intersection(*map(unused, targets))
-    return SearchOptions.of({**given, **dict.fromkeys(spared), "target": target, "budget": budget})
 
 
 def _require_no_search(given: Mapping[str, Any], several: bool) -> None:

@@ -97,6 +97,7 @@ def test_nothing_that_is_made_for_sharing_holds_a_canary(home, form, drawn, monk
     wb.model_card(report, comparison=compared)
     for name, member in family.reports.items():
         (out / name / "exported.txt").write_text(json.dumps(member.recipe.export()))
+    assert len(wb.publish(out, "me/model").folders) == len(TARGETS)
     assert leaks(out, drawn) == {}
 
     wb.model_card(report, comparison=compared, include_private=True)

@@ -19,7 +19,7 @@ from workbench.cli.app import app
 PACKAGE = Path(wb.__file__).parent
 # Each may import only what stands before it.
 ORDER = """errors util runtime checkpoint schemes targets recipe text model sensitivity rounding searching writer
-evaluation display pipeline cli __main__""".split()  # noqa: SIM905
+evaluation display pipeline publishing cli __main__""".split()  # noqa: SIM905
 
 
 def parameters(function):

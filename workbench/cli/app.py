@@ -4,6 +4,7 @@ import gc
 import io
 import json
 import os
+import shlex
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -89,6 +90,7 @@ def run(
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
     tensor_parallel: o.TensorParallel = None, capability: o.Capability = None, runtime: o.OnlyIn = None,
     head: o.Head = None, act_bits: o.ActBits = None, gguf_base: o.GgufBase = None,
+    llama_cpp: o.LlamaCpp = None, split_size: o.SplitSize = None,
     eval_text: o.EvalText = None, tasks: o.Tasks = None, task_limit: o.TaskLimit = None, max_memory: o.MaxMemory = None,
     device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
@@ -97,6 +99,8 @@ def run(
     torchrun.require_alone("run")
     result = wb.run(**options)
     print(f"Everything that was written is in {out}", file=sys.stderr)
+    command = shlex.join(["workbench", "publish", str(out), "--repo-id", repo_id or "OWNER/NAME"])
+    print(f"To lay it out for the Hub, with any GGUFs in one repository: {command}", file=sys.stderr)
     if isinstance(result, wb.Family):
         _judge(result, result.reports, gate, as_json, {name: result.repo_id_of(name) for name in result.reports})
     else:
@@ -105,13 +109,14 @@ def run(
 
 @app.command(cls=o.Command)
 def inspect(
-    model: o.Model, target: o.Target = None, tensor_parallel: o.TensorParallel = None, capability: o.Capability = None,
-    runtime: o.OnlyIn = None,
+    model: o.Model, budget: o.Budgets = None, target: o.Target = None, bits: o.Bits = None,
+    tensor_parallel: o.TensorParallel = None, capability: o.Capability = None, runtime: o.OnlyIn = None,
     gpu_memory: Annotated[str | None, typer.Option(help="Of one card, such as 24GB: gives a weight budget.")] = None,
-    context: o.Context = None, samples: o.Samples = None, seq_len: o.SeqLen = None, max_memory: o.MaxMemory = None,
-    device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
+    context: o.Context = None, samples: o.Samples = None, seq_len: o.SeqLen = None,
+    gguf_base: o.GgufBase = None, llama_cpp: o.LlamaCpp = None, max_memory: o.MaxMemory = None,
+    device: o.Device = "auto", seed: o.Seed = None, trust_remote_code: o.Trust = False, as_json: o.Json = False,
 ) -> None:
-    """List layers, fused groups, reachable sizes and the forecast for a run, from headers alone."""
+    """List layers, fused groups, reachable sizes and what `run` would do, from headers alone."""
     _show(wb.inspect(**o.as_arguments(locals(), "seed")), as_json)
 
 
@@ -142,7 +147,7 @@ def search(
     target: o.Target = None, bits: o.Bits = None, group_sizes: o.GroupSizes = None, rounding: o.Rounding = None,
     trials: o.Trials = None, pin: o.Pins = None, no_fuse: o.NoFuse = False,
     tensor_parallel: o.TensorParallel = None, capability: o.Capability = None, runtime: o.OnlyIn = None,
-    head: o.Head = None, act_bits: o.ActBits = None, gguf_base: o.GgufBase = None,
+    head: o.Head = None, act_bits: o.ActBits = None, gguf_base: o.GgufBase = None, llama_cpp: o.LlamaCpp = None,
     start: Annotated[str | None, typer.Option(help="A recipe, config or GGUF to compare with and try.")] = None,
     frontier: Annotated[bool, typer.Option("--frontier", help="Study all sizes, then take --budget's.")] = False,
     max_read: Annotated[str | None, typer.Option(help="Study KL against bytes read per token, and take this.")] = None,
@@ -158,7 +163,8 @@ def search(
             "--frontier takes --budget or --max-read, and none of --max-kl, --start, --gpu-memory and --objective."
         )
     sensitivity = wb.Sensitivity.load(file)
-    with _on_all_ranks(sensitivity.reference(model), Runtime.of(device, max_memory, trust_remote_code)) as shared:
+    settings = Runtime.of(device, max_memory, trust_remote_code, llama_cpp)
+    with _on_all_ranks(sensitivity.reference(model), settings) as shared:
         ranks = shared.runtime.ranks
         if storage and ranks.size > 1:
             from workbench.searching.studies import open_storage
@@ -212,6 +218,7 @@ def quantize(
     target: o.Target = None, rounding: o.Rounding = None, no_fuse: o.NoFuse = False,
     tensor_parallel: o.TensorParallel = None, capability: o.Capability = None, runtime: o.OnlyIn = None,
     repair: o.Repair = False, sensitivity: o.Sensitivities = None, gguf_base: o.GgufBase = None,
+    llama_cpp: o.LlamaCpp = None, split_size: o.SplitSize = None,
     text: o.Text = None, samples: o.Samples = None, seq_len: o.SeqLen = None, own_samples: o.OwnSamples = None,
     max_memory: o.MaxMemory = None,
     drop_shards: Annotated[bool, typer.Option("--drop-shards", help="Fetch a Hub model a shard at a time.")] = False,
@@ -219,7 +226,8 @@ def quantize(
 ) -> None:
     """Write a checkpoint."""
     options = o.as_arguments(locals(), "model")
-    with _on_all_ranks(ModelReference(model), Runtime.of(device, max_memory, trust_remote_code)) as shared:
+    settings = Runtime.of(device, max_memory, trust_remote_code, llama_cpp, split_size)
+    with _on_all_ranks(ModelReference(model), settings) as shared:
         result = wb.quantize(shared, **options)
     if shared.runtime.ranks.first:
         _show(result, as_json)
@@ -287,12 +295,24 @@ def compare(
 def card(
     report: Annotated[Path, typer.Argument(help="A report, or the folder of a `run`.")],
     base_model: o.BaseModel = None, repo_id: o.RepoId = None,
-    comparison: Annotated[Path | None, typer.Option(help="What `compare --out` saved, to show in the card.")] = None,
-    include_private: o.IncludePrivate = False,
+    comparison: o.Compared = None, include_private: o.IncludePrivate = False,
     device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
 ) -> None:
     """Write the model card and its images into the checkpoint's folder."""
     _show(wb.model_card(**o.as_arguments(locals(), "device", "seed")), as_json)
+
+
+@app.command(cls=o.Command)
+def publish(
+    result: Annotated[Path, typer.Argument(metavar="OUT", help="The folder of a `run`, or a report.")],
+    repo_id: Annotated[str, typer.Option(help="As owner/name. Members that are no GGUFs add their names to it.")],
+    upload: Annotated[bool, typer.Option("--upload", help="Upload the listed files, or resume that.")] = False,
+    private: Annotated[bool, typer.Option("--private/--public", help="For a repository that is new.")] = True,
+    base_model: o.BaseModel = None, comparison: o.Compared = None, include_private: o.IncludePrivate = False,
+    device: o.Device = "auto", seed: o.Seed = None, as_json: o.Json = False,
+) -> None:
+    """Lay a run out as repositories of the Hub, and list what would go up."""
+    _show(wb.publish(**o.as_arguments(locals(), "device", "seed")), as_json)
 # fmt: on
 
 

@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 
 from workbench.errors import Wording, WorkbenchError
 from workbench.schemes.roundings import ROUNDINGS
-from workbench.schemes.scheme import ALL
+from workbench.schemes.scheme import ALL, Pin
 from workbench.searching.objectives import OBJECTIVES
 from workbench.targets import TARGETS
 from workbench.targets.loading import RUNTIMES
@@ -55,24 +55,30 @@ OwnSamples = Annotated[
 SeqLen = Annotated[int | None, Option(help="Tokens per sequence. Default: 256.")]
 Sensitivities = Annotated[Path | None, Option("--sensitivity", help="The analysis, if it is not in the cache.")]
 
-Budget = Annotated[str | None, Option(help="127300000, 128MB, 14.5GiB, 30% or 5.3bpw.")]
+Budget = Annotated[str | None, Option(help="127300000, 128MB, 14.5GiB, 30%, 5.3bpw, or a name such as Q4_K_M.")]
 Budgets = Annotated[
-    list[str] | None, Option("--budget", help="127300000, 128MB, 14.5GiB, 30% or 5.3bpw; repeats, for a family.")
+    list[str] | None,
+    Option("--budget", help="128MB, 14.5GiB, 30%, 5.3bpw, Q4_K_M, ladder or TARGET:BUDGET; repeats, for a family."),
 ]
 MaxKl = Annotated[float | None, Option(help="In place of a budget: the smallest recipe under this KL.")]
 GpuMemory = Annotated[str | None, Option(help="In place of a budget: one card, as 24GB, for weights and KV cache.")]
 Context = Annotated[int | None, Option(help="Tokens of KV cache to leave room for. Default: 8192.")]
 Target = Annotated[str | None, Option(help=f"{', '.join(TARGETS)}. Default: the recipe's own, or autoround.")]
 Targets = Annotated[
-    list[str] | None, Option("--target", help=f"{', '.join(TARGETS)}; repeats, for a family. Default: autoround.")
+    list[str] | None,
+    Option("--target", help=f"{', '.join(TARGETS)}; repeats, for a family. Default: autoround; gguf for names."),
 ]
 Bits = Annotated[str | None, Option(help="Widths to choose from, or all. Default: 4,8,16; for mlx and gguf, from 3.")]
 GroupSizes = Annotated[str | None, Option(help="Group sizes to choose from; -1 is a row. Default: 32,64,128.")]
-Rounding = Annotated[str | None, Option(help=f"{', '.join(ROUNDINGS)}. Default: the recipe's own, or gptq.")]
+Rounding = Annotated[
+    str | None, Option(help=f"{', '.join(ROUNDINGS)}. Default: the recipe's own, or gptq; tuned under 3.6bpw.")
+]
 Trials = Annotated[int | None, Option(help="Measured trials; 0 goes by predictions alone. Default: up to 24.")]
 Objective = Annotated[str | None, Option(help=f"What trials minimise: {', '.join(OBJECTIVES)}. Default: mean.")]
-Pins = Annotated[list[str] | None, Option("--pin", metavar="PATTERN=BITS", help="Fix a width; repeats.")]
-NoFuse = Annotated[bool, Option("--no-fuse", help="Let q/k/v and gate/up differ. vLLM cannot load that.")]
+Pins = Annotated[list[str] | None, Option("--pin", metavar="PATTERN=BITS", help="Fix a width or a GGUF type; repeats.")]
+NoFuse = Annotated[
+    bool, Option("--no-fuse", help="Let q/k/v and gate/up differ. vLLM cannot load that, and llama.cpp is slower.")
+]
 TensorParallel = Annotated[int | None, Option(help="GPUs that the model will be split across. Default: 1.")]
 Capability = Annotated[str | None, Option(help="The oldest GPU to serve, as 8.9. Default: the recipe's, or 8.0.")]
 OnlyIn = Annotated[
@@ -82,6 +88,10 @@ Head = Annotated[bool | None, Option("--head/--no-head", help="Search an untied 
 Embedding = Annotated[bool, Option("--embedding", help="Also search the embedding and the head, untied if need be.")]
 ActBits = Annotated[int | None, Option(help="Also round inputs: to 8 bits, or to 4 under NVFP4. Default: 16.")]
 GgufBase = Annotated[Path | None, Option(help="A 16-bit GGUF of the model, for families that we do not know.")]
+LlamaCpp = Annotated[
+    Path | None, Option(metavar="DIR", help="A llama.cpp checkout, whose converter and programs may be run.")
+]
+SplitSize = Annotated[str | None, Option(help="Write a larger GGUF file in parts. Default: 200GB.")]
 Storage = Annotated[str | None, Option(help="A file or URL that keeps the Optuna study, and resumes it.")]
 Repair = Annotated[bool, Option("--repair", help="Widen fused modules whose members disagree.")]
 Tasks = Annotated[str | None, Option(help="lm-eval task names or YAML files, separated by commas.")]
@@ -91,6 +101,7 @@ BaseModel = Annotated[str | None, Option(help="The source's Hub id, if it was re
 IncludePrivate = Annotated[
     bool, Option("--include-private", help="Also show passages of your text, your prompts and local names.")
 ]
+Compared = Annotated[Path | None, Option("--comparison", help="What `compare --out` saved, to show in the card.")]
 RepoId = Annotated[str | None, Option(help="Where you will publish. A family's members add their names to it.")]
 
 _SEVERAL = {
@@ -136,14 +147,16 @@ def _numbers(text: str, name: str) -> list[int]:
         raise WorkbenchError(option + f" {text!r}. Give whole numbers with commas between.") from None
 
 
-def pins(items: list[str] | None) -> dict[str, int]:
-    found: dict[str, int] = {}
+def pins(items: list[str] | None) -> dict[str, Pin]:
+    found: dict[str, Pin] = {}
     for item in items or ():
         pattern, _, bits = (part.strip() for part in item.rpartition("="))
-        if not pattern or not bits.isdecimal() or len(bits) > 2:
-            raise WorkbenchError(f"Cannot read the pin {item!r}. Write PATTERN=BITS, such as layers.0=8.")
+        if not pattern or not re.fullmatch(r"[0-9]{1,2}|i?q[0-9]_\w+", bits, re.IGNORECASE):
+            raise WorkbenchError(
+                f"Cannot read the pin {item!r}. Write PATTERN=BITS, such as layers.0=8 or v_proj=q6_k."
+            )
         found.pop(pattern, None)
-        found[pattern] = int(bits)
+        found[pattern] = int(bits) if bits.isdecimal() else bits.lower()
     return found
 
 

@@ -25,10 +25,10 @@ if TYPE_CHECKING:
     from workbench.evaluation.comparison import Comparison
     from workbench.evaluation.family import Family
     from workbench.evaluation.report import Report
-    from workbench.model.inspection import Inspection
     from workbench.recipe.recipe import Recipe
     from workbench.schemes.scheme import Scheme
     from workbench.searching.frontier import Frontier
+    from workbench.searching.inspection import Inspection
     from workbench.searching.result import SearchResult
     from workbench.sensitivity.explanation import Explanation
     from workbench.sensitivity.table import Sensitivity
@@ -58,7 +58,8 @@ def _inspection(found: Inspection) -> Html:
             *budget,
         ),
         found.size_table(),
-        note(str(found.job)),
+        found.checkpoint_table(),
+        note(for_python(found.forecast)) if found.forecast else "",
         folded("Layers", found.layer_table()),
         found.untouched_table(),
         note(unchecked) if (unchecked := why_unchecked(layout)) else "",

@@ -8,16 +8,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from workbench.errors import Wording, WorkbenchError
 from workbench.runtime.cache import Cache
 from workbench.runtime.distributed import ALONE, Ranks
 from workbench.runtime.hardware import Hardware, may_have_gpu
 from workbench.runtime.stages import StageMeter
 from workbench.util.console import parse_bytes, progress_bar
+from workbench.util.files import PathLike, as_path
 
 if TYPE_CHECKING:
     import torch
+
+SPLIT_BYTES = 200 * 10**9  # The Hub advises against larger files.
 
 
 @dataclass(frozen=True)
@@ -30,12 +35,19 @@ class Runtime:
     trust_remote_code: bool
     cache: Cache
     shows_progress: bool
+    llama_cpp: Path | None = None  # A checkout whose converter and programs may be run.
+    split_bytes: int = SPLIT_BYTES  # A larger GGUF file is written in parts.
     ranks: Ranks = ALONE
     meter: StageMeter = field(default_factory=StageMeter, repr=False, compare=False)
 
     @classmethod
     def of(
-        cls, device: object = "auto", max_memory: str | int | None = None, trust_remote_code: bool = False
+        cls,
+        device: object = "auto",
+        max_memory: str | int | None = None,
+        trust_remote_code: bool = False,
+        llama_cpp: PathLike | None = None,
+        split_size: str | int | None = None,
     ) -> Runtime:
         """Make the settings from the public options and the environment."""
         return cls(
@@ -45,6 +57,8 @@ class Runtime:
             trust_remote_code,
             Cache.from_environment(),
             os.environ.get("WORKBENCH_PROGRESS") != "0",
+            None if llama_cpp is None else _checkout(llama_cpp),
+            SPLIT_BYTES if split_size is None else parse_bytes(split_size, "--split-size"),
         )
 
     @cached_property
@@ -88,3 +102,13 @@ class Runtime:
     def progress(self, label: str, total: float, unit: str = "step") -> Iterator[Any]:
         with self.meter.stage(label), progress_bar(label, total, unit, self.shows_progress and self.ranks.first) as bar:
             yield bar
+
+
+def _checkout(llama_cpp: PathLike) -> Path:
+    folder = as_path(llama_cpp, "the folder of a llama.cpp checkout")
+    if not (folder / "convert_hf_to_gguf.py").is_file():
+        raise WorkbenchError(
+            f"{folder} is no llama.cpp checkout: it has no convert_hf_to_gguf.py. Get one with "
+            + Wording("`git clone https://github.com/ggml-org/llama.cpp`, and give its folder as {llama_cpp}.")
+        )
+    return folder.resolve()

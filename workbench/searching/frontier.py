@@ -14,6 +14,7 @@ from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
 from workbench.schemes.custom import Bits
+from workbench.schemes.scheme import Pin
 from workbench.searching.allocator import Allocator
 from workbench.searching.evaluator import TrialEvaluator, trial_evaluator
 from workbench.searching.knapsack import Arrays
@@ -140,7 +141,7 @@ def frontier(
     rounding: str | None = None,
     trials: int = 12,
     sampler: Any = None,
-    pins: Mapping[str, int] | None = None,
+    pins: Mapping[str, Pin] | None = None,
     fuse: bool = True,
     tensor_parallel: int = 1,
     capability: Capability = OLDEST,
@@ -149,6 +150,7 @@ def frontier(
     embedding: bool = False,
     act_bits: int = 16,
     gguf_base: PathLike | None = None,
+    llama_cpp: PathLike | None = None,
     storage: Storage = None,
     model: AnyModel | None = None,
     tokenizer: Any = None,
@@ -189,7 +191,8 @@ def frontier(
     sensitivity = Sensitivity.load(sensitivity)
     if not sensitivity.text:
         raise WorkbenchError("A frontier is measured on text, and this analysis is data-free. Analyze with text.")
-    rounding, hardware = rounding_for(rounding, sensitivity), Runtime.of(device, max_memory, trust_remote_code)
+    rounding = rounding_for(rounding, sensitivity)
+    hardware = Runtime.of(device, max_memory, trust_remote_code, llama_cpp)
     with quiet_optuna(), sensitivity.opened(model, tokenizer, hardware) as analysed:
         space = Space(
             sized_layout(analysed, sensitivity, target, options.base), options.constraints, sensitivity.metric

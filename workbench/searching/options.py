@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,8 @@ from workbench.model.machine import Machine
 from workbench.model.model import base_path
 from workbench.searching.objectives import MEAN, Objective, objective_from
 from workbench.searching.space import Constraints
+from workbench.targets import GGUF, target_named
+from workbench.targets.gguf.sizes import PLAIN, size_named
 
 if TYPE_CHECKING:
     from workbench.searching.studies import OnTrial, Storage
@@ -95,6 +97,8 @@ class SearchOptions:
     def of(cls, given: Mapping[str, Any], usual: Constraints | None = None) -> SearchOptions:
         """Read the arguments of a public function by their names. Constraints that are absent or None stay `usual`."""
         constraints = (usual or Constraints()).changed(given)
+        if size_named(given.get("budget")) == PLAIN and target_named(constraints.target) is GGUF:
+            constraints = replace(constraints, bits=[8])
         machine = Machine.of(given.get("gpu_memory"), given.get("context"), constraints.tensor_parallel)
         study = {name: given[name] for name in StudySettings.__dataclass_fields__ if given.get(name) is not None}
         study["objective"] = objective_from(given.get("objective", MEAN.name))

@@ -8,12 +8,15 @@ from workbench.model.model import AnyModel, base_path
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.settings import Runtime
 from workbench.schemes.custom import Bits
+from workbench.schemes.scheme import Pin
 from workbench.searching.objectives import ObjectiveLike
 from workbench.searching.options import SearchOptions
 from workbench.searching.procedure import Search, run_searches, sized_layout
 from workbench.searching.result import SearchResult
 from workbench.searching.space import Constraints, Space
 from workbench.sensitivity.table import Sensitivity
+from workbench.targets import GGUF
+from workbench.targets.gguf.sizes import size_named
 from workbench.targets.loading import Capability
 from workbench.util.files import PathLike
 from workbench.util.options import with_shared_options
@@ -38,7 +41,7 @@ def search(
     objective: ObjectiveLike = "mean",
     sampler: Any = None,
     pruner: Any = None,
-    pins: Mapping[str, int] | None = None,
+    pins: Mapping[str, Pin] | None = None,
     fuse: bool = True,
     tensor_parallel: int = 1,
     capability: Capability | None = None,
@@ -47,6 +50,7 @@ def search(
     embedding: bool = False,
     act_bits: int = 16,
     gguf_base: PathLike | None = None,
+    llama_cpp: PathLike | None = None,
     start: Recipe | PathLike | None = None,
     storage: "Storage" = None,
     on_trial: "OnTrial | None" = None,
@@ -64,7 +68,7 @@ def search(
 
     Args:
         start: A recipe or another tool's config, to compare with and to try as trial 1. Its target, capability,
-            runtime and size become the defaults; otherwise the target is autoround.
+            runtime and size become the defaults; otherwise the target is autoround, or gguf for a size by name.
         on_trial: Called with the Optuna study and each finished trial. Returning True ends the search.
         model: The analysed model, if it is no longer where it was.
 
@@ -91,8 +95,10 @@ def search(
             target=target, fuse=fuse, tensor_parallel=tensor_parallel, capability=capability, runtime=runtime
         )
         given |= {"target": recipe.target, "capability": recipe.capability, "runtime": recipe.runtime}
+    elif target is None and size_named(budget):
+        given["target"] = GGUF.name
     target = Constraints().changed(given).target
-    with sensitivity.opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as analysed:
+    with sensitivity.opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code, llama_cpp)) as analysed:
         layout = sized_layout(analysed, sensitivity, target, base_path(gguf_base, target))
         if recipe:
             fitted = recipe.fitted(layout, repair=True)
@@ -102,5 +108,5 @@ def search(
                 given["fp8_cache"] = fitted.layout.fp8_cache
                 given["budget"] = fitted.size.bytes if budget is None and max_kl is None else budget
         options = SearchOptions.of(given)
-        space = Space(layout, options.constraints, sensitivity.metric)
+        space = Space(layout, options.constraints, sensitivity.metric).reaching(options.goal.budget)
         return run_searches(analysed, sensitivity, Search(space, options, fitted))[0]

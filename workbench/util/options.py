@@ -99,10 +99,12 @@ def _strings(values: object) -> str | list[str]:
     return values if isinstance(values, str) else [_string(value) for value in _listed(values)]
 
 
-def _wholes_by_string(values: object) -> dict[str, int]:
+def _pins(values: object) -> dict[str, int | str]:
     if not isinstance(values, Mapping):
         raise TypeError
-    return {_string(key): _whole(value) for key, value in values.items()}
+    return {
+        _string(key): own if isinstance(own, str) and own[:1].isalpha() else _whole(own) for key, own in values.items()
+    }
 
 
 _READERS: dict[frozenset[object], tuple[Callable[[Any], object], str]] = {
@@ -115,7 +117,7 @@ _READERS: dict[frozenset[object], tuple[Callable[[Any], object], str]] = {
     _members(str | Sequence[str]): (_strings, "a string or a list of strings"),
     _members(Sequence[int]): (_wholes, "a list of whole numbers"),
     _MENU: (_menu, "a list such as [4, 8], or 'all'"),
-    _members(Mapping[str, int]): (_wholes_by_string, "a whole number for each pattern, as in {'layers.0': 8}"),
+    _members(Mapping[str, int | str]): (_pins, "a whole number or a type for each pattern, as in {'layers.0': 8}"),
 }
 
 
@@ -134,8 +136,8 @@ SHARED_OPTIONS = {
     "own_samples": "Sequences of the model's own text that gptq gets beside your `text`; 0 for none. By default some "
     "are added if your text is short or narrow, unless you give `samples`.",
     "seq_len": "Tokens per sequence.",
-    "budget": 'A size: bytes (127300000, "128MB", "14.5GiB"), a share of the 16-bit size ("30%"), or bits per weight '
-    '("5.3bpw").',
+    "budget": 'A size: bytes (127300000, "128MB", "14.5GiB"), a share of the 16-bit size ("30%"), bits per weight '
+    '("5.3bpw"), or the name of the llama.cpp file to match ("Q4_K_M").',
     "max_kl": "In place of a budget: find the smallest recipe whose KL stays under this many nats per token.",
     "gpu_memory": 'In place of a budget: the memory of one card, such as "24GB", to share between the weights and the '
     "KV cache. Blocks whose cache costs little KL get it in FP8.",
@@ -146,15 +148,17 @@ SHARED_OPTIONS = {
     "for mlx and gguf, from 3. Under the simulated target, a `CustomScheme` may be among them.",
     "group_sizes": "The numbers of weights that may share a scale; -1 is a whole row. By default 32, 64 and 128, or "
     "with all schemes all that the target has.",
-    "rounding": '"rtn", "weighted" or "gptq". By default gptq.',
+    "rounding": '"rtn", "weighted", "gptq" or "tuned". By default gptq, and tuned under 3.6 bits per weight.',
     "trials": "The number of measured trials in the study, those of an earlier search included. By default they "
     "stop when no gain is in sight, or at 24. With 0 the model is not run.",
     "objective": 'What the trials minimise: "mean" KL, that of the "worst-domain", its "p99" over tokens, or a '
     "function that takes the quantized transformers model and returns a number.",
     "sampler": "An Optuna sampler for the trials that follow the planned ones. By default TPE.",
     "pruner": "An Optuna pruner, which is told the mean KL so far after each sequence. By default a Wilcoxon test.",
-    "pins": 'Fixed widths by pattern, such as {"layers.0": 8}. Where patterns overlap, the later wins.',
-    "fuse": "False lets q, k and v, and gate and up, have different schemes, which vLLM cannot load.",
+    "pins": 'Fixed widths or GGUF types by pattern, such as {"layers.0": 8, "v_proj": "iq3_s"}. Where patterns '
+    "overlap, the later wins.",
+    "fuse": "False lets q, k and v, and gate and up, have different schemes, which vLLM cannot load. For gguf, it "
+    "lets gate and up differ, which slows llama.cpp on CUDA.",
     "tensor_parallel": "The number of GPUs that the model will be split across.",
     "capability": 'The compute capability of the oldest GPU to serve with vLLM, such as 8.9 or "sm_90". By default a '
     "checkpoint must load on all from 8.0 to 10.0.",
@@ -165,6 +169,8 @@ SHARED_OPTIONS = {
     "act_bits": "4 also rounds the inputs of NVFP4 layers, and 8 those of all layers; 16 leaves all inputs alone.",
     "gguf_base": "For the gguf target, a 16-bit GGUF of the model from llama.cpp's converter, as the template. "
     "Needed for a family or a tokenizer that we do not know.",
+    "llama_cpp": "For the gguf target, a llama.cpp checkout, whose converter is run for a family that we do not know.",
+    "split_size": 'Write a GGUF file that is larger than this, such as "50GB", in parts. By default 200 GB.',
     "storage": "A `.db` or `.log` file, a database URL or an Optuna storage. The same search resumes its study.",
     "repair": "Give the members of a fused module that disagree the widest of their schemes, instead of refusing.",
     "tasks": "lm-eval task names or YAML files, on which source and checkpoint are scored.",

@@ -21,6 +21,10 @@ from workbench.util.files import digest
 
 # The last line of our card. Its digest tells an untouched card from one that has been edited since.
 SEAL = re.compile(r"\n<!-- workbench-card ([0-9a-f]+) -->\n")
+# What stands between these two lines is the publisher's, and no edit to the card.
+OWN_BEGINS = "<!-- Write your own text between this line and the next. It is kept when the card is written again. -->"
+OWN_ENDS = "<!-- End of your own text. -->"
+_OWN = re.compile(f"(?<={re.escape(OWN_BEGINS)}).*(?={re.escape(OWN_ENDS)})", re.DOTALL)
 _SEEING = re.compile(
     r".*(image|video|visual|vision|audio|speech|document-question|multi-?modal|any-to-any|ocr).*|vlm?|llava",
     re.IGNORECASE,
@@ -53,7 +57,10 @@ def terms_in(files: SideFiles, notes: list[str]) -> list[Terms]:
     return [Terms("adapter", metadata, own), source._replace(whose="base model")]
 
 
-def card_metadata(terms: Sequence[Terms], target: Target, layout: Layout, base_model: str | None) -> dict[str, Any]:
+def card_metadata(
+    terms: Sequence[Terms], target: Target, layout: Layout, base_model: str | None, has_projector: bool
+) -> dict[str, Any]:
+    """`has_projector`: whether the towers are in a file beside the model's."""
     merged: dict[str, Any] = {}
     for key in dict.fromkeys(key for own in terms for key in own.metadata):
         merged[key] = _joined(key, [own.metadata[key] for own in terms if key in own.metadata])
@@ -61,7 +68,7 @@ def card_metadata(terms: Sequence[Terms], target: Target, layout: Layout, base_m
     if "license" in merged and any(own.files and not own.licence for own in terms):
         merged["license"] = _joined("license", ["other", merged["license"]])
     tags = ["quantized", "mixed-precision", *target.loading.tags, *merged.pop("tags", ())]
-    if _lost_its_towers(target, layout):
+    if _lost_its_towers(target, layout) and not has_projector:
         tags = [tag for tag in tags if not _SEEING.fullmatch(tag)]
         merged["pipeline_tag"] = "text-generation"
     own = {"base_model": base_model, "base_model_relation": "quantized", "library_name": target.loading.library}
@@ -90,7 +97,7 @@ def first_card(files: SideFiles, target: Target, layout: Layout, base_model: str
     """Return a card that states the terms, for a checkpoint that is uploaded before `model_card` writes its own."""
     if not files.only(SOURCE_CARD, ADAPTER_CARD).places:
         return SideFiles()
-    metadata = card_metadata(terms_in(files, []), target, layout, base_model)
+    metadata = card_metadata(terms_in(files, []), target, layout, base_model, bool(target.codec.companions(layout)))
     words = (
         f"A mixed-precision quantization in the {target.name} format. The licences of its source apply.\n\n"
         "Its quality has not been measured. `workbench evaluate` and `workbench card` write the full card.\n"
@@ -99,8 +106,20 @@ def first_card(files: SideFiles, target: Target, layout: Layout, base_model: str
 
 
 def sealed(card: str) -> str:
-    return f"{card}\n<!-- workbench-card {digest(card)} -->\n"
+    return f"{card}\n<!-- workbench-card {_digest(card)} -->\n"
 
 
 def is_untouched(card: str) -> bool:
-    return bool((seal := SEAL.search(card)) and seal[1] == digest(SEAL.sub("", card)))
+    return bool((seal := SEAL.search(card)) and seal[1] == _digest(SEAL.sub("", card)))
+
+
+def own_text(card: str) -> str:
+    return found[0].strip("\n") if (found := _OWN.search(card)) and found[0].strip() else ""
+
+
+def with_own_text(card: str, words: str) -> str:
+    return _OWN.sub(lambda _: f"\n\n{words}\n\n" if words else "\n", card)
+
+
+def _digest(card: str) -> str:
+    return digest(with_own_text(card, ""))

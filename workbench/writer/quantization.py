@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -11,23 +11,25 @@ from typing import Any
 
 import xxhash
 
-from workbench.checkpoint.layout import tied_copies
+from workbench.checkpoint.layout import Layout, tied_copies
 from workbench.checkpoint.repository import CONFIG, RECIPE_FILE
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
-from workbench.errors import WorkbenchError, collected_notes, explaining_full_disk, warn
+from workbench.errors import Wording, WorkbenchError, collected_notes, explaining_full_disk, warn
 from workbench.model.model import AnyModel, Model, base_path, opened
 from workbench.recipe.fitting import Fitted, require_loadable
 from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe, serve_line
 from workbench.rounding.calibration import calibrate, inherit_tokenizer, needs_calibration, require_no_text
 from workbench.rounding.quantizer import Quantizer
+from workbench.rounding.tuned import final_weights
 from workbench.runtime.devices import peak_memory
 from workbench.runtime.distributed import Ranks
 from workbench.runtime.settings import Runtime
 from workbench.schemes.roundings import rounding_named
 from workbench.sensitivity.table import Sensitivity
-from workbench.targets import TARGETS, target_named
+from workbench.targets import GGUF, TARGETS, target_named
+from workbench.targets.gguf.sizes import size_class
 from workbench.targets.loading import Capability
 from workbench.targets.target import Size, Sizer, Target
 from workbench.text.documents import Text
@@ -91,6 +93,8 @@ def quantize(
     runtime: str | None = None,
     repair: bool = False,
     gguf_base: PathLike | None = None,
+    llama_cpp: PathLike | None = None,
+    split_size: str | int | None = None,
     sensitivity: Sensitivity | PathLike | None = None,
     text: Text | None = None,
     samples: int | None = None,
@@ -110,7 +114,7 @@ def quantize(
     Args:
         recipe: A `Recipe`, or anything that `Recipe.load` takes.
         out: A folder that is new, empty, or an earlier checkpoint of ours.
-        rounding: "rtn", "weighted" or "gptq".
+        rounding: "rtn", "weighted", "gptq" or "tuned".
         sensitivity: The analysis to round with, or its file.
         text: Text to analyze this model on, in place of the recipe's.
         drop_shards: Fetch a Hub model a shard at a time, and delete each when it is done. For rtn only.
@@ -134,9 +138,11 @@ def quantize(
     )  # fmt: skip
     chosen, base = target_named(recipe.target), base_path(gguf_base, recipe.target)
     chosen.require_written()
+    require_gguf_for([chosen.name], llama_cpp=llama_cpp, split_size=split_size)
     if base and drop_shards:
         raise WorkbenchError("--gguf-base is compared with all of the model's weights. Leave out --drop-shards.")
-    with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code)) as found, ExitStack() as stack:
+    settings = Runtime.of(device, max_memory, trust_remote_code, llama_cpp, split_size)
+    with opened(model, tokenizer, settings) as found, ExitStack() as stack:
         found.runtime.require_device()
         source, ranks = found.source, found.runtime.ranks
         require_free(folder, [*source.folders, *([base] if base else [])])
@@ -145,7 +151,7 @@ def quantize(
         inherit_tokenizer(found, recipe)
         planned = source.layout
         fitted = recipe.fitted(found.layout_for(chosen, base), repair=repair)
-        plan, calibrated = make_plan(fitted, source.decoded.tensors), needs_calibration(recipe, fitted)
+        plan, calibrated = _plan(recipe, fitted, source), needs_calibration(recipe, fitted)
         if not calibrated and any(option is not None for option in (text, samples, seq_len, own_samples)):
             require_no_text(recipe, text, deliberate=rounding is not None)
         if drop_shards and fitted.layout.untied:
@@ -162,8 +168,8 @@ def quantize(
         if not (drop_shards and source.unfetched) and found.settled_layout is not planned:
             with collected_notes():  # They have been given.
                 fitted = recipe.fitted(found.layout_for(chosen, base), repair=repair)
-            plan = make_plan(fitted, source.decoded.tensors)
-        side_files = side_files_for(found, chosen)
+            plan = _plan(recipe, fitted, source)
+        side_files = side_files_for(found, chosen, fitted.layout)
         _warn_before_writing(found, recipe, fitted)
 
         hidden = stack.enter_context(staged(folder, source.folders)) if ranks.first else partial_folder(folder)
@@ -184,6 +190,18 @@ def quantize(
     )
 
 
+def require_gguf_for(targets: Sequence[str], **options: object) -> None:
+    """Refuse options that only the gguf target has a use for, unless it is among the targets."""
+    for name in (name for name, value in options.items() if value is not None and GGUF.name not in targets):
+        raise WorkbenchError(Wording(f"{{{name}}} is for the gguf target. Pass {{target:gguf}}, or leave it out."))
+
+
+def _plan(recipe: Recipe, fitted: Fitted, source: WeightSource) -> WritePlan:
+    is_gguf = fitted.target.name == GGUF.name
+    label = size_class(fitted.layout, fitted.size.bytes, recipe.facts.budget) if is_gguf else None
+    return make_plan(fitted, source.decoded.tensors, label)
+
+
 def _write(model: Model, recipe: Recipe, fitted: Fitted, plan: WritePlan, side_files: SideFiles, folder: Path) -> int:
     """This rank's share. Returns how many bytes an earlier run had already written."""
     ranks = model.runtime.ranks
@@ -191,8 +209,7 @@ def _write(model: Model, recipe: Recipe, fitted: Fitted, plan: WritePlan, side_f
     jobs = plan.share(ranks)
     own = {job.content.name for job in jobs}
     quantizer = Quantizer(model, fitted.target, rounding_named(recipe.rounding), recipe.analysis)
-    assignment = {name: scheme for name, scheme in fitted.assignment.items() if name in own}
-    (weights,) = quantizer.weights_for([assignment], quantizer.cache_scales(fitted.layout))
+    weights = final_weights(quantizer, fitted.assignment, fitted.layout, own)
     model.unload()
     resumed = sum(map(int, ranks.exchange(b"%d" % write_weights(weights, fitted, jobs, partial, model.runtime))))
     if ranks.first:
@@ -209,14 +226,14 @@ def _require_room(source: WeightSource, folder: Path, size: int, drop_shards: bo
     require_disk(folder, size - partial_bytes(folder) + (sum(downloads[-2:]) if drop_shards else 0))
 
 
-def side_files_for(model: Model, target: Target) -> SideFiles:
+def side_files_for(model: Model, target: Target, layout: Layout) -> SideFiles:
     """Return all that a checkpoint takes over from its source, with a first card."""
     source = model.source
     if shards := source.shards:
         model.side_files.require_tokenizer_if_offline(shards.repository)
     files = model.side_files.without(*(known.config.config_file for known in TARGETS.values()))
     files = target.codec.kept_side_files(files.for_checkpoint(source.config))
-    return files.updated(first_card(files, target, source.layout, source.name if source.lineage.revision else None))
+    return files.updated(first_card(files, target, layout, source.name if source.lineage.revision else None))
 
 
 def _warn_before_writing(model: Model, recipe: Recipe, fitted: Fitted) -> None:
@@ -282,7 +299,7 @@ def _write_side_files(side_files: SideFiles, recipe: Recipe, fitted: Fitted, pla
 def quantize_once(model: Model, recipe: Recipe, out: Path, sensitivity: Sensitivity | None, base: Path | None) -> None:
     """Write the checkpoint, unless `out` holds all of this very one. The caller has reserved `out`."""
     with collected_notes():  # `quantize` gives them.
-        side_files = side_files_for(model, recipe.configured_target)
+        side_files = side_files_for(model, recipe.configured_target, model.layout)
     job = digest(
         version("mixed-precision-workbench"),
         model.source.stamp,
@@ -291,6 +308,7 @@ def quantize_once(model: Model, recipe: Recipe, out: Path, sensitivity: Sensitiv
         recipe.to_json(),
         rounding_named(recipe.rounding).identity,
         sensitivity and sensitivity.key,
+        model.runtime.split_bytes,
     )
     if (earlier := Manifest.of(out)).job != job or not earlier.is_complete(out):
         with lending(out):

@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections import Counter
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from workbench.checkpoint.repository import RECIPE_FILE
 from workbench.checkpoint.source import Lineage
 from workbench.display import plots
 from workbench.display.card import markdown
+from workbench.display.card.downloads import MMPROJ, Download, choosing, prompt_format
 from workbench.display.card.markdown import text
 from workbench.display.figures import LayerGrid, placed
 from workbench.display.plots.canvas import light_png
@@ -22,33 +24,26 @@ from workbench.errors import WorkbenchError
 from workbench.evaluation.comparison import Comparison, Entry
 from workbench.evaluation.family import Family
 from workbench.evaluation.report import CHECKPOINT, OWN_TEXT, Report
+from workbench.evaluation.stock import STOCK
 from workbench.recipe.baselines import RULE_OF_THUMB
 from workbench.recipe.provenance import BUILT_IN_TEXT, LOCAL_MODEL, Calibration, Provenance, described
 from workbench.recipe.recipe import Recipe, serve_options, why_not_served
 from workbench.schemes.roundings import rounding_named
-from workbench.schemes.scheme import ALL, DEFAULT_BITS, DEFAULT_GROUP_SIZES, FULL, Assignment, Scheme
+from workbench.schemes.scheme import ALL, DEFAULT_BITS, DEFAULT_GROUP_SIZES, FULL, Assignment, Scheme, pin_words
 from workbench.searching.objectives import OBJECTIVES
 from workbench.sensitivity.metrics import DATA_FREE, KL, recorded_metric
 from workbench.targets import model_file
+from workbench.targets.gguf.names import PART
+from workbench.targets.gguf.sizes import NAMES
 from workbench.targets.loading import IN_VLLM, VLLM
 from workbench.util.console import Table, nats, size_text
 from workbench.util.names import brief
+from workbench.writer.cards import OWN_BEGINS, OWN_ENDS
 
-# The card's sections on other files: those of its family, and those of a comparison.
+# The card's section on the files of a comparison.
 
 IMAGE_FOLDER = "workbench_card"
 FAMILY, PEERS, PEER_GAPS = (f"{IMAGE_FOLDER}/{name}.png" for name in ("family", "comparison", "comparison-paired"))
-
-
-def about_family(family: Family, report: Report) -> list[str]:
-    links = {name: f"https://huggingface.co/{own}" for name in family.reports if (own := family.repo_id_of(name))}
-    return [
-        "## Which file should I pick?",
-        "Take the format of your runtime, and then the largest file that leaves room for your context. "
-        f"This one is **{text(family.name_of(report))}**. All were measured on the same tokens.",
-        markdown.table(family.table(), bold=family.name_of(report), links=links),
-        f"![Size against KL, for each file of the family]({FAMILY})",
-    ]
 
 
 def own_entry(comparison: Comparison, report: Report) -> Entry:
@@ -93,8 +88,10 @@ REHEARSED = (
 )
 
 
-def loading(report: Report, repo_id: str | None) -> list[str]:
-    recipe, place = report.recipe, repo_id or HERE
+def loading(report: Report, repo_id: str | None, download: Download | None = None) -> list[str]:
+    recipe, place, found = report.recipe, repo_id or HERE, model_file(report.checkpoint)
+    file, tag, _ = download or Download(found[1].name if found else "")
+    from_hub = ["-hf", f"{place}:{tag}"] if tag else ["--hf-repo", place, "--hf-file", file]
     sees = any(layer.kind == "tower" for layer in report.layout.layers) and "vision_config" in report.layout.config
     fields = {
         "python": json.dumps(place),
@@ -104,17 +101,26 @@ def loading(report: Report, repo_id: str | None) -> list[str]:
         "read": "processor" if sees else "tokenizer",
         "options": serve_options(recipe, report.layout),
         "capability": str(recipe.capability),
-        "file": shlex.quote(found[1].name) if (found := model_file(report.checkpoint)) else "",
+        "file": shlex.quote(file),
+        "from_hub": shlex.join(from_hub),
+        "tag": shlex.quote(tag if tag in NAMES else file),  # Ollama knows llama.cpp's names, and those of files.
     }
     parts, target, layout = [], recipe.configured_target, recipe.as_written(report.layout)
     only_vllm = target.rules.why_only_vllm(recipe.resolved(layout).schemes, layout)
     if recipe.runtime == IN_VLLM and not only_vllm:
         only_vllm = "This checkpoint was written for vLLM alone."
     for snippet in target.loading.snippets:
-        sentence, language, source, from_hub = snippet
-        source = (repo_id and from_hub) or source
+        sentence, language, source, on_hub = snippet
+        if "Ollama" in sentence and PART.fullmatch(file):
+            parts.append("Ollama takes no model in parts. Join them first, with `llama-gguf-split --merge`.")
+            continue
+        source = (repo_id and on_hub) or source
         shown = [sentence.format(**fields), markdown.code(source.format(**fields), language)]
         parts += _in_vllm(recipe, report.layout, shown) if snippet is VLLM else [only_vllm] if only_vllm else shown
+    if (report.checkpoint / MMPROJ).is_file():
+        parts.append(
+            "For images, llama.cpp also needs the mmproj file. It fetches that from the Hub, or takes `--mmproj`."
+        )
     return parts + ([target.loading.checked] if target.loading.checked and not only_vllm else [])
 
 
@@ -127,7 +133,7 @@ def _in_vllm(recipe: Recipe, source: Layout, shown: list[str]) -> list[str]:
     return [*shown, *([f"**Caution:** {caution}"] if caution else []), REHEARSED]
 
 
-def reproducing(recipe: Recipe, model: str) -> list[str]:
+def reproducing(recipe: Recipe, model: str, file: str = RECIPE_FILE) -> list[str]:
     facts, calibration = recipe.facts, recipe.facts.text_calibration
     source = f"./{model}" if model.startswith("-") else model
     lineage = facts.lineage or Lineage()
@@ -140,13 +146,13 @@ def reproducing(recipe: Recipe, model: str) -> list[str]:
     scaled_inputs = scaled_cache or any(scheme.calibrated for scheme in recipe.layer_map.entries.values())
     base = [("--gguf-base", "path/to/model-16bit.gguf")] if facts.gguf_base else []
     rebuild = [
-        ("--recipe", RECIPE_FILE),
+        ("--recipe", file),
         *base,
         *(texts if scaled_inputs or rounding_named(recipe.rounding).needs_analysis else ()),
         ("--out", "rebuilt"),
     ]
     parts = [
-        f"`{RECIPE_FILE}` in this folder names the scheme of every layer. To write the same checkpoint from it:",
+        f"`{file}` in this folder names the scheme of every layer. To write the same checkpoint from it:",
         _command("quantize", source, rebuild),
     ]
     by_name = facts.objective in (None, *OBJECTIVES) and not facts.metric  # No command takes a function or a metric.
@@ -211,30 +217,48 @@ def _command(name: str, model: str, options: list[Any]) -> str:
     return markdown.code(" \\\n".join(lines), "bash")
 
 
-FRONTIER, GAINS, DOMAINS, WIDTHS = (f"{IMAGE_FOLDER}/{x}.png" for x in ("frontier", "paired", "domains", "widths"))
+FRONTIER, GAINS, DOMAINS = (f"{IMAGE_FOLDER}/{name}.png" for name in ("frontier", "paired", "domains"))
 _HOW_KL = (
     "The figure is KL(source ‖ checkpoint) between the two distributions of the next token, over "
     "the whole vocabulary, averaged over all tokens of the text. It is in nats, and lower is closer to the source. "
-    "The workbench decoded the written files, and ran those weights in the source's architecture."
+    "The workbench decoded the written files, and ran those weights in the source's architecture. "
+    "Sizes are of the files of weights. Bits per weight include scales and zero points."
 )
+_PAIRED = (
+    "The interval of a KL mostly shows how sequences of text differ, which is the same for all rows. The verdict "
+    "rests on the differences in each sequence, so it can be clear where those intervals overlap."
+)
+_IMATRIX = ", with an imatrix that llama-imatrix took from the text that ours was calibrated on"
+_NO_TASK = "No task was scored. KL shows how closely a quantization follows its source, not how good either is."
 
 
 class Subject(NamedTuple):
-    report: Report
+    report: Report  # Of several GGUFs, the one that is recommended.
     family: Family | None
     comparison: Comparison | None
+    held: Mapping[str, Download] = {}  # The members whose GGUFs `publish` puts into this repository.
+    links: Mapping[str, str] = {}  # Where each member is.
+
+    @property
+    def detailed(self) -> dict[str, Report]:
+        """The reports that the card gives in full, by the member's name if there are several."""
+        if self.family and len(self.held) > 1:
+            return {name: self.family.reports[name] for name in self.held}
+        return {"": self.report}
 
 
 def images(subject: Subject) -> dict[str, bytes]:
-    report, family, comparison = subject
-    rows = len(LayerGrid.of_recipes(placed(report).layout, placed(report).assignment).roles)
-    found = {WIDTHS: light_png(plots.bit_map, report, map_height(rows))}
-    if len(report.results) > 1:
+    report, family, comparison, held, _ = subject
+    found = {}
+    for name, own in subject.detailed.items():
+        rows = len(LayerGrid.of_recipes(placed(own).layout, placed(own).assignment).roles)
+        found[_widths_image(name)] = light_png(plots.bit_map, own, map_height(rows))
+    if len(report.results) > 1 and len(held) < 2:
         found[FRONTIER] = light_png(plots.frontier, report, HEIGHT)
         found[GAINS] = light_png(plots.kl_difference, report, difference_height(report))
-    if len(set(report.domains)) > 1:
+    if len(set(report.domains)) > 1 and len(held) < 2:
         found[DOMAINS] = light_png(plots.kl_by_domain, report, domains_height(report))
-    if family:
+    if family and len(family.reports) > 1:
         found[FAMILY] = light_png(plots.frontier, family, NAMED_HEIGHT, highlight=family.name_of(report))
     if comparison:
         ours = own_entry(comparison, report).name
@@ -244,37 +268,29 @@ def images(subject: Subject) -> dict[str, bytes]:
     return found
 
 
+def _widths_image(member: str) -> str:
+    return f"{IMAGE_FOLDER}/widths{'-' * bool(member)}{member}.png"
+
+
 def body(subject: Subject, base_model: str | None, repo_id: str | None, about_source: list[str]) -> str:
-    report, family, comparison = subject
-    assignment, recipe = placed(report).assignment, report.recipe
-    source, ours = report.rows()[:2]
-    name = base_model or report.model
+    report, family, comparison, held, links = subject
+    family = family or Family(report.checkpoint, {CHECKPOINT: report})
+    name, member = base_model or report.model, family.name_of(report) or ""
     link = f"[{text(name)}](https://huggingface.co/{base_model})" if base_model else text(name)
     title = name if name != LOCAL_MODEL else repo_id or f"A {report.layout.config.get('model_type')} model"
-    made_here = report.rounding is not None  # Else another tool wrote the checkpoint, and we only measured it.
+    advice = report.recipe.configured_target.rules.advice(set(placed(report).assignment.values()), report.layout)
+    plot = [f"![Size against KL, for each file of the family]({FAMILY})"] if len(family.reports) > 1 else []
     parts = [
-        f"# {text(title.rpartition('/')[2])} at {ours['file_bpw']:.2f} bits per weight",
-        f"A quantization of {link} in the {recipe.target} format: **{size_text(ours['bytes'])}**, "
-        f"{ours['bytes'] / source['bytes']:.0%} of the 16-bit size. That is {ours['file_bpw']:.2f} bits per weight "
-        f"over the whole file, and {ours['bpw']:.2f} over the layers that can be quantized. "
-        f"On {text(report.measured_on)}, its KL divergence from the source is **{nats(ours['kl'])}** nats per token, "
-        f"and it picks the same next token {ours['top1']:.1%} of the time."
-        + (f" Generating a token reads {size_text(read)} of weights." if (read := ours["bytes_per_token"]) else ""),
-        text(" ".join([report.conclusion, *report.wider_menu])),
-        *(about_family(family, report) if family else []),
-        "## Size and quality",
-        *_quality(report),
-        *(about_peers(comparison, report) if comparison else []),
+        *_opening(subject, text(title.rpartition("/")[2]), link),
+        f"{OWN_BEGINS}\n{OWN_ENDS}",
+        *choosing(family, member, links),
         "## Use",
-        *loading(report, repo_id),
-        *map(text, recipe.configured_target.rules.advice(set(assignment.values()), report.layout)),
-        "## Method",
-        _method(recipe, report.layout, assignment)
-        if made_here
-        else "Another tool wrote and rounded this checkpoint. It has these widths.",
-        f"![The width of each layer, by role and block]({WIDTHS})",
-        markdown.table(_schemes(report, assignment)),
-        *(["## Reproduce", *reproducing(recipe, name)] if made_here else []),
+        *loading(report, repo_id, held.get(member)),
+        *map(text, advice),
+        *prompt_format(report.checkpoint),
+        "## Size and quality",
+        *(_of_several(subject, name, plot) if len(held) > 1 else _of_one(report, name, held.get(member), plot)),
+        *(about_peers(comparison, report) if comparison else []),
         "## Source and licence",
         " ".join(about_source),
         f"Measured with mixed-precision-workbench {version('mixed-precision-workbench')}.",
@@ -282,27 +298,96 @@ def body(subject: Subject, base_model: str | None, repo_id: str | None, about_so
     return "\n\n".join(parts) + "\n"
 
 
-def _quality(report: Report) -> list[str]:
-    parts = [
-        markdown.table(report.quality_table(), bold=CHECKPOINT),
-        f"{_HOW_KL} Sizes are of the files of weights. Bits per weight include scales and zero points.",
-        _conditions(report),
-    ]
-    if len(report.results) > 1:
-        parts += [f"![Size against KL, for this checkpoint and its baselines]({FRONTIER})", _about_baselines(report)]
-        parts.append(
-            "The intervals above mostly show how sequences of text differ, which is the same for all rows. The verdict "
-            "rests on the differences in each sequence, so it can be clear where those intervals overlap."
+def _opening(subject: Subject, title: str, link: str) -> list[str]:
+    report, (source, ours) = subject.report, subject.report.rows()[:2]
+    names = []
+    if any("-MP-" in own.file for own in subject.held.values()):
+        names.append(
+            "A name such as Q4_K_M gives a file's size, which is about that of llama.cpp's stock file of that name. "
+            "MP says that the mix is another: each tensor's type was chosen for this model."
         )
-        parts += [f"![Each baseline's KL minus this checkpoint's]({GAINS})", markdown.table(report.gain_table())]
+    if len(subject.held) > 1:
+        sizes = sorted(own.results[0].bytes for own in subject.detailed.values())
+        return [
+            f"# {title} in GGUF" if not title.upper().endswith("GGUF") else f"# {title}",
+            f"{len(sizes)} quantizations of {link} for llama.cpp and Ollama, from {size_text(sizes[0])} to "
+            f"{size_text(sizes[-1])}. At 16 bits it has {size_text(source['bytes'])}.",
+            *names,
+        ]
+    return [
+        f"# {title} at {ours['file_bpw']:.2f} bits per weight",
+        f"A quantization of {link} in the {report.recipe.target} format: **{size_text(ours['bytes'])}**, "
+        f"{ours['bytes'] / source['bytes']:.0%} of the 16-bit size. That is {ours['file_bpw']:.2f} bits per weight "
+        f"over the whole file, and {ours['bpw']:.2f} over the layers that can be quantized. "
+        f"On {text(report.measured_on)}, its KL divergence from the source is **{nats(ours['kl'])}** nats per token, "
+        f"and it picks the same next token {ours['top1']:.1%} of the time."
+        + (f" Generating a token reads {size_text(read)} of weights." if (read := ours["bytes_per_token"]) else ""),
+        *names,
+    ]
+
+
+def _of_one(report: Report, model: str, download: Download | None, family_plot: list[str]) -> list[str]:
+    """Return the evidence for a repository that holds one checkpoint."""
+    has_baselines, detail = len(report.results) > 1, [_HOW_KL, _conditions(report)]
+    if has_baselines:
+        detail += [_about_baselines(report), _PAIRED, f"![Each baseline's KL minus this checkpoint's]({GAINS})"]
+        detail.append(markdown.table(report.gain_table()))
     if len(set(report.domains)) > 1:
-        parts.append(f"![KL by kind of text]({DOMAINS})")
-        parts.append(markdown.table(report.domain_table()))
-    if (tasks := report.task_table()).rows:
-        parts += ["Task scores, from lm-eval:", markdown.table(tasks)]
-    else:
-        parts.append("No task was scored. KL shows how closely this model follows its source, not how good either is.")
+        detail += [f"![KL by kind of text]({DOMAINS})", markdown.table(report.domain_table())]
+    return [
+        *_figures(report),
+        *([f"![Size against KL, for this checkpoint and its baselines]({FRONTIER})"] if has_baselines else []),
+        *family_plot,
+        *([] if report.tasks else [_NO_TASK]),
+        *markdown.folded("How it was measured", detail),
+        *markdown.folded("How it was made", _making(report, model, download, "")),
+    ]
+
+
+def _of_several(subject: Subject, model: str, family_plot: list[str]) -> list[str]:
+    """Return the evidence for a repository of several GGUFs."""
+    reports = dict(sorted(subject.detailed.items(), key=lambda item: item[1].results[0].bytes))
+    parts = [f"All files were measured on the same {text(subject.report.measured_on)}.", *family_plot]
+    if (stock := _stock_table(reports)).rows:
+        parts += ["Each beside llama.cpp's stock file of the same name:", markdown.table(stock)]
+    parts += [] if subject.report.tasks else [_NO_TASK]
+    parts += markdown.folded("How they were measured", [_HOW_KL, _conditions(subject.report), _PAIRED])
+    for name, report in reports.items():
+        tables = [markdown.table(own) for own in (report.gain_table(), report.domain_table()) if own.rows]
+        detail = [*_figures(report), *([_about_baselines(report)] if report.results[1:] else []), *tables]
+        detail += _making(report, model, subject.held[name], name)
+        parts += markdown.folded(f"{name}: its baselines, and how it was made", detail)
     return parts
+
+
+def _stock_table(reports: Mapping[str, Report]) -> Table:
+    rows, winners = [], {"better": "ours", "worse": "stock"}
+    for name, report in reports.items():
+        for stock in (own for own in report.results if own.name == f"{STOCK}{name}"):
+            sizes = size_text(report.results[0].bytes), size_text(stock.bytes)
+            figures = nats(report.kl), nats(report.interval(stock).mean), report.gain(stock).text("+")
+            rows.append((name, *sizes, *figures, winners.get(report.verdict(stock), "too close to call")))
+    header = ("file", "our size", "stock size", "our KL", "stock KL", "stock minus ours [95% interval]", "lower KL")
+    return Table(header, rows, (0, 6))
+
+
+def _figures(report: Report) -> list[str]:
+    tasks = ["Task scores, from lm-eval:", markdown.table(report.task_table())] if report.tasks else []
+    verdict = text(" ".join([report.conclusion, *report.wider_menu]))
+    return [verdict, markdown.table(report.quality_table(), bold=CHECKPOINT), *tasks]
+
+
+def _making(report: Report, model: str, download: Download | None, member: str) -> list[str]:
+    assignment, recipe = placed(report).assignment, report.recipe
+    made_here = report.rounding is not None  # Else another tool wrote the checkpoint, and we only measured it.
+    return [
+        _method(recipe, report.layout, assignment)
+        if made_here
+        else "Another tool wrote and rounded this checkpoint. It has these widths.",
+        f"![The width of each layer, by role and block]({_widths_image(member)})",
+        markdown.table(_schemes(report, assignment)),
+        *(reproducing(recipe, model, (download or Download()).recipe) if made_here else []),
+    ]
 
 
 def _conditions(report: Report) -> str:
@@ -318,11 +403,21 @@ def _conditions(report: Report) -> str:
 
 def _about_baselines(report: Report) -> str:
     """All that differs between them and the checkpoint."""
-    ours, facts, rounding = report.results[0], report.recipe.facts, report.recipe.rounding
-    if report.rounding:
-        words = [f"The baselines use the same `{rounding}` rounding, and differ in their widths."]
+    ours, facts, rounding = (
+        report.results[0],
+        report.recipe.facts,
+        rounding_named(report.recipe.rounding).per_layer.name,
+    )
+    words, which = [], "The baselines"
+    if any(own.name.startswith(STOCK) for own in report.results):
+        which = "The other baselines"
+        words.append(f"The stock file is what llama-quantize makes{_IMATRIX * bool(facts.text_calibration)}.")
+    if report.rounding == rounding:
+        words.append(f"{which} use the same `{rounding}` rounding, and differ in their widths.")
+    elif report.rounding:
+        words.append(f"{which} have `{rounding}` rounding without the tuning, so a lead is not from the mix alone.")
     else:
-        words = [f"The baselines differ in their widths and in their rounding, which is plain `{rounding}`."]
+        words.append(f"{which} differ in their widths and in their rounding, which is plain `{rounding}`.")
     if ours.group_sizes is None:
         words.append("Their group sizes may differ too.")
     elif len(ours.group_sizes) > 1 or any(b.group_sizes != ours.group_sizes for b in report.results[1:]):
@@ -341,9 +436,9 @@ def _method(recipe: Recipe, layout: Layout, assignment: Assignment) -> str:
     lines = [f"- **Source:** {origin}"] if (origin := _origin(facts)) else []
     lines.append(f"- **Widths:** {_widths(facts)}")
     pins = facts.pins or {}
-    for bits in sorted(set(pins.values())):
-        pinned = brief((name for name, own in pins.items() if own == bits), 12)
-        lines.append(f"- **Pinned at {text(bits)} bits:** {text(pinned)}.")
+    for pin in sorted(set(pins.values()), key=str):
+        pinned = brief((name for name, own in pins.items() if own == pin), 12)
+        lines.append(f"- **Pinned at {text(pin_words(pin))}:** {text(pinned)}.")
     if any(x.is_input_embedding and x.name not in assignment and not rules.searches(x) for x in layout.layers):
         lines.append("- **Embedding:** left at 16 bits.")
     if recipe.layer_map.context.untied:

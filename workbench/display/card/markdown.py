@@ -23,6 +23,11 @@ def code(source: str, language: str) -> str:
     return f"{fence}{language}\n{source}\n{fence}"
 
 
+def folded(summary: str, parts: Sequence[str]) -> list[str]:
+    """Return the parts as detail that opens on a click."""
+    return [f"<details>\n<summary>{text(summary)}</summary>", *parts, "</details>"]
+
+
 def table(found: Table, bold: str | None = None, links: Mapping[str, str] | None = None) -> str:
     """Render a table. The row that begins with `bold` stands out.
 
@@ -52,7 +57,12 @@ def preview(card: str, images: Mapping[str, bytes]) -> Html:
     def embedded(_: object, tokens: Sequence[Token], at: int, *__: object) -> str:
         return image(images[str(tokens[at].attrs["src"])], tokens[at].content)
 
-    renderer = MarkdownIt("commonmark", {"html": False}).enable("table")
+    def fold(_: object, tokens: Sequence[Token], at: int, *__: object) -> str:
+        """All HTML blocks are our own folds and comments, since `text` lets no `<` through."""
+        return tokens[at].content if re.match("</?details>", tokens[at].content) else ""
+
+    renderer = MarkdownIt("commonmark").enable("table").disable("html_inline")
+    renderer.add_render_rule("html_block", fold)
     renderer.add_render_rule("text", words)
     renderer.add_render_rule("image", embedded)
     return tag("div", Html(renderer.render(card)), class_="wb-card")

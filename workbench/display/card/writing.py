@@ -1,7 +1,7 @@
 """`model_card`: README.md and its images, written into a checkpoint's folder."""
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from workbench.checkpoint.side_files import (
     metadata_of,
 )
 from workbench.display.card.body import IMAGE_FOLDER, Subject, body, images, own_entry
+from workbench.display.card.downloads import MMPROJ
 from workbench.display.card.markdown import preview, text
 from workbench.display.markup import Html
 from workbench.errors import WorkbenchError
@@ -31,11 +32,11 @@ from workbench.runtime.cache import Cache
 from workbench.targets import TARGETS, model_file
 from workbench.text.seen import SEEN_TEXT_FILE, SeenText
 from workbench.util.console import HtmlRepr
-from workbench.util.files import PathLike, as_path, replacing, require_writable
+from workbench.util.files import PathLike, as_path, replacing, require_writable, write_text
 from workbench.util.names import brief
 from workbench.util.options import with_shared_options
 from workbench.writer.applied import for_sharing, keep_seen_text
-from workbench.writer.cards import SEAL, Terms, card_metadata, is_untouched, sealed, terms_in
+from workbench.writer.cards import SEAL, Terms, card_metadata, is_untouched, own_text, sealed, terms_in, with_own_text
 from workbench.writer.folder import Manifest, recording, set_aside
 
 # What must hold of a folder and its Hub ids before a card sends it out, and the command that uploads it.
@@ -152,8 +153,8 @@ def model_card(
 ) -> Card:
     """Write README.md and its images into the folder of the checkpoint that `report` measured.
 
-    It names every licence and gate of the source and its adapter. A card that you have edited is kept as
-    README.edited.md.
+    It names every licence and gate of the source and its adapter. What you write between its two marked lines
+    stays in it. A card that you have edited elsewhere is kept as README.edited.md.
 
     Args:
         report: A `Report`, its file, or the folder of a `run`. For a `Family` or its folder, every member's card is
@@ -173,23 +174,30 @@ def model_card(
         'quantized'
     """
     compared = None if comparison is None else Comparison.load(comparison)
-    if not isinstance(report, Report | Family):
-        path = as_path(report, "the result of `evaluate`, its file, or the folder of a `run`")
-        is_family = path.name == FAMILY_FILE or (path / FAMILY_FILE).is_file()
-        report = Family.load(path) if is_family else Report.load(path / REPORT_FILE if path.is_dir() else path)
-    if isinstance(report, Report):
+    if isinstance(report := load_result(report), Report):
         require_hub_ids(base_model, [repo_id])
-        return _write(_subject(report, Family.around(report), compared, include_private), base_model, repo_id)
+        subject = checked_subject(report, Family.around(report), compared, include_private)
+        return _write_in_checkpoint(subject, base_model, repo_id)
     family = replace(report, repo_id=repo_id or report.repo_id)
     require_hub_ids(base_model, map(family.repo_id_of, family.reports))
     # All are checked first, so that all cards are written, or none.
-    subjects = [_subject(member, family, compared, include_private) for member in family.reports.values()]
+    subjects = [checked_subject(member, family, compared, include_private) for member in family.reports.values()]
     family.save()
-    first, *others = (_write(subject, base_model, None) for subject in subjects)
+    first, *others = (_write_in_checkpoint(subject, base_model, None) for subject in subjects)
     return replace(first, siblings=others)
 
 
-def _subject(report: Report, family: Family | None, comparison: Comparison | None, include_private: bool) -> Subject:
+def load_result(result: Report | Family | PathLike) -> Report | Family:
+    if isinstance(result, Report | Family):
+        return result
+    path = as_path(result, "the result of `evaluate`, its file, or the folder of a `run`")
+    is_family = path.name == FAMILY_FILE or (path / FAMILY_FILE).is_file()
+    return Family.load(path) if is_family else Report.load(path / REPORT_FILE if path.is_dir() else path)
+
+
+def checked_subject(
+    report: Report, family: Family | None, comparison: Comparison | None, include_private: bool
+) -> Subject:
     """Check that the figures are those of the files in the folder, and return as much of them as the card may show."""
     if family:
         require_hub_ids(None, map(family.repo_id_of, family.reports))  # Those of its file go into links.
@@ -211,52 +219,79 @@ def _subject(report: Report, family: Family | None, comparison: Comparison | Non
     return Subject(report.for_sharing(), family and family.for_sharing(), comparison and comparison.for_sharing())
 
 
-def _write(subject: Subject, base_model: str | None, repo_id: str | None) -> Card:
+def _write_in_checkpoint(subject: Subject, base_model: str | None, repo_id: str | None) -> Card:
     report, family, folder = subject.report, subject.family, subject.report.checkpoint
     if family:
         repo_id = repo_id or family.repo_id_of(family.name_of(report) or "")
-        subject = subject._replace(family=family if len(family.reports) > 1 else None)
-    notes, files = make_shareable(report), SideFiles.of(Repository(folder))
-    present = files.text(CARD)
-    seal = SEAL.search(present)
-    # Earlier releases and other tools leave the source's card under this name.
-    is_sources = CARD in files and not seal and SOURCE_CARD not in files
-    if is_sources:
-        files = files.updated(SideFiles({SOURCE_CARD: files.read(CARD)}))
-    earlier = (metadata_of(present) or {}).get("base_model") if seal else None
+        links = {name: f"https://huggingface.co/{own}" for name in family.reports if (own := family.repo_id_of(name))}
+        subject = subject._replace(links=links)
+    notes, stored = make_shareable(report), SideFiles.of(Repository(folder))
+    files = with_source_card(stored)
+    if moved := [name for name in files if name not in stored]:
+        # What the user has edited is left out of the manifest, so that no later run may replace it.
+        is_copied = Manifest.of(folder).has_unchanged(folder, CARD)
+        with recording(folder, {SOURCE_CARD: files.read(SOURCE_CARD)} if is_copied else {}):
+            (folder / CARD).rename(folder / SOURCE_CARD)
+    card = write_card(subject, folder, files, base_model or base_model_of(report, folder), repo_id)
+    upload = repo_id and upload_line(repo_id, folder)
+    return replace(card, files=[*card.files, *moved], notes=[*notes, *card.notes], upload=upload)
+
+
+def with_source_card(files: SideFiles) -> SideFiles:
+    """Earlier releases and other tools leave the source's card under the name of ours."""
+    is_sources = CARD in files and SOURCE_CARD not in files and not SEAL.search(_card_in(files))
+    return files.updated(SideFiles({SOURCE_CARD: files.read(CARD)})) if is_sources else files
+
+
+def base_model_of(report: Report, *folders: Path) -> str | None:
+    """Return the source's Hub id, by the report or else by an earlier card of ours in one of these folders."""
+    cards = (_card_in(SideFiles.of(Repository(folder))) for folder in folders)
+    earlier = ((metadata_of(card) or {}).get("base_model") for card in cards if SEAL.search(card))
     # The name of a folder or of a model in memory never has a slash, so a name with one came from the Hub.
-    base_model = base_model or (report.model if "/" in report.model else earlier)
-    base_model = base_model if isinstance(base_model, str) and is_hub_id(base_model) else None
+    return next(filter(is_hub_id, [report.model] if "/" in report.model else earlier), None)
+
+
+def _card_in(files: SideFiles) -> str:
+    return files.text(CARD).replace("\r\n", "\n")
+
+
+def write_card(subject: Subject, folder: Path, files: SideFiles, base_model: str | None, repo_id: str | None) -> Card:
+    """Write the card and its images into `folder`. `files` are the checkpoint's, with the terms of its source."""
+    report, notes, earlier = subject.report, list[str](), SideFiles.of(Repository(folder))
     if base_model is None:
-        notes.append(
-            "The source was not read from the Hub, so the card names no base_model. Pass base_model='owner/name'."
-        )
-    terms = terms_in(files, notes)
-    metadata = card_metadata(terms, report.recipe.configured_target, report.layout, base_model)
+        notes.append("The source was not read from the Hub, so the card names no base_model. Pass --base-model.")
+    terms, has_projector = terms_in(files, notes), (report.checkpoint / MMPROJ).is_file()
+    metadata = card_metadata(terms, report.recipe.configured_target, report.layout, base_model, has_projector)
     for whose in (own.whose for own in terms if not own.licence):
         notes.append(f"The {whose}'s card states no licence. Check which one applies before publishing.")
     if any(key.startswith(GATING) for key in metadata):
         notes.append("The source's gating fields are kept. They take effect once you turn on access requests.")
 
     words = body(subject, base_model, repo_id, [sentence for own in terms for sentence in _about(own, files)])
-    card, drawn = sealed(f"{front_matter(metadata)}\n{words}"), images(subject)
-    written, manifest = {**drawn, CARD: card.encode()}, Manifest.of(folder)
-    edited = [name for name in drawn if name in manifest.sizes and not manifest.has_unchanged(folder, name)]
-    edited += [CARD] if not is_sources and not is_untouched(present) else []
-    # What the user has edited is left out of the manifest, so that no later run may replace it.
-    is_copied = is_sources and manifest.has_unchanged(folder, CARD)
-    with recording(folder, written | ({SOURCE_CARD: files.read(CARD)} if is_copied else {})):
-        if is_sources:
-            (folder / CARD).rename(folder / SOURCE_CARD)
-        for path in (folder / name for name in edited if (folder / name).exists()):
-            notes.append(f"Your edited {'card' if path.name == CARD else 'image'} is kept as {set_aside(path).name}.")
-        for name, contents in written.items():
+    present, drawn = _card_in(earlier), images(subject)
+    own_words = own_text(present) or (own_text(_card_in(files)) if report.checkpoint != folder else "")
+    card = sealed(with_own_text(f"{front_matter(metadata)}\n{words}", own_words))
+    notes += write_keeping_edits(folder, drawn)
+    if CARD in earlier and not is_untouched(present):
+        notes.append(f"Your edited card is kept as {set_aside(folder / CARD).name}.")
+    # With the user's own text it is left out of the manifest, so that no later run may replace it.
+    with recording(folder, {} if own_words else {CARD: card.encode()}):
+        write_text(folder / CARD, card)
+    Manifest.of(folder).remove(folder, earlier.only(f"{IMAGE_FOLDER}/*").without(*drawn))
+    return Card(folder / CARD, card, metadata, report.conclusion, [CARD, *drawn], notes, preview(words, drawn))
+
+
+def write_keeping_edits(folder: Path, contents: Mapping[str, bytes]) -> list[str]:
+    """Write files as ours, and return a note for each of the user's that had to make way."""
+    manifest = Manifest.of(folder)
+    present = (name for name in contents if (folder / name).exists() and not manifest.has_unchanged(folder, name))
+    edited = [name for name in present if (folder / name).read_bytes() != contents[name]]
+    with recording(folder, contents):
+        notes = [f"Your edited {name} is kept as {set_aside(folder / name).name}." for name in edited]
+        for name, content in contents.items():
             with replacing(folder / name) as draft:
-                draft.write_bytes(contents)
-    Manifest.of(folder).remove(folder, files.only(f"{IMAGE_FOLDER}/*").without(*drawn))  # Those of an earlier card.
-    names = [CARD, *drawn, *([SOURCE_CARD] if is_sources else [])]
-    shown, upload = preview(words, drawn), repo_id and upload_line(repo_id, folder)
-    return Card(folder / CARD, card, metadata, report.conclusion, names, notes, shown, upload)
+                draft.write_bytes(content)
+    return notes
 
 
 def _about(terms: Terms, files: SideFiles) -> list[str]:

@@ -17,6 +17,7 @@ from workbench.recipe.recipe import Recipe
 from workbench.runtime.cache import Cache
 from workbench.runtime.settings import Runtime
 from workbench.schemes.custom import Bits
+from workbench.schemes.scheme import Pin
 from workbench.searching.options import SearchOptions
 from workbench.searching.procedure import Search, run_searches
 from workbench.searching.result import SearchResult
@@ -46,7 +47,7 @@ def explore(
     context: int | None = None,
     group_sizes: Sequence[int] | None = None,
     rounding: str | None = None,
-    pins: Mapping[str, int] | None = None,
+    pins: Mapping[str, Pin] | None = None,
     fuse: bool | None = None,
     tensor_parallel: int | None = None,
     capability: Capability | None = None,
@@ -55,6 +56,7 @@ def explore(
     embedding: bool | None = None,
     act_bits: int | None = None,
     gguf_base: PathLike | None = None,
+    llama_cpp: PathLike | None = None,
     resume: bool = False,
     model: ModelLike | None = None,
     tokenizer: Any = None,
@@ -86,7 +88,7 @@ def explore(
         True
     """
     given = dict(locals())
-    hardware, base = Runtime.of(device, max_memory, trust_remote_code), base_path(gguf_base, "gguf")
+    hardware, base = Runtime.of(device, max_memory, trust_remote_code, llama_cpp), base_path(gguf_base, "gguf")
     opened = _contents_of(sensitivity, hardware.cache)
     access = ModelProvider(opened.sensitivity.reference(model, tokenizer), hardware, base)
     with collected_notes() as notes:
@@ -119,6 +121,8 @@ def _first_solution(opened: Opened, given: Mapping[str, Any], access: ModelProvi
     problem = Problem.of(sensitivity, constraints_of(recipe).changed(given), rounding, access)
     if budget is None:
         budget = recipe.facts.budget_bytes if recipe else None
+    if (wider := problem.space.reaching(budget)) is not problem.space:
+        problem = Problem.of(sensitivity, wider.constraints, rounding, access)
     return ExplorerSolution.solved(problem, _telling_budget(problem.space) if budget is None else budget)
 
 

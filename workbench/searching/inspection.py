@@ -1,23 +1,31 @@
-"""What a checkpoint holds and how small it can get, from its config and headers alone."""
+"""What a checkpoint holds, how small it can get and what `run` would do with it, from config and headers alone."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
-from workbench.checkpoint.opening import ModelLike, open_source
+from workbench.checkpoint.opening import ModelLike
 from workbench.checkpoint.placement import why_unchecked
+from workbench.errors import TransientError, WorkbenchError, collected_notes
 from workbench.model.forecast import JobForecast, forecast_job
 from workbench.model.machine import DEFAULT_CONTEXT, Machine
 from workbench.model.memory import USUAL_LENGTH, require_counts
-from workbench.recipe.fitting import fit, why_refused
+from workbench.model.model import Model, opened
+from workbench.recipe.fitting import fit
 from workbench.runtime.settings import Runtime
+from workbench.schemes.custom import Bits
 from workbench.schemes.scheme import FULL, Scheme
+from workbench.searching.members import DiskNeeds, disk_needs, expected_bytes, forecast_words, member_options, search_on
+from workbench.searching.options import SearchOptions
+from workbench.searching.procedure import Search
 from workbench.targets import target_named
 from workbench.targets.loading import OLDEST, Capability
 from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.target import Size, Sizer, Target
 from workbench.util.console import HtmlRepr, Table, paragraphs, size_text
+from workbench.util.files import PathLike
 from workbench.util.names import brief, ranges
 from workbench.util.options import with_shared_options
 
@@ -34,6 +42,16 @@ class Inspection(HtmlRepr):
     weight_budget: int | None  # Bytes that the given GPUs have for weights.
     job: JobForecast
     refusal: str | None = None  # Why `search`, `quantize` and `run` will not write this model with these options.
+    checkpoints: Mapping[str, int] = field(default_factory=dict)  # The bytes that each budget comes to.
+    disk: DiskNeeds | None = None
+
+    @property
+    def forecast(self) -> str:
+        """Empty for a run that would be refused."""
+        if not self.disk:
+            return ""
+        unknown = "" if self.checkpoints else " The checkpoint comes on top: give --budget to count it."
+        return forecast_words(self.job, self.disk, len(self.checkpoints)) + unknown
 
     @property
     def untouched(self) -> dict[str, int]:
@@ -64,6 +82,8 @@ class Inspection(HtmlRepr):
             "refusal": self.refusal,
             "weight_budget": self.weight_budget,
             "job": self.job.to_json(),
+            "checkpoints": dict(self.checkpoints),
+            "disk_bytes": self.disk and self.disk._asdict(),
         }
 
     def layer_table(self) -> Table:
@@ -82,6 +102,9 @@ class Inspection(HtmlRepr):
         rows = [(f"{bits}-bit", f"{size.bytes:,}", f"{size.bpw:.3f}") for bits, size in self.sizes.items()]
         return Table((f"uniform, for {self.target}", "bytes", "bits per weight"), rows)
 
+    def checkpoint_table(self) -> Table:
+        return Table(("checkpoint", "bytes at most"), [(name, f"{size:,}") for name, size in self.checkpoints.items()])
+
     def untouched_table(self) -> Table:
         rows = [(names, size_text(size)) for names, size in self.untouched.items()]
         return Table(("large tensors that no target quantizes", "size"), rows)
@@ -92,7 +115,8 @@ class Inspection(HtmlRepr):
             f"{layout.name}: {layout.model_type}, {layout.blocks} blocks, {len(layout.layers)} layers{tied}",
             self.layer_table(),
             self.size_table(),
-            str(self.job),
+            self.checkpoint_table(),
+            self.forecast,
             f"After the KV cache and the runtime's own needs: --budget {self.weight_budget}"
             if self.weight_budget
             else "",
@@ -108,7 +132,9 @@ def inspect(
     model: ModelLike,
     *,
     tokenizer: Any = None,
-    target: str = "autoround",
+    budget: str | float | Sequence[str | float] | None = None,
+    target: str | None = None,
+    bits: Bits | None = None,
     tensor_parallel: int = 1,
     capability: Capability = OLDEST,
     runtime: str | None = None,
@@ -116,18 +142,24 @@ def inspect(
     context: int = DEFAULT_CONTEXT,
     samples: int | None = None,
     seq_len: int = USUAL_LENGTH,
+    gguf_base: PathLike | None = None,
+    llama_cpp: PathLike | None = None,
     max_memory: str | int | None = None,
     device: str = "auto",
+    trust_remote_code: bool = False,
 ) -> Inspection:
     """List layers, fused groups, legal group sizes, exact sizes and the forecast for a run, from headers alone.
 
     Args:
+        budget: Any budget or list of budgets that `run` takes.
         gpu_memory: The memory of one card, in bytes or such as "24GB". With it, the result has a budget for weights.
         context: Tokens of KV cache that this budget leaves room for.
         device: The device to forecast a run for. With `max_memory`, "cuda" need not be present.
 
     Returns:
         An inspection, with `.to_frame()`, `.sizes` by width, `.job` (the forecast), and `.weight_budget` in bytes.
+        `.checkpoints` has the bytes of each budget, and `.disk` all that the run needs. If `run` would refuse these
+        options, `.refusal` has its words.
 
     Raises:
         WorkbenchError: If the model is damaged or already packed to integers, or the KV cache leaves no room.
@@ -137,9 +169,25 @@ def inspect(
         >>> sizes[4].bytes < sizes[8].bytes < sizes[16].bytes
         True
     """
+    # Without a budget, any that is in reach shows whether the model is refused.
+    given = dict(locals()) | {"budget": "100%" if budget is None else budget, "gpu_memory": None, "context": None}
     require_tensor_parallel(tensor_parallel)
-    chosen = target_named(target).with_capability(capability).for_runtime(runtime)
-    layout = open_source(model).layout
+    members = member_options(given)
+    first = next(iter(members.values())).constraints
+    chosen = target_named(first.target).with_capability(first.capability).for_runtime(first.runtime)
+    with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code, llama_cpp)) as found:
+        layout, refusal, disk, expected = found.layout, None, None, {}
+        require_counts(layout, 2 if samples is None else samples, 8 if seq_len == USUAL_LENGTH else seq_len, 0)
+        job = forecast_job(layout, found.runtime.planned_hardware(), samples, seq_len)
+        try:
+            searches = _searches(found, members)
+            expected = {name: expected_bytes(name, own) for name, own in searches.items() if budget is not None}
+            disk = disk_needs(found, job, [*searches.values()], sum(expected.values()))
+            layout = next(iter(searches.values())).space.source
+        except TransientError:
+            raise
+        except WorkbenchError as error:
+            refusal = error.message
     sizer = Sizer(layout, chosen)
     alike: dict[tuple[object, ...], list[Layer]] = {}
     for layer in layout.layers:
@@ -147,13 +195,22 @@ def inspect(
     rows = [_row(layers, sizer, tensor_parallel) for layers in alike.values()]
     sizes = {bits: _uniform_size(layout, chosen, bits, tensor_parallel) for bits in chosen.rules.widths}
     machine = Machine.of(gpu_memory, None if context == DEFAULT_CONTEXT else context, tensor_parallel)
-    budget = machine.weight_budget(layout) if machine else None
+    for_weights = machine.weight_budget(layout) if machine else None
     if machine and machine.weight_budget(layout) <= 0:
         raise machine.too_small(layout, min(size.bytes for size in sizes.values()))
-    require_counts(layout, 2 if samples is None else samples, 8 if seq_len == USUAL_LENGTH else seq_len, 0)
-    job = forecast_job(layout, Runtime.of(device, max_memory).planned_hardware(), samples, seq_len)
     sizes[16] = sizer.size({})
-    return Inspection(layout, chosen.name, rows, sizes, budget, job, why_refused(chosen, layout))
+    return Inspection(layout, chosen.name, rows, sizes, for_weights, job, refusal, expected, disk)
+
+
+def _searches(model: Model, members: Mapping[str, SearchOptions]) -> dict[str, Search]:
+    """Set up the searches as `run` does, which raises what it would."""
+    with collected_notes():  # They are for the run.
+        searches = {name: search_on(model, options) for name, options in members.items()}
+    if why_unchecked(model.layout):  # Any other model is one that transformers knows, which spares its import.
+        from workbench.checkpoint.architecture import require_runnable
+
+        require_runnable(model.layout, model.runtime.trust_remote_code)
+    return searches
 
 
 def _pattern(name: str) -> str:

@@ -110,7 +110,7 @@ class Job:
         trials = study.trials or 1 if study.in_family else study.trials
         hardware = model.runtime.hardware()
         job = forecast_job(model.layout, hardware, asked.samples, self._length, self._text is None, gptq, trials)
-        disk = disk_needs(model, job, searches, unwritten)
+        disk = disk_needs(model, job, searches, unwritten, bool(self._programs))
         model.runtime.cache.require_disk(disk.cache, folder, disk.outputs)
         model.runtime.say(forecast_words(job, disk, len(outputs)))
         first = searches[0].space

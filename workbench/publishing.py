@@ -15,7 +15,7 @@ from huggingface_hub import HfApi
 from workbench.checkpoint.repository import CONFIG, RECIPE_FILE, Repository
 from workbench.checkpoint.side_files import CARD, SOURCE_CARD, SideFiles
 from workbench.display.card.body import IMAGE_FOLDER, Subject
-from workbench.display.card.downloads import MMPROJ, Download, recommended
+from workbench.display.card.downloads import Download, recommended
 from workbench.display.card.writing import (
     base_model_of,
     checked_subject,
@@ -33,7 +33,7 @@ from workbench.evaluation.report import Report
 from workbench.evaluation.stock import size_class_in
 from workbench.targets import GGUF
 from workbench.targets.gguf.files import GgufFiles
-from workbench.targets.gguf.names import PART, find_gguf
+from workbench.targets.gguf.names import MMPROJ, PART, find_gguf
 from workbench.targets.gguf.sizes import NAMES, PLAIN, size_named
 from workbench.util.console import HtmlRepr, Table, paragraphs, size_text
 from workbench.util.files import PathLike, list_folder
@@ -203,7 +203,7 @@ def _lay_out(subject: Subject, repo_id: str, folder: Path, base_model: str | Non
 def _gguf_files(subject: Subject) -> tuple[dict[str, Path], dict[str, Path]]:
     """Return the weights and the recipes of all GGUFs, by their names in the repository."""
     assert subject.family
-    weights, recipes = {}, {}
+    weights, recipes = dict[str, Path](), dict[str, Path]()
     for name, download in subject.held.items():
         checkpoint = subject.family.reports[name].checkpoint
         stem = part[1] if (part := PART.fullmatch(download.file)) else download.file.removesuffix(".gguf")

@@ -98,6 +98,10 @@ class Family(HtmlRepr):
     def repo_id_of(self, name: str) -> str | None:
         return member_id(self.repo_id, name)
 
+    def runtimes_of(self, name: str) -> str:
+        report = self.reports[name]
+        return report.recipe.configured_target.loading.for_model(report.layout).runtimes
+
     @property
     def first(self) -> Report:
         return next(iter(self.reports.values()))
@@ -143,7 +147,7 @@ class Family(HtmlRepr):
     def table(self) -> Table:
         rows = [
             (
-                *(row["name"], self.reports[row["name"]].recipe.configured_target.loading.runtimes, row["advice"]),
+                *(row["name"], self.runtimes_of(row["name"]), row["advice"]),
                 *(size_text(row["bytes"]), Interval.in_row(row, "kl").text(), f"{row['top1']:.1%}"),
             )
             for row in self.rows()

@@ -1,14 +1,14 @@
 """What a checkpoint holds, how small it can get and what `run` would do with it, from config and headers alone."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.opening import ModelLike
 from workbench.checkpoint.placement import why_unchecked
-from workbench.errors import TransientError, WorkbenchError, collected_notes
+from workbench.errors import TransientError, WorkbenchError, collected_notes, warn
 from workbench.model.forecast import JobForecast, forecast_job
 from workbench.model.machine import DEFAULT_CONTEXT, Machine
 from workbench.model.memory import USUAL_LENGTH, require_counts
@@ -21,6 +21,7 @@ from workbench.searching.members import DiskNeeds, disk_needs, expected_bytes, f
 from workbench.searching.options import SearchOptions
 from workbench.searching.procedure import Search
 from workbench.targets import target_named
+from workbench.targets.gguf.template import NeedsConverter
 from workbench.targets.loading import OLDEST, Capability
 from workbench.targets.rules import require_tensor_parallel
 from workbench.targets.target import Size, Sizer, Target
@@ -175,14 +176,15 @@ def inspect(
     members = member_options(given)
     first = next(iter(members.values())).constraints
     chosen = target_named(first.target).with_capability(first.capability).for_runtime(first.runtime)
-    with opened(model, tokenizer, Runtime.of(device, max_memory, trust_remote_code, llama_cpp)) as found:
+    settings = Runtime.of(device, max_memory, trust_remote_code, llama_cpp)
+    with opened(model, tokenizer, replace(settings, llama_cpp=None)) as found:  # The converter reads all weights.
         layout, refusal, disk, expected = found.layout, None, None, {}
         require_counts(layout, 2 if samples is None else samples, 8 if seq_len == USUAL_LENGTH else seq_len, 0)
         job = forecast_job(layout, found.runtime.planned_hardware(), samples, seq_len)
         try:
-            searches = _searches(found, members)
+            searches = {name: _search(found, own, bool(llama_cpp)) for name, own in members.items()}
             expected = {name: expected_bytes(name, own) for name, own in searches.items() if budget is not None}
-            disk = disk_needs(found, job, [*searches.values()], sum(expected.values()))
+            disk = disk_needs(found, job, [*searches.values()], sum(expected.values()), bool(llama_cpp))
             layout = next(iter(searches.values())).space.source
         except TransientError:
             raise
@@ -202,15 +204,21 @@ def inspect(
     return Inspection(layout, chosen.name, rows, sizes, for_weights, job, refusal, expected, disk)
 
 
-def _searches(model: Model, members: Mapping[str, SearchOptions]) -> dict[str, Search]:
-    """Set up the searches as `run` does, which raises what it would."""
-    with collected_notes():  # They are for the run.
-        searches = {name: search_on(model, options) for name, options in members.items()}
+def _search(model: Model, options: SearchOptions, has_converter: bool) -> Search:
+    """Set up a search as `run` does, which raises what it would."""
+    try:
+        with collected_notes():  # They are for the run.
+            search = search_on(model, options)
+    except NeedsConverter:
+        if not has_converter:
+            raise
+        warn("The sizes are estimates. llama.cpp's converter reads this model in the run, and may still refuse it.")
+        search = search_on(model, options, estimated=True)
     if why_unchecked(model.layout):  # Any other model is one that transformers knows, which spares its import.
         from workbench.checkpoint.architecture import require_runnable
 
         require_runnable(model.layout, model.runtime.trust_remote_code)
-    return searches
+    return search
 
 
 def _pattern(name: str) -> str:

@@ -85,8 +85,9 @@ def _pairs(targets: Sequence[str | None], budgets: Sequence[Budget]) -> list[tup
     return pairs + [(owner, budget) for owner, budget in asked if owner]
 
 
-def search_on(model: Model, options: SearchOptions) -> Search:
-    layout = model.layout_for(target_named(options.constraints.target), options.base)
+def search_on(model: Model, options: SearchOptions, estimated: bool = False) -> Search:
+    """`estimated`: go by the shapes alone, without the target's template."""
+    layout = model.layout if estimated else model.layout_for(target_named(options.constraints.target), options.base)
     return Search(Space(layout, options.constraints).reaching(options.goal.budget), options)
 
 
@@ -111,11 +112,11 @@ class DiskNeeds(NamedTuple):
     outputs: int
 
 
-def disk_needs(model: Model, job: JobForecast, searches: Sequence[Search], checkpoints: int) -> DiskNeeds:
-    """`checkpoints` are the bytes of weights that are still to be written."""
+def disk_needs(model: Model, job: JobForecast, searches: Sequence[Search], checkpoints: int, stock: bool) -> DiskNeeds:
+    """`checkpoints` are the bytes of weights that are still to be written. `stock`: stock files are made too."""
     spaces, outputs = [search.space for search in searches], checkpoints + job.disk.analysis
     outputs += sum(tensor.nbytes for own in spaces for tensor in own.target.codec.companions(own.layout))
-    if model.runtime.llama_cpp:  # A stock file is made from a 16-bit one. Both are deleted.
+    if stock:  # A stock file is made from a 16-bit one. Both are deleted.
         sizes = (Sizer(own.layout, own.target).size({}).bytes for own in spaces if own.target.name == GGUF.name)
         outputs += max(sizes, default=0) * 3 // 2
     cache = job.disk.total + (len({own.target.name for own in spaces}) - 1) * job.disk.rounded_layers

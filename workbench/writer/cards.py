@@ -90,7 +90,7 @@ def _joined(key: str, values: list[Any]) -> Any:
 
 def _lost_its_towers(target: Target, layout: Layout) -> bool:
     has_towers = any(layer.kind == "tower" for layer in layout.layers) or "vision_config" in layout.config
-    return has_towers and not target.loading.sees
+    return has_towers and not target.loading.for_model(layout).sees
 
 
 def first_card(files: SideFiles, target: Target, layout: Layout, base_model: str | None) -> SideFiles:

@@ -139,8 +139,9 @@ def quantize(
     chosen, base = target_named(recipe.target), base_path(gguf_base, recipe.target)
     chosen.require_written()
     require_gguf_for([chosen.name], llama_cpp=llama_cpp, split_size=split_size)
-    if base and drop_shards:
-        raise WorkbenchError("--gguf-base is compared with all of the model's weights. Leave out --drop-shards.")
+    if (base or llama_cpp) and drop_shards:
+        template = "--gguf-base" if base else "What --llama-cpp converts"
+        raise WorkbenchError(f"{template} is compared with all of the model's weights. Leave out --drop-shards.")
     settings = Runtime.of(device, max_memory, trust_remote_code, llama_cpp, split_size)
     with opened(model, tokenizer, settings) as found, ExitStack() as stack:
         found.runtime.require_device()

@@ -64,6 +64,13 @@ def test_inspect_counts_the_outputs_in_the_disk(model):
     assert "for the outputs" in repr(found)
 
 
+def test_inspect_does_not_refuse_what_the_converter_will_be_given(tmp_path):
+    (tmp_path / "convert_hf_to_gguf.py").write_text("raise SystemExit(1)")
+    with pytest.warns(wb.WorkbenchWarning, match="sizes are estimates"):
+        found = wb.inspect(gguf_models.build_other("gpt_neox", tmp_path / "neox"), budget="Q6_K", llama_cpp=tmp_path)
+    assert (found.refusal, list(found.checkpoints)) == (None, ["gguf-Q6_K"])
+
+
 @pytest.mark.parametrize("case", ["family", "tokenizer", "budget", "ladder"])
 def test_inspect_refuses_in_the_words_of_run_and_forecasts_nothing(model, tmp_path, case):
     source = gguf_models.build_other("gpt_neox", tmp_path / "neox") if case == "family" else model

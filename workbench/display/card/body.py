@@ -12,7 +12,7 @@ from workbench.checkpoint.repository import RECIPE_FILE
 from workbench.checkpoint.source import Lineage
 from workbench.display import plots
 from workbench.display.card import markdown
-from workbench.display.card.downloads import MMPROJ, Download, choosing, prompt_format
+from workbench.display.card.downloads import Download, choosing, prompt_format
 from workbench.display.card.markdown import text
 from workbench.display.figures import LayerGrid, placed
 from workbench.display.plots.canvas import light_png
@@ -33,7 +33,7 @@ from workbench.schemes.scheme import ALL, DEFAULT_BITS, DEFAULT_GROUP_SIZES, FUL
 from workbench.searching.objectives import OBJECTIVES
 from workbench.sensitivity.metrics import DATA_FREE, KL, recorded_metric
 from workbench.targets import model_file
-from workbench.targets.gguf.names import PART
+from workbench.targets.gguf.names import MMPROJ, PART
 from workbench.targets.gguf.sizes import NAMES
 from workbench.targets.loading import IN_VLLM, VLLM
 from workbench.util.console import Table, nats, size_text
@@ -109,7 +109,8 @@ def loading(report: Report, repo_id: str | None, download: Download | None = Non
     only_vllm = target.rules.why_only_vllm(recipe.resolved(layout).schemes, layout)
     if recipe.runtime == IN_VLLM and not only_vllm:
         only_vllm = "This checkpoint was written for vLLM alone."
-    for snippet in target.loading.snippets:
+    usage = target.loading.for_model(layout)
+    for snippet in usage.snippets:
         sentence, language, source, on_hub = snippet
         if "Ollama" in sentence and PART.fullmatch(file):
             parts.append("Ollama takes no model in parts. Join them first, with `llama-gguf-split --merge`.")
@@ -121,7 +122,7 @@ def loading(report: Report, repo_id: str | None, download: Download | None = Non
         parts.append(
             "For images, llama.cpp also needs the mmproj file. It fetches that from the Hub, or takes `--mmproj`."
         )
-    return parts + ([target.loading.checked] if target.loading.checked and not only_vllm else [])
+    return parts + ([usage.checked] if usage.checked and not only_vllm else [])
 
 
 def _in_vllm(recipe: Recipe, source: Layout, shown: list[str]) -> list[str]:
@@ -166,6 +167,10 @@ def reproducing(recipe: Recipe, model: str, file: str = RECIPE_FILE) -> list[str
     ):
         options = [*_search_options(recipe, calibration), *base, *texts, ("--out", "out")]
         parts += ["To repeat the analysis, the search and the evaluation:", _command("run", source, options)]
+    if base:
+        parts.append(
+            "That 16-bit file is from llama.cpp's converter. `--llama-cpp DIR` in its place runs the converter."
+        )
     if calibration and calibration.borrowed:
         parts.append("It was calibrated on the tokens of another analysis, whose file is to be given as `--text`.")
     elif texts:

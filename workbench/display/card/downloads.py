@@ -14,14 +14,13 @@ from workbench.evaluation.family import Family
 from workbench.evaluation.report import Report
 from workbench.model.machine import DEFAULT_CONTEXT
 from workbench.targets.gguf.files import read_header
-from workbench.targets.gguf.names import find_gguf
+from workbench.targets.gguf.names import MMPROJ, find_gguf
 from workbench.targets.gguf.tokenizing import Vocabulary
 from workbench.text.templates import Template
 from workbench.text.turns import Chat
 from workbench.util.console import Table, nats, size_text
 from workbench.util.files import read_json_object
 
-MMPROJ = "mmproj.gguf"
 CLOSE_KL = 0.03  # About what Q4_K_M, the usual choice, has on models of 8 billion weights.
 
 
@@ -50,7 +49,7 @@ def choosing(family: Family, own: str, links: Mapping[str, str]) -> list[str]:
         member = family.reports[row["name"]]
         projector = sum(file.stat().st_size for file in member.checkpoint.glob(MMPROJ))
         memory = row["bytes"] + projector + sum(cache_bytes(member.layout, context))
-        runtimes = [member.recipe.configured_target.loading.runtimes] * has_formats
+        runtimes = [family.runtimes_of(row["name"])] * has_formats
         figures = size_text(row["bytes"]), size_text(memory), nats(row["kl"]), f"{row['top1']:.1%}"
         rows.append((row["name"], *runtimes, *figures, *[row["advice"]] * has_several))
     header = ("file", *["for"] * has_formats, "size", "memory", "KL", "same top token", *["what you get"] * has_several)

@@ -20,7 +20,6 @@ from workbench.checkpoint.side_files import (
     metadata_of,
 )
 from workbench.display.card.body import IMAGE_FOLDER, Subject, body, images, own_entry
-from workbench.display.card.downloads import MMPROJ
 from workbench.display.card.markdown import preview, text
 from workbench.display.markup import Html
 from workbench.errors import WorkbenchError
@@ -30,6 +29,7 @@ from workbench.evaluation.report import REPORT_FILE, Report, SourceId
 from workbench.recipe.recipe import Recipe
 from workbench.runtime.cache import Cache
 from workbench.targets import TARGETS, model_file
+from workbench.targets.gguf.names import MMPROJ
 from workbench.text.seen import SEEN_TEXT_FILE, SeenText
 from workbench.util.console import HtmlRepr
 from workbench.util.files import PathLike, as_path, replacing, require_writable, write_text

@@ -142,8 +142,8 @@ def stock_types(layout: Layout, name: str) -> dict[str, str]:
     types, seen = {}, Counter[str]()
     for tensor, kind in kinds.items():
         entry = template.tensors[tensor]
-        if entry.wide or sum(size > 1 for size in entry.shape) < 2 or _LEFT_ALONE.search(tensor):
-            types[tensor] = "f32" if entry.wide else "f16"
+        if entry.wide or entry.mxfp4 or sum(size > 1 for size in entry.shape) < 2 or _LEFT_ALONE.search(tensor):
+            types[tensor] = "f32" if entry.wide else "mxfp4" if entry.mxfp4 else "f16"
             continue
         # A mixture's MLPs go by their blocks, and all else by how many tensors of its kind came before.
         by_block = experts and kind != "v" and not name.startswith("IQ2")

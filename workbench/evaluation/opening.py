@@ -277,7 +277,7 @@ def open_checkpoint(place: PathLike, model: Model) -> OpenedCheckpoint:
 
 
 def _file(path: Path, model: Model) -> OpenedCheckpoint:
-    is_ours = any(path.name == own.codec.container.file_name for own in TARGETS.values())
+    is_ours = any(own.codec.container.is_named_as_ours(path.name) for own in TARGETS.values())
     recipe = _our_recipe(Repository(path.parent), model) if is_ours else None
     weights = written_weights(path, model)
     return OpenedCheckpoint(weights.target.name, path.parent if recipe else path, weights.files, weights, recipe)

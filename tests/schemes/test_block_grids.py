@@ -13,7 +13,7 @@ from workbench.schemes.nearest import rtn, rtn_error, weighted
 from workbench.schemes.scheme import NON_LINEAR_LEVELS, TYPES
 
 WEIGHT, HESSIAN = problem(rows=24, columns=512)
-FACTOR = factor_of(HESSIAN, usual_shrinkage(HESSIAN[None]), group=32)
+FACTOR = factor_of(HESSIAN, usual_shrinkage(HESSIAN[None]), group=32, in_runs=True)
 each_type = pytest.mark.parametrize("name", TYPES)
 
 

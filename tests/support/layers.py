@@ -8,7 +8,7 @@ from workbench.schemes import kernels
 from workbench.schemes.block_grids import block_grid
 from workbench.schemes.factors import estimate_shrinkage, factorise
 from workbench.schemes.floats import Fp8Grid, Nvfp4Grid
-from workbench.schemes.gptq import gptq, refit_scales
+from workbench.schemes.gptq import _group, gptq, refit_scales
 from workbench.schemes.grids import TORCH, AffineGrid, SymmetricGrid, ZeroPointGrid
 from workbench.schemes.scheme import FP8, NVFP4, TYPES, Scheme
 
@@ -50,6 +50,9 @@ GRIDS = [
 ]
 
 
+CODEBOOKS = [block_grid(block.scheme) for block in TYPES.values() if block.scheme.has_codebook]
+
+
 def unlike_rows(compiled, grid, rows=24, columns=256, device="cpu"):
     """The share of rows that gptq rounds otherwise than with the reference.
 
@@ -57,9 +60,7 @@ def unlike_rows(compiled, grid, rows=24, columns=256, device="cpu"):
     """
     weights, hessians = map(torch.stack, zip(*(problem(seed, rows, columns) for seed in (0, 1)), strict=True))
     factor, found = (
-        factorise(
-            hessians.to(device), usual_shrinkage(hessians).to(device), group=32 if grid.scales_by_group else None
-        ),
+        factorise(hessians.to(device), usual_shrinkage(hessians).to(device), *_group(grid)),
         [],
     )
     for own in (compiled, TORCH):

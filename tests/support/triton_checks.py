@@ -7,8 +7,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tests.support.layers import GRIDS, unlike_rows
-from workbench.schemes.kernels import require_reference_results
+from tests.support.layers import CODEBOOKS, GRIDS, unlike_rows
+from workbench.schemes.kernels import require_reference_codewords, require_reference_results
 from workbench.schemes.triton_kernels import TritonKernels
 
 CPU = torch.device("cpu")
@@ -18,6 +18,8 @@ def interpret():
     kernels = TritonKernels()
     require_reference_results(kernels, CPU, GRIDS)
     require_reference_results(kernels, CPU, GRIDS[:1], (1, 9, 300), 300)  # A full panel, and a group of two tiles.
+    for grid in CODEBOOKS[0], CODEBOOKS[4]:
+        require_reference_codewords(kernels, CPU, grid.codebook(CPU), 5)
     for grid in GRIDS[0], GRIDS[3]:
         assert unlike_rows(kernels, grid, rows=8, columns=64) < 0.2
 
@@ -41,7 +43,9 @@ def compile_for(capability):
         kernels.solve_panel(square, square, square, square, square, 0, grid)
         groups = square[:, :, None]
         kernels.try_scales(groups, Scales(groups[None, ..., :1]), groups[:, :1], grid, fitting)
-    assert len(kernels.compiled) == 4
+    for grid in CODEBOOKS[3:4]:
+        kernels.search_codewords(square, square, square, square, grid.codebook(CPU))
+    assert len(kernels.compiled) == 5
     for asm in kernels.compiled:
         assert f".target sm_{capability}" in asm["ptx"]
         assert asm["cubin"].startswith(b"\x7fELF")

@@ -13,6 +13,7 @@ from torch import Tensor
 from workbench.runtime.devices import constant
 from workbench.schemes.block_grids import BlockGrid, as_half, gathered, half_bytes, spread
 from workbench.schemes.grids import RUN, Codebook, Kernels, Quantized, Scales
+from workbench.schemes.kernels import codeword_kernels
 
 
 class _Type(NamedTuple):
@@ -79,10 +80,8 @@ class CodebookGrid(BlockGrid):
         return self.nearest(runs, runs.new_ones(1, 1, 1, RUN)).reshape(values.shape)
 
     def nearest(self, values: Tensor, importance: Tensor) -> Tensor:
-        from workbench.schemes.kernels import kernels_for
-
         ones = values.new_ones(1, *values.shape[:-1], 1)
-        return self._best(values, ones, importance, kernels_for(values.device))[0]
+        return self._best(values, ones, importance)[0]
 
     def scale_multiples(self, wanted: Tensor) -> Tensor:
         return (wanted / 2).floor_().mul_(2).add_(1).clamp_(1, _MOST_MULTIPLE)
@@ -102,18 +101,18 @@ class CodebookGrid(BlockGrid):
 
     def searched(self, groups: Tensor, importance: Tensor, kernels: Kernels) -> Scales:
         tries = self.tries(groups, importance)
-        return tries._replace(scale=self._best(groups, tries.scale, importance, kernels)[1])
+        return tries._replace(scale=self._best(groups, tries.scale, importance)[1])
 
     def _unit(self, scales: Tensor) -> Tensor:
         return as_half(scales.unflatten(-2, (-1, self.block.groups)).amax(-2) / _MOST_MULTIPLE)
 
-    def _best(self, groups: Tensor, tries: Tensor, importance: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
+    def _best(self, groups: Tensor, tries: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
         """Return levels and scales for [layers, rows, groups, size], with no error feedback."""
         layers, size = len(groups), groups.shape[3]
         metric = importance.reshape(-1, size // RUN, RUN).diag_embed().flatten(1, 2)
         aims, scales = groups.permute(0, 2, 3, 1).flatten(0, 1), tries[..., 0].permute(1, 3, 0, 2).flatten(0, 1)
-        feedback = metric.new_zeros(len(metric), size, size)
-        levels, scales = kernels.search_codewords(aims, scales, feedback, metric, self.codebook(groups.device))
+        feedback, book = metric.new_zeros(len(metric), size, size), self.codebook(groups.device)
+        levels, scales = codeword_kernels(book).search_codewords(aims, scales, feedback, metric, book)
         return levels.unflatten(0, (layers, -1)).permute(0, 3, 1, 2), scales.unflatten(0, (layers, -1)).mT[..., None]
 
     def packed(self, quantized: Quantized) -> Tensor:

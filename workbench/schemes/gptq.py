@@ -31,7 +31,7 @@ from workbench.schemes.factors import (
 )
 from workbench.schemes.floats import Fp8Grid, Nvfp4Grid
 from workbench.schemes.grids import RUN, Grid, Quantized, Scales, ZeroPointGrid, alike, joined_scales
-from workbench.schemes.kernels import kernels_for
+from workbench.schemes.kernels import codeword_kernels, kernels_for
 from workbench.schemes.nearest import by_group, grouped, search_scales
 from workbench.schemes.scheme import Scheme, run_elements
 
@@ -202,8 +202,8 @@ def _with_codewords(errors: Tensor, tries: Scales, grid: CodebookGrid, factor: F
 
     The factor must keep each group's columns together and in their own order.
     """
-    size, kernels, book = grid.scheme.group_size, kernels_for(errors.device), grid.codebook(errors.device)
-    within = _diagonal_blocks(factor.feedback, size)
+    size, book = grid.scheme.group_size, grid.codebook(errors.device)
+    within, kernels = _diagonal_blocks(factor.feedback, size), codeword_kernels(book)
     runs, identity = _diagonal_blocks(within, RUN), torch.eye(size, device=errors.device)
     inverses = torch.linalg.solve_triangular(within, identity, upper=False)
     feedback = torch.linalg.solve_triangular(runs, within.unflatten(2, (-1, RUN)), upper=False).flatten(2, 3)

@@ -39,7 +39,8 @@ class Scales(NamedTuple):
         return Scales(self.scale.gather(0, best)[0], None if self.offset is None else self.offset.gather(0, best)[0])
 
 
-class Codebook(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Codebook:
     words: Tensor  # [codewords, 4 or 8]: magnitudes, as levels.
     parity: bool  # Whether each run has an even number of negative weights.
 

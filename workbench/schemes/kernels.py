@@ -1,8 +1,8 @@
 """Choosing the kernels of rounding for a device. Compiled ones replace the torch reference if they match it."""
 
 import threading
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from workbench.errors import first_line, warn
 from workbench.runtime.devices import is_out_of_memory
 from workbench.schemes.floats import Nvfp4Grid
-from workbench.schemes.grids import TORCH, AffineGrid, Grid, Kernels, Scales
+from workbench.schemes.grids import RUN, TORCH, AffineGrid, Codebook, Grid, Kernels, Scales
 from workbench.schemes.scheme import NVFP4, Scheme
 
 # Comparing kernels with the torch reference, on a problem small enough to run at every start.
@@ -55,12 +55,29 @@ def require_reference_results(
                 raise ArithmeticError(f"{kernels.name}'s scale search differs from torch's for {grid.scheme.label}")
 
 
+def require_reference_codewords(kernels: Kernels, device: torch.device, book: Codebook, rows: int = 20) -> None:
+    """Compare the codeword search in the same way. Random numbers leave no ties, but sums may differ in a last bit."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = (2, 16, rows), (2, 2, rows), (2, 16, 16), (2, 2, RUN, 20)
+    aims, tries, feedback, roots = (torch.randn(x, generator=generator, device="cpu").to(device) for x in shapes)
+    problem = aims * book.words.mean(), (tries / 4).exp(), feedback / 8, (roots @ roots.mT).flatten(1, 2), book
+    (expected, scales), (found, own_scales) = (own.search_codewords(*problem) for own in (TORCH, kernels))
+    if ((found != expected).any(1) | (own_scales != scales)).sum() > 1:
+        raise ArithmeticError(f"{kernels.name}'s codeword search differs from torch's")
+
+
 _choosing = threading.Lock()  # The writer's threads all ask at once.
 
 
 def kernels_for(device: torch.device) -> Kernels:
     with _choosing:
         return _checked(device)
+
+
+def codeword_kernels(book: Codebook) -> Kernels:
+    """Return the kernels for a codebook's device. Few runs search codewords, so that one is compiled only now."""
+    with _choosing:
+        return _checked_on(_checked(book.words.device), book)
 
 
 def compiled_kernels(device: torch.device) -> Kernels:
@@ -76,11 +93,23 @@ def compiled_kernels(device: torch.device) -> Kernels:
 
 @cache
 def _checked(device: torch.device) -> Kernels:
-
     if device.type not in ("cpu", "cuda"):
         return TORCH
+    return _if_sound(lambda: compiled_kernels(device), device, require_reference_results)
+
+
+@cache
+def _checked_on(kernels: Kernels, book: Codebook) -> Kernels:
+    if kernels is TORCH:
+        return TORCH
+    return _if_sound(lambda: kernels, book.words.device, partial(require_reference_codewords, book=book))
+
+
+def _if_sound(
+    make: Callable[[], Kernels], device: torch.device, check: Callable[[Kernels, torch.device], None]
+) -> Kernels:
     try:
-        require_reference_results(kernels := compiled_kernels(device), device)
+        check(kernels := make(), device)
     except Exception as error:  # A missing library, a missing C compiler and an old card each fail in their own way.
         if is_out_of_memory(error):
             raise

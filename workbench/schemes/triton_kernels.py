@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workbench.schemes.grids import Grid, Kernels, Scales, level_table
+from workbench.schemes.grids import RUN, Codebook, Grid, Kernels, Scales, level_table
 
 _ROWS = 8  # Few, since a band of two-sided gptq has only some hundred rows to fill the device with.
+_WORDS = 64  # Codewords that are compared at once. Every codebook has a multiple of this.
 _TILE, _WIDEST_TILE = 2048, 256  # Weights that a program of the search holds, in all and of one group.
 
 
@@ -36,6 +37,17 @@ class TritonKernels(Kernels):
         constants = {"STEPS": _steps(grid), "FITTING": fitting, "GROUPS": _TILE // width, "WIDTH": width}
         self.launch(try_scales, (triton.cdiv(count, _TILE // width),), arguments, constants, warps=4)
         return sums
+
+    def search_codewords(
+        self, aims: Tensor, tries: Tensor, feedback: Tensor, metric: Tensor, book: Codebook
+    ) -> tuple[Tensor, Tensor]:
+        (groups, size, rows), (count, length) = aims.shape, book.words.shape
+        levels, scales = aims.new_empty(aims.shape), aims.new_empty(groups, rows)
+        inputs = (tensor.contiguous() for tensor in (aims, tries, feedback, metric, book.words))
+        arguments = *inputs, levels, scales, count, tries.shape[1], rows
+        constants = {"SIZE": size, "RUN": RUN, "LENGTH": length, "PARITY": book.parity, "ROWS": _ROWS, "WORDS": _WORDS}
+        self.launch(search_codewords, (groups * triton.cdiv(rows, _ROWS),), arguments, constants, warps=4)
+        return levels, scales
 
     def launch(
         self, kernel: Any, programs: tuple[int, ...], arguments: tuple[Any, ...], constants: dict[str, Any], warps: int
@@ -150,3 +162,81 @@ def try_scales(
         if FITTING:
             tl.store(sums + a_sum + place, square, real)
             tl.store(sums + 2 * a_sum + place, counted, real)
+
+
+@triton.jit(do_not_specialize=["count", "tried", "rows"])
+def search_codewords(
+    aims: tl.tensor,
+    tries: tl.tensor,
+    feedback: tl.tensor,
+    metric: tl.tensor,
+    words: tl.tensor,
+    levels: tl.tensor,
+    scales: tl.tensor,
+    count: tl.tensor,
+    tried: tl.tensor,
+    rows: tl.tensor,
+    SIZE: tl.constexpr,
+    RUN: tl.constexpr,
+    LENGTH: tl.constexpr,
+    PARITY: tl.constexpr,
+    ROWS: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> None:
+    """A program takes some rows of one group through all the tries, and compares each run with every codeword."""
+    program, a_group = tl.program_id(0).to(tl.int64), tl.cdiv(rows, ROWS)
+    group, row = program // a_group, program % a_group * ROWS + tl.arange(0, ROWS)
+    real, within, j = row < rows, tl.arange(0, SIZE), tl.arange(0, RUN)
+    place = (group * SIZE + within[:, None]) * rows + row[None, :]
+    given = tl.load(aims + place, real[None, :], 0.0)
+    best, best_scale = tl.zeros((SIZE, ROWS), tl.float32), tl.zeros((ROWS,), tl.float32)
+    least = tl.zeros((ROWS,), tl.float32)
+    for number in range(tried):
+        scale = tl.load(tries + (group * tried + number) * rows + row, real, 1.0)
+        exact = tl.div_rn(given, tl.broadcast_to(scale[None, :], (SIZE, ROWS)))
+        found, loss = tl.zeros((SIZE, ROWS), tl.float32), tl.zeros((ROWS,), tl.float32)
+        for start in range(0, SIZE, RUN):
+            line = group * SIZE + start + j
+            own = (within[None, :] == start + j[:, None]).to(tl.float32)
+            pull = tl.load(feedback + line[:, None] * SIZE + within[None, :], within[None, :] < start, 0.0)
+            aim = tl.sum((own + pull)[:, :, None] * (exact - found)[None, :, :], 1)
+            weight, negative = tl.load(metric + line * RUN + j), aim < 0
+            if PARITY:
+                cheapest, odd = tl.argmin(weight[:, None] * tl.abs(aim), 0), tl.sum(negative.to(tl.int32), 0) % 2 == 1
+                negative ^= (j[:, None] == cheapest[None, :]) & odd[None, :]
+            size, level = tl.where(negative, -aim, aim), tl.zeros((RUN, ROWS), tl.float32)
+            for first in tl.static_range(0, RUN, LENGTH):
+                inside = (j >= first) & (j < first + LENGTH)
+                level += _nearest_codewords(size, weight, inside, words + j - first, count, LENGTH, ROWS, WORDS)
+            level = tl.where(negative, -level, level)
+            form, miss = tl.load(metric + line[:, None] * RUN + j[None, :]), aim - level
+            loss += tl.sum(miss * tl.sum(form[:, :, None] * miss[None, :, :], 1), 0)
+            found += tl.sum(own[:, :, None] * level[:, None, :], 0)
+        loss *= scale * scale
+        better = (loss < least) | (number == 0)
+        best, best_scale = tl.where(better[None, :], found, best), tl.where(better, scale, best_scale)
+        least = tl.where(better, loss, least)
+    tl.store(levels + place, best, real[None, :])
+    tl.store(scales + group * rows + row, best_scale, real)
+
+
+@triton.jit
+def _nearest_codewords(
+    size: tl.tensor,
+    weight: tl.tensor,
+    inside: tl.tensor,
+    first_word: tl.tensor,
+    count: tl.tensor,
+    LENGTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> tl.tensor:
+    """Return the magnitudes for those weights of a run that are `inside` one codeword, and zero for the others."""
+    least, winner = tl.full((ROWS,), float("inf"), tl.float32), tl.zeros((ROWS,), tl.int32)
+    for first in range(0, count, WORDS):
+        book = tl.load(first_word[None, :] + (first + tl.arange(0, WORDS))[:, None] * LENGTH, inside[None, :], 0.0)
+        miss = size[None, :, :] - book[:, :, None]
+        losses = tl.sum(tl.where(inside, weight, 0.0)[None, :, None] * miss * miss, 1)
+        loss = tl.min(losses, 0)
+        winner, least = tl.where(loss < least, first + tl.argmin(losses, 0), winner), tl.minimum(loss, least)
+    return tl.load(first_word[:, None] + winner[None, :] * LENGTH, inside[:, None], 0.0)

@@ -11,6 +11,7 @@ import numpy as np
 
 from workbench.checkpoint.architecture import require_runnable
 from workbench.errors import DiskFullError, PluginError, WorkbenchError, explaining_full_disk, warn
+from workbench.evaluation.behaviour import Questions
 from workbench.evaluation.comparison import Comparison, Entry, WorstToken
 from workbench.evaluation.held_out import Request, fresh_sequences, proof_of
 from workbench.evaluation.locating import Checkpoints, Entrant, entrants
@@ -113,6 +114,7 @@ class _ComparisonRunner:
         self._entries: list[Entry] = []
         self._refused: dict[str, str] = {}
         self._source: dict[str, Any] = {}
+        self._answers: list[list[int]] = []  # The source's, to the questions that follow the prompts.
         self._optional: dict[str, Counter[str]] = {}  # The bytes of each checkpoint's tower and predictor.
         self.seen: dict[str, SeenText] = {}
 
@@ -135,20 +137,25 @@ class _ComparisonRunner:
 
     def measure(self, candidates: dict[str, _Candidate], sequences: Sequences, checked: Sequences, bar: Any) -> None:
         """The candidates are all tied as the source is, or all untied."""
-        first = next(iter(candidates.values())).weights
+        first, questions = next(iter(candidates.values())).weights, Questions(self._model, *sequences.tokens.shape)
         with float32_runner(self._model.matching(first.layout) if first else self._model) as runner:
             reference = Reference(runner, sequences, noise=not self._source)
             if not self._source:
                 if runner.streamed and self._prompts:
                     warn("No generations are made, since a streamed model would be read again for each token.")
                     self._prompts, self._openings = [], []
-                written = self._spelled(continuations(runner.whole(), self._openings, runner.device))
+                self._openings += [] if runner.streamed else questions.rows
+                written = continuations(runner.whole(), self._openings, runner.device)
+                self._answers = written[len(self._prompts) :]
                 self._source = {"device": device_name(runner.device), "noise_floor": reference.noise_floor}
-                self._source["source_generations"] = written
+                self._source["source_generations"] = self._spelled(written)
+                self._source["source_behaviour"] = questions.behaviour(self._answers, self._answers)
             for name, candidate in candidates.items():
                 with self.refusing(name):
                     scores, tokens = candidate.measured(reference, self._openings)
-                    self._entries.append(self._entry(name, candidate, scores, tokens, sequences, checked))
+                    entry = self._entry(name, candidate, scores, tokens, sequences, checked)
+                    behaviour = questions.behaviour(tokens[len(self._prompts) :], self._answers)
+                    self._entries.append(entry.model_copy(update={"behaviour": behaviour}))
                     self._source["source_loss"] = scores.source_loss.mean(1).tolist()
                 bar.update()
             reference.release()
@@ -239,7 +246,7 @@ class _ComparisonRunner:
         return list(found.values())[:_WORST]
 
     def _spelled(self, written: list[list[int]]) -> list[str]:
-        return [as_text(self._model.tokenizer, tokens) for tokens in written]
+        return [as_text(self._model.tokenizer, tokens) for tokens in written[: len(self._prompts)]]
 
 
 def _bands(sequences: Sequences) -> list[slice]:

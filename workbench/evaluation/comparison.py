@@ -9,7 +9,7 @@ import numpy as np
 import pydantic
 
 from workbench.errors import WorkbenchError, warn
-from workbench.evaluation.measurement import Interval, Measurement, kl_by_domain, perplexity
+from workbench.evaluation.measurement import Behaviour, Interval, Measurement, behaviour_table, kl_by_domain, perplexity
 from workbench.evaluation.report import BUILT_IN, OWN_TEXT, ContaminationCheck, SourceId, shared_text
 from workbench.recipe.provenance import LOCAL_MODEL
 from workbench.targets.layer_map import validated
@@ -93,6 +93,7 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
     refused: dict[str, str]
     # Version 1 has none of the rest.
     content_hash: str | None = None
+    source_behaviour: Behaviour | None = None
     left_out: list[str] = []  # The parts of the model that no size counts, since some checkpoints lack them.
     public: list[str] = []  # The names, prompts and causes that hold nothing of the user's text or paths.
 
@@ -129,6 +130,8 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
             words.append(f"Rounded in memory, and sized as files would be: {', '.join(unwritten)}.")
         if self.left_out:
             words.append(f"All sizes are without the {' and the '.join(self.left_out)}, which some files lack.")
+        if self.source_behaviour:
+            words.append(self.source_behaviour.words)
         if doubted := [entry.name for entry in self.entries if not entry.held_out.proven]:
             words.append(f"We could not check that the test text was not used to calibrate {', '.join(doubted)}.")
         return words
@@ -213,7 +216,8 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
             row |= dict(zip(("kl", "kl_low", "kl_high"), self.interval(entry, domain), strict=True))
             row |= dict(zip(("gap", "gap_low", "gap_high"), gap, strict=True))
             row |= {"top1": self._mean(entry.top1, domain).mean, "perplexity": self.perplexity(entry.loss, domain)}
-            rows.append(row | ({} if domain else {"kl_p99": entry.kl_p99, "beaten_by": self.beaten_by(entry)}))
+            overall = {"kl_p99": entry.kl_p99, "beaten_by": self.beaten_by(entry), **entry.behaviour_figures}
+            rows.append(row if domain else row | overall)
         return rows
 
     def perplexity(self, loss: Sequence[float], domain: str | None = None) -> float:
@@ -224,7 +228,8 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
 
         `kl` and its 95% interval are in nats per token. `gap` is the KL minus the row above, paired by sequence.
         `beaten_by` names the best file that is no larger and measurably closer to the source. The members of a series
-        share its `name`, and `label` tells them apart. Further columns have each recipe's settings.
+        share its `name`, and `label` tells them apart. `agreed_tokens` is how long greedy answers follow the source's,
+        and `runaway_share` the share of them that loop or never stop. Further columns have each recipe's settings.
 
         Args:
             by_domain: Give those rows for each kind of text.
@@ -310,6 +315,9 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
         figures = "KL [95% interval]", "minus the row above [95%, paired]", "same top token", "perplexity"
         return Table(("file", "format", "size", *figures, "beaten, at no larger size, by"), rows, (0, 1, 7))
 
+    def behaviour_table(self) -> Table:
+        return behaviour_table({SOURCE: self.source_behaviour} | {x.name: x.behaviour for x in self.entries})
+
     def generation_tables(self) -> list[Table]:
         """Return a table of answers for each prompt."""
         written = [(SOURCE, self.source_generations), *((x.name, x.generations) for x in self.entries)]
@@ -324,6 +332,7 @@ class Comparison(pydantic.BaseModel, HtmlRepr, frozen=True):
             self.ranking_table(),
             "\n".join(self.caveats),
             kl_by_domain(self.entries, self.domains),
+            self.behaviour_table(),
             "\n".join(f"Refused {name}: {cause}" for name, cause in self.refused.items()),
         )
 

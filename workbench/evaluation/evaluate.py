@@ -1,10 +1,10 @@
 """`evaluate`: the written checkpoint against its source, beside baselines."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,8 +14,10 @@ from workbench.checkpoint.architecture import require_runnable
 from workbench.checkpoint.layout import without_tensors
 from workbench.checkpoint.reader import absmax_of
 from workbench.errors import WorkbenchError
+from workbench.evaluation.behaviour import Questions
 from workbench.evaluation.held_out import Request, has_seen, held_out
 from workbench.evaluation.locating import as_place, as_recipe
+from workbench.evaluation.measurement import Behaviour
 from workbench.evaluation.opening import OpenedCheckpoint, open_checkpoint, optional_part
 from workbench.evaluation.report import CHECKPOINT, RECIPE, Conditions, Quality, Report, SourceId
 from workbench.evaluation.simulation import SimulatedCheckpoint, round_all
@@ -25,6 +27,7 @@ from workbench.model.divergence import Reference, TokenScores
 from workbench.model.model import AnyModel, Model, opened
 from workbench.model.precision import float32_runner
 from workbench.model.runner import Runner
+from workbench.model.sampling import continuations
 from workbench.recipe.baselines import Baseline, Baselines
 from workbench.recipe.provenance import Calibration, Provenance, shared_names
 from workbench.recipe.recipe import Recipe
@@ -38,7 +41,7 @@ from workbench.sensitivity.table import Sensitivity
 from workbench.targets import TARGETS, target_named
 from workbench.targets.layer_map import LayerMap
 from workbench.targets.target import Size, Sizer
-from workbench.targets.weights import WrittenWeights
+from workbench.targets.weights import Weights, WrittenWeights
 from workbench.text.documents import Text, public_names
 from workbench.text.seen import SeenText
 from workbench.text.sequences import Sequences
@@ -53,8 +56,9 @@ class _Candidate(NamedTuple):
     name: str
     assignment: Assignment
     size: Size
-    measure: Callable[[Reference], TokenScores]
+    weights: OpenedCheckpoint | SimulatedCheckpoint | Weights  # Baselines are bare weights, and answer no questions.
     key: str | None = None  # Of weights that another checkpoint may have among its baselines too.
+    ours: bool = True  # False: another tool rounded it, so we predict nothing.
 
 
 @with_shared_options
@@ -67,6 +71,7 @@ def evaluate(
     samples: int | None = None,
     seq_len: int | None = None,
     baselines: bool | Literal["rivals"] = True,
+    beside: Mapping[str, PathLike] | None = None,
     tasks: Sequence[str] = (),
     task_limit: int | None = None,
     sensitivity: Sensitivity | PathLike | None = None,
@@ -87,6 +92,7 @@ def evaluate(
         seq_len: Tokens per sequence. By default the calibration's, or else 256.
         baselines: Also measure uniform 4 and 8 bits, a rule-of-thumb mix and the uniform width nearest in size, under
             the checkpoint's own rounding. "rivals" measures only those that the verdict needs, as `run` does.
+        beside: Other checkpoints of the model, by name, to measure among the baselines.
         sensitivity: The checkpoint's analysis or its file, if it is not in the cache.
 
     Returns:
@@ -139,30 +145,28 @@ def evaluate(
 
         sizer, shaped = Sizer(written.held_layout, written.target), found.matching(written.layout)
         size = sizer.size(written.assignment)._replace(bytes=given.nbytes)
-        candidates = [
-            _Candidate(
-                RECIPE if in_memory else CHECKPOINT,
-                written.assignment,
-                size,
-                lambda reference: given.measured(reference)[0],
-            )
-        ]
+        candidates = [_Candidate(RECIPE if in_memory else CHECKPOINT, written.assignment, size, given)]
         quantizer = Quantizer(shaped, written.target, rounding_named(recipe.rounding), analysis)
         if made:
             assignments = [*(baseline.assignment for baseline in made), *(own.weights.assignment for own in in_memory)]
             weights = quantizer.weights_for(assignments, written.cache)  # In one pass.
             conditions_key = quantizer.key, written.cache, written.layout.untied, sequences.tokens.tolist()
             for (name, assignment, size, *_), own in zip(made, weights, strict=False):
-                measure = partial(Reference.compare, weights=own)
-                candidates.append(_Candidate(name, assignment, size, measure, digest(conditions_key, assignment)))
+                candidates.append(_Candidate(name, assignment, size, own, digest(conditions_key, assignment)))
         round_all(in_memory)
         analysis = analysis.matching(written.layout) if analysis and analysis.metric.is_probe else None
         if analysis and quantizer.rounding.needs_hessians:  # The baselines too may have been rounded by now.
             ratios = quantizer.known_ratios([candidate.assignment for candidate in candidates])
             analysis = analysis.with_kl_ratios(recipe.rounding, ratios)
+        for name, place in (beside or {}).items():
+            other = open_checkpoint(as_place(place), found)
+            schemes = (other.weights or _Undecoded(other, found)).assignment
+            size = sizer.size(schemes)._replace(bytes=other.nbytes)
+            candidates.append(_Candidate(name, schemes, size, other, ours=False))
         with float32_runner(shaped) as runner:
-            results, original, noise = _measure(
-                runner, candidates, sequences, sizer, analysis, recipe.rounding, found.scores
+            questions = Questions(found, *sequences.tokens.shape)
+            results, original, behaviour, noise = _measure(
+                runner, candidates, sequences, questions, sizer, analysis, recipe.rounding, found.scores
             )
             conditions = Conditions(
                 device=device_name(runner.device),
@@ -177,7 +181,7 @@ def evaluate(
         source_id = SourceId(fingerprint=source.fingerprint, content_hash=source.content_hash)
     layout = without_tensors(layout, written.absent)
     plain = Sizer(layout, written.target) if written.layout.untied or written.cache else sizer
-    unchanged = _quality("16-bit source", plain.size({}), {}, plain, original, sequences, None)
+    unchanged = _quality("16-bit source", plain.size({}), {}, plain, original, sequences, None, behaviour)
     return Report(
         source.name, folder, replace(recipe, analysis=None), layout, origin, sequences.tokens.shape[1],
         sequences.domains, unchanged, results, scores, conditions, dict(sequences.weights), source_id, checkpoint_hash,
@@ -248,32 +252,39 @@ def _measure(
     runner: Runner,
     candidates: Sequence[_Candidate],
     sequences: Sequences,
+    questions: Questions,
     sizer: Sizer,
     analysis: Sensitivity | None,
     rounding: str,
     known: dict[str, TokenScores],
-) -> tuple[list[Quality], TokenScores, float]:
-    """Return each candidate's quality, the scores of the source against itself, and the noise floor."""
+) -> tuple[list[Quality], TokenScores, Behaviour | None, float]:
+    """Return each candidate's quality, the scores and behaviour of the source itself, and the noise floor."""
     results = []
     with runner.runtime.progress("Evaluating", len(candidates) + 1, "model") as bar:
         reference = Reference(runner, sequences, noise=True)
+        rows = [] if runner.streamed else questions.rows  # A streamed model would be read again for each token.
+        expected = continuations(runner.whole(), rows, runner.device)
         bar.update()
-        for name, assignment, size, measure, key in candidates:
-            scores = known.get(key or "") or measure(reference)
+        for name, assignment, size, weights, key, ours in candidates:
+            if isinstance(weights, Weights):
+                scores, answers = known.get(key or "") or reference.compare(weights), list[list[int]]()
+            else:
+                scores, answers = weights.measured(reference, rows)
             if key:
                 known[key] = scores
             predicted = None
             with suppress(WorkbenchError):  # The analysis may have no score for a layer that could be measured.
-                if analysis:
+                if analysis and ours:
                     cache = analysis.cache_total(sizer.layout, sizer.target.rules.cache_scales, rounding)
                     predicted = analysis.total_kl(assignment, rounding) + cache
-            results.append(_quality(name, size, assignment, sizer, scores, sequences, predicted))
+            behaviour = questions.behaviour(answers, expected)
+            results.append(_quality(name, size, assignment, sizer, scores, sequences, predicted, behaviour))
             bar.update()
     reference.release()
     same = scores._replace(
         kl=np.zeros_like(scores.kl), agrees=np.ones_like(scores.agrees), loss=scores.source_loss, error_by_block=()
     )
-    return results, same, reference.noise_floor
+    return results, same, questions.behaviour(expected, expected), reference.noise_floor
 
 
 def _recalibrate(
@@ -304,6 +315,7 @@ def _quality(
     scores: TokenScores,
     sequences: Sequences,
     predicted: float | None,
+    behaviour: Behaviour | None,
 ) -> Quality:
     domains = np.array(sequences.domains)[:, None]
     counted = sequences.mask
@@ -317,6 +329,7 @@ def _quality(
             for domain in dict.fromkeys(sequences.domains)
         },
         predicted_kl=predicted,
+        behaviour=behaviour,
         group_sizes=sorted({scheme.group_size for scheme in assignment.values()}),
         bytes_per_token=sizer.read_per_token(assignment),
         needs=sizer.target.rules.needs(assignment.values()),

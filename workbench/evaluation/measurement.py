@@ -14,6 +14,29 @@ if TYPE_CHECKING:
     from workbench.model.divergence import TokenScores
 
 
+class Behaviour(pydantic.BaseModel, frozen=True):
+    """Greedy answers beside the source's. The lists have a value for each request."""
+
+    limit: pydantic.PositiveInt  # Of an answer's tokens.
+    agreed: list[pydantic.NonNegativeInt] = pydantic.Field(min_length=1)  # Tokens before the first that differs.
+    source_lengths: list[pydantic.PositiveInt] = pydantic.Field(min_length=1)
+    runaway: list[bool] = pydantic.Field(
+        min_length=1
+    )  # Whether it loops, or goes on where the source's has long ended.
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return {"agreed_tokens": float(np.mean(self.agreed)), "runaway_share": float(np.mean(self.runaway))}
+
+    @property
+    def words(self) -> str:
+        return (
+            f"Greedy answers to {len(self.agreed)} short requests were cut off at {self.limit} tokens, and the "
+            f"source's have {np.mean(self.source_lengths):.0f} on average. An answer never stops if it reaches that "
+            "limit where the source's ends within half of it."
+        )
+
+
 class Measurement(pydantic.BaseModel, frozen=True):
     """The record under reports, comparisons and families. The lists have a value for each sequence."""
 
@@ -25,6 +48,11 @@ class Measurement(pydantic.BaseModel, frozen=True):
     kl_p99: pydantic.FiniteFloat  # Over all tokens.
     # The relative error of the hidden state after each block. Reports before 3 and comparisons before 2 have none.
     error_by_block: list[float] = []
+    behaviour: Behaviour | None = None  # Those have none either, nor have baselines and streamed models.
+
+    @property
+    def behaviour_figures(self) -> dict[str, float | None]:
+        return {"agreed_tokens": None, "runaway_share": None, **(self.behaviour.figures if self.behaviour else {})}
 
     @staticmethod
     def figures(scores: "TokenScores", sequences: Sequences) -> dict[str, Any]:
@@ -94,3 +122,12 @@ def kl_by_domain(measurements: Sequence[Measurement], domains: Sequence[str]) ->
         (own.name, *(nats(Interval.weighted(own.kl, domains, {}, kind).mean) for kind in kinds)) for own in measurements
     ]
     return Table(("KL by kind of text", *kinds), rows if kinds[1:] else [])
+
+
+def behaviour_table(by_name: Mapping[str, Behaviour | None]) -> Table:
+    rows = [
+        (name, f"{np.mean(own.agreed):.1f}", f"{np.mean(own.runaway):.0%} ({sum(own.runaway)} of {len(own.runaway)})")
+        for name, own in by_name.items()
+        if own
+    ]
+    return Table(("greedy answers of", "tokens before they leave the source's", "loop or never stop"), rows)

@@ -14,11 +14,12 @@ import pydantic
 
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.errors import WorkbenchError
-from workbench.evaluation.measurement import Interval, Measurement, kl_by_domain, perplexity
+from workbench.evaluation.measurement import Interval, Measurement, behaviour_table, kl_by_domain, perplexity
 from workbench.recipe.baselines import SAME_SIZE, largest_rival
 from workbench.recipe.provenance import LOCAL_MODEL, described, shared_names
 from workbench.recipe.recipe import Recipe, serve_line
 from workbench.runtime.stages import Stage, stage_table
+from workbench.schemes.roundings import rounding_named
 from workbench.searching.result import wider_menu_words
 from workbench.targets.layer_map import validated
 from workbench.util.console import HtmlRepr, Table, nats, paragraphs, size_text
@@ -182,11 +183,13 @@ class Report(HtmlRepr):
 
     @property
     def rounding(self) -> str | None:
-        """The rounding, or None for another tool's checkpoint, whose files do not say.
-
-        Its baselines have the recipe's.
-        """
+        """The rounding, or None for another tool's checkpoint, whose files do not say."""
         return None if self.recipe.facts.model is None else self.recipe.rounding
+
+    @property
+    def baseline_rounding(self) -> str:
+        """The recipe's, without any steps that depend on the whole recipe."""
+        return rounding_named(self.recipe.rounding).per_layer.name
 
     @property
     def proof(self) -> ContaminationCheck:
@@ -222,6 +225,10 @@ class Report(HtmlRepr):
         if self.domain_weights:
             weights = (f"{domain} {self.domain_weights[domain]:g}" for domain in dict.fromkeys(self.domains))
             words.append(f"Means weigh the kinds of text as {', '.join(weights)}.")
+        if self.results[1:] and self.rounding != self.baseline_rounding:
+            words.append(f"The baselines have {self.baseline_rounding} rounding, so a lead is not from the mix alone.")
+        if behaviour := self.source.behaviour:
+            words.append(behaviour.words)
         if found.tokens < _FEW_TOKENS:
             words.append("The test text is very short, so these figures are rough.")
         if self.kl < _ABOVE_NOISE * found.noise_floor:
@@ -292,6 +299,7 @@ class Report(HtmlRepr):
             row["kl_p99"] = result.kl_p99 if domain is None else result.kl_p99_by_domain[domain]
             row["top1"] = Interval.weighted(result.top1, self.domains, self.domain_weights, domain).mean
             row["perplexity"] = perplexity(result.loss, self.domains, self.domain_weights, domain)
+            row |= {} if domain else result.behaviour_figures
             if result in self.results[1:]:
                 row |= dict(zip(("gain", "gain_low", "gain_high"), self.gain(result, domain), strict=True))
             rows.append(row)
@@ -303,7 +311,8 @@ class Report(HtmlRepr):
         `kl` and its 95% interval are in nats per token, and `top1` is the share of tokens with the source's most
         likely successor. `bpw` is bits per weight of the quantizable layers, and `file_bpw` of the whole files. A
         baseline's `gain` is its KL minus the checkpoint's. `bytes_per_token` are the weights that generating a token
-        reads. Further columns have the recipe's settings and the test `text`.
+        reads. `agreed_tokens` is how long greedy answers follow the source's, and `runaway_share` the share of them
+        that loop or never stop. Further columns have the recipe's settings and the test `text`.
 
         Args:
             by_domain: Give those rows for each kind of text.
@@ -332,7 +341,8 @@ class Report(HtmlRepr):
         figures |= {"stages": [stage._asdict() for stage in self.stages]}
         conditions = self.conditions.model_dump() if self.conditions else {}
         conditions["held_out"] = {"proven": self.proof.proven, **self.proof.model_dump()}
-        return names | figures | conditions | {"rounding": self.rounding, "rival": self.rival and self.rival.name}
+        roundings = {"rounding": self.rounding, "baseline_rounding": self.baseline_rounding}
+        return names | figures | conditions | roundings | {"rival": self.rival and self.rival.name}
 
     def save(self, path: PathLike) -> Path:
         """Write everything as JSON. The checkpoint's place is kept relative to the file.
@@ -442,6 +452,9 @@ class Report(HtmlRepr):
     def domain_table(self) -> Table:
         return kl_by_domain(self.results, self.domains)
 
+    def behaviour_table(self) -> Table:
+        return behaviour_table({own.name: own.behaviour for own in (self.source, *self.results)})
+
     def task_table(self) -> Table:
         rows = [
             (task, metric, f"{values['source']:.4f}", f"{values['checkpoint']:.4f}")
@@ -457,8 +470,6 @@ class Report(HtmlRepr):
     def __repr__(self) -> str:
         rounding = f"{self.rounding} rounding" if self.rounding else "rounded by another tool"
         notes = [self.conclusion, *self.wider_menu, *self.caveats]
-        if self.results[1:] and not self.rounding:
-            notes.append(f"The baselines have {self.recipe.rounding} rounding.")
         return paragraphs(
             f"{self.model}, {rounding}: measured on {self.measured_on}",
             self.quality_table(),
@@ -466,6 +477,7 @@ class Report(HtmlRepr):
             "\n".join(notes),
             serve_line(self.recipe, self.layout, shlex.quote(str(self.place))) if self.place else None,
             self.domain_table(),
+            self.behaviour_table(),
             self.task_table(),
             stage_table(self.stages),
         )

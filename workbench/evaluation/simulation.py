@@ -25,6 +25,7 @@ from workbench.recipe.provenance import Calibration
 from workbench.recipe.recipe import Recipe
 from workbench.rounding.calibration import calibrate, inherit_tokenizer, needs_calibration
 from workbench.rounding.quantizer import Grids, QuantizedWeights, Quantizer
+from workbench.rounding.tuned import final_weights
 from workbench.runtime.cache import Cache
 from workbench.runtime.devices import Linear, free_memory
 from workbench.runtime.settings import Runtime
@@ -127,22 +128,22 @@ class _UnwrittenWeights(WrittenWeights):
         self.layout, self.target, self.assignment = fitted.layout, fitted.target, fitted.assignment
         self.dtype, scales = FLOATS[fitted.layout.dtype], quantizer.cache_scales(fitted.layout)
         self.cache = {block: scales[block] for block in fitted.layout.fp8_cache}
-        self._rounded = QuantizedWeights(model, self.assignment, quantizer, self.cache)
+        self.rounded = QuantizedWeights(model, self.assignment, quantizer, self.cache)  # `round_all` finishes them.
         codec = self.target.codec
         self.other_specs = {tensor.name: codec.other_spec(tensor, self.layout) for tensor in codec.others(self.layout)}
 
     def tag(self, content: Layer | str) -> Hashable:
-        return self._rounded.tag(content) or self.target.name
+        return self.rounded.tag(content) or self.target.name
 
     def layer(self, layer: Layer) -> Tensor:
         specs = [] if layer.name in self.assignment else self.target.codec.specs(layer, FULL, self.layout)
-        return _as_stored(self._rounded.layer(layer), next(iter(specs), None))
+        return _as_stored(self.rounded.layer(layer), next(iter(specs), None))
 
     def tensor(self, name: str) -> Tensor:
-        return _as_stored(self._rounded.tensor(name), self.other_specs.get(name))
+        return _as_stored(self.rounded.tensor(name), self.other_specs.get(name))
 
     def input_grid(self, layer: Layer) -> Grid | None:
-        return self._rounded.input_grid(layer)
+        return self.rounded.input_grid(layer)
 
 
 def _as_stored(values: Tensor, spec: TensorSpec | None) -> Tensor:
@@ -205,4 +206,4 @@ def round_all(checkpoints: Iterable[SimulatedCheckpoint]) -> None:
     for quantizer, grids in passes.values():
         quantizer.prepare(*grids)
     for quantizer, weights in pairs:
-        quantizer.weights_for([weights.assignment])
+        weights.rounded = final_weights(quantizer, weights.assignment, weights.layout)

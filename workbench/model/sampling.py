@@ -1,6 +1,7 @@
 """Text that the model writes: its calibration text, so that nothing is downloaded or licensed, and sample answers."""
 
 import inspect
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -121,11 +122,16 @@ def _counting_from(sequences: Sequences, starts: np.ndarray) -> Sequences:
     return replace(sequences, counted=np.arange(sequences.tokens.shape[1]) >= starts[:, None])
 
 
-def complete(model: Any, tokens: torch.Tensor, chances: torch.Tensor | None, bar: Any = None) -> torch.Tensor:
-    """Fill the places that hold -1, greedily if there are no `chances`. Rows move in step, so none needs padding."""
+def complete(
+    model: Any, tokens: torch.Tensor, chances: torch.Tensor | None, bar: Any = None, first: int = 1
+) -> torch.Tensor:
+    """Fill the places that hold -1, from `first` on, and greedily if there are no `chances`.
+
+    Rows move in step, so none needs padding.
+    """
     keyword = next((name for name in _CACHES if name in inspect.signature(model.forward).parameters), _CACHES[1])
     memory: Any = None
-    for position in range(1, tokens.shape[1]):
+    for position in range(first, tokens.shape[1]):
         start = 0 if memory is None else position - 1  # A model that keeps no cache reads all of the text again.
         output = model(input_ids=tokens[:, start:position], use_cache=True, **{keyword: memory})
         memory = getattr(output, keyword, None)
@@ -155,23 +161,32 @@ PROMPTS = ("Why is the sky blue?", "Write a Python function that reverses a stri
 def prompt_tokens(model: Model, prompts: Sequence[str]) -> list[list[int]]:
     if len(prompts) > MOST_PROMPTS or not all(isinstance(prompt, str) and prompt.strip() for prompt in prompts):
         raise WorkbenchError(f"Give at most {MOST_PROMPTS} prompts, each of them some text.")
-    positions = model.layout.setting("max_position_embeddings") or model.layout.setting("n_positions")
-    longest = min(LONGEST_PROMPT, positions - NEW_TOKENS) if isinstance(positions, int) else LONGEST_PROMPT
-    found = [_encoded(model.tokenizer, prompt) for prompt in prompts]
+    longest = min(LONGEST_PROMPT, most_positions(model) - NEW_TOKENS)
+    found = [encoded(model.tokenizer, prompt) for prompt in prompts]
     if any(len(tokens) > longest for tokens in found):
         raise WorkbenchError(f"A prompt has more than {longest} tokens with its chat template. Give shorter ones.")
-    return found
+    return [with_blanks(tokens, NEW_TOKENS) for tokens in found]
+
+
+def most_positions(model: Model) -> int:
+    positions = model.layout.setting("max_position_embeddings") or model.layout.setting("n_positions")
+    return positions if isinstance(positions, int) else sys.maxsize
+
+
+def with_blanks(prompt: Sequence[int], count: int) -> list[int]:
+    return [*prompt, *[-1] * count]
 
 
 @torch.no_grad()
-def continuations(module: Any, prompts: Sequence[Sequence[int]], device: torch.device) -> list[list[int]]:
-    if not prompts:
+def continuations(module: Any, rows: Sequence[Sequence[int]], device: torch.device) -> list[list[int]]:
+    """Return what the model writes into the blanks at the end of each row."""
+    if not rows:
         return []
-    length = max(map(len, prompts)) + NEW_TOKENS
-    tokens = torch.tensor([[*prompt, *[-1] * (length - len(prompt))] for prompt in prompts], device=device)
+    length = max(map(len, rows))
+    tokens = torch.tensor([with_blanks(row, length - len(row)) for row in rows], device=device)
     with plain_attention(device):
-        rows = complete(module, tokens, None).tolist()
-    return [row[len(prompt) :][:NEW_TOKENS] for row, prompt in zip(rows, prompts, strict=True)]
+        filled = complete(module, tokens, None, first=min(row.index(-1) for row in rows)).tolist()
+    return [own[row.index(-1) : len(row)] for own, row in zip(filled, rows, strict=True)]
 
 
 def as_text(tokenizer: Any, tokens: Sequence[int]) -> str:
@@ -185,10 +200,10 @@ def spelled(tokenizer: Any, tokens: Sequence[int]) -> str:
     return str(tokenizer.decode([t for t in tokens if t < len(tokenizer)], clean_up_tokenization_spaces=False))
 
 
-def _encoded(tokenizer: Any, prompt: str) -> list[int]:
+def encoded(tokenizer: Any, prompt: str) -> list[int]:
     if not tokenizer.chat_template:
         return list(tokenizer.encode(prompt))
     text = tokenizer.apply_chat_template(
-        [{"role": "user", "content": prompt}], tokenize=False, add_generation_prompt=True
+        [{"role": "user", "content": prompt}], tokenize=False, add_generation_prompt=True, enable_thinking=False
     )
     return list(tokenizer.encode(text, add_special_tokens=False))

@@ -103,7 +103,8 @@ def _name(content: Layer | str) -> str:
 def _is_tuned(slot: Slot, weights: QuantizedWeights, norms: bool) -> bool:
     if isinstance(slot.content, Layer):
         return slot.content.name in weights.assignment and not weights.assignment[slot.content.name].is_function
-    is_stored = slot.content in weights.reader.source.decoded.tensors
+    # The last norm stays, since `compare` tells by it which model a file without a recipe is of.
+    is_stored = slot.block is not None and slot.content in weights.reader.source.decoded.tensors
     return norms and is_stored and len(slot.shape) == 1 and bool(_NORM.search(slot.content))
 
 

@@ -58,12 +58,6 @@ class GgufRules(SchemeRules):
             merged.setdefault(together.get(name, name), []).extend(layers)
         return merged
 
-    def why_model_unsupported(self, layout: Layout) -> str | None:
-        section = layout.config.get("quantization_config")
-        if isinstance(section, dict) and section.get("quant_method") == "mxfp4":
-            return "llama.cpp's converter keeps MXFP4 experts as they are, and we do not. Use the autoround target."
-        return None
-
     def why_not_written(self, layer: Layer, scheme: Scheme) -> str | None:
         if layer.kind in ("tower", "router"):
             return "GGUF keeps routers in float32, and towers in another file"
@@ -83,18 +77,15 @@ class GgufRules(SchemeRules):
             return "the converter leaves it out of the file"
         if any(template.tensors[part.tensor].wide for part in parts):
             return "the converter keeps it in float32"
+        if template.keeps_mxfp4(layer.name):
+            return "its source is in MXFP4, which llama.cpp runs as it is"
         places = template.columns.get(layer.name, ())
         if any(place != places[at - at % size] // size * size + at % size for at, place in enumerate(places)):
             return f"the converter reorders its columns, in shorter runs than a {scheme.data_type} block"
         return None
 
     def advice(self, schemes: Iterable[Scheme], layout: Layout | None) -> list[str]:
-        layers, notes = layout.layers if layout else (), []
-        if any(layer.kind == "tower" for layer in layers):
-            notes.append(
-                "The GGUF file holds the text model alone. For images or sound, llama.cpp also needs the file that "
-                "its convert_hf_to_gguf.py writes with --mmproj."
-            )
+        notes = [note] if layout and (note := template_of(layout).no_mmproj) else []
         # Shapes alone say nothing of a window.
         if layout and not layout.from_shapes and (limit := _declared_limit(layout)):
             notes.append(

@@ -45,7 +45,8 @@ class GgufWeights(WrittenWeights):
         tensors = {layer: parts[0].tensor for layer, parts in self._template.parts.items()}
         tensors |= {layer: values for layer, (_, values) in self._template.latent.items()}
         schemes = {layer: scheme_of(self.files.listed[name].type) or FULL for layer, name in tensors.items()}
-        self.assignment = {layer: scheme for layer, scheme in schemes.items() if scheme.quantized}
+        unchanged = {layer for layer in schemes if self._template.keeps_mxfp4(layer)}
+        self.assignment = {layer: own for layer, own in schemes.items() if own.quantized and layer not in unchanged}
 
     def rows_held(self, layer: Layer) -> int:
         return 1 + max(part.rows[-1] for part in self._template.parts[layer.name])
@@ -68,10 +69,9 @@ class GgufWeights(WrittenWeights):
         """
         if (vector := self._template.vectors.get(name)) is None:
             return super().tensor(name)
-        values = self._finite(self.files.values(vector.tensor), vector.tensor).view(
-            self.files.listed[vector.tensor].shape
-        )
-        return (values if vector.places is None else values[list(vector.places)]) / vector.factor - vector.shift
+        stored = self._finite(self.files.values(vector.tensor), vector.tensor)
+        values = vector.restored(stored.view(self._template.tensors[vector.tensor].shape))
+        return values.reshape(self.reader.source.decoded.tensors[name].shape)
 
     def _assembled(self, layer: Layer, parts: list[Part]) -> Tensor:
         """Rows that the file leaves out keep the source's values."""

@@ -189,10 +189,10 @@ class Job:
         if self._programs and not self._stock and recipe.target == GGUF.name:  # Beside a checkpoint that is reserved.
             stock = StockFiles(self._model, self._programs, folder / ".stock", analysis, base)
             self._stock = self._stack.enter_context(closing(stock))
-        counts |= {"beside": self._stock.beside(checkpoint)} if self._stock else {}
+        beside = self._stock.beside(checkpoint) if self._stock else None
         report = evaluate(
             self._model, checkpoint, self._eval_text, tasks=self._tasks, task_limit=self._task_limit,
-            sensitivity=analysis, baselines="rivals", **counts,
+            sensitivity=analysis, baselines="rivals", beside=beside, **counts,
         )  # fmt: skip
         tokens = analysis.text["calibration"].tokens.size if analysis else len(report.domains) * report.seq_len
         stages = self._model.runtime.meter.stages(tokens, self._model.layout.blocks)

@@ -69,13 +69,16 @@ class Publication(HtmlRepr):
     def folders(self) -> list[Path]:
         return [own.folder for own in self.repositories]
 
+    @property
+    def outcome(self) -> str:
+        return "These files were uploaded." if self.uploaded else "Nothing was uploaded. To send these, pass --upload."
+
     def to_json(self) -> dict[str, Any]:
         repositories = [own._asdict() | {"folder": str(own.folder)} for own in self.repositories]
         return {"repositories": repositories, "notes": list(self.notes), "uploaded": self.uploaded}
 
     def __repr__(self) -> str:
-        ending = "These files were uploaded." if self.uploaded else "Nothing was uploaded. Add --upload to send these."
-        return paragraphs(*(own.table() for own in self.repositories), "\n".join([*self.notes, ending]))
+        return paragraphs(*(own.table() for own in self.repositories), "\n".join([*self.notes, self.outcome]))
 
 
 @with_shared_options

@@ -30,7 +30,7 @@ def results(llama, sens, tmp_path_factory):
     made = [named, found, recipe, checkpoint, report, wb.model_card(report), wb.check(checkpoint)]
     made += [wb.frontier(named, rounding="rtn", trials=2), explorer.price, explorer.why("model.layers.0.mlp.up_proj")]
     made += [sens.explain("model.layers.0.mlp.up_proj")]
-    made += [wb.Family(folder, {"autoround-5.5bpw": report})]
+    made += [wb.Family(folder, {"autoround-5.5bpw": report}), wb.publish(report, "me/model")]
     made += [wb.compare(model, checkpoint, samples=2, seq_len=32).model_copy(update={"model": NAME})]
     return {type(result).__name__: result for result in (*made, wb.inspect(model))}
 
@@ -47,7 +47,7 @@ def test_a_display_is_short_repeatable_and_keeps_names_as_text(results, kind):
     assert "<script" not in shown
     assert "$a_b$" not in re.sub("(?s)<pre>.*?</pre>", "", shown)  # MathJax would typeset it.
     assert len(repr(results[kind]).splitlines()) < 30
-    if kind not in ("Check", "Why", "Price", "Inspection", "Explanation"):
+    if kind not in ("Check", "Why", "Price", "Inspection", "Explanation", "Publication"):
         assert NAME in html.unescape(shown.replace("<span>", "").replace("</span>", ""))
 
 

@@ -40,7 +40,7 @@ def family(made, tmp_path):
 
 def test_all_members_are_rounded_in_one_pass_and_measured_on_the_same_tokens(made):
     family, passes = made
-    assert passes == ["Hessians", "HeldOutSketches"]
+    assert sorted(passes) == ["HeldOutSketches", "Hessians"]
     assert list(family.reports) == NAMES
     assert len(list(family.folder.rglob("*.npz"))) == 1
     for name, report in family.reports.items():

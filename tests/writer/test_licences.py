@@ -70,8 +70,11 @@ def test_a_gguf_folder_keeps_licences_however_they_are_spelt(tmp_path):
     assert {path.name for path in out.iterdir() if "workbench" not in path.name} == {*kept, *ours}
 
 
-@pytest.mark.parametrize(("target", "task"), [("autoround", "image-text-to-text"), ("gguf", "text-generation")])
-def test_a_checkpoint_describes_itself_before_its_card_is_written(tmp_path, target, task):
+@pytest.mark.parametrize(("target", "sees"), [("autoround", True), ("gguf", True), ("gguf", False)])
+def test_a_checkpoint_describes_itself_before_its_card_is_written(tmp_path, monkeypatch, target, sees):
+    task = "image-text-to-text" if sees else "text-generation"
+    if not sees:  # As for a family whose mmproj file we do not write.
+        monkeypatch.setattr("workbench.targets.gguf.built.TOWERS", {})
     family = next(name for name in gguf_models.FAMILIES if "vision_config" in gguf_models._FAMILIES[name][2])
     model = gguf_models.build(family, tmp_path / "model")
     about = "license: mit\nbase_model: other/base\npipeline_tag: image-text-to-text\ntags: [bf16, vision, medical]"
@@ -79,7 +82,7 @@ def test_a_checkpoint_describes_itself_before_its_card_is_written(tmp_path, targ
     out = wb.quantize(model, "w8a16", tmp_path / "out", target=target).path
     found = metadata(out)
     assert (found["license"], found["pipeline_tag"], found.get("base_model")) == ("mit", task, None)
-    assert {"bf16", "vision", "medical"} & set(found["tags"]) == {"medical", *["vision"] * (target != "gguf")}
+    assert {"bf16", "vision", "medical"} & set(found["tags"]) == {"medical", *["vision"] * sees}
     assert "99" not in (out / "README.md").read_text().partition("<!--")[0]
     assert (out / "README.source.md").read_text() == (model / "README.md").read_text()
 

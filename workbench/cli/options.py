@@ -15,6 +15,7 @@ from workbench.schemes.scheme import ALL, Pin
 from workbench.searching.objectives import OBJECTIVES
 from workbench.targets import TARGETS
 from workbench.targets.loading import RUNTIMES
+from workbench.util.options import is_type_name
 
 if TYPE_CHECKING:
     from workbench.evaluation.report import Report
@@ -151,7 +152,7 @@ def pins(items: list[str] | None) -> dict[str, Pin]:
     found: dict[str, Pin] = {}
     for item in items or ():
         pattern, _, bits = (part.strip() for part in item.rpartition("="))
-        if not pattern or not re.fullmatch(r"[0-9]{1,2}|i?q[0-9]_\w+", bits, re.IGNORECASE):
+        if not pattern or not (is_type_name(bits) or (bits.isdecimal() and len(bits) <= 2)):
             raise WorkbenchError(
                 f"Cannot read the pin {item!r}. Write PATTERN=BITS, such as layers.0=8 or v_proj=q6_k."
             )

@@ -246,6 +246,7 @@ def _report(report: Report) -> Html:
             *([(size_text(read), "read per generated token")] if (read := ours["bytes_per_token"]) else []),
         ),
         report.quality_table(),
+        report.behaviour_table(),
         tag("div", for_python(" ".join([report.conclusion, *report.wider_menu]))),
         folded("Against each baseline, paired by sequence", table(report.gain_table())),
         folded("By kind of text", table(report.domain_table())),
@@ -264,6 +265,11 @@ def _card(card: Card) -> Html:
     )
 
 
+def _publication(found: Any) -> Html:
+    notes = (note(for_python(words)) for words in (*found.notes, found.outcome))
+    return page("Repositories for the Hub", *(table(own.table(), None) for own in found.repositories), *notes)
+
+
 def _comparison(found: Comparison) -> Html:
     from workbench.display import plots  # It imports matplotlib.
     from workbench.display.plots.charts import difference_height, domains_height, position_height
@@ -280,6 +286,7 @@ def _comparison(found: Comparison) -> Html:
         f"Quantizations of {found.model}",
         note(" ".join([f"KL from the source, in nats per token, on {found.measured_on}.", *found.caveats])),
         found.ranking_table(),
+        found.behaviour_table(),
         Table(("refused", "cause"), [*found.refused.items()], (0, 1)),
         _plotted("Size against KL", plots.frontier, found, NAMED_HEIGHT),
         *(folded(name, _plotted(name, plot, found, height(found))) for name, plot, height, shown in plotted if shown),
@@ -342,6 +349,7 @@ _RENDERERS: dict[str, Callable[[Any], Html]] = {
     "Comparison": _comparison,
     "Family": _family,
     "Card": _card,
+    "Publication": _publication,
     "Explanation": _explanation,
     "Why": _why,
     "Price": _price,

@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin
+from typing import Any, Literal, TypeGuard, TypeVar, Union, cast, get_args, get_origin
 
 from workbench.errors import WorkbenchError
 
@@ -99,12 +99,15 @@ def _strings(values: object) -> str | list[str]:
     return values if isinstance(values, str) else [_string(value) for value in _listed(values)]
 
 
+def is_type_name(pin: object) -> TypeGuard[str]:
+    """Return whether a pin looks like one of llama.cpp's types. A search refuses those that we do not write."""
+    return isinstance(pin, str) and bool(re.fullmatch(r"i?q[0-9]_\w+", pin, re.IGNORECASE))
+
+
 def _pins(values: object) -> dict[str, int | str]:
     if not isinstance(values, Mapping):
         raise TypeError
-    return {
-        _string(key): own if isinstance(own, str) and own[:1].isalpha() else _whole(own) for key, own in values.items()
-    }
+    return {_string(key): own if is_type_name(own) else _whole(own) for key, own in values.items()}
 
 
 _READERS: dict[frozenset[object], tuple[Callable[[Any], object], str]] = {

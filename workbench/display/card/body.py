@@ -23,6 +23,7 @@ from workbench.display.style import counted
 from workbench.errors import WorkbenchError
 from workbench.evaluation.comparison import Comparison, Entry
 from workbench.evaluation.family import Family
+from workbench.evaluation.measurement import behaviour_table
 from workbench.evaluation.report import CHECKPOINT, OWN_TEXT, Report
 from workbench.evaluation.stock import STOCK
 from workbench.recipe.baselines import RULE_OF_THUMB
@@ -67,6 +68,7 @@ def about_peers(comparison: Comparison, report: Report) -> list[str]:
         f"This checkpoint is **{text(ours.name)}**. "
         + text(" ".join([f"This is a separate measurement, on {comparison.measured_on}.", *comparison.caveats])),
         markdown.table(comparison.ranking_table(), bold=ours.name),
+        *_if_any(comparison.behaviour_table()),
         f"![Size against KL, for each file that was compared]({PEERS})",
         *([f"![Each file's KL minus this checkpoint's]({PEER_GAPS})"] if comparison.entries[1:] else []),
         *([text(f"Not comparable: {', '.join(comparison.refused)}.")] if comparison.refused else []),
@@ -355,14 +357,20 @@ def _of_several(subject: Subject, model: str, family_plot: list[str]) -> list[st
     parts = [f"All files were measured on the same {text(subject.report.measured_on)}.", *family_plot]
     if (stock := _stock_table(reports)).rows:
         parts += ["Each beside llama.cpp's stock file of the same name:", markdown.table(stock)]
+    behaviours = {name: own.results[0].behaviour for name, own in reports.items()}
+    parts += _if_any(behaviour_table({subject.report.source.name: subject.report.source.behaviour} | behaviours))
     parts += [] if subject.report.tasks else [_NO_TASK]
     parts += markdown.folded("How they were measured", [_HOW_KL, _conditions(subject.report), _PAIRED])
     for name, report in reports.items():
-        tables = [markdown.table(own) for own in (report.gain_table(), report.domain_table()) if own.rows]
+        tables = _if_any(report.gain_table(), report.domain_table())
         detail = [*_figures(report), *([_about_baselines(report)] if report.results[1:] else []), *tables]
         detail += _making(report, model, subject.held[name], name)
         parts += markdown.folded(f"{name}: its baselines, and how it was made", detail)
     return parts
+
+
+def _if_any(*tables: Table) -> list[str]:
+    return [markdown.table(own) for own in tables if own.rows]
 
 
 def _stock_table(reports: Mapping[str, Report]) -> Table:
@@ -379,7 +387,12 @@ def _stock_table(reports: Mapping[str, Report]) -> Table:
 def _figures(report: Report) -> list[str]:
     tasks = ["Task scores, from lm-eval:", markdown.table(report.task_table())] if report.tasks else []
     verdict = text(" ".join([report.conclusion, *report.wider_menu]))
-    return [verdict, markdown.table(report.quality_table(), bold=CHECKPOINT), *tasks]
+    return [
+        verdict,
+        markdown.table(report.quality_table(), bold=CHECKPOINT),
+        *_if_any(report.behaviour_table()),
+        *tasks,
+    ]
 
 
 def _making(report: Report, model: str, download: Download | None, member: str) -> list[str]:
@@ -411,7 +424,7 @@ def _about_baselines(report: Report) -> str:
     ours, facts, rounding = (
         report.results[0],
         report.recipe.facts,
-        rounding_named(report.recipe.rounding).per_layer.name,
+        report.baseline_rounding,
     )
     words, which = [], "The baselines"
     if any(own.name.startswith(STOCK) for own in report.results):
@@ -420,7 +433,7 @@ def _about_baselines(report: Report) -> str:
     if report.rounding == rounding:
         words.append(f"{which} use the same `{rounding}` rounding, and differ in their widths.")
     elif report.rounding:
-        words.append(f"{which} have `{rounding}` rounding without the tuning, so a lead is not from the mix alone.")
+        words.append(f"{which} differ in their widths, and have `{rounding}` rounding without the tuning.")
     else:
         words.append(f"{which} differ in their widths and in their rounding, which is plain `{rounding}`.")
     if ours.group_sizes is None:

@@ -1,6 +1,6 @@
 # The runtimes that are too heavy for .venv, or that clash with it. Each has an environment of its own.
 MICROMAMBA ?= micromamba
-HEAVY := $(patsubst %,tests/runtimes/heavy_%.py,cards loaders published_jobs gguf gguf_tokens)
+HEAVY := $(patsubst %,tests/runtimes/heavy_%.py,cards loaders published_jobs gguf gguf_tokens mlx publishing)
 
 # Between them, these reach every dependency.
 AT_FLOORS := $(patsubst %,tests/%.py,cli/test_cli integration/test_docstrings integration/test_stored_formats \
@@ -79,9 +79,9 @@ $(CONVERTER): | .venv/installed
 	touch $@
 
 # Needs a C++ compiler. Only ggml is optimised: it does the arithmetic, and the rest builds much faster without.
-$(LLAMA_CPP): export PATH := $(CURDIR)/$(LLAMA)/tools/bin:$(PATH)
+$(LLAMA_CPP): export PATH := $(CURDIR)/$(LLAMA)/.venv/bin:$(PATH)
 $(LLAMA_CPP): | $(CONVERTER)
-	$(BIN)/python -m venv $(LLAMA)/tools && $(LLAMA)/tools/bin/pip install -q cmake==3.31.6 ninja==1.11.1.4
+	$(BIN)/python -m venv $(LLAMA)/.venv && $(LLAMA)/.venv/bin/pip install -q cmake==3.31.6 ninja==1.11.1.4
 	echo 'add_compile_options(-O3)' > $(LLAMA)/optimised.cmake
 	cmake -S $(LLAMA) -B $(LLAMA)/build -G Ninja --log-level WARNING -DCMAKE_BUILD_TYPE=Release \
 		-DCMAKE_CXX_FLAGS_RELEASE="-O0 -DNDEBUG" -DCMAKE_PROJECT_ggml_INCLUDE=$(CURDIR)/$(LLAMA)/optimised.cmake \

@@ -85,12 +85,13 @@ class Entrants:
         paths = ("--hf-path", self._downloaded(), "--mlx-path", folder / CHECKPOINT)
         return [measure(MLX_PYTHON, "-m", "mlx_lm", "convert", *paths, "--quantize", *options)]
 
-    def llama_cpp(self, mix: str, folder: Path) -> list[Measured]:
+    def llama_cpp(self, mix: str, folder: Path, options: Sequence[object] = ()) -> list[Measured]:
         """llama-quantize, with an imatrix from all the text that our calibration and search see."""
         imatrix, base = kept(self.out / "imatrix.gguf", self._imatrix), self.converted(self.model.layout.dtype.lower())
         (folder / CHECKPOINT).mkdir()
         file = folder / CHECKPOINT / "model.gguf"
-        written = measure(LLAMA_CPP / "llama-quantize", "--imatrix", imatrix, base, file, mix, torch.get_num_threads())
+        arguments = (*options, "--imatrix", imatrix, base, file, mix, torch.get_num_threads())
+        written = measure(LLAMA_CPP / "llama-quantize", *arguments)
         return [Measured(*json.loads((self.out / "imatrix.json").read_text())), written]
 
     def converted(self, outtype: str) -> Path:

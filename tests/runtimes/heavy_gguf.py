@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import workbench as wb
 from tests.support import gguf_converter, gguf_families, gguf_models, llama_cpp, tiny
@@ -47,6 +48,30 @@ def test_llama_cpp_gives_our_logits(family, tmp_path):
         from_ours, from_source = errors(model, written.path / "model.gguf", tokens)
         print(f"{from_ours:.4f} from ours, {from_source:.4f} from the source")
         assert from_ours < min(0.06, from_source / 5)
+
+
+def test_llama_cpp_gives_our_logits_with_every_type(tmp_path):
+    model = gguf_models.build("llama", tmp_path / "model", num_hidden_layers=3)
+    path = wb.quantize(model, every_scheme(model, "gguf", SCHEMES), tmp_path / "out").path / "model.gguf"
+    assert {tensor.tensor_type.name.lower() for tensor in gguf.GGUFReader(path).tensors} == {*TYPES, "f32"}
+    from_ours, from_source = errors(model, path)
+    assert from_ours < min(0.06, from_source / 5)
+
+
+def test_llama_cpp_loads_a_file_that_we_split(tmp_path):
+    model = gguf_models.build("llama", tmp_path / "model")
+    written = wb.quantize(model, "w8a16", tmp_path / "out", target="gguf", split_size=400_000).path
+    assert max(errors(model, next(written.glob("model-00001-of-*.gguf")))) < 0.05
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "mistral3", "qwen3_vl"])
+def test_llama_cpp_takes_an_image_through_our_mmproj(family, tmp_path):
+    model = gguf_models.build(family, tmp_path / "model")
+    folder = wb.quantize(model, "w8a16", tmp_path / "out", target="gguf").path
+    Image.new("RGB", (48, 48), "red").save(image := tmp_path / "red.png")
+    files = ("-m", folder / "model.gguf", "--mmproj", folder / "mmproj.gguf", "--image", image)
+    options = ("-p", "What?", "-n", 1, "-t", 1, "-c", 2048, "--chat-template", "chatml", "--no-warmup", "-v")
+    assert "image decoded" in run("llama-mtmd-cli", *files, *options)
 
 
 def test_the_long_rope_factors_of_phi_3(tmp_path):

@@ -32,7 +32,7 @@ def test_a_tiny_tokenizer_gives_the_same_tokens(kind, model, tmp_path):
     folder = gguf_tokenizers.with_tokenizer(shutil.copytree(model, tmp_path / "model"), kind)
     path, tokenizer = write_keys(folder, tmp_path / "ours.gguf"), AutoTokenizer.from_pretrained(folder)
     plain = " ".join(TEXTS)
-    if kind in ("tekken", "gpt-4o"):  # Build 9222 ends their words at combining marks, as in Hindi and Thai.
+    if kind in ("tekken", "gpt-4o"):  # llama.cpp ends their words at combining marks, as in Hindi and Thai.
         plain = regex.sub(r"\p{M}", "", plain)
     for text in (plain, "<s>user: a<|end|>\n<think>b</s><|tool|>c <|endoftext|>"):
         assert llama_cpp.tokenize(path, text) == tokenizer.encode(text) == gguf_chats.predicted(path, text)

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,12 +27,14 @@ def convert(model_folder, out_file, outtype="bf16", pre=None, vocab_only=False, 
     with _conversion() as conversion:
         config = conversion.ModelBase.load_hparams(folder, False)
         config = json.loads((folder / "config.json").read_text()) | config  # transformers drops old keys that it reads.
+        if config["model_type"] == "mimo_v2_flash":  # It fails on the ropes as transformers gives them.
+            config["rope_parameters"] |= config["rope_parameters"]["full_attention"]
         architecture = conversion.get_model_architecture(config, conversion.ModelType["MMPROJ" if mmproj else "TEXT"])
         kind = conversion.get_model_class(architecture, mmproj=mmproj)
         identify = (lambda *_: pre) if pre else conversion.TextModel.get_vocab_base_pre
         own = {"set_vocab": conversion.TextModel._set_vocab_gpt2} if byte_level else {}
         # As with --no-mtp. Some classes count a multi-token predictor whether or not the weights have one.
-        own["no_mtp"] = not any(b"enorm" in (x := _opening(path)) or b"mtp." in x for path in folder.glob("*.safetensors"))
+        own["no_mtp"] = not any(re.search(rb"enorm|mtp\.", _opening(path)) for path in folder.glob("*.safetensors"))
         with mock.patch.object(conversion.TextModel, "get_vocab_base_pre", identify), mock.patch.multiple(kind, **own):
             model = kind(folder, conversion.base.gguf.LlamaFileType[_TYPES[outtype]], Path(out_file), hparams=config)
             if vocab_only:

@@ -13,7 +13,7 @@ def write_keys(folder, path, layout=None):
     from transformers import AutoTokenizer
 
     layout = layout or open_source(folder).layout
-    writer = gguf.GGUFWriter(path, metadata.ARCHITECTURES[layout.decoder_type])
+    writer = gguf.GGUFWriter(path, metadata.known_family(layout).architecture)
     metadata.add_hyperparameters(writer, layout)
     metadata.add_sampling(writer, folder)
     add_vocabulary(writer, layout, folder, AutoTokenizer.from_pretrained(folder))
@@ -23,7 +23,9 @@ def write_keys(folder, path, layout=None):
     return path
 
 
-def compared_keys(path):
-    """The other `general` keys describe the tensors and the model card."""
+def compared_keys(path, *also):
+    """The other `general` keys describe the model and its maker."""
     keys = gguf_converter.keys_of(path)
-    return {x: keys[x] for x in keys if x.startswith(("general.sampling", "general.arch")) or "general." not in x}
+    return {
+        x: keys[x] for x in keys if x.startswith(("general.sampling", "general.arch", *also)) or "general." not in x
+    }

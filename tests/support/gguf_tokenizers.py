@@ -35,6 +35,7 @@ def _cased(ending, digits):
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*{_REST}"
 
 
+_WITH_MARKS = _plain(r"\p{N}").replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 # By llama.cpp's name.
 BYTE_LEVEL = {
     "gpt-2": {},
@@ -43,7 +44,8 @@ BYTE_LEVEL = {
     "llama-bpe": {"patterns": [_plain(r"\p{N}{1,3}")], "ignore_merges": True, "first": True},
     "dbrx": {"patterns": [_plain(r"\p{N}{1,3}")], "inverted": True},
     "qwen2": {"patterns": [_plain(r"\p{N}")], "composed": True},
-    "tekken": {"patterns": [_cased("", r"\p{N}")], "ignore_merges": True, "first": True},
+    "qwen35": {"patterns": [_WITH_MARKS], "composed": True},
+    "tekken": {"patterns": [_cased("", r"\p{N}")], "ignore_merges": True, "first": True, "specials": ["[IMG_BREAK]"]},
     "gpt-4o": {"patterns": [_cased(f"{_ENDINGS}?", r"\p{N}{1,3}")], "inverted": True},
     "deepseek-r1-qwen": {"patterns": [_plain(r"\p{N}")], "first": True, "specials": ["<\uff5cUser\uff5c>"]},
     "seed-coder": {"patterns": [_plain(r"\p{N}{1}").replace(r"]+[\r\n]*", "\r\n]+")]},
@@ -51,7 +53,7 @@ BYTE_LEVEL = {
     "deepseek-v3": {"patterns": [r"\p{N}{1,3}", "[一-龥\u3040-ゟ\u30a0-ヿ]+", _DEEPSEEK + _REST]},
 }
 # "pieces" is Llama 2's kind. With "-json", it has no tokenizer.model.
-KINDS = [*BYTE_LEVEL, "pieces", "pieces-json", "gemma", "gemma-json"]
+KINDS = [*BYTE_LEVEL, "pieces", "pieces-json", "gemma", "gemma-json", "gemma4"]
 
 
 def with_tokenizer(folder, kind):
@@ -59,9 +61,9 @@ def with_tokenizer(folder, kind):
     folder.mkdir(parents=True, exist_ok=True)
     for name in ("tokenizer.model", "chat_template.jinja", PRE_FILE):
         (folder / name).unlink(missing_ok=True)
-    files = _byte_level(kind) if kind in BYTE_LEVEL else _pieces(kind.startswith("gemma"))
+    files = _byte_level(kind) if kind in BYTE_LEVEL else _pieces(kind.startswith("gemma"), kind == "gemma4")
     for name, content in files.items():
-        if not (name == "tokenizer.model" and kind.endswith("-json")):
+        if not (name == "tokenizer.model" and kind.endswith(("-json", "gemma4"))):
             (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return folder
 
@@ -94,13 +96,13 @@ def _byte_level(kind):
 
 
 @cache
-def _pieces(gemma):
+def _pieces(gemma, by_lines):
     import sentencepiece
     from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
     stored = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(_CORPUS),
+        sentence_iterator=iter("\n".join(_CORPUS).splitlines() if by_lines else _CORPUS),
         model_writer=stored,
         model_type="bpe",
         vocab_size=TOKENS - 16,

@@ -78,7 +78,7 @@ def _fields(kind, names):
     return [(name, kind) for name in names.split()]
 
 
-# The structures of llama.h in the release that the Makefile pins, as far as we set them. `rest` is room for the fields that follow.
+# The structures of llama.h in the pinned release, as far as we set them. `rest` is room for the fields that follow.
 class _ModelOptions(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "devices buffer_overrides"),

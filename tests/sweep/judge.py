@@ -1,4 +1,4 @@
-"""Run as a script, in the loader's environment: `judge.py TARGET CHECKPOINT ...` saves each one's logits beside it.
+"""Run as a script, in the loader's environment: `judge TARGET CHECKPOINT ...` saves each one's logits beside it.
 
 Each is loaded in a forked process, since auto-round changes transformers' tables as it loads.
 """
@@ -46,9 +46,15 @@ def in_mlx_lm(folder, tokens):
     return np.array(model(mx.array(tokens)))
 
 
+def in_llama_cpp(folder, tokens):
+    from tests.support import llama_cpp
+
+    return np.stack([llama_cpp.logits(folder / "model.gguf", sequence) for sequence in tokens])
+
+
 def main(target, *folders):
     # Imported once, before the forks.
-    if target == "mlx":
+    if target in ("mlx", "gguf"):
         import transformers.models.auto.tokenization_auto
     else:
         import transformers.models.llama.modeling_llama
@@ -60,12 +66,12 @@ def main(target, *folders):
         if os.fork() == 0:
             signal.alarm(SECONDS)
             try:
-                load = in_mlx_lm if target == "mlx" else in_transformers
+                load = {"mlx": in_mlx_lm, "gguf": in_llama_cpp}.get(target, in_transformers)
                 np.save(f"{folder}.loaded.npy", load(folder, np.load(f"{folder}.npz")["tokens"]))
             except Exception as error:
                 frame = traceback.extract_tb(error.__traceback__)[-1]
                 place = f"{Path(frame.filename).name}:{frame.lineno}"
-                Path(f"{folder}.error.json").write_text(json.dumps(f"{error!r}"[:400] + f" [{place}]"))
+                Path(f"{folder}.error.json").write_text(json.dumps(f"{error!r}"[-400:] + f" [{place}]"))
             os._exit(0)
         os.wait()
 

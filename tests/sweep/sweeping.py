@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-TARGETS = ("autoround", "compressed-tensors", "mlx")
+TARGETS = ("autoround", "compressed-tensors", "mlx", "gguf")
 ROOT = Path(__file__).parents[2]
 SECONDS = 300  # For one type.
 KL_TOLERANCE = 0.1  # Loaders unpack some weights to bfloat16, which flips an expert for a few of the 128 tokens.
@@ -26,8 +26,8 @@ def sweep(types, root, targets=TARGETS):
     for target in targets:
         written = [name for name, outcome in outcomes.items() if "kl" in outcome.get(target, ())]
         python = ROOT / ".venv-mlx/bin/python" if target == "mlx" else sys.executable
-        command = [python, Path(__file__).with_name("judge.py"), target, *(root / name / target for name in written)]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        command = [python, "-m", "tests.sweep.judge", target, *(root.resolve() / name / target for name in written)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False, cwd=ROOT)
         assert done.returncode == 0, done.stderr[-3000:]
         for name in written:
             outcomes[name][target] = _verdict(root / name / target, outcomes[name][target])
@@ -38,8 +38,9 @@ def _in_forks(types, root, targets):
     """A process for each type, so that one that dies or hangs takes no other with it."""
     import transformers
 
-    from tests.sweep import product
+    from tests.sweep import converting, product
 
+    converting.fork_the_converter()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     os.environ |= {"WORKBENCH_CACHE": str(root / "cache"), "WORKBENCH_PROGRESS": "0"}

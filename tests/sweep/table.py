@@ -9,6 +9,10 @@ START, END = "<!-- The sweep writes from here. -->", "<!-- The sweep writes up t
 # Words of a refusal, and its short form. The first that matches is used.
 REASONS = {
     "is an encoder": "no causal model",
+    "cannot convert .* is not supported": "not in llama.cpp",
+    "The converter in ": "the converter fails",
+    "llama.cpp's converter": "the converter's file is not the model's",
+    "llama.cpp would not run": "llama.cpp runs it otherwise",
     "MLX's names|mlx-lm": "not known",
     "on text alone": "needs more than text",
     "one at a time": "blocks cannot be measured",
@@ -27,12 +31,19 @@ REASONS = {
 def cell(outcome):
     if "kl" in outcome:
         needed = ["`--runtime transformers`"] * bool(outcome["runtime"]) + ["`--text`"] * (not outcome["writes"])
+        needed += ["`--llama-cpp`"] * outcome["converted"]
         return f"works: with {' and '.join(needed)}" if needed else "works"
     if "fault" in outcome:
         return "**fault**"
     return next(
         (f"refused: {short}" for words, short in REASONS.items() if re.search(words, outcome["refused"])), "refused"
     )
+
+
+def agreement(outcomes, targets, words):
+    written = (own[target] for own in outcomes.values() for target in targets if "kl" in own[target])
+    gaps = sorted(abs(own["loader_kl"] / own["kl"] - 1) for own in written)
+    return f"Over {len(gaps)} {words} by {100 * gaps[len(gaps) // 2]:.1g}% at the median and by {gaps[-1]:.1%} at most."
 
 
 def rendered(outcomes):
@@ -42,18 +53,17 @@ def rendered(outcomes):
         rows.setdefault(tuple(cell(outcome[target]) for target in TARGETS), []).append(f"`{name}`")
     counts = [Counter(cell(outcome[target]).partition(":")[0] for outcome in built.values()) for target in TARGETS]
     totals = (f"{own['works']} work, {own['refused']} refused, {own['**fault**']} faults" for own in counts)
-    lines = [["`model_type`", *(f"`{target}`" for target in TARGETS)], ["---"] * 4, [f"All {len(built)}", *totals]]
+    lines = [["`model_type`", *(f"`{target}`" for target in TARGETS)], ["---"] * (len(TARGETS) + 1)]
+    lines += [[f"All {len(built)}", *totals]]
     lines += [[", ".join(rows[cells]), *cells] for cells in sorted(rows, key=lambda c: ([x != "works" for x in c], c))]
-    gaps = sorted(abs(o["loader_kl"] / o["kl"] - 1) for own in built.values() for o in own.values() if "kl" in o)
-    median = 100 * gaps[len(gaps) // 2]
     served = Counter(own.get("vllm") for outcome in built.values() for own in outcome.values())
     unbuilt = [f"`{name}`" for name in sorted(outcomes.keys() - built.keys())]
     return "\n".join(
         [
             *(f"| {' | '.join(line)} |" for line in lines),
             "",
-            f"Over these {len(gaps)} checkpoints our KL differs from the loader's by {median:.1g}% at the "
-            f"median and by {gaps[-1]:.1%} at most.",
+            agreement(built, TARGETS[:-1], "checkpoints our KL differs from the loader's"),
+            agreement(built, TARGETS[-1:], "GGUF files it differs from llama.cpp's, which rounds activations too,"),
             "",
             f"vLLM has code of its own for {served.total() - served[None]} of those that need no `--runtime`. It gives "
             f"our logits for {served['right']}, fills every parameter that it fills from the source for "

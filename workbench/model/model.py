@@ -7,6 +7,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, Union
@@ -20,7 +21,7 @@ from workbench.runtime.settings import Runtime
 from workbench.targets import target_named
 from workbench.targets.codec import Origin
 from workbench.targets.target import Target
-from workbench.util.files import PathLike, as_path
+from workbench.util.files import PathLike, as_path, digest
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -92,13 +93,19 @@ class Model:
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.source, self.side_files, self.runtime.trust_remote_code)
+        runtime = self.runtime
+        return Origin(
+            self.source, self.side_files, runtime.trust_remote_code, None, runtime.llama_cpp, runtime.split_bytes
+        )
 
     def layout_for(self, target: Target, base: Path | None = None, layout: Layout | None = None) -> Layout:
         """The model's layout, or an analysis's copy of it, with all that the target needs to write it."""
         layout = layout or self.layout
         if target.takes_template and (key := (target.name, base, layout)) not in self._completed:
-            self._completed[key] = target.codec.completed(layout, self.origin._replace(base=base))
+            # An analysis holds an equal layout, and a template may cost a pass over all weights.
+            if (alike := (target.name, base, digest(layout.to_json()))) not in self._completed:
+                self._completed[alike] = target.codec.completed(layout, self.origin._replace(base=base))
+            self._completed[key] = replace(layout, template=self._completed[alike].template)
         return self._completed.get((target.name, base, layout), layout)
 
     @cached_property

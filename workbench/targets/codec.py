@@ -14,6 +14,7 @@ from workbench.checkpoint.placement import LOADED
 from workbench.checkpoint.side_files import SideFiles
 from workbench.checkpoint.source import WeightSource
 from workbench.checkpoint.tensor_files import TensorFiles
+from workbench.runtime.settings import SPLIT_BYTES
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets.config_format import ConfigFormat
 from workbench.targets.container import Container, Safetensors, TensorSpec
@@ -35,6 +36,8 @@ class Origin(NamedTuple):
     side_files: SideFiles
     trust_remote_code: bool = False
     base: Path | None = None  # A 16-bit file of the same model, as the template.
+    llama_cpp: Path | None = None  # A checkout whose converter may be run.
+    split_bytes: int = SPLIT_BYTES  # A larger file is written in parts.
 
 
 class Codec(ABC):
@@ -68,7 +71,7 @@ class Codec(ABC):
         specs = [self.other_spec(tensor, layout) for tensor in self.others(layout)]
         aside = [spec for x in layout.layers if not x.in_decoder for spec in self.specs(x, FULL, layout) if spec.file]
         frames = self.container.frame_bytes(layout, [*specs, *aside])
-        return frames + sum(spec.nbytes + self.container.entry_bytes(spec) for spec in specs)
+        return frames + sum(spec.nbytes + self.container.entry_bytes(spec) * spec.is_first for spec in specs)
 
     @abstractmethod
     def specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
@@ -85,6 +88,10 @@ class Codec(ABC):
     def cache_scales(self, layout: Layout) -> dict[int, tuple[str, str]]:
         """Return, by block, the names among `others` of the scales of its keys and values."""
         return {}
+
+    def source_of(self, name: str, layout: Layout) -> str:
+        """Name the source's tensor from which one of `others` is made."""
+        return name
 
     def read_other(self, name: str, rows: range | None, reader: Reader, layout: Layout) -> Tensor:
         """One of `others`, or a run of its rows."""

@@ -75,6 +75,9 @@ class FileLayout(NamedTuple):
 class Container(ABC):
     file_name: str | None = None  # What we call the file, if one file holds a whole model.
 
+    def is_named_as_ours(self, file: str) -> bool:
+        return file == self.file_name
+
     def find(self, place: Path) -> Path | None:
         """Return such a file, if `place` is one or holds one."""
         return None

@@ -101,6 +101,8 @@ def _on_host(tensors: list[Tensor]) -> list[Tensor]:
 
 def _by_spec(job: Job, tensors: list[Tensor]) -> list[Tensor]:
     """Scattered specs each take their own rows of one tensor."""
+    if len(tensors) > 1:
+        return tensors
     first, taken = job.rows.start if job.rows else 0, []
     for scatter in (spec.scatter for spec in job.specs if spec.scatter):
         rows = scatter.rows[scatter.within(job.rows)]
@@ -115,10 +117,11 @@ def _convert(job: Job, weights: QuantizedWeights, fitted: Fitted) -> list[Tensor
         for block, names in codec.cache_scales(layout).items():
             if content.name in names:
                 return [torch.tensor([weights.cache[block][names.index(content.name)]], dtype=dtype)]
-        stored = codec.read_other(job.tensor, job.rows, reader, layout)
+        stored = codec.read_other(content.name, job.rows, reader, layout)
         return [codec.encode_other(_narrowed(stored, dtype, job), content.name)]
     if (quantized := weights.quantized(content, job.rows)) is None:
-        return [codec.encode_plain(_narrowed(reader.stored(content, job.rows), dtype, job), content, layout)]
+        stored, is_packed = reader.stored(content, job.rows), job.specs[0].block_type  # As the source had it.
+        return [codec.encode_plain(stored if is_packed else _narrowed(stored, dtype, job), content, layout)]
     if not all(part is None or part.isfinite().all() for part in quantized.scales):
         raise WorkbenchError(
             f"{content.tensor} has weights so large that their scales overflow 16 bits. Keep it at 16 bits."
@@ -140,8 +143,9 @@ _DECODED_SAMPLES = 4
 def read_back(folder: Path, model: Model, fitted: Fitted, plan: WritePlan, weights: QuantizedWeights) -> None:
     """Check headers, config and size in full, and decode a few of the layers that `weights` quantizes."""
     written = written_weights(folder, model, fitted.layout)
+    beside = {tensor.name for tensor in fitted.target.codec.companions(fitted.layout)}
     checks = {
-        "tensors": written.files.tensors == plan.files.tensors,
+        "tensors": written.files.tensors == {name: x for name, x in plan.files.tensors.items() if name not in beside},
         "config": written.assignment == fitted.assignment,
         "size": written.files.nbytes == fitted.size.bytes,
         "cache scales": written.cache == {block: weights.cache[block] for block in fitted.layout.fp8_cache},

@@ -29,12 +29,9 @@ class Job(NamedTuple):
 
     number: int
     content: Layer | TensorInfo
+    tensor: str  # Of the source, from which it is read.
     specs: list[TensorSpec]
     rows: range | None = None
-
-    @property
-    def tensor(self) -> str:
-        return _tensor_of(self.content)
 
     @property
     def nbytes(self) -> int:
@@ -85,22 +82,22 @@ def make_plan(fitted: Fitted, stored: Mapping[str, TensorInfo], size_class: str 
     layout = codec.labelled(fitted.layout, size_class) if size_class else fitted.layout
     contents: list[tuple[Layer | TensorInfo, list[TensorSpec]]] = []
     contents += [(x, codec.specs(x, fitted.assignment.get(x.name, FULL), layout)) for x in layout.layers]
-    contents += [(tensor, [codec.other_spec(tensor, layout)]) for tensor in codec.others(layout)]
+    contents += [(x, [codec.other_spec(x, layout)]) for x in (*codec.others(layout), *codec.companions(layout))]
     placed: dict[str, tuple[int | None, TensorSpec]] = {}
     for content, specs in contents:
         for spec in (spec for spec in specs if spec.is_first):
             if spec.name in placed:
                 raise WorkbenchError(f"Two source tensors would both be written as {spec.name}. Remove one.")
             placed[spec.name] = content.block if isinstance(content, Layer) else None, spec
-    contents.sort(key=lambda pair: stored.get(_tensor_of(pair[0]), _MADE).file)
-    runs = ((content, specs, rows) for content, specs in contents if specs for rows in _runs(content, specs))
+
+    def source(content: Layer | TensorInfo) -> str:
+        return content.tensor if isinstance(content, Layer) else codec.source_of(content.name, layout)
+
+    contents.sort(key=lambda pair: stored.get(source(pair[0]), _MADE).file)
+    runs = ((own, source(own), specs, rows) for own, specs in contents if specs for rows in _runs(own, specs))
     return WritePlan(
         [Job(number, *run) for number, run in enumerate(runs)], codec.container.lay_out(layout, placed.values())
     )
-
-
-def _tensor_of(content: Layer | TensorInfo) -> str:
-    return content.tensor if isinstance(content, Layer) else content.name
 
 
 def _matrix(content: Layer | TensorInfo) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from tests.support.gguf_keys import compared_keys, write_keys
 from workbench.checkpoint.opening import open_source
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.targets.gguf import metadata
+from workbench.targets.gguf.families import BY_ARCHITECTURE, FAMILIES
 from workbench.targets.gguf.vocabulary import add_vocabulary
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
@@ -59,25 +60,8 @@ def with_tokenizer(built, tmp_path):
     return lambda kind: gguf_tokenizers.with_tokenizer(shutil.copytree(built("llama"), tmp_path / kind), kind)
 
 
-@pytest.mark.parametrize("family", gguf_models.FAMILIES)
-def test_keys_and_rope_tensors_equal_the_converters(family, built, tmp_path):
-    folder = built(family)
-    layout = open_source(folder).layout
-    theirs = gguf_converter.convert(folder, tmp_path / "theirs.gguf")
-    assert metadata.why_not_built(layout) is None
-    keys = compared_keys(theirs)
-    if family == "phi3_longrope":  # Past this, llama.cpp would use the long factors for short texts too.
-        keys["phi3.context_length"] = keys["phi3.rope.scaling.original_context_length"]
-    assert compared_keys(write_keys(folder, tmp_path / "ours.gguf")) == keys
-    expected = {x.name: x.data for x in gguf.GGUFReader(theirs).tensors if x.name.startswith("rope_")}
-    ours = metadata.rope_tensors(layout)
-    assert ours.keys() == expected.keys()
-    for name, tensor in ours.items():  # The converter computes Llama 3's in float32, and we round once.
-        np.testing.assert_allclose(tensor, expected[name], rtol=1e-6, strict=True)
-
-
-def test_every_architecture_has_a_tiny_model(built):
-    assert {open_source(built(x)).layout.decoder_type for x in gguf_models.FAMILIES} == metadata.ARCHITECTURES.keys()
+def test_every_architecture_has_a_tiny_model():
+    assert {FAMILIES[own].architecture for own in gguf_models.MODEL_TYPES} == BY_ARCHITECTURE.keys()
 
 
 @pytest.mark.parametrize("family", ["llama3", "qwen2_yarn", "phi3_longrope"])
@@ -111,8 +95,8 @@ def test_settings_that_the_converter_misreads_follow_transformers(changed):
 @pytest.mark.parametrize(
     ("family", "changes", "words"),
     [
-        ("llama", {"model_type": "olmo2"}, "its model_type is olmo2"),
-        ("llama", {"model_type": "llava", "text_config": {"model_type": "llama"}}, "its model_type is llava"),
+        ("llama", {"model_type": "olmo2"}, "model type olmo2"),
+        ("llama", {"model_type": "llava", "text_config": {"model_type": "llama"}}, "model type llava"),
         ("llama", {"hidden_act": "gelu"}, 'its hidden_act is "gelu", where llama.cpp uses "silu"'),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"rms_norm_eps": "small"}, "not valid"),
@@ -138,6 +122,15 @@ def test_settings_that_the_converter_misreads_follow_transformers(changed):
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"text_config": {"model_type": "gemma3_text", "final_logit_softcapping": 9.0}}, "final_logit"),
+        ("qwen3_next", {"linear_value_head_dim": 32}, "linear_value_head_dim"),
+        ("qwen3_next", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, "keys of their own"),
+        ("deepseek_v3", {"rope_parameters": YARN}, "mscale_all_dim"),
+        ("deepseek_v3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}, "yarn mscale"),
+        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
+        ("mimo_v2_flash", {"routed_scaling_factor": 2.5}, "routed_scaling_factor"),
+        ("gpt_oss", {"layer_types": [FULL, SLIDING]}, "alternate"),
+        ("gpt_oss", {"swiglu_limit": 9.0}, "swiglu_limit"),
         ("granite", {"residual_multiplier": 0.0}, "residual_scale"),
         ("gpt2", {"activation_function": "relu"}, "activation_function"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
@@ -263,9 +256,9 @@ def test_a_tokenizer_that_llama_cpp_would_run_differently_is_refused(kind, chang
     folder = with_tokenizer(kind)
     edit(folder / "tokenizer.json", change)
     edit(folder / "tokenizer_config.json", lambda x: x.update(tokenizer_class="PreTrainedTokenizerFast"))
-    # A template helps only where we lack the name of what llama.cpp can do.
+    # The converter helps only where we lack the name of what llama.cpp can do.
     unknown = words in ("pattern", "Split pre-tokenizer", "after turning it into bytes", "WordLevel")
-    with pytest.raises(WorkbenchError, match=f"{words}.*{'--gguf-base' if unknown else 'autoround'}"):
+    with pytest.raises(WorkbenchError, match=f"{words}.*{'--llama-cpp' if unknown else 'autoround'}"):
         values(folder)
 
 

@@ -1,4 +1,6 @@
-"""--gguf-base: any family, from the converter's 16-bit file."""
+"""Any family, from the converter's 16-bit file or from the converter itself."""
+
+import json
 
 import gguf
 import numpy as np
@@ -6,7 +8,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.support import gguf_converter, gguf_families, gguf_models, tiny
+from tests.support import gguf_converter, gguf_families, gguf_models, llama_cpp, tiny
 from tests.support.gguf_models import SIXTEEN, SMALL, tensors_in
 from tests.support.mixes import every_scheme
 from tests.support.strict_device import on_the_host
@@ -16,6 +18,7 @@ from workbench.model.checkpoint_weights import written_weights
 from workbench.rounding.quantizer import Quantizer
 from workbench.schemes.roundings import RTN
 from workbench.targets.gguf import GGUF, TYPES
+from workbench.targets.gguf.converter import ConvertedFiles
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
@@ -48,12 +51,11 @@ def test_every_row_lands_where_the_converter_has_it(based, family, tmp_path):
         step = np.abs(expected).max() / 127 if tensor.tensor_type.name == "Q8_0" else 0
         assert np.abs(values(tensor) - expected).max() <= 0.6 * step, name
     kept = {name for name, tensor in ours.items() if tensor.tensor_type.name == "BF16"}
-    assert all(any(word in name for word in ("blk.2.", "_k_b", "_v_b", "model_proj", "shexp")) for name in kept), kept
+    assert all(any(word in name for word in ("blk.2.", "_k_b", "_v_b", "shexp")) for name in kept), kept
     keys, expected_keys = map(gguf_converter.keys_of, (written.path / "model.gguf", base))
     changed = {key for key in keys | expected_keys if keys.get(key) != expected_keys.get(key)}
-    # Gemma 4's kind of vocabulary does not fit the tiny tokenizer.
     own = "tokenizer." if family == "gemma4_text" else "tokenizer.ggml.add_"
-    assert not [key for key in changed if not key.startswith(("general.", "deepseek2.expert_gating", own))]
+    assert not [key for key in changed if not key.startswith(("general.", own))]
     assert (written.path / "model.gguf").stat().st_size == written.size.bytes
 
 
@@ -70,17 +72,56 @@ def test_a_quantized_file_is_read_without_its_template(based, family, tmp_path):
 
 
 def test_a_run_from_a_template_stays_within_its_budget(based, tmp_path, workbench):
-    model, base = based("qwen3_5_text")
-    options = "--text words.txt --samples 4 --seq-len 32 --trials 1 --budget 480000 --target gguf --out run"
-    assert "--gguf-base" in workbench("run", model, options)[0]
+    model, base = based("qwen3_5")
+    options = "--text words.txt --samples 4 --seq-len 32 --trials 1 --budget 720000 --target gguf --out run"
     assert not workbench("run", model, options, "--gguf-base", base)[0]
     report = wb.Report.load(tmp_path / "run" / "report.json")
-    assert 475_000 < (report.checkpoint / "model.gguf").stat().st_size == report.results[0].bytes <= 480_000
+    assert 715_000 < (report.checkpoint / "model.gguf").stat().st_size == report.results[0].bytes <= 720_000
     assert "--gguf-base path/to/model-16bit.gguf" in (report.checkpoint / "README.md").read_text()
     # out_proj's columns move in heads of 64, which would cut a super-block.
-    assert TYPES[report.recipe.layer_map.entries["model.layers.0.linear_attn.out_proj"].data_type].weights == 32
-    explorer = wb.explore(tmp_path / "run", 500_000, gguf_base=base)
+    assert (
+        TYPES[report.recipe.layer_map.entries["model.language_model.layers.0.linear_attn.out_proj"].data_type].weights
+        == 32
+    )
+    explorer = wb.explore(tmp_path / "run", 740_000, gguf_base=base)
     assert explorer.quantize(tmp_path / "explored").size == explorer.size
+
+
+def test_a_checkouts_converter_gives_the_file_of_its_template(based, tmp_path, monkeypatch):
+    """The converter knows no tiny tokenizer by its hash, and never holds more than a block on disk."""
+    (model, base), held = based("deepseek_v2"), []
+    recipe, release = every_scheme(model, "gguf", [Q4_1]), ConvertedFiles.release
+
+    def measuring(files, tensors):
+        held.append(sum(path.stat().st_size for path in files.path.parent.iterdir()))
+        release(files, tensors)
+
+    monkeypatch.setattr(ConvertedFiles, "release", measuring)
+    with pytest.raises(wb.WorkbenchError, match=r"model type deepseek_v2.*git clone.*--llama-cpp llama\.cpp"):
+        wb.quantize(model, recipe, tmp_path / "out")
+    driven = wb.quantize(model, recipe, tmp_path / "out", llama_cpp=llama_cpp.CHECKOUT).path / "model.gguf"
+    expected = wb.quantize(model, recipe, tmp_path / "based", gguf_base=base).path / "model.gguf"
+    assert {x.name: x.data.tobytes() for x in tensors_in(driven).values()} == {
+        x.name: x.data.tobytes() for x in tensors_in(expected).values()
+    }
+    keys = [{k: x for k, x in gguf_converter.keys_of(own).items() if ".add_" not in k} for own in (driven, expected)]
+    assert keys[0] == keys[1]
+    assert 0 < max(held) < 0.6 * base.stat().st_size
+
+
+def test_the_converter_runs_no_code_of_a_model_unasked(tmp_path):
+    """It is asked for a tokenizer that we do not know, and loads Dream's with trust_remote_code."""
+    model = gguf_models.build("llama3", tmp_path / "built")
+    model = tiny.altered(model, tmp_path / "model", architectures=["DreamModel"], mask_token_id=0)
+    settings = json.loads((model / "tokenizer_config.json").read_text()) | {
+        "auto_map": {"AutoTokenizer": ["own.T"] * 2}
+    }
+    (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    (model / "tokenizer.json").write_text((model / "tokenizer.json").read_text().replace("|'ll|'d", ""))
+    (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(wb.WorkbenchError, match=r"cannot convert model.*--trust-remote-code"):
+        wb.quantize(model, SIXTEEN, tmp_path / "out", llama_cpp=llama_cpp.CHECKOUT)
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_predictor_counts_and_can_be_pinned(based, tmp_path):

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.support import gguf_converter, gguf_models, tiny
+from tests.support import gguf_converter, gguf_models, published, tiny
+from tests.support.gguf_keys import compared_keys
 from tests.support.gguf_models import SIXTEEN, SMALL, tensors_in
 from tests.support.mixes import every_scheme
 from workbench.model.checkpoint_weights import written_weights
@@ -23,6 +24,10 @@ from workbench.writer import conversion, plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
+READ_BACK = ["llama_biases", "qwen2_moe", "gemma3", "granitemoeshared", "gpt2", "phi3_longrope", "qwen3_next"]
+READ_BACK += ["qwen3_5", "deepseek_v32", "gpt_oss_mxfp4"]
+GENERAL = ("general.type", "general.file_type", "general.quantization_version")
+IDLE = ("ggml.scores", "ggml.pre", "ggml.token_type")
 SCHEMES = [block.scheme for block in TYPES.values()]
 
 
@@ -32,48 +37,62 @@ def wide(tmp_path_factory):
     return lambda family: root / family if (root / family).exists() else gguf_models.build(family, root / family)
 
 
-@pytest.mark.parametrize("family", gguf_models.FAMILIES)
-def test_at_16_bits_the_file_is_the_converters(wide, family, tmp_path):
-    model = wide(family)
-    ours = wb.quantize(model, SIXTEEN, tmp_path / "out").path / "model.gguf"
-    theirs = gguf_converter.convert(model, tmp_path / "theirs.gguf", "f16" if family == "gpt2" else "bf16")
+def assert_same_tensors(ours, theirs):
     written, expected = tensors_in(ours), tensors_in(theirs)
-    assert written.keys() == expected.keys()
+    # llama.cpp needs this one for Pixtral, and the converter loses it.
+    assert written.keys() - {"v.token_embd.img_break"} == expected.keys()
     for name, tensor in expected.items():
         assert list(written[name].shape) == list(tensor.shape), name
         values = [gguf.dequantize(own.data, own.tensor_type) for own in (written[name], tensor)]
         assert np.allclose(*values, 1e-6 * name.startswith("rope_"), 0), name
-        # We keep the gate of a shared expert in float32, as every other router.
-        assert written[name].tensor_type == tensor.tensor_type or "ffn_gate_inp_shexp" in name, name
-    keys, expected_keys = map(gguf_converter.keys_of, (ours, theirs))
-    for key in ("general.architecture", "general.type", "general.file_type", "general.quantization_version"):
-        assert keys[key] == expected_keys[key]
+        assert written[name].tensor_type == tensor.tensor_type, name
 
 
-@pytest.mark.parametrize("family", ["llama_biases", "qwen2_moe", "gemma3", "granitemoeshared", "gpt2", "phi3_longrope"])
+@pytest.mark.parametrize("family", gguf_models.FAMILIES)
+def test_at_16_bits_the_files_are_the_converters(wide, family, tmp_path):
+    model = wide(family)
+    folder = wb.quantize(model, SIXTEEN, tmp_path / "out").path
+    # For these two the converter insists on marks that the tiny tokenizers lack.
+    options = {"outtype": "f16" if family == "gpt2" else "bf16", "byte_level": family in ("glm4_moe", "deepseek_v32")}
+    assert (folder / "mmproj.gguf").exists() == (family in gguf_models.WITH_TOWER)
+    for ours in folder.glob("*.gguf"):
+        theirs = gguf_converter.convert(model, tmp_path / ours.name, mmproj=ours.stem == "mmproj", **options)
+        assert_same_tensors(ours, theirs)
+        keys, expected = compared_keys(ours, *GENERAL), compared_keys(theirs, *GENERAL)
+        if family == "phi3_longrope":  # Past this, llama.cpp would use the long factors for short texts too.
+            expected["phi3.context_length"] = expected["phi3.rope.scaling.original_context_length"]
+        if ours.stem == "model" and keys["tokenizer.ggml.model"][1] == "gemma4":
+            # This kind merges by ranks, and for it alone the converter overlooks added tokens that look special.
+            keys, expected = ({k: x for k, x in own.items() if not k.endswith(IDLE)} for own in (keys, expected))
+        assert keys == expected
+
+
+@pytest.mark.parametrize("family", READ_BACK)
 def test_every_type_reads_back_and_the_size_is_exact(wide, family, tmp_path):
     model = wide(family)
     recipe = every_scheme(model, "gguf", [*SCHEMES, FULL])
     written = wb.quantize(model, recipe, tmp_path / "out")
     assert (written.path / "model.gguf").stat().st_size == written.size.bytes == recipe.size(model).bytes
-    assert {path.name for path in written.path.glob("[!.]*")} == {
+    assert {path.name for path in written.path.glob("[!.]*")} - {"mmproj.gguf"} == {
         *("model.gguf", "workbench_recipe.json", "workbench_seen_text.json")
     }
     opened = tiny.opened(model)
     read = written_weights(written.path, opened)
     expected = Quantizer(opened, GGUF, RTN, None).weights(read.assignment)
-    assert read.assignment == {name: s for name, s in recipe.requested(opened.layout).items() if s.quantized}
+    assert read.assignment == {name: s for name, s in written.recipe.requested(opened.layout).items() if s.quantized}
     for layer in (layer for layer in opened.layout.layers if layer.kind != "tower"):
         kept = slice(read.rows_held(layer))
         torch.testing.assert_close(read.layer(layer)[kept].float(), expected.layer(layer)[kept], atol=1e-4, rtol=1e-3)
-    assert wb.check(written).findings == []
+    for name in (tensor.name for tensor in opened.layout.others):
+        torch.testing.assert_close(read.tensor(name).float(), opened.reader.plain(name).float())
+    assert wb.check(written, model=model).findings == []
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "granitemoeshared"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "granitemoeshared", "qwen3_next", "gpt_oss_mxfp4"])
 def test_runs_of_rows_give_the_same_bytes(wide, family, tmp_path, monkeypatch):
     recipe = every_scheme(wide(family), "gguf", [FULL, *SCHEMES])
     whole = wb.quantize(wide(family), recipe, tmp_path / "whole").path
-    monkeypatch.setattr(plan, "TASK_ELEMENTS", 96 * 256)  # No multiple of a head.
+    monkeypatch.setattr(plan, "TASK_ELEMENTS", 96 * 128)  # No multiple of a head.
     in_runs = wb.quantize(wide(family), recipe, tmp_path / "runs").path
     assert (whole / "model.gguf").read_bytes() == (in_runs / "model.gguf").read_bytes()
 
@@ -190,12 +209,55 @@ def test_without_the_model_the_size_is_called_an_estimate_and_writing_says_if_it
         assert wb.quantize(moved, estimated.recipe, tmp_path / "over").size.bytes > 750_000
 
 
-def test_a_tower_is_left_out_with_a_note(wide, tmp_path):
-    with pytest.warns(wb.WorkbenchWarning, match="--mmproj"):
-        written = wb.quantize(wide("gemma3"), SIXTEEN, tmp_path / "out")
+def test_towers_go_to_a_file_that_the_size_does_not_count(wide, tmp_path):
+    model = shutil.copytree(wide("gemma3"), tmp_path / "model")
+    (model / "preprocessor_config.json").unlink()
+    with pytest.warns(wb.WorkbenchWarning, match="No mmproj.*image_mean"):
+        blind = wb.quantize(model, SIXTEEN, tmp_path / "blind")
+    written = wb.quantize(wide("gemma3"), SIXTEEN, tmp_path / "out")
+    assert [(own.path / "mmproj.gguf").exists() for own in (blind, written)] == [False, True]
+    assert blind.size == written.size
     report = wb.evaluate(wide("gemma3"), written, tiny.TEXT, samples=2, seq_len=16, baselines=False)
     weights = sum(tensor.n_elements for tensor in tensors_in(written.path / "model.gguf").values())
     assert report.rows()[1]["file_bpw"] == 8 * written.size.bytes / weights
+
+
+def test_a_large_file_is_written_in_parts_of_an_exact_size(wide, tmp_path):
+    model, recipe = wide("llama"), every_scheme(wide("llama"), "gguf", SCHEMES)
+    whole = wb.quantize(model, recipe, tmp_path / "whole")
+    for limit in (300_000, 1_000_000):  # Under the second, only the 16-bit model would be split.
+        written = wb.quantize(model, recipe, tmp_path / str(limit), split_size=limit)
+        parts = sorted(written.path.glob("*.gguf"))
+        sizes = [part.stat().st_size for part in parts]
+        assert (max(sizes) <= limit, sum(sizes), len(parts) > 1) == (True, written.size.bytes, whole.size.bytes > limit)
+        tensors = {name: x for part in parts for name, x in tensors_in(part).items()}
+        assert all(
+            np.array_equal(tensors[name].data, x.data) for name, x in tensors_in(whole.path / "model.gguf").items()
+        )
+        assert wb.check(written, model=model).findings == []
+    with pytest.warns(wb.WorkbenchWarning, match="no tensor is ever cut"):
+        wb.quantize(model, recipe, tmp_path / "small", split_size=50_000)
+
+
+def test_the_header_has_the_licence_and_says_that_the_mix_is_ours(wide, tmp_path):
+    model = shutil.copytree(wide("mixtral"), tmp_path / "model")
+    (model / "README.md").write_text("---\nlicense: other\nlicense_name: mill\nlicense_link: /home/me/LICENSE\n---\n")
+    keys = gguf_converter.keys_of(wb.quantize(model, SIXTEEN, tmp_path / "out").path / "model.gguf")
+    general = {key.removeprefix("general."): value for key, (_, value) in keys.items()}
+    assert (general["license"], general["license.name"], general["size_label"]) == ("other", "mill", "4x1.2M")
+    assert "mixed-precision-workbench" in general["description"]
+    assert not {"license.link", "base_model.count"} & general.keys()  # Both would be local paths.
+
+
+def test_mimo_is_written_as_it_is_published(tmp_path):
+    """MiMo-V2.5 has its own code, a fused qkv_proj in FP8 chunks, and a predictor."""
+    model, values = published.mimo(tmp_path / "mimo")
+    written = wb.quantize(model, SIXTEEN, tmp_path / "out").path / "model.gguf"
+    keys = {key.removeprefix("mimo2."): value for key, (_, value) in gguf_converter.keys_of(written).items()}
+    assert (keys["block_count"], keys["attention.head_count_kv"]) == (4, [2, 4, 2, 4])
+    tensor = tensors_in(written)["blk.3.attn_qkv.weight"]
+    expected = values["model.mtp.layers.0.self_attn.qkv_proj.weight"].bfloat16().float()
+    assert np.array_equal(gguf.dequantize(tensor.data, tensor.tensor_type), expected)
 
 
 def test_a_model_in_memory_gives_the_same_tensors(wide, tmp_path):
@@ -250,7 +312,7 @@ def test_an_unknown_pre_tokenizer_is_refused_before_the_analysis(wide, tmp_path,
     data["pre_tokenizer"]["pretokenizers"][0]["pattern"] = {"Regex": r"\p{L}{1,5}|."}
     (model / "tokenizer.json").write_text(json.dumps(data))
     monkeypatch.setattr("workbench.pipeline.analyze_as", None)
-    with pytest.raises(wb.WorkbenchError, match="--gguf-base"):
+    with pytest.raises(wb.WorkbenchError, match="--llama-cpp"):
         wb.run(model, "5bpw", out=tmp_path / "run", target="gguf")
     base = gguf_converter.convert(model, tmp_path / "base.gguf")
     with pytest.raises(wb.WorkbenchError, match="llama-bpe, splits otherwise"):

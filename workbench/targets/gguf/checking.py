@@ -10,8 +10,9 @@ from workbench.errors import WorkbenchError
 from workbench.targets.codec import Origin
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.gguf.context import IGNORED_WINDOW, LONG_FACTORS, Limit, applied_window, context_limit
+from workbench.targets.gguf.families import BY_ARCHITECTURE
 from workbench.targets.gguf.files import GgufFiles, GgufTensor, Items
-from workbench.targets.gguf.metadata import ARCHITECTURES, changed_settings, why_not_runnable
+from workbench.targets.gguf.metadata import changed_settings, why_not_runnable
 from workbench.targets.gguf.names import EMBEDDING, block_of, block_size
 from workbench.targets.gguf.tokenizing import Vocabulary
 from workbench.targets.gguf.vocabulary import compared
@@ -27,23 +28,12 @@ _SCALE_PLACES = {
 _CHUNK_BLOCKS = 2**18
 _MARK = re.compile(r"<[^<>\s]{3,60}>|\[/?[A-Z_]{3,30}\]")  # Such as <start_of_turn> and [INST].
 _AGAIN = "Download or write the file again."
-# One of the names between bars is enough.
-_IN_EVERY_BLOCK = (
-    *("attn_norm", "attn_q|attn_qkv", "attn_k|attn_qkv", "attn_v|attn_qkv", "attn_output", "ffn_norm"),
-    *("ffn_up|ffn_up_exps|ffn_gate_up_exps", "ffn_down|ffn_down_exps", "ffn_gate_inp|ffn_down"),
-)
-_GATED, _NORMED_HEADS = ("ffn_gate|ffn_gate_exps|ffn_gate_up_exps",), ("attn_q_norm", "attn_k_norm")
-_ALSO_IN_BLOCKS = {
-    **dict.fromkeys(("llama", "qwen2", "qwen2moe", "granite", "granitemoe"), _GATED),
-    **dict.fromkeys(("qwen3", "qwen3moe"), _GATED + _NORMED_HEADS),
-    "gemma3": (*_GATED, *_NORMED_HEADS, "post_attention_norm", "post_ffw_norm"),
-}
 
 
 def header_faults(files: GgufFiles) -> dict[str, str]:
     """Return, by key or tensor, why llama.cpp would not load the file."""
     needed = ["block_count", "context_length", "embedding_length"]
-    if files.architecture in ARCHITECTURES.values():
+    if files.architecture in BY_ARCHITECTURE:
         epsilon = "layer_norm_epsilon" if files.architecture == "gpt2" else "layer_norm_rms_epsilon"
         needed += ["attention.head_count", f"attention.{epsilon}"]
     keys, vocabulary = [f"{files.architecture}.{key}" for key in needed], files.value("tokenizer.ggml.model")
@@ -64,9 +54,9 @@ def header_faults(files: GgufFiles) -> dict[str, str]:
 
 
 def _tensor_faults(files: GgufFiles, blocks: int) -> dict[str, str]:
-    """Find tensors that llama.cpp does not know, and for the families that we write, those that it needs."""
+    """Find tensors that llama.cpp does not know, and those that it needs, if the family's blocks are all alike."""
     architecture, faults = files.architecture, {}
-    if architecture not in ARCHITECTURES.values():
+    if not ((family := BY_ARCHITECTURE.get(architecture)) and family.in_blocks):
         return {}
     number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     known = {gguf.TENSOR_NAMES[tensor] for tensor in gguf.MODEL_TENSORS[number]}
@@ -75,8 +65,7 @@ def _tensor_faults(files: GgufFiles, blocks: int) -> dict[str, str]:
             faults[name] = f"a {architecture} model has no such tensor, and llama.cpp refuses a file that holds one"
     wanted = [["output_norm"]]
     for block in range(blocks):
-        kinds = (*_IN_EVERY_BLOCK, *_ALSO_IN_BLOCKS.get(architecture, ()))
-        wanted += [[f"blk.{block}.{name}" for name in kind.split("|")] for kind in kinds]
+        wanted += [[f"blk.{block}.{name}" for name in kind.split("|")] for kind in family.in_blocks]
     absent = (names[0] for names in wanted if not any(f"{name}.weight" in files.listed for name in names))
     return faults | {f"{name}.weight": "llama.cpp needs this tensor, and the file lacks it" for name in absent}
 

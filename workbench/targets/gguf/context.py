@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from workbench.checkpoint.config import is_count, text_settings
 from workbench.checkpoint.layout import Layout
+from workbench.targets.gguf.families import SLIDING, family_of
 
 # By model_type and by architecture: llama.cpp attends to every earlier token, whatever the file says.
 _WITHOUT_WINDOW = (
     *("mistral", "mixtral", "qwen2_moe", "qwen3_moe", "llama", "mistral3", "phi3", "phimoe", "qwen2", "qwen2moe"),
-    *("qwen3", "qwen3moe", "smollm3", "starcoder2"),
+    *("qwen3", "qwen3moe", "smollm3", "starcoder2", "ministral3"),
 )
 _FIXED_PATTERN = ("olmo2", "exaone4", "gemma3n")  # llama.cpp does not read their list of sliding blocks.
-_SLIDING = "sliding_attention"
 IGNORED_WINDOW = "llama.cpp does not apply the model's sliding window"
 LONG_FACTORS = "in a longer context llama.cpp uses the long rope factors for short texts too"
 
@@ -29,8 +29,8 @@ def usual_settings(layout: Layout) -> Mapping[str, Any]:
 
 def sliding_window(layout: Layout) -> int:
     """Return 0 if no block slides. A stray key does nothing in a type of model that has no windows."""
-    window, kinds = layout.count("sliding_window"), layout.setting("layer_types") or [_SLIDING]
-    if not window or _SLIDING not in kinds or layout.setting("use_sliding_window") is False:
+    window, kinds = layout.count("sliding_window"), layout.setting("layer_types") or [SLIDING]
+    if not window or SLIDING not in kinds or layout.setting("use_sliding_window") is False:
         return 0
     usual = usual_settings(layout)
     return window if "sliding_window" in usual or "layer_types" not in usual else 0
@@ -44,7 +44,7 @@ def applied_window(architecture: str, stated: Mapping[str, Any]) -> int:
 def context_limit(layout: Layout, architecture: str = "", stated: Mapping[str, Any] | None = None) -> Limit | None:
     """`stated` has a file's keys, without their architecture. Without it, only what holds for any file is found."""
     limits, ours = [], sliding_window(layout)
-    if stated is None or layout.decoder_type == "gemma3_text":  # We state Gemma 3's window and pattern ourselves.
+    if stated is None or family_of(layout):  # For the families that we know, we state the window and its pattern.
         differs, theirs = layout.decoder_type in _WITHOUT_WINDOW, 0
     else:
         theirs = applied_window(architecture, stated)
@@ -61,9 +61,9 @@ def context_limit(layout: Layout, architecture: str = "", stated: Mapping[str, A
 
 def _has_same_pattern(layout: Layout, architecture: str, stated: Mapping[str, Any]) -> bool:
     pattern, kinds = stated.get("attention.sliding_window_pattern"), layout.setting("layer_types") or ()
-    slides = [kind == _SLIDING for kind in kinds]
+    slides = [kind == SLIDING for kind in kinds]
     if isinstance(pattern, list) and architecture not in _FIXED_PATTERN:
         return slides == list(map(bool, pattern))[: len(slides)]
     if type(pattern) is int and pattern > 0:
         return slides == [(block + 1) % pattern > 0 for block in range(len(slides))]
-    return slides == [kind == _SLIDING for kind in usual_settings(layout).get("layer_types") or ()]
+    return slides == [kind == SLIDING for kind in usual_settings(layout).get("layer_types") or ()]

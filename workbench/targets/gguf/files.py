@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -34,6 +34,7 @@ MAX_ENTRIES = 100_000  # Of keys, and of tensors.
 MAX_STRINGS = 4_000_000  # In all arrays together.
 MAX_NAME_BYTES = 63
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_KINDS = {bool: 7, int: 4, float: 6}
 _LENGTH = struct.Struct("<Q")
 
 
@@ -77,14 +78,15 @@ def damaged(origin: object, reason: str) -> WorkbenchError:
     return WorkbenchError(f"{origin} is damaged: {reason}. Download or write it again.")
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path, alone: bool = False) -> Header:
+    """With `alone`, the file need not hold the data that its header lists."""
     try:
         with path.open("rb") as stream:
             require_real_file(opening := stream.read(len(LFS_POINTER)), path)
             if not opening.startswith(MAGIC):
                 raise WorkbenchError(f"{path} is no GGUF file: it does not begin with GGUF. Check the download.")
             with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(data, path).header()
+                return _Parser(data, path).header(alone)
     except OSError as error:
         raise WorkbenchError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
@@ -101,8 +103,16 @@ def header_bytes(fields: Mapping[str, Field], tensors: Sequence[GgufTensor]) -> 
     return header.ljust(padded(len(header)), b"\0")
 
 
-def whole_number(key: str, value: int) -> Field:
-    return Field(value, _string(key) + struct.pack("<II", gguf.GGUFValueType.UINT32, value))
+def field_of(key: str, value: Any, kind: int | None = None) -> Field:
+    """Encode text, a number, or a list of numbers. Unless `kind` is given, its Python type decides that in the file."""
+    if isinstance(value, str):
+        return Field(value, _string(key) + struct.pack("<I", gguf.GGUFValueType.STRING) + _string(value))
+    if isinstance(value, list):
+        kind, count = _KINDS[type(value[0])], len(value)
+        items = struct.pack(f"<IIQ{count}{_SCALARS[kind]}", gguf.GGUFValueType.ARRAY, kind, count, *value)
+        return Field(Items(count), _string(key) + items)
+    kind = _KINDS[type(value)] if kind is None else kind
+    return Field(value, _string(key) + struct.pack(f"<I{_SCALARS[kind]}", kind, value))
 
 
 def items_in(field: Field) -> list[Any]:
@@ -129,7 +139,7 @@ class _Parser:
     def __init__(self, data: mmap.mmap, path: Path) -> None:
         self._data, self._path, self._at, self._strings = data, path, len(MAGIC), 0
 
-    def header(self) -> Header:
+    def header(self, alone: bool) -> Header:
         version, tensor_count, key_count = self._numbers("IQQ")
         if version not in (2, VERSION):
             kind = "is big-endian" if version in (2 << 24, VERSION << 24) else f"has GGUF version {version}"
@@ -152,7 +162,7 @@ class _Parser:
                 raise damaged(self._path, f"{tensor.name} overlaps another tensor or leaves a gap")
             tensors.append(tensor._replace(start=first + offset))
             offset += padded(tensor.nbytes, alignment)
-        if tensors and (end := tensors[-1].start + tensors[-1].nbytes) > len(self._data):
+        if tensors and not alone and (end := tensors[-1].start + tensors[-1].nbytes) > len(self._data):
             raise damaged(self._path, f"it is truncated, with {len(self._data):,} of its {end:,} bytes")
         return Header(fields, tensors)
 
@@ -226,7 +236,8 @@ class GgufFiles(TensorFiles):
     def __init__(self, path: Path) -> None:
         """`path` may be any part of a split file."""
         super().__init__(Repository(path.parent))
-        self.path, self._paths, headers = path, [path], [read_header(path)]
+        self.path, self._paths, headers = path, [path], [self._read_header(path)]
+        self.label = str(path)  # What messages call it.
         count = headers[0].fields["split.count"].value if "split.count" in headers[0].fields else 1
         if count not in (0, 1):
             self._paths = _parts(path, count)
@@ -242,6 +253,12 @@ class GgufFiles(TensorFiles):
         if not isinstance(architecture, str):
             raise damaged(path, "it names no architecture")
         self.architecture = architecture
+
+    def _read_header(self, path: Path) -> Header:
+        return read_header(path)
+
+    def release(self, tensors: Iterable[str]) -> None:
+        """Say that these will not be read again."""
 
     def value(self, key: str) -> Any:
         return self.fields[key].value if key in self.fields else None

@@ -6,6 +6,7 @@ looked for under its likely name, and otherwise its rows are paired with those t
 
 import itertools
 import math
+import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -25,11 +26,13 @@ from workbench.errors import WorkbenchError, warn
 from workbench.schemes.scheme import FULL
 from workbench.targets.codec import Origin
 from workbench.targets.gguf import metadata
-from workbench.targets.gguf.built import family_template, header_fields, why_not_built
+from workbench.targets.gguf.built import header_fields, knows_tokenizer, why_not_built
 from workbench.targets.gguf.checking import header_faults, require_loadable
 from workbench.targets.gguf.context import context_limit
+from workbench.targets.gguf.converter import converted_files
+from workbench.targets.gguf.families import family_of
 from workbench.targets.gguf.files import GgufFiles, GgufTensor
-from workbench.targets.gguf.metadata import architecture_of, require_runnable, require_same_settings, unstated_settings
+from workbench.targets.gguf.metadata import require_runnable, require_same_settings, unstated_settings
 from workbench.targets.gguf.names import (
     EMBEDDING,
     FLOATS,
@@ -43,6 +46,7 @@ from workbench.targets.gguf.names import (
     scheme_of,
 )
 from workbench.targets.gguf.template import Entry, GgufLayout, Part
+from workbench.targets.gguf.tensors import family_template
 from workbench.targets.gguf.tokenizing import Vocabulary
 from workbench.targets.gguf.vocabulary import compared
 from workbench.util.names import brief
@@ -205,14 +209,25 @@ def base_template(path: Path, origin: Origin, layout: Layout) -> GgufLayout:
             f"The --gguf-base {path} {'is no GGUF file' if path.exists() else 'does not exist'}. {remedy}"
         )
     files = GgufFiles(found)
-    if packed := next((tensor for tensor in files.listed.values() if tensor.type not in PLAIN), None):
-        raise WorkbenchError(f"The --gguf-base {path} is already quantized ({packed.name} is {packed.type}). {remedy}")
+    files.label = f"the --gguf-base {path}"
+    return _template_from(files, origin, layout, remedy)
+
+
+def converted_template(origin: Origin, layout: Layout) -> GgufLayout:
+    """Return the layout of the file that the checkout's converter would write. At most a block of it is on disk."""
+    with converted_files(layout, origin, not knows_tokenizer(layout, origin)) as files:
+        return _template_from(files, origin, layout, "Use another target.")
+
+
+def _template_from(files: GgufFiles, origin: Origin, layout: Layout, remedy: str) -> GgufLayout:
+    for packed in (tensor for tensor in files.listed.values() if tensor.type not in (*PLAIN, "mxfp4")):
+        raise WorkbenchError(f"We cannot use {files.label}: {packed.name} is already quantized. {remedy}")
     for place, fault in header_faults(files).items():
-        raise WorkbenchError(f"llama.cpp cannot load the --gguf-base {path}: {place}: {fault}. {remedy}")
-    if metadata.is_known(layout) and files.architecture != metadata.architecture_of(layout):
+        raise WorkbenchError(f"llama.cpp cannot load {files.label}: {place}: {fault}. {remedy}")
+    if (family := family_of(layout)) and files.architecture != family.architecture:
         raise WorkbenchError(
-            f"The --gguf-base {path} has the architecture {files.architecture}, and {layout.name} needs "
-            f"{metadata.architecture_of(layout)}. Leave out --gguf-base."
+            f"{layout.name} needs the architecture {family.architecture}, and {files.label} has {files.architecture}. "
+            "Leave out --gguf-base."
         )
     require_runnable(layout, files.architecture)
     template = _Matcher(files, Reader(origin.source), layout, exact=True).template(remedy)
@@ -245,9 +260,9 @@ class _Matcher:
 
     def template(self, remedy: str) -> GgufLayout:
         layout, files = self._layout, self._files
-        if files.architecture == "gemma3" and metadata.is_known(layout) and metadata.query_factor(layout) != 1:
+        if files.architecture == "gemma3" and family_of(layout) and metadata.query_factor(layout) != 1:
             raise WorkbenchError(
-                f"With {files.path}, llama.cpp scales the queries of {layout.name} otherwise than its config does. "
+                f"With {files.label}, llama.cpp scales the queries of {layout.name} otherwise than its config does. "
                 "Write the model without --gguf-base, which makes up for that."
             )
         by_block: dict[int | None, list[Layer]] = {}
@@ -261,6 +276,7 @@ class _Matcher:
             # The converter may reshape a router, which is then compared as a small tensor.
             for layer in (layer for layer in unplaced if layer.kind != "router" and is_run(layout, layer)):
                 raise self._refusal(f"no tensor in it has the weights of {layer.name}", remedy)
+            files.release({part.tensor for layer in layers for part in self._parts.get(layer.name, ())})
         filled = {name for name, tensor in files.listed.items() if self._free[name] < tensor.rows}
         rest = [tensor for name, tensor in files.listed.items() if name not in filled and self._counts(tensor)]
         surplus = (f"its {name} has rows that the model does not" for name in sorted(filled) if self._free[name])
@@ -271,13 +287,13 @@ class _Matcher:
         wide = {name for name, tensor in files.listed.items() if tensor.type == "f32"}
         if filled <= wide:
             wide -= {part.tensor for x in layout.layers if x.kind != "router" for part in parts.get(x.name, ())}
-        entries = {name: Entry(tensor.shape, name in wide) for name, tensor in files.listed.items()}
+        entries = {name: Entry(x.shape, name in wide, x.type == "mxfp4") for name, x in files.listed.items()}
         return GgufLayout(entries, parts, files.fields, base=files, columns=self._columns, latent=self._latent)
 
     def _refusal(self, cause: str, remedy: str) -> WorkbenchError:
         return WorkbenchError(
-            f"{self._files.path} does not hold the weights of {self._layout.name}: {cause}. It is of another model "
-            f"or fine-tune, or the converter changes that tensor in a way that we do not know. {remedy}"
+            f"We find that {self._files.label} does not hold the weights of {self._layout.name}: {cause}. It is of "
+            f"another model or fine-tune, or the converter changes that tensor in a way that we do not know. {remedy}"
         )
 
     def _counts(self, tensor: GgufTensor) -> bool:
@@ -417,17 +433,16 @@ def _shifted(rows: range, by: int) -> range:
 # Where a given GGUF file keeps each of a model's layers, unless llama.cpp would run it as another model.
 
 _REMEDY = "Give the model that it was made from."
+# Tensors that the converter joins or leaves apart by its options and its version.
+_OPTIONAL_FORMS = re.compile(r"\.(ffn_gate_up_exps|attn_qkv|attn_kv_b|ssm_in)\.")
 
 
 def template_in(files: GgufFiles, reader: Reader, layout: Layout) -> GgufLayout:
     """A family that we know is read by llama.cpp's rules for it, so rows in a wrong order show in the KL."""
     require_loadable(files)
     require_runnable(layout, files.architecture)
-    fuses = any("_gate_up_exps" in name for name in files.listed)  # An option of the converter.
-    if fuses or why_not_built(layout) or files.architecture != architecture_of(layout):
-        template = matched_template(files, reader, layout, _REMEDY)
-    else:
-        template = _in_family(files, layout, files.listed[EMBEDDING].shape[0])
+    is_built = not why_not_built(layout) and files.architecture == metadata.known_family(layout).architecture
+    template = (is_built and _in_family(files, layout)) or matched_template(files, reader, layout, _REMEDY)
     require_same_settings(files, layout, _REMEDY)
     limit = context_limit(layout, files.architecture, files.settings)
     if limit and files.settings.get("context_length") != limit.tokens:
@@ -444,9 +459,16 @@ def require_same_tokens(files: GgufFiles, origin: Origin) -> None:
         warn(f"The KL of {files.path.name} is measured on the source's tokens, and omits that {'; '.join(others)}.")
 
 
-def _in_family(files: GgufFiles, layout: Layout, tokens: int) -> GgufLayout:
-    template = family_template(layout, tokens)
-    tensors, parts = dict(template.tensors), dict(template.parts)
+def _in_family(files: GgufFiles, layout: Layout) -> GgufLayout | None:
+    """Return None for a file that joins other tensors than we do. It may lack those that the model does not run."""
+    template = family_template(layout, files.listed[EMBEDDING].shape[0])
+    if any(_OPTIONAL_FORMS.search(name) for name in files.listed.keys() - template.tensors.keys()):
+        return None
+    idle = {part.tensor for x, own in template.parts.items() if not is_run(layout, layout.by_name[x]) for part in own}
+    idle |= {vector.tensor for name, vector in template.vectors.items() if not is_run(layout, name)}
+    idle |= {name for name in template.generated if block_of(name, layout.blocks) == layout.blocks}
+    tensors = {name: entry for name, entry in template.tensors.items() if name in files.listed or name not in idle}
+    parts = {layer: own for layer, own in template.parts.items() if own[0].tensor in tensors}
     if layout.tied and HEAD in files.listed:  # Some publishers untie the head, to give it another type.
         embedding = next(layer.name for layer in layout.layers if layer.is_input_embedding)
         tensors[HEAD] = tensors[EMBEDDING]
@@ -457,12 +479,21 @@ def _in_family(files: GgufFiles, layout: Layout, tokens: int) -> GgufLayout:
                 f"{files.path} is not a quantization of {layout.name}: it has no {name} of shape {list(entry.shape)}. "
                 f"{_REMEDY}"
             )
-    if unread := files.listed.keys() - tensors.keys():
+    predictor = layout.blocks if metadata.predictors_in(files) else -1
+    if unread := [name for name in files.listed if name not in tensors and block_of(name, layout.blocks) != predictor]:
         raise WorkbenchError(
             f"{files.path} holds {brief(sorted(unread))}, which {layout.name} does not have, so a KL from us would not "
             f"be its own. {_REMEDY}"
         )
-    return replace(template, tensors=tensors, parts=parts, fields=files.fields)
+    return replace(
+        template,
+        tensors={name: entry._replace(mxfp4=files.listed[name].type == "mxfp4") for name, entry in tensors.items()},
+        parts=parts,
+        fields=files.fields,
+        vectors={name: vector for name, vector in template.vectors.items() if vector.tensor in tensors},
+        generated={name: own for name, own in template.generated.items() if name in tensors},
+        latent={layer: names for layer, names in template.latent.items() if names[0] in tensors},
+    )
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -9,63 +10,30 @@ from typing import Any
 
 import gguf
 import numpy as np
-from gguf import ExpertGatingFuncType
 
 from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.side_files import GENERATION_CONFIG
 from workbench.errors import WorkbenchError, first_line, warn
 from workbench.targets.gguf.context import applied_window, context_limit, sliding_window, usual_settings
+from workbench.targets.gguf.families import (
+    FAMILIES,
+    GEMMA_PERIOD,
+    SIGMOID,
+    SOFTMAX,
+    Family,
+    Settings,
+    differs,
+    family_of,
+    full_head_size,
+    head_size,
+    rope_in,
+)
 from workbench.targets.gguf.files import GgufFiles
+from workbench.targets.gguf.names import predictor_blocks
 
-ARCHITECTURES: dict[str, str] = {
-    "llama": "llama",
-    "mistral": "llama",
-    "mixtral": "llama",
-    "qwen2": "qwen2",
-    "qwen2_moe": "qwen2moe",
-    "qwen3": "qwen3",
-    "qwen3_moe": "qwen3moe",
-    "gemma3_text": "gemma3",
-    "phi3": "phi3",
-    "granite": "granite",
-    "granitemoe": "granitemoe",
-    "granitemoeshared": "granitemoe",
-    "gpt2": "gpt2",
-}
-LLAMA_LIKE = ("llama", "granite", "granitemoe")
-
-Settings = Mapping[str, Any]
-
-_SILU, _GELU = ("silu", "swish"), ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
-# The settings that llama.cpp fixes, by architecture, each with the values that mean the same.
-_FIXED: dict[str, dict[str, tuple[Any, ...]]] = {
-    "llama": {"hidden_act": _SILU},
-    "qwen2": {"hidden_act": _SILU},
-    "qwen2moe": {
-        "hidden_act": _SILU,
-        "norm_topk_prob": (False,),
-        "decoder_sparse_step": (1,),
-        "mlp_only_layers": ([],),
-    },
-    "qwen3": {"hidden_act": _SILU, "attention_bias": (False,)},
-    "qwen3moe": {"hidden_act": _SILU, "norm_topk_prob": (True,), "decoder_sparse_step": (1,), "mlp_only_layers": ([],)}
-    | {"attention_bias": (False,)},
-    "gemma3": {"hidden_activation": _GELU, "attention_bias": (False,), "use_bidirectional_attention": (False, None)},
-    "phi3": {"hidden_act": _SILU},
-    "granite": {"hidden_act": _SILU},
-    "granitemoe": {"hidden_act": _SILU},
-    "gpt2": {"activation_function": _GELU, "scale_attn_weights": (True,), "add_cross_attention": (False,)}
-    | {"scale_attn_by_inverse_layer_idx": (False,)},
-}
 UNSCALED = ("default", "dynamic")  # The second scales only past the context that the file declares.
-_ROPE_TYPES = {"llama": ("linear", "yarn", "llama3"), "phi3": ("longrope",)}
-_GRANITE_SCALES = {
-    "attention.scale": "attention_multiplier",
-    "embedding_scale": "embedding_multiplier",
-    "residual_scale": "residual_multiplier",
-    "logit_scale": "logits_scaling",
-}
-_GEMMA_PERIOD = 6  # Unless the file says otherwise, every sixth block has full attention.
+_REAL = re.compile(r"(epsilon|[._]scale|freq_base(_swa)?|factor|softcapping|beta_\w+|multiplier)$")  # Keys of floats.
+_MAY_BE_ZERO = re.compile(r"(sliding_window|_layers|_input|softcapping|q_lora_rank|dense_block_count|shared_count)$")
 _GEMMA_27B_BLOCKS = 62  # llama.cpp knows this model, which scales its queries differently, by its depth.
 # By key of generation_config.json: the name under general.sampling, and the type.
 _SAMPLING: dict[str, tuple[str, type]] = {
@@ -77,35 +45,43 @@ _SAMPLING: dict[str, tuple[str, type]] = {
 }
 
 
-def is_known(layout: Layout) -> bool:
-    return layout.decoder_type in ARCHITECTURES and layout.model_type in (layout.decoder_type, "gemma3")
-
-
-def architecture_of(layout: Layout) -> str:
-    return ARCHITECTURES[layout.decoder_type]
+def known_family(layout: Layout) -> Family:
+    return FAMILIES[layout.model_type]
 
 
 def why_not_built(layout: Layout) -> str | None:
     """A clause that says why we cannot describe this model to llama.cpp, or None if we can."""
-    if not is_known(layout):
-        return f"its model_type is {layout.model_type}"
+    if not family_of(layout):
+        decoder = f" around a {layout.decoder_type} decoder" * (layout.decoder_type != layout.model_type)
+        return f"we have no rules of our own for the model type {layout.model_type}{decoder}"
     try:
         return next(_obstacles(layout, _settings(layout)), None)
     except Exception as error:  # Each architecture validates its config in its own way, and only in part.
         return f"its config is not valid ({first_line(error)})"
 
 
-def hyperparameters(layout: Layout) -> dict[str, int | float | str]:
-    """Return the keys of the architecture, without its prefix."""
-    keys, limit = _keys(architecture_of(layout), _settings(layout)), context_limit(layout)
-    return keys | ({"context_length": limit.tokens} if limit else {})
+def hyperparameters(layout: Layout, predictors: int | None = None) -> dict[str, Any]:
+    """Return the keys of the architecture without its prefix. A value's Python type decides its type in the file.
+
+    `predictors` counts the blocks of a multi-token predictor, if the file has not just those of the weights.
+    """
+    family, limit = known_family(layout), context_limit(layout)
+    predictors = predictor_blocks(layout) * family.keeps_predictor if predictors is None else predictors
+    settings = {**_settings(layout), "predictor_blocks": predictors}
+    keys = _rope_keys(settings) if settings.get("rope_parameters") else {}
+    for key, rule in family.keys.items():
+        value = settings.get(rule) if isinstance(rule, str) else rule(settings) if callable(rule) else rule
+        keys |= {} if value is None else {key: value}
+    keys |= {"block_count": keys["block_count"] + predictors, "nextn_predict_layers": predictors} if predictors else {}
+    keys |= {"context_length": limit.tokens} if limit else {}
+    return {key: float(value) if _REAL.search(key) else value for key, value in keys.items()}
 
 
-def add_hyperparameters(writer: gguf.GGUFWriter, layout: Layout) -> None:
-    architecture = architecture_of(layout)
-    for key, value in hyperparameters(layout).items():
-        add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}[type(value)]
-        add(f"{architecture}.{key}", value)  # type: ignore[operator]
+def add_hyperparameters(writer: gguf.GGUFWriter, layout: Layout, predictors: int | None = None) -> None:
+    adders: dict[type, Any] = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    adders |= {bool: writer.add_bool, list: writer.add_array}
+    for key, value in hyperparameters(layout, predictors).items():
+        adders[type(value)](f"{known_family(layout).architecture}.{key}", value)
 
 
 def generation_settings(folder: Path) -> dict[str, Any]:
@@ -136,7 +112,7 @@ def add_sampling(writer: gguf.GGUFWriter, folder: Path) -> None:
 def rope_of(layout: Layout) -> Settings:
     """Return the rope of the blocks with full attention, also from a config that transformers does not know."""
     stated = layout.setting("rope_parameters") or layout.setting("rope_scaling")
-    rope = _rope({"rope_parameters": stated}) if isinstance(stated, Mapping) else {}
+    rope = rope_in({"rope_parameters": stated}) if isinstance(stated, Mapping) else {}
     return {"rope_type": rope.get("type", "default"), "rope_theta": layout.setting("rope_theta"), **rope}
 
 
@@ -145,9 +121,13 @@ def rope_tensors(layout: Layout) -> dict[str, np.ndarray]:
     rope = rope_of(layout)
     if rope["rope_type"] == "longrope":
         return {f"rope_factors_{x}.weight": np.array(rope[f"{x}_factor"], np.float32) for x in ("long", "short")}
+    if rope["rope_type"] == "proportional" and family_of(layout):  # So large a factor leaves a pair unrotated.
+        pairs = np.arange(full_head_size(_settings(layout)) // 2)
+        is_rotated = pairs < int(len(pairs) * rope.get("partial_rotary_factor", 1))
+        return {"rope_freqs.weight": np.where(is_rotated, rope.get("factor", 1), 1e30).astype(np.float32)}
     if rope["rope_type"] != "llama3":
         return {}
-    size = _head_size(layout.settings)
+    size = head_size(layout.settings)
     turns = rope["original_max_position_embeddings"] / (
         2 * np.pi * rope["rope_theta"] ** (np.arange(0, size, 2) / size)
     )
@@ -161,13 +141,19 @@ def query_factor(layout: Layout) -> float:
     """What makes up, in Gemma 3's query norms, for a scale of queries that llama.cpp takes from the model's shape."""
     settings = _settings(layout)
     is_27b = settings["num_hidden_layers"] == _GEMMA_27B_BLOCKS
-    scalar = settings["hidden_size"] // settings["num_attention_heads"] if is_27b else _head_size(settings)
+    scalar = settings["hidden_size"] // settings["num_attention_heads"] if is_27b else head_size(settings)
     return math.sqrt(scalar / settings["query_pre_attn_scalar"])
 
 
+def whole_config(layout: Layout) -> Settings:
+    """Return the config as transformers runs it: with defaults, and with old keys in their new form."""
+    read_as = known_family(layout).read_as
+    return _parsed(json.dumps(dict(read_as(layout.config) if read_as else layout.config)))
+
+
 def _settings(layout: Layout) -> Settings:
-    """The text decoder's config as transformers runs it: with defaults, and with old keys in their new form."""
-    return _parsed(json.dumps(dict(layout.config)))
+    config = whole_config(layout)
+    return {**config["text_config"], "vision_config": config["vision_config"]} if "text_config" in config else config
 
 
 @lru_cache(maxsize=4)
@@ -178,92 +164,26 @@ def _parsed(text: str) -> Settings:
 
     config = json.loads(text)
     with quiet_transformers():
-        return CONFIG_MAPPING[config["model_type"]].from_dict(config).get_text_config().to_dict()
-
-
-def _rope(settings: Settings) -> Settings:
-    rope = settings.get("rope_parameters") or {}
-    return rope.get("full_attention") or rope
-
-
-def _head_size(settings: Settings) -> int:
-    return settings.get("head_dim") or settings["hidden_size"] // settings["num_attention_heads"]
+        return CONFIG_MAPPING[config["model_type"]].from_dict(config).to_dict()
 
 
 def _stretch(settings: Settings) -> float:
-    rope = _rope(settings)
+    rope = rope_in(settings)
     return float(rope.get("factor") or settings["max_position_embeddings"] / rope["original_max_position_embeddings"])
 
 
-def _slides(settings: Settings) -> bool:
-    return "sliding_attention" in (settings.get("layer_types") or ["sliding_attention"])
-
-
-def _keys(architecture: str, settings: Settings) -> dict[str, int | float | str]:
-    """Return the keys without the architecture's prefix. A value's Python type decides its type in the file."""
-    if architecture == "gpt2":
-        return {
-            "block_count": settings["n_layer"],
-            "context_length": settings["n_positions"],
-            "embedding_length": settings["n_embd"],
-            "feed_forward_length": settings["n_inner"] or 4 * settings["n_embd"],
-            "attention.head_count": settings["n_head"],
-            "attention.layer_norm_epsilon": float(settings["layer_norm_epsilon"]),
-        }
-    keys = {
-        "block_count": settings["num_hidden_layers"],
-        "context_length": settings["max_position_embeddings"],
-        "embedding_length": settings["hidden_size"],
-        "feed_forward_length": settings["intermediate_size"],
-        "attention.head_count": settings["num_attention_heads"],
-        "attention.head_count_kv": settings["num_key_value_heads"] or settings["num_attention_heads"],
-        "attention.layer_norm_rms_epsilon": float(settings["rms_norm_eps"]),
-        **_rope_keys(architecture, settings),
-    }
-    if settings.get("head_dim") and architecture not in ("phi3", "granite", "granitemoe"):
-        keys["attention.key_length"] = keys["attention.value_length"] = settings["head_dim"]
-    if architecture.endswith("moe") or settings["model_type"] == "mixtral":
-        keys["expert_count"] = settings.get("num_local_experts") or settings["num_experts"]
-        keys["expert_used_count"] = settings["num_experts_per_tok"]
-    if architecture in ("qwen2moe", "qwen3moe"):
-        keys["expert_feed_forward_length"] = settings["moe_intermediate_size"]
-    if architecture == "qwen2moe":
-        keys["expert_shared_feed_forward_length"] = settings["shared_expert_intermediate_size"]
-    if settings["model_type"] == "granitemoeshared" and settings["shared_intermediate_size"]:
-        keys["expert_shared_feed_forward_length"] = settings["shared_intermediate_size"]
-    if architecture in LLAMA_LIKE:
-        keys |= {"vocab_size": settings["vocab_size"], "rope.dimension_count": _head_size(settings)}
-    if architecture.startswith("granite"):
-        keys |= {key: float(settings[name]) for key, name in _GRANITE_SCALES.items()}
-    if architecture == "phi3":
-        keys["attention.sliding_window"] = settings["sliding_window"] or 0
-    if architecture == "gemma3" and _slides(settings):
-        keys["attention.sliding_window"] = settings["sliding_window"]
-        if (period := settings["layer_types"].index("full_attention") + 1) != _GEMMA_PERIOD:
-            keys["attention.sliding_window_pattern"] = period
-    if architecture == "gemma3" and settings["final_logit_softcapping"]:
-        keys["final_logit_softcapping"] = float(settings["final_logit_softcapping"])
-    return keys
-
-
-def _rope_keys(architecture: str, settings: Settings) -> dict[str, int | float | str]:
-    rope = _rope(settings)
-    kind, original = rope["rope_type"], rope.get("original_max_position_embeddings")
-    keys: dict[str, Any] = {"freq_base": float(rope["rope_theta"])}
+def _rope_keys(settings: Settings) -> dict[str, Any]:
+    rope = rope_in(settings)
+    kind, keys = rope["rope_type"], {"freq_base": rope["rope_theta"]}
     if kind in ("linear", "yarn"):
         keys |= {"scaling.type": kind, "scaling.factor": _stretch(settings)}
     if kind == "yarn":
-        keys["scaling.original_context_length"] = original
+        keys["scaling.original_context_length"] = rope["original_max_position_embeddings"]
         names = {"attention_factor": "attn_factor", "beta_fast": "beta_fast", "beta_slow": "beta_slow"}
-        keys |= {f"scaling.yarn_{name}": float(rope[key]) for key, name in names.items() if rope.get(key)}
-    if architecture == "phi3":
-        keys["scaling.original_context_length"] = original or settings["original_max_position_embeddings"]
-        keys["dimension_count"] = int(_head_size(settings) * rope.get("partial_rotary_factor", 1))
+        keys |= {f"scaling.yarn_{name}": rope[key] for key, name in names.items() if rope.get(key)}
     if kind == "longrope":
         usual = math.sqrt(1 + math.log(max(_stretch(settings), 1), rope["original_max_position_embeddings"]))
-        keys["scaling.attn_factor"] = float(rope.get("attention_factor") or usual)
-    if architecture == "gemma3":
-        keys["freq_base_swa"] = float(settings["rope_parameters"]["sliding_attention"]["rope_theta"])
+        keys["scaling.attn_factor"] = rope.get("attention_factor") or usual
     return {f"rope.{key}": value for key, value in keys.items()}
 
 
@@ -272,40 +192,41 @@ def _obstacles(layout: Layout, settings: Settings) -> Iterator[str]:
 
     Only the first is meant to be taken: later checks rely on the earlier ones.
     """
-    architecture = ARCHITECTURES[layout.decoder_type]
-    for key, allowed in (_FIXED[architecture] | {"is_causal": (True, None)}).items():
+    family = known_family(layout)
+    for key, allowed in {**family.fixed, "is_causal": (True, None)}.items():
         if settings.get(key) not in allowed:
             yield differs(key, settings.get(key), allowed[0])
-    if architecture != "gpt2":
-        yield from _rope_obstacles(architecture, settings)
-        usual = settings["hidden_size"] // settings["num_attention_heads"]
-        if architecture not in ("llama", "qwen3", "qwen3moe", "gemma3") and _head_size(settings) != usual:
-            yield differs("head_dim", _head_size(settings), usual)
-    if architecture == "qwen2moe" and layout.tied:
-        yield "its head is tied to the embedding, which llama.cpp does not allow for qwen2_moe"
-    if architecture == "gemma3":
-        yield from _gemma_obstacles(layout, settings)
-    for key, value in _keys(architecture, settings).items():
-        unset = (architecture, key, value) == ("phi3", "attention.sliding_window", 0)
-        if key != "rope.scaling.type" and not unset and not (isinstance(value, int | float) and 0 < value < 2**32):
-            yield f"its config gives {architecture}.{key} the value {value}, which llama.cpp cannot use"
+    if settings.get("rope_parameters"):
+        yield from _rope_obstacles(family, settings)
+    if family.needs_head and layout.tied:
+        yield f"its head is tied to the embedding, which llama.cpp does not allow for {layout.decoder_type}"
+    yield from family.obstacles(layout, settings) if family.obstacles else ()
+    for key, value in hyperparameters(layout).items():
+        if type(value) in (int, float) and not (0 < value < 2**32 or (value == 0 and _MAY_BE_ZERO.search(key))):
+            yield f"its config gives {family.architecture}.{key} the value {value}, which llama.cpp cannot use"
     if not all(np.isfinite(x).all() and (x > 0).all() for x in rope_tensors(layout).values()):
         yield "its rope factors are not all positive numbers"
 
 
-def _rope_obstacles(architecture: str, settings: Settings) -> Iterator[str]:
-    rope = _rope(settings)
+def _rope_obstacles(family: Family, settings: Settings) -> Iterator[str]:
+    rope = rope_in(settings)
     kind, part = rope["rope_type"], rope.get("partial_rotary_factor") or 1
-    if kind not in (*UNSCALED, *_ROPE_TYPES.get(architecture, ("linear", "yarn"))):
-        yield f"its rope type {kind!r} has no counterpart in llama.cpp's {architecture} architecture"
-    if architecture != "phi3" and kind != "default" and part != 1:  # Unscaled, transformers ignores it too.
+    if kind not in (*UNSCALED, *family.ropes):
+        yield f"its rope type {kind!r} has no counterpart in llama.cpp's {family.architecture} architecture"
+    is_whole = family.keys.get("rope.dimension_count", head_size) is head_size
+    if is_whole and kind != "default" and part != 1:  # Unscaled, transformers ignores it too.
         yield differs("partial_rotary_factor", part, 1)
-    if kind == "yarn":
-        yield from yarn_obstacles(rope, _stretch(settings))
-        if not rope.get("truncate", True):
-            yield differs("yarn truncate", False, True)
-        if rope.get("mscale") and rope.get("mscale_all_dim") and not rope.get("attention_factor"):
-            yield f"its yarn rope has an mscale, which llama.cpp does not apply to {settings['model_type']}"
+    if kind != "yarn":
+        return
+    yield from yarn_obstacles(rope, _stretch(settings))
+    if not rope.get("truncate", True) and "rope.scaling.yarn_truncate" not in family.keys:
+        yield differs("yarn truncate", False, True)
+    if "rope.scaling.yarn_log_multiplier" in family.keys and rope.get("mscale_all_dim"):
+        assumed = rope["mscale_all_dim"] if family.architecture == "deepseek2" else 1
+        if rope.get("mscale") != assumed:
+            yield differs("yarn mscale", rope.get("mscale"), assumed)
+    elif rope.get("mscale") and rope.get("mscale_all_dim") and not rope.get("attention_factor"):
+        yield f"its yarn rope has an mscale, which llama.cpp does not apply to {settings['model_type']}"
 
 
 def yarn_obstacles(rope: Settings, stretch: float) -> Iterator[str]:
@@ -316,25 +237,6 @@ def yarn_obstacles(rope: Settings, stretch: float) -> Iterator[str]:
             yield differs(f"yarn {key}", rope[key], round(value, 4))
 
 
-def _gemma_obstacles(layout: Layout, settings: Settings) -> Iterator[str]:
-    blocks = settings["num_hidden_layers"]
-    full = [kind == "full_attention" for kind in settings["layer_types"]]
-    if not any(full) or full != [(block + 1) % (full.index(True) + 1) == 0 for block in range(blocks)]:
-        yield "its layer_types do not have full attention at even steps, as llama.cpp needs"
-    if not 0 < settings["query_pre_attn_scalar"] < math.inf:
-        yield "its query_pre_attn_scalar is not a positive number"
-    if not all(full) and settings["rope_parameters"]["sliding_attention"]["rope_type"] != "default":
-        yield "it scales the rope of its sliding blocks, which llama.cpp does not"
-    if settings["attn_logit_softcapping"]:
-        yield "it has an attn_logit_softcapping, which llama.cpp does not apply to Gemma 3"
-    if settings["final_logit_softcapping"] and layout.model_type == "gemma3":
-        yield "llama.cpp would apply its final_logit_softcapping, which transformers ignores in a model with vision"
-
-
-def differs(key: str, ours: Any, theirs: Any) -> str:
-    return f"its {key} is {json.dumps(ours)}, where llama.cpp uses {json.dumps(theirs)}"
-
-
 # Whether llama.cpp would run a model, or a given GGUF file of it, with the model's own settings.
 
 # They bound the context, or repeat what shapes say.
@@ -342,7 +244,9 @@ _WITHOUT_EFFECT = ("context_length", "vocab_size", "rope.scaling.finetuned")
 # What llama.cpp takes for a key that a file lacks. Without any of the others, it does not load the file.
 _DEFAULTS = {
     **{"rope.freq_base": 1e4, "rope.freq_base_swa": 1e4, "rope.scaling.factor": 1.0, "rope.scaling.attn_factor": 1.0},
-    **{"rope.scaling.type": "linear", "attention.sliding_window": 0, "attention.sliding_window_pattern": 6},
+    **{"rope.scaling.type": "linear", "attention.sliding_window": 0, "expert_weights_norm": False},
+    **{"attention.sliding_window_pattern": GEMMA_PERIOD, "expert_weights_scale": 1.0, "attention.value_scale": 1.0},
+    **{"rope.scaling.yarn_log_multiplier": 0.0, "attention.temperature_scale": 0.0},
     **{"attention.scale": 0.0, "embedding_scale": 1.0, "residual_scale": 1.0, "final_logit_softcapping": 0.0},
 }
 # For the other families: the keys that converters copy from a config, with the config's names for them.
@@ -385,7 +289,7 @@ def require_runnable(layout: Layout, architecture: str = "") -> None:
 
 
 def why_not_runnable(layout: Layout, architecture: str) -> str | None:
-    if is_known(layout):
+    if family_of(layout):
         return why_not_built(layout)
     return next(_runtime_obstacles(layout, architecture), None) if architecture else None
 
@@ -430,14 +334,14 @@ def _activation(name: object) -> str:
 
 def unstated_settings(layout: Layout) -> dict[str, int]:
     """Return keys for what transformers has built in, and the converter states only if the config does."""
-    return {"expert_gating_func": ExpertGatingFuncType.SIGMOID.value} if layout.decoder_type == "deepseek_v3" else {}
+    return {"expert_gating_func": SIGMOID} if layout.decoder_type == "deepseek_v3" else {}
 
 
 def require_same_settings(files: GgufFiles, layout: Layout, remedy: str, mended: Collection[str] = ()) -> None:
     """We measure a file under the source's config. The `mended` keys are not taken from this file."""
     if changed := [key for key in changed_settings(files, layout) if key.partition(".")[2] not in mended]:
         raise WorkbenchError(
-            f"The settings of {files.path} differ from those of {layout.name} in {', '.join(changed[:4])}, so "
+            f"The settings of {files.label} differ from those of {layout.name} in {', '.join(changed[:4])}, so "
             f"llama.cpp would run it as another model. {remedy}"
         )
 
@@ -448,20 +352,28 @@ def changed_settings(files: GgufFiles, layout: Layout) -> list[str]:
     if theirs.get("rope.scaling.type") == "none":
         theirs |= {"rope.scaling.type": "linear", "rope.scaling.factor": 1.0}
     assumed = _DEFAULTS | {"rope.scaling.original_context_length": theirs.get("context_length")}
-    if is_known(layout) and files.architecture == architecture_of(layout):
-        idle = {*_WITHOUT_EFFECT, *([] if files.architecture == "gemma3" else ["attention.sliding_window"])}
+    if (family := family_of(layout)) and files.architecture == family.architecture:
+        window = "attention.sliding_window"
+        idle = {*_WITHOUT_EFFECT, *([] if window in family.keys and family.architecture != "phi3" else [window])}
+        assumed |= {"expert_gating_func": SOFTMAX} if family.architecture == "deepseek2" else {}
         idle |= {"rope.scaling.original_context_length"} if rope["rope_type"] in UNSCALED else set()
-        changed = [x for x in _changed(_DEFAULTS | hyperparameters(layout), assumed | theirs) if x not in idle]
+        ours = hyperparameters(layout, predictors_in(files))
+        changed = [key for key in _changed(_DEFAULTS | ours, assumed | theirs) if key not in idle]
     else:
         theirs = {key: value for key, value in theirs.items() if value or value is False}
         assumed = {key: value for key, value in assumed.items() if key.startswith("rope.") and "swa" not in key}
-        assumed["expert_gating_func"] = ExpertGatingFuncType.SOFTMAX.value
+        assumed["expert_gating_func"] = SOFTMAX
         changed = _changed(_copied_settings(files, layout) | unstated_settings(layout), assumed | theirs)
     expected = rope_tensors(layout)
-    # Gemma 4 leaves some pairs unrotated by means of such a tensor.
-    held = () if rope["rope_type"] == "proportional" else (name for name in files.listed if name.startswith("rope_"))
+    is_unforeseen = rope["rope_type"] == "proportional" and not expected
+    held = () if is_unforeseen else (name for name in files.listed if name.startswith("rope_"))
     tensors = [name for name in sorted({*expected, *held}) if not _holds(files, name, expected.get(name))]
     return [*(f"{files.architecture}.{key}" for key in changed), *tensors]
+
+
+def predictors_in(files: GgufFiles) -> int:
+    count = files.settings.get("nextn_predict_layers")
+    return count if type(count) is int and 0 < count < len(files.listed) else 0
 
 
 def _holds(files: GgufFiles, name: str, expected: np.ndarray | None) -> bool:
@@ -496,11 +408,11 @@ def _copied_settings(files: GgufFiles, layout: Layout) -> dict[str, Any]:
 
 
 def _changed(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
-    """Return those that differ among the keys that both have. Values by block are not compared."""
+    """Return those that differ among the keys that both have. A list is compared with a list alone."""
 
     def differ(one: Any, other: Any) -> bool:
         if isinstance(one, int | float) and isinstance(other, int | float):
             return not math.isclose(one, other, rel_tol=1e-5)
-        return isinstance(one, str) and isinstance(other, str) and one != other
+        return type(one) is type(other) and isinstance(one, str | list) and one != other
 
     return [key for key in ours if differ(ours[key], theirs.get(key))]

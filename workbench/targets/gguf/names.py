@@ -29,6 +29,13 @@ _LINEAR_ATTENTION = {
     **{"in_proj_qkv": "attn_qkv", "in_proj_z": "attn_gate", "out_proj": "ssm_out"},
     **{"in_proj_a": "ssm_alpha", "in_proj_b": "ssm_beta"},
 }
+# The tensors that the converter joins in some families, and in others on request.
+_FUSED = {
+    "gemma4": {"ffn_(gate|up)_exps": "ffn_gate_up_exps"},
+    "qwen3_5(_text)?$": {"attn_(qkv|gate)": "attn_qkv_gate", "ssm_(alpha|beta)": "ssm_beta_alpha"},
+}
+_OF_QWEN_PREDICTOR = {"fc": "eh_proj", "norm": "shared_head.norm"}
+_OF_QWEN_PREDICTOR |= {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm"}
 _PREDICTOR_BLOCKS = 4  # At most.
 _OUTSIDE = {"embedding": EMBEDDING, "head": HEAD}
 _OUTSIDE_BY_LEAF = {"embed_tokens_per_layer": "per_layer_token_embd.weight"}
@@ -48,14 +55,31 @@ def gguf_name(module: str, model_type: str = "", blocks: int = 0) -> str | None:
         return _OUTSIDE.get(kind or "") or _OUTSIDE_BY_LEAF.get(leaf)
     name = _LINEAR_ATTENTION.get(leaf) if parents[-1] == "linear_attn" else _BY_ROLE.get(role_of(module))
     name = name and f"blk.{int(block[1]) + blocks * is_predictor}.{name}.weight"
-    return fused_name(name) if name and model_type.startswith("gemma4") else name
+    return fused_name(name, model_type) if name and model_type else name
 
 
-def fused_name(name: str) -> str:
-    """Return the name of the tensor that holds the experts' gate and up together, as Gemma 4's does and any other's
-    may.
-    """
-    return re.sub(r"ffn_(gate|up)_exps", "ffn_gate_up_exps", name)
+def fused_name(name: str, model_type: str | None = None) -> str:
+    """Return the name of the tensor that holds this one with another: in this family, or without one in any."""
+    for family, fusions in _FUSED.items():
+        for members, fused in fusions.items() if model_type is None or re.match(family, model_type) else ():
+            name = re.sub(rf"\.({members})\.", f".{fused}.", name)
+    return name
+
+
+def in_block(name: str, layout: Layout) -> tuple[int, str] | None:
+    """Return the block of GGUF that takes a tensor of this full name, and the name within that block."""
+    if found := re.search(r"(?:^|\.)mtp\.layers\.(\d+)\.(.*)", name):
+        return layout.blocks + int(found[1]), found[2]
+    if found := re.search(rf"(?:^|\.)mtp\.({'|'.join(_OF_QWEN_PREDICTOR)})\.weight", name):
+        return layout.blocks, f"{_OF_QWEN_PREDICTOR[found[1]]}.weight"
+    found = re.fullmatch(rf"{re.escape(layout.prefix)}\.(\d+)\.(.*)", name)
+    return (int(found[1]), found[2]) if found else None
+
+
+def predictor_blocks(layout: Layout) -> int:
+    """Count the blocks of the multi-token predictor in the weights, whatever the config says."""
+    extra = (in_block(layer.name, layout) for layer in layout.layers if layer.kind == "extra" and not layer.expert)
+    return max((found[0] + 1 - layout.blocks for found in extra if found), default=0)
 
 
 def block_of(tensor: str, blocks: int) -> int | None:
@@ -119,11 +143,17 @@ def scheme_of(type_name: str) -> Scheme | None:
 
 # Finding the GGUF file that a path means. Only names and first bytes are looked at.
 
-FILE = "model.gguf"  # In the checkpoints that we write.
+FILE, MMPROJ = "model.gguf", "mmproj.gguf"  # In the checkpoints that we write.
 PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")  # Of a file that llama.cpp has split.
 _BESIDE_A_MODEL = re.compile(r"^\.|^mtp-|mmproj", re.IGNORECASE)  # Hidden files, drafts and vision towers.
 _TYPE = re.compile(r"(?<![a-z])(i?q\d_|b?f(16|32))", re.IGNORECASE)
 _USUAL_TAGS = ("Q4_K_M", "Q8_0")  # What llama.cpp takes if it is given no tag.
+
+
+def part_names(count: int) -> list[str]:
+    """Name the parts in which we write a model."""
+    stem = FILE.removesuffix(".gguf")
+    return [f"{stem}-{number + 1:05}-of-{count:05}.gguf" for number in range(count)] if count > 1 else [FILE]
 
 
 def find_gguf(place: Path) -> Path | None:

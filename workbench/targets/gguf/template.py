@@ -1,7 +1,7 @@
 """What one model's GGUF file holds whatever the recipe: its metadata, its tensors, and where each layer's rows go.
 
-built.py makes a template for the families that we know, and matching.py finds the one of a given file. Until
-either has seen the model, sizes come from an estimate.
+built.py makes a template for the families that we know, and matching.py finds the one of a given file or of a
+converter's output. Until either has seen the model, sizes come from an estimate.
 """
 
 from __future__ import annotations
@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.recognise import MAX_EXPERTS, build_layout, is_tower
-from workbench.errors import WorkbenchError
+from workbench.errors import Wording, WorkbenchError
 from workbench.targets.gguf.names import EMBEDDING, HEAD, block_of, gguf_name
 
 if TYPE_CHECKING:
-    import numpy as np
+    from torch import Tensor
 
+    from workbench.checkpoint.reader import Reader
     from workbench.targets.gguf.files import Field, GgufFiles
 
 
@@ -30,9 +31,22 @@ _WITHOUT_PREDICTOR = ("deepseek_v3", "kimi_k2", "ernie4_5_moe")
 _TENSOR_BYTES, _TOKEN_BYTES, _SETTINGS_BYTES = 64, 40, 4096
 
 
+GET_CONVERTER = Wording(
+    "Get the converter with `git clone https://github.com/ggml-org/llama.cpp`, and add {llama_cpp:llama.cpp}."
+)
+
+
+class NeedsConverter(WorkbenchError):
+    """We cannot describe this model to llama.cpp, but its converter may."""
+
+    def __init__(self, layout: Layout, cause: str) -> None:
+        super().__init__(f"A GGUF file of {layout.name} needs llama.cpp's converter, because {cause}. " + GET_CONVERTER)
+
+
 class Entry(NamedTuple):
     shape: tuple[int, ...]
     wide: bool = False  # llama.cpp takes it in float32 only.
+    mxfp4: bool = False  # The source holds it so, and it is kept as it is.
 
 
 class Part(NamedTuple):
@@ -50,6 +64,33 @@ class Vector(NamedTuple):
     places: Sequence[int] | None = None
     shift: float = 0.0  # The file holds (values + shift) * factor.
     factor: float = 1.0
+    is_log: bool = False  # The file holds -exp(values).
+
+    def stored(self, values: Tensor) -> Tensor:
+        """Return the source's values as the file holds them."""
+        values = -values.exp() if self.is_log else (values + self.shift) * self.factor if self.shift else values
+        return values if self.places is None else values[sorted(range(len(values)), key=self.places.__getitem__)]
+
+    def restored(self, stored: Tensor) -> Tensor:
+        """Return the source's values from those of the file."""
+        values = stored if self.places is None else stored[list(self.places)]
+        return (-values).log() if self.is_log else values / self.factor - self.shift
+
+
+class Generated(NamedTuple):
+    """A tensor that is computed whole, from the config or from one tensor of the source."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    source: str  # Empty if it reads none.
+    make: Callable[[Reader], Tensor]
+
+
+class Mmproj(NamedTuple):
+    """The file of a model's towers."""
+
+    fields: Mapping[str, Field]
+    tensors: Mapping[str, Generated]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +99,14 @@ class GgufLayout:
     parts: Mapping[str, Sequence[Part]]  # By layer. One that is absent is not written from our weights.
     fields: Mapping[str, Field] | None = None  # None: this is an estimate.
     vectors: Mapping[str, Vector] = field(default_factory=dict)
-    generated: Mapping[str, np.ndarray] = field(default_factory=dict)  # Tensors that follow from the config.
+    generated: Mapping[str, Generated] = field(default_factory=dict)
     base: GgufFiles | None = None  # From which all that no part fills is copied.
     columns: Mapping[str, Sequence[int]] = field(default_factory=dict)  # By layer: each column's place, if they move.
     latent: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # A kv_b_proj's key and value tensors.
+    mmproj: Mmproj | None = None
+    no_mmproj: str | None = None  # For a model with towers that gets none, a note that says why.
+    split_bytes: int | None = None  # A larger file is written in parts.
+    size_class: str | None = None  # What its header calls the file, such as Q4_K_M.
 
     @cached_property
     def first_layers(self) -> dict[str, str]:
@@ -71,6 +116,9 @@ class GgufLayout:
             for part in parts:
                 found.setdefault(part.tensor, layer)
         return found
+
+    def keeps_mxfp4(self, layer: str) -> bool:
+        return any(self.tensors[part.tensor].mxfp4 for part in self.parts.get(layer, ()))
 
     @property
     def estimated_header_bytes(self) -> int:
@@ -99,11 +147,12 @@ def stacked(layers: Iterable[Layer], name_of: Callable[[Layer], str]) -> tuple[d
     return tensors, parts
 
 
-@lru_cache(maxsize=256)
-def interleaved(rows: int, heads: int) -> tuple[int, ...]:
-    """The places of q's or k's rows where llama.cpp rotates neighbours, and transformers a head's two halves."""
-    size = rows // heads
-    return tuple(row - row % size + 2 * (row % (size // 2)) + row % size // (size // 2) for row in range(rows))
+def with_mxfp4(
+    tensors: Mapping[str, Entry], parts: Mapping[str, Sequence[Part]], layers: Iterable[Layer]
+) -> dict[str, Entry]:
+    """Mark the tensors of these layers as kept in MXFP4."""
+    names = {part.tensor for layer in layers for part in parts.get(layer.name, ())}
+    return {name: entry._replace(mxfp4=name in names) for name, entry in tensors.items()}
 
 
 def is_kept(name: str, layout: Layout) -> bool:
@@ -119,11 +168,14 @@ def _estimate(layout: Layout) -> GgufLayout:
     def name_of(layer: Layer) -> str:
         name, owner = (
             gguf_name(layer.name, layout.model_type, layout.blocks),
-            (layer.container or layer.name, layer.columns),
+            (layer.fused or layer.name, layer.columns),
         )
         return name if name and taken.setdefault(name, owner) == owner else layer.projection or layer.name
 
     tensors, parts = stacked((x for x in layout.layers if x.kind != "tower" and is_kept(x.name, layout)), name_of)
+    section = layout.config.get("quantization_config")
+    if isinstance(section, dict) and "mxfp4" in (section.get("quant_method"), section.get("store_dtype")):
+        tensors = with_mxfp4(tensors, parts, (x for x in layout.layers if x.kind == "expert"))
     vectors = {tensor.name: Vector(tensor.name) for tensor in layout.others if is_kept(tensor.name, layout)}
     for tensor in (tensor for tensor in layout.others if tensor.name in vectors):
         tensors[tensor.name] = Entry(tensor.shape or (1,), len(tensor.shape) != 2 or "embed_tokens" not in tensor.name)

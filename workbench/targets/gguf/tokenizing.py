@@ -209,6 +209,7 @@ NAMED_STOPS = (
     *("</s>", "<eos>", "[EOS]", "<EOT>", "_<EOT>", "[EOT]", "<|endoftext|>", "<|end_of_text|>", "<|end|>"),
     *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>"),
     *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<\uff5cend▁of▁sentence\uff5c>"),
+    *("[e~[", "<|ifm|im_end|>"),
 )
 # The first text is no stop in a vocabulary that has all the others, as those of gpt-oss and Gemma 4 do.
 _NO_STOPS = (("<|end|>", "<|call|>", "<|return|>"), ("<|end|>", "<|calls|>", "<|flush|>"), ("</s>", "<|tool_response>"))

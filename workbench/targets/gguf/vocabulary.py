@@ -21,7 +21,9 @@ from workbench.checkpoint.opening import load_tokenizer, tokenizer_folder
 from workbench.checkpoint.side_files import GENERATION_CONFIG
 from workbench.errors import WorkbenchError, first_line, warn
 from workbench.targets.codec import Origin
-from workbench.targets.gguf.metadata import ARCHITECTURES, LLAMA_LIKE, generation_settings
+from workbench.targets.gguf.families import family_of
+from workbench.targets.gguf.metadata import generation_settings
+from workbench.targets.gguf.template import NeedsConverter
 from workbench.targets.gguf.tokenizing import (
     NAMED_STOPS,
     PHI_3_UNSTRIPPED,
@@ -172,6 +174,10 @@ def _other_framing(vocabulary: Vocabulary, tokenizer: Any, chats: Sequence[str])
 
 # Some models do not mark these as special, yet they must not be read from a user's text or shown in a reply.
 _CONTROL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]", re.DOTALL)
+# llama.cpp finds Gemma 4's thoughts and tool calls in the text of a reply, from which it drops control tokens.
+_SHOWN_MARKS = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'),
+)
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 _ADDED_SCORE, _PADDING_SCORE = -1000.0, -10000.0  # The converter's. Such tokens are not reached by merging.
 _STARCODER_TOKENS = 49152
@@ -184,25 +190,38 @@ class _Token(NamedTuple):
 
 
 def add_vocabulary(
-    writer: gguf.GGUFWriter, layout: Layout, folder: Path, tokenizer: Any, base: Vocabulary | None = None
+    writer: gguf.GGUFWriter,
+    layout: Layout,
+    folder: Path,
+    tokenizer: Any,
+    base: Vocabulary | None = None,
+    rows: int | None = None,
 ) -> Vocabulary:
-    """Write one token for each row of the embedding, or of the template whose vocabulary is `base`."""
+    """Write one token for each row of the embedding. A template has its own `rows`, and the vocabulary `base`."""
     stops = stop_tokens(folder, tokenizer)
+    rows = rows or next(layer.rows for layer in layout.layers if layer.is_input_embedding)
     try:
         with _quiet_gguf():
-            return _add(writer, layout, folder, tokenizer, stops, base)
+            return _add(writer, layout, folder, tokenizer, stops, base, rows)
     except Exception as error:  # The tokenizers library raises plain Exceptions, and gguf checks nothing it reads.
         cause = str(error) if isinstance(error, Unsupported) else f"its files are damaged ({first_line(error)})"
-        remedy = "Use the autoround target, whose checkpoints keep the tokenizer as it is."
-        if isinstance(error, Unknown):
-            remedy = "Pass --gguf-base with a 16-bit GGUF file that llama.cpp's converter wrote from this model."
-        raise WorkbenchError(f"Cannot write the tokenizer of {layout.name} for llama.cpp: {cause}. {remedy}") from error
+        if isinstance(error, Unknown) and base is None:
+            raise NeedsConverter(layout, f"of its tokenizer: {cause}") from error
+        raise WorkbenchError(
+            f"Cannot write the tokenizer of {layout.name} for llama.cpp: {cause}. "
+            "Use the autoround target, whose checkpoints keep the tokenizer as it is."
+        ) from error
 
 
 def _add(
-    writer: gguf.GGUFWriter, layout: Layout, folder: Path, tokenizer: Any, stops: list[Stop], base: Vocabulary | None
+    writer: gguf.GGUFWriter,
+    layout: Layout,
+    folder: Path,
+    tokenizer: Any,
+    stops: list[Stop],
+    base: Vocabulary | None,
+    rows: int,
 ) -> Vocabulary:
-    rows = len(base.tokens) if base else next(layer.rows for layer in layout.layers if layer.is_input_embedding)
     try:
         vocabulary = _own(layout, folder, tokenizer, rows, base)
     except Unknown as unknown:
@@ -226,8 +245,10 @@ def _add(
     writer.add_token_types(list(map(int, vocabulary.kinds)))
     writer.add_array(gguf.Keys.Tokenizer.SCORES, list(map(float, vocabulary.scores)))
     writer.add_array(gguf.Keys.Tokenizer.MERGES, vocabulary.merges)
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) and "NFC" in repr(backend.normalizer):
+        writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
     # What llama.cpp assumes anyway is stated only where the converter states it.
-    is_llama_like, config = ARCHITECTURES.get(layout.decoder_type) in LLAMA_LIKE, folder / "tokenizer_config.json"
+    is_llama_like, config = (family := family_of(layout)) and family.interleaves, folder / "tokenizer_config.json"
     stated = is_llama_like and config.is_file() and read_json_object(config).get("add_prefix_space") is not None
     if vocabulary.model == "gemma4" or stated or (vocabulary.model == "llama" and not vocabulary.adds_space):
         writer.add_add_space_prefix(vocabulary.adds_space)
@@ -272,7 +293,9 @@ def _own(layout: Layout, folder: Path, tokenizer: Any, rows: int, base: Vocabula
         return Vocabulary("gpt2", pre, texts, kinds, merges=_merges(structure))
     # Gemma 4 has a kind of its own, which always begins with BOS and never joins a line break to other text.
     fits = tokenizer.encode("a")[0] == tokenizer.bos_token_id and not any("\n" in x and x.strip("\n") for x in texts)
-    if base and base.model == "gemma4" and fits:
+    if fits and (base.model == "gemma4" if base else layout.decoder_type == "gemma4_text"):
+        shown = dict.fromkeys(_SHOWN_MARKS, TokenType.USER_DEFINED)
+        kinds = tuple(map(shown.get, texts, kinds))
         return Vocabulary("gemma4", pre, texts, kinds, scores, _merges(structure))
     return Vocabulary("llama", pre, texts, kinds, scores)
 

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from workbench.runtime.hardware import H100, Hardware
 from workbench.runtime.settings import Runtime
-from workbench.schemes.triton_kernels import TritonKernels, solve_panel
+from workbench.schemes.triton_kernels import TritonKernels, search_codewords, solve_panel
 
 aten = torch.ops.aten
 META = torch.device("meta")
@@ -67,6 +67,7 @@ class PretendedGpu(TorchDispatchMode):
         with self, ExitStack() as stack:
             stack.enter_context(mock.patch("workbench.schemes.kernels._checked", lambda _: _CountedKernels(self)))
             stack.enter_context(mock.patch("torch.nn.functional.scaled_dot_product_attention", _flash_attention))
+            stack.enter_context(mock.patch("workbench.schemes.kernels._checked_on", lambda kernels, _: kernels))
             stack.callback(self._drain)
             yield self._counts
 
@@ -145,6 +146,9 @@ class _CountedKernels(TritonKernels):
         if kernel is solve_panel:
             columns, operations = arguments[0].shape[1], 3 * arguments[0].numel() * self.panel
             self._gpu.launch(columns * _A_COLUMN * math.ceil(math.prod(programs) / _PROGRAMS_AT_ONCE), operations)
+        elif kernel is search_codewords:
+            operations = 3 * arguments[0].numel() * arguments[1].shape[1] * len(arguments[4])
+            self._gpu.launch(2 * operations / H100.float32, operations)
         else:
             operations = 20 * arguments[0].numel() * len(arguments[2])
             self._gpu.launch(2 * operations / H100.float32, operations)

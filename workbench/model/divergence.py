@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,10 +84,10 @@ class Reference:
 
         def attempt() -> None:
             source_head = runner.source_head
+            groups = runner.together(self.sequences, numbers)
+            batches = [runner.start(self.sequences.take(group)) for group in groups]
             with runner.using(weights), watching(), torch.enable_grad():
-                for group in runner.together(self.sequences, numbers):
-                    batch = runner.start(self.sequences.take(group))
-                    runner.backpropagate(batch, partial(self._from_features, group, source_head))
+                runner.backpropagate(batches, lambda n, features: self._from_features(groups[n], source_head, features))
 
         runner.retry_on_oom(attempt, self.tokens.shape[1])
 

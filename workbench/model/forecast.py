@@ -24,6 +24,7 @@ from workbench.util.console import size_text
 # benchmarks/gpu_rehearsal.py counts the launches that these constants stand for.
 
 _FORWARD, _PROBE, _AN_EXPERT = 70, 300, 12  # Launches for one block, and for each expert that a forward pass reaches.
+_TUNING_STEPS = 64
 _SOLVE = 160  # Launches for one band of gptq.
 _SCORED, _ENTRANTS = 6, 3  # Schemes of an analysis, and models of an evaluation.
 
@@ -36,6 +37,7 @@ class Work(NamedTuple):
     options: float  # That are rounded with gptq, for each layer.
     trials: int
     writes_text: bool
+    tuned: int = 0  # Checkpoints that get the steps of `tuned`.
 
 
 class Seconds(NamedTuple):
@@ -87,6 +89,10 @@ def modelled_seconds(sizes: Dimensions, hardware: Hardware, plan: MemoryPlan, st
                 launches += work.options * (_SOLVE * solves + 60 * count)
         running = passes(seen, plan.batch_tokens, 2, speed) + passes(validation, at_once, 2, speed)
         rounding = running + sums / speeds.float32 + taking(solving / speeds.float32, launches) + reading
+        # The correction is one more rounding with two models. Each step of the tuning loads all weights anew.
+        correcting = 3 * running + 2 * sums / speeds.float32 + taking(solving / speeds.float32, launches) / work.options
+        tuning = passes(calibration, at_once, (4 + plan.streamed) * (1 + head / active), speed)
+        rounding += work.tuned * (correcting + tuning + _TUNING_STEPS * reading / 4 * (1 + plan.streamed))
 
     measured = (2 + 2 * work.trials) * (validation + confirmation) / 2 + (_ENTRANTS + 1) * test
     loads = (work.trials + _ENTRANTS + 2) * (1 if streams_kl else 0.5)
@@ -158,6 +164,7 @@ def forecast_job(
     own_text: bool = True,
     gptq: bool = True,
     trials: int | None = None,
+    tuned: int = 0,
 ) -> JobForecast:
     """Return the forecast of `run` with the default menu."""
     sizes, sequences = dimensions(layout), split_sizes(samples or default_samples(layout, hardware, seq_len))
@@ -176,12 +183,12 @@ def forecast_job(
     tokens, dense = probed * seq_len, sum(layer.kind != "expert" for layer in layout.layers)
     disk = Disk(
         int(gradient_bytes(layout, tokens) * gradient_share(layout, tokens)),
-        int((sizes.weights - sizes.outside) * (1 if trials == 0 else _OPTIONS) * _OPTION_BITS / 8) * gptq,
+        int((sizes.weights - sizes.outside) * ((1 if trials == 0 else _OPTIONS) + tuned) * _OPTION_BITS / 8) * gptq,
         planner.spilled(plan, probed),
         4 * sizes.statistics + 2 * dense * sequences["calibration"] * seq_len,
     )
     trials = 1 if trials is None else trials
-    work = Work(sequences, seq_len, _OPTIONS * gptq, trials, writes)
+    work = Work(sequences, seq_len, _OPTIONS * gptq, trials, writes, tuned)
     seconds = modelled_seconds(sizes, hardware, plan, measuring.streamed, work)
     # The source is hashed, and the checkpoint is written, read back and hashed, which is about as many bytes again.
     on_host = (disk.total + disk.activations + 4 * sizes.weights) / hardware.speeds.writing

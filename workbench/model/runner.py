@@ -253,20 +253,23 @@ class Runner:
         outputs, gradients = zip((result[0], gradient), *handed, strict=True)
         torch.autograd.backward(outputs, gradients)
 
-    def backpropagate(self, batch: Batch, from_features: Callable[[Tensor], None]) -> None:
-        """Run a batch, and take back to the weights the gradient that `from_features` starts at the head's inputs."""
+    def backpropagate(self, batches: Sequence[Batch], from_features: Callable[[int, Tensor], None]) -> None:
+        """Take gradients back to the weights. `from_features` starts each numbered batch's at the head's inputs."""
         if not self.streamed:
-            from_features(self.head.features(partial(self.forward, batch)))
+            for number, batch in enumerate(batches):
+                from_features(number, self.head.features(partial(self.forward, batch)))
             return
         with torch.no_grad():
-            outputs = ((index, self.run(batch, index)) for index in range(len(self.blocks)))
-            inputs = [(index, batch.advance(output)) for index, output in outputs if output is not None]
-        hidden = batch.as_leaf(batch.hidden)
-        from_features(self.features(batch))
-        for index, stored in reversed(inputs):
-            assert hidden is not None and hidden.grad is not None
-            gradient, hidden = hidden.grad, batch.as_leaf(stored.get() if stored else None)
-            self.run_back(batch, index, gradient)
+            runs = ((i, batch, self.run(batch, i)) for i in range(len(self.blocks)) for batch in batches)
+            inputs = [(index, batch, batch.advance(output)) for index, batch, output in runs if output is not None]
+        leaves = {batch: batch.as_leaf(batch.hidden) for batch in batches}
+        for number, batch in enumerate(batches):
+            from_features(number, self.features(batch))
+        while inputs:
+            index, batch, stored = inputs.pop()
+            output, leaves[batch] = leaves[batch], batch.as_leaf(stored.get() if stored else None)
+            assert output is not None and output.grad is not None
+            self.run_back(batch, index, output.grad)
             if stored:
                 stored.release()
 

@@ -1,6 +1,7 @@
 """A recipe's weights as they are written. Under `tuned`, each further step stays only if it wins on held-out text."""
 
 from collections.abc import Collection
+from functools import partial
 
 import numpy as np
 import torch
@@ -58,10 +59,7 @@ def _steps(
     plain, corrected = quantizer.weights(assignment, layout), correcting.weights(assignment, layout)
     runner, text = quantizer.model.runner, quantizer.analysis.text
     held_out = Reference(runner, text["validation"].joined(text["confirmation"]))
-
-    def measured(weights: QuantizedWeights) -> float:
-        return float(np.mean(held_out.compare(weights).kl.mean(1) * held_out.sequences.factors))
-
+    measured = partial(_held_out_kl, held_out)
     figures = {"with gptq": measured(plain), "corrected": measured(corrected)}
     better = corrected if figures["corrected"] < figures["with gptq"] else plain
     fitted = Reference(runner, with_supplement(text))
@@ -73,3 +71,7 @@ def _steps(
     runner.runtime.say(f"KL on held-out text: {steps}. Each step is kept only if it gains.")
     kept = changes if figures["with tuned scales"] < untuned else {}
     return {_CORRECTED: np.array(better is corrected)} | {name: own.cpu().numpy() for name, own in kept.items()}
+
+
+def _held_out_kl(reference: Reference, weights: QuantizedWeights) -> float:
+    return float(np.mean(reference.compare(weights).kl.mean(1) * reference.sequences.factors))

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 MOST_OUTPUTS = 16_384  # A larger G and its factors would take more memory than all else in a block.
 # KL under gptq over rtn's. Attention reads strongly correlated inputs, and its queries and keys act in few directions.
 _TYPICAL_BY_ROLE = {"q": 0.12, "k": 0.12, "qkv": 0.15, "v": 0.25}
+_TUNED_BELOW = 3.6  # Bits per weight.
 
 
 class Rounding(ABC):
@@ -128,6 +129,11 @@ class Tuned(Gptq):
 
 RTN, GPTQ, TUNED = Nearest(), Gptq(), Tuned()
 ROUNDINGS: dict[str, Rounding] = {rounding.name: rounding for rounding in (RTN, Weighted(), GPTQ, TUNED)}
+
+
+def usual_rounding(searched_as: str, bpw: float) -> str:
+    """Return the rounding of a recipe that was searched under the default one, and has these bits per weight."""
+    return TUNED.name if searched_as == GPTQ.name and bpw < _TUNED_BELOW else searched_as
 
 
 def rounding_named(name: str) -> Rounding:

@@ -17,6 +17,7 @@ from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import Provenance, recorded_kl
 from workbench.recipe.recipe import Recipe
 from workbench.schemes.custom import definitions
+from workbench.schemes.roundings import usual_rounding
 from workbench.schemes.scheme import FULL, Scheme
 from workbench.searching.knapsack import Arrays, Knapsack, Relaxation
 from workbench.searching.space import Choice, Space
@@ -71,6 +72,12 @@ class Allocator:
     def with_cache(self, blocks: Collection[int]) -> "Allocator":
         other = copy.copy(self)
         other.space = self.space.with_cache(blocks)
+        return other
+
+    def as_usual(self, choice: Choice) -> "Allocator":
+        """Return a copy whose recipes have the rounding that this choice gets if the user has asked for none."""
+        other = copy.copy(self)
+        other.rounding = usual_rounding(self.rounding, self.space.size(choice).bpw)
         return other
 
     @cached_property

@@ -12,7 +12,7 @@ from workbench.model.memory import rounded_allowance, rounded_bytes
 from workbench.model.model import Model
 from workbench.recipe.fitting import Fitted
 from workbench.recipe.provenance import Provenance
-from workbench.schemes.roundings import GPTQ, RTN, rounding_named
+from workbench.schemes.roundings import GPTQ, RTN, TUNED, rounding_named, usual_rounding
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.searching.allocator import Allocator, Solution, largest_budget, memory_splits, why_cache_kept
 from workbench.searching.objectives import MEAN
@@ -121,6 +121,15 @@ class Search(NamedTuple):
     space: Space
     options: SearchOptions
     start: Fitted | None = None
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether its recipe will get the steps of `tuned`, as far as that is known before the search."""
+        space, asked, budget = self.space, self.options.rounding, self.options.goal.budget
+        if not asked and budget is not None:
+            added = 8 * (space.asked_bytes(budget) - space.smallest.bytes) / max(space.weights, 1)
+            asked = usual_rounding(DEFAULT_ROUNDING, space.smallest.bpw + added)
+        return rounding_named(asked or DEFAULT_ROUNDING) is TUNED
 
 
 class RoundingPlan(NamedTuple):
@@ -237,7 +246,8 @@ def _result(search: Search, found: Solution) -> SearchResult:
     if machine:
         facts = facts.updated(Provenance(gpu_memory=machine.gpu_memory, context=machine.context))
     facts = facts.updated(found.facts)
-    return SearchResult(found.allocator, found.budget, found.choice, facts, found.study, machine, search.start)
+    allocator = found.allocator if search.options.rounding else found.allocator.as_usual(found.choice)
+    return SearchResult(allocator, found.budget, found.choice, facts, found.study, machine, search.start)
 
 
 def _rounding_plan(model: Model, search: Search, candidates: Sequence[Solution]) -> RoundingPlan:

@@ -295,7 +295,8 @@ class ExplorerSolution(Solution):
         facts = Provenance(budget=str(self.budget), budget_bytes=self.budget, trials=0).updated(self.facts)
         if self.measured:
             facts = facts.updated(Provenance(measured_kl=recorded_kl(self.measured.mean)))
-        return self.allocator.recipe(self.choice, facts)
+        allocator = self.allocator if self.problem.rounding else self.allocator.as_usual(self.choice)
+        return allocator.recipe(self.choice, facts)
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -58,6 +58,10 @@ class GgufRules(SchemeRules):
             merged.setdefault(together.get(name, name), []).extend(layers)
         return merged
 
+    def why_model_unsupported(self, layout: Layout) -> str | None:
+        """The template says where the rows of any stacked experts go."""
+        return None
+
     def why_not_written(self, layer: Layer, scheme: Scheme) -> str | None:
         if layer.kind in ("tower", "router"):
             return "GGUF keeps routers in float32, and towers in another file"

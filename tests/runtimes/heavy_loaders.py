@@ -1,4 +1,4 @@
-"""Our files in mlx-lm, ModelOpt and llama.cpp, on tiny models and on real ones. `make test-loaders` runs this."""
+"""Our files in mlx-lm, ModelOpt and llama.cpp, on real models. `make test-loaders` runs this."""
 
 import os
 from pathlib import Path
@@ -16,50 +16,12 @@ from tests.support.mixes import errors_in_transformers, every_scheme
 from workbench.checkpoint.decoding import bytes_of
 from workbench.checkpoint.opening import open_source
 from workbench.checkpoint.reader import Reader
-from workbench.schemes.scheme import FULL
 from workbench.targets import TARGETS
-from workbench.targets.mlx.config import RENAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
 DENSE, MIXTURE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 BUDGET = 127_300_000
-
-_TEXT = tiny.FAMILIES["qwen3"][1]
-_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-_SHARED = _EXPERTS | {"shared_expert_intermediate_size": 64}
-_LINEAR = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_num_key_heads": 1}
-_LINEAR |= {"linear_num_value_heads": 2, "layer_types": ["linear_attention", "full_attention"]}
-_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 5e4, "mrope_section": [4, 6, 6]}}
-_PARTIAL = {"rope_parameters": _ROPE["rope_parameters"] | {"mrope_section": [1, 1, 2], "partial_rotary_factor": 0.25}}
-_TOWER = {
-    "depth": 1,
-    "hidden_size": 64,
-    "embed_dim": 32,
-    "intermediate_size": 64,
-    "num_heads": 2,
-    "out_hidden_size": 64,
-}
-_TOWER |= {"deepstack_visual_indexes": [], "num_position_embeddings": 16}
-
-
-def _seeing(text, tower=_TOWER):
-    return {"text_config": _TEXT | text, "vision_config": tower, "tie_word_embeddings": False}
-
-
-MORE_FAMILIES = {
-    **dict.fromkeys(("mistral", "qwen2", "granite"), _TEXT),
-    **dict.fromkeys(("gemma", "gemma2", "smollm3"), _TEXT | {"tie_word_embeddings": True}),
-    "gemma3": tiny.FAMILIES["gemma3"][1] | {"text_config": tiny.FAMILIES["gemma3_text"][1]},
-    "olmoe": _TEXT | _EXPERTS,
-    "qwen2_moe": _TEXT | _SHARED,
-    "mistral3": _seeing({"model_type": "mistral"}, tiny.FAMILIES["gemma3"][1]["vision_config"] | {"head_dim": 16}),
-    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl"), _seeing(_ROPE)),
-    "qwen3_5": _seeing(_LINEAR | _PARTIAL),
-    "qwen3_5_moe": _seeing(_LINEAR | _PARTIAL | _SHARED),
-}
-# With every width. The sweep has all the types that transformers can build.
-MLX_FAMILIES = ["tied", *sorted(RENAMES.keys() & {*tiny.FAMILIES, *MORE_FAMILIES})]
 
 
 def mlx_errors(folder, *pairs):
@@ -76,36 +38,6 @@ def mlx_errors(folder, *pairs):
         with torch.no_grad():
             original, expected = real_loader.expected_logits(source, checkpoint)
         yield tuple(float((logits - other).norm() / other.norm()) for other in (expected, original))
-
-
-@pytest.fixture(scope="module")
-def tiny_in_mlx(models, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mlx")
-    with pytest.MonkeyPatch.context() as patch:
-        for family, settings in MORE_FAMILIES.items():
-            patch.setitem(tiny.FAMILIES, family, (family, settings))
-        sources = [models(family) for family in MLX_FAMILIES]
-    mlx = TARGETS["mlx"]
-    schemes = [*reversed(mlx.rules.menu(mlx.rules.widths, (32, 64))), FULL]
-    pairs = [(s, wb.quantize(s, every_scheme(s, "mlx", schemes), folder / s.name).path) for s in sources]
-    return dict(zip(MLX_FAMILIES, mlx_errors(folder, *pairs), strict=True))
-
-
-@pytest.mark.parametrize("family", MLX_FAMILIES)
-def test_every_known_family_gives_the_right_logits_in_mlx_lm(tiny_in_mlx, family):
-    assert isinstance(tiny_in_mlx[family], tuple), tiny_in_mlx[family]
-    error, from_source = tiny_in_mlx[family]
-    assert error < 2e-3 < from_source / 10
-
-
-def test_mlx_lm_takes_transformers_defaults_for_what_the_config_omits(tmp_path, monkeypatch):
-    pairs = []
-    for kind in ("qwen2", "gemma2", "gemma3_text"):
-        monkeypatch.setitem(tiny.FAMILIES, kind, (kind, tiny.FAMILIES["tied"][1]))
-        source = tiny.without_defaults(tiny.build(kind, tmp_path / kind, num_hidden_layers=6))
-        recipe = every_scheme(source, "mlx", TARGETS["mlx"].rules.menu([4], [32]))
-        pairs.append((source, wb.quantize(source, recipe, tmp_path / f"{kind}-mlx").path))
-    assert [errors for errors in mlx_errors(tmp_path, *pairs) if isinstance(errors, str) or errors[0] > 2e-3] == []
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,7 @@ from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.model.divergence import Reference
 from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, NVFP4_A4, Scheme
 from workbench.targets.gguf import gguf_name
+from workbench.targets.mlx.families import tower_name
 from workbench.targets.weights import Weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
@@ -45,12 +46,19 @@ def test_mlx_keys_and_tensors_have_mlxs_names_and_towers_go_to_the_sidecar(model
     config, tensors = tiny.config_of(written), tiny.tensors_of(written)
     assert all(name.startswith("language_model.model.") for name in tensors)
     quantized = {key for key, entry in config["quantization"].items() if isinstance(entry, dict)}
-    assert quantized == {name.removesuffix(".scales") for name in tensors if name.endswith(".scales")}
-    assert "language_model.model.embed_tokens" in quantized
     sidecar = load_file(written / config["optiq_vision"]["sidecar"])
+    for leaf in ("scales", "biases"):  # For mlx-vlm's head, which has the embedding's packed weight.
+        assert torch.equal(
+            sidecar.pop(f"language_model.lm_head.{leaf}"), tensors[f"language_model.model.embed_tokens.{leaf}"]
+        )
+    assert quantized - {"language_model.lm_head"} == {
+        name.removesuffix(".scales") for name in tensors if name.endswith(".scales")
+    }
+    assert "language_model.model.embed_tokens" in quantized
     towers = {name: tensor for name, tensor in tiny.tensors_of(model).items() if "language_model" not in name}
     assert config["optiq_vision"]["n_tensors"] == len(sidecar) == len(towers)
-    assert all(torch.equal(sidecar[name.removeprefix("model.")], tensor) for name, tensor in towers.items())
+    assert all(torch.equal(sidecar[tower_name("gemma3", name)], tensor) for name, tensor in towers.items())
+    assert "vision_tower.vision_model.post_layernorm.weight" in sidecar
     assert sidecar.keys() < json.loads((written / "model.safetensors.index.json").read_text())["weight_map"].keys()
 
 
@@ -85,9 +93,10 @@ def test_mlx_stacks_experts_and_lets_projections_differ(models, tmp_path):
 
 
 def test_mlx_refuses_an_architecture_whose_names_it_does_not_know(models, tmp_path):
-    with pytest.raises(wb.WorkbenchError, match="names for the model_type 'idefics3' are not known"):
-        wb.quantize(models("idefics3"), "w4a16", tmp_path / "out", target="mlx")
-    assert not list(tmp_path.iterdir())
+    source = tiny.altered(models("llama"), tmp_path / "source", model_type="arcee")
+    with pytest.raises(wb.WorkbenchError, match="names for the model_type 'arcee' are not known"):
+        wb.quantize(source, "w4a16", tmp_path / "out", target="mlx")
+    assert list(tmp_path.iterdir()) == [source]
 
 
 def test_mlx_searches_a_tied_head(analyses):

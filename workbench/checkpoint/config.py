@@ -4,7 +4,7 @@ import copy
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -76,9 +76,7 @@ def omitted_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     if is_plain(config):
         found = {key: text_setting(config, key) for key in PLAIN_DECODERS[stated["model_type"]] if key != "rope_theta"}
     else:
-        pass
-
-        found = {} if excess(config) else parsed_defaults(json.loads(as_key(config)))
+        found = parsed_defaults(config, lambda parsed: parsed.get_text_config())
     single = (key for key, value in found.items() if not isinstance(value, dict | list | tuple))
     return {key: found[key] for key in single if key not in stated and not key.endswith("_token_id")}
 
@@ -222,15 +220,15 @@ def parsed_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def parsed_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the keys of its own type that transformers would save for the text decoder, or nothing if it cannot."""
+def parsed_defaults(config: Mapping[str, Any], section: Callable[[Any], Any]) -> dict[str, Any]:
+    """Return the keys of its own type that transformers would save for a section, or nothing if it cannot."""
     from transformers import PreTrainedConfig
 
+    if excess(config):
+        return {}
     with suppress(Exception):
-        common = PreTrainedConfig().to_dict()
-        return {
-            key: value for key, value in parsed_config(config).get_text_config().to_dict().items() if key not in common
-        }
+        common, found = PreTrainedConfig().to_dict(), section(parsed_config(json.loads(as_key(config)))).to_dict()
+        return {key: value for key, value in found.items() if key not in common}
     return {}
 
 

@@ -165,9 +165,9 @@ def stack_of(tensor: TensorInfo, config: Mapping[str, Any], loader: Loader | Non
     if loader and loader.landing(tensor.name).parameter in loader.shapes:
         found = loader.stack(tensor)
         # Decoded from MXFP4, stacks are [experts, rows, columns] in every family.
-        return found._replace(transposed=False) if found and _is_mxfp4(config) else found
+        return found._replace(transposed=False) if found and is_mxfp4(config) else found
     projections = families.STACKS.get(".".join(tensor.name.split(".")[-2:]))
-    if projections and not families.family_of(config.get("model_type")).plain_stacks and not _is_mxfp4(config):
+    if projections and not families.family_of(config.get("model_type")).plain_stacks and not is_mxfp4(config):
         raise WorkbenchError(
             f"transformers cannot build this {config.get('model_type')} model, so the layout of its stacked experts "
             f"({tensor.name}) is not known. Check config.json."
@@ -175,7 +175,7 @@ def stack_of(tensor: TensorInfo, config: Mapping[str, Any], loader: Loader | Non
     return families.Stack(projections) if projections else None
 
 
-def _is_mxfp4(config: Mapping[str, Any]) -> bool:
+def is_mxfp4(config: Mapping[str, Any]) -> bool:
     section = config.get("quantization_config")
     return isinstance(section, dict) and section.get("quant_method") == "mxfp4"
 

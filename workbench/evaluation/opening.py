@@ -51,6 +51,7 @@ _SHAPE_KEYS = ("model_type", "vocab_size", "hidden_size", "n_embd", "num_hidden_
 _SAMPLE = "The 12,345 Quick foxes\tweren't naïve.\n\n    def f(x): return x**2  # Привет, 世界"
 _ROWS = 256
 _CAST = 2**-7  # Twice what a cast to bfloat16 can change.
+_LEAST_NORM = 0.5  # A format may add 1 to a norm around zero before that cast.
 
 
 def require_same_shape(config: Mapping[str, Any], layout: Layout) -> None:
@@ -88,7 +89,7 @@ def require_same_weights(written: WrittenWeights | TensorFiles, model: Model) ->
         ours, theirs = reader.plain(name).float(), _read(written, name, lambda own, name=name: own.tensor(name))
         if theirs is None or theirs.shape != ours.shape or (theirs == theirs[0]).all():  # Folded away.
             continue
-        if not torch.allclose(theirs, ours, _CAST, _CAST * float(ours.abs().median())):
+        if not torch.allclose(theirs, ours, _CAST, _CAST * max(float(ours.abs().median()), _LEAST_NORM)):
             raise _other_model(layout, f"its {name} has other values")
     for layer in (layer for layer in layout.layers if layer.is_input_embedding):
         if (theirs := _read(written, layer.tensor, lambda own, layer=layer: own.layer(layer))) is None:

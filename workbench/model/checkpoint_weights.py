@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -113,6 +115,14 @@ class CheckpointWeights(WrittenWeights):
         if layer.name in self.absent:
             return super().layer(layer)
         specs = self._specs(layer)
+        if not specs[0].scatter:
+            return self._decoded(layer, specs)
+        values = torch.empty(layer.rows, layer.columns, device=self.device)
+        for rows, own in groupby(specs, attrgetter("scatter.rows")):
+            values[list(rows)] = self._decoded(layer, list(own)).float()
+        return values
+
+    def _decoded(self, layer: Layer, specs: Sequence[TensorSpec]) -> Tensor:
         tensors = [self._read(spec).to(self.device) for spec in specs]
         if layer.name in self.assignment:
             return self._finite(self._codec.decode(tensors, self.assignment[layer.name]), specs)
@@ -122,6 +132,9 @@ class CheckpointWeights(WrittenWeights):
     def tensor(self, name: str) -> Tensor:
         if name in self.absent:
             return super().tensor(name)
+        return self._codec.decode_other(name, self._other, self.layout)
+
+    def _other(self, name: str) -> Tensor:
         if name not in self._others and (placement := placement_of(self.layout)):
             return placement.made(name, self.tensor)
         return self._finite(self._read(self._others[name]), [self._others[name]])
@@ -180,12 +193,17 @@ class CheckpointWeights(WrittenWeights):
         )
 
     def _specs(self, layer: Layer) -> list[TensorSpec]:
-        return list(map(self._as_stored, self._codec.specs(layer, self.assignment.get(layer.name, FULL), self.layout)))
+        specs = self._codec.specs(layer, self.assignment.get(layer.name, FULL), self.layout)
+        # What a layer has in a further file are copies for another loader, which other tools do not write.
+        held = (spec for spec in specs if spec.file == specs[0].file or spec.name in self.files.tensors)
+        return list(map(self._as_stored, held))
 
     def _as_stored(self, spec: TensorSpec) -> TensorSpec:
         return spec if spec.name in self.files.tensors else spec._replace(name=self._renamed.get(spec.name, spec.name))
 
     def _read(self, spec: TensorSpec) -> Tensor:
+        if spec.scatter:  # In a folder its places are next to each other.
+            return self.files.read(spec.name, spec.scatter.places[0] * spec.shape[1], spec.shape)
         if spec.turns == 1:
             return self.files.read(spec.name, spec.slot * math.prod(spec.shape), spec.shape)
         shape = spec.whole_shape[1:]

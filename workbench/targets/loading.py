@@ -1,8 +1,10 @@
 """The runtimes that load a checkpoint, and how its model card tells users to do that."""
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
+from workbench.checkpoint.layout import Layout
 from workbench.errors import WorkbenchError
 
 # NVIDIA's compute capabilities: the generations of GPU that a checkpoint has to load on.
@@ -57,6 +59,10 @@ class UsageSnippets(NamedTuple):
     runtimes: str = ""
     checked: str | None = None  # In which real loader, apart from vLLM, the format was tested.
     sees: bool = True  # Whether the runtimes take images with a checkpoint of a vision-language model.
+    by_model: "Callable[[Layout], UsageSnippets] | None" = None  # Where the runtimes depend on the model.
+
+    def for_model(self, layout: Layout) -> "UsageSnippets":
+        return self.by_model(layout) if self.by_model else self
 
 
 VLLM = Snippet(

@@ -2,150 +2,47 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.header import TensorInfo
 from workbench.checkpoint.layout import Absmax, Layer, Layout
 from workbench.checkpoint.placement import placement_of
-from workbench.checkpoint.recognise import is_tower
+from workbench.checkpoint.recognise import is_mxfp4, is_tower
 from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.errors import WorkbenchError
 from workbench.schemes.scheme import FULL, Assignment, Scheme
 from workbench.targets import vllm
 from workbench.targets.codec import TensorCodec
-from workbench.targets.config_format import ConfigFormat, plain_config, schemes_by_key
-from workbench.targets.container import TensorSpec
+from workbench.targets.config_format import ConfigFormat, schemes_by_key
+from workbench.targets.container import Safetensors, Scatter, TensorSpec
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import OWN_MATCHING, LayerMap, Resolution
 from workbench.targets.loading import Snippet, UsageSnippets, checked_in
 from workbench.targets.mlx import config as maps
-from workbench.targets.mlx.config import (
-    RENAMES,
-    UNUSED_FILE,
-    VISION_FILE,
-    is_channel_first,
-    mlx_name,
-    our_name,
-    readable_config,
-    sidecar_name,
-    stacked_experts,
-)
+from workbench.targets.mlx.families import FAMILIES, OTHERWISE, family_of, mlx_name, our_name, tower_name
+from workbench.targets.mlx.settings import departures, ignored_window, readable_config, takes_images, why_misread
 from workbench.targets.rules import SchemeRules
 from workbench.targets.target import Target
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from workbench.checkpoint.reader import Reader
     from workbench.schemes.grids import Grid, Quantized
 
+# mlx-lm reads only `model*.safetensors`. mlx-vlm finds this file through the index, and mlx-optiq by its name.
+VISION_FILE = "optiq/optiq_vision.safetensors"
+# mlx-lm and mlx-vlm refuse tensors that they do not build, such as `mtp.*`. Neither looks here.
+UNUSED_FILE = "unused/unused.safetensors"
+_HEAD = "language_model.lm_head"
 
-# The settings of a config that mlx-lm (0.32) passes over in silence, so that it would run another model.
-#
-# They were found by changing each setting of a tiny model of every known type, and comparing the two runtimes' logits.
-
-# mlx-lm has one activation for each type. The approximations of GELU differ by less than 16-bit rounding.
-_GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
-_ACTIVATIONS = {
-    **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "gemma4_text", "gpt2", "gptj", "phi", "starcoder2"), _GELUS),
-    "nemotron": ("relu2",),
-}
-_UNSCALED_ROPE = (
-    *("cohere", "ernie4_5", "gemma", "gemma2", "glm4", "glm4_moe", "helium", "mixtral", "muse_glimmer_text", "phi"),
-    *("qwen2_moe", "qwen3_moe", "stablelm", "starcoder2"),
-)
-# Dynamic scaling changes nothing within the declared context, and text has the same position on each axis of mrope.
-_PLAIN_ROPES = ("default", "dynamic", "mrope")
-# The one value that mlx-lm computes with. A setting that is null or absent has it too.
-_FIXED: dict[str, dict[str, Any]] = {
-    **{name: {"rope_interleave": True} for name in ("deepseek_v3", "glm4_moe_lite")},
-    **{name: {"layer_norm_epsilon": 1e-5} for name in ("mamba", "falcon_mamba")},
-    "gemma3_text": {"final_logit_softcapping": None, "use_bidirectional_attention": False},
-    "gpt2": {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
-    "olmoe": {"clip_qkv": None},
-    "qwen2_moe": {"norm_topk_prob": False},
-}
-# In mlx-lm these slide only where the file itself lists `layer_types`, and fail unless one block has full attention.
-_SLIDING_IF_LISTED = ("mistral", "ministral", "ministral3", "smollm3")
-_NOT_SLIDING = (
-    *("gemma2", "mixtral", "phi3", "starcoder2", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
-    *("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"),
-)
-_RUN_AS_LLAMA = ("llava", "mistral3")
-
-
-def why_misread(layout: Layout) -> str | None:
-    if (setting := next(_unread(layout), None)) is None:
-        return None
-    return (
-        f"mlx-lm would load {layout.name} and compute something else, since for {layout.model_type} it ignores "
-        f"{setting}. Use another target, such as gguf."
-    )
-
-
-def ignored_window(layout: Layout) -> int | None:
-    """Return the sliding window, if mlx-lm attends past it within the context that the config declares."""
-    window, kinds = layout.count("sliding_window"), layout.setting("layer_types") or ()
-    text = layout.config.get("text_config") or layout.config
-    unlisted = layout.decoder_type in _SLIDING_IF_LISTED and "full_attention" not in (text.get("layer_types") or ())
-    if not (window and "sliding_attention" in kinds and (unlisted or layout.decoder_type in _NOT_SLIDING)):
-        return None
-    return window if window < layout.count("max_position_embeddings", default=window + 1) else None
-
-
-def with_right_context(config: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
-    """Declare only the context in which mlx-lm computes what the source does."""
-    if not (window := ignored_window(layout)):
-        return dict(config)
-    if isinstance(text := config.get("text_config"), dict):
-        config = {**config, "text_config": with_right_context(text, layout)}
-    return {**config, "max_position_embeddings": window}
-
-
-def _unread(layout: Layout) -> Iterator[str]:
-    kind = layout.decoder_type
-    if layout.model_type in _RUN_AS_LLAMA and kind not in ("llama", "mistral", "ministral", "ministral3"):
-        yield f"that the text decoder is {kind}"
-    activation = next(filter(None, map(layout.setting, ("hidden_activation", "hidden_act", "activation_function"))), "")
-    if activation and activation not in _ACTIVATIONS.get(kind, ("silu", "swish")):
-        yield f"the activation {activation}"
-    for key, fixed in _FIXED.get(kind, {}).items():
-        if layout.setting(key) not in (None, fixed):
-            yield f"{key} = {layout.setting(key)}"
-    ropes = _ropes(layout)
-    if kind == "olmo3" and len({rope.get("rope_theta") for rope in ropes}) > 1:
-        yield "the second rope_theta"
-    for rope in ropes:
-        scaling = rope.get("rope_type") or rope.get("type") or "default"
-        if scaling not in _PLAIN_ROPES and kind in _UNSCALED_ROPE:
-            yield f"{scaling} in rope_scaling"
-        if scaling == "yarn" and not _is_usual_yarn(rope):
-            yield "attention_factor and truncate in rope_scaling"
-        if scaling == "longrope" and ignored_window(layout):  # It scales by the declared context, which has to stay.
-            yield "the sliding window"
-
-
-def _ropes(layout: Layout) -> list[Mapping[str, Any]]:
-    """Return the rotary settings: one set, or one for each kind of attention."""
-    rope = layout.setting("rope_parameters") or layout.setting("rope_scaling")
-    if not isinstance(rope, Mapping):
-        return []
-    return [own for own in rope.values() if isinstance(own, Mapping)] or [rope]
-
-
-def _is_usual_yarn(rope: Mapping[str, Any]) -> bool:
-    """Whether the settings are those that mlx-lm derives from the factor."""
-    growth = 0.1 * math.log(max(rope.get("factor") or 1, 1))
-    derived = (1 + growth * (rope.get("mscale") or 1)) / (1 + growth * (rope.get("mscale_all_dim") or 0))
-    return rope.get("truncate", True) and math.isclose(rope.get("attention_factor") or derived, derived, rel_tol=1e-3)
-
-
+MXFP4 = Scheme(4, 32, "mx_fp")
 # What MLX runs besides the schemes that we write.
-_ALSO_RUNS = (Scheme(4, 32, "mx_fp"), Scheme(8, 32, "mx_fp"), Scheme(4, 16, "nv_fp"))
-_FIXED_ROUTERS = ("deepseek_v3", "kimi_k2", "glm4_moe", "glm4_moe_lite")
+_ALSO_RUNS = (Scheme(8, 32, "mx_fp"), Scheme(4, 16, "nv_fp"))
 
 
 class MlxRules(SchemeRules):
@@ -158,25 +55,46 @@ class MlxRules(SchemeRules):
     def schemes(self, bits: int, group_sizes: Sequence[int]) -> list[Scheme]:
         return [maps.affine(bits, size) for size in group_sizes if size in self.group_sizes]
 
+    def holds(self, scheme: Scheme) -> bool:
+        return scheme == MXFP4 or super().holds(scheme)
+
+    def offered(self, layers: Sequence[Layer], schemes: list[Scheme], layout: Layout) -> list[Scheme]:
+        """Experts that come in MXFP4 may stay so, which loses nothing and is smaller than affine 4 bits."""
+        if not (layers[0].kind == "expert" and is_mxfp4(layout.config) and any(own.bits == 4 for own in schemes)):
+            return schemes
+        return sorted([*schemes, MXFP4], key=attrgetter("bits"))
+
+    def decisions(self, layout: Layout, fuse: bool = True) -> dict[str, list[Layer]]:
+        groups = super().decisions(layout, fuse)
+        if not family_of(layout.model_type).interleaved:
+            return groups
+        joined: dict[str, list[Layer]] = {}
+        for name, layers in groups.items():
+            key = f"{layers[0].container}.*.gate_up_proj" if _is_half(layers[0], layout) else name
+            joined.setdefault(key, []).extend(layers)
+        return joined
+
     def searches(self, layer: Layer) -> bool:
         return layer.in_decoder or layer.kind in ("embedding", "head")
 
     def why_model_unsupported(self, layout: Layout) -> str | None:
-        if layout.model_type in RENAMES:
+        if layout.model_type in FAMILIES:
             placement = placement_of(layout)
-            if placement is None or placement.prefix == layout.prefix:
+            if placement is None or layout.prefix in (family_of(layout.model_type).blocks or [placement.prefix]):
                 return why_misread(layout)
             return (
                 f"mlx-lm would miss blocks under {layout.prefix}, where {layout.model_type} has {placement.prefix}. "
                 "Load the model in transformers and save it again, or use another target."
             )
+        if cause := OTHERWISE.get(layout.model_type):
+            return f"mlx-lm does not run {layout.model_type} as transformers does: {cause}. Use another target."
         return (
             f"MLX's names for the model_type {layout.model_type!r} are not known, and wrong names load without an "
             "error. docs/models.md lists the known types. Use another target."
         )
 
     def why_model_wrong(self, layout: Layout) -> str | None:
-        return why_misread(layout) if layout.model_type in RENAMES else None
+        return why_misread(layout) if layout.model_type in FAMILIES else None
 
     def why_not_written(self, layer: Layer, scheme: Scheme) -> str | None:
         if layer.kind in ("tower", "extra"):
@@ -186,7 +104,7 @@ class MlxRules(SchemeRules):
         return None
 
     def why_not_runnable(self, layer: Layer, scheme: Scheme, layout: Layout, tensor_parallel: int) -> str | None:
-        if layer.kind == "router" and layout.model_type in _FIXED_ROUTERS:
+        if layer.kind == "router" and not family_of(layout.model_type).packs_router:
             return "mlx-lm cannot quantize this router"
         if layer.columns % scheme.group(layer.columns):
             return f"width {layer.columns} is no multiple of the group size {scheme.group_size}"
@@ -201,13 +119,14 @@ class MlxRules(SchemeRules):
                 f"mlx-lm has no sliding window for {layout.model_type}, so an MLX checkpoint declares a context of "
                 f"{window:,} tokens, within which it is right."
             )
-        return notes
+        return notes + [f"MLX {words}. Our KL does not count that." for words in departures(layout)]
 
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
         from workbench.checkpoint.decoding import torch_dtype
+        from workbench.schemes.floats import Mxfp4Grid
         from workbench.schemes.grids import AffineGrid
 
-        return AffineGrid(scheme, torch_dtype(layout.dtype))
+        return Mxfp4Grid(scheme) if scheme == MXFP4 else AffineGrid(scheme, torch_dtype(layout.dtype))
 
 
 class MlxConfig(ConfigFormat):
@@ -231,8 +150,9 @@ class MlxConfig(ConfigFormat):
         return maps.export(layer_map)
 
     def config_files(self, layout: Layout, assignment: Assignment) -> dict[str, dict[str, Any]]:
-        config = with_right_context(readable_config(plain_config(layout), layout.tied), layout)
-        config |= self.export(LayerMap.explicit(layout, assignment))
+        config = readable_config(layout) | self.export(LayerMap.explicit(layout, assignment))
+        for table in (layer for layer in layout.layers if layer.name in assignment and _is_copied(layer, layout)):
+            config["quantization"][_HEAD] = config["quantization"][mlx_name(layout.model_type, table.name)]
         count = sum(is_tower(tensor.name) for tensor in layout.others) + sum(x.kind == "tower" for x in layout.layers)
         if count:
             config["optiq_vision"] = {"sidecar": VISION_FILE, "dtype": "bfloat16", "n_tensors": count}
@@ -256,6 +176,7 @@ class MlxConfig(ConfigFormat):
 
 
 class MlxCodec(TensorCodec):
+    container = Safetensors(always_indexed=True)  # mlx_lm.server lists no checkpoint without an index.
     unindexed = (UNUSED_FILE,)
 
     def specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
@@ -263,19 +184,19 @@ class MlxCodec(TensorCodec):
             return self.quantized_specs(layer, scheme, layout)
         shape = (layer.rows, layer.columns)
         if layer.kind == "tower" or (layer.kind == "extra" and not _is_built(layer, layout)):
-            return [self._aside(TensorInfo(f"{layer.name}.weight", layout.dtype, shape))]
-        return [self._spec(layer, "weight", layout.dtype, layer.columns, layout)]
+            return [self._aside(TensorInfo(f"{layer.name}.weight", layout.dtype, shape), layout)]
+        return _scattered([self._spec(layer, "weight", layout.dtype, shape, layout)], layer, layout)
 
     def quantized_specs(self, layer: Layer, scheme: Scheme, layout: Layout) -> list[TensorSpec]:
-        groups = layer.columns // scheme.group_size
-        return [
-            self._spec(layer, "weight", "U32", layer.columns * scheme.bits // 32, layout),
-            self._spec(layer, "scales", layout.dtype, groups, layout),
-            self._spec(layer, "biases", layout.dtype, groups, layout),
-        ]
+        groups = (layer.rows, layer.columns // scheme.group_size)
+        dtypes = {"scales": "U8"} if scheme == MXFP4 else dict.fromkeys(("scales", "biases"), layout.dtype)
+        scales = {leaf: self._spec(layer, leaf, dtype, groups, layout) for leaf, dtype in dtypes.items()}
+        copies = (spec._replace(name=f"{_HEAD}.{leaf}", file=VISION_FILE) for leaf, spec in scales.items())
+        packed = self._spec(layer, "weight", "U32", (layer.rows, layer.columns * scheme.bits // 32), layout)
+        return _scattered([packed, *scales.values(), *(copies if _is_copied(layer, layout) else ())], layer, layout)
 
-    def _spec(self, layer: Layer, leaf: str, dtype: str, width: int, layout: Layout) -> TensorSpec:
-        spec = TensorSpec(f"{mlx_name(layout.model_type, layer.name)}.{leaf}", dtype, (layer.rows, width))
+    def _spec(self, layer: Layer, leaf: str, dtype: str, shape: tuple[int, ...], layout: Layout) -> TensorSpec:
+        spec = TensorSpec(f"{mlx_name(layout.model_type, layer.name)}.{leaf}", dtype, shape)
         if layer.container is None:
             return spec
         return spec._replace(slot=layer.expert or 0, slots=(layout.fused[layer.container][-1].expert or 0) + 1)
@@ -283,42 +204,71 @@ class MlxCodec(TensorCodec):
     def other_spec(self, tensor: TensorInfo, layout: Layout) -> TensorSpec:
         name = layout.full_name(tensor.name)
         if is_tower(name) or layout.is_extra(name):
-            return self._aside(tensor)
-        return TensorSpec(mlx_name(layout.model_type, name), tensor.dtype, tensor.shape)
+            return self._aside(tensor, layout)
+        module = name.removesuffix(".bias")
+        if (layer := layout.by_name.get(module)) and layer.container:
+            return self._spec(layer, "bias", tensor.dtype, tensor.shape, layout)
+        return TensorSpec(mlx_name(layout.model_type, name), tensor.dtype, _stored_shape(tensor, layout))
 
-    def _aside(self, tensor: TensorInfo) -> TensorSpec:
+    def _aside(self, tensor: TensorInfo, layout: Layout) -> TensorSpec:
         name, dtype, shape = tensor[:3]
         if not is_tower(name):
             return TensorSpec(name, dtype, shape, file=UNUSED_FILE)
-        if is_channel_first(name, shape):
-            shape = (shape[0], *shape[2:], shape[1])
         dtype = "BF16" if dtype in ("F16", "F32") else dtype
-        return TensorSpec(sidecar_name(name), dtype, shape, file=VISION_FILE)
+        return TensorSpec(tower_name(layout.model_type, name), dtype, _stored_shape(tensor, layout), file=VISION_FILE)
+
+    def read_other(self, name: str, rows: range | None, reader: Reader, layout: Layout) -> Tensor:
+        import torch
+
+        if halves := _bias_halves(name, layout):
+            return torch.cat([reader.plain(half) for half in halves])[halves.index(name) :: 2]
+        values = reader.plain(name, rows)
+        if _is_shifted(name, layout):
+            return values.float() + 1
+        return values.movedim(1, -1) if _is_turned(name, values.ndim, layout) else values
+
+    def decode_other(self, name: str, read: Callable[[str], Tensor], layout: Layout) -> Tensor:
+        import torch
+
+        if halves := _bias_halves(name, layout):
+            return torch.stack([read(half) for half in halves], 1).view(2, -1)[halves.index(name)]
+        values = read(name)
+        if _is_shifted(name, layout):
+            return values.float() - 1
+        return values.movedim(-1, 1) if _is_turned(name, values.ndim, layout) else values
 
     def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
         import torch
 
         from workbench.checkpoint.decoding import torch_dtype
+        from workbench.schemes.floats import Mxfp4Grid
         from workbench.schemes.grids import pack
 
         packed = pack(quantized.codes, quantized.grid.scheme.bits).cpu().view(torch.uint32)
-        return [packed, *(part[..., 0].to(torch_dtype(layout.dtype)) for part in quantized.scales if part is not None)]
+        if isinstance(quantized.grid, Mxfp4Grid):
+            scales = [quantized.grid.block_scale_codes(quantized.scales)]
+        else:
+            scales = [part[..., 0].to(torch_dtype(layout.dtype)) for part in quantized.scales if part is not None]
+        if _is_half(layer, layout):
+            return [tensor[rows.start :: 2] for rows in _turns(layer) for tensor in (packed, *scales)]
+        return [packed, *scales * (1 + _is_copied(layer, layout))]
 
     def decode(self, tensors: Sequence[Tensor], scheme: Scheme) -> Tensor:
+        from workbench.checkpoint.decoding import scale_values
+        from workbench.schemes.floats import Mxfp4Grid
         from workbench.schemes.grids import unpack
 
-        packed, scales, biases = tensors
-        codes = unpack(packed, scheme.bits).float().unflatten(1, (-1, scheme.group_size))
-        return biases.float()[..., None].addcmul(codes, scales.float()[..., None]).flatten(1)
+        codes = unpack(tensors[0], scheme.bits).unflatten(1, (-1, scheme.group_size))
+        if scheme == MXFP4:
+            return (Mxfp4Grid(scheme).levels(codes) * scale_values(tensors[1])[..., None]).flatten(1)
+        scales, biases = (part.float()[..., None] for part in tensors[1:3])
+        return biases.addcmul(codes.float(), scales).flatten(1)
 
     def encode_plain(self, stored: Tensor, layer: Layer, layout: Layout) -> Tensor:
         return stored.T if layer.transposed else stored
 
-    def encode_other(self, stored: Tensor, name: str) -> Tensor:
-        return stored.movedim(1, -1) if is_tower(name) and is_channel_first(name, stored.shape) else stored
-
     def tensor_findings(self, files: TensorFiles, layout: Layout, schemes: Assignment) -> list[Finding]:
-        if layout.model_type not in RENAMES or not (window := ignored_window(layout)):
+        if layout.model_type not in FAMILIES or not (window := ignored_window(layout)):
             return []
         problem = f"it declares a context past the sliding window of {window:,} tokens, which mlx-lm ignores."
         return [Finding("error", "config.json", problem, f"Set max_position_embeddings to {window}.")]
@@ -347,9 +297,11 @@ class MlxCodec(TensorCodec):
                 group = said.group_size if said.quantized else configured.default.group_size
                 words, columns = columns, scales.shape[-1] * group
                 scheme = maps.affine(max(1, 32 * words // columns), group)
+                if scales.dtype == "U8":
+                    scheme = Scheme(scheme.bits, group, "nv_fp" if group == 16 else "mx_fp")
             ours = our_name(model_type, module)
             members, shape = [ours], (*stack, rows, columns)
-            if len(stack) == 1 and (stacked := stacked_experts(model_type)) in ours:
+            if len(stack) == 1 and (stacked := family_of(model_type).experts) in ours:
                 members, shape = [ours.replace(stacked, f".experts.{e}.") for e in range(stack[0])], shape[1:]
             elif model_type == "gpt2" and ".h." in ours:
                 shape = shape[::-1]
@@ -358,26 +310,86 @@ class MlxCodec(TensorCodec):
         return plain, schemes
 
 
+_HALVES = ("gate_proj", "up_proj")
+
+
+def _is_half(layer: Layer, layout: Layout) -> bool:
+    return layer.role in ("expert_gate", "expert_up") and family_of(layout.model_type).interleaved
+
+
+def _turns(half: Layer) -> list[range]:
+    """Return those of its rows that belong to the real gate, and those of the real up."""
+    return [range(((half.stack_row or 0) + turn) % 2, half.rows, 2) for turn in (0, 1)]
+
+
+def _scattered(specs: list[TensorSpec], layer: Layer, layout: Layout) -> list[TensorSpec]:
+    """Give a half's specs once for the gate and once for the up."""
+    if not _is_half(layer, layout):
+        return specs
+    found = []
+    for projection, rows in zip(_HALVES, _turns(layer), strict=True):
+        first = (layer.expert or 0) * layer.rows + ((layer.stack_row or 0) + rows.start) // 2
+        for spec in specs:
+            module, _, leaf = spec.name.rsplit(".", 2)
+            scatter = Scatter(rows, range(first, first + len(rows)), spec.whole_shape, first == 0)
+            found.append(
+                TensorSpec(f"{module}.{projection}.{leaf}", spec.dtype, (len(rows), spec.shape[1]), scatter=scatter)
+            )
+    return found
+
+
+def _bias_halves(name: str, layout: Layout) -> list[str]:
+    """Return the names of the biases of both halves, if this is one of them."""
+    layer = layout.by_name.get(name.removesuffix(".bias"))
+    return [f"{name.rsplit('.', 2)[0]}.{half}.bias" for half in _HALVES] if layer and _is_half(layer, layout) else []
+
+
+def _is_shifted(name: str, layout: Layout) -> bool:
+    return name.endswith(family_of(layout.model_type).shifted_norms) and not layout.is_extra(name)
+
+
+def _is_turned(name: str, axes: int, layout: Layout) -> bool:
+    """Whether this is a convolution that we store with its channels last. MLX turns the others as it loads them."""
+    endings = ("patch_embed.proj.weight", "patch_conv.weight", *family_of(layout.model_type).turned)
+    return axes > 2 and name.endswith(endings) and not layout.is_extra(name)
+
+
+def _stored_shape(tensor: TensorInfo, layout: Layout) -> tuple[int, ...]:
+    shape = tensor.shape
+    return (shape[0], *shape[2:], shape[1]) if _is_turned(tensor.name, len(shape), layout) else shape
+
+
+def _is_copied(layer: Layer, layout: Layout) -> bool:
+    """Whether mlx-vlm makes its head of this layer's packed weight. mlx-lm must not see that head's scales."""
+    is_tied = layer.is_input_embedding and layout.tied
+    return is_tied and family_of(layout.model_type).copies_head and any(x.kind == "tower" for x in layout.layers)
+
+
 def _is_built(layer: Layer, layout: Layout) -> bool:
     """Whether a Linear outside the blocks is part of the text decoder, as Gemma 4's per-layer projection is."""
     placement = placement_of(layout)
     return bool(placement and placement.module(layer) and placement.loader.is_of_decoder(layer.tensor))
 
 
-_SNIPPET = """from mlx_lm import generate, load
+_TEXT = """from mlx_lm import generate, load
 
 model, tokenizer = load({python})
 print(generate(model, tokenizer, prompt="Hello"))"""
-MLX = Target.of(
-    MlxRules(),
-    MlxConfig,
-    MlxCodec,
-    UsageSnippets(
-        "mlx",
-        ("mlx",),
-        (Snippet("With MLX, after `pip install mlx-lm`:", "python", _SNIPPET),),
-        runtimes="mlx-lm",
-        checked=checked_in("mlx-lm"),
-        sees=False,
+_SNIPPETS = {
+    "mlx-lm": Snippet("With MLX, after `pip install mlx-lm`:", "python", _TEXT),
+    "mlx-vlm": Snippet(
+        "With images, after `pip install mlx-vlm`:",
+        "bash",
+        'python -m mlx_vlm generate --model {shell} --image photo.jpg --prompt "Describe this image."',
     ),
-)
+}
+
+
+def _usage(layout: Layout | None) -> UsageSnippets:
+    sees = layout is not None and takes_images(layout)
+    runtimes = family_of(layout.model_type).runtimes if layout and sees else ("mlx-lm",)
+    snippets, names = tuple(_SNIPPETS[name] for name in runtimes), " and ".join(runtimes)
+    return UsageSnippets("mlx", ("mlx",), snippets, None, names, checked_in(" or ".join(runtimes)), sees, _usage)
+
+
+MLX = Target.of(MlxRules(), MlxConfig, MlxCodec, _usage(None))

@@ -109,7 +109,8 @@ class Job:
         asked = self._asked if lender else as_resumed(asked, model, folder / SENSITIVITY_FILE)
         trials = study.trials or 1 if study.in_family else study.trials
         hardware = model.runtime.hardware()
-        job = forecast_job(model.layout, hardware, asked.samples, self._length, self._text is None, gptq, trials)
+        own_text, tuned = self._text is None, sum(search.is_tuned for search in searches)
+        job = forecast_job(model.layout, hardware, asked.samples, self._length, own_text, gptq, trials, tuned)
         disk = disk_needs(model, job, searches, unwritten, bool(self._programs))
         model.runtime.cache.require_disk(disk.cache, folder, disk.outputs)
         model.runtime.say(forecast_words(job, disk, len(outputs)))

@@ -134,7 +134,8 @@ def publish(
         first = next(iter(subjects.values())).report
         places = {own: root / own.rpartition("/")[2] for own in ids.values()}
         base_model = base_model or base_model_of(first, *places.values(), first.checkpoint)
-        ggufs = _gguf_downloads({name: own.report for name, own in subjects.items()}, base_model or stem)
+        model = _MISLEADING.sub("", (base_model or stem).rpartition("/")[2]).strip("-._") or "model"
+        ggufs = _gguf_downloads({name: own.report for name, own in subjects.items()}, model)
         # In the cards, a GGUF goes by its tag.
         shown = {name: ggufs[name].tag or name if name in ggufs else name for name in reports}
         family = Family(root, {shown[name]: own.report for name, own in subjects.items()})
@@ -146,15 +147,14 @@ def publish(
             held = {shown[name]: ggufs[name] for name in members if name in ggufs}
             subject = subjects[recommended(members)]._replace(family=family, held=held, links=links)
             stack.enter_context(reserved(folder))
-            repositories.append(_lay_out(subject, own_id, folder, base_model, notes))
+            repositories.append(_lay_out(subject, own_id, folder, model, base_model, notes))
         for repository in repositories if upload else ():
             notes += _upload(repository, private)
     return Publication(repositories, list(dict.fromkeys(notes)), upload)
 
 
-def _gguf_downloads(reports: Mapping[str, Report], model_id: str) -> dict[str, Download]:
+def _gguf_downloads(reports: Mapping[str, Report], model: str) -> dict[str, Download]:
     """Name each GGUF after its size class. Where several have one class, the others go by their bits per weight."""
-    model = _MISLEADING.sub("", model_id.rpartition("/")[2]).strip("-._") or "model"
     files = {name: file for name, report in reports.items() if (file := find_gguf(report.checkpoint))}
     classes, downloads = {name: size_class_in(file) for name, file in files.items()}, dict[str, Download]()
     for name in sorted(files, key=lambda name: size_named(reports[name].recipe.facts.budget) != classes[name]):
@@ -165,21 +165,19 @@ def _gguf_downloads(reports: Mapping[str, Report], model_id: str) -> dict[str, D
             scheme.data_type for scheme in report.recipe.resolved(report.layout).schemes.values() if scheme.quantized
         }
         is_mix = bool(types) and (tag, types) != (PLAIN, {PLAIN.lower()})
-        stem = f"{model}{'-MP' * is_mix}-{tag}"
-        downloads[name] = Download(_renamed(files[name].name, stem), tag, f"recipes/{tag}.json")
+        ending = f"-00001-of-{part[3]}" if (part := PART.fullmatch(files[name].name)) else ""
+        downloads[name] = Download(f"{model}{'-MP' * is_mix}-{tag}{ending}.gguf", tag, f"recipes/{tag}.json")
     return downloads
 
 
-def _renamed(file: str, stem: str) -> str:
-    return f"{stem}-{part[2]}-of-{part[3]}.gguf" if (part := PART.fullmatch(file)) else f"{stem}.gguf"
-
-
-def _lay_out(subject: Subject, repo_id: str, folder: Path, base_model: str | None, notes: list[str]) -> LaidOut:
+def _lay_out(
+    subject: Subject, repo_id: str, folder: Path, model: str, base_model: str | None, notes: list[str]
+) -> LaidOut:
     checkpoint = subject.report.checkpoint
     notes += make_shareable(subject.report)
     files = with_source_card(SideFiles.of(Repository(checkpoint)))
     copies = {name: files.read(name) for name in files.of_terms()}
-    weights, others = _gguf_files(subject) if subject.held else _own_files(subject.report, files, notes)
+    weights, others = _gguf_files(subject, model) if subject.held else _own_files(subject.report, files, notes)
     copies |= {name: path.read_bytes() for name, path in others.items()}
     folder.mkdir(parents=True, exist_ok=True)
     for link in (path for path in folder.iterdir() if path.is_symlink() and path.suffix in (".gguf", ".safetensors")):
@@ -203,19 +201,17 @@ def _lay_out(subject: Subject, repo_id: str, folder: Path, base_model: str | Non
     return LaidOut(repo_id, folder, {name: (folder / name).stat().st_size for name in names})
 
 
-def _gguf_files(subject: Subject) -> tuple[dict[str, Path], dict[str, Path]]:
+def _gguf_files(subject: Subject, model: str) -> tuple[dict[str, Path], dict[str, Path]]:
     """Return the weights and the recipes of all GGUFs, by their names in the repository."""
     assert subject.family
     weights, recipes = dict[str, Path](), dict[str, Path]()
     for name, download in subject.held.items():
         checkpoint = subject.family.reports[name].checkpoint
-        stem = part[1] if (part := PART.fullmatch(download.file)) else download.file.removesuffix(".gguf")
-        parts = GgufFiles(find_gguf(checkpoint) or checkpoint).files
-        weights |= {_renamed(file, stem): checkpoint / file for file in parts}
+        for number, file in enumerate(GgufFiles(find_gguf(checkpoint) or checkpoint).files, 1):
+            weights[download.file.replace("-00001-of-", f"-{number:05}-of-")] = checkpoint / file
         if (checkpoint / RECIPE_FILE).is_file():
             recipes[download.recipe] = checkpoint / RECIPE_FILE
         # All checkpoints of a model have the same one.
-        model = stem.removesuffix(f"-{download.tag}").removesuffix("-MP")
         weights |= {f"mmproj-{model}.gguf": path for path in checkpoint.glob(MMPROJ)}
     return weights, recipes
 

@@ -45,7 +45,9 @@ def _show(result: Any, as_json: bool) -> None:
     print(_strict_json(result.to_json()) if as_json else repr(result))
 
 
-def _judge(result: Any, reports: Mapping[str, Any], gate: Gate, as_json: bool, repo_ids: dict[str, str | None]) -> None:
+def _judge(
+    result: Any, reports: Mapping[str, Any], gate: Gate, as_json: bool, repo_ids: dict[str, str | None], hint: str = ""
+) -> None:
     """Show the result, and how to publish what passes the gate."""
     from workbench.display.card.writing import upload_line
 
@@ -55,6 +57,8 @@ def _judge(result: Any, reports: Mapping[str, Any], gate: Gate, as_json: bool, r
         print(_strict_json(result.to_json() | gate.to_json(reports) | {"upload": uploads}))
     else:
         print("\n\n".join(filter(None, [repr(result), "\n".join(gate.verdicts(reports)), "\n".join(uploads)])))
+    if hint and len(passed) == len(reports):
+        print(hint, file=sys.stderr)
     raise typer.Exit(0 if len(passed) == len(reports) else 1)
 
 
@@ -100,11 +104,11 @@ def run(
     result = wb.run(**options)
     print(f"Everything that was written is in {out}", file=sys.stderr)
     command = shlex.join(["workbench", "publish", str(out), "--repo-id", repo_id or "OWNER/NAME"])
-    print(f"To lay it out for the Hub, with any GGUFs in one repository: {command}", file=sys.stderr)
+    hint = f"To lay it out for the Hub, with any GGUFs in one repository: {command}"
     if isinstance(result, wb.Family):
-        _judge(result, result.reports, gate, as_json, {name: result.repo_id_of(name) for name in result.reports})
+        _judge(result, result.reports, gate, as_json, {name: result.repo_id_of(name) for name in result.reports}, hint)
     else:
-        _judge(result, {_SINGLE: result}, gate, as_json, {_SINGLE: repo_id})
+        _judge(result, {_SINGLE: result}, gate, as_json, {_SINGLE: repo_id}, hint)
 
 
 @app.command(cls=o.Command)

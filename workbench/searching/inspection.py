@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.header import TensorInfo
@@ -180,10 +181,12 @@ def inspect(
     with opened(model, tokenizer, replace(settings, llama_cpp=None)) as found:  # The converter reads all weights.
         layout, refusal, disk, expected = found.layout, None, None, {}
         require_counts(layout, 2 if samples is None else samples, 8 if seq_len == USUAL_LENGTH else seq_len, 0)
-        job = forecast_job(layout, found.runtime.planned_hardware(), samples, seq_len)
+        forecast = partial(forecast_job, layout, found.runtime.planned_hardware(), samples, seq_len)
+        job = forecast()
         try:
             searches = {name: _search(found, own, bool(llama_cpp)) for name, own in members.items()}
             expected = {name: expected_bytes(name, own) for name, own in searches.items() if budget is not None}
+            job = forecast(tuned=sum(search.is_tuned for search in searches.values()))
             disk = disk_needs(found, job, [*searches.values()], sum(expected.values()), bool(llama_cpp))
             layout = next(iter(searches.values())).space.source
         except TransientError:

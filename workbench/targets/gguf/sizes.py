@@ -1,6 +1,7 @@
 """Sizes by name: the bytes of llama.cpp's stock mixes, such as Q4_K_M, worked out from shapes.
 
 The mixes are those that llama-quantize makes with an imatrix. Q4_0 and Q5_0 are smaller without one, and count so.
+The exceptions that it makes for single architectures, such as Falcon, are not followed.
 """
 
 import math
@@ -130,11 +131,9 @@ def stock_types(layout: Layout, name: str) -> dict[str, str]:
     kinds = {tensor: _kind_of(tensor, HEAD not in template.tensors) for tensor in sorted(template.tensors, key=_order)}
     experts = max((entry.shape[0] for tensor, entry in template.tensors.items() if "_exps." in tensor), default=0)
     heads = layout.count("num_attention_heads")
-    group = heads // (layout.count("num_key_value_heads") or heads or 1)
-    group = (
-        heads if any(".attn_k_b." in tensor for tensor in kinds) else group
-    )  # Latent attention has one head of keys.
-    has_many = group >= 4 or (experts >= 4 and name.startswith("IQ2"))
+    is_latent, is_iq2 = any(".attn_k_b." in tensor for tensor in kinds), name.startswith("IQ2")
+    group = heads // (1 if is_latent else layout.count("num_key_value_heads") or heads or 1)
+    has_many = group >= 4 or (experts >= 4 and is_iq2)
     exceptions = {"head": "q6_k", **mix.exceptions, **({"v": mix.grouped} if mix.grouped and has_many else {})}
     exceptions |= mix.eight_experts if experts == 8 else {}
     blocks, values = 1 + max(map(_order, kinds))[0], Counter(kinds.values())["v"]
@@ -146,10 +145,10 @@ def stock_types(layout: Layout, name: str) -> dict[str, str]:
             types[tensor] = "f32" if entry.wide else "mxfp4" if entry.mxfp4 else "f16"
             continue
         # A mixture's MLPs go by their blocks, and all else by how many tensors of its kind came before.
-        by_block = experts and kind != "v" and not name.startswith("IQ2")
+        by_block = experts and kind != "v" and not is_iq2
         place, choice = _order(tensor)[0] if by_block else seen[kind], exceptions.get(kind, mix.usual)
         chosen = (choice if isinstance(choice, str) else choice(place, values if kind == "v" else blocks)) or mix.usual
-        if kind == "v" and is_70b and chosen in ("q3_k", "q4_k") and not name.startswith("IQ2"):
+        if kind == "v" and is_70b and chosen in ("q3_k", "q4_k") and not is_iq2:
             chosen = "q5_k"
         if kind == "head" and entry.shape[-1] % block_size(mix.usual)[0]:
             chosen = "q8_0"

@@ -7,11 +7,12 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 
 import workbench as wb
 from tests.support import gguf_converter, gguf_families, gguf_models, llama_cpp, tiny
-from tests.support.gguf_models import SIXTEEN
+from tests.support.gguf_keys import compared_keys
+from tests.support.gguf_models import SIXTEEN, tensors_in
 from tests.support.mixes import every_scheme
 from workbench.model.checkpoint_weights import written_weights
 from workbench.schemes.scheme import FULL
@@ -72,6 +73,32 @@ def test_llama_cpp_takes_an_image_through_our_mmproj(family, tmp_path):
     files = ("-m", folder / "model.gguf", "--mmproj", folder / "mmproj.gguf", "--image", image)
     options = ("-p", "What?", "-n", 1, "-t", 1, "-c", 2048, "--chat-template", "chatml", "--no-warmup", "-v")
     assert "image decoded" in run("llama-mtmd-cli", *files, *options)
+
+
+def test_a_real_model_sees_what_it_does_in_transformers(tmp_path):
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    name, question = "HuggingFaceTB/SmolVLM-256M-Instruct", "What color is the circle?"
+    folder = wb.quantize(name, SIXTEEN, tmp_path / "out").path
+    theirs = gguf_converter.convert(tiny.opened(name).source.repository.folder, tmp_path / "theirs.gguf", mmproj=True)
+    assert compared_keys(folder / "mmproj.gguf") == compared_keys(theirs)
+    ours, theirs = ({k: x.data for k, x in tensors_in(own).items()} for own in (folder / "mmproj.gguf", theirs))
+    np.testing.assert_equal(ours, theirs)
+    draw = ImageDraw.Draw(image := Image.new("RGB", (2048, 512), "white"))
+    draw.ellipse((300, 60, 700, 460), "red")
+    draw.rectangle((1300, 60, 1700, 460), "blue")
+    image.save(tmp_path / "shapes.png")
+    processor, content = AutoProcessor.from_pretrained(name), [{"type": "image"}, {"type": "text", "text": question}]
+    prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    inputs = processor(text=prompt, images=[image], return_tensors="pt")
+    model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    tokens = model.generate(**inputs, max_new_tokens=24, do_sample=False)[0, inputs.input_ids.shape[1] :]
+    expected = processor.decode(tokens, skip_special_tokens=True).strip()
+    files = ("-m", folder / "model.gguf", "--mmproj", folder / "mmproj.gguf", "--image", tmp_path / "shapes.png")
+    answer = run("llama-mtmd-cli", *files, "-p", question, "-n", 24, "--temp", 0, "-t", 1, "--no-warmup", "--jinja")
+    assert "red" in expected.lower()
+    assert answer.strip().partition("\n")[0] == expected
+    print(expected)
 
 
 def test_the_long_rope_factors_of_phi_3(tmp_path):

@@ -7,6 +7,7 @@ import gc
 import json
 import os
 import signal
+import subprocess
 import sys
 import traceback
 from contextlib import suppress
@@ -49,7 +50,11 @@ def in_mlx_lm(folder, tokens):
 def in_llama_cpp(folder, tokens):
     from tests.support import llama_cpp
 
-    return np.stack([llama_cpp.logits(folder / "model.gguf", sequence) for sequence in tokens])
+    # llama.cpp decodes the file to float32 first, since with any other type it rounds activations.
+    command = [llama_cpp.HOME / "bin/llama-quantize", "--allow-requantize", folder / "model.gguf", f"{folder}.gguf"]
+    done = subprocess.run([*command, "F32", "1"], capture_output=True, text=True, errors="replace", check=False)
+    assert done.returncode == 0, done.stderr[-300:]
+    return np.stack([llama_cpp.logits(f"{folder}.gguf", own) for own in tokens])
 
 
 def main(target, *folders):

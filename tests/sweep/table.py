@@ -63,7 +63,7 @@ def rendered(outcomes):
             *(f"| {' | '.join(line)} |" for line in lines),
             "",
             agreement(built, TARGETS[:-1], "checkpoints our KL differs from the loader's"),
-            agreement(built, TARGETS[-1:], "GGUF files it differs from llama.cpp's, which rounds activations too,"),
+            agreement(built, TARGETS[-1:], "GGUF files it differs from llama.cpp's"),
             "",
             f"vLLM has code of its own for {served.total() - served[None]} of those that need no `--runtime`. It gives "
             f"our logits for {served['right']}, fills every parameter that it fills from the source for "

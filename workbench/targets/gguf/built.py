@@ -11,7 +11,7 @@ from workbench.checkpoint.layout import Layout
 from workbench.checkpoint.opening import load_tokenizer, tokenizer_folder
 from workbench.checkpoint.side_files import ADAPTER_CARD, ADAPTER_PREFIX, CARD, SideFiles, inherited_from, listed
 from workbench.checkpoint.source import WeightSource
-from workbench.errors import WorkbenchError, collected_notes, warn
+from workbench.errors import TransientError, WorkbenchError, collected_notes, warn
 from workbench.targets.codec import Origin
 from workbench.targets.gguf import metadata
 from workbench.targets.gguf.context import context_limit
@@ -139,6 +139,8 @@ def finished(template: GgufLayout, layout: Layout, origin: Origin) -> GgufLayout
         return template
     try:
         fields, tensors = _mmproj(layout, origin, template)
+    except TransientError:
+        raise
     except (Missing, WorkbenchError) as error:
         cause = error.message if isinstance(error, WorkbenchError) else f"The cause is that {error}."
         return replace(template, no_mmproj="No mmproj file is written, so llama.cpp will take text alone. " + cause)

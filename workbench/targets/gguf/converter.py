@@ -42,7 +42,7 @@ class _Process:
         arguments = (folder.resolve(), "--outfile", self.header, "--outtype", layout.dtype.lower(), *options)
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-B", "-P", _SCRIPT, str(self._checkout), settings, *arguments],
+                [sys.executable, "-B", "-P", _SCRIPT, str(self._checkout), settings, *map(str, arguments)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

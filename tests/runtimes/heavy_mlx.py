@@ -69,7 +69,9 @@ class Loaded:
         file = Path(f"{self.folder / name}{f'.{prompt}' if prompt else ''}.npy")
         assert file.exists(), self.failures
         expected, other = (logits[-1] if prompt else logits for logits in self.expected[name, prompt or "text"])
-        assert distance(torch.tensor(np.load(file)), expected) < LIMITS.get(name, LIMIT) < distance(other, expected) / 10
+        assert (
+            distance(torch.tensor(np.load(file)), expected) < LIMITS.get(name, LIMIT) < distance(other, expected) / 10
+        )
 
 
 @pytest.fixture(scope="module")
@@ -101,13 +103,19 @@ def test_mlx_takes_transformers_defaults_for_what_the_config_omits(tmp_path, mon
     config = tiny.config_of(source)
     del config["scale_factor"], config["vision_config"]["layer_norm_eps"], config["text_config"]["rope_parameters"]
     (source / "config.json").write_text(json.dumps(config))
+    mlx_models.build("qwen2_5_vl", source := tmp_path / "sources" / "qwen2_5_vl")
+    config = tiny.config_of(source)  # As published: flat, with the older spelling of the rope.
+    config = config.pop("text_config") | config
+    rope = {"type": "mrope", "mrope_section": config.pop("rope_parameters")["mrope_section"]}
+    (source / "config.json").write_text(json.dumps(config | {"rope_scaling": rope, "rope_theta": 300.0}))
     for source in (tmp_path / "sources").iterdir():
         original = small.auto_class(source.name).from_pretrained(source, dtype=torch.float32)
         found.add(source.name, source, original, every_scheme(source, "mlx", RULES.menu([4], [32])))
     found.run()
-    for kind in ("qwen2", "gemma2", "gemma3_text"):
+    for kind in ("qwen2", "gemma2", "gemma3_text", "qwen2_5_vl"):
         found.assert_right(kind)
-    found.assert_right("smolvlm", "image")
+    for kind in ("smolvlm", "qwen2_5_vl"):
+        found.assert_right(kind, "image")
 
 
 def test_mlx_lm_runs_the_mxfp4_experts_that_a_search_keeps(tmp_path):

@@ -40,7 +40,9 @@ def _with_tower_settings(config: dict[str, Any], layout: Layout) -> dict[str, An
     if family.names_tower:
         tower["model_type"] = layout.model_type
     outer = parsed_defaults(layout.config, lambda parsed: parsed)
-    return {key: value for key, value in outer.items() if value is not None} | config | {"vision_config": tower}
+    # No whole section: a new `text_config` would stand before the settings that a flat file has at its top.
+    single = {key: value for key, value in outer.items() if not (value is None or isinstance(value, dict))}
+    return single | config | {"vision_config": tower}
 
 
 def _tower(layout: Layout) -> dict[str, Any]:

@@ -292,6 +292,7 @@ def body(subject: Subject, base_model: str | None, repo_id: str | None, about_so
         f"{OWN_BEGINS}\n{OWN_ENDS}",
         *choosing(family, member, links),
         "## Use",
+        *([f"These commands run {text(member)}. For another file, put its name there."] if len(held) > 1 else []),
         *loading(report, repo_id, held.get(member)),
         *map(text, advice),
         *prompt_format(report.checkpoint),
@@ -311,7 +312,7 @@ def _opening(subject: Subject, title: str, link: str) -> list[str]:
     if any("-MP-" in own.file for own in subject.held.values()):
         names.append(
             "A name such as Q4_K_M gives a file's size, which is about that of llama.cpp's stock file of that name. "
-            "MP says that the mix is another: each tensor's type was chosen for this model."
+            "MP says that the mix is not the stock one: each tensor's type was chosen for this model."
         )
     if len(subject.held) > 1:
         sizes = sorted(own.results[0].bytes for own in subject.detailed.values())

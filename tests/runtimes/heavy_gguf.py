@@ -144,7 +144,8 @@ def test_llama_quantize_follows_the_type_file_and_gains_from_our_imatrix(family,
     torch.manual_seed(0)
     model = tiny.altered(gguf_models.build(family, tmp_path / "even"), tmp_path / "model", uneven)
     base, sens = gguf_converter.convert(model, tmp_path / "base.gguf"), wb.analyze(model, tiny.TEXT, 8, 64)
-    recipe, kl = every_scheme(model, "gguf", [*SCHEMES, FULL]), []
+    plain = [own for own in SCHEMES if not own.data_type.startswith(("iq2", "iq3"))]  # Those need an imatrix.
+    recipe, kl = every_scheme(model, "gguf", [*plain, FULL]), []
     for options in ((), ("--sensitivity", sens.save(tmp_path / "sens.npz"))):
         path, log = quantized_by_llama_cpp(workbench, recipe, base, *options)
         assert ("importance matrix entries" in log) == bool(options)

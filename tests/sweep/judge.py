@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 SECONDS = 120
+IN_MLX_VLM_ALONE = ("idefics3", "lfm2_vl", "smolvlm")
 
 
 def in_transformers(folder, tokens):
@@ -42,6 +43,11 @@ def in_mlx_lm(folder, tokens):
     import mlx.core as mx
     from mlx_lm.utils import load_model
 
+    if folder.parent.name in IN_MLX_VLM_ALONE:
+        from mlx_vlm.utils import load_model
+
+        (model := load_model(folder).language_model).set_dtype(mx.float32)
+        return np.array(model(mx.array(tokens)).logits)
     model, _ = load_model(folder, strict=True)
     model.set_dtype(mx.float32)
     return np.array(model(mx.array(tokens)))

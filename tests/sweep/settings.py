@@ -57,13 +57,18 @@ ALSO = {
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "hunyuan_v1_moe": {"head_dim": 32, "num_experts": 4, "moe_topk": 2},
+    "gpt_neox": {"intermediate_size": 256},
+    "kimi_k25": {"tie_word_embeddings": False},
+    "lfm2": {"layer_types": ["conv", "full_attention", "conv"], "full_attn_idxs": [1]},
+    "lfm2_vl": {"vision_config": {"vision_use_head": False}},
+    "phimoe": {"attention_bias": True, "lm_head_bias": True},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"qk_head_dim": 64},
     "mamba2": {"num_heads": 16, "head_dim": 8, "state_size": 8},
     "mistral4": {"head_dim": 64, "qk_head_dim": 64, "rope_parameters": None},
     **{name: {"adapter_config": {"vision_feature_layer": [-1]}} for name in ("molmo2", "molmo3")},
     # mlx-lm has no sliding window for these two, so their checkpoints declare no longer a context.
-    "gemma2": {"sliding_window": 64},
+    "gemma2": {"sliding_window": 64, "query_pre_attn_scalar": 32},
     "mistral": {"sliding_window": 64},
     **{
         name: {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
@@ -71,9 +76,10 @@ ALSO = {
     },
     # vLLM reads these, and transformers saves them only if they are given.
     "qwen3_vl_moe_text": {"norm_topk_prob": True},
+    "qwen3_moe": {"norm_topk_prob": True},
     "glm4_moe": {"head_dim": 32},
     "glm4_moe_lite": {"first_k_dense_replace": 1},
-    "recurrent_gemma": {"num_hidden_layers": 3},
+    "recurrent_gemma": {"num_hidden_layers": 3, "num_key_value_heads": 1},
     "nemotron": {"num_key_value_heads": 1},
     "paligemma": {"text_config": {"num_key_value_heads": 1, "head_dim": 32}},
     "step3p7": {"text_config": {"sliding_window": 16}},

@@ -79,10 +79,8 @@ def test_a_run_from_a_template_stays_within_its_budget(based, tmp_path, workbenc
     assert 715_000 < (report.checkpoint / "model.gguf").stat().st_size == report.results[0].bytes <= 720_000
     assert "--gguf-base path/to/model-16bit.gguf" in (report.checkpoint / "README.md").read_text()
     # out_proj's columns move in heads of 64, which would cut a super-block.
-    assert (
-        TYPES[report.recipe.layer_map.entries["model.language_model.layers.0.linear_attn.out_proj"].data_type].weights
-        == 32
-    )
+    moved = report.recipe.layer_map.entries["model.language_model.layers.0.linear_attn.out_proj"]
+    assert TYPES[moved.data_type].weights == 32
     explorer = wb.explore(tmp_path / "run", 740_000, gguf_base=base)
     assert explorer.quantize(tmp_path / "explored").size == explorer.size
 

@@ -21,7 +21,14 @@ from workbench.targets.gguf.files import Field, GgufFiles, field_of, items_in, r
 from workbench.targets.gguf.metadata import require_runnable, unstated_settings
 from workbench.targets.gguf.mmproj import TOWERS, Missing, built_mmproj
 from workbench.targets.gguf.names import EMBEDDING
-from workbench.targets.gguf.template import GET_CONVERTER, GgufLayout, Mmproj, NeedsConverter, with_mxfp4
+from workbench.targets.gguf.template import (
+    GET_CONVERTER,
+    GgufLayout,
+    Mmproj,
+    NeedsConverter,
+    experts_in_mxfp4,
+    with_mxfp4,
+)
 from workbench.targets.gguf.tensors import family_template, tensor_names
 from workbench.targets.gguf.tokenizing import PHI_3, Vocabulary
 from workbench.targets.gguf.vocabulary import add_vocabulary, differences, stop_tokens
@@ -122,11 +129,9 @@ def built_template(layout: Layout, origin: Origin) -> GgufLayout:
     require_runnable(layout)
     if reason := why_not_built(layout):
         raise NeedsConverter(layout, reason)
-    fields, encodings = header_fields(layout, origin), origin.source.decoded.encodings
+    fields = header_fields(layout, origin)
     template = family_template(layout, fields["tokenizer.ggml.tokens"].value.length)
-    kept = (x for x in layout.layers if x.expert is not None and x.tensor in encodings)
-    kept = (layer for layer in kept if encodings[layer.tensor].kind == "mxfp4")
-    return replace(template, tensors=with_mxfp4(template.tensors, template.parts, kept), fields=fields)
+    return with_mxfp4(replace(template, fields=fields), experts_in_mxfp4(layout, origin.source))
 
 
 def finished(template: GgufLayout, layout: Layout, origin: Origin) -> GgufLayout:

@@ -22,6 +22,7 @@ from workbench.checkpoint.layout import Layer, Layout, runs_of
 from workbench.checkpoint.placement import is_run
 from workbench.checkpoint.reader import Reader
 from workbench.checkpoint.recognise import is_tower
+from workbench.checkpoint.source import WeightSource
 from workbench.errors import WorkbenchError, warn
 from workbench.schemes.scheme import FULL
 from workbench.targets.codec import Origin
@@ -45,7 +46,7 @@ from workbench.targets.gguf.names import (
     package_name,
     scheme_of,
 )
-from workbench.targets.gguf.template import Entry, GgufLayout, Part
+from workbench.targets.gguf.template import Entry, GgufLayout, Part, experts_in_mxfp4, with_mxfp4
 from workbench.targets.gguf.tensors import family_template
 from workbench.targets.gguf.tokenizing import Vocabulary
 from workbench.targets.gguf.vocabulary import compared
@@ -232,7 +233,14 @@ def _template_from(files: GgufFiles, origin: Origin, layout: Layout, remedy: str
     require_runnable(layout, files.architecture)
     template = _Matcher(files, Reader(origin.source), layout, exact=True).template(remedy)
     require_same_settings(files, layout, remedy, unstated_settings(layout))
-    return replace(template, fields=header_fields(layout, origin, files))
+    template = replace(template, fields=header_fields(layout, origin, files))
+    return _with_kept_experts(template, files, layout, origin.source)
+
+
+def _with_kept_experts(template: GgufLayout, files: GgufFiles, layout: Layout, source: WeightSource) -> GgufLayout:
+    """Experts count as unchanged where both the source and the file have them in MXFP4."""
+    held = (layer for layer in experts_in_mxfp4(layout, source) if layer.name in template.parts)
+    return with_mxfp4(template, (x for x in held if files.listed[template.parts[x.name][0].tensor].type == "mxfp4"))
 
 
 def matched_template(files: GgufFiles, reader: Reader, layout: Layout, remedy: str) -> GgufLayout:
@@ -287,7 +295,7 @@ class _Matcher:
         wide = {name for name, tensor in files.listed.items() if tensor.type == "f32"}
         if filled <= wide:
             wide -= {part.tensor for x in layout.layers if x.kind != "router" for part in parts.get(x.name, ())}
-        entries = {name: Entry(x.shape, name in wide, x.type == "mxfp4") for name, x in files.listed.items()}
+        entries = {name: Entry(tensor.shape, name in wide) for name, tensor in files.listed.items()}
         return GgufLayout(entries, parts, files.fields, base=files, columns=self._columns, latent=self._latent)
 
     def _refusal(self, cause: str, remedy: str) -> WorkbenchError:
@@ -447,7 +455,7 @@ def template_in(files: GgufFiles, reader: Reader, layout: Layout) -> GgufLayout:
     limit = context_limit(layout, files.architecture, files.settings)
     if limit and files.settings.get("context_length") != limit.tokens:
         warn(f"The KL of {files.path.name} holds only within a context of {limit.tokens:,} tokens: {limit.reason}.")
-    return template
+    return _with_kept_experts(template, files, layout, reader.source)
 
 
 def require_same_tokens(files: GgufFiles, origin: Origin) -> None:
@@ -487,7 +495,7 @@ def _in_family(files: GgufFiles, layout: Layout) -> GgufLayout | None:
         )
     return replace(
         template,
-        tensors={name: entry._replace(mxfp4=files.listed[name].type == "mxfp4") for name, entry in tensors.items()},
+        tensors=tensors,
         parts=parts,
         fields=files.fields,
         vectors={name: vector for name, vector in template.vectors.items() if vector.tensor in tensors},

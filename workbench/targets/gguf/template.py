@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from workbench.checkpoint.reader import Reader
+    from workbench.checkpoint.source import WeightSource
     from workbench.targets.gguf.files import Field, GgufFiles
 
 
@@ -147,12 +148,15 @@ def stacked(layers: Iterable[Layer], name_of: Callable[[Layer], str]) -> tuple[d
     return tensors, parts
 
 
-def with_mxfp4(
-    tensors: Mapping[str, Entry], parts: Mapping[str, Sequence[Part]], layers: Iterable[Layer]
-) -> dict[str, Entry]:
+def with_mxfp4(template: GgufLayout, layers: Iterable[Layer]) -> GgufLayout:
     """Mark the tensors of these layers as kept in MXFP4."""
-    names = {part.tensor for layer in layers for part in parts.get(layer.name, ())}
-    return {name: entry._replace(mxfp4=name in names) for name, entry in tensors.items()}
+    names = {part.tensor for layer in layers for part in template.parts.get(layer.name, ())}
+    return replace(template, tensors={name: x._replace(mxfp4=name in names) for name, x in template.tensors.items()})
+
+
+def experts_in_mxfp4(layout: Layout, source: WeightSource) -> list[Layer]:
+    stored = {name for name, encoding in source.decoded.encodings.items() if encoding.kind == "mxfp4"}
+    return [layer for layer in layout.layers if layer.expert is not None and layer.tensor in stored]
 
 
 def is_kept(name: str, layout: Layout) -> bool:
@@ -173,13 +177,13 @@ def _estimate(layout: Layout) -> GgufLayout:
         return name if name and taken.setdefault(name, owner) == owner else layer.projection or layer.name
 
     tensors, parts = stacked((x for x in layout.layers if x.kind != "tower" and is_kept(x.name, layout)), name_of)
-    section = layout.config.get("quantization_config")
-    if isinstance(section, dict) and "mxfp4" in (section.get("quant_method"), section.get("store_dtype")):
-        tensors = with_mxfp4(tensors, parts, (x for x in layout.layers if x.kind == "expert"))
     vectors = {tensor.name: Vector(tensor.name) for tensor in layout.others if is_kept(tensor.name, layout)}
     for tensor in (tensor for tensor in layout.others if tensor.name in vectors):
         tensors[tensor.name] = Entry(tensor.shape or (1,), len(tensor.shape) != 2 or "embed_tokens" not in tensor.name)
-    return GgufLayout(tensors, parts, vectors=vectors)
+    section = layout.config.get("quantization_config")
+    is_kept_so = isinstance(section, dict) and "mxfp4" in (section.get("quant_method"), section.get("store_dtype"))
+    experts = (layer for layer in layout.layers if is_kept_so and layer.kind == "expert")
+    return with_mxfp4(GgufLayout(tensors, parts, vectors=vectors), experts)
 
 
 # A model's layers from its GGUF file alone, so that the file's types can be drawn without the model.

@@ -50,7 +50,7 @@ def test_pins_name_types_in_a_search_in_its_recipe_and_in_the_explorer(wide, tmp
     assert found.assignment[DOWN] == TYPES["iq2_s"].scheme
     explorer = wb.explore(wb.Recipe.load(found.recipe.save(tmp_path / "recipe.json")))
     explorer.pin(GATE, "iq3_xxs")
-    assert explorer.pins == {DOWN: "iq2_s", "model.layers.0.mlp.gate_up_proj": "iq3_xxs"}
+    assert explorer.pins == {DOWN: "iq2_s", GATE: "iq3_xxs", UP: "iq3_xxs"}
     assert explorer.solution.assignment[UP] == TYPES["iq3_xxs"].scheme
     with pytest.raises(wb.WorkbenchError, match="or one of the types q2_k, iq2_xxs"):
         searched(wide, "4.5bpw", pins={DOWN: "iq2_m"})
@@ -61,7 +61,10 @@ def test_pins_name_types_in_a_search_in_its_recipe_and_in_the_explorer(wide, tmp
 def test_a_width_that_is_no_multiple_of_256_gets_another_type_with_its_bytes(sens, llama):
     found = searched(sens, "6bpw", pins={DOWN: "iq2_s"})
     assert found.assignment[DOWN].bits == 4
-    assert any("no multiple of the 256 weights in a iq2_s block" in x and "4.6 kB" in x for x in found.space.notes)
+    assert (
+        "no multiple of the 256 weights in a iq2_s block, so it can take 4-bit q4_0 g32 instead (at least 4.61 kB)"
+        in " ".join(found.space.notes)
+    )
     recipe = wb.Recipe.load({**gguf_models.SIXTEEN, "extra_config": {DOWN: TYPES["iq2_s"].scheme.to_json()}})
     (change,) = recipe.fitted(wb.inspect(llama).layout).changes
     assert change.extra_bytes > 64 * 128 * (4.5 - 2.6) / 8

@@ -19,10 +19,11 @@ from workbench.checkpoint.layout import Layer
 from workbench.model.replay import Activation, Batch
 from workbench.model.runner import Runner
 from workbench.rounding.hessians import Hessians
+from workbench.rounding.layer_cache import Record
 from workbench.rounding.quantizer import Grids, QuantizedWeights, Quantizer, Rounded
 from workbench.runtime.devices import add_product
 from workbench.schemes.factors import regress
-from workbench.schemes.grids import Quantized
+from workbench.schemes.grids import Grid, Quantized
 from workbench.schemes.scheme import Assignment, Scheme
 from workbench.sensitivity.gradients import BlockGradients
 from workbench.targets.weights import Weights
@@ -158,12 +159,12 @@ class CorrectingQuantizer(Quantizer):
         super().__init__(plain.model, plain.target, plain.asked, plain.analysis)
         self._plain, self._assignment, layers = plain, assignment, plain.model.layout.by_name
         self._identity = digest(plain.key, plain.asked.identity, sorted(assignment.items()), plain.model.layout.untied)
-        self.key = (*plain.key, self._identity)
+        self.key = (self.target.name, self._identity, self.analysis.key)
         dense = (layers[name] for name in assignment if layers[name].in_decoder and layers[name].kind == "linear")
         self._corrected = {x for x in dense if self._takes_hessians(x) and not assignment[x.name].is_function}
         self._fresh: dict[Layer, Quantized] = {}  # Of the block at hand, which may not have reached the disk yet.
 
-    def grids(self, wanted: Mapping[Layer, Collection[Scheme]]) -> dict[Layer, list[Any]]:
+    def grids(self, wanted: Mapping[Layer, Collection[Scheme]]) -> dict[Layer, list[Grid]]:
         return super().grids({layer: schemes for layer, schemes in wanted.items() if layer in self._corrected})
 
     def quantized(self, layer: Layer, scheme: Scheme, rows: range | None = None) -> Quantized:
@@ -204,7 +205,7 @@ class CorrectingQuantizer(Quantizer):
 
     def _as_plain(self, layer: Layer) -> Rounded:
         quantized = self._plain.quantized(layer, self._assignment[layer.name])
-        yield layer, quantized, self._plain._records[layer, quantized.grid]
+        yield layer, quantized, Record(1.0, None)
 
     def _kept(self, rounded: Rounded, waiting: list[Layer]) -> Rounded:
         for layer, quantized, record in rounded:

@@ -18,15 +18,15 @@ from torch import Tensor
 from workbench.checkpoint.layout import Layer
 from workbench.checkpoint.reader import Reader
 from workbench.model.divergence import Reference
-from workbench.model.skeleton import TOWERS, Slot
+from workbench.model.skeleton import OUTSIDE, Slot
 from workbench.rounding.quantizer import QuantizedWeights
 from workbench.schemes.grids import Quantized
 from workbench.sensitivity.gradients import Arrays, Savepoint
-from workbench.text.sequences import Sequences
 
-_NORM = re.compile(r"(norm\w*|\bln_\w+)\.weight$")
-_MOST_STEPS, _EPOCHS = 256, 1
-_RATE, _NORM_RATE, _ROW_RATE = 4e-3, 4e-3, 2e-3
+_NORM = re.compile(r"(norm\w*|\bln_\w+)\.(weight|bias)$")
+_MOST_STEPS = 64
+# A single scale's gradient is mostly noise, so it moves more slowly than a whole row or layer does.
+_RATE, _SHARED_RATE, _NORM_RATE = 1.5e-3, 3e-3, 6e-3
 _BETAS = (0.9, 0.99)
 
 # By a layer's name, the logarithms [rows, scales in a row, 1] of factors on its scales; by a norm's, what to add to it.
@@ -65,13 +65,16 @@ class TunedWeights(QuantizedWeights):
 
 def tune(reference: Reference, weights: QuantizedWeights, norms: bool, savepoint: Savepoint) -> Changes:
     """Return the changes after Adam has gone through the reference's text, at a rate that falls to zero."""
-    runner, steps = reference.runner, _steps(reference.sequences)
-    slots = [slot for slot in runner.slots if slot.block != TOWERS and _is_tuned(slot, weights, norms)]
+    runner, order = reference.runner, np.random.default_rng(0).permutation(len(reference.sequences))
+    steps = [own.tolist() for own in np.array_split(order, min(_MOST_STEPS, len(order)))]
+    slots = [slot for slot in runner.slots if _is_tuned(slot, weights, norms)]
     changes = {_name(slot.content): _Change(slot, weights) for slot in slots}
+    if not changes:
+        return {}
     saved = dict(savepoint.load())
     for name, change in changes.items() if saved else ():
-        for part, state in enumerate(change.states):
-            state.copy_(torch.from_numpy(saved[f"{part} {name}"]))
+        for part, numbers in enumerate(change.states):
+            numbers.copy_(torch.from_numpy(saved[f"{part} {name}"]))
 
     def state(done: int) -> Arrays:
         yield "done", np.array(done)
@@ -90,26 +93,24 @@ def tune(reference: Reference, weights: QuantizedWeights, norms: bool, savepoint
     return {name: change.value for name, change in changes.items()}
 
 
-def _steps(sequences: Sequences) -> list[list[int]]:
-    chance = np.random.default_rng(0)
-    order = np.concatenate([chance.permutation(len(sequences)) for _ in range(_EPOCHS)])
-    return [own.tolist() for own in np.array_split(order, min(_MOST_STEPS, len(order)))]
-
-
 def _name(content: Layer | str) -> str:
     return content.name if isinstance(content, Layer) else content
 
 
 def _is_tuned(slot: Slot, weights: QuantizedWeights, norms: bool) -> bool:
+    """Only the blocks are. Steps that suit them are far too large for a head, and `compare` tells by the embedding and
+    the last norm which model a file is of.
+    """
+    if slot.block in OUTSIDE:
+        return False
     if isinstance(slot.content, Layer):
         return slot.content.name in weights.assignment and not weights.assignment[slot.content.name].is_function
-    # The last norm stays, since `compare` tells by it which model a file without a recipe is of.
-    is_stored = slot.block is not None and slot.content in weights.reader.source.decoded.tensors
+    is_stored = slot.content in weights.reader.source.decoded.tensors
     return norms and is_stored and len(slot.shape) == 1 and bool(_NORM.search(slot.content))
 
 
 class _Change:
-    """One tensor's change, under Adam. A layer's is a sum of parts for each scale and for each row."""
+    """One tensor's change, under Adam. A layer's is a sum of parts for each scale, each row and the whole."""
 
     def __init__(self, slot: Slot, weights: QuantizedWeights) -> None:
         self._content, device = slot.content, slot.tensor.device
@@ -117,8 +118,12 @@ class _Change:
             found = weights.quantized(slot.content, range(1))
             assert found is not None
             stored = found.scales.scale if found.scales.block_scale is None else found.scales.block_scale
-            shapes = [(slot.content.rows, stored.shape[1], 1), (slot.content.rows, 1, 1)]
-            self._rates: list[Any] = [_RATE, _ROW_RATE]
+            shapes: list[tuple[int, ...]] = [
+                (slot.content.rows, stored.shape[1], 1),
+                (slot.content.rows, 1, 1),
+                (1, 1, 1),
+            ]
+            self._rates: list[Any] = [_RATE, _SHARED_RATE, _SHARED_RATE]
         else:  # Some norms store their factor less 1, so an entry near zero need not be a small factor.
             sizes = weights.tensor(slot.content).to(device).float().abs()
             shapes, self._rates = [sizes.shape], [_NORM_RATE * sizes.clamp(min=sizes.median())]
@@ -145,7 +150,8 @@ class _Change:
             mean.lerp_(gradient, 1 - _BETAS[0])
             square.lerp_(gradient.square(), 1 - _BETAS[1])
             unbiased = math.sqrt(1 - _BETAS[1] ** number) / (1 - _BETAS[0] ** number)
-            value.sub_(mean / square.sqrt().add_(1e-12) * (rate * share * unbiased))
+            # Plain Adam would move the scales of rows that hardly matter as far as any, and on noise alone.
+            value.sub_(mean / (square + square.mean()).sqrt_().add_(1e-12) * (rate * share * unbiased))
         self._gradient.zero_()
 
 

@@ -178,7 +178,7 @@ def _halves(words: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 @numba.njit(inline="always")
-def _least(a: float, b: float) -> float:
+def _least(a: Any, b: Any) -> Any:
     return a if a < b else b  # Unlike `min`, this is one instruction.
 
 
@@ -224,12 +224,12 @@ def _best_codewords(
             winner[i] = -_least(-winner[i], -mark * np.float32(loss < least[i]))  # Marks rise, so this needs no branch.
             least[i] = _least(loss, least[i])
     for i in range(lanes):
-        number = np.uint32(winner[i])
-        second = fours[number, 1]
+        best = np.uint32(winner[i])
+        second = fours[best, 1]
         for k in range(2, 5):
-            second = fours[number, k] if losses[1, fours[number, k], i] < losses[1, second, i] else second
+            second = fours[best, k] if losses[1, fours[best, k], i] < losses[1, second, i] else second
         for j in range(half):
-            found[j, i], found[half + j, i] = magnitudes[halves[fours[number, 0], j]], magnitudes[halves[second, j]]
+            found[j, i], found[half + j, i] = magnitudes[halves[fours[best, 0], j]], magnitudes[halves[second, j]]
 
 
 @_compiled

@@ -16,7 +16,7 @@ _TRIED, _BETWEEN = (-1, 1, 3), 4  # Powers of two around the first guess of a sh
 # Too little shrinkage costs far more than too much, and text of another kind needs more than the held-out text does.
 _TOLERANCE = 1.015
 _PROBES = 32
-_REGRESSION = 2  # Times the first guess of a shrinkage.
+_REGRESSION = 3  # Times the first guess of a shrinkage. With less than that guess, most of the gain is lost.
 _RIDGE = 1e-3  # Of each diagonal entry. Outlying inputs rise together, and float32 could not set them apart otherwise.
 _FLOOR = 1e-4  # Of the diagonal's mean, for inputs that are always zero.
 

@@ -462,8 +462,8 @@ class Explorer:
     def _with_partners(self, pattern: str) -> list[str]:
         space = self.solution.space
         named = dict.fromkeys(layer.name for layer in layers_named(pattern, space.layout))
-        groups = space.target.rules.decisions(space.layout, space.constraints.fuse).values()
-        groups = [*groups, *(decision.layers for decision in self.solution.problem.free.space.decisions)]
+        searched = (decision.layers for decision in self.solution.problem.free.space.decisions)
+        groups = [*space.target.rules.decisions(space.layout, space.constraints.fuse).values(), *searched]
         partners = (x.name for group in groups if any(x.name in named for x in group) for x in group)
         return list(named | dict.fromkeys(partners))
 

@@ -13,7 +13,7 @@ from workbench.checkpoint.layout import Absmax, Layer, Layout, full_name
 from workbench.checkpoint.placement import Placement, placement_of
 from workbench.checkpoint.tensor_files import TensorFiles
 from workbench.errors import Wording, WorkbenchError
-from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FP8, FULL, NVFP4, NVFP4_A4, Assignment, Scheme
+from workbench.schemes.scheme import DEFAULT_GROUP_SIZES, FP8, FULL, NVFP4, NVFP4_A4, Assignment, Pin, Scheme
 from workbench.targets import vllm
 from workbench.targets.codec import TensorCodec
 from workbench.targets.compressed_tensors import config as maps
@@ -191,7 +191,7 @@ class CompressedTensorsRules(VllmRules):
             return REPLACEMENT.why_model_unsupported(layout)
         return super().why_model_unsupported(layout) or vllm.why_model_unsupported(self.name, layout)
 
-    def choices(self, layout: Layout, fuse: bool, pinned: Mapping[str, int]) -> dict[str, list[Layer]]:
+    def choices(self, layout: Layout, fuse: bool, pinned: Mapping[str, Pin]) -> dict[str, list[Layer]]:
         """All experts take one scheme, unless the checkpoint is for vLLM alone."""
         groups, together = self.decisions(layout, fuse), unpacked_together(layout)
         if len(together) < 2 or self.runtime == IN_VLLM:

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests.support.layers import factor_of, fed_back, loss, problem, refitted, usual_shrinkage
-from workbench.schemes.block_grids import BlockGrid, block_grid, pack_blocks, unpack_blocks
+from workbench.schemes.block_bytes import block_grid, pack_blocks, unpack_blocks
+from workbench.schemes.block_grids import BlockGrid
 from workbench.schemes.factors import factorise, factorise_rows
 from workbench.schemes.gptq import gptq
 from workbench.schemes.nearest import rtn, rtn_error, weighted

@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 from workbench.schemes import kernels
-from workbench.schemes.block_grids import block_grid
+from workbench.schemes.block_bytes import block_grid
 from workbench.schemes.factors import estimate_shrinkage, factorise
 from workbench.schemes.floats import Fp8Grid, Nvfp4Grid
 from workbench.schemes.gptq import _group, gptq, refit_scales

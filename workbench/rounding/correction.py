@@ -8,7 +8,6 @@ to the residual stream also aims to undo that stream's drift.
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from workbench.model.replay import Activation, Batch
 from workbench.model.runner import Runner
 from workbench.rounding.hessians import Hessians
 from workbench.rounding.layer_cache import Record
-from workbench.rounding.quantizer import Grids, QuantizedWeights, Quantizer, Rounded
+from workbench.rounding.quantizer import Grids, QuantizedWeights, Quantizer, Rounded, batches_by_shape
 from workbench.runtime.devices import add_product
 from workbench.schemes.factors import regress
 from workbench.schemes.grids import Grid, Quantized
@@ -46,6 +45,10 @@ class _SourceStream(Hessians):
         self._forget()
         super().advance(block, layers, two_sided)
         self._last_inputs = None
+        # A layer that is not called once for each batch has nothing to be compared with.
+        for layer in [layer for layer, kept in self.outputs.items() if len(kept) != len(self._batches)]:
+            for kept in self.outputs.pop(layer):
+                kept.release()
 
     def close(self) -> None:
         self._forget()
@@ -182,21 +185,15 @@ class CorrectingQuantizer(Quantizer):
             stream = stack.enter_context(closing(_QuantizedStream(runner, gradients, token_weights, source)))
             for block in range(1 + max(block or 0 for block in by_block)):
                 waiting = by_block.get(block, [])
-                two_sided, own = (
-                    self._two_sided(waiting, missing, source),
-                    [x for x in self._corrected if x.block == block],
-                )
+                two_sided = self._two_sided(waiting, missing, source)
                 validation.advance(block, waiting, two_sided)
-                source.advance(block, own if waiting else (), two_sided)
-                # A layer that is not called once for each batch has nothing to be compared with.
-                for layer in [
-                    x for x in waiting if len(source.outputs.get(x, ())) != len(source.inputs) or not source.inputs
-                ]:
+                source.advance(block, [x for x in self._corrected if x.block == block and waiting], two_sided)
+                for layer in [x for x in waiting if x not in source.outputs]:
                     yield from self._kept(self._as_plain(layer), waiting)
                 for stage in filter(None, ([x for x in stage if x in waiting] for stage in source.stages)):
                     with runner.using(self._so_far(block, waiting)):
                         stream.collect(block, stage)
-                    for _, alike in groupby(stage, lambda layer: (layer.rows, layer.columns)):
+                    for alike in batches_by_shape(stage, runner.plan.solve_elements):
                         wanted = {layer: missing[layer] for layer in alike}
                         yield from self._kept(self._round_together(wanted, stream, validation), waiting)
                 with runner.using(self._so_far(block, ())):

@@ -351,7 +351,7 @@ class Quantizer:
                 layers = by_block.pop(block, [])
                 for text in (fitted, validation):
                     text.advance(block, layers, self._two_sided(layers, missing, fitted))
-                for alike in _batches(layers, runner.plan.solve_elements):
+                for alike in batches_by_shape(layers, runner.plan.solve_elements):
                     yield from self._round_together({layer: missing[layer] for layer in alike}, fitted, validation)
 
     def _two_sided(self, layers: Sequence[Layer], grids: Grids, fitted: Hessians) -> list[Layer]:
@@ -410,7 +410,7 @@ class Quantizer:
         return plain, Record(plain_ratio, _NO_GAIN)
 
 
-def _batches(layers: Collection[Layer], elements: int) -> Iterator[list[Layer]]:
+def batches_by_shape(layers: Collection[Layer], elements: int) -> Iterator[list[Layer]]:
     """The widest come last, when the matrices of the others have been freed."""
     by_shape: dict[Shape, list[Layer]] = {}
     for layer in layers:

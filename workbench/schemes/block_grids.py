@@ -17,14 +17,13 @@ from workbench.runtime.devices import constant
 from workbench.schemes.grids import (
     Grid,
     Kernels,
-    Quantized,
     Scales,
     away_from_zero,
     extremes,
     joined_scales,
     signed_peak,
 )
-from workbench.schemes.scheme import NON_LINEAR_LEVELS, TYPES, BlockType, Scheme
+from workbench.schemes.scheme import NON_LINEAR_LEVELS, TYPES, BlockType
 
 _SMALLEST_HALF = 2.0**-24
 _PHASED_TRIES = 24
@@ -109,12 +108,6 @@ class BlockGrid(Grid):
 
     def offset_multiples(self, wanted: Tensor) -> Tensor:
         return wanted.clamp(*self.block.multiples).round_()
-
-    def packed(self, quantized: Quantized) -> Tensor:
-        return _packed(self, quantized)
-
-    def unpacked(self, stored: Tensor) -> Tensor:
-        return _unpacked(self, stored)
 
     def _tries(self, groups: Tensor, importance: Tensor) -> Scales:
         """Return the scales to try along a new first axis, with rtn's first."""
@@ -251,132 +244,3 @@ def _tries_at_once(groups: Tensor) -> int:
 def _stacked(tries: Iterable[Scales]) -> Scales:
     scales, offsets, *_ = zip(*tries, strict=True)
     return Scales(torch.stack(scales), None if offsets[0] is None else torch.stack(offsets))
-
-
-def block_grid(scheme: Scheme) -> BlockGrid:
-    if scheme.has_codebook:
-        from workbench.schemes.codebooks import CodebookGrid
-
-        return CodebookGrid(scheme)
-    return NonLinearGrid(scheme) if scheme.data_type.startswith("iq4") else BlockGrid(scheme)
-
-
-# Codes and scales as the bytes of llama.cpp's blocks. The `gguf` package decodes them.
-
-
-def pack_blocks(quantized: Quantized) -> Tensor:
-    """uint8 [rows, bytes]"""
-    assert isinstance(quantized.grid, BlockGrid)
-    return quantized.grid.packed(quantized)
-
-
-def _packed(grid: BlockGrid, quantized: Quantized) -> Tensor:
-    scale, offset, unit, offset_unit = quantized.scales
-    name, codes = grid.scheme.data_type, quantized.codes.reshape(-1, grid.block.weights)
-
-    def integers(values: Tensor, of: Tensor, shift: int = 0) -> Tensor:
-        return grid.multiples(values, of).add_(shift).short().to(torch.uint8).view(len(codes), -1)
-
-    if unit is None:
-        fields = [half_bytes(scale), *([] if offset is None else [half_bytes(offset)])]
-        if grid.scheme.bits == 5:
-            fields.append(spread(codes >> 4, 1, 1))
-        fields.append(codes ^ 0x80 if name == "q8_0" else spread(codes, 4, 16))
-    elif offset is not None and offset_unit is not None:
-        scales, offsets, halves = (
-            integers(scale, unit),
-            integers(offset, offset_unit),
-            [half_bytes(unit), half_bytes(-offset_unit)],
-        )
-        if name == "q2_k":
-            fields = [scales | offsets << 4, spread(codes, 2, 32), *halves]
-        else:
-            high = [spread(codes >> 4, 1, 32)] if name == "q5_k" else []
-            fields = [*halves, *_six_bit_pairs(scales, offsets), *high, spread(codes, 4, 32)]
-    elif name == "q6_k":
-        fields = [spread(codes, 4, 64), spread(codes >> 4, 2, 32), integers(scale, unit), half_bytes(unit)]
-    elif name == "q3_k":
-        scales = integers(scale, unit, 32)
-        fields = [spread(codes >> 2, 1, 32), spread(codes, 2, 32)]
-        fields += [spread(scales, 4, 8), spread(scales >> 4, 2, 4), half_bytes(unit)]
-    else:
-        scales = integers(scale, unit, 32)
-        fields = [half_bytes(unit), spread(scales >> 4, 2, 1), spread(scales, 4, 1), spread(codes, 4, 16)]
-    return torch.cat(fields, 1).view(len(quantized.codes), -1)
-
-
-def half_bytes(values: Tensor) -> Tensor:
-    return values.half().reshape(-1, 1).view(torch.uint8)
-
-
-def spread(values: Tensor, bits: int, run: int) -> Tensor:
-    """The low `bits` of each value. `run` values fill the lowest bits of as many bytes, the next `run` those above."""
-    layers = (values & (1 << bits) - 1).unflatten(1, (-1, 8 // bits, run)).unbind(2)
-    packed = layers[0].clone(memory_format=torch.contiguous_format)
-    for number, layer in enumerate(layers[1:], 1):
-        packed |= layer << number * bits
-    return packed.flatten(1)
-
-
-def _six_bit_pairs(scales: Tensor, offsets: Tensor) -> list[Tensor]:
-    """Eight of each in 12 bytes. The last four lend their top two bits to the bytes of the first four."""
-    lent = [values[:, :4] | values[:, 4:] >> 4 << 6 for values in (scales, offsets)]
-    return [*lent, scales[:, 4:] & 15 | offsets[:, 4:] << 4]
-
-
-def unpack_blocks(stored: Tensor, scheme: Scheme) -> Tensor:
-    """Return the float32 weights of what `pack_blocks` gives, for a GPU, on which the `gguf` package cannot decode."""
-    return block_grid(scheme).unpacked(stored)
-
-
-def _unpacked(grid: BlockGrid, stored: Tensor) -> Tensor:
-    scheme, name = grid.scheme, grid.scheme.data_type
-    sizes = _FIELD_BYTES[name]
-    fields = dict(zip(sizes, stored.reshape(-1, sum(sizes.values())).split(list(sizes.values()), 1), strict=True))
-    scale = fields["unit"].contiguous().view(torch.float16).float()
-    offset = fields["offset"].contiguous().view(torch.float16).float() if "offset" in fields else None
-    low, high, scales = fields["low"], fields.get("high"), fields.get("scales")
-    if name == "q8_0":
-        codes = low ^ 0x80
-    else:
-        bits = 2 if scheme.bits < 4 else 4
-        codes = gathered(low, bits, {"q6_k": 64}.get(name, 32 if name.endswith("_k") else 16))
-        if high is not None:
-            codes |= gathered(high, scheme.bits - bits, 32 if name.endswith("_k") else 1) << bits
-    if scales is not None and offset is not None:
-        if name == "q2_k":
-            multiples, offsets = scales & 15, scales >> 4
-        else:
-            first, second, last = scales.split(4, 1)
-            multiples = torch.cat([first & 63, last & 15 | first >> 6 << 4], 1)
-            offsets = torch.cat([second & 63, last >> 4 | second >> 6 << 4], 1)
-        scale, offset = scale * multiples, -offset * offsets
-    elif scales is not None and name == "q6_k":
-        scale = scale * scales.view(torch.int8)
-    elif scales is not None:
-        runs = (8, 4) if name == "q3_k" else (1, 1)
-        scale = scale * ((gathered(scales, 4, runs[0]) | gathered(fields["tops"], 2, runs[1]) << 4).float() - 32)
-    values = grid.levels(codes).unflatten(1, (scale.shape[1], -1)) * scale[..., None]
-    return (values if offset is None else values.add_(offset[..., None])).view(len(stored), -1)
-
-
-_FIELD_BYTES = {
-    "q8_0": {"unit": 2, "low": 32},
-    "q4_0": {"unit": 2, "low": 16},
-    "iq4_nl": {"unit": 2, "low": 16},
-    "q4_1": {"unit": 2, "offset": 2, "low": 16},
-    "q5_0": {"unit": 2, "high": 4, "low": 16},
-    "q5_1": {"unit": 2, "offset": 2, "high": 4, "low": 16},
-    "q2_k": {"scales": 16, "low": 64, "unit": 2, "offset": 2},
-    "q3_k": {"high": 32, "low": 64, "scales": 8, "tops": 4, "unit": 2},
-    "q4_k": {"unit": 2, "offset": 2, "scales": 12, "low": 128},
-    "q5_k": {"unit": 2, "offset": 2, "scales": 12, "high": 32, "low": 128},
-    "q6_k": {"low": 128, "high": 64, "scales": 16, "unit": 2},
-    "iq4_xs": {"unit": 2, "tops": 2, "scales": 4, "low": 128},
-}
-
-
-def gathered(packed: Tensor, bits: int, run: int) -> Tensor:
-    """The inverse of `spread`."""
-    runs = packed.unflatten(1, (-1, run))
-    return torch.stack([runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], 2).flatten(1)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from workbench.runtime.devices import constant
-from workbench.schemes.block_grids import BlockGrid, as_half, gathered, half_bytes, spread
-from workbench.schemes.grids import RUN, Codebook, Kernels, Quantized, Scales
+from workbench.schemes.block_grids import BlockGrid, as_half
+from workbench.schemes.grids import RUN, Codebook, Kernels, Scales
 from workbench.schemes.kernels import codeword_kernels
 
 
@@ -114,51 +114,3 @@ class CodebookGrid(BlockGrid):
         feedback, book = metric.new_zeros(len(metric), size, size), self.codebook(groups.device)
         levels, scales = codeword_kernels(book).search_codewords(aims, scales, feedback, metric, book)
         return levels.unflatten(0, (layers, -1)).permute(0, 3, 1, 2), scales.unflatten(0, (layers, -1)).mT[..., None]
-
-    def packed(self, quantized: Quantized) -> Tensor:
-        name, (scale, _, unit, _) = self.scheme.data_type, quantized.scales
-        assert unit is not None
-        levels = self.levels(quantized.codes).view(-1, self.block.weights)
-        indices, signs = self._indices(levels.abs()), spread((levels < 0).to(torch.uint8), 1, 1)
-        scales = self.multiples(scale, unit).reshape(len(levels), -1).int() >> 1
-        low, high = (indices & 255).to(torch.uint8), (indices >> 8).to(torch.uint8)
-        if name == "iq2_xs":
-            fields = [torch.stack([low, high | signs << 1], 2).flatten(1), spread(scales.to(torch.uint8), 4, 1)]
-        elif name == "iq2_s":
-            fields = [low, signs, spread(high, 2, 1), spread(scales.to(torch.uint8), 4, 1)]
-        elif name == "iq3_s":
-            fields = [low, spread(high, 1, 1), signs, spread(scales.to(torch.uint8), 4, 1)]
-        else:
-            a, b, c, d = (signs & 127).int().unflatten(1, (-1, 4)).unbind(2)
-            words = (a | b << 7 | c << 14 | d << 21 | scales << 28)[..., None].view(torch.uint8)
-            fields = [torch.cat([low.view_as(words), words], 2).flatten(1)] if name == "iq2_xxs" else [low, words]
-        return torch.cat([half_bytes(unit), *(field.flatten(1) for field in fields)], 1).view(len(quantized.codes), -1)
-
-    def unpacked(self, stored: Tensor) -> Tensor:
-        name, book = self.scheme.data_type, self.codebook(stored.device)
-        unit, rest = stored.reshape(-1, self.block.bytes).split([2, self.block.bytes - 2], 1)
-        if name == "iq2_xs":
-            low, high, signs, scales = rest[:, :64:2], rest[:, 1:64:2] & 1, rest[:, 1:64:2] >> 1, rest[:, 64:]
-        elif name == "iq2_s":
-            low, signs, high, scales = rest[:, :32], rest[:, 32:64], gathered(rest[:, 64:72], 2, 1), rest[:, 72:]
-        elif name == "iq3_s":
-            low, high, signs, scales = rest[:, :64], gathered(rest[:, 64:72], 1, 1), rest[:, 72:104], rest[:, 104:]
-        else:
-            low, words = rest.unflatten(1, (-1, 2, 4)).unbind(2) if name == "iq2_xxs" else rest.split([64, 32], 1)
-            words = words.flatten(1).clone(memory_format=torch.contiguous_format).view(torch.int32)
-            low, high, scales = low.flatten(1), torch.zeros_like(unit[:, :1]), words >> 28 & 15
-            signs = torch.stack([words >> shift & 127 for shift in range(0, 28, 7)], 2).flatten(1).to(torch.uint8)
-        negative = gathered(signs, 1, 1).unflatten(1, (-1, RUN))
-        if book.parity:
-            negative[..., -1] = negative.sum(2) & 1
-        scales = scales if name.endswith("xxs") else gathered(scales, 4, 1)
-        scale = unit.contiguous().view(torch.float16).float() * (2 * scales + 1)
-        levels = book.words[low.int() | high.int() << 8].view_as(negative) * (1 - 2 * negative.float())
-        return (levels.view(*scale.shape, -1) * scale[..., None]).view(len(stored), -1)
-
-    def _indices(self, magnitudes: Tensor) -> Tensor:
-        """Find each codeword by the number whose digits are the codes of its magnitudes."""
-        words, base = self.codebook(magnitudes.device).words, len(self.ordered_levels)
-        places = constant(tuple(float(base**digit) for digit in range(words.shape[1])), words.device)
-        known, order = (self.codes(words) * places).sum(1).sort()
-        return order[torch.bucketize((self.codes(magnitudes).unflatten(1, (-1, len(places))) * places).sum(2), known)]

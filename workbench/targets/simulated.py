@@ -57,7 +57,7 @@ class SimulatedRules(SchemeRules):
         return None if scheme.is_function or layer.columns % step == 0 else f"its width is no multiple of {step}"
 
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
-        from workbench.schemes.block_grids import block_grid
+        from workbench.schemes.block_bytes import block_grid
         from workbench.schemes.grids import AffineGrid, SymmetricGrid, TableGrid
 
         if scheme.custom:

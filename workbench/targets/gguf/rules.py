@@ -106,7 +106,7 @@ class GgufRules(SchemeRules):
         return [f"No text reaches the multi-token predictor, so unless it is pinned it stays at 16 bits ({size})."]
 
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
-        from workbench.schemes.block_grids import block_grid
+        from workbench.schemes.block_bytes import block_grid
 
         return block_grid(scheme)
 

@@ -153,7 +153,7 @@ class GgufCodec(Codec):
         return template.vectors[name].stored(reader.plain(name, rows).float())
 
     def encode(self, quantized: Quantized, layer: Layer, layout: Layout, input_scale: float | None) -> list[Tensor]:
-        from workbench.schemes.block_grids import pack_blocks
+        from workbench.schemes.block_bytes import pack_blocks
 
         return [
             _with_moved_columns(pack_blocks(quantized), layer, layout, block_size(quantized.grid.scheme.data_type)[0])

@@ -10,7 +10,7 @@ from torch import Tensor
 from workbench.checkpoint.layout import Layer, Layout
 from workbench.checkpoint.reader import Reader
 from workbench.errors import WorkbenchError
-from workbench.schemes.block_grids import unpack_blocks
+from workbench.schemes.block_bytes import unpack_blocks
 from workbench.schemes.scheme import FULL
 from workbench.targets.codec import Origin
 from workbench.targets.gguf import GGUF

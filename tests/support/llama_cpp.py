@@ -135,7 +135,7 @@ def _stops(path):
     return [token for token in tokens if call("vocab_is_eog", c_bool, vocabulary, c_int32(token))]
 
 
-def _evaluate(path, ids, length):
+def evaluate(path, ids, length):
     call, model = _load(path)
     options = call("context_default_params", _ContextOptions)
     if (options.type_k, options.type_v, options.flash_attn_type) != (1, 1, -1):
@@ -154,4 +154,4 @@ def _evaluate(path, ids, length):
 if __name__ == "__main__" and len(sys.argv) == 2:
     print(_stops(sys.argv[1]))
 elif __name__ == "__main__":
-    np.save(sys.argv[2], _evaluate(sys.argv[1], json.load(sys.stdin), int(sys.argv[3])))
+    np.save(sys.argv[2], evaluate(sys.argv[1], json.load(sys.stdin), int(sys.argv[3])))

@@ -60,7 +60,7 @@ def in_llama_cpp(folder, tokens):
     command = [llama_cpp.HOME / "bin/llama-quantize", "--allow-requantize", folder / "model.gguf", f"{folder}.gguf"]
     done = subprocess.run([*command, "F32", "1"], capture_output=True, text=True, errors="replace", check=False)
     assert done.returncode == 0, done.stderr[-300:]
-    return np.stack([llama_cpp.logits(f"{folder}.gguf", own) for own in tokens])
+    return np.stack([llama_cpp.evaluate(f"{folder}.gguf", own.tolist(), len(own)) for own in tokens])
 
 
 def main(target, *folders):

@@ -59,6 +59,8 @@ def test_at_16_bits_the_files_are_the_converters(wide, family, tmp_path):
         theirs = gguf_converter.convert(model, tmp_path / ours.name, mmproj=ours.stem == "mmproj", **options)
         assert_same_tensors(ours, theirs)
         keys, expected = compared_keys(ours, *GENERAL), compared_keys(theirs, *GENERAL)
+        if family == "gpt_oss_mxfp4":  # The converter names the experts' type, and we the file's size class.
+            expected["general.file_type"] = keys["general.file_type"]
         if family == "phi3_longrope":  # Past this, llama.cpp would use the long factors for short texts too.
             expected["phi3.context_length"] = expected["phi3.rope.scaling.original_context_length"]
         if ours.stem == "model" and keys["tokenizer.ggml.model"][1] == "gemma4":
@@ -81,7 +83,7 @@ def test_every_type_reads_back_and_the_size_is_exact(wide, family, tmp_path):
     expected = Quantizer(opened, GGUF, RTN, None).weights(read.assignment)
     assert read.assignment == {name: s for name, s in written.recipe.requested(opened.layout).items() if s.quantized}
     for layer in (layer for layer in opened.layout.layers if layer.kind != "tower"):
-        kept = slice(read.rows_held(layer))
+        kept = slice(read.rows_held(layer) if layer.kind in ("embedding", "head") else None)
         torch.testing.assert_close(read.layer(layer)[kept].float(), expected.layer(layer)[kept], atol=1e-4, rtol=1e-3)
     for name in (tensor.name for tensor in opened.layout.others):
         torch.testing.assert_close(read.tensor(name).float(), opened.reader.plain(name).float())

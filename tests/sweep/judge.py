@@ -56,6 +56,8 @@ def in_mlx_lm(folder, tokens):
 def in_llama_cpp(folder, tokens):
     from tests.support import llama_cpp
 
+    os.environ["GGML_NO_BACKTRACE"] = "1"
+
     # llama.cpp decodes the file to float32 first, since with any other type it rounds activations.
     command = [llama_cpp.HOME / "bin/llama-quantize", "--allow-requantize", folder / "model.gguf", f"{folder}.gguf"]
     done = subprocess.run([*command, "F32", "1"], capture_output=True, text=True, errors="replace", check=False)

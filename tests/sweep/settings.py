@@ -37,6 +37,7 @@ ALSO = {
     "ministral": {"head_dim": 32},
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen2_5_omni_text", "paddleocr_vl_text"), _mrope(4, 6, 6)),
     **dict.fromkeys(("glm4v_text", "glm_ocr_text"), _mrope(4, 6, 6)),
+    "qwen3_vl_text": _mrope(6, 5, 5),
     "bailing_hybrid": {"n_group": 1, "topk_group": 1},
     "bamba": {"attn_layer_indices": [1]},
     "chameleon": _VOCABULARY_MAP,
@@ -45,6 +46,7 @@ ALSO = {
         "ffn_config": {"ffn_hidden_size": 96},
     },
     "deepseek_v2": _ROUTED,
+    "deepseek_v32": {"index_head_dim": 64},
     "deepseek_ocr2_text": _ROUTED | {"mlp_layer_types": ["dense", "sparse"]},
     "dots1": _ROUTED,
     "gemma3n_text": _SHARED_KV | {"activation_sparsity_pattern": [0.0] * 4, "intermediate_size": 128},
@@ -75,7 +77,7 @@ ALSO = {
         for name in ("qwen4_exp_text", "qwen4_moe_text")
     },
     # vLLM reads these, and transformers saves them only if they are given.
-    "qwen3_vl_moe_text": {"norm_topk_prob": True},
+    "qwen3_vl_moe_text": {"norm_topk_prob": True} | _mrope(6, 5, 5),
     "qwen3_moe": {"norm_topk_prob": True},
     "glm4_moe": {"head_dim": 32},
     "glm4_moe_lite": {"first_k_dense_replace": 1},

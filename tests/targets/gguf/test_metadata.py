@@ -128,6 +128,7 @@ def test_settings_that_the_converter_misreads_follow_transformers(changed):
         ("deepseek_v3", {"rope_parameters": YARN}, "mscale_all_dim"),
         ("deepseek_v3", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}, "yarn mscale"),
         ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
+        ("deepseek_v32", {"mlp_layer_types": ["sparse", "dense"]}, "dense block after"),
         ("mimo_v2_flash", {"routed_scaling_factor": 2.5}, "routed_scaling_factor"),
         ("gpt_oss", {"layer_types": [FULL, SLIDING]}, "alternate"),
         ("gpt_oss", {"swiglu_limit": 9.0}, "swiglu_limit"),

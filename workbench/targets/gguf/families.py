@@ -68,6 +68,12 @@ def _period(settings: Settings) -> int:
     return [*settings["layer_types"], FULL].index(FULL) + 1
 
 
+def dense_blocks(settings: Settings) -> int:
+    """Count the blocks before the first with experts."""
+    kinds = settings.get("mlp_layer_types")
+    return [*kinds, "sparse"].index("sparse") if kinds else settings["first_k_dense_replace"]
+
+
 def _sliding_rope(settings: Settings) -> Settings:
     return settings["rope_parameters"][SLIDING]
 
@@ -99,7 +105,7 @@ _GROUPED_EXPERTS: Keys = {
 }
 _DEEPSEEK_EXPERTS: Keys = {
     **_GROUPED_EXPERTS,
-    **{"leading_dense_block_count": "first_k_dense_replace", "expert_shared_count": "n_shared_experts"},
+    **{"leading_dense_block_count": dense_blocks, "expert_shared_count": "n_shared_experts"},
     **{"expert_weights_scale": "routed_scaling_factor", "expert_weights_norm": lambda s: bool(s["norm_topk_prob"])},
 }
 
@@ -311,6 +317,10 @@ _GEMMA_4 = Family(
 def _deepseek_obstacles(layout: Layout, settings: Settings) -> Iterator[str]:
     if rope_in(settings)["rope_type"] == "yarn" and not rope_in(settings).get("mscale_all_dim"):
         yield "its yarn rope has no mscale_all_dim, without which llama.cpp scales attention otherwise"
+    if "dense" in (settings.get("mlp_layer_types") or [])[dense_blocks(settings) :]:
+        yield "it has a dense block after one with experts, which llama.cpp does not allow"
+    if (size := settings.get("index_head_dim", 64)) < 64 or size & (size - 1):
+        yield "its index_head_dim is no power of two from 64 up, as llama.cpp needs"
     if settings["q_lora_rank"] and settings["num_hidden_layers"] in (26, 27):
         yield "it has a q_lora_rank, which llama.cpp ignores at the depth of DeepSeek-V2-Lite"
 

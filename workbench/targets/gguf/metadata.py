@@ -17,8 +17,10 @@ from workbench.errors import WorkbenchError, first_line, warn
 from workbench.targets.gguf.context import applied_window, context_limit, sliding_window, usual_settings
 from workbench.targets.gguf.families import (
     FAMILIES,
+    FULL,
     GEMMA_PERIOD,
     SIGMOID,
+    SLIDING,
     SOFTMAX,
     Family,
     Settings,
@@ -201,7 +203,10 @@ def _obstacles(layout: Layout, settings: Settings) -> Iterator[str]:
     if family.needs_head and layout.tied:
         yield f"its head is tied to the embedding, which llama.cpp does not allow for {layout.decoder_type}"
     yield from family.obstacles(layout, settings) if family.obstacles else ()
-    for key, value in hyperparameters(layout).items():
+    keys = hyperparameters(layout)
+    if "rope.dimension_sections" in keys and sum(keys["rope.dimension_sections"]) > head_size(settings):
+        yield "its mrope_section adds up to more than the size of a head"
+    for key, value in keys.items():
         if type(value) in (int, float) and not (0 < value < 2**32 or (value == 0 and _MAY_BE_ZERO.search(key))):
             yield f"its config gives {family.architecture}.{key} the value {value}, which llama.cpp cannot use"
     if not all(np.isfinite(x).all() and (x > 0).all() for x in rope_tensors(layout).values()):
@@ -272,10 +277,13 @@ _ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function", "activ
 # What llama.cpp has built in for other architectures, under the config's names.
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "deepseek2": {"rope_interleave": True},
+    "afmoe": {"mup_enabled": True},
     "starcoder": {"scale_attn_weights": True},
     "olmoe": {"norm_topk_prob": False, "clip_qkv": None},
     **{name: {"norm_topk_prob": True} for name in ("qwen3next", "qwen3moe", "qwen3vlmoe")},
 }
+_SIGMOID_ROUTERS = ("deepseek_v3", "glm4_moe_lite", "dots1", "exaone_moe")
+_GLM_FLASH_TOKENS = 154880
 _READ_YARN = ("grok", "mistral3")
 
 
@@ -318,6 +326,12 @@ def _runtime_obstacles(layout: Layout, architecture: str) -> Iterator[str]:
         yield "llama.cpp applies its norm_topk_prob, which transformers ignores for this family"
     if architecture == "exaone4" and bool(sliding_window(layout)) != (layout.blocks == 64):
         yield "llama.cpp gives sliding and rope-free blocks to just those models of this family that have 64 blocks"
+    if architecture == "laguna" and layout.count("sliding_window"):
+        kinds = [SLIDING if block % 4 else FULL for block in range(layout.blocks)]
+        if layout.setting("layer_types") != kinds:
+            yield "llama.cpp gives full attention to just its first block and every fourth after it"
+    if architecture == "dbrx":
+        yield "a tiny model of this family gives other logits in llama.cpp, for a cause that we do not know"
     if architecture == "gemma2":
         width = layout.count("hidden_size") // layout.count("num_attention_heads")
         scalar = width if layout.blocks == 46 else layout.setting("head_dim")  # It knows the 27B model by its depth.
@@ -333,8 +347,12 @@ def _activation(name: object) -> str:
 
 
 def unstated_settings(layout: Layout) -> dict[str, int]:
-    """Return keys for what transformers has built in, and the converter states only if the config does."""
-    return {"expert_gating_func": SIGMOID} if layout.decoder_type == "deepseek_v3" else {}
+    """Return the keys that the converter leaves out unless the config has them, or takes from a published model."""
+    if layout.decoder_type == "phi":
+        return {"feed_forward_length": layout.count("intermediate_size")}
+    if layout.decoder_type == "ernie4_5_moe" and (shared := layout.count("moe_num_shared_experts")):
+        return {"expert_shared_feed_forward_length": shared * layout.count("moe_intermediate_size")}
+    return {"expert_gating_func": SIGMOID} if layout.decoder_type in _SIGMOID_ROUTERS else {}
 
 
 def require_same_settings(files: GgufFiles, layout: Layout, remedy: str, mended: Collection[str] = ()) -> None:
@@ -362,7 +380,9 @@ def changed_settings(files: GgufFiles, layout: Layout) -> list[str]:
     else:
         theirs = {key: value for key, value in theirs.items() if value or value is False}
         assumed = {key: value for key, value in assumed.items() if key.startswith("rope.") and "swa" not in key}
-        assumed["expert_gating_func"] = SOFTMAX
+        # llama.cpp knows GLM-4.7-Flash by its sizes.
+        is_flash = layout.decoder_type == "glm4_moe_lite" and layout.count("vocab_size") == _GLM_FLASH_TOKENS
+        assumed["expert_gating_func"] = SIGMOID if is_flash else SOFTMAX
         changed = _changed(_copied_settings(files, layout) | unstated_settings(layout), assumed | theirs)
     expected = rope_tensors(layout)
     is_unforeseen = rope["rope_type"] == "proportional" and not expected

@@ -23,15 +23,16 @@ from workbench.model.forecast import JobForecast
 from workbench.model.memory import Planner, dimensions
 from workbench.model.model import Model, ModelReference
 from workbench.model.precision import float32_runner
-from workbench.rounding import layer_cache
+from workbench.rounding import layer_cache, tuning
+from workbench.rounding.correction import CorrectingQuantizer
 from workbench.rounding.quantizer import Quantizer
 from workbench.runtime.cache import Cache
 from workbench.runtime.hardware import H100
-from workbench.schemes.roundings import GPTQ
-from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES, Scheme
+from workbench.schemes.roundings import GPTQ, TUNED
+from workbench.schemes.scheme import DEFAULT_BITS, DEFAULT_GROUP_SIZES, TYPES, Scheme
 from workbench.searching.inspection import Inspection
 from workbench.searching.studies import MOST_TRIALS
-from workbench.sensitivity.gradients import BlockGradients
+from workbench.sensitivity.gradients import BlockGradients, Savepoint
 from workbench.sensitivity.probe import probe
 from workbench.targets import target_named
 from workbench.text.sequences import Sequences, split_sequences, split_sizes
@@ -41,8 +42,10 @@ CASES = [("Llama-8B", "80GB"), *((name, "24GB") for name in shapes.CONFIGS)]
 OPTIONS = Scheme(4, 64), Scheme(4, 32), Scheme(8, 128)  # As many as a default search rounds for each layer.
 SAMPLING, PROBE, SCORING, ROUNDING, MEASURING = "sampling", "probe", "scoring", "gptq, 3 schemes", "one measured KL"
 SHORT_PROBE, ONE_SCHEME = "probe of 16 x 256 tokens", "gptq, 1 scheme"
+CODEWORDS, CORRECTING, TUNING = "gptq, IQ2_S", "tuned: correction", "tuned: one step of 64"
 _STEPS = 6  # Of sampling, which are all alike.
 _READS = {SAMPLING: 1, PROBE: 1, SHORT_PROBE: 1, SCORING: 1, ROUNDING: 1, ONE_SCHEME: 1, MEASURING: 0.3}
+_READS |= {CODEWORDS: 1, CORRECTING: 1, TUNING: 0.2}
 _MORE_PASSES = 18  # Beside a search's trials: its references and its measurements of roles, and the evaluation.
 _STREAMED_PASSES = 7
 
@@ -65,7 +68,7 @@ def _without_files() -> Iterator[None]:
         yield
 
 
-def _stages(folder: Path, whole: Inspection) -> dict[str, Counts]:
+def _stages(folder: Path, whole: Inspection, low_bits: bool) -> dict[str, Counts]:
     job, gpu, found = whole.job, PretendedGpu(), {}
     runtime = PretendedRuntime(
         "meta", "bfloat16", None, False, Cache(folder / "cache", 0), False, memory=job.hardware.free
@@ -110,6 +113,17 @@ def _stages(folder: Path, whole: Inspection) -> dict[str, Counts]:
             weights = quantizer.weights({layer.name: Scheme(4, 128) for layer in layers})
         with gpu.stage() as found[ROUNDING]:
             quantizer.kl_ratios(dict.fromkeys(layers, OPTIONS))
+        if low_bits:
+            low = Quantizer(model, target_named("simulated"), TUNED, analysis)
+            assignment = {layer.name: TYPES["iq2_s"].scheme for layer in layers}
+            with gpu.stage() as found[CODEWORDS]:
+                low.weights(assignment)
+            with gpu.stage() as found[CORRECTING]:
+                corrected = CorrectingQuantizer(low, assignment).weights(assignment)
+            with gpu.stage():
+                teacher = Reference(runner, text["calibration"].take(range(-(-job.samples // 64))))
+            with gpu.stage() as found[TUNING], mock.patch.object(tuning, "_MOST_STEPS", 1):
+                tuning.tune(teacher, corrected, True, Savepoint(runtime.cache, None))
         with float32_runner(model) as exact:
             with gpu.stage():
                 reference = Reference(exact, text["test"])
@@ -118,17 +132,17 @@ def _stages(folder: Path, whole: Inspection) -> dict[str, Counts]:
     return found
 
 
-def rehearse(config: dict, memory: str | int) -> tuple[JobForecast, dict[str, Counts]]:
+def rehearse(config: dict, memory: str | int, low_bits: bool = False) -> tuple[JobForecast, dict[str, Counts]]:
     depth = config["num_hidden_layers"]
     with tempfile.TemporaryDirectory() as name:
         whole = wb.inspect(shapes.hollow(Path(name, "whole"), config), device="cuda", max_memory=memory)
         one, two = (
-            _stages(shapes.hollow(Path(name, str(blocks)), config | {"num_hidden_layers": blocks}), whole)
+            _stages(shapes.hollow(Path(name, str(blocks)), config | {"num_hidden_layers": blocks}), whole, low_bits)
             for blocks in (1, 2)
         )
     job, reading = whole.job, 2 * dimensions(whole.layout).weights / H100.reading
     streams_kl = Planner(whole.layout, job.hardware._replace(number_bytes=4), job.seq_len).plan().streamed
-    streamed = {ROUNDING: True, ONE_SCHEME: True, MEASURING: streams_kl}
+    streamed = dict.fromkeys((ROUNDING, ONE_SCHEME, CODEWORDS, CORRECTING), True) | {MEASURING: streams_kl}
     found = {}
     for stage in one:
         found[stage] = Counts(
@@ -151,10 +165,11 @@ def run_seconds(job: JobForecast, found: dict[str, Counts]) -> float:
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("models", nargs="*", help=f"default: {' '.join(shapes.CONFIGS)}")
+    options.add_argument("--low-bits", action="store_true", help="also count IQ2_S and `tuned`, which takes minutes")
     given = options.parse_args()
     os.environ["WORKBENCH_PROGRESS"] = "0"
     for name, memory in (case for case in CASES if case[0] in (given.models or shapes.CONFIGS)):
-        job, found = rehearse(shapes.config_of(name), memory)
+        job, found = rehearse(shapes.config_of(name), memory, given.low_bits)
         planned = dict(zip((SAMPLING, PROBE, ROUNDING, MEASURING), job.peaks, strict=True))
         rows = [
             (

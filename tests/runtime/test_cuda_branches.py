@@ -13,6 +13,7 @@ from workbench.model.runner import Runner
 from workbench.runtime.cache import Cache
 from workbench.runtime.devices import is_out_of_memory
 from workbench.runtime.settings import Runtime
+from workbench.schemes.scheme import TYPES
 from workbench.sensitivity.probe import CAP, capped
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
@@ -35,6 +36,20 @@ def test_a_default_run_decodes_and_widens_no_weights_on_the_host(tmp_path, monke
     analysis = tmp_path / "run" / "sensitivity.npz"
     on_cpu = wb.evaluate(model, report.checkpoint, sensitivity=analysis, baselines=False, device="cpu")
     assert report.kl == pytest.approx(on_cpu.kl, rel=1e-3)
+
+
+def test_codebook_types_are_corrected_tuned_and_decoded_on_the_device(tmp_path, monkeypatch):
+    model = gguf_models.build("llama", tmp_path / "model", num_hidden_layers=1)
+    monkeypatch.delenv("WORKBENCH_DTYPE")
+    recipe = gguf_models.SIXTEEN | {"extra_config": {"mlp.up_proj": TYPES["iq3_xxs"].scheme.to_json()}}
+    measuring = {"text": tiny.OTHER_TEXT, "baselines": False, **LITTLE}
+    with strict_cuda() as gpu:
+        written = wb.quantize(
+            model, recipe, tmp_path / "out", rounding="tuned", text=tiny.TEXT, device="cuda", **LITTLE
+        )
+        report = wb.evaluate(model, written, device="cuda", **measuring)
+    assert not gpu.across_streams and not gpu.made_on_host
+    assert 0 < report.kl == pytest.approx(wb.evaluate(model, written, device="cpu", **measuring).kl, rel=1e-2)
 
 
 def test_attention_takes_neither_cudnn_nor_the_kernel_that_holds_all_scores(tmp_path, monkeypatch):

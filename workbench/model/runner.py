@@ -116,6 +116,10 @@ class Runner:
         """Whether a block's weights replace the last one's."""
         return self.plan.streamed or self._one_block
 
+    @property
+    def holds_all_blocks(self) -> bool:
+        return self._slots.loaded.keys() >= set(range(len(self.blocks)))
+
     def prepare(self, seq_len: int) -> None:
         """Plan for sequences of this length."""
         if seq_len <= self.planner.seq_len:

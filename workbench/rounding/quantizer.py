@@ -1,7 +1,7 @@
 """Applies a rounding to a model's layers: collects what the rounding needs, and caches what it gives."""
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from functools import cached_property
 from operator import itemgetter
 from typing import Protocol
@@ -334,11 +334,12 @@ class Quantizer:
         gradients = BlockGradients(self.model.runtime.cache, self.model.as_stored.layout, analysis.key, analysis.text)
         runner.prepare(gradients.sequences.tokens.shape[1])
         runner.require_blockwise()
-        with runner.streaming():
+        with nullcontext() if runner.holds_all_blocks else runner.streaming():  # Loading all would raise the peak.
             find_gradients(runner, gradients, SPLITS, (analysis.facts.calibration or Calibration()).seed or 0)
-            # On the text that it was fitted to, gptq looks up to six times better than it is.
-            with closing(HeldOutSketches(runner, gradients, self._validation_weights(gradients))) as validation:
-                yield from self._round_blocks(missing, by_block, gradients, validation)
+        # On the text that it was fitted to, gptq looks up to six times better than it is.
+        weights = self._validation_weights(gradients)
+        with runner.streaming(), closing(HeldOutSketches(runner, gradients, weights)) as validation:
+            yield from self._round_blocks(missing, by_block, gradients, validation)
 
     def _round_blocks(
         self, missing: Grids, by_block: dict[int | None, list[Layer]], gradients: BlockGradients, validation: Hessians

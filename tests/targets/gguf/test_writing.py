@@ -120,7 +120,7 @@ def test_a_run_that_was_cut_off_goes_on(wide, tmp_path, monkeypatch):
 
 
 def test_reading_back_finds_wrong_packing(wide, tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench.schemes.block_grids._six_bit_pairs", lambda s, t: [s[:, :6], t[:, :6]])
+    monkeypatch.setattr("workbench.schemes.block_bytes._six_bit_pairs", lambda s, t: [s[:, :6], t[:, :6]])
     with pytest.raises(wb.WorkbenchError, match="Read back"):
         wb.quantize(wide("llama"), "w4a16", tmp_path / "out", target="gguf")
 

@@ -20,6 +20,7 @@ function render({ model, el }) {
 
   function show() {
     const { name, low, high, value, digits, disabled, answered } = model.get("shown");
+    if (value === undefined) return; // On a busy machine the widget can be drawn before its first value arrives.
     if (answered === awaited) awaited = null;
     if (waiting && !awaited) send(range.value);
     range.disabled = typed.disabled = disabled;

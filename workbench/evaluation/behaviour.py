@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -71,7 +72,8 @@ def _up_to_stop(tokens: Sequence[int], stops: Collection[int]) -> Sequence[int]:
 
 
 def _stop_tokens(model: Model) -> set[int]:
-    files, name = model.side_files, "generation_config.json"
-    stated = json.loads(files.read(name)).get("eos_token_id") if name in files else None
+    files, name, stated = model.side_files, "generation_config.json", None
+    with suppress(ValueError):  # As transformers does, which then goes by the model's config.
+        stated = json.loads(files.read(name)).get("eos_token_id") if name in files else None
     found = (stated, model.layout.setting("eos_token_id"), model.tokenizer.eos_token_id)
     return {token for own in found for token in (own if isinstance(own, list) else [own]) if isinstance(token, int)}

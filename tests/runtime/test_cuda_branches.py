@@ -38,6 +38,7 @@ def test_a_default_run_decodes_and_widens_no_weights_on_the_host(tmp_path, monke
     assert report.kl == pytest.approx(on_cpu.kl, rel=1e-3)
 
 
+@pytest.mark.filterwarnings("error:The compiled kernels")
 def test_codebook_types_are_corrected_tuned_and_decoded_on_the_device(tmp_path, monkeypatch):
     model = gguf_models.build("llama", tmp_path / "model", num_hidden_layers=1)
     monkeypatch.delenv("WORKBENCH_DTYPE")

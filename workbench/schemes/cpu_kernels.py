@@ -7,6 +7,9 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 from torch import Tensor
 
 from workbench.schemes.grids import RUN, Codebook, Grid, Kernels, Scales, level_table
@@ -158,23 +161,21 @@ def _try_scales(
 
 # A codeword's loss is the sum of its two halves' losses, and a codebook has only some tens of different halves.
 
-_ROWS = 128  # That are searched side by side. The losses of their halves stay in cache.
+_ROWS = (
+    32  # That are searched side by side. Their least losses stay in registers, and their halves' in the first cache.
+)
 
 
 @cache
-def _halves(words: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the magnitudes, the halves as ranks of those, and the codewords in fours that share their first half.
-
-    Such a four is a row of five numbers of halves.
+def _halves(words: Tensor) -> tuple[np.ndarray, ...]:
+    """Return the magnitudes, the halves as ranks of those, the codewords' second halves in the order of their first
+    halves, and where each first half's begin.
     """
     magnitudes, ranks = np.unique(words.numpy(), return_inverse=True)
     halves, numbers = np.unique(ranks.reshape(2 * len(words), -1), axis=0, return_inverse=True)
-    firsts, seconds = numbers.reshape(-1, 2).T
-    fours = []
-    for first in np.unique(firsts):
-        own = seconds[firsts == first]
-        fours += [(first, *four) for four in np.resize(own, (-(-len(own) // 4), 4))]
-    return magnitudes, halves.astype(np.uint8), np.array(fours, np.uint8)
+    firsts, seconds = np.unique(numbers.reshape(-1, 2), axis=0).T
+    starts = np.searchsorted(firsts, np.arange(len(halves) + 1))
+    return magnitudes, halves.astype(np.uint8), seconds.astype(np.uint8), starts.astype(np.uint32)
 
 
 @numba.njit(inline="always")
@@ -182,17 +183,35 @@ def _least(a: Any, b: Any) -> Any:
     return a if a < b else b  # Unlike `min`, this is one instruction.
 
 
-@_compiled
+@intrinsic
+def _least_rows(_: Any, table: Any, numbers: Any, start: Any, stop: Any, out: Any) -> Any:
+    """`out[:] = table[numbers[start:stop]].min(0)`, for rows of _ROWS. Numba's own loops would go through memory."""
+
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        row = ir.VectorType(ir.FloatType(), _ROWS)
+        arrays = (context.make_array(signature.args[n])(context, builder, given[n]) for n in (0, 1, 4))
+        rows, chosen, result = (array.data for array in arrays)
+        rows, least = builder.bitcast(rows, row.as_pointer()), cgutils.alloca_once_value(builder, row([np.inf] * _ROWS))
+        with cgutils.for_range_slice(builder, given[2], given[3], given[2].type(1)) as (at, _):
+            number = builder.zext(builder.load(builder.gep(chosen, [at])), at.type)
+            old, new = builder.load(least), builder.load(builder.gep(rows, [number]), align=4)
+            builder.store(builder.select(builder.fcmp_ordered("<", old, new), old, new), least)
+        builder.store(builder.load(least), builder.bitcast(result, row.as_pointer()), align=4)
+
+    return numba.void(table, numbers, numba.intp, numba.intp, out), emit
+
+
+@numba.njit(_nrt=False, fastmath={"contract"})  # Counting the references to its many views would be slow.
 def _best_codewords(
     sizes: np.ndarray,
     weights: np.ndarray,
     found: np.ndarray,
-    lanes: int,
     losses: np.ndarray,
     alone: np.ndarray,
     magnitudes: np.ndarray,
     halves: np.ndarray,
-    fours: np.ndarray,
+    seconds: np.ndarray,
+    starts: np.ndarray,
 ) -> None:
     """Put into `found` the codewords nearest to `sizes` [length, _ROWS]. `losses` and `alone` are room to work in."""
     half = halves.shape[1]
@@ -201,35 +220,35 @@ def _best_codewords(
             size, weight = sizes[side * half + j], weights[side * half + j]
             for rank in range(len(magnitudes)):
                 own, magnitude = alone[j, rank], magnitudes[rank]
-                for i in range(lanes):
+                for i in range(_ROWS):
                     own[i] = weight * (size[i] - magnitude) * (size[i] - magnitude)
         for number in range(len(halves)):
             total, ranks = losses[side, number], halves[number]
             a, b = alone[0, ranks[0]], alone[1, ranks[1]]
             if half == 2:
-                for i in range(lanes):
+                for i in range(_ROWS):
                     total[i] = a[i] + b[i]
             else:
                 c, d = alone[2, ranks[2]], alone[3, ranks[3]]
-                for i in range(lanes):
+                for i in range(_ROWS):
                     total[i] = a[i] + b[i] + c[i] + d[i]
-    least, winner = alone[0, 0], alone[0, 1]
-    least[:], winner[:] = np.inf, 0
-    for number in range(len(fours)):
-        four, mark = fours[number], np.float32(number)
-        first = losses[0, four[0]]
-        a, b, c, d = losses[1, four[1]], losses[1, four[2]], losses[1, four[3]], losses[1, four[4]]
-        for i in range(lanes):
-            loss = first[i] + _least(_least(a[i], b[i]), _least(c[i], d[i]))
+    least, winner, rest = alone[0, 0], alone[0, 1], alone[0, 2]
+    for i in range(_ROWS):
+        least[i], winner[i] = np.inf, 0
+    for number in range(len(halves)):
+        first, mark = losses[0, number], np.float32(number)
+        _least_rows(losses[1], seconds, starts[number], starts[number + 1], rest)
+        for i in range(_ROWS):
+            loss = first[i] + rest[i]
             winner[i] = -_least(-winner[i], -mark * np.float32(loss < least[i]))  # Marks rise, so this needs no branch.
             least[i] = _least(loss, least[i])
-    for i in range(lanes):
-        best = np.uint32(winner[i])
-        second = fours[best, 1]
-        for k in range(2, 5):
-            second = fours[best, k] if losses[1, fours[best, k], i] < losses[1, second, i] else second
+    for i in range(_ROWS):
+        best, second, lowest = np.uint32(winner[i]), seconds[0], np.float32(np.inf)
+        for k in range(starts[best], starts[best + 1]):
+            miss = losses[1, seconds[k], i]
+            second, lowest = seconds[k] if miss < lowest else second, _least(miss, lowest)
         for j in range(half):
-            found[j, i], found[half + j, i] = magnitudes[halves[fours[best, 0], j]], magnitudes[halves[second, j]]
+            found[j, i], found[half + j, i] = magnitudes[halves[best, j]], magnitudes[halves[second, j]]
 
 
 @_compiled
@@ -242,13 +261,14 @@ def _search_codewords(
     scales: np.ndarray,
     magnitudes: np.ndarray,
     halves: np.ndarray,
-    fours: np.ndarray,
+    seconds: np.ndarray,
+    starts: np.ndarray,
     parity: bool,
 ) -> None:
     (groups, size, rows), length, one = aims.shape, 2 * halves.shape[1], np.float32(1)
     losses, alone = np.empty((2, len(halves), _ROWS), np.float32), np.empty((4, len(magnitudes), _ROWS), np.float32)
     found, errors = np.empty((size, _ROWS), np.float32), np.empty((size, _ROWS), np.float32)
-    sizes, signs = np.empty((RUN, _ROWS), np.float32), np.empty((RUN, _ROWS), np.float32)
+    sizes, signs = np.zeros((RUN, _ROWS), np.float32), np.empty((RUN, _ROWS), np.float32)
     loss, least, cheapest = np.empty(_ROWS, np.float32), np.empty(_ROWS, np.float32), np.empty(_ROWS, np.float32)
     flip, weights = np.empty(_ROWS, np.float32), np.empty(RUN, np.float32)
     for group in range(groups):
@@ -283,7 +303,7 @@ def _search_codewords(
                             flip[i] *= factor
                     for j in range(0, RUN, length):
                         own = found[start + j :]
-                        _best_codewords(sizes[j:], weights[j:], own, lanes, losses, alone, magnitudes, halves, fours)
+                        _best_codewords(sizes[j:], weights[j:], own, losses, alone, magnitudes, halves, seconds, starts)
                     for j in range(RUN):
                         level, error, miss, sign = found[start + j], errors[start + j], sizes[j], signs[j]
                         for i in range(lanes):

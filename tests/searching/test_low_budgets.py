@@ -1,5 +1,7 @@
 """Below four bits: the codebook types on the menu and in pins, and when `tuned` is the default."""
 
+from dataclasses import replace
+
 import pytest
 
 import workbench as wb
@@ -82,3 +84,16 @@ def test_gate_and_up_take_one_type_unless_they_are_set_apart(wide):
 def test_a_recipe_from_another_format_still_becomes_k_quants(wide):
     recipe = wb.Recipe.load({"bits": 3, "group_size": 32, "extra_config": {}}).changed(target="gguf")
     assert recipe.fitted(wide.layout).assignment[DOWN] == TYPES["q3_k"].scheme
+
+
+@pytest.mark.parametrize(("slow", "budget"), [("iq3_s", "3.44bpw"), ("iq4_xs", "4.5bpw")])
+@pytest.mark.parametrize(("share", "taken"), [(0.98, False), (0.9, True)])
+def test_a_slower_type_is_taken_only_for_a_clear_gain(wide, slow, budget, share, taken):
+    """Of its width, only it and the k-quant are any good, and it has this share of the k-quant's cost."""
+    own = TYPES[slow].scheme
+    fast = TYPES[f"q{own.bits}_k"].scheme
+    scores = {scheme: wide.scores[fast] * {fast: 1, own: share}.get(scheme, 100) for scheme in wide.scores}
+    found = searched(replace(wide, scores=scores), budget, bits=[own.bits], rounding="weighted")
+    assert set(found.assignment.values()) == {own if taken else fast}
+    assert any("The slower" in note for note in found.notes) != taken
+    assert searched(replace(wide, scores=scores), "5bpw", pins={DOWN: slow}).assignment[DOWN] == own

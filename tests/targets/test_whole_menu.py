@@ -15,7 +15,7 @@ from workbench.errors import for_python
 from workbench.model.checkpoint_weights import CheckpointWeights
 from workbench.schemes.scheme import FP8, NVFP4, Scheme
 from workbench.searching.space import Space
-from workbench.targets import target_named
+from workbench.targets import target_named, vllm_rules
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.WorkbenchWarning")
 
@@ -54,7 +54,7 @@ def test_all_offers_every_width_zero_points_and_floats_and_predicts_less_kl(sens
 @pytest.mark.parametrize(("least_gain", "mixed"), [(1.0, False), (0.02, True)])
 def test_floats_join_the_integers_only_for_a_clear_gain(sens, monkeypatch, least_gain, mixed):
     """NVFP4 is made all but free for one layer, and dear for the others."""
-    monkeypatch.setattr("workbench.searching.procedure._FLOAT_GAIN", least_gain)
+    monkeypatch.setattr(vllm_rules, "_FLOATS", vllm_rules._FLOATS._replace(least_gain=least_gain))
     options, name = {"budget": "4.5bpw", "bits": "all", "target": CT, "trials": 0}, "model.layers.0.mlp.down_proj"
     scored = wb.search(sens, **options, pins={name: 4}, rounding="rtn").sensitivity
     scores = {scheme: 100 * kl if scheme == NVFP4 else kl for scheme, kl in scored.scores.items()}

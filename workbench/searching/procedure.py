@@ -114,9 +114,6 @@ def _schemes_of(options: Mapping[Layer, Sequence[Scheme]]) -> set[Scheme]:
     return {scheme for schemes in lists.values() for scheme in schemes}
 
 
-_FLOAT_GAIN = 0.02  # Less is within the error of the prediction.
-
-
 class Search(NamedTuple):
     space: Space
     options: SearchOptions
@@ -194,8 +191,8 @@ def _scored_candidates(model: Model, sensitivity: Sensitivity, search: Search) -
     candidates = _candidates(Allocator(space, sensitivity, rounding), goal)
     if space.layout.untied and not (start and start.layout.untied):
         candidates = _unless_tied_is_better(candidates, goal)
-    if space.target.rules.everything and space.target.serves_vllm and space.constraints.act_bits == 16 and not start:
-        candidates = _without_needless_floats(candidates, goal)
+    if not start:
+        candidates = _without_needless_types(candidates, goal)
     keep_for_recipes(candidates[0].sensitivity, model.runtime)
     return candidates
 
@@ -308,22 +305,24 @@ def _unless_tied_is_better(untied: list[Solution], goal: Goal) -> list[Solution]
     return untied
 
 
-def _without_needless_floats(mixed: list[Solution], goal: Goal) -> list[Solution]:
-    """Each further format is another family of kernels, and fewer tools read the file. So it has to earn its place."""
-    allocator, budget, kl = mixed[0].allocator, mixed[0].budget, mixed[0].score
-    space, options = allocator.space, {}
-    for decision in space.decisions:
-        integers = [scheme for scheme in decision.schemes if scheme.data_type == "int"]
-        options[decision.layers[0]] = integers if any(s.quantized for s in integers) else decision.schemes
-    plain = Allocator(space.restricted(options), allocator.sensitivity, allocator.rounding)
-    if plain.space.smallest.bytes > budget or plain.best(budget).score > (1 + _FLOAT_GAIN) * kl:
-        return mixed
-    if any(scheme.data_type != "int" for scheme in mixed[0].assignment.values()):
-        note = (
-            f"NVFP4 and FP8 are left out: they would lower the {allocator.metric.label} by less than {_FLOAT_GAIN:.0%}."
-        )
-        plain.space.notes = [*space.notes, note]
-    return _candidates(plain, goal)
+def _without_needless_types(candidates: list[Solution], goal: Goal) -> list[Solution]:
+    """Leave out each kind of costly types that does not earn its place. Their losses count together."""
+    budget, kl = candidates[0].budget, candidates[0].score
+    for costly in candidates[0].space.target.rules.costly_types:
+        allocator, space, options = candidates[0].allocator, candidates[0].space, {}
+        for decision in space.decisions:
+            others = [scheme for scheme in decision.schemes if scheme.data_type not in costly.data_types]
+            options[decision.layers[0]] = others if any(s.quantized for s in others) else decision.schemes
+        plain = Allocator(space.restricted(options), allocator.sensitivity, allocator.rounding)
+        if plain.space.smallest.bytes > budget or plain.best(budget).score > (1 + costly.least_gain) * kl:
+            continue
+        chosen = zip(space.decisions, candidates[0].choice, strict=True)
+        if any(own.schemes[option] not in options[own.layers[0]] for own, option in chosen):
+            gain = f"they would lower the {allocator.metric.label} by less than {costly.least_gain:.0%}"
+            plain.space.notes = [*space.notes, f"{costly.words} are left out: {gain}."]
+        with suppress(WorkbenchError):  # A cap on KL may be just out of their reach.
+            candidates = _candidates(plain, goal)
+    return candidates
 
 
 def _measured(model: Model, search: Search, candidates: Sequence[Solution]) -> Solution:

@@ -111,7 +111,7 @@ class Space:
         require_supported(self.target, layout, constraints.fuse)
         layout = self.layout = as_written(layout, constraints.embedding and rules.unties(layout), constraints.fp8_cache)
         self.sizer = Sizer(layout, self.target)
-        self.notes = self.target.rules.search_notes(layout)
+        self.notes: list[str] = []
         self.bits = self._usable_bits()
         self._check_group_sizes()
         self._check_ends()
@@ -123,13 +123,18 @@ class Space:
         self._lost: dict[tuple[str, str], list[str]] = {}
         pins = self._pinned_layers()
         self.decisions: list[LayerGroup] = []
-        self.fixed_bytes = self.sizer.fixed
+        self.fixed_bytes, unmeasured = self.sizer.fixed, dict[int, list[str]]()
         for name, layers in self.target.rules.choices(layout, constraints.fuse, pins).items():
             own = {pins[layer.name] for layer in layers if layer.name in pins}
             if self._searches(layers[0]) or own - {16}:
-                self.decisions.append(self._decision(name, layers, own, pins))
+                self.decisions.append(self._decision(name, layers, own, pins, self.bits))
+            elif not own and (width := self._unmeasured_width(layers)):
+                self.decisions.append(self._decision(name, layers, own, pins, [width]))
+                unmeasured.setdefault(width, []).append(name)
             else:
                 self.fixed_bytes += self.sizer.bytes(layers, FULL)
+        for width, names in unmeasured.items():
+            self.notes.append(f"No text reaches {brief(names)}, so they get {width} bits unless they are pinned.")
         for (reason, outcome), decisions in self._narrowed.items():
             size = size_text(sum(int(decision.sizes.min()) for decision in decisions))
             self.notes.append(f"{brief(d.name for d in decisions)}: " + reason + f", so {outcome} (at least {size}).")
@@ -309,20 +314,26 @@ class Space:
     def _can_quantize(self, layer: Layer) -> bool:
         return self._legal([layer], self.target.rules.widths) != [FULL]
 
-    def _decision(self, name: str, layers: list[Layer], own: set[Pin], pins: Mapping[str, Pin]) -> LayerGroup:
-        """`own` are the pins of these layers."""
+    def _unmeasured_width(self, layers: list[Layer]) -> int | None:
+        width = self.target.rules.unmeasured_width(layers[0], self.bits, self.layout)
+        return width if width and self._legal(layers, [width]) != [FULL] else None
+
+    def _decision(
+        self, name: str, layers: list[Layer], own: set[Pin], pins: Mapping[str, Pin], bits: Sequence[int]
+    ) -> LayerGroup:
+        """`own` are the pins of these layers. Without any, they are offered `bits`."""
         if len(own) > 1:
             top = max(own, key=lambda pin: self.sizer.bytes(layers, self._pinned(layers, pin)[-1]))
             alone = sum(self.sizer.bytes([x], self._pinned([x], pins.get(x.name, top))[-1]) for x in layers)
             extra = self.sizer.bytes(layers, self._pinned(layers, top)[-1]) - alone
             raise split_error([name], extra, f"pin them all at {top}")
         pin, rules = next(iter(own), None), self.target.rules
-        schemes = self._legal(layers, self.bits) if pin is None else self._pinned(layers, pin)
+        schemes = self._legal(layers, bits) if pin is None else self._pinned(layers, pin)
         schemes = rules.offered(layers, schemes, self.layout)
         if isinstance(pin, str):
             asked = [rules.types[pin]]
         else:
-            asked = rules.menu(self.bits if pin is None else [pin], self.group_sizes)
+            asked = rules.menu(bits if pin is None else [pin], self.group_sizes)
         reason = None
         if asked and not set(asked) & set(schemes):
             reason = why_group_unsupported(self.target, layers, asked[0], self.layout, self.constraints.tensor_parallel)

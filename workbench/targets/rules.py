@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from workbench.checkpoint.families import family_of
 from workbench.checkpoint.layout import Absmax, Layer, Layout
@@ -19,6 +19,14 @@ from workbench.targets.replacement import TransformersLoader
 
 if TYPE_CHECKING:
     from workbench.schemes.grids import Grid
+
+
+class CostlyTypes(NamedTuple):
+    """Types that have a price beside their bytes, so that a search takes them only for a clear gain."""
+
+    words: str
+    data_types: frozenset[str]
+    least_gain: float  # As a share of the predicted KL.
 
 
 class SchemeRules(ABC):
@@ -118,6 +126,15 @@ class SchemeRules(ABC):
         """Those of a group's legal schemes that a search may choose."""
         return schemes
 
+    @property
+    def costly_types(self) -> Sequence[CostlyTypes]:
+        """In the order in which a search tries to do without them."""
+        return ()
+
+    def unmeasured_width(self, layer: Layer, bits: Sequence[int], layout: Layout) -> int | None:
+        """Return the width, of a menu's `bits`, that a search gives a layer which no text reaches. None keeps it."""
+        return None
+
     def why_only_vllm(self, schemes: Assignment, layout: Layout) -> str | None:
         """Why transformers, which loads this format, would misread or refuse this mix."""
         return self.why_misread(schemes, layout)
@@ -125,10 +142,6 @@ class SchemeRules(ABC):
     def why_misread(self, schemes: Assignment, layout: Layout) -> str | None:
         """The part of `why_only_vllm` in which transformers may give no error."""
         return None
-
-    def search_notes(self, layout: Layout) -> list[str]:
-        """What users should know about the part of a budget that a search does not decide."""
-        return []
 
     def needs(self, schemes: Iterable[Scheme]) -> str | None:
         """Return what these schemes ask of a runtime beyond what the target's default menu does."""

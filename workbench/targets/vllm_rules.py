@@ -5,20 +5,20 @@ from __future__ import annotations
 import re
 import struct
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from workbench.checkpoint.layout import Absmax, Layer, Layout, full_name
 from workbench.checkpoint.tensor_files import TensorFiles
-from workbench.schemes.scheme import FP8, FULL, Assignment, Scheme
+from workbench.schemes.scheme import FP8, FP8_STATIC, FULL, NVFP4, Assignment, Scheme
 from workbench.targets import vllm
 from workbench.targets.config_format import schemes_by_key
 from workbench.targets.findings import Finding, findings_by
 from workbench.targets.layer_map import LayerMap, Patterns
 from workbench.targets.loading import IN_VLLM, TRANSFORMERS
 from workbench.targets.modelopt.config import exclusion_matcher, exclusions
-from workbench.targets.rules import SchemeRules
+from workbench.targets.rules import CostlyTypes, SchemeRules
 from workbench.targets.vllm import (
     RESPELLED_IN_MODELOPT,
     Experts,
@@ -198,6 +198,9 @@ def scale_findings(
 _USUAL_GPU_COUNTS = (1, 2, 4, 8, 16)
 _FINEST_GROUP = 32
 _ONE_CARD = 12 * 10**9  # The weights that a card of 24 GB holds at 16 bits. Larger models are split as a rule.
+# Each further format is another family of kernels, and fewer tools read the file. A smaller gain is within the error of
+# the prediction.
+_FLOATS = CostlyTypes("NVFP4 and FP8", frozenset(scheme.data_type for scheme in (NVFP4, FP8, FP8_STATIC)), 0.02)
 
 
 class VllmRules(SchemeRules):
@@ -209,6 +212,10 @@ class VllmRules(SchemeRules):
 
     def why_embedding_kept(self, layout: Layout) -> str | None:
         return "the loaders keep every embedding at 16 bits"
+
+    @property
+    def costly_types(self) -> Sequence[CostlyTypes]:
+        return [_FLOATS] if self.everything and self.act_bits == 16 else []
 
     def why_name_not_runnable(self, name: str, scheme: Scheme) -> str | None:
         """The part of `why_not_runnable` that takes no shapes. `name` may also be a key of a config."""

@@ -122,16 +122,22 @@ def test_the_converter_runs_no_code_of_a_model_unasked(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_predictor_counts_and_can_be_pinned(based, tmp_path):
+def test_a_predictor_counts_at_4_bits_and_can_be_pinned(based, tmp_path):
     model, base = based("glm4_moe")
     sens = wb.analyze(model, data_free=True)
     estimated, exact = (wb.search(sens, "5bpw", target="gguf", gguf_base=given) for given in (None, base))
     assert estimated.size.bytes == pytest.approx(exact.size.bytes, rel=0.02)
-    assert any("multi-token predictor" in note for note in exact.notes)
-    pinned = wb.search(sens, exact.size.bytes, target="gguf", gguf_base=base, pins={"layers.2": 4})
-    written = tensors_in(wb.quantize(model, pinned.recipe, tmp_path / "out", gguf_base=base).path / "model.gguf")
+    assert any("No text reaches model.layers.2" in note and "4 bits" in note for note in exact.notes)
+    written = tensors_in(wb.quantize(model, exact.recipe, tmp_path / "out", gguf_base=base).path / "model.gguf")
     assert "4" in written["blk.2.ffn_up_exps.weight"].tensor_type.name
-    assert pinned.predicted_kl < exact.predicted_kl / 2
+
+    def predictor(found):
+        return {scheme.bits for name, scheme in found.assignment.items() if ".layers.2." in name}
+
+    assert predictor(wb.search(sens, "Q8_0", target="gguf", gguf_base=base)) == {8}
+    kept = wb.search(sens, "1.3MB", target="gguf", gguf_base=base, pins={"layers.2": 16})
+    assert not predictor(kept) and not any("No text" in note for note in kept.notes)
+    assert kept.predicted_kl > 2 * wb.search(sens, "1.3MB", target="gguf", gguf_base=base).predicted_kl
 
 
 @pytest.mark.parametrize("family", ["llama_biases", "qwen3_next"])

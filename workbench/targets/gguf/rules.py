@@ -16,11 +16,17 @@ from workbench.targets.gguf.names import (
 from workbench.targets.gguf.template import (
     template_of,
 )
-from workbench.targets.rules import SchemeRules
-from workbench.util.console import size_text
+from workbench.targets.rules import CostlyTypes, SchemeRules
 
 if TYPE_CHECKING:
     from workbench.schemes.grids import Grid
+
+# No CPU repacks these for its fast products, and the codebooks are also slow to look up there.
+_SLOW_TYPES = (
+    CostlyTypes("The slower iq2 and iq3 types", frozenset(x for x in TYPES if TYPES[x].scheme.has_codebook), 0.05),
+    CostlyTypes("The slower iq4_xs, q4_1 and q5_1", frozenset({"iq4_xs", "q4_1", "q5_1"}), 0.05),
+)
+_DRAFTING_BITS = 4
 
 
 class GgufRules(SchemeRules):
@@ -98,12 +104,15 @@ class GgufRules(SchemeRules):
             )
         return notes
 
-    def search_notes(self, layout: Layout) -> list[str]:
-        kept = (x for x in layout.layers if layout.is_extra(x.name) and x.name in template_of(layout).parts)
-        if not (weights := sum(layer.weights for layer in kept)):
-            return []
-        size = size_text(2 * weights)
-        return [f"No text reaches the multi-token predictor, so unless it is pinned it stays at 16 bits ({size})."]
+    @property
+    def costly_types(self) -> Sequence[CostlyTypes]:
+        return _SLOW_TYPES
+
+    def unmeasured_width(self, layer: Layer, bits: Sequence[int], layout: Layout) -> int | None:
+        """A multi-token predictor only drafts tokens, which the model then checks, so its errors change no answer."""
+        if layer.kind != "extra" or layer.name not in template_of(layout).parts:
+            return None
+        return next((width for width in sorted(bits) if _DRAFTING_BITS <= width < 16), _DRAFTING_BITS)
 
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:
         from workbench.schemes.block_bytes import block_grid

@@ -122,7 +122,7 @@ def _stages(folder: Path, whole: Inspection, low_bits: bool) -> dict[str, Counts
                 corrected = CorrectingQuantizer(low, assignment).weights(assignment)
             with gpu.stage():
                 teacher = Reference(runner, text["calibration"].take(range(-(-job.samples // 64))))
-            with gpu.stage() as found[TUNING], mock.patch.object(tuning, "_MOST_STEPS", 1):
+            with gpu.stage() as found[TUNING], mock.patch.object(tuning, "TUNING_STEPS", 1):
                 tuning.tune(teacher, corrected, True, Savepoint(runtime.cache, None))
         with float32_runner(model) as exact:
             with gpu.stage():

@@ -162,3 +162,15 @@ def test_no_two_files_share_a_name_and_no_name_misleads_llama_cpp(made, out):
     assert len(names) == 4
     [other] = set(names) - set(WEIGHTS.values())
     assert re.fullmatch(r"Tiny-MP-\d\.\d\dbpw\.gguf", other)
+
+
+def test_a_vision_models_files_share_one_mmproj(tmp_path):
+    model = gguf_models.build("smolvlm", tmp_path / "Seer")
+    (model / "README.md").write_text("---\npipeline_tag: image-text-to-text\n---\n")
+    out = wb.run(model, ["Q8_0", "Q5_K_M"], out=tmp_path / "out", rounding="rtn", **gguf_models.SMALL).folder
+    (folder,) = wb.publish(out, "me/Seer-GGUF").folders
+    (projector,) = folder.glob("mmproj*")
+    assert projector.name == "mmproj-Seer.gguf"
+    assert projector.read_bytes() == (out / "gguf-Q8_0/checkpoint/mmproj.gguf").read_bytes()
+    card = ModelCard.load(folder / "README.md")
+    assert card.data.pipeline_tag == "image-text-to-text" and "mmproj" in card.text

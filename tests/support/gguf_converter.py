@@ -37,6 +37,8 @@ def convert(model_folder, out_file, outtype="bf16", pre=None, vocab_only=False, 
         own["no_mtp"] = not any(re.search(rb"enorm|mtp\.", _opening(path)) for path in folder.glob("*.safetensors"))
         with mock.patch.object(conversion.TextModel, "get_vocab_base_pre", identify), mock.patch.multiple(kind, **own):
             model = kind(folder, conversion.base.gguf.LlamaFileType[_TYPES[outtype]], Path(out_file), hparams=config)
+            for mask in [name for name in model.model_tensors if re.fullmatch(r"h\.\d+\.attn\.bias", name)]:
+                del model.model_tensors[mask]  # It fails on those that the published GPT-2 stores.
             if vocab_only:
                 model.write_vocab()
             else:

@@ -74,7 +74,8 @@ def _verdict(checkpoint, outcome):
         error = Path(f"{checkpoint}.error.json")
         return {"fault": f"does not load: {json.loads(error.read_text()) if error.exists() else 'the loader died'}"}
     logits, saved = torch.tensor(np.load(loaded)), np.load(f"{checkpoint}.npz")
-    original, expected = (torch.tensor(saved[name]) for name in ("original", "expected"))
+    # llama.cpp's converter may leave out the last rows of a head, which no token names.
+    original, expected = (torch.tensor(saved[name])[..., : logits.shape[-1]] for name in ("original", "expected"))
     log_p, log_q = (x.double().log_softmax(-1) for x in (original, logits))
     loader_kl = float((log_p.exp() * (log_p - log_q)).where(log_p.isfinite(), 0).sum(-1).mean())
     finite = original.isfinite() & (original > -1e30)

@@ -11,6 +11,7 @@ REASONS = {
     "is an encoder": "no causal model",
     "cannot convert .* is not supported": "not in llama.cpp",
     "The converter in ": "the converter fails",
+    "llama.cpp cannot load": "llama.cpp cannot load the converter's file",
     "llama.cpp's converter": "the converter's file is not the model's",
     "llama.cpp would not run": "llama.cpp runs it otherwise",
     "MLX's names": "not known",

@@ -16,6 +16,7 @@ from workbench.model.memory import (
     gradient_share,
 )
 from workbench.runtime.hardware import Hardware
+from workbench.schemes.roundings import TUNING_STEPS
 from workbench.text.sequences import split_sizes
 from workbench.util.console import size_text
 
@@ -24,7 +25,6 @@ from workbench.util.console import size_text
 # benchmarks/gpu_rehearsal.py counts the launches that these constants stand for.
 
 _FORWARD, _PROBE, _AN_EXPERT = 70, 300, 12  # Launches for one block, and for each expert that a forward pass reaches.
-_TUNING_STEPS = 64
 _SOLVE = 160  # Launches for one band of gptq.
 _SCORED, _ENTRANTS = 6, 3  # Schemes of an analysis, and models of an evaluation.
 
@@ -92,7 +92,7 @@ def modelled_seconds(sizes: Dimensions, hardware: Hardware, plan: MemoryPlan, st
         # The correction is one more rounding with two models. Each step of the tuning loads all weights anew.
         correcting = 3 * running + 2 * sums / speeds.float32 + taking(solving / speeds.float32, launches) / work.options
         tuning = passes(calibration, at_once, (4 + plan.streamed) * (1 + head / active), speed)
-        rounding += work.tuned * (correcting + tuning + _TUNING_STEPS * reading / 4 * (1 + plan.streamed))
+        rounding += work.tuned * (correcting + tuning + TUNING_STEPS * reading / 4 * (1 + plan.streamed))
 
     measured = (2 + 2 * work.trials) * (validation + confirmation) / 2 + (_ENTRANTS + 1) * test
     loads = (work.trials + _ENTRANTS + 2) * (1 if streams_kl else 0.5)

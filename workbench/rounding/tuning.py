@@ -21,10 +21,10 @@ from workbench.model.divergence import Reference
 from workbench.model.skeleton import OUTSIDE, Slot
 from workbench.rounding.quantizer import QuantizedWeights
 from workbench.schemes.grids import Quantized
+from workbench.schemes.roundings import TUNING_STEPS
 from workbench.sensitivity.gradients import Arrays, Savepoint
 
 _NORM = re.compile(r"(norm\w*|\bln_\w+)\.(weight|bias)$")
-_MOST_STEPS = 64
 # A single scale's gradient is mostly noise, so it moves more slowly than a whole row or layer does.
 _RATE, _SHARED_RATE, _NORM_RATE = 1.5e-3, 3e-3, 6e-3
 _BETAS = (0.9, 0.99)
@@ -66,7 +66,7 @@ class TunedWeights(QuantizedWeights):
 def tune(reference: Reference, weights: QuantizedWeights, norms: bool, savepoint: Savepoint) -> Changes:
     """Return the changes after Adam has gone through the reference's text, at a rate that falls to zero."""
     runner, order = reference.runner, np.random.default_rng(0).permutation(len(reference.sequences))
-    steps = [own.tolist() for own in np.array_split(order, min(_MOST_STEPS, len(order)))]
+    steps = [own.tolist() for own in np.array_split(order, min(TUNING_STEPS, len(order)))]
     slots = [slot for slot in runner.slots if _is_tuned(slot, weights, norms)]
     changes = {_name(slot.content): _Change(slot, weights) for slot in slots}
     if not changes:

@@ -25,6 +25,7 @@ MOST_OUTPUTS = 16_384  # A larger G and its factors would take more memory than 
 # KL under gptq over rtn's. Attention reads strongly correlated inputs, and its queries and keys act in few directions.
 _TYPICAL_BY_ROLE = {"q": 0.12, "k": 0.12, "qkv": 0.15, "v": 0.25}
 _TUNED_BELOW = 3.6  # Bits per weight.
+TUNING_STEPS = 64  # At most.
 
 
 class Rounding(ABC):

@@ -12,6 +12,7 @@ from tests.support import gguf_converter, gguf_families, gguf_models, llama_cpp,
 from tests.support.gguf_models import SIXTEEN, SMALL, tensors_in
 from tests.support.mixes import every_scheme
 from tests.support.strict_device import on_the_host
+from tests.sweep import small
 from workbench.errors import collected_notes
 from workbench.model import skeleton
 from workbench.model.checkpoint_weights import written_weights
@@ -301,3 +302,25 @@ def test_other_mistakes_with_a_template(based, tmp_path):
         wb.quantize(model, "w8a16", tmp_path / "out", gguf_base=base)
     with pytest.raises(wb.WorkbenchError, match="overlaps"):  # The template would be replaced.
         wb.quantize(model, SIXTEEN, quantized, gguf_base=quantized / "model.gguf")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "cause"),
+    [
+        ("granitemoehybrid", {}, r"blk.1.ssm_in.weight: llama.cpp needs"),
+        ("nemotron_h", {}, r"blk.3.ssm_in.weight: llama.cpp needs"),
+        ("glm_moe_dsa", {}, r"blk.1.ffn_gate_inp.weight: llama.cpp needs"),
+        ("param2moe", {}, r"blk.1.exp_probs_b.bias: llama.cpp needs"),
+        ("sarvam_mla", {}, r"q_lora_rank: llama.cpp needs"),
+        ("llama4_text", {}, "attention_chunk_size"),
+        ("mellum", {}, "no sliding block"),
+        ("solar_open", {"partial_rotary_factor": None, "rope_parameters": {"rope_theta": 1e6}}, "rope.dimension_count"),
+    ],
+)
+def test_what_the_converter_writes_and_llama_cpp_cannot_run_is_refused(model_type, changes, cause, tmp_path):
+    small.build(model_type, model := tmp_path / "model")
+    config = {key: value for key, value in (tiny.config_of(model) | changes).items() if changes.get(key, 1)}
+    (model / "config.json").write_text(json.dumps(config))
+    base = gguf_converter.convert(model, tmp_path / "base.gguf", pre="smollm", byte_level=True)
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        wb.quantize(model, SIXTEEN, tmp_path / "out", gguf_base=base)

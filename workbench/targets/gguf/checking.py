@@ -1,6 +1,7 @@
 """What llama.cpp would refuse or get wrong in a GGUF file. A damaged header is refused when it is opened."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
@@ -28,6 +29,8 @@ _SCALE_PLACES = {
 _CHUNK_BLOCKS = 2**18
 _MARK = re.compile(r"<[^<>\s]{3,60}>|\[/?[A-Z_]{3,30}\]")  # Such as <start_of_turn> and [INST].
 _AGAIN = "Download or write the file again."
+_NO_KEY, _NO_TENSOR = (f"llama.cpp needs this {kind}, and the file lacks it" for kind in ("key", "tensor"))
+_Q_RANK, _LITE_DEPTHS = "deepseek2.attention.q_lora_rank", (26, 27, 48)  # It knows the models without one by depth.
 
 
 def header_faults(files: GgufFiles) -> dict[str, str]:
@@ -39,7 +42,7 @@ def header_faults(files: GgufFiles) -> dict[str, str]:
     keys, vocabulary = [f"{files.architecture}.{key}" for key in needed], files.value("tokenizer.ggml.model")
     lists = () if vocabulary in ("none", "no_vocab") else ("tokens", "merges") if vocabulary == "gpt2" else ("tokens",)
     absent = (key for key in (*keys, *(f"tokenizer.ggml.{x}" for x in ("model", *lists))) if key not in files.fields)
-    faults = dict.fromkeys(absent, "llama.cpp needs this key, and the file lacks it")
+    faults = dict.fromkeys(absent, _NO_KEY)
     blocks, held = files.value(keys[0]), max((block_of(name, 10**6) or 0) + 1 for name in files.listed)
     if isinstance(blocks, int) and blocks != held:
         faults[keys[0]] = f"it is {blocks}, and the file has tensors of {held} blocks"
@@ -50,7 +53,26 @@ def header_faults(files: GgufFiles) -> dict[str, str]:
     tokens, embedding = files.value("tokenizer.ggml.tokens"), files.listed[EMBEDDING]
     if isinstance(tokens, Items) and tokens.length != embedding.rows:
         faults[EMBEDDING] = f"it has {embedding.rows:,} rows for {tokens.length:,} tokens"
-    return faults | _tensor_faults(files, held)
+    if files.architecture == "deepseek2" and blocks not in _LITE_DEPTHS and _Q_RANK not in files.fields:
+        faults[_Q_RANK] = _NO_KEY
+    implied = (name for block in range(min(held, len(files.listed))) for name in _implied_tensors(files, block))
+    return faults | {name: _NO_TENSOR for name in implied if name not in files.listed} | _tensor_faults(files, held)
+
+
+def _implied_tensors(files: GgufFiles, block: int) -> Iterator[str]:
+    """Yield those that llama.cpp looks for by the block's kind, which the converter may have misread in the config."""
+    architecture, settings = files.architecture, files.settings
+
+    def lacks(key: str) -> bool:
+        return isinstance(counts := settings.get(key), list) and counts[block : block + 1] == [0]
+
+    has_one_part = architecture.startswith("nemotron_h") and lacks("feed_forward_length")
+    if (architecture in ("granitehybrid", "jamba") or has_one_part) and lacks("attention.head_count_kv"):
+        yield f"blk.{block}.ssm_in.weight"
+    dense, is_routed = settings.get("leading_dense_block_count", 0), settings.get("expert_count")
+    if architecture in ("deepseek2", "glm4moe", "glm-dsa") and is_routed and isinstance(dense, int) and block >= dense:
+        yield f"blk.{block}.ffn_gate_inp.weight"
+        yield from [f"blk.{block}.exp_probs_b.bias"] * (architecture == "glm4moe")
 
 
 def _tensor_faults(files: GgufFiles, blocks: int) -> dict[str, str]:
@@ -67,7 +89,7 @@ def _tensor_faults(files: GgufFiles, blocks: int) -> dict[str, str]:
     for block in range(blocks):
         wanted += [[f"blk.{block}.{name}" for name in kind.split("|")] for kind in family.in_blocks]
     absent = (names[0] for names in wanted if not any(f"{name}.weight" in files.listed for name in names))
-    return faults | {f"{name}.weight": "llama.cpp needs this tensor, and the file lacks it" for name in absent}
+    return faults | {f"{name}.weight": _NO_TENSOR for name in absent}
 
 
 def require_loadable(files: GgufFiles) -> None:

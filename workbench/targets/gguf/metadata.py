@@ -277,6 +277,8 @@ _ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function", "activ
 # What llama.cpp has built in for other architectures, under the config's names.
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "deepseek2": {"rope_interleave": True},
+    "gemma3n": {"hidden_size_per_layer_input": 256, "altup_num_inputs": 4, "laurel_rank": 64},
+    "llama4": {"attention_chunk_size": 8192, "floor_scale": 8192, "attn_scale": 0.1, "attn_temperature_tuning": True},
     "afmoe": {"mup_enabled": True},
     "starcoder": {"scale_attn_weights": True},
     "olmoe": {"norm_topk_prob": False, "clip_qkv": None},
@@ -330,6 +332,14 @@ def _runtime_obstacles(layout: Layout, architecture: str) -> Iterator[str]:
         kinds = [SLIDING if block % 4 else FULL for block in range(layout.blocks)]
         if layout.setting("layer_types") != kinds:
             yield "llama.cpp gives full attention to just its first block and every fourth after it"
+    if architecture == "mellum" and layout.count("sliding_window") and not sliding_window(layout):
+        yield "it has a sliding_window and no sliding block, which llama.cpp cannot load"
+    if architecture == "gemma3n" and layout.count("num_kv_shared_layers") != layout.blocks - 20:
+        yield "llama.cpp shares the keys and values of all but its first 20 blocks"
+    if architecture == "llama4" and bool(layout.setting("use_qk_norm")) == (layout.count("num_local_experts") == 128):
+        yield "llama.cpp normalises queries and keys in just those models of this family that have not 128 experts"
+    if architecture == "falcon" and layout.count("ffn_hidden_size") not in (0, 4 * layout.count("hidden_size")):
+        yield differs("ffn_hidden_size", layout.count("ffn_hidden_size"), 4 * layout.count("hidden_size"))
     if architecture == "dbrx":
         yield "a tiny model of this family gives other logits in llama.cpp, for a cause that we do not know"
     if architecture == "gemma2":
@@ -421,9 +431,11 @@ def _copied_settings(files: GgufFiles, layout: Layout) -> dict[str, Any]:
         ours["rope.scaling.factor"] = 1.0
     if rope["rope_type"] in ("yarn", "longrope"):
         ours["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
-    if rope["rope_type"] != "proportional" and rope.get("partial_rotary_factor") and not layout.count("kv_lora_rank"):
+    # If the config states no share, GLM's converter takes a half and transformers the whole.
+    share = rope.get("partial_rotary_factor") or files.architecture in ("glm4", "glm4moe")
+    if rope["rope_type"] != "proportional" and share and not layout.count("kv_lora_rank"):
         size = layout.count("head_dim") or layout.count("hidden_size") // layout.count("num_attention_heads", default=1)
-        ours["rope.dimension_count"] = int(size * rope["partial_rotary_factor"])
+        ours["rope.dimension_count"] = int(size * share)
     return ours
 
 

@@ -35,7 +35,8 @@ def test_tuned_is_the_default_only_at_few_bits(wide):
     assert [searched(wide, budget).recipe.rounding for budget in ("3bpw", "4.5bpw")] == ["tuned", "gptq"]
     assert searched(wide, "3bpw", rounding="gptq").recipe.rounding == "gptq"
     assert searched(wide, "4.5bpw", rounding="tuned").recipe.rounding == "tuned"
-    assert wb.explore(wide, "3bpw", target="gguf").recipe.rounding == "tuned"
+    explorer = wb.explore(wide, "3bpw", target="gguf")
+    assert explorer.recipe.rounding == explorer._view.rounding.value == "tuned"
 
 
 def test_a_budget_under_the_smallest_size_says_which_widths_to_add(wide):

@@ -152,7 +152,7 @@ class Explorer:
 
         Args:
             bits: The widths to choose from, or "all".
-            rounding: "rtn", "weighted" or "gptq".
+            rounding: "rtn", "weighted", "gptq" or "tuned".
 
         Raises:
             WorkbenchError: If the target lacks those widths, or they need a larger budget.

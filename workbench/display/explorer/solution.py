@@ -295,8 +295,16 @@ class ExplorerSolution(Solution):
         facts = Provenance(budget=str(self.budget), budget_bytes=self.budget, trials=0).updated(self.facts)
         if self.measured:
             facts = facts.updated(Provenance(measured_kl=recorded_kl(self.measured.mean)))
-        allocator = self.allocator if self.problem.rounding else self.allocator.as_usual(self.choice)
-        return allocator.recipe(self.choice, facts)
+        return self._as_written.recipe(self.choice, facts)
+
+    @property
+    def rounding(self) -> str:
+        """The recipe's, which may have more steps than the one that is predicted."""
+        return self._as_written.rounding
+
+    @property
+    def _as_written(self) -> Allocator:
+        return self.allocator if self.problem.rounding else self.allocator.as_usual(self.choice)
 
     @property
     def arguments(self) -> dict[str, Any]:

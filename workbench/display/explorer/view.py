@@ -517,7 +517,7 @@ class View:
         solution, space, message = state.solution, state.solution.space, state.message
         largest = space.largest
         self.bpw.value = round(largest.bpw - 8 * max(0, largest.bytes - solution.budget) / space.weights, 2)
-        self.target.value, self.rounding.value = space.target.name, solution.allocator.rounding
+        self.target.value, self.rounding.value = space.target.name, solution.rounding
         self.colour.value = state.colour
         self.custom.value = markup.tag("span", "and ", ", ".join(scheme.label for scheme in space.constraints.custom))
         show(self.custom, bool(space.constraints.custom))

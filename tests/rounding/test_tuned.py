@@ -8,6 +8,8 @@ import torch
 import workbench as wb
 from tests.support import gguf_models, tiny
 from tests.support.interrupting import files_of, interrupt
+from workbench.model.memory import Planner
+from workbench.model.runner import Runner
 from workbench.rounding import correction, tuned, tuning
 from workbench.rounding.hessians import Hessians
 from workbench.rounding.quantizer import Quantizer
@@ -98,6 +100,26 @@ def test_a_streamed_model_is_tuned_as_a_resident_one_is(llama, tmp_path, monkeyp
             path.unlink()
     assert found[1] == pytest.approx(found[0], rel=0.01)
     assert found[1][2] != found[1][1]
+
+
+@pytest.mark.parametrize(("change", "whole"), [({"probe_tokens": 32}, {1}), ({"recomputes": True}, set())])
+def test_tuning_keeps_no_more_activations_than_the_plan_allows(llama, change, whole, tmp_path, monkeypatch):
+    """`whole` are the numbers of sequences that go through all blocks at once with a gradient."""
+    sens, plan, forward, seen = wb.analyze(llama, **TEXT | {"samples": 8}), Planner.plan, Runner.forward, set()
+
+    def watched(runner, batch):
+        seen.update([len(batch.tokens)] * torch.is_grad_enabled())
+        return forward(runner, batch)
+
+    def tune(*arguments):
+        monkeypatch.setattr(Runner, "forward", watched)
+        return tuning.tune(*arguments)
+
+    monkeypatch.setattr(Planner, "plan", lambda *arguments: plan(*arguments)._replace(**change))
+    monkeypatch.setattr(tuning, "TUNING_STEPS", 2)
+    monkeypatch.setattr(tuned, "tune", tune)
+    wb.quantize(llama, W2, tmp_path / "out", rounding="tuned", sensitivity=sens)
+    assert Runner.forward is watched and seen == whole
 
 
 @pytest.mark.parametrize(("place", "name", "after"), [(Quantizer, "_judged", 21 + 10), (tuning._Change, "step", 200)])

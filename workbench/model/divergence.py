@@ -84,7 +84,7 @@ class Reference:
 
         def attempt() -> None:
             source_head = runner.source_head
-            groups = runner.together(self.sequences, numbers)
+            groups = runner.together(self.sequences, numbers, runner.backward_tokens)
             batches = [runner.start(self.sequences.take(group)) for group in groups]
             with runner.using(weights), watching(), torch.enable_grad():
                 runner.backpropagate(batches, lambda n, features: self._from_features(groups[n], source_head, features))

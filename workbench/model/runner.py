@@ -117,6 +117,16 @@ class Runner:
         return self.plan.streamed or self._one_block
 
     @property
+    def recomputes(self) -> bool:
+        """Whether a backward pass runs each block again, and so keeps only the blocks' inputs."""
+        return self.plan.recomputes or self.streamed
+
+    @property
+    def backward_tokens(self) -> int:
+        """That go through a backward pass at once."""
+        return self.plan.batch_tokens if self.recomputes else self.plan.probe_tokens
+
+    @property
     def holds_all_blocks(self) -> bool:
         return self._slots.loaded.keys() >= set(range(len(self.blocks)))
 
@@ -259,7 +269,7 @@ class Runner:
 
     def backpropagate(self, batches: Sequence[Batch], from_features: Callable[[int, Tensor], None]) -> None:
         """Take gradients back to the weights. `from_features` starts each numbered batch's at the head's inputs."""
-        if not self.streamed:
+        if not self.recomputes:
             for number, batch in enumerate(batches):
                 from_features(number, self.head.features(partial(self.forward, batch)))
             return

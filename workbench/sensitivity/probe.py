@@ -367,11 +367,11 @@ def probe_sums(
 
     def attempt() -> Sums:
         runner.require_blockwise()
-        plan, parts = runner.plan, []
-        blockwise = plan.recomputes or runner.streamed
+        blockwise, parts = runner.recomputes, []
         for fold, numbers in (*enumerate(folds), (None, weighed)):
-            tokens = plan.batch_tokens if blockwise else plan.probe_tokens
-            groups = runner.together(sequences, [sequence for sequence in numbers if sequence in own], tokens)
+            groups = runner.together(
+                sequences, [sequence for sequence in numbers if sequence in own], runner.backward_tokens
+            )
             parts += [Part(fold, tuple(group)) for group in groups]
         recorder, signs = recording(runner, len(folds), sequences, gradients), Signs(seed)
         savepoint = Savepoint(runtime.cache, key and f"{key}-{digest(parts, blockwise, _SAVEPOINT_VERSION)}")

@@ -18,15 +18,7 @@ from texts import Texts, spaced_sequences
 from workbench.util.console import Table
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-GPT2 = "openai-community/gpt2"
-CASES = ("2-bits", "3-bits", "worst-domain", "granite")
-_LOW = "--bits", "2,3,4,5,6,8", "--rounding", "gptq"
-SEARCHES = {
-    # GPT-2's blocks then have 2.35 bits per weight.
-    "2-bits": ("--budget", "4.272bpw", *_LOW, "--target", "gguf", "--pin", "wte=8", "--trials", 52),
-    "3-bits": ("--budget", "3bpw", *_LOW),
-    "granite": ("--budget", "5.3bpw"),
-}
+CASES = ("3-bits", "worst-domain", "granite")
 
 
 def entered(case: str, given: Namespace) -> tuple[Entrants, tuple[object, ...], Scorer]:
@@ -39,10 +31,11 @@ def entered(case: str, given: Namespace) -> tuple[Entrants, tuple[object, ...], 
         entrants = Entrants(given.model, out, (*options, "--samples", 48, "--seq-len", 128))
         sequences = spaced_sequences(fresh, entrants.model.tokenizer, 8, 128)
         return entrants, ("--budget", "5.3bpw", "--objective", "worst-domain"), Scorer(entrants.model, sequences)
-    model = {"granite": GRANITE, "2-bits": GPT2}.get(case, given.model)
-    entrants = Entrants(model, home(given.out, model), () if case == "2-bits" else ("--samples", 64))
+    model = GRANITE if case == "granite" else given.model
+    entrants = Entrants(model, home(given.out, model))
     sequences = spaced_sequences(texts.domains(entrants.model.tokenizer), entrants.model.tokenizer)
-    return entrants, SEARCHES[case], Scorer(entrants.model, sequences)
+    search = ("--budget", "5.3bpw") if case == "granite" else ("--budget", "3bpw", "--bits", "2,3,4,5,6,8")
+    return entrants, search, Scorer(entrants.model, sequences)
 
 
 def _saved(path: Path, text: str) -> Path:
@@ -62,8 +55,7 @@ def worst_domain(first: list[float], best: list[float], scorer: Scorer) -> tuple
 
 def row(case: str, given: Namespace) -> tuple[str, ...]:
     entrants, search, scorer = entered(case, given)
-    plain = search[: search.index("--trials")] if "--trials" in search else search
-    runs = {"trials": search, "trial-0": (*plain, "--trials", 1)}
+    runs = {"trials": search, "trial-0": (*search, "--trials", 1)}
     folders = [entrants.folder(f"{case}-{name}", partial(entrants.ours, options)) for name, options in runs.items()]
     best, first = (scored(folder, scorer).kl for folder in folders)
     before, after, gained = np.mean(first), np.mean(best), gain(first, best)

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-from optuna.samplers import RandomSampler
 
 import workbench as wb
 from tests.support import gguf_models
@@ -99,15 +98,3 @@ def test_a_slower_type_is_taken_only_for_a_clear_gain(wide, slow, budget, share,
     assert set(found.assignment.values()) == {own if taken else fast}
     assert any("The slower" in note for note in found.notes) != taken
     assert searched(replace(wide, scores=scores), "5bpw", pins={DOWN: slow}).assignment[DOWN] == own
-
-
-def test_at_the_fewest_bits_trials_swap_types_between_layers_of_the_best_so_far(wide):
-    found = wb.search(wide, "2.4bpw", target="gguf", rounding="weighted", trials=9)
-    for trial in found.study.trials[5:]:
-        best = min((x for x in found.study.trials[: trial.number] if x.state.name == "COMPLETE"), key=lambda x: x.value)
-        changed = [value for name, value in trial.params.items() if value != best.params[name]]
-        assert 1 <= len(changed) <= 2 and all(isinstance(value, str) for value in changed)
-        assert found.recipe_of(trial).layer_map != found.recipe_of(best).layer_map
-        assert trial.user_attrs["bytes"] <= found.budget
-    own = wb.search(wide, "2.4bpw", target="gguf", rounding="weighted", trials=6, sampler=RandomSampler(0))
-    assert "planned" not in own.study.trials[5].user_attrs

@@ -5,7 +5,7 @@ such recipes miss the budget. Names are short, since Optuna's plots cut them off
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from workbench.searching.allocator import Allocator
 from workbench.searching.space import LayerGroup
 
 DEPTHS = ("early", "middle", "late")
-CLOSE_CALLS, SWAPPED_CALLS = 8, 64
+CLOSE_CALLS = 8
 FOLLOW = "follow the start"
 STEEPNESS = "cost exponent"  # Above 1, large errors count for more than their sum.
 ROUTERS = "cost before routers"  # For a layer whose error reaches every router; for one that reaches half, its root.
@@ -56,9 +56,8 @@ class CostMultipliers:
         start: Assignment | None = None,
         stored: Mapping[str, BaseDistribution] | None = None,
         by_domain: bool = False,
-        calls: int = CLOSE_CALLS,
     ) -> None:
-        """The close `calls` belong to one `budget`. `start` is a recipe that trials may lean towards.
+        """Close calls belong to one `budget`. `start` is a recipe that trials may lean towards.
 
         `stored` are the multipliers of a study that is resumed, which keeps them. `by_domain` adds a weight for each.
         """
@@ -66,7 +65,7 @@ class CostMultipliers:
         layers = allocator.space.layout.layers
         self._routed = np.array(sorted({layer.block or 0 for layer in layers if layer.kind == "expert"}))
         self._calls = _call_names(allocator.space.decisions)
-        self.distributions = dict(stored or self._offered(budget, by_domain, calls))
+        self.distributions = dict(stored or self._offered(budget, by_domain))
         self._in_study = {self._from_version_1(name): name for name in self.distributions}
         self.neutral: Setting = {
             name: _AS_PREDICTED if isinstance(own, CategoricalDistribution) else float(name != FOLLOW)
@@ -86,7 +85,7 @@ class CostMultipliers:
     def has(self, name: str) -> bool:
         return name in self._in_study
 
-    def _offered(self, budget: int | None, by_domain: bool, calls: int) -> dict[str, BaseDistribution]:
+    def _offered(self, budget: int | None, by_domain: bool) -> dict[str, BaseDistribution]:
         allocator, decisions = self._allocator, self._allocator.space.decisions
         widths = sorted({scheme.bits for decision in decisions for scheme in decision.schemes if scheme.bits < 8})
         groups = {name for decision in decisions if len(decision.schemes) > 1 for name in self._groups_of(decision)}
@@ -100,7 +99,7 @@ class CostMultipliers:
             multipliers |= {_domain_name(domain): _DOMAIN for domain in allocator.sensitivity.domains}
         if budget is not None:
             order, _, _ = allocator.knapsack.closeness(allocator.relax(budget))
-            for number in order[:calls]:
+            for number in order[:CLOSE_CALLS]:
                 multipliers[self._calls[decisions[number].name]] = CategoricalDistribution(list(_CALLS))
         if self._start is not None:
             multipliers[FOLLOW] = FloatDistribution(0.0, 1.0)
@@ -136,14 +135,6 @@ class CostMultipliers:
             middle = np.median(list(own.values())) if own else 1.0
             setting = self.changed(setting, {name: ratio / middle for name, ratio in own.items()})
         return setting
-
-    def swaps(self, setting: Setting, chance: np.random.Generator) -> Iterator[Setting]:
-        """Yield settings in which one close call has gone a step wider and another a step narrower."""
-        calls = [name for name, own in self.distributions.items() if isinstance(own, CategoricalDistribution)]
-        steps = sorted(_CALLS, key=_CALLS.__getitem__)
-        while True:
-            moves = zip((calls[number] for number in chance.permutation(len(calls))), (1, -1), strict=False)
-            yield setting | {name: steps[np.clip(steps.index(setting[name]) + by, 0, 2)] for name, by in moves}
 
     def towards_worst(self, setting: Setting, kl: Mapping[str, float], power: float) -> Setting:
         """Each domain counts by a power of its measured KL."""

@@ -1,28 +1,15 @@
 """The Optuna study at one budget: propose multipliers, solve the knapsack, measure the objective."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import islice
 
-import numpy as np
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from workbench.errors import warn
 from workbench.recipe.provenance import Provenance, recorded_kl
-from workbench.schemes.scheme import FULL, Assignment
-from workbench.searching.allocator import Allocator
+from workbench.schemes.scheme import Assignment
 from workbench.searching.evaluator import TrialEvaluator
-from workbench.searching.multipliers import (
-    CLOSE_CALLS,
-    FOLLOW,
-    ROUTERS,
-    STEEPNESS,
-    SWAPPED_CALLS,
-    CostMultipliers,
-    Setting,
-    width_name,
-)
+from workbench.searching.multipliers import FOLLOW, ROUTERS, STEEPNESS, CostMultipliers, Setting, width_name
 from workbench.searching.objectives import BY_DOMAIN, MEAN, WORST_DOMAIN, ObjectiveError
 from workbench.searching.options import StudySettings
 from workbench.searching.studies import (
@@ -40,16 +27,6 @@ from workbench.searching.studies import (
 _STOPPED = "stopped"  # A study's attribute: the number of trials that was asked for, and why fewer were run.
 _AS_PREDICTED = 0.3
 _FEW_BITS = 3.5  # Per weight. Below it, errors stop adding.
-_SWAPPING_BITS = 2.6  # Per weight of the blocks. Below it, swaps between layers find more than the sampler does.
-_SWAP_DRAWS = 20  # Many swaps change no layer.
-
-
-def _bits_in_blocks(allocator: Allocator, choice: list[int]) -> float:
-    chosen = [
-        (x, option) for x, option in zip(allocator.space.decisions, choice, strict=True) if x.layers[0].in_decoder
-    ]
-    weights = sum(layer.weights for own, _ in chosen for layer in own.layers)
-    return 8 * sum(int(own.data_sizes[option]) for own, option in chosen) / weights if weights else FULL.bits
 
 
 class Trials:
@@ -65,13 +42,10 @@ class Trials:
         self._max_kl, self._failure = max_kl, ""
         self._study, self._evaluator, self._budget, self._settings = study, evaluator, budget, settings
         self._allocator, self._objective = evaluator.allocator, settings.objective
-        self._plain = self._allocator.solve(budget)
-        self._few_bits = self._allocator.space.size(self._plain).bpw < _FEW_BITS
-        self._swapping = _bits_in_blocks(self._allocator, self._plain) < _SWAPPING_BITS and settings.sampler is None
-        calls = SWAPPED_CALLS if self._swapping else CLOSE_CALLS
         self._multipliers = CostMultipliers(
-            self._allocator, budget, start, stored_multipliers(study), self._objective is not MEAN, calls
+            self._allocator, budget, start, stored_multipliers(study), self._objective is not MEAN
         )
+        self._plain = self._allocator.solve(budget)
         self._planned = self._plan(start is not None)
         self._earlier, self._first_number = len(finished(study)), len(study.get_trials(deepcopy=False))
 
@@ -110,7 +84,6 @@ class Trials:
         """The settings that come before the sampler's. Each builds on the best so far."""
         # None of them holds `self`: a cycle would keep the model alive.
         multipliers, study, evaluator, plain = self._multipliers, self._study, self._evaluator, self._plain
-        budget, seed = self._budget, self._settings.seed
 
         def best() -> Setting:
             return dict(found.params) if (found := best_trial(study)) else multipliers.neutral
@@ -122,20 +95,13 @@ class Trials:
         def measured(among_others: bool) -> Setting:
             return multipliers.from_ratios(best(), evaluator.group_ratios(multipliers, plain, among_others))
 
-        def swapped(number: int) -> Setting:
-            def choice(setting: Setting) -> list[int]:
-                return evaluator.allocator.solve(budget, multipliers.costs(setting))
-
-            now, swaps = choice(best()), multipliers.swaps(best(), np.random.default_rng([seed % 2**32, number]))
-            return next((own for own in islice(swaps, _SWAP_DRAWS) if choice(own) != now), best())
-
         planned: list[Callable[[], Setting]] = [lambda: multipliers.neutral]
         if has_start:
             planned.append(lambda: multipliers.changed(multipliers.neutral, {FOLLOW: 1.0}))
         if self._objective is WORST_DOMAIN:
             planned += [lambda: towards_worst(4), lambda: towards_worst(16)]
         planned.append(lambda: measured(False))
-        few_bits, routed = self._few_bits, multipliers.has(ROUTERS)
+        few_bits, routed = self._allocator.space.size(self._plain).bpw < _FEW_BITS, multipliers.has(ROUTERS)
         if few_bits or routed:
             planned.append(lambda: measured(True))
         if few_bits:
@@ -143,8 +109,6 @@ class Trials:
             planned.append(lambda: multipliers.changed(best(), {STEEPNESS: 1.2}))
         if routed:
             planned.append(lambda: multipliers.changed(best(), {ROUTERS: 2.0}))
-        if self._swapping:
-            planned += [partial(swapped, n) for n in range(len(planned), self._settings.trials or MOST_TRIALS)]
         return planned
 
     def _step(self, most: int) -> bool:
@@ -190,7 +154,7 @@ class Trials:
         """Return whether the layers' costs add up to the first trial's KL, in which case the knapsack is exact."""
         if len(trials) != 1 or not (self._settings.open_ended and self._allocator.metric.is_probe):
             return False
-        if self._multipliers.has(FOLLOW) or self._few_bits or self._swapping:
+        if self._multipliers.has(FOLLOW) or self._allocator.space.size(self._plain).bpw < _FEW_BITS:
             return False
         predicted = self._allocator.predict(self._plain)
         return any(abs(predicted - measured) <= _AS_PREDICTED * measured for measured in trials[0].values or ())

@@ -201,7 +201,8 @@ def _least_rows(_: Any, table: Any, numbers: Any, start: Any, stop: Any, out: An
     return numba.void(table, numbers, numba.intp, numba.intp, out), emit
 
 
-@numba.njit(_nrt=False, fastmath={"contract"})  # Counting the references to its many views would be slow.
+# Counting the references to its many views would be slow.
+@numba.njit(_nrt=False, fastmath={"contract"})  # type: ignore[call-overload]
 def _best_codewords(
     sizes: np.ndarray,
     weights: np.ndarray,
@@ -237,7 +238,7 @@ def _best_codewords(
         least[i], winner[i] = np.inf, 0
     for number in range(len(halves)):
         first, mark = losses[0, number], np.float32(number)
-        _least_rows(losses[1], seconds, starts[number], starts[number + 1], rest)
+        _least_rows(losses[1], seconds, starts[number], starts[number + 1], rest)  # type: ignore[call-arg]
         for i in range(_ROWS):
             loss = first[i] + rest[i]
             winner[i] = -_least(-winner[i], -mark * np.float32(loss < least[i]))  # Marks rise, so this needs no branch.

@@ -10,7 +10,9 @@ AT_FLOORS := $(patsubst %,tests/%.py,cli/test_cli integration/test_docstrings in
 	tests/checkpoint/test_model_forms.py::test_an_adapter_that_is_merged_or_switched_off_counts_as_the_model_runs \
 	tests/checkpoint/test_model_forms.py::test_an_adapter_that_transformers_loaded_itself_is_merged_too
 
-.PHONY: llama-cpp sweep test-floors test-loaders test-loaders-tiny test-vllm benchmark-targets
+.PHONY: llama-cpp-source llama-cpp sweep test-floors test-loaders test-loaders-tiny test-vllm benchmark-targets
+
+llama-cpp-source: $(CONVERTER)
 
 llama-cpp: $(LLAMA_CPP)
 
@@ -19,7 +21,7 @@ test-floors: .venv-floors/installed
 	OMP_NUM_THREADS=1 .venv-floors/bin/pytest -q -n logical --maxprocesses 4 --dist loadfile -m "not slow" $(AT_FLOORS)
 
 test-loaders-tiny: .venv/installed-dev .venv-mlx/installed $(LLAMA_CPP)
-	$(BIN)/pytest -q $(HEAVY) -k "not test_a_real and not test_vllm"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(HEAVY) -k "not test_a_real and not test_vllm"
 
 test-vllm: .venv/installed-dev .venv-vllm/installed .venv-sglang/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(patsubst %,tests/runtimes/heavy_%.py,vllm sglang published_jobs) -k "not test_mlx"

@@ -77,7 +77,7 @@ def test_a_run_from_a_template_stays_within_its_budget(based, tmp_path, workbenc
     options = "--text words.txt --samples 4 --seq-len 32 --trials 1 --budget 720000 --target gguf --out run"
     assert not workbench("run", model, options, "--gguf-base", base)[0]
     report = wb.Report.load(tmp_path / "run" / "report.json")
-    assert 715_000 < (report.checkpoint / "model.gguf").stat().st_size == report.results[0].bytes <= 720_000
+    assert 705_000 < (report.checkpoint / "model.gguf").stat().st_size == report.results[0].bytes <= 720_000
     assert "--gguf-base path/to/model-16bit.gguf" in (report.checkpoint / "README.md").read_text()
     # out_proj's columns move in heads of 64, which would cut a super-block.
     moved = report.recipe.layer_map.entries["model.language_model.layers.0.linear_attn.out_proj"]

@@ -112,6 +112,8 @@ class GgufRules(SchemeRules):
         """A multi-token predictor only drafts tokens, which the model then checks, so its errors change no answer."""
         if layer.kind != "extra" or layer.name not in template_of(layout).parts:
             return None
+        if not (gguf_name(layer.name, blocks=layout.blocks) or "").startswith("blk."):  # No type file could name it.
+            return None
         return next((width for width in sorted(bits) if _DRAFTING_BITS <= width < 16), _DRAFTING_BITS)
 
     def grid(self, layer: Layer, scheme: Scheme, layout: Layout, absmax: Absmax) -> Grid:

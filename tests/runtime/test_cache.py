@@ -69,6 +69,20 @@ def test_damaged_layers_and_gradients_are_made_again(llama, tmp_path, cache, dam
     assert files_of(wb.quantize(llama, W4, tmp_path / "again", rounding="gptq", sensitivity=found).path) == expected
 
 
+def test_lost_gradients_are_found_again_in_the_batches_of_the_analysis(llama, tmp_path, monkeypatch):
+    """On some processors other batches give other last bits, and a replay with an empty cache then other bytes."""
+    batches, begin = [], probe.Recorder.begin_part
+    monkeypatch.setattr(
+        probe.Recorder, "begin_part", lambda own, part, *rest: batches.append(part.sequences) or begin(own, part, *rest)
+    )
+    found = wb.analyze(llama, tiny.TEXT, samples=12, own_samples=4, seq_len=32)
+    wb.quantize(llama, W4, tmp_path / "out", rounding="gptq", sensitivity=found)
+    first, batches[:] = set(batches), []
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "empty"))
+    wb.quantize(llama, W4, tmp_path / "again", rounding="gptq", sensitivity=found)
+    assert set(batches) == first and max(map(len, first)) > 1
+
+
 def test_a_file_under_anothers_name_is_not_taken_for_it(llama, tmp_path, cache):
     found = wb.analyze(llama, tiny.TEXT, samples=8, seq_len=32)
     expected = files_of(wb.quantize(llama, W4, tmp_path / "out", rounding="gptq", sensitivity=found).path)

@@ -103,6 +103,7 @@ class BlockGradients:
         fitted = with_supplement(text)
         self.sequences, first = fitted.joined(text["validation"]), len(fitted)
         self.numbers = {"calibration": range(first), "validation": range(first, len(self.sequences))}
+        self.supplement = range(len(text["calibration"]), first)
         share = gradient_share(layout, self.sequences.tokens.size)
         # The first ones, in which the domains take turns as in all.
         self.kept = {split: own[: max(1, int(share * len(own)))] for split, own in self.numbers.items()}

@@ -311,7 +311,7 @@ def probe(
         if validates := not ranks.all(not runner.streamed):  # A search would else read the model twice more for these.
             probed = gradients.sequences
         gradients.make_room(SPLITS if validates else SPLITS[:1])
-    weighed = range(len(sequences), len(probed))
+    weighed = range(len(sequences), fitted), range(fitted, len(probed))
     sums = probe_sums(runner, probed, seed, "Measuring sensitivity", folds, weighed, key, ranks, gradients)
     if gradients and validates:
         _keep_validation_weights(sums, gradients)
@@ -332,7 +332,10 @@ def find_gradients(runner: Runner, gradients: BlockGradients, splits: Sequence[s
     if lacking:
         gradients.make_room(lacking)
         wanted = gradients.kept | {"validation": gradients.numbers["validation"]}
-        weighed = [sequence for split in lacking for sequence in wanted[split]]
+        numbers = {sequence for split in lacking for sequence in wanted[split]}
+        # In the batches of the analysis: the last bits of a product depend on its shape, and would change some codes.
+        folds = make_folds(gradients.sequences.domains[: gradients.supplement.start])
+        weighed = [[x for x in own if x in numbers] for own in (*folds, gradients.supplement, wanted["validation"])]
         label = f"Weighing the {' and '.join(lacking)} text"
         sums = probe_sums(runner, gradients.sequences, seed, label, [], weighed, gradients=gradients)
         if "validation" in lacking:
@@ -350,7 +353,7 @@ def probe_sums(
     seed: int,
     label: str,
     folds: Sequence[Sequence[int]],
-    weighed: Sequence[int] = (),
+    weighed: Sequence[Sequence[int]] = (),
     key: str | None = None,
     ranks: Ranks = ALONE,
     gradients: BlockGradients | None = None,
@@ -358,17 +361,15 @@ def probe_sums(
 ) -> Sums:
     """Return the sums of the sequences in `folds`.
 
-    Those that are `weighed` add only their tokens' weights and their gradients.
+    Those that are `weighed` add only their tokens' weights and their gradients. No batch spans two lists.
     """
-    runtime, own = (
-        runner.runtime,
-        {*ranks.share([sequence for fold in folds for sequence in fold]), *ranks.share(weighed)},
-    )
+    runtime = runner.runtime
+    own = {sequence for lists in (folds, weighed) for sequence in ranks.share([x for part in lists for x in part])}
 
     def attempt() -> Sums:
         runner.require_blockwise()
         blockwise, parts = runner.recomputes, []
-        for fold, numbers in (*enumerate(folds), (None, weighed)):
+        for fold, numbers in (*enumerate(folds), *((None, part) for part in weighed)):
             groups = runner.together(
                 sequences, [sequence for sequence in numbers if sequence in own], runner.backward_tokens
             )
